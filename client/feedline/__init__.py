@@ -1,0 +1,54 @@
+"""Feedline's client: describe a pipeline, then iterate over a Loader.
+
+The names below, `feedline.torch`, `feedline.gluon` and `feedline.v1` are public. The other modules
+are internal.
+"""
+
+from feedline import ops, sources
+from feedline.admin import Admin
+from feedline.batch import Batch
+from feedline.errors import (
+    AccessError,
+    DataChangedError,
+    DataError,
+    FeedlineError,
+    JobError,
+    LimitError,
+    NotFoundError,
+    RefusedError,
+    SampleError,
+    SpecError,
+    StateError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from feedline.fields import Ragged
+from feedline.loader.loader import Loader
+from feedline.pipeline import Pipeline
+from feedline.wire.auth import Tls
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessError",
+    "Admin",
+    "Batch",
+    "DataChangedError",
+    "DataError",
+    "FeedlineError",
+    "JobError",
+    "LimitError",
+    "Loader",
+    "NotFoundError",
+    "Pipeline",
+    "Ragged",
+    "RefusedError",
+    "SampleError",
+    "SpecError",
+    "StateError",
+    "Tls",
+    "UnavailableError",
+    "WaitTimeoutError",
+    "ops",
+    "sources",
+]

@@ -1,0 +1,51 @@
+"""What sources and ops share: each only fills in one proto message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from feedline.errors import SpecError
+from feedline.wire import spec
+
+
+class Builder:
+    """Fills the member of `_wrapper`'s oneof that has the subclass's name."""
+
+    _wrapper: ClassVar[type[Message]]
+
+    def __init__(self, **arguments: Any) -> None:
+        members = self._wrapper.DESCRIPTOR.fields
+        by_name = {field.message_type.name: field.name for field in members if field.message_type}
+        name = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in by_name)
+        self._message: Any = self._wrapper()
+        member = getattr(self._message, by_name[name])
+        member.SetInParent()
+        for key, value in arguments.items():
+            try:
+                member.MergeFrom(type(member)(**{key: value}))
+            except (TypeError, ValueError) as error:
+                raise SpecError(f"{name}: {key}={value!r} is not valid ({error})") from None
+        spec.check_member(member)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Builder) and self._message == other._message
+
+    def __hash__(self) -> int:
+        return hash(self._message.SerializeToString(deterministic=True))
+
+    def __repr__(self) -> str:
+        arguments = text_format.MessageToString(
+            spec.member_of(self._message), as_one_line=True, use_short_repeated_primitives=True
+        )
+        return f"{type(self).__name__}({arguments})"
+
+
+def several(value: Any) -> list[Any]:
+    """One value or a sequence of them, as a list."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -1,0 +1,114 @@
+"""The operator's view of a coordinator."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from feedline.errors import SpecError, UnavailableError, WaitTimeoutError
+from feedline.v1 import admin_pb2, admin_pb2_grpc
+from feedline.wire import status
+from feedline.wire.auth import Credentials, Tls
+from feedline.wire.channel import connect
+
+__all__ = ["Admin"]
+
+
+class Admin:
+    """Lists jobs and workers, and moves shards. Results are plain dicts and lists.
+
+    Every call is safe to repeat. One that cannot be made raises `RefusedError` and changes nothing.
+    `token` defaults to FEEDLINE_ADMIN_TOKEN.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        *,
+        tls: Tls | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        self._address = address
+        self._timeout = timeout
+        self._credentials = Credentials(
+            token or os.environ.get("FEEDLINE_ADMIN_TOKEN"), tls or Tls.from_environment()
+        )
+        self._channel = connect(address, self._credentials)
+        self._stub = admin_pb2_grpc.AdminStub(self._channel)
+
+    def jobs(self) -> list[dict[str, Any]]:
+        """Each job, with its ranks' progress."""
+        return list(self._call(self._stub.ListJobs, admin_pb2.ListJobsRequest)["jobs"])
+
+    def workers(self) -> list[dict[str, Any]]:
+        """Each worker, with its state and load."""
+        return list(self._call(self._stub.ListWorkers, admin_pb2.ListWorkersRequest)["workers"])
+
+    def assignment(self, job: str) -> dict[str, Any]:
+        """Each shard's rank and workers, once all the job's moves have started."""
+        return self._call(self._stub.GetAssignment, admin_pb2.JobRequest, job=job)
+
+    def reassign(
+        self, job: str, shard: int, *, rank: int | None = None, worker: str | None = None
+    ) -> dict[str, Any]:
+        """Gives a shard to a rank, or pins it to a worker. The result says where that starts."""
+        if (rank is None) == (worker is None):
+            raise SpecError("give either a rank or a worker to move the shard to")
+        request = admin_pb2.ReassignRequest
+        return self._call(
+            self._stub.Reassign, request, job=job, shard=shard, rank=rank, worker=worker
+        )
+
+    def rebalance(self, job: str) -> dict[str, Any]:
+        """Returns each shard to its first rank, and removes the pins."""
+        return self._call(self._stub.Rebalance, admin_pb2.JobRequest, job=job)
+
+    def drain(self, worker: str, wait: bool = False, *, force: bool = False) -> dict[str, Any]:
+        """Takes a worker's shards away. The last worker of running jobs needs `force`."""
+        request = admin_pb2.DrainRequest
+        return self._call(self._stub.Drain, request, worker=worker, wait=wait, force=force)
+
+    def undrain(self, worker: str) -> dict[str, Any]:
+        """Lets a drained worker serve again."""
+        return self._call(self._stub.Undrain, admin_pb2.UndrainRequest, worker=worker)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Admin:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request_type: type[Message], **fields: Any) -> dict[str, Any]:
+        try:
+            request = request_type(**fields)
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"{fields} is not a valid request: {error}") from None
+        try:
+            reply = method(request, timeout=self._timeout, metadata=self._credentials.metadata)
+        except grpc.RpcError as failure:
+            cause = status.from_rpc(failure)
+            if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                waited = f"{request_type.__name__} at {self._address}"
+                raise WaitTimeoutError(f"waited {self._timeout:g} s for {waited}") from None
+            if isinstance(cause, UnavailableError):
+                cause = UnavailableError(f"no coordinator answers at {self._address}: {cause}")
+            raise cause from None
+        return dict(_plain(reply))
+
+
+def _plain(value: Any) -> Any:
+    # Not MessageToDict, which turns 64-bit numbers into strings.
+    if isinstance(value, Message):
+        return {name: _plain(getattr(value, name)) for name in value.DESCRIPTOR.fields_by_name}
+    if isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "items"):
+        return {key: _plain(item) for key, item in sorted(value.items())}
+    return [_plain(item) for item in value]

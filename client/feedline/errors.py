@@ -1,0 +1,74 @@
+"""Every error that Feedline raises."""
+
+
+class FeedlineError(Exception):
+    """The base of all Feedline's errors."""
+
+
+class SpecError(FeedlineError, ValueError):
+    """A pipeline, argument or setting is wrong, or is past a stated limit."""
+
+
+class StateError(FeedlineError, ValueError):
+    """A checkpoint or stored state cannot be used."""
+
+
+class DataError(FeedlineError):
+    """A data set cannot be read as its source describes it."""
+
+
+class DataChangedError(DataError):
+    """The data set is no longer the one that the job started with."""
+
+
+class SampleError(DataError):
+    """One sample cannot be made. `sample` names its file or record."""
+
+    def __init__(
+        self,
+        sample: str,
+        reason: str,
+        sample_id: int,
+        remedy: str = 'Repair or remove it, or pass on_error="skip"',
+    ) -> None:
+        super().__init__(sample, reason, sample_id, remedy)
+        self.sample = sample
+        self.reason = reason
+        self.sample_id = sample_id
+        self._remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{printable(self.sample)} (sample {self.sample_id}): {self.reason}. {self._remedy}"
+
+
+class AccessError(FeedlineError):
+    """A credential is missing or wrong, or a path lies outside the workers' data roots."""
+
+
+class JobError(FeedlineError):
+    """This rank disagrees with its job, or a restart has replaced it."""
+
+
+class RefusedError(FeedlineError):
+    """An admin call could not be made, and changed nothing."""
+
+
+class NotFoundError(FeedlineError, LookupError):
+    """No job or worker has that name."""
+
+
+class LimitError(FeedlineError):
+    """The service already has as many jobs, streams or workers as it takes."""
+
+
+class UnavailableError(FeedlineError):
+    """A fault that may pass. Loaders retry it until their timeout."""
+
+
+class WaitTimeoutError(FeedlineError, TimeoutError):
+    """A call waited for its whole timeout. The message says for what."""
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on, such as control codes in a file's name."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Internal: the parts of `feedline.Loader`."""

@@ -1,0 +1,96 @@
+"""The private server: a child process that the Loaders of one trainer process share."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+
+from feedline.errors import FeedlineError
+from feedline.loader.launcher import local_ranks
+
+# A socket's path holds about 100 bytes.
+_LONGEST_TEMPORARY_FOLDER = 50
+_STOP_SECONDS = 5.0
+
+
+class PrivateServer:
+    """Listens in a folder that only this user can enter, and ends when its lifeline closes."""
+
+    _lock = threading.RLock()
+    _shared: PrivateServer | None = None
+
+    def __init__(self) -> None:
+        if importlib.util.find_spec("numba") is None:
+            raise FeedlineError(
+                "a Loader with no address starts a private server, which is not installed; "
+                'install Feedline with its "server" extra, or pass address= or FEEDLINE_ADDRESS'
+            )
+        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+        self._folder = tempfile.mkdtemp(prefix="feedline-", dir=None if short else "/tmp")
+        self.address = f"unix:{self._folder}/server"
+        self._users = 0
+        self._start()
+
+    @classmethod
+    def acquire(cls) -> PrivateServer:
+        with cls._lock:
+            if cls._shared is None:
+                cls._shared = cls()
+            cls._shared._users += 1
+            return cls._shared
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                return
+            PrivateServer._shared = None
+        self._lifeline.close()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def keep_running(self) -> None:
+        """Starts the server again if it was killed. Raises if it gave up by itself."""
+        with self._lock:
+            status = self._process.poll()
+            if status is None or not self._users:
+                return
+            if status > 0:
+                raise FeedlineError(
+                    f"the private server ended with status {status}; its message is on stderr"
+                )
+            self._lifeline.close()
+            self._start()
+
+    def _start(self) -> None:
+        local_rank, local_count = local_ranks()
+        settings = {"folder": self._folder, "local_rank": local_rank, "local_ranks": local_count}
+        self._lifeline, theirs = socket.socketpair()
+        with theirs:
+            # In its own session, Ctrl-C reaches only the trainer, which may want to go on.
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "feedline_server.private", json.dumps(settings)],
+                stdin=theirs.fileno(),
+                start_new_session=True,
+            )
+
+    @classmethod
+    def _forget_in_child(cls) -> None:
+        cls._lock = threading.RLock()
+        if cls._shared is not None:
+            cls._shared._lifeline.close()  # Or the server would outlive the trainer.
+            cls._shared = None
+
+
+os.register_at_fork(after_in_child=PrivateServer._forget_in_child)

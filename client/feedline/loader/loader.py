@@ -1,0 +1,239 @@
+"""The iterator in the trainer, and the rules for epochs and checkpoints."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from feedline.batch import Batch
+from feedline.errors import FeedlineError, SpecError
+from feedline.loader.cursor import Cursor
+from feedline.loader.options import Options, whole_number
+from feedline.loader.session import Session
+from feedline.loader.stats import Stats
+from feedline.pipeline import Pipeline
+from feedline.wire import limits
+from feedline.wire.auth import Credentials, Tls
+
+_Output = TypeVar("_Output")
+_Self = TypeVar("_Self", bound="BaseLoader[Any]")
+_RESTARTS_BEFORE_WARNING = 2
+
+
+class BaseLoader(Generic[_Output]):
+    """All of a Loader but the form of its output. docs/reference.md describes the arguments."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        batch_size: int | None = None,
+        *,
+        global_batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        address: str | None = None,
+        job: str | None = None,
+        last_batch: str = "partial",
+        sharding: str = "interleaved",
+        num_shards: int | None = None,
+        max_batch_size: int | None = None,
+        on_error: str = "raise",
+        max_skipped: int | None = None,
+        transport: str = "auto",
+        device: str = "cpu",
+        timeout: float = 120.0,
+        token: str | None = None,
+        tls: Tls | None = None,
+    ) -> None:
+        self._options = Options(
+            pipeline=pipeline,
+            batch_size=batch_size,
+            global_batch_size=global_batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            address=address or os.environ.get("FEEDLINE_ADDRESS") or None,
+            job=job,
+            last_batch=last_batch,
+            sharding=sharding,
+            num_shards=num_shards,
+            max_batch_size=max_batch_size,
+            on_error=on_error,
+            max_skipped=max_skipped,
+            transport=transport,
+            device=device,
+            timeout=timeout,
+            credentials=Credentials(
+                token or os.environ.get("FEEDLINE_TOKEN"), tls or Tls.from_environment()
+            ),
+        )
+        self._stats = Stats()
+        self._session: Session | None = None
+        self._closed = False
+        # Where an unfinished pass began, and so where the next one begins.
+        self._pass_start: Cursor | None = None
+        # Counts passes and jumps, so that an outdated iterator can tell.
+        self._pass = 0
+        self._restarts = 0
+        self._resumed: Cursor | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, where the source has names."""
+        return list(self._connected().description.classes)
+
+    @property
+    def rank(self) -> int:
+        return self._connected().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._connected().world_size
+
+    @property
+    def job(self) -> str:
+        """The name that operators see."""
+        return self._connected().job
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._cursor.epoch
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, which are the same on every rank."""
+        return self._connected().start.later.steps.stop
+
+    def __iter__(self) -> Iterator[_Output]:
+        """The rest of the epoch. After a `break`, starts again where that pass began."""
+        if self._pass_start is None:
+            self._pass_start = self._cursor
+        elif self._cursor != self._pass_start:
+            self._stats.cursor = self._pass_start
+            self._restarts += 1
+            if self._restarts == _RESTARTS_BEFORE_WARNING:
+                warnings.warn(
+                    f"epoch {self._pass_start.epoch} keeps starting again, with the same batches, "
+                    "because each loop leaves it early; call set_epoch() to move on, "
+                    "or keep one iterator",
+                    stacklevel=2,
+                )
+        self._pass += 1
+        return _Pass(self, self._pass)
+
+    def set_epoch(self, epoch: int, step: int = 0) -> None:
+        """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
+        epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
+        step = whole_number("step", step, 0, len(self) - 1)
+        if self._resumed is not None and (epoch, step) == (self._resumed.epoch, 0):
+            target = self._resumed
+        else:
+            target, self._resumed = self._cursor.at(epoch, step), None
+        # Lightning makes its iterator first, and then names the epoch that it is already in.
+        if target != self._cursor or self._pass_start not in (None, target):
+            self._jump(target)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been consumed, as small JSON that is the same on every rank at a step."""
+        return self._cursor.to_state(self._connected().description.fingerprint)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop continue from `state`, at any world size or batch size."""
+        session = self._connected()
+        cursor = self._cursor.restored(state, session.description.fingerprint)
+        if cursor.current.steps != cursor.later.steps:
+            session.check_steps(cursor.current.steps)
+        self._jump(cursor)
+        self._resumed = cursor
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, and where the time went, since the Loader was made."""
+        return self._stats.as_dict()
+
+    def close(self) -> None:
+        """Leaves the job. Batches already handed out stay valid."""
+        self._closed = True
+        if self._session is not None:
+            self._session.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise SpecError(
+            "a Loader cannot be pickled; save its state_dict(), or make it in the child"
+        )
+
+    def _convert(self, batch: Batch) -> _Output:
+        raise NotImplementedError
+
+    def _connected(self) -> Session:
+        if self._session is None:
+            self._check_open()
+            self._session = Session(self._options, self._stats)
+            weakref.finalize(self, self._session.close)
+        return self._session
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise FeedlineError("this Loader is closed")
+
+    @property
+    def _cursor(self) -> Cursor:
+        start = self._connected().start
+        return self._stats.cursor or start
+
+    def _jump(self, cursor: Cursor) -> None:
+        self._stats.cursor, self._pass_start, self._restarts = cursor, None, 0
+        self._pass += 1
+
+    def _next(self, current_pass: _Pass[_Output]) -> _Output:
+        self._check_open()
+        if current_pass.number != self._pass:
+            raise FeedlineError(
+                "this iterator is out of date: the Loader has since begun another loop, or jumped"
+            )
+        cursor = self._cursor
+        following = cursor.advanced()
+        if not cursor.remaining:  # A state loaded under "drop", with a larger batch.
+            self._advance(current_pass, following)
+            raise StopIteration
+        output = self._convert(self._connected().take(cursor, following))
+        self._advance(current_pass, following)
+        return output
+
+    def _advance(self, current_pass: _Pass[_Output], following: Cursor) -> None:
+        if following.epoch != self._cursor.epoch:
+            current_pass.finished = True
+            self._pass_start, self._resumed, self._restarts = None, None, 0
+        self._stats.cursor = following
+
+
+class _Pass(Iterator[_Output]):
+    """Not a generator: after an error, the next call tries the same step again."""
+
+    def __init__(self, loader: BaseLoader[_Output], number: int) -> None:
+        self._loader = loader
+        self.number = number
+        self.finished = False
+
+    def __next__(self) -> _Output:
+        if self.finished:
+            raise StopIteration
+        return self._loader._next(self)
+
+
+class Loader(BaseLoader[Batch]):
+    """Iterates over one rank's batches, an epoch to a loop. It connects at first use."""
+
+    def _convert(self, batch: Batch) -> Batch:
+        return batch

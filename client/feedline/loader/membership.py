@@ -1,0 +1,177 @@
+"""A rank's standing connection to the coordinator, kept by a background thread.
+
+The thread answers fences while the trainer is busy, perhaps inside an all-reduce. The trainer
+waits for the coordinator only to join, and at a fence.
+"""
+
+from __future__ import annotations
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from feedline.errors import FeedlineError, UnavailableError, WaitTimeoutError
+from feedline.loader.cursor import Cursor
+from feedline.loader.ownership import Ownership
+from feedline.loader.service import Service
+from feedline.v1 import coordinator_pb2 as pb
+from feedline.wire import limits, status
+from feedline.wire.channel import host_name
+
+_REPORT_SECONDS = 1.0
+_RETRY_SECONDS = 0.1
+_LEAVE_SECONDS = 1.0
+
+
+class Membership:
+    def __init__(
+        self,
+        service: Service,
+        job: str,
+        spec: pb.JobSpec,
+        rank: int,
+        progress: Callable[[], pb.Progress],
+    ) -> None:
+        self._service = service
+        self._join = pb.Join(
+            job=job, spec=spec, rank=rank, session=secrets.token_hex(16), host=host_name()
+        )
+        self._progress = progress
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._call: Any = None
+        self._failure: FeedlineError | None = None
+        self.ownership = Ownership(rank, spec.world_size, spec.num_shards)
+        # The last workers known: an empty view may only mean that the coordinator is new.
+        self.workers: list[pb.Endpoint] = []
+        self.standby: list[pb.Endpoint] = []
+        self.crashing_ids: frozenset[int] = frozenset()
+        self.trouble = "it has not answered"
+        self._thread = threading.Thread(target=self._run, name="feedline-membership", daemon=True)
+        self._thread.start()
+
+    def wait_until_joined(self, timeout: float) -> None:
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: self.ownership.generation or self._failure, timeout
+            ):
+                raise WaitTimeoutError(
+                    f"waited {timeout:g} s to join job {self._join.job!r} at "
+                    f"{self._service.address}: {self.trouble}"
+                )
+        self.check()
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def claim(
+        self, cursor: Cursor, following: Cursor, shards: tuple[int, ...], timeout: float
+    ) -> bool:
+        """Records a step as delivered, unless a move has changed its shards."""
+        point = (cursor.epoch, cursor.position)
+        ownership = self.ownership
+        with self._changed:
+            if ownership.fence is not None and not self._changed.wait_for(
+                lambda: self._failure or not ownership.is_fenced(point), timeout
+            ):
+                raise WaitTimeoutError(
+                    f"waited {timeout:g} s for the coordinator at {self._service.address} to say "
+                    f"whether shards move at epoch {cursor.epoch}, step {cursor.step}: "
+                    f"{self.trouble or 'another rank of the move has not come back'}"
+                )
+            self.check()
+            if ownership.shards_at(point) != shards:
+                return False
+            ownership.deliver(point, (following.epoch, following.position, following.step))
+            return True
+
+    def note_crashing(self, *sample_ids: int) -> None:
+        with self._changed:
+            known = sorted(self.crashing_ids.union(sample_ids))
+            self.crashing_ids = frozenset(known[: limits.CRASHING_IDS])
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._failure = self._failure or FeedlineError("the Loader was closed")
+            self._changed.notify_all()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_LEAVE_SECONDS if not self.trouble else 0)
+            if self._call is not None:
+                self._call.cancel()
+            self._thread.join(_LEAVE_SECONDS)
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._attend()
+            except UnavailableError as error:
+                self.trouble = str(error)
+            except FeedlineError as error:
+                with self._changed:
+                    self._failure = self._failure or error
+                    self._changed.notify_all()
+                return
+            self._closed.wait(_RETRY_SECONDS)
+
+    def _attend(self) -> None:
+        ended = threading.Event()
+        self._service.keep_running()
+        try:
+            self._call = self._service.coordinator.Attend(
+                self._reports(ended), metadata=self._service.credentials.metadata
+            )
+            for view in self._call:
+                self._apply(view)
+        except grpc.RpcError as error:
+            raise status.from_rpc(error) from None
+        except ValueError:  # The channel was closed under the call.
+            if not self._closed.is_set():
+                raise
+        finally:
+            if self._call is not None:
+                self._call.cancel()
+            with self._changed:
+                ended.set()
+                self._changed.notify_all()
+
+    def _apply(self, view: pb.RankView) -> None:
+        with self._changed:
+            self.ownership.apply(view, self._progress().next)
+            if view.workers:
+                self.workers, self.standby = list(view.workers), list(view.standby)
+            self.note_crashing(*view.crashing_ids)
+            self.trouble = ""
+            self._changed.notify_all()
+
+    def _reports(self, ended: threading.Event) -> Iterator[pb.RankReport]:
+        ownership = self.ownership
+        with self._changed:
+            report = self._report()
+            report.join.CopyFrom(self._join)
+            report.join.generation = ownership.generation
+            report.join.moves.extend(ownership.moves)
+        while not ended.is_set():
+            yield report
+            if report.leaving:
+                return
+            due = time.monotonic() + _REPORT_SECONDS
+            with self._changed:
+                while not (ended.is_set() or self._closed.is_set()):
+                    unanswered = ownership.fence and ownership.fence.id != report.fence.id
+                    if unanswered or not self._changed.wait(due - time.monotonic()):
+                        break
+                report = self._report()
+
+    def _report(self) -> pb.RankReport:
+        return pb.RankReport(
+            fence=self.ownership.fence,
+            progress=self._progress(),
+            leaving=self._closed.is_set(),
+            crashing_ids=self.crashing_ids,
+        )

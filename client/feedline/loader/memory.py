@@ -1,0 +1,101 @@
+"""The trainer's side of batch memory: a buffer is reused only once nothing refers to it."""
+
+from __future__ import annotations
+
+import collections
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline.wire import local
+
+# Past this many in the trainer's hands, batches are copied out, so that workers never run dry.
+HELD_SEGMENTS = 4
+
+
+class Segments:
+    """The shared memory of one stream.
+
+    Finalizers run on any thread, even inside the garbage collector, so they only append to a deque.
+    """
+
+    def __init__(self) -> None:
+        self._mappings: dict[int, mmap.mmap] = {}
+        # A weak reference to the root array of each segment in use.
+        self._leases: dict[int, weakref.ref[Array]] = {}
+        self._held: set[int] = set()
+        self._seen_by_child: set[int] = set()
+        self._collected: collections.deque[int] = collections.deque()
+
+    def add(self, segment: int, descriptor: int) -> None:
+        try:
+            self._mappings[segment] = local.map_segment(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def drop(self, segments: Iterable[int]) -> None:
+        for segment in segments:
+            self._mappings.pop(segment, None)
+
+    def lease(self, segment: int, size: int) -> Array:
+        """The root array of a segment. NumPy makes every view of it refer to it."""
+        root = np.frombuffer(self._mappings[segment], np.uint8, size)
+        collected = self._collected
+        self._leases[segment] = weakref.ref(root, lambda _: collected.append(segment))
+        return root
+
+    def hand_out(self, segment: int, root: Array) -> Array:
+        """The array to give to the trainer: the root, or a copy if it already holds its share."""
+        if len(self._held.difference(self._collected.copy())) >= HELD_SEGMENTS:
+            return root.copy()
+        self._held.add(segment)
+        return root
+
+    def take_returns(self) -> tuple[list[int], list[int]]:
+        """The segments that the worker may write again, and those that it never may."""
+        released: list[int] = []
+        retired: list[int] = []
+        while self._collected:
+            segment = self._collected.popleft()
+            self._leases.pop(segment, None)
+            self._held.discard(segment)
+            (retired if segment in self._seen_by_child else released).append(segment)
+        self._seen_by_child.difference_update(retired)
+        self.drop(retired)
+        return released, retired
+
+    def before_fork(self) -> None:
+        """A child shares the batches that exist now, and may keep them longer than the parent."""
+        self._seen_by_child.update(self._held)
+
+    def clear(self) -> None:
+        """Unmaps what no batch uses. The rest goes when its batch does."""
+        self._mappings.clear()
+
+
+class Buffers:
+    """Private memory for batches that arrive as bytes. Reuse saves the cost of fresh pages."""
+
+    def __init__(self) -> None:
+        self._free: collections.deque[Array] = collections.deque(maxlen=HELD_SEGMENTS)
+
+    def take(self, size: int) -> Array:
+        memory = self._free.pop() if self._free else None
+        if memory is None or not size <= len(memory) <= 2 * size:
+            memory = np.empty(size + size // 8, np.uint8)
+        # Through a memoryview, so that views refer to this root and not to `memory`.
+        root = np.frombuffer(memory.data, np.uint8, size)
+        weakref.finalize(root, _give_back, weakref.ref(self._free), memory).atexit = False
+        return root
+
+    def clear(self) -> None:
+        self._free = collections.deque(maxlen=0)
+
+
+def _give_back(pool: weakref.ref[collections.deque[Array]], memory: Array) -> None:
+    if (free := pool()) is not None:
+        free.append(memory)

@@ -1,0 +1,94 @@
+"""A Loader's arguments: checked when it is made, and completed with its rank at first use."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.errors import SpecError
+from feedline.pipeline import Pipeline
+from feedline.v1.coordinator_pb2 import JobSpec
+from feedline.wire import limits, spec
+from feedline.wire.auth import Credentials
+
+
+@dataclass
+class Options:
+    pipeline: Pipeline
+    batch_size: int | None
+    global_batch_size: int | None
+    shuffle: bool
+    seed: int
+    rank: int | None
+    world_size: int | None
+    address: str | None
+    job: str | None
+    last_batch: str
+    sharding: str
+    num_shards: int | None
+    max_batch_size: int | None
+    on_error: str
+    max_skipped: int | None
+    transport: str
+    device: str
+    timeout: float
+    credentials: Credentials
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pipeline, Pipeline):
+            raise SpecError(f"{self.pipeline!r} is not a Pipeline; wrap it in feedline.Pipeline()")
+        if (self.batch_size is None) == (self.global_batch_size is None):
+            raise SpecError("give either batch_size (for each rank) or global_batch_size")
+        for name, low, high in (
+            ("batch_size", 1, limits.BATCH_SIZE),
+            ("global_batch_size", 1, limits.BATCH_SIZE * limits.WORLD_SIZE),
+            ("max_batch_size", 1, limits.BATCH_SIZE),
+            ("max_skipped", 0, 1 << 62),
+            ("num_shards", 1, limits.SHARDS),
+            ("rank", 0, limits.WORLD_SIZE - 1),
+            ("world_size", 1, limits.WORLD_SIZE),
+        ):
+            if getattr(self, name) is not None:
+                setattr(self, name, whole_number(name, getattr(self, name), low, high))
+        self.seed = whole_number("seed", self.seed, 0, (1 << 64) - 1)
+        spec.check_choice("last_batch", self.last_batch, "partial", "pad", "drop")
+        spec.check_choice("sharding", self.sharding, "interleaved", "contiguous")
+        spec.check_choice("on_error", self.on_error, "raise", "skip")
+        spec.check_choice("transport", self.transport, "auto", "shm", "grpc")
+        spec.check_choice("device", self.device, "cpu")
+        if not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
+            raise SpecError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+        self.timeout = min(float(self.timeout), 1e8)  # Locks refuse longer waits.
+        if self.job is not None:
+            spec.check_name("job", self.job)
+        if self.world_size is not None:
+            self.job_spec(self.world_size)
+
+    def job_spec(self, world_size: int) -> JobSpec:
+        """All but what only a worker can tell: the data's size and fingerprint."""
+        global_batch_size = self.global_batch_size or (self.batch_size or 0) * world_size
+        job = JobSpec(
+            pipeline=self.pipeline.to_proto(),
+            world_size=world_size,
+            global_batch_size=global_batch_size,
+            seed=self.seed,
+            shuffle=bool(self.shuffle),
+            last_batch=self.last_batch,
+            sharding=self.sharding,
+            num_shards=self.num_shards or world_size,
+            max_batch_size=self.max_batch_size or -(-global_batch_size // world_size),
+            on_error=self.on_error,
+        )
+        spec.check_job(job)
+        return job
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise SpecError(f"{name} must be a whole number, not {value!r}") from None
+    spec.check_range(name, number, low, high)
+    return number

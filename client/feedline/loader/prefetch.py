@@ -1,0 +1,257 @@
+"""Keeps the next steps in work, on any workers, and hands them out in order.
+
+It runs on the trainer's thread: the links' threads only post events. A step is handed out only if
+its cursor and shards are those that were asked for, so no fault can reorder or repeat one.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import queue
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from feedline.errors import FeedlineError, UnavailableError, WaitTimeoutError
+from feedline.fields import Array, Column
+from feedline.loader.cursor import Cursor
+from feedline.loader.lanes import Lane, Lanes
+from feedline.loader.link import Event, Link
+from feedline.loader.membership import Membership
+from feedline.loader.service import Service
+from feedline.loader.stats import Stats
+from feedline.v1 import worker_pb2 as pb
+from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
+from feedline.wire import layout, limits, status
+
+# Small batches travel several to an Ask, up to this much work or this many bytes.
+_BUNDLE_SECONDS, _BUNDLE_BYTES = 0.01, 4 << 20
+_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 0.2
+
+
+class Delivery(NamedTuple):
+    """One step, as the worker made it."""
+
+    columns: dict[str, Column]
+    failures: list[pb.Failure]
+    shards: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class _Request:
+    id: int
+    cursor: Cursor
+    count: int
+    shards: tuple[int, ...]
+    # The lanes that have it in hand.
+    lanes: list[Lane] = field(default_factory=list)
+    suspect: bool = False
+    due: float = 0.0
+    trouble: str = ""
+    answer: pb.Answer | None = None
+    buffer: Array | None = None
+    link: Link | None = None
+
+
+class Prefetcher:
+    def __init__(
+        self,
+        service: Service,
+        membership: Membership,
+        job: str,
+        spec: JobSpec,
+        transport: str,
+        stats: Stats,
+    ) -> None:
+        self._service = service
+        self._membership = membership
+        self._job = job
+        self._spec = spec
+        self._transport = transport
+        self._stats = stats
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._lanes = Lanes(self._open_link)
+        self._stamps: dict[str, str] = {}
+        self._ids = itertools.count(1)
+        self._bundle_steps = 1
+        # In order: steps that are ready, then requests, then the first step not yet asked for.
+        self._ready: collections.deque[Delivery] = collections.deque()
+        self._requests: collections.deque[_Request] = collections.deque()
+        self._head: Cursor | None = None
+        self._tail: Cursor | None = None
+
+    def take(self, cursor: Cursor, following: Cursor, timeout: float) -> Delivery:
+        """The step at `cursor`. Asking for any other than the next one discards the prefetched."""
+        shards = self._shards_at(cursor)
+        queued = self._ready or self._requests
+        if cursor != self._head or (queued and queued[0].shards != shards):
+            self._ready.clear()
+            self._requests.clear()
+            self._tail = cursor
+        self._head = None  # If this call is interrupted, the next one starts afresh.
+        if not self._ready:
+            self._open(self._wait_for_first(cursor, timeout))
+        self._head = following
+        return self._ready.popleft()
+
+    def close(self) -> None:
+        """Drops the links and what they brought. A later `take` opens new ones."""
+        self._lanes.close()
+        self._ready.clear()
+        self._requests.clear()
+        self._head = None
+        while not self._events.empty():
+            self._events.get()
+
+    def _shards_at(self, cursor: Cursor) -> tuple[int, ...]:
+        return self._membership.ownership.shards_at((cursor.epoch, cursor.position))
+
+    def _open_link(self, worker: Endpoint) -> Link:
+        opening = pb.Open(
+            job=self._job,
+            pipeline=self._spec.pipeline,
+            fingerprint=self._spec.fingerprint,
+            stamp=self._stamps.get(worker.host, ""),
+            shared_memory=self._transport != "grpc",
+        )
+        return Link(self._service, worker, opening, self._transport == "shm", self._events.put)
+
+    def _wait_for_first(self, cursor: Cursor, timeout: float) -> _Request:
+        deadline = time.monotonic() + timeout
+        while not self._events.empty():
+            self._handle(self._events.get())
+        while not (self._requests and self._requests[0].answer):
+            self._membership.check()
+            if failure := self._lanes.lasting_failure():
+                raise failure
+            now = time.monotonic()
+            if now >= deadline:
+                trouble = self._requests[0].trouble if self._requests else ""
+                raise WaitTimeoutError(
+                    f"waited {timeout:g} s for a worker to make step {cursor.step} of epoch "
+                    f"{cursor.epoch}: {trouble or self._lanes.trouble()}"
+                )
+            self._dispatch(now)
+            self._hedge(now)
+            try:
+                self._handle(self._events.get(timeout=min(_POLL_SECONDS, deadline - now)))
+            except queue.Empty:
+                continue
+        first = self._requests.popleft()
+        self._dispatch(time.monotonic())
+        return first
+
+    def _open(self, request: _Request) -> None:
+        answer, buffer = request.answer, request.buffer
+        assert answer is not None and buffer is not None and request.link is not None
+        if answer.HasField("error"):
+            raise status.from_message(answer.error)
+        if answer.segment:
+            buffer = request.link.segments.hand_out(answer.segment, buffer)
+        columns = layout.unpack(buffer, answer.columns)
+        failures = list(answer.failures)
+        self._stats.count_steps(request.link, request.count)
+        if request.count == 1:
+            self._ready.append(Delivery(columns, failures, request.shards))
+            return
+        start = 0
+        for step, stop in enumerate(itertools.accumulate(answer.rows)):
+            part = {name: column[start:stop] for name, column in columns.items()}
+            failed = [failure for failure in failures if failure.step == step]
+            self._ready.append(Delivery(part, failed, request.shards))
+            start = stop
+
+    def _dispatch(self, now: float) -> None:
+        self._lanes.follow(self._membership.workers, self._membership.standby, now)
+        for request in self._requests:
+            if not (request.answer or request.lanes) and now >= request.due:
+                if (lane := self._lanes.choose(now)) is None:
+                    return
+                self._send(request, lane, now)
+        window = self._lanes.window()
+        while len(self._requests) < window and (lane := self._lanes.choose(now)):
+            cursor = self._tail
+            assert cursor is not None
+            count = min(self._bundle_steps, cursor.remaining)
+            self._requests.append(_Request(next(self._ids), cursor, count, self._shards_at(cursor)))
+            self._tail = cursor.advanced(count)
+            self._send(self._requests[-1], lane, now)
+
+    def _hedge(self, now: float) -> None:
+        """Asks a second worker for the step that the trainer waits for, if the first is late."""
+        first = self._requests[0] if self._requests else None
+        if first is None or not first.lanes:
+            return
+        waited = now - first.lanes[-1].sent[first.id]
+        if waited > self._lanes.overdue_after() and (lane := self._lanes.choose(now, first.id)):
+            self._send(first, lane, now)
+
+    def _send(self, request: _Request, lane: Lane, now: float) -> None:
+        cursor = request.cursor
+        order, steps = cursor.current
+        ask = pb.Ask(
+            id=request.id,
+            order=pb.Order(**vars(order)),
+            epoch=cursor.epoch,
+            bounds=[steps.start_of(cursor.step + k) for k in range(request.count + 1)],
+            num_shards=self._spec.num_shards,
+            shards=request.shards,
+            keep_failed_rows=steps.last_batch == "pad",
+            # Until the cause of a crash is known, any step may hold the same sample.
+            suspect=any(other.suspect and not other.answer for other in self._requests),
+            crashing_ids=self._membership.crashing_ids,
+        )
+        assert lane.link is not None
+        request.lanes.append(lane)
+        lane.sent[request.id] = lane.last_sent = now
+        lane.link.send(ask)
+
+    def _handle(self, event: Event) -> None:
+        lane, what = self._lanes.of(event.link), event.what
+        if lane is None:
+            return
+        if isinstance(what, pb.Opened):
+            lane.is_open, lane.failure = True, None
+            self._stamps.setdefault(lane.worker.host, what.stamp)
+        elif isinstance(what, FeedlineError):
+            self._lose(lane, what, suspect=True)
+        elif what.ask_id == 0:
+            self._lose(lane, status.from_message(what.error), suspect=False)
+        else:
+            self._accept(lane, what, event)
+
+    def _lose(self, lane: Lane, failure: FeedlineError, suspect: bool) -> None:
+        for request in self._requests:
+            if lane in request.lanes:
+                request.lanes.remove(lane)
+                request.suspect |= suspect
+        lane.fail(failure, time.monotonic())
+
+    def _accept(self, lane: Lane, answer: pb.Answer, event: Event) -> None:
+        round_trip = lane.answered(answer.ask_id, answer.credit, event.time)
+        if crashed := [failure.sample_id for failure in answer.failures if failure.crashed]:
+            self._membership.note_crashing(*crashed)
+        request = next((each for each in self._requests if each.id == answer.ask_id), None)
+        if request is None or request.answer:
+            return
+        request.lanes.remove(lane)
+        if not answer.HasField("error"):
+            self._stats.count_answer(answer, round_trip)
+            self._size_bundles(answer)
+        elif isinstance(error := status.from_message(answer.error), UnavailableError):
+            request.trouble = f"worker {lane.worker.name}: {error}"
+            request.due = event.time + _RETRY_SECONDS
+            return
+        request.answer, request.buffer, request.link = answer, event.buffer, event.link
+
+    def _size_bundles(self, answer: pb.Answer) -> None:
+        timing = answer.timing
+        room = min(
+            _BUNDLE_SECONDS / max(timing.read + timing.decode + timing.augment, 1e-6),
+            _BUNDLE_BYTES / max(answer.size, 1),
+            4.0,
+        )
+        most = min(limits.STEPS_PER_ASK, limits.BATCH_SIZE // self._spec.max_batch_size)
+        self._bundle_steps = max(1, min(int(len(answer.rows) * room), most))

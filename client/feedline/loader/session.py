@@ -1,0 +1,138 @@
+"""A Loader once it is connected: turns a cursor into that step's batch."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from feedline.batch import Batch
+from feedline.errors import FeedlineError, SampleError, SpecError, printable
+from feedline.fields import Array
+from feedline.loader.cursor import Cursor, Order, Schedule
+from feedline.loader.launcher import resolve_rank
+from feedline.loader.membership import Membership
+from feedline.loader.options import Options
+from feedline.loader.prefetch import Delivery, Prefetcher
+from feedline.loader.service import Service
+from feedline.loader.stats import Stats
+from feedline.loader.steps import Steps
+from feedline.wire import layout
+
+_log = logging.getLogger("feedline")
+# By default an epoch may skip 1% of a rank's samples, or this many if that is more.
+_FEW_SKIPS = 16
+
+
+class Session:
+    def __init__(self, options: Options, stats: Stats) -> None:
+        self._options = options
+        self._stats = stats
+        self._pid = os.getpid()
+        self._skipped: set[int] = set()
+        self._skipped_epoch = -1
+        self.rank, self.world_size = resolve_rank(options.rank, options.world_size)
+        # A random name keeps unnamed runs apart, whatever they have in common.
+        script = printable(Path(sys.argv[0]).stem if sys.argv else "")[:40].lstrip("-")
+        self.job = options.job or f"{script or 'python'}-{secrets.token_hex(4)}-rank{self.rank}"
+        spec = options.job_spec(self.world_size)
+        with contextlib.ExitStack() as parts:
+            service = Service(options.address, options.credentials)
+            parts.callback(service.close)
+            self.description = service.describe(spec.pipeline, options.timeout)
+            spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
+            for warning in self.description.warnings:
+                warnings.warn(printable(warning), stacklevel=4)
+            steps = Steps(spec.size, spec.global_batch_size, self.world_size, spec.last_batch)
+            self.check_steps(steps)
+            contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
+            schedule = Schedule(Order(spec.seed, spec.shuffle, contiguous_shards), steps)
+            self.start = stats.cursor = Cursor(0, 0, schedule, schedule)
+            self._membership = Membership(service, self.job, spec, self.rank, stats.progress)
+            parts.callback(self._membership.close)
+            self._membership.wait_until_joined(options.timeout)
+            self._prefetcher = Prefetcher(
+                service, self._membership, self.job, spec, options.transport, stats
+            )
+            parts.callback(self._prefetcher.close)
+            self._parts = parts.pop_all()
+
+    def check_steps(self, steps: Steps) -> None:
+        if steps.stop == 0:
+            raise SpecError(
+                f'last_batch="drop" leaves no step: there are {steps.size} samples, and a step '
+                f'takes {steps.global_batch_size}. Lower the batch size, or use "partial" or "pad"'
+            )
+        if steps.gives_empty_batches(self.world_size):
+            warnings.warn(
+                f"some batches will be empty: the last steps of {steps.size} samples do not "
+                f'reach all {self.world_size} ranks. last_batch="pad" or "drop" avoids that',
+                stacklevel=5,
+            )
+
+    def take(self, cursor: Cursor, following: Cursor) -> Batch:
+        if os.getpid() != self._pid:
+            raise FeedlineError(
+                "this Loader was in use before the process forked, and belongs to the parent; "
+                "make a new one in the child"
+            )
+        began, timeout = time.monotonic(), self._options.timeout
+        try:
+            while True:
+                delivery = self._prefetcher.take(cursor, following, timeout)
+                if self._membership.claim(cursor, following, delivery.shards, timeout):
+                    break
+        except FeedlineError:
+            raise
+        except BaseException:
+            self._prefetcher.close()  # Ctrl-C can land anywhere, so trust none of its state.
+            raise
+        finally:
+            self._stats.waited += time.monotonic() - began
+        if delivery.failures:
+            self._skip_or_raise(cursor, delivery)
+        return self._batch(cursor, delivery)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._parts.close()
+
+    def _batch(self, cursor: Cursor, delivery: Delivery) -> Batch:
+        fields, steps = delivery.columns, cursor.current.steps
+        ids, valid = cast(Array, fields.pop(layout.IDS)), cast(Array, fields.pop(layout.VALID))
+        samples = int(np.count_nonzero(valid))
+        planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
+        self._stats.batches += 1
+        self._stats.samples += samples
+        weight = samples * self.world_size / planned
+        # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
+        return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
+
+    def _skip_or_raise(self, cursor: Cursor, delivery: Delivery) -> None:
+        if cursor.epoch != self._skipped_epoch:
+            self._skipped, self._skipped_epoch = set(), cursor.epoch
+        size, most = cursor.current.steps.size, self._options.max_skipped
+        if most is None:
+            most = min(max(_FEW_SKIPS, size // self.world_size // 100), size - 1)
+        for failure in delivery.failures:
+            if self._options.on_error == "raise":
+                raise SampleError(failure.sample, failure.reason, failure.sample_id)
+            cause = f"{printable(failure.sample)}: {failure.reason}"
+            if failure.sample_id not in self._skipped:
+                if len(self._skipped) >= most:
+                    remedy = (
+                        f"Too many samples were skipped: over {most} in epoch {cursor.epoch}. "
+                        "Repair the data set, or raise max_skipped"
+                    )
+                    raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
+                self._skipped.add(failure.sample_id)
+                self._stats.skipped += 1
+                _log.warning("skipped sample %d, %s", failure.sample_id, cause)

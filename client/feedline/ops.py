@@ -1,0 +1,98 @@
+"""What is done to each sample. Meanings and defaults are torchvision's.
+
+A size is one number, or a height and a width.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from feedline._builder import Builder, several
+from feedline.v1 import pipeline_pb2
+
+__all__ = [
+    "CenterCrop",
+    "Crop",
+    "Normalize",
+    "Op",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "Resize",
+]
+
+_Ints = int | Sequence[int]
+_Floats = float | Sequence[float]
+
+
+class Op(Builder):
+    """The base of all ops."""
+
+    _wrapper = pipeline_pb2.Op
+
+
+class RandomResizedCrop(Op):
+    """Crops a random share of the area, with a random aspect ratio, and resizes it to `size`."""
+
+    def __init__(
+        self,
+        size: _Ints,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+    ) -> None:
+        super().__init__(size=several(size), scale=several(scale), ratio=several(ratio))
+
+
+class Resize(Op):
+    """Resizes with antialiasing.
+
+    One number is the short side, which keeps the aspect ratio and makes the images ragged;
+    `max_size` then caps the long side.
+    """
+
+    def __init__(self, size: _Ints, max_size: int | None = None) -> None:
+        super().__init__(size=several(size), max_size=max_size)
+
+
+class CenterCrop(Op):
+    """Crops the middle. A smaller image is padded with zeros."""
+
+    def __init__(self, size: _Ints) -> None:
+        super().__init__(size=several(size))
+
+
+class RandomCrop(Op):
+    """Pads with `fill`, then crops at random. A smaller image fails, unless `pad_if_needed`."""
+
+    def __init__(
+        self, size: _Ints, padding: _Ints = 0, pad_if_needed: bool = False, fill: _Floats = 0
+    ) -> None:
+        super().__init__(
+            size=several(size),
+            padding=several(padding),
+            pad_if_needed=pad_if_needed,
+            fill=several(fill),
+        )
+
+
+class Crop(Op):
+    """Crops a fixed rectangle. What lies outside the image is zeros."""
+
+    def __init__(self, x: int, y: int, width: int, height: int) -> None:
+        super().__init__(x=x, y=y, width=width, height=height)
+
+
+class RandomFlip(Op):
+    """Mirrors left to right with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__(p=p)
+
+
+class Normalize(Op):
+    """Gives `(pixel / 255 - mean) / std`, as "float32" or "float16", in "CHW" or "HWC" layout."""
+
+    def __init__(
+        self, mean: _Floats, std: _Floats, dtype: str = "float32", layout: str = "CHW"
+    ) -> None:
+        super().__init__(mean=several(mean), std=several(std), dtype=dtype, layout=layout)

@@ -1,0 +1,1 @@
+"""Generated from proto/feedline/v1 by `make stubs`."""

@@ -1,0 +1,1 @@
+"""Internal: what the client and the server must agree on, with both ends in one file."""

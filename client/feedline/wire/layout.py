@@ -1,0 +1,81 @@
+"""How a batch's columns lie in one buffer. Both transports carry these same bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import FeedlineError, SpecError
+from feedline.fields import Array, Column, Ragged
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import limits
+
+# The first two columns. No field can have these names.
+IDS, VALID = ".ids", ".valid"
+_ALIGNMENT = 64
+
+
+class Blank(NamedTuple):
+    """Stands for an array that the caller will write in place."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Packed(NamedTuple):
+    buffer: Array
+    columns: list[pb.Column]
+
+
+def pack(columns: Mapping[str, Column | Blank], allocate: Callable[[int], Array]) -> Packed:
+    """Lays the columns out in a buffer from `allocate`, and copies in all but the blanks."""
+    described, placed, size = [], [], 0
+    for name, column in columns.items():
+        form, arrays = _parts(column)
+        description = pb.Column(name=name, form=form)
+        for array in arrays:
+            description.arrays.add(dtype=array.dtype.str, shape=array.shape, offset=size)
+            end = size + math.prod(array.shape) * array.dtype.itemsize
+            placed.append((array, size, end))
+            size = end + -end % _ALIGNMENT
+        described.append(description)
+    check_size(size)
+    buffer = allocate(size)
+    for array, start, end in placed:
+        if not isinstance(array, Blank):
+            np.ndarray(array.shape, array.dtype, buffer, start)[...] = array
+        buffer[end : end + -end % _ALIGNMENT] = 0  # Nothing of an earlier use shows in the gaps.
+    return Packed(buffer, described)
+
+
+def check_size(size: int) -> None:
+    if size > limits.BATCH_BYTES:
+        raise SpecError(
+            f"a batch would take {size} bytes, and the limit is {limits.BATCH_BYTES}; "
+            "lower the batch size or the output size"
+        )
+
+
+def unpack(buffer: Array, columns: Iterable[pb.Column]) -> dict[str, Column]:
+    """Views of the columns, each of which keeps `buffer` alive."""
+    unpacked: dict[str, Column] = {}
+    for column in columns:
+        arrays = [_view(buffer, array) for array in column.arrays]
+        unpacked[column.name] = arrays[0] if column.form == pb.FORM_DENSE else Ragged(*arrays)
+    return unpacked
+
+
+def _parts(column: Column | Blank) -> tuple[pb.Form.ValueType, list[Array | Blank]]:
+    if isinstance(column, Ragged):
+        return pb.FORM_RAGGED, [column.values, column.shapes]
+    return pb.FORM_DENSE, [column]
+
+
+def _view(buffer: Array, array: pb.Array) -> Array:
+    dtype = np.dtype(array.dtype)
+    if dtype.kind not in "biuf":  # An object dtype would read the bytes as pointers.
+        raise FeedlineError(f"a worker sent an array of {dtype}, which is not a type of number")
+    return np.ndarray(array.shape, dtype, buffer, array.offset)

@@ -1,0 +1,27 @@
+"""The stated limits, listed in docs/reference.md. Each is checked before the work it bounds."""
+
+SPEC_BYTES = 2 << 20
+OPS = 64
+NAME_LENGTH = 200
+
+WORLD_SIZE = 1 << 16
+SHARDS = 1 << 16
+EPOCHS = 1 << 62
+# Samples in one rank's batch, and in one answer.
+BATCH_SIZE = 1 << 20
+BATCH_BYTES = 4 << 30
+STEPS_PER_ASK = 256
+# Asks in work on one stream.
+CREDIT = 16
+
+SAMPLE_BYTES = 1 << 30
+# Of an image as stored, and of each image that an op makes.
+PIXELS = 1 << 28
+SIDE = 1 << 16
+
+JOBS = 10_000
+WORKERS = 10_000
+STREAMS_PER_WORKER = 512
+STREAMS_PER_JOB = 384
+MOVES_PER_JOB = 10_000
+CRASHING_IDS = 1_000

@@ -1,0 +1,166 @@
+"""Checks of specs. The client makes them early; the server makes them again, trusting nobody."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from feedline.errors import SpecError
+from feedline.v1 import coordinator_pb2
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+
+_LARGEST_FLOAT = 3e38
+
+
+def member_of(wrapper: Any) -> Any:
+    """The message that a Source or an Op holds."""
+    kind = wrapper.WhichOneof("kind")
+    if kind is None:
+        raise SpecError(
+            f"this server does not know a {wrapper.DESCRIPTOR.name} of the pipeline; "
+            "upgrade it to the client's version"
+        )
+    return getattr(wrapper, kind)
+
+
+def check_pipeline(pipeline: pb.Pipeline) -> None:
+    if pipeline.ByteSize() > limits.SPEC_BYTES:
+        raise SpecError(
+            f"the pipeline takes {pipeline.ByteSize()} bytes; the limit is {limits.SPEC_BYTES}"
+        )
+    if len(pipeline.ops) > limits.OPS:
+        raise SpecError(f"the pipeline has {len(pipeline.ops)} ops; the limit is {limits.OPS}")
+    for wrapper in (pipeline.source, *pipeline.ops):
+        check_member(member_of(wrapper))
+
+
+def check_member(member: Any) -> None:
+    """Checks the arguments of one source or op."""
+    try:
+        _CHECKS[type(member)](member)
+    except SpecError as error:
+        raise SpecError(f"{member.DESCRIPTOR.name}: {error}") from None
+
+
+def check_job(job: coordinator_pb2.JobSpec) -> None:
+    check_range("world_size", job.world_size, 1, limits.WORLD_SIZE)
+    check_range("num_shards", job.num_shards, 1, limits.SHARDS)
+    if job.num_shards % job.world_size:
+        raise SpecError(
+            f"num_shards={job.num_shards} cannot be shared equally by {job.world_size} ranks; "
+            f"{job.num_shards + -job.num_shards % job.world_size} is the next count that can"
+        )
+    if job.global_batch_size < job.world_size:
+        raise SpecError(
+            f"global_batch_size={job.global_batch_size} leaves some of the {job.world_size} ranks "
+            "with nothing; make it at least the world size"
+        )
+    largest = -(-job.global_batch_size // job.world_size)
+    check_range("batch_size", largest, 1, limits.BATCH_SIZE)
+    check_range("max_batch_size", job.max_batch_size, largest, limits.BATCH_SIZE)
+    check_pipeline(job.pipeline)
+
+
+def check_name(what: str, name: str) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= limits.NAME_LENGTH and name.isprintable()):
+        raise SpecError(
+            f"{what} must be 1 to {limits.NAME_LENGTH} printable characters, not {name!r:.300}"
+        )
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise SpecError(f"{name} must be from {low} to {high}, not {value}")
+
+
+def check_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise SpecError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _numbers(
+    name: str, values: Sequence[float], counts: tuple[int, ...], low: float, high: float
+) -> None:
+    if len(values) not in counts:
+        raise SpecError(f"{name} takes {' or '.join(map(str, counts))} numbers, not {len(values)}")
+    for value in values:
+        check_range(name, value, low, high)
+
+
+def _interval(name: str, values: Sequence[float], low: float, high: float) -> None:
+    _numbers(name, values, (2,), low, high)
+    if values[0] > values[1]:
+        raise SpecError(f"{name} must be (smallest, largest), not {tuple(values)}")
+
+
+def _size(size: Sequence[int]) -> None:
+    _numbers("size", size, (1, 2), 1, limits.SIDE)
+    if size[0] * size[-1] > limits.PIXELS:
+        raise SpecError(f"size {size[0]} by {size[-1]} is over the limit of {limits.PIXELS} pixels")
+
+
+def _fill(fill: Sequence[float]) -> None:
+    _numbers("fill", fill, (1, 3), -_LARGEST_FLOAT, _LARGEST_FLOAT)
+
+
+def _paths(**paths: str) -> None:
+    """The first is required."""
+    for place, (name, path) in enumerate(paths.items()):
+        if (path or place == 0) and (not path.startswith("/") or "\0" in path):
+            raise SpecError(f"{name} must be an absolute path, not {path!r}")
+
+
+def _image_folder(source: pb.ImageFolder) -> None:
+    _paths(root=source.root)
+    if len(set(source.classes)) < len(source.classes):
+        raise SpecError("classes names a class twice")
+
+
+def _random_resized_crop(op: pb.RandomResizedCrop) -> None:
+    _size(op.size)
+    _interval("scale", op.scale, 0, 1e6)
+    _interval("ratio", op.ratio, 1e-6, 1e6)
+
+
+def _resize(op: pb.Resize) -> None:
+    _size(op.size)
+    if op.HasField("max_size"):
+        if len(op.size) == 2:
+            raise SpecError("max_size needs size to be one number, the short side")
+        check_range("max_size", op.max_size, op.size[0], limits.SIDE)
+
+
+def _random_crop(op: pb.RandomCrop) -> None:
+    _size(op.size)
+    _numbers("padding", op.padding, (1, 2, 4), 0, limits.SIDE)
+    _fill(op.fill)
+
+
+def _crop(op: pb.Crop) -> None:
+    _size([op.height, op.width])
+    _numbers("x and y", [op.x, op.y], (2,), -limits.PIXELS, limits.PIXELS)
+
+
+def _normalize(op: pb.Normalize) -> None:
+    _numbers("mean", op.mean, (1, 3), -math.inf, math.inf)
+    if not all(abs(mean) <= 1 for mean in op.mean):
+        raise SpecError(f"mean is on the 0 to 1 scale; divide {list(op.mean)} and std by 255")
+    _numbers("std", op.std, (1, 3), 1e-6, 1e6)
+    check_choice("dtype", op.dtype, "float32", "float16")
+    check_choice("layout", op.layout, "CHW", "HWC")
+
+
+_CHECKS: dict[type, Callable[[Any], None]] = {
+    pb.ImageFolder: _image_folder,
+    pb.ImageList: lambda source: _paths(lst=source.lst, root=source.root),
+    pb.RecordIO: lambda source: _paths(rec=source.rec, idx=source.idx),
+    pb.RandomResizedCrop: _random_resized_crop,
+    pb.Resize: _resize,
+    pb.CenterCrop: lambda op: _size(op.size),
+    pb.RandomCrop: _random_crop,
+    pb.Crop: _crop,
+    pb.RandomFlip: lambda op: check_range("p", op.p, 0, 1),
+    pb.Normalize: _normalize,
+}

@@ -1,0 +1,1 @@
+"""Feedline's server. Internal: its public interface is the `feedline` command and the RPCs."""

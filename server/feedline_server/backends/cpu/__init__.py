@@ -1,0 +1,1 @@
+"""Pixels on the CPU."""

@@ -1,0 +1,188 @@
+"""The fused kernel: antialiased resize, flip, pad, normalize and layout, in one pass.
+
+It makes a few output rows at a time, so that all between the decoded region and the outgoing
+buffer stays in the first-level cache. The filter is Pillow's.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.backends.cpu.vectors import (
+    ROWS,
+    RUN,
+    add,
+    copy,
+    load_pixels,
+    load_run,
+    scale,
+    store_pixels,
+    store_run,
+)
+from feedline_server.compiled import compiled
+from feedline_server.geometry.warp import (
+    AT,
+    FLIP,
+    SCALED_SIZE,
+    SIZE,
+    SOURCE,
+    SOURCE_SIZE,
+    WINDOW,
+    WINDOW_SIZE,
+)
+
+_X, _Y = 0, 1
+
+
+@compiled
+def warp_image(
+    pixels: Array, region: Array, warp: Array, values: Array, fill: Array, planar: bool, out: Array
+) -> None:
+    """Writes one image.
+
+    `pixels` is the flat RGB of the input's `region`, and `warp` a row of a warp's table. `values`
+    (each channel's item for each level), `fill` and `out` are the bytes of items of size 1, 2 or 4.
+    """
+    item = len(fill) // 3
+    width, height = warp[WINDOW_SIZE + _X], warp[WINDOW_SIZE + _Y]
+    area = warp[SIZE + _X] * warp[SIZE + _Y]
+    if len(out) != 3 * area * item or len(pixels) < 3 * region[2] * region[3]:
+        raise ValueError("a buffer does not have its image's size")
+    if width * height < area:
+        _paint(out, fill, planar)
+    if width * height == 0:
+        return
+    lefts, _, across = _taps(warp, region, _X)
+    tops, counts, down = _taps(warp, region, _Y)
+    resizes = across.shape[1] > 1 or down.shape[1] > 1
+    # Both have slack, as a pixel is loaded and stored with a fourth lane.
+    blended_stride, levels_stride = 3 * region[2] + 1, 3 * width + 1
+    blended = np.zeros(ROWS * blended_stride if resizes else 0, np.float32)
+    levels = np.empty(ROWS * levels_stride, np.uint8)
+    for first in range(0, height, ROWS):
+        rows = min(ROWS, height - first)
+        for row in range(rows):
+            y = first + row
+            if resizes:
+                _blend_rows(
+                    pixels,
+                    3 * region[2],
+                    tops[y],
+                    counts[y],
+                    down,
+                    y,
+                    blended,
+                    row * blended_stride,
+                )
+            else:
+                _pick_pixels(pixels, 3 * region[2] * tops[y], lefts, levels, row * levels_stride)
+        if resizes:
+            _blend_columns(blended, blended_stride, lefts, across, levels, levels_stride)
+        for row in range(rows):
+            start = row * levels_stride
+            at = (warp[AT + _Y] + first + row) * warp[SIZE + _X] + warp[AT + _X]
+            if item == 1:
+                copy(out, 3 * at, levels, start, 3 * width)
+            elif item == 2:
+                line = levels[start : start + 3 * width]
+                _look_up(line, values.view(np.uint16), planar, out.view(np.uint16), at)
+            else:
+                line = levels[start : start + 3 * width]
+                _look_up(line, values.view(np.uint32), planar, out.view(np.uint32), at)
+
+
+@compiled
+def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
+    """For each output along an axis: its first input, how many it uses, and their weights.
+
+    All the rows of weights have one length, and even so reach no input outside the region.
+    """
+    size, outputs = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
+    offset, available = warp[SOURCE + axis] - region[axis], region[2 + axis]
+    step = size / warp[SCALED_SIZE + axis]
+    reach = max(step, 1.0)
+    length = 1 if step == 1 else min(int(np.ceil(2 * reach)), available)
+    starts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
+    weights = np.zeros((outputs, length), np.float32)
+    for output in range(outputs):
+        index = outputs - 1 - output if warp[FLIP + axis] else output
+        centre = (warp[WINDOW + axis] + index + 0.5) * step - 0.5
+        low = max(int(np.floor(centre - reach)) + 1, 0, -offset)
+        high = min(int(np.ceil(centre + reach)), size, available - offset, low + length)
+        start = max(min(low + offset, available - length), 0)
+        total = 0.0
+        for tap in range(low, high):
+            total += reach - abs(tap - centre)
+        for tap in range(low, high):
+            weights[output, tap + offset - start] = (reach - abs(tap - centre)) / total
+        starts[output], counts[output] = start, high + offset - start
+    return starts, counts, weights
+
+
+@compiled
+def _blend_rows(
+    pixels: Array, length: int, top: int, count: int, weights: Array, y: int, out: Array, at: int
+) -> None:
+    if length < RUN:
+        for x in range(length):
+            level = np.float32(0)
+            for tap in range(count):
+                level += np.float32(pixels[(top + tap) * length + x]) * weights[y, tap]
+            out[at + x] = level
+        return
+    for begin in range(0, length, RUN):
+        x = min(begin, length - RUN)  # The last run overlaps the one before.
+        index = top * length + x
+        run = scale(load_run(pixels, index), weights[np.uintp(y), 0])
+        for tap in range(1, count):
+            index += length
+            run = add(run, scale(load_run(pixels, index), weights[np.uintp(y), np.uintp(tap)]))
+        store_run(out, at + x, run)
+
+
+@compiled
+def _blend_columns(
+    rows: Array, stride: int, lefts: Array, weights: Array, out: Array, out_stride: int
+) -> None:
+    for x in range(len(lefts)):
+        index = 3 * lefts[x]
+        total = scale(load_pixels(rows, index, stride), weights[x, 0])
+        for tap in range(1, weights.shape[1]):
+            index += 3
+            total = add(total, scale(load_pixels(rows, index, stride), weights[x, np.uintp(tap)]))
+        store_pixels(out, 3 * x, out_stride, total)
+
+
+@compiled
+def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -> None:
+    if lefts[-1] - lefts[0] == len(lefts) - 1 and (len(lefts) < 2 or lefts[1] > lefts[0]):
+        copy(out, at, pixels, start + 3 * lefts[0], 3 * len(lefts))
+        return
+    for x in range(len(lefts)):
+        copy(out, at + 3 * x, pixels, start + 3 * lefts[x], 3)
+
+
+@compiled
+def _look_up(line: Array, values: Array, planar: bool, out: Array, at: int) -> None:
+    # Unsigned indices spare Numba's test for negative ones.
+    plane, step = (len(out) // 3, 1) if planar else (1, 3)
+    for x in range(len(line) // 3):
+        for channel in range(3):
+            level = line[np.uintp(3 * x + channel)]
+            out[np.uintp((at + x) * step + channel * plane)] = values[
+                np.uintp(256 * channel + level)
+            ]
+
+
+@compiled
+def _paint(out: Array, fill: Array, planar: bool) -> None:
+    parts = 3 if planar else 1
+    length, seed = len(out) // parts, len(fill) // parts
+    for part in range(parts):
+        copy(out, part * length, fill, part * seed, seed)
+        done = seed
+        while done < length:
+            count = min(done, length - done)
+            copy(out, part * length + done, out, part * length, count)
+            done += count

@@ -1,0 +1,1 @@
+"""From a pipeline and ids to a batch, with no gRPC."""

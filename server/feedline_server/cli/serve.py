@@ -1,0 +1,158 @@
+"""`feedline serve`, `feedline coordinator` and `feedline worker`."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from feedline.errors import SpecError
+from feedline.wire import channel, spec
+from feedline.wire.auth import Credentials, Gate, Role
+from feedline_server import listening, logs, running
+from feedline_server.cli.options import flag, size, tls_flags, tls_of, together
+from feedline_server.worker.settings import WorkerSettings
+
+DEFAULT_ADDRESS = "127.0.0.1:7460"
+_ADDRESS_HELP = "host:port or unix:PATH."
+
+_common_flags = together(
+    flag("--token", "What trainers must present."),
+    flag("--worker-token", "What workers present to the coordinator."),
+    tls_flags,
+    flag("--insecure", "Admit anyone, even on an address that other hosts reach.", is_flag=True),
+    flag(
+        "--log-level",
+        "The least that is logged.",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+    ),
+)
+_coordinator_flags = together(
+    flag("--listen", _ADDRESS_HELP, default=DEFAULT_ADDRESS, metavar="ADDR"),
+    flag("--state", "A folder that keeps jobs and moves across restarts.", metavar="DIR"),
+    flag("--admin-token", "What admin calls must present."),
+)
+_worker_flags = together(
+    flag(
+        "--data-root",
+        "A folder that may be read. Repeat it for several.",
+        type=click.Path(exists=True, file_okay=False),
+        multiple=True,
+        required=True,
+    ),
+    flag("--device", "auto or cpu.", default="auto", type=click.Choice(["auto", "cpu"])),
+    flag(
+        "--threads",
+        "Threads of each worker. By default the workers share the cores of the cgroup's quota.",
+        type=click.IntRange(1, 1024),
+    ),
+    flag(
+        "--buffer-bytes",
+        "Memory for outgoing batches, in each worker.",
+        type=size,
+        default="2GiB",
+        metavar="SIZE",
+    ),
+)
+
+
+@click.command()
+@_coordinator_flags
+@flag("--workers", "Worker processes.", type=click.IntRange(1, 256))
+@flag(
+    "--worker-port",
+    "The first worker's port, which the others' follow. By default any free ones.",
+    type=click.IntRange(1, 65535),
+)
+@_worker_flags
+@_common_flags
+def serve(**flags: Any) -> None:
+    """Run a coordinator and its workers."""
+    gate = _gate(flags)
+    if gate.guarded and "worker" not in gate.tokens:
+        gate = replace(gate, tokens={**gate.tokens, "worker": secrets.token_hex(16)})
+    count = flags["workers"] or 1
+
+    def workers(address: str) -> list[WorkerSettings]:
+        return [
+            replace(
+                _worker_settings(flags, gate, address, count),
+                listen=_beside(address, number, flags["worker_port"]),
+                name=f"{channel.host_name()}-{number}",
+            )
+            for number in range(count)
+        ]
+
+    settings = running.CoordinatorSettings(flags["listen"], flags["state"], gate)
+    running.run(settings, workers, _say_ready)
+
+
+@click.command()
+@_coordinator_flags
+@_common_flags
+def coordinator(**flags: Any) -> None:
+    """Run a coordinator, for workers to register with."""
+    settings = running.CoordinatorSettings(flags["listen"], flags["state"], _gate(flags))
+    running.run(settings, lambda _: [], _say_ready)
+
+
+@click.command()
+@flag("--coordinator", _ADDRESS_HELP, default=DEFAULT_ADDRESS, metavar="ADDR")
+@flag("--listen", f"{_ADDRESS_HELP} Port 0 is any.", default="127.0.0.1:0", metavar="ADDR")
+@flag("--advertise", "Where trainers reach it, if not at --listen.", metavar="ADDR")
+@flag("--name", "What operators call it. By default its host and port.")
+@_worker_flags
+@_common_flags
+def worker(**flags: Any) -> None:
+    """Run a worker, and restart it if it crashes."""
+    gate = _gate(flags)
+    if gate.tokens and not ("trainer" in gate.tokens or gate.mutual_tls):
+        raise SpecError("a worker with --worker-token also needs the trainers' --token")
+    if flags["name"] is not None:
+        spec.check_name("--name", flags["name"])
+    remote = not channel.is_local(flags["coordinator"])
+    if channel.is_local(flags["advertise"] or flags["listen"]) and remote:
+        click.echo(f"warning: only this host's trainers can reach {flags['listen']}", err=True)
+    settings = _worker_settings(flags, gate, flags["coordinator"], 1)
+    settings = replace(settings, name=flags["name"], advertise=flags["advertise"])
+    running.run(None, lambda _: [settings], lambda _: _say_ready(flags["coordinator"]))
+
+
+def _gate(flags: dict[str, Any]) -> Gate:
+    logs.configure(flags["log_level"])
+    names: dict[Role, str] = {"trainer": "token", "worker": "worker_token", "admin": "admin_token"}
+    gate = Gate({role: flags[n] for role, n in names.items() if flags.get(n)}, tls_of(flags))
+    listening.check_exposure(flags["listen"], gate, flags["insecure"])
+    return gate
+
+
+def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int) -> WorkerSettings:
+    tls = gate.tls
+    if tls is not None and tls.ca is None:
+        tls = replace(tls, ca=tls.cert)  # With no authority, the two ends share a certificate.
+    return WorkerSettings(
+        coordinator=address,
+        listen=flags["listen"],
+        data_roots=tuple(map(os.path.abspath, flags["data_root"])),
+        threads=flags["threads"] or -(-running.available_threads() // count),
+        device=flags["device"],
+        buffer_bytes=flags["buffer_bytes"],
+        gate=replace(gate, tokens={r: t for r, t in gate.tokens.items() if r != "admin"}),
+        credentials=Credentials(gate.tokens.get("worker"), tls),
+        log_level=flags["log_level"],
+    )
+
+
+def _beside(address: str, number: int, first_port: int | None) -> str:
+    """An address for a worker that is reachable from wherever the coordinator's is."""
+    if channel.unix_path(address) is not None:
+        return f"{address}.{number}"
+    return f"{channel.split(address)[0]}:{first_port + number if first_port else 0}"
+
+
+def _say_ready(address: str) -> None:
+    click.echo(f"ready: {address}")

@@ -1,0 +1,54 @@
+"""Which workers serve each shard: a pure function of the state, so nothing needs storing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from feedline.v1.coordinator_pb2 import Endpoint
+from feedline_server.coordinator.records import Job, State
+
+# Where there are that many, a shard has at least this many workers of each kind, so that their
+# loads even out.
+_SPREAD = 4
+_STANDBY = 4
+
+
+def serving(state: State) -> list[Endpoint]:
+    return [worker.record.endpoint for _, worker in sorted(state.workers.items()) if worker.serves]
+
+
+def for_shard(job: Job, shard: int, workers: list[Endpoint]) -> list[Endpoint]:
+    """Its rank's own host first, then hosts with none of the job's ranks.
+
+    Another rank's host serves it only if there is nothing else.
+    """
+    if pinned := [worker for worker in workers if worker.name == job.record.pins.get(shard)]:
+        return pinned
+    seat = job.seats.get(job.owners[shard])
+    own = [worker for worker in workers if seat and worker.host == seat.record.host]
+    spare = [worker for worker in workers if worker.host not in job.hosts]
+    shards = len(job.owners)
+    # A host's own workers serve no other host's shards, so none of them may be left out.
+    return [*own, *_share(spare, shard, shards)] or _share(workers, shard, shards)
+
+
+def for_rank(state: State, job: Job, rank: int) -> tuple[list[Endpoint], list[Endpoint]]:
+    """The workers of the rank's shards, and others to fall back on."""
+    workers = serving(state)
+    # A rank with no shards still gets its steps, empty, from a worker.
+    chosen = _distinct(
+        worker for shard in job.shards[rank] or [rank] for worker in for_shard(job, shard, workers)
+    )
+    others = [worker for worker in workers if worker.name not in chosen]
+    return list(chosen.values()), _share(others, rank, len(job.shards))[:_STANDBY]
+
+
+def _share(workers: list[Endpoint], index: int, count: int) -> list[Endpoint]:
+    """The `index`-th of `count` arcs of a ring of the workers, which together cover it evenly."""
+    length = min(len(workers), max(_SPREAD, -(-len(workers) // count)))
+    first = index * len(workers) // count
+    return [workers[(first + step) % len(workers)] for step in range(length)]
+
+
+def _distinct(workers: Iterable[Endpoint]) -> dict[str, Endpoint]:
+    return {worker.name: worker for worker in workers}

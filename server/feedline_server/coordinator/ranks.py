@@ -1,0 +1,204 @@
+"""Decisions about ranks: who may join, what a restart means, and when a job is over.
+
+Like moves.py and workers.py, this has no I/O and no clock: time arrives as an argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from feedline.errors import JobError, LimitError, SpecError, UnavailableError
+from feedline.v1 import coordinator_pb2 as pb
+from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
+from feedline.wire import limits, spec
+from feedline_server.coordinator import moves, placement
+from feedline_server.coordinator.records import Fact, Job, Seat, State, removal, revised
+
+# How long a job outlives its last rank. A silent rank may only be cut off, and still training.
+_KEPT_SECONDS = {"left": 0.0, "gone": 10.0, "silent": 300.0, "live": 300.0}
+# A rank whose stream broke, but which is alive, is back within this.
+_RECONNECT_SECONDS = 1.0
+
+
+def join(
+    state: State, request: pb.Join, connection: object, waiting_since: float, now: float
+) -> None:
+    """Seats a rank. UnavailableError means that it is too early to tell: call again."""
+    _check(request)
+    job = state.jobs.get(request.job)
+    facts: list[Fact] = []
+    if job is None or (not request.generation and _is_restart(job, request, waiting_since, now)):
+        if job is None and len(state.jobs) >= limits.JOBS:
+            raise LimitError(f"the coordinator already has its limit of {limits.JOBS} jobs")
+        generation = request.generation or (job.record.generation + 1 if job else 1)
+        record = JobRecord(
+            name=request.job,
+            spec=request.spec,
+            generation=generation,
+            version=1 + len(request.moves),
+            moves=request.moves,
+        )
+        facts = [*(removal(job) if job else ()), Fact(Record(job=record))]
+    elif request.generation:
+        facts = _returned(job, request)
+    if job is not None:
+        moves.abort(state, job, f"rank {request.rank} joined meanwhile; try again")
+    seat = SeatRecord(
+        job=request.job, rank=request.rank, session=request.session, host=request.host
+    )
+    state.commit([*facts, Fact(Record(seat=seat))], now)
+    seats = state.jobs[request.job].seats
+    seats[request.rank].connection, seats[request.rank].heard = connection, now
+    state.to_tell.add((request.job, request.rank))
+    if job is not None and facts:
+        state.tell_job(job)
+
+
+def report(
+    state: State, request: pb.Join, connection: object, news: pb.RankReport, now: float
+) -> None:
+    job, seat = _seat_of(state, request, connection)
+    seat.heard, seat.progress = now, news.progress
+    room = limits.CRASHING_IDS - len(job.crashing_ids)
+    if found := sorted(set(news.crashing_ids) - job.crashing_ids)[:room]:
+        job.crashing_ids.update(found)
+        state.tell_job(job)
+    if news.leaving:
+        moves.rank_lost(state, job, request.rank)
+        left = SeatRecord(job=request.job, rank=request.rank, session=request.session, left=True)
+        left.host = request.host
+        state.commit([Fact(Record(seat=left))], now)
+        if all(each.record.left for each in job.seats.values()):
+            state.commit(removal(job), now)
+    elif news.fence.HasField("place"):
+        moves.fenced(state, job, request.rank, news.fence, now)
+
+
+def disconnect(state: State, request: pb.Join, connection: object, now: float) -> None:
+    job = state.jobs.get(request.job)
+    seat = job.seats.get(request.rank) if job else None
+    if job and seat and seat.connection is connection:
+        seat.connection, seat.heard = None, now
+        moves.rank_lost(state, job, request.rank)
+
+
+def view(state: State, request: pb.Join, connection: object, held: pb.Fence) -> pb.RankView:
+    """`held` is the fence that the rank had when it joined."""
+    job, _ = _seat_of(state, request, connection)
+    fence = None
+    if job.pending and request.rank in job.pending.fence.ranks:
+        fence = job.pending.fence
+    elif any(rank not in job.seats for rank in held.ranks):
+        # The store was lost. A rank that is not back yet may have heard that the move was made.
+        fence = pb.Fence(id=held.id, ranks=held.ranks)
+    workers, standby = placement.for_rank(state, job, request.rank)
+    return pb.RankView(
+        generation=job.record.generation,
+        moves=job.record.moves,
+        fence=fence,
+        workers=workers,
+        standby=standby,
+        crashing_ids=sorted(job.crashing_ids),
+    )
+
+
+def expire(state: State, now: float) -> None:
+    for job in list(state.jobs.values()):
+        if job.pending and now >= job.pending.deadline:
+            silent = sorted(set(job.pending.fence.ranks) - set(job.pending.places))
+            moves.abort(state, job, f"rank {silent[0]} did not answer in time")
+        if all(now - seat.heard >= _KEPT_SECONDS[seat.state(now)] for seat in job.seats.values()):
+            state.commit(removal(job), now)
+
+
+def _seat_of(state: State, request: pb.Join, connection: object) -> tuple[Job, Seat]:
+    job = state.jobs.get(request.job)
+    seat = job.seats.get(request.rank) if job else None
+    if job is None or seat is None or seat.connection is not connection:
+        # Joining again will tell whether it was replaced or only forgotten.
+        raise UnavailableError("this rank must join again")
+    return job, seat
+
+
+def _check(request: pb.Join) -> None:
+    for what in ("job", "session", "host"):
+        spec.check_name(what, getattr(request, what))
+    job = request.spec
+    spec.check_job(job)
+    spec.check_range("rank", request.rank, 0, job.world_size - 1)
+    spec.check_range("the number of moves", len(request.moves), 0, limits.MOVES_PER_JOB)
+    starts = [(move.start.epoch, move.start.position) for move in request.moves]
+    in_range = all(
+        shard < job.num_shards and rank < job.world_size
+        for move in request.moves
+        for shard, rank in move.ranks.items()
+    )
+    if not in_range or starts != sorted(starts):
+        raise SpecError("the moves of a Join must be in order, and name the job's shards and ranks")
+
+
+def _is_restart(job: Job, request: pb.Join, waiting_since: float, now: float) -> bool:
+    """Whether a newcomer begins a new generation. If not, it takes a seat in this one."""
+    seats = job.seats.values()
+    if job.record.spec == request.spec:
+        # While any rank may be training under the job's moves, a newcomer must follow them too.
+        return all(
+            seat.record.left or (seat.connection is None and now - seat.heard >= _RECONNECT_SECONDS)
+            for seat in seats
+        )
+    live = [seat for seat in seats if seat.state(now) == "live"]
+    if speaking := [seat for seat in live if seat.heard > waiting_since]:
+        raise JobError(
+            f"rank {request.rank} disagrees with rank {speaking[0].record.rank} of the running job "
+            f"{request.job!r} on {_difference(request.spec, job.record.spec)}. Give all its ranks "
+            "the same arguments, or use another job name"
+        )
+    if live:
+        raise UnavailableError(f"the job {request.job!r} has other ranks that may be running")
+    return True
+
+
+def _returned(job: Job, request: pb.Join) -> list[Fact]:
+    """Admits a rank that was in the job before, and learns any moves that the store lost."""
+    seat, record = job.seats.get(request.rank), job.record
+    if seat is not None:
+        current = seat.record.session == request.session
+    else:
+        current = record.generation <= request.generation and record.spec == request.spec
+    if not current or not _agree(record.moves, request.moves):
+        raise JobError(
+            f"another process has taken over as rank {request.rank} of the job {request.job!r}, "
+            "or the job was restarted. If this one should run too, give it its own rank or job name"
+        )
+    if len(request.moves) <= len(record.moves):
+        return []
+    learned = revised(job)
+    learned.moves.extend(request.moves[len(record.moves) :])
+    return [Fact(Record(job=learned))]
+
+
+def _agree(first: Sequence[pb.Move], second: Sequence[pb.Move]) -> bool:
+    return all(one == other for one, other in zip(first, second, strict=False))
+
+
+def _difference(ours: pb.JobSpec, theirs: pb.JobSpec) -> str:
+    def shown(spec: pb.JobSpec, name: str) -> str:
+        value = getattr(spec, name)
+        if isinstance(value, Message):
+            return text_format.MessageToString(value, as_one_line=True)[:400]
+        if name == "global_batch_size":
+            return f"{value} (batch_size {value / spec.world_size:g})"
+        return repr(value)
+
+    name = next(
+        (
+            name
+            for name in ours.DESCRIPTOR.fields_by_name
+            if getattr(ours, name) != getattr(theirs, name)
+        ),
+        "pipeline",
+    )
+    return f"{name}: {shown(ours, name)} against {shown(theirs, name)}"

@@ -1,0 +1,146 @@
+"""The Coordinator service. It only carries messages between the streams and the decisions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import urllib.parse
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from feedline.errors import SpecError, UnavailableError
+from feedline.v1 import coordinator_pb2 as pb
+from feedline.wire import channel
+from feedline_server.coordinator import placement, ranks, workers
+from feedline_server.coordinator.hub import Hub
+
+_WORKERS_FOUND = 8
+# Polled, since waking every worker's stream at each rank's report would cost far more.
+_ORDERS_SECONDS = 0.2
+
+
+class CoordinatorService:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    async def FindWorkers(self, request: pb.FindWorkersRequest, context: Any) -> Any:
+        async with self._hub.call("trainer", context):
+            found = placement.serving(self._hub.state)
+            found.sort(key=lambda worker: worker.host != request.host)
+            return pb.FindWorkersResponse(workers=found[:_WORKERS_FOUND])
+
+    async def Attend(self, reports: AsyncIterator[pb.RankReport], context: Any) -> None:
+        hub, reports = self._hub, aiter(reports)
+        async with hub.call("trainer", context):
+            first = await anext(reports, None)
+            if first is None or not first.HasField("join"):
+                raise SpecError("an Attend stream must begin with a Join")
+            join, waker = first.join, asyncio.Event()
+            await self._join(join, waker)
+            key = (join.job, join.rank)
+            hub.wakers.setdefault(key, set()).add(waker)
+            try:
+                await _until_either(
+                    self._hear_rank(first, reports, waker), self._tell_rank(first, context, waker)
+                )
+            finally:
+                hub.wakers[key].remove(waker)
+                if not hub.wakers[key]:
+                    del hub.wakers[key]
+                ranks.disconnect(hub.state, join, waker, time.monotonic())
+
+    async def Register(self, reports: AsyncIterator[pb.WorkerReport], context: Any) -> None:
+        hub, reports = self._hub, aiter(reports)
+        async with hub.call("worker", context):
+            first = await anext(reports, None)
+            if first is None:
+                return
+            name, connection = first.endpoint.name, object()
+            first.endpoint.address = _reachable(first.endpoint.address, context.peer())
+            workers.register(hub.state, first.endpoint, connection, time.monotonic())
+            try:
+                await _until_either(
+                    self._hear_worker(first, reports, connection), self._tell_worker(name, context)
+                )
+            finally:
+                with contextlib.suppress(UnavailableError):  # A restart keeps its workers.
+                    workers.disconnect(hub.state, name, connection, time.monotonic())
+
+    async def _join(self, join: pb.Join, connection: object) -> None:
+        since = time.monotonic()
+        while True:
+            try:
+                ranks.join(self._hub.state, join, connection, since, time.monotonic())
+            except UnavailableError:
+                self._hub.check_running()
+                await self._hub.next_change()
+            else:
+                self._hub.announce()
+                return
+
+    async def _hear_rank(
+        self, first: pb.RankReport, reports: AsyncIterator[pb.RankReport], waker: asyncio.Event
+    ) -> None:
+        report: pb.RankReport | None = first
+        while report is not None:
+            ranks.report(self._hub.state, first.join, waker, report, time.monotonic())
+            if report.leaving:
+                return
+            waker.set()
+            self._hub.announce()
+            report = await anext(reports, None)
+
+    async def _tell_rank(self, first: pb.RankReport, context: Any, waker: asyncio.Event) -> None:
+        told = None
+        while True:
+            waker.clear()
+            self._hub.check_running()
+            view = ranks.view(self._hub.state, first.join, waker, first.fence)
+            if view != told:
+                await context.write(told := view)
+            await waker.wait()
+
+    async def _hear_worker(
+        self, first: pb.WorkerReport, reports: AsyncIterator[pb.WorkerReport], connection: object
+    ) -> None:
+        report: pb.WorkerReport | None = first
+        while report is not None:
+            workers.report(
+                self._hub.state, first.endpoint.name, connection, report, time.monotonic()
+            )
+            self._hub.announce()
+            report = await anext(reports, None)
+
+    async def _tell_worker(self, name: str, context: Any) -> None:
+        told = None
+        while worker := self._hub.state.workers.get(name):
+            if worker.record.drained != told:
+                told = worker.record.drained
+                await context.write(pb.WorkerOrders(drain=told))
+            await asyncio.sleep(_ORDERS_SECONDS)
+        raise UnavailableError("this worker must register again")
+
+
+async def _until_either(*work: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+
+def _reachable(address: str, peer: str) -> str:
+    """Completes the address of a worker that listens on every interface."""
+    if channel.unix_path(address) is not None:
+        return address
+    host, port = channel.split(address)
+    if not channel.is_wildcard(host):
+        return address
+    family, _, seen_at = urllib.parse.unquote(peer).partition(":")
+    if family == "unix" or channel.is_local(seen_at):
+        return f":{port}"
+    return f"{channel.split(seen_at)[0]}:{port}"

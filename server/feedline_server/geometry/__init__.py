@@ -1,0 +1,1 @@
+"""What each op means and draws, for every backend alike."""

@@ -1,0 +1,120 @@
+"""What each op does to a scene, for a whole batch at once. The meanings are torchvision's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.spec import member_of
+from feedline_server.geometry.draws import Draws, below
+from feedline_server.geometry.scene import BLACK, LEVELS, Finish, Scene
+from feedline_server.geometry.warp import Fill
+
+_CROP_ATTEMPTS = 10
+
+
+def apply(ops: Sequence[pb.Op], scene: Scene, draws: Draws) -> None:
+    for place, wrapper in enumerate(ops):
+        op = member_of(wrapper)
+        _MEANINGS[type(op)](op, scene, draws.at(place))
+    scene.check_sizes()
+
+
+def _width_height(size: Sequence[int]) -> Array:
+    return np.array([size[-1], size[0]], np.int64)
+
+
+def _fill(levels: Sequence[float]) -> Fill:
+    return levels[0], levels[len(levels) // 2], levels[-1]
+
+
+def _margins(padding: Sequence[int]) -> tuple[Array, Array]:
+    """Left and top, then right and bottom."""
+    sides = np.resize(np.array(padding, np.int64), 4)
+    return sides[:2], sides[2:]
+
+
+def _random_resized_crop(op: pb.RandomResizedCrop, scene: Scene, draws: Draws) -> None:
+    sizes = scene.sizes
+    uniform = draws.uniform(2 * _CROP_ATTEMPTS + 2)
+    for_area, for_ratio = uniform[:, 2::2], uniform[:, 3::2]
+    (least, most), (narrowest, widest) = op.scale, op.ratio
+    areas = sizes.prod(axis=1)[:, None] * (least + for_area * (most - least))
+    ratios = narrowest * (widest / narrowest) ** for_ratio
+    attempts = np.rint(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2)))
+    fits = ((attempts > 0) & (attempts <= sizes[:, None])).all(axis=2)
+    found = fits.any(axis=1, keepdims=True)
+    # If no attempt fits, the largest centred crop that has an allowed ratio.
+    largest = np.minimum(sizes, np.rint(sizes[:, ::-1] * [widest, 1 / narrowest])).clip(1)
+    crops = np.where(found, attempts[np.arange(len(sizes)), fits.argmax(axis=1)], largest)
+    crops = crops.astype(np.int64)
+    spare = sizes - crops
+    scene.reframe(np.where(found, below(uniform[:, :2], spare + 1), spare // 2), crops)
+    scene.resize(_width_height(op.size))
+
+
+def _resize(op: pb.Resize, scene: Scene, draws: Draws) -> None:
+    if len(op.size) == 2:
+        scene.resize(_width_height(op.size))
+        return
+    sizes = scene.sizes
+    short = np.full((len(sizes), 1), op.size[0])
+    long = short * sizes.max(axis=1, keepdims=True) // sizes.min(axis=1, keepdims=True)
+    if op.HasField("max_size"):
+        short = np.where(long > op.max_size, op.max_size * short // long, short).clip(1)
+        long = long.clip(max=op.max_size)
+    upright = sizes[:, :1] <= sizes[:, 1:]
+    scene.resize(np.where(upright, np.hstack([short, long]), np.hstack([long, short])))
+
+
+def _center_crop(op: pb.CenterCrop, scene: Scene, draws: Draws) -> None:
+    size = _width_height(op.size)
+    spare = scene.sizes - size
+    corners = np.where(spare >= 0, np.rint(spare / 2).astype(np.int64), -(-spare // 2))
+    scene.reframe(corners, size, BLACK)
+
+
+def _random_crop(op: pb.RandomCrop, scene: Scene, draws: Draws) -> None:
+    size = _width_height(op.size)
+    before, after = _margins(op.padding)
+    spare = scene.sizes + before + after - size
+    if not op.pad_if_needed:
+        scene.fail(
+            (spare < 0).any(axis=1),
+            f"at {{width}} by {{height}} it is too small for a RandomCrop of {size[0]} by "
+            f"{size[1]}; resize it first, or pass pad_if_needed=True",
+        )
+    # What an image lacks is added on both sides.
+    corners = below(draws.uniform(2), np.abs(spare) + 1) + np.minimum(spare, 0) - before
+    pads = op.pad_if_needed or any(op.padding)
+    scene.reframe(corners, size, _fill(op.fill) if pads else None)
+
+
+def _crop(op: pb.Crop, scene: Scene, draws: Draws) -> None:
+    scene.reframe(np.array([op.x, op.y]), np.array([op.width, op.height]), BLACK)
+
+
+def _random_flip(op: pb.RandomFlip, scene: Scene, draws: Draws) -> None:
+    scene.flip(draws.uniform(1)[:, 0] < op.p)
+
+
+def _normalize(op: pb.Normalize, scene: Scene, draws: Draws) -> None:
+    if scene.finish is not LEVELS:
+        raise SpecError("a pipeline can have only one Normalize")
+    scene.finish = Finish(tuple(op.mean), tuple(op.std), np.dtype(op.dtype), op.layout == "CHW")
+
+
+_MEANINGS: dict[type, Callable[[Any, Scene, Draws], None]] = {
+    pb.RandomResizedCrop: _random_resized_crop,
+    pb.Resize: _resize,
+    pb.CenterCrop: _center_crop,
+    pb.RandomCrop: _random_crop,
+    pb.Crop: _crop,
+    pb.RandomFlip: _random_flip,
+    pb.Normalize: _normalize,
+}

@@ -1,0 +1,108 @@
+"""A batch as the ops see it: sizes and the passes to come, but no pixels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.fields import Array
+from feedline.wire import limits
+from feedline_server.geometry.warp import SIZE, Fill, Warp
+
+BLACK: Fill = (0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Finish:
+    """How levels become the delivered values."""
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] = (1.0,)
+    dtype: np.dtype[Any] = np.dtype(np.uint8)  # noqa: RUF009
+    planar: bool = False
+
+    @cached_property
+    def values(self) -> Array:
+        """Shape `(3, 256)`: each channel's value for each level. Every backend uses this table."""
+        levels: Array = np.tile(np.arange(256, dtype=np.float32), (3, 1))
+        if self.mean is not None:
+            mean, std = (np.array(each, np.float32)[:, None] for each in (self.mean, self.std))
+            levels = (levels / np.float32(255) - mean) / std
+        return levels.astype(self.dtype)
+
+    def fill_of(self, warp: Warp) -> Array:
+        """The three values of a pixel outside the warp's window."""
+        fill = np.array(warp.fill or BLACK)
+        if warp.fill_is_normalized:
+            return fill.astype(self.dtype)
+        return self.values[np.arange(3), fill.astype(np.int64)]
+
+    def shapes(self, sizes: Array) -> Array:
+        """The array shape for each width and height."""
+        return np.insert(sizes[:, ::-1], 0 if self.planar else 2, 3, axis=1)
+
+
+LEVELS = Finish()
+
+
+class Scene:
+    def __init__(self, sizes: Array) -> None:
+        self.passes = [Warp(sizes)]
+        self.finish = LEVELS
+        # The width and height that all images have, if the pipeline alone decides that.
+        self.fixed_size: tuple[int, int] | None = None
+        self.failures: dict[int, str] = {}
+
+    @property
+    def sizes(self) -> Array:
+        """Shape `(samples, 2)`: each image's width and height so far."""
+        return self.passes[-1][SIZE].copy()
+
+    def resize(self, sizes: Array) -> None:
+        if self.passes[-1].fill_is_normalized:
+            raise SpecError("a resize cannot follow padding that follows Normalize; normalize last")
+        if self.passes[-1].resized or self.passes[-1].fill is not None:
+            self._begin_pass()
+        self.passes[-1].resize(sizes)
+        self._note_size(sizes)
+
+    def reframe(self, corners: Array, sizes: Array, fill: Fill | None = None) -> None:
+        """Crops or pads. With no `fill`, the rectangles must lie inside the images."""
+        if fill is not None:
+            normalized, warp = self.finish is not LEVELS, self.passes[-1]
+            if not normalized and not all(0 <= level <= 255 for level in fill):
+                raise SpecError(f"before Normalize, fill must be from 0 to 255, not {fill}")
+            if warp.fill is not None and (warp.fill, warp.fill_is_normalized) != (fill, normalized):
+                if warp.fill_is_normalized:
+                    raise SpecError("the ops after Normalize must all pad with the same fill")
+                self._begin_pass()
+            self.passes[-1].fill, self.passes[-1].fill_is_normalized = fill, normalized
+        self.passes[-1].reframe(corners, sizes)
+        self._note_size(sizes)
+
+    def flip(self, chosen: Array) -> None:
+        self.passes[-1].flip(chosen)
+
+    def fail(self, rows: Array, reason: str) -> None:
+        """`reason` may name the image's present {width} and {height}."""
+        for row in np.flatnonzero(rows).tolist():
+            width, height = self.sizes[row]
+            self.failures.setdefault(row, reason.format(width=width, height=height))
+
+    def check_sizes(self) -> None:
+        """Fails the images that the present pass would make too large to hold."""
+        self.fail(
+            self.sizes.prod(axis=1, dtype=np.float64) > limits.PIXELS,
+            f"the ops make it {{width}} by {{height}}, over the limit of {limits.PIXELS} pixels",
+        )
+
+    def _begin_pass(self) -> None:
+        self.check_sizes()
+        self.passes.append(Warp(self.sizes))
+
+    def _note_size(self, sizes: Array) -> None:
+        self.fixed_size = (int(sizes[0]), int(sizes[1])) if sizes.ndim == 1 else None

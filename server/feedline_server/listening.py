@@ -1,0 +1,60 @@
+"""Binding a gRPC server: never unguarded beyond this host, and never over a live socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import socket
+import stat
+from typing import Any
+
+from feedline.errors import SpecError
+from feedline.wire import channel
+from feedline.wire.auth import Gate
+
+
+def check_exposure(address: str, gate: Gate, insecure: bool) -> None:
+    if not (channel.is_local(address) or gate.guarded or insecure):
+        raise SpecError(
+            f"other hosts can reach {address}; pass --token, or --tls-ca with --tls-cert and "
+            "--tls-key, or --insecure to admit anyone"
+        )
+
+
+def bind(server: Any, address: str, gate: Gate) -> str:
+    """Returns the address, with the port that was chosen if it was 0."""
+    path = channel.unix_path(address)
+    if path is None:
+        host, port = channel.split(address)
+        address = f"{host or '[::]'}:{port}"
+    else:
+        address = f"unix:{os.path.abspath(path)}"
+        _check_free(path)
+    credentials = gate.for_server()
+    try:
+        if credentials is None:
+            bound = server.add_insecure_port(address)
+        else:
+            bound = server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise SpecError(
+            f"cannot listen on {address}: it is in use, is not this host's, or the TLS files "
+            "are not valid; choose another --listen"
+        ) from None
+    return address if path else f"{address.rpartition(':')[0]}:{bound}"
+
+
+def _check_free(path: str) -> None:
+    # gRPC removes whatever socket it finds, even one that another server is using.
+    if os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode):
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                raise SpecError(f"another server listens on unix:{path}; choose another --listen")
+
+
+def allow_many_descriptors() -> None:
+    """Each rank takes a few, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,44 @@
+"""The private server, as a Loader with no address starts it. It ends when descriptor 0 closes."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+
+from feedline.errors import FeedlineError
+from feedline.wire.auth import Gate
+from feedline_server import logs, running
+from feedline_server.worker.settings import WorkerSettings
+
+
+def main(folder: str, local_rank: int, local_ranks: int) -> None:
+    level = os.environ.get("FEEDLINE_LOG_LEVEL", "warning")
+    logs.configure(level)
+    # The host's other ranks each have a server too.
+    share = -(-running.available_threads() // local_ranks)
+    threads = os.environ.get("FEEDLINE_THREADS", str(share))
+    if not threads.isdecimal() or not int(threads):
+        sys.exit(f"feedline: FEEDLINE_THREADS={threads!r} is not a positive whole number")
+    address = f"unix:{folder}/server"
+    worker = WorkerSettings(
+        coordinator=address,
+        listen=f"unix:{folder}/worker",
+        # Only the trainer's own user can connect, who may read these anyway.
+        data_roots=("/",),
+        threads=int(threads),
+        name="private",
+        log_level=level,
+    )
+    try:
+        coordinator = running.CoordinatorSettings(address, None, Gate())
+        running.run(coordinator, lambda _: [worker], lambda _: None, lifeline=0)
+    except FeedlineError as error:
+        sys.exit(f"feedline: {error}")
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

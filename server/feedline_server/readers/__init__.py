@@ -1,0 +1,26 @@
+"""One file for each format of data set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.spec import member_of
+from feedline_server.readers.base import Reader
+from feedline_server.readers.image_folder import open_image_folder
+from feedline_server.readers.image_list import open_image_list
+from feedline_server.readers.recordio import RecordIOReader
+from feedline_server.readers.storage import Storage, as_data_errors
+
+_OPENERS: dict[type, Callable[[Any, Storage], Reader]] = {
+    pb.ImageFolder: open_image_folder,
+    pb.ImageList: open_image_list,
+    pb.RecordIO: RecordIOReader,
+}
+
+
+def open_reader(source: pb.Source, storage: Storage) -> Reader:
+    member = member_of(source)
+    with as_data_errors():
+        return _OPENERS[type(member)](member, storage)

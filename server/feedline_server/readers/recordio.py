@@ -1,0 +1,176 @@
+"""MXNet's RecordIO.
+
+A record is one or more parts: the magic number, a word of flag and length, and data padded to four
+bytes. The writer splits a record wherever it holds the magic number, and leaves that number out.
+A record begins with a header, whose flag, if positive, counts the float32 labels that follow.
+"""
+
+from __future__ import annotations
+
+import array
+import os
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from feedline.errors import DataError
+from feedline.fields import Array, Column, Ragged
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.layout import check_size
+from feedline_server.readers.base import Samples, digest, typed_labels
+from feedline_server.readers.storage import Storage
+
+_MAGIC = struct.pack("<I", 0xCED7230A)
+_PART = struct.Struct("<4sI")
+_HEADER = struct.Struct("<IfQQ")
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+
+# Takes a size and an offset.
+_ReadAt = Callable[[int, int], bytes]
+
+
+class RecordIOReader:
+    classes: Sequence[str] = ()
+    warnings: Sequence[str]
+
+    def __init__(self, source: pb.RecordIO, storage: Storage) -> None:
+        self._path = source.rec
+        self._storage = storage
+        storage.check(source.rec)
+        descriptor, self._version = storage.open(source.rec)
+        try:
+            self._scan(lambda size, offset: os.pread(descriptor, size, offset), source.idx)
+        finally:
+            os.close(descriptor)
+        self.stamp = digest(np.array(self._version))
+
+    def name(self, sample_id: int) -> str:
+        return f"{self._path}, record {sample_id} at byte {self._spans[sample_id, 0]}"
+
+    def read(self, ids: Array) -> Samples:
+        check_size(self._spans[ids, 1].sum())
+        records = self._storage.read(self._path, self._version, self._spans[ids].tolist())
+        labels = self._labels
+        column: Column = (
+            Ragged.from_arrays([labels[i] for i in ids.tolist()], labels.values.dtype, 1)
+            if isinstance(labels, Ragged)
+            else labels[ids]
+        )
+        return Samples([_payload(record) for record in records], {"label": column})
+
+    def _scan(self, read_at: _ReadAt, idx: str) -> None:
+        """Reads every header, since the labels' type depends on them all."""
+        size = self._version.size
+        listed = _listed_offsets(idx, size, self._storage) if idx else None
+        pending = iter(sorted(listed or ()))
+        spans, flags, labels = array.array("q"), array.array("q"), bytearray()
+        end = 0
+        while (offset := end if listed is None else next(pending, size)) < size:
+            try:
+                if offset < end:
+                    raise ValueError("it lies inside the record before")
+                parts, end = _parts(read_at, offset, size)
+                flag, label = _labels(read_at, parts)
+            except ValueError as error:
+                place = f"{idx}, line {listed[offset]}: " if listed else ""
+                raise DataError(
+                    f"{place}{self._path} has no sound record at byte {offset}: {error}; "
+                    f"{'check that the two belong together, or ' if listed else ''}pack it again"
+                ) from None
+            spans.extend((offset, min(end, size) - offset))
+            flags.append(flag)
+            labels += label
+        if not flags:
+            raise DataError(f"{idx or self._path} holds no records")
+        self.size = len(flags)
+        self._spans = np.array(spans).reshape(-1, 2)
+        values = np.frombuffer(labels, "<f4")
+        self._labels = _shaped(typed_labels(values), np.array(flags))
+        sampled = [read_at(min(n, 4096), at) for at, n in self._spans[:: -(-self.size // 64)]]
+        self.fingerprint = digest(self._spans, values, *sampled)
+        unlisted = size - self._spans[:, 1].sum()
+        self.warnings = (
+            [f"{idx} leaves out {unlisted} bytes of {self._path}; without idx=, all is read"]
+            if unlisted
+            else []
+        )
+
+
+def _shaped(values: Array, flags: Array) -> Column:
+    counts = np.maximum(flags, 1)
+    if not flags.any():
+        return values
+    if (counts == counts[0]).all():
+        return values.reshape(len(flags), -1)
+    return Ragged(values, counts[:, None])
+
+
+def _listed_offsets(idx: str, size: int, storage: Storage) -> dict[int, int]:
+    """The line of each offset."""
+    lines: dict[int, int] = {}
+    for number, line in storage.lines(idx):
+        words = line.split()
+        if len(words) != 2 or not words[1].isdecimal() or len(words[1]) > 30:
+            problem = f"{line[:60]!r} is not a key and an offset, separated by a tab"
+        elif (offset := int(words[1])) >= size:
+            problem = f"offset {offset} is past the end of the .rec file, which has {size} bytes"
+        elif lines.setdefault(offset, number) != number:
+            problem = f"offset {offset} is also on line {lines[offset]}"
+        else:
+            continue
+        raise DataError(f"{idx}, line {number}: {problem}; mend it, or leave out idx=")
+    return lines
+
+
+def _parts(read_at: _ReadAt, offset: int, size: int) -> tuple[list[tuple[int, int]], int]:
+    """The offset and length of the data of each part of a record, and where the record ends."""
+    parts: list[tuple[int, int]] = []
+    while True:
+        magic, word = _PART.unpack(read_at(_PART.size, offset).ljust(_PART.size, b"\0"))
+        flag, length, start = word >> 29, word & (1 << 29) - 1, offset + _PART.size
+        if magic != _MAGIC and start <= size:
+            raise ValueError("the magic number of RecordIO is not there")
+        if start + length > size:
+            raise ValueError("the file ends in the middle of it")
+        if flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
+            raise ValueError("its parts are out of order")
+        parts.append((start, length))
+        offset = start + length + -length % 4
+        if offset - parts[0][0] > limits.SAMPLE_BYTES:
+            raise ValueError(f"it is over the limit of {limits.SAMPLE_BYTES} bytes")
+        if flag in (_WHOLE, _LAST):
+            return parts, offset
+
+
+def _joined(read_at: _ReadAt, parts: list[tuple[int, int]], count: int) -> bytes:
+    """A record's first `count` bytes."""
+    pieces, missing = [], count
+    for start, length in parts:
+        if missing <= -len(_MAGIC):
+            break
+        pieces.append(read_at(max(0, min(length, missing)), start))
+        missing -= length + len(_MAGIC)
+    return _MAGIC.join(pieces)[:count]
+
+
+def _labels(read_at: _ReadAt, parts: list[tuple[int, int]]) -> tuple[int, bytes]:
+    header = _joined(read_at, parts, _HEADER.size)
+    if len(header) < _HEADER.size:
+        raise ValueError("it is too short for an image record's header")
+    flag = _HEADER.unpack(header)[0]
+    if not flag:
+        return 0, header[4:8]
+    labels = _joined(read_at, parts, _HEADER.size + 4 * flag)[_HEADER.size :]
+    if len(labels) < 4 * flag:
+        raise ValueError(f"it is too short for the {flag} labels that its header counts")
+    return flag, labels
+
+
+def _payload(record: bytes) -> bytes:
+    def read_at(size: int, offset: int) -> bytes:
+        return record[offset : offset + size]
+
+    whole = _joined(read_at, _parts(read_at, 0, len(record))[0], len(record))
+    return whole[_HEADER.size + 4 * _HEADER.unpack_from(whole)[0] :]

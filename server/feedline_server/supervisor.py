@@ -1,0 +1,93 @@
+"""Runs workers as child processes, so that a codec's crash spares all else, and restarts them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import pickle
+import signal
+import socket
+import sys
+import time
+from dataclasses import replace
+
+from feedline.errors import FeedlineError
+from feedline_server.worker.settings import WorkerSettings
+
+_log = logging.getLogger(__name__)
+_STOP_SECONDS = 8.0
+# Counted one by one, so that a suspended laptop does not look like a frozen worker.
+_SILENT_SECONDS = 30
+_LONGEST_RESTART_DELAY = 5.0
+
+
+class Supervised:
+    """One worker, for as long as the supervisor runs."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self.ready = asyncio.Event()
+
+    async def run(self) -> None:
+        """Ends only by cancellation, or by an error in the worker's settings or surroundings."""
+        delay = 0.0
+        while True:
+            began = time.monotonic()
+            status, served = await self._run_once()
+            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+            if status > 0 and not self.ready.is_set():
+                raise FeedlineError(f"the worker could not start, and ended with {cause}")
+            _log.warning("a worker ended (%s); starting it again", cause)
+            delay = 0.0 if served else min(2 * delay + 0.1, _LONGEST_RESTART_DELAY)
+            await asyncio.sleep(delay - (time.monotonic() - began))
+
+    async def _run_once(self) -> tuple[int, bool]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", "feedline_server.worker.process", stdin=theirs.fileno()
+            )
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            writer.write(pickle.dumps(self._settings))
+            served = await self._watch(reader)
+        except asyncio.CancelledError:
+            with contextlib.suppress(ProcessLookupError, asyncio.TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+            raise
+        finally:
+            writer.close()
+            try:
+                await asyncio.wait_for(process.wait(), 0.5)
+            except asyncio.TimeoutError:
+                process.kill()
+        return await process.wait(), served
+
+    async def _watch(self, reader: asyncio.StreamReader) -> bool:
+        """Until the worker ends or freezes. Returns whether it became ready."""
+        served, silent = False, 0
+        while silent < _SILENT_SECONDS or not served:
+            try:
+                line = await asyncio.wait_for(reader.readline(), 1.0)
+            except asyncio.TimeoutError:
+                silent += 1
+                continue
+            except ConnectionError:
+                break
+            if not line:
+                break
+            news, silent = json.loads(line), 0
+            if "error" in news and not self.ready.is_set():
+                raise FeedlineError(news["error"])
+            if "error" in news:
+                _log.error("a worker cannot go on: %s", news["error"])
+                return False
+            if "address" in news:
+                # The same port next time, so that ranks find it with the coordinator down.
+                self._settings, served = replace(self._settings, listen=news["address"]), True
+            if "registered" in news:
+                self.ready.set()
+        return served

@@ -1,0 +1,115 @@
+"""A worker process, as its supervisor starts it.
+
+Descriptor 0 is a socket to the supervisor. The settings arrive on it, so that no token shows among
+the arguments, and the worker ends at once when it closes. The worker writes lines of JSON to it:
+its address, that it has registered, an error if it cannot go on, and an empty object each second.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NoReturn
+
+import grpc
+import numpy as np
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from feedline.errors import FeedlineError
+from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
+from feedline.v1.worker_pb2 import Order
+from feedline.wire import channel, limits
+from feedline_server import listening, logs
+from feedline_server.backends.choose import choose_backend
+from feedline_server.plan.order import ids_at
+from feedline_server.worker.registration import Registration
+from feedline_server.worker.service import SERVICE_NAME, WorkerService
+from feedline_server.worker.settings import WorkerSettings
+
+_log = logging.getLogger("feedline_server.worker")
+_WIND_DOWN_SECONDS = 5.0
+# Beside the streams: for Describe, health and reflection.
+_SPARE_HANDLERS = 128
+
+
+class _Supervisor:
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=0)
+        with self._socket.makefile("rb") as stream:
+            self.settings: WorkerSettings = pickle.load(stream)
+        threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
+
+    def tell(self, **news: str) -> None:
+        self._socket.sendall(json.dumps(news).encode() + b"\n")
+
+    def give_up(self, error: FeedlineError) -> NoReturn:
+        self.tell(error=str(error))
+        os._exit(1)
+
+    def _watch(self) -> None:
+        try:
+            while not select.select([self._socket], [], [], 1.0)[0]:
+                self.tell()
+        finally:
+            os._exit(0)
+
+
+def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
+    settings = supervisor.settings
+    backend = choose_backend(settings.device)
+    ids_at(Order(shuffle=True), 0, 2, np.arange(2))  # Compiled before the worker says it is ready.
+    service = WorkerService(settings, backend)
+    handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")
+    options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]
+    server = grpc.server(handlers, [service.handler()], options=options)
+    checks = health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(
+        [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    address = listening.bind(server, settings.listen, settings.gate)
+    server.start()
+
+    host = channel.host_name()
+    name = settings.name or f"{host}-{os.path.basename(address.rpartition(':')[2])}"
+    endpoint = Endpoint(name=name, address=settings.advertise or address, host=host)
+    identity = WorkerReport(endpoint=endpoint, device=backend.device, threads=settings.threads)
+    _log.info("worker %s is on %s: %s, %d threads", name, address, backend.device, settings.threads)
+    supervisor.tell(address=address)
+    registered = partial(supervisor.tell, registered=name)
+    registration = Registration(settings, identity, service, registered, supervisor.give_up)
+
+    stop.wait()
+    checks.enter_graceful_shutdown()
+    service.refuse_streams("it is stopping")
+    registration.report_now()
+    service.wait_until_idle(_WIND_DOWN_SECONDS)
+    server.stop(None).wait(1.0)
+
+
+def main() -> NoReturn:
+    stop = threading.Event()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    supervisor = _Supervisor()
+    logs.configure(supervisor.settings.log_level)
+    listening.allow_many_descriptors()
+    try:
+        _serve(supervisor, stop)
+    except FeedlineError as error:
+        supervisor.give_up(error)
+    os._exit(0)  # Nothing is left to save, and a thread may be stuck in a read.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""The Worker service: admits streams, and shares the threads and the memory among their jobs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+import grpc
+
+from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError
+from feedline.fields import Array
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import limits, local, spec, status
+from feedline_server.backends.base import Backend
+from feedline_server.backends.sandbox import Sandbox
+from feedline_server.batching.make import Allocate, Tools, make_batch
+from feedline_server.batching.recipe import Recipe
+from feedline_server.readers.storage import Storage
+from feedline_server.worker.handover import Handover
+from feedline_server.worker.library import Library
+from feedline_server.worker.pool import FairPool
+from feedline_server.worker.settings import WorkerSettings
+from feedline_server.worker.stream import Stream
+
+_log = logging.getLogger(__name__)
+SERVICE_NAME = "feedline.v1.Worker"
+
+
+class WorkerService:
+    def __init__(self, settings: WorkerSettings, backend: Backend) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._library = Library(Storage(settings.data_roots))
+        self._pool = FairPool(settings.threads)
+        self._sandbox = Sandbox()
+        self._handover = Handover() if local.SUPPORTED else None
+        self._changed = threading.Condition()
+        self._streams: set[Stream] = set()
+        self._streams_of: collections.Counter[str] = collections.Counter()
+        # Why new streams are refused, if they are.
+        self.refusal: str | None = None
+        self.samples = 0
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        # Not the generated one: Read gives bytes that are already serialized.
+        methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
+            "Describe": grpc.unary_unary_rpc_method_handler(
+                self._describe, pb.DescribeRequest.FromString, pb.Description.SerializeToString
+            ),
+            "Read": grpc.stream_stream_rpc_method_handler(self._read, pb.ReadRequest.FromString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    def load(self) -> tuple[int, int]:
+        """The number of streams, and the bytes of their buffers."""
+        with self._changed:
+            return len(self._streams), sum(stream.buffers.bytes for stream in self._streams)
+
+    def refuse_streams(self, reason: str | None) -> None:
+        """With a reason, also winds down the open streams. None admits new ones again."""
+        with self._changed:
+            self.refusal = reason
+            for stream in self._streams if reason else ():
+                threading.Thread(target=stream.wind_down, args=(reason,), daemon=True).start()
+
+    def wait_until_idle(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._streams, timeout)
+
+    def _describe(
+        self, request: pb.DescribeRequest, context: grpc.ServicerContext
+    ) -> pb.Description:
+        with self._guarded(context):
+            spec.check_pipeline(request.pipeline)
+            reader = self._library.as_it_is_now(request.pipeline.source)
+            return Recipe(request.pipeline, reader).describe()
+
+    def _read(
+        self, requests: Iterator[pb.ReadRequest], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        with self._guarded(context), contextlib.ExitStack() as stack:
+            first = next(requests, None)
+            if first is None or not first.HasField("open"):
+                raise SpecError("a Read stream must begin with an Open")
+            job, pipeline = first.open.job, first.open.pipeline
+            spec.check_name("job", job)
+            spec.check_pipeline(pipeline)
+            self._check_room(job)
+            reader = self._library.as_it_was(
+                pipeline.source, first.open.fingerprint, first.open.stamp
+            )
+            tools = Tools(self._backend, partial(self._pool.run, job), self._sandbox)
+            stream = Stream(
+                job,
+                partial(self._make, Recipe(pipeline, reader), tools),
+                partial(self._backend.batches_to_fill, self._settings.threads),
+                partial(self._share, job),
+            )
+            stack.enter_context(self._admitted(stream))
+            if not context.add_callback(stream.end):
+                return
+            opened = pb.Opened(stamp=reader.stamp)
+            if first.open.shared_memory and self._handover is not None:
+                opened.socket = self._handover.address
+                opened.ticket = stack.enter_context(self._handover.ticket(stream.attach))
+            yield pb.ReadResponse(opened=opened).SerializeToString()
+            yield from stream.responses(requests)
+
+    def _make(
+        self, recipe: Recipe, tools: Tools, ask: pb.Ask, allocate: Allocate
+    ) -> tuple[pb.Answer, Array]:
+        answer, buffer = make_batch(recipe, ask, tools, allocate)
+        with self._changed:
+            self.samples += sum(answer.rows)
+        return answer, buffer
+
+    def _share(self, job: str) -> int:
+        """Equal among jobs, and then among a job's streams."""
+        return self._settings.buffer_bytes // max(len(self._streams_of) * self._streams_of[job], 1)
+
+    def _check_room(self, job: str) -> None:
+        if self.refusal:
+            raise UnavailableError(self.refusal)
+        if len(self._streams) >= limits.STREAMS_PER_WORKER:
+            raise LimitError(f"a worker takes {limits.STREAMS_PER_WORKER} streams; add workers")
+        if self._streams_of[job] >= limits.STREAMS_PER_JOB:
+            raise LimitError(f"a worker takes {limits.STREAMS_PER_JOB} ranks of a job; add workers")
+
+    @contextlib.contextmanager
+    def _admitted(self, stream: Stream) -> Iterator[None]:
+        with self._changed:
+            self._check_room(stream.job)
+            self._streams.add(stream)
+            self._streams_of[stream.job] += 1
+        try:
+            yield
+        finally:
+            stream.close()
+            with self._changed:
+                self._streams.remove(stream)
+                self._streams_of -= collections.Counter([stream.job])
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _guarded(self, context: grpc.ServicerContext) -> Iterator[None]:
+        try:
+            self._settings.gate.admit("trainer", context)
+            yield
+        except grpc.RpcError:
+            raise
+        except Exception as error:
+            if not isinstance(error, FeedlineError):
+                _log.exception("a call failed")
+            context.abort(*status.for_abort(error))

@@ -1,0 +1,25 @@
+"""What a worker process is told by its supervisor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from feedline.wire.auth import Credentials, Gate
+
+DEFAULT_BUFFER_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    coordinator: str
+    listen: str
+    data_roots: tuple[str, ...]
+    threads: int
+    name: str | None = None
+    advertise: str | None = None
+    device: str = "auto"
+    buffer_bytes: int = DEFAULT_BUFFER_BYTES
+    gate: Gate = field(default_factory=Gate)
+    # For registering with the coordinator.
+    credentials: Credentials = field(default_factory=Credentials)
+    log_level: str = "info"

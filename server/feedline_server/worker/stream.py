@@ -1,0 +1,176 @@
+"""One Read stream: takes Asks, makes their batches side by side, and sends the Answers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from feedline.errors import FeedlineError, UnavailableError
+from feedline.fields import Array
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import frames, limits, local, status
+from feedline_server.batching.make import Allocate
+from feedline_server.worker.buffers import Buffer, Buffers
+
+_log = logging.getLogger(__name__)
+# Beyond the batches that fill the backend: one being read, and one on its way out.
+_SPARE_CREDIT = 2
+
+Make = Callable[[pb.Ask, Allocate], tuple[pb.Answer, Array]]
+
+
+class Stream:
+    def __init__(
+        self, job: str, make: Make, batches_to_fill: Callable[[int], int], share: Callable[[], int]
+    ) -> None:
+        self.job = job
+        self.buffers = Buffers(share)
+        self._make = make
+        self._batches_to_fill = batches_to_fill
+        self._share = share
+        self._makers = ThreadPoolExecutor(limits.CREDIT, "batch")
+        self._changed = threading.Condition()
+        self._credit = 1
+        self._in_work = 0
+        self._accepting = True
+        self._pipe: local.Pipe | None = None
+        # Bounded by the credit. None ends the stream.
+        self._outbox: queue.SimpleQueue[tuple[pb.Answer, Buffer | None] | None] = (
+            queue.SimpleQueue()
+        )
+
+    def responses(self, requests: Iterator[pb.ReadRequest]) -> Iterator[bytes]:
+        """Serves the stream, on the RPC's own thread, until it ends."""
+        self._listen(request.ask for request in requests)
+        while (item := self._outbox.get()) is not None:
+            answer, buffer = item
+            try:
+                yield from frames.write(answer, buffer.memory[: answer.size] if buffer else None)
+            finally:
+                self._finish(buffer)
+
+    def attach(self, pipe: local.Pipe) -> None:
+        """From now on, Asks and Answers go through the local socket."""
+        with self._changed:
+            if not self._accepting:
+                pipe.close()
+                return
+            self._pipe = pipe
+        self._listen(self._local_asks(pipe))
+
+    def wind_down(self, reason: str) -> None:
+        """Answers what is in work, and then tells the client to go elsewhere."""
+        with self._changed:
+            if not self._accepting:
+                return
+            self._accepting = False
+            self._changed.wait_for(lambda: not self._in_work)
+            self._in_work += 1
+        self._send(pb.Answer(error=status.to_message(UnavailableError(reason))), None)
+
+    def end(self) -> None:
+        with self._changed:
+            self._accepting = False
+            self._changed.notify_all()
+        if self._pipe is not None:
+            self._pipe.shut_down()
+        self._outbox.put(None)
+
+    def close(self) -> None:
+        self.end()
+        self._makers.shutdown()
+        while not self._outbox.empty():
+            if item := self._outbox.get():
+                self._finish(item[1])
+        self.buffers.close()
+
+    def _local_asks(self, pipe: local.Pipe) -> Iterator[pb.Ask]:
+        try:
+            pipe.accept_ticket()
+            while True:
+                message, descriptor = pipe.receive(limits.SPEC_BYTES)
+                if descriptor is not None:
+                    os.close(descriptor)
+                yield pb.Ask.FromString(bytes(message))
+        finally:
+            pipe.shut_down()
+            pipe.close()
+
+    def _listen(self, asks: Iterable[pb.Ask]) -> None:
+        def listen() -> None:
+            # However the asks end, the client has gone or broken the protocol.
+            with contextlib.suppress(Exception):
+                for ask in asks:
+                    self._accept(ask)
+                with self._changed:
+                    self._changed.wait_for(lambda: not self._in_work or not self._accepting)
+            self.end()
+
+        threading.Thread(target=listen, name="asks", daemon=True).start()
+
+    def _accept(self, ask: pb.Ask) -> None:
+        arrived = time.perf_counter()
+        self.buffers.take_back(ask.released_segments, ask.retired_segments)
+        with self._changed:
+            self._changed.wait_for(lambda: self._in_work < self._credit or not self._accepting)
+            if self._accepting:
+                self._in_work += 1
+                self._makers.submit(self._answer, ask, arrived)
+
+    def _answer(self, ask: pb.Ask, arrived: float) -> None:
+        taken: list[Buffer] = []
+
+        def allocate(size: int) -> Array:
+            if taken:
+                self.buffers.put_back(taken.pop(), self._pipe is not None)
+            taken.append(self.buffers.take(size, shared=self._pipe is not None))
+            return taken[0].memory[:size]
+
+        try:
+            answer, _ = self._make(ask, allocate)
+            busy = self._batches_to_fill(sum(answer.rows)) + _SPARE_CREDIT
+            # The other half of the share is for batches that wait for the trainer, or are with it.
+            affordable = self._share() // 2 // max(answer.size, 1)
+            self._credit = max(1, min(busy, affordable, limits.CREDIT))
+        except MemoryError:
+            answer = pb.Answer(error=status.to_message(UnavailableError("it is out of memory")))
+        except Exception as error:
+            if not isinstance(error, FeedlineError):
+                _log.exception("cannot make a batch for job %r", self.job)
+            answer = pb.Answer(error=status.to_message(error))
+        if answer.HasField("error") and taken:
+            self.buffers.put_back(taken.pop(), self._pipe is not None)
+        answer.ask_id, answer.credit = ask.id, self._credit
+        answer.timing.elapsed = time.perf_counter() - arrived
+        self._send(answer, taken[0] if taken else None)
+
+    def _send(self, answer: pb.Answer, buffer: Buffer | None) -> None:
+        if self._pipe is None:
+            self._outbox.put((answer, buffer))
+            return
+        descriptor = None
+        if buffer is not None and buffer.segment:
+            answer.segment, descriptor, buffer = buffer.segment, self.buffers.lend(buffer), None
+        answer.dropped_segments.extend(self.buffers.take_dropped())
+        try:
+            body = buffer.memory[: answer.size] if buffer else None
+            self._pipe.send(answer.SerializeToString(), descriptor, body)
+        except OSError:
+            self.end()
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+            self._finish(buffer)
+
+    def _finish(self, buffer: Buffer | None) -> None:
+        if buffer is not None:
+            self.buffers.put_back(buffer, self._pipe is not None)
+        with self._changed:
+            self._in_work -= 1
+            self._changed.notify_all()
