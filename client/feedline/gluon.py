@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from feedline import _dlpack
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Ragged
@@ -18,10 +18,6 @@ from feedline.loader.outputs import Fields, select
 from feedline.pipeline import Pipeline
 
 __all__ = ["DataLoader", "GluonIterator"]
-
-# MXNet's fork handler waits for its engine while holding the GIL, which the engine needs in order
-# to let go of a NumPy buffer.
-os.register_at_fork(before=mx.nd.waitall)
 
 
 class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type: ignore[misc]
@@ -43,6 +39,10 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
 
     def _convert(self, batch: Batch) -> tuple[Any, ...]:
         return tuple(_to_mxnet(value) for value in select(batch, self._fields).values())
+
+    def close(self) -> None:
+        super().close()
+        _dlpack.collect()
 
     def __del__(self) -> None:
         """Gluon's would end a worker pool, which this loader does not have."""
@@ -145,6 +145,7 @@ class GluonIterator:
     def close(self) -> None:
         for loader in self._loaders:
             loader.close()
+        _dlpack.collect()
 
     def __enter__(self) -> GluonIterator:
         return self
@@ -181,7 +182,7 @@ def _to_mxnet(value: Any, ctx: Any = None) -> Any:
         value = value.astype(np.float32)
     if value.ndim == 0:  # MXNet has no scalars.
         value = np.array([value])
-    array = mx.nd.from_dlpack(value.__dlpack__())
+    array = mx.nd.from_dlpack(_dlpack.lend(value))
     if ctx is not None and value.size:
         array = array.as_in_context(ctx)
     return array.as_np_ndarray() if mx.is_np_array() else array

@@ -55,12 +55,10 @@ async def _run(
     if lifeline is not None:
         loop.add_reader(lifeline, stop.set)
     async with contextlib.AsyncExitStack() as stack:
-        work: list[Awaitable[object]] = [stop.wait()]
         coordinator = None
         if settings is not None:
             serving = server.serving(settings.listen, settings.state, settings.gate)
             coordinator = await stack.enter_async_context(serving)
-            work.append(coordinator.hub.run())
         address = coordinator.address if coordinator else ""
         children = [Supervised(each) for each in workers(address)]
 
@@ -72,6 +70,9 @@ async def _run(
             on_ready(address)
             await stop.wait()
 
+        work: list[Awaitable[object]] = [stop.wait()]
+        if coordinator is not None:
+            work.append(coordinator.hub.run())
         tasks = [
             asyncio.ensure_future(each)
             for each in (*work, announce(), *(c.run() for c in children))

@@ -35,10 +35,11 @@ class Cursor(NamedTuple):
     # An epoch that was resumed keeps the schedule that it began with.
     current: Schedule
     later: Schedule
+    position: int
 
-    @property
-    def position(self) -> int:
-        return self.current.steps.start_of(self.step)
+    @classmethod
+    def of(cls, epoch: int, step: int, current: Schedule, later: Schedule) -> Cursor:
+        return cls(epoch, step, current, later, current.steps.start_of(step))
 
     @property
     def remaining(self) -> int:
@@ -47,11 +48,11 @@ class Cursor(NamedTuple):
     def advanced(self, count: int = 1) -> Cursor:
         """After `count` more steps, or at the next epoch's start if that comes first."""
         if count < self.remaining:
-            return Cursor(self.epoch, self.step + count, self.current, self.later)
+            return Cursor.of(self.epoch, self.step + count, self.current, self.later)
         return self.at(self.epoch + 1)
 
     def at(self, epoch: int, step: int = 0) -> Cursor:
-        return Cursor(epoch, step, self.later, self.later)
+        return Cursor.of(epoch, step, self.later, self.later)
 
     def to_state(self, fingerprint: str) -> dict[str, Any]:
         order = asdict(self.current.order)
@@ -79,14 +80,14 @@ class Cursor(NamedTuple):
         order, steps = saved.current
         later = Schedule(replace(self.later.order, seed=order.seed), self.later.steps)
         if saved.position == 0:
-            return Cursor(saved.epoch, 0, later, later)
+            return Cursor.of(saved.epoch, 0, later, later)
         wanted = later.steps
         if (steps.global_batch_size, steps.last_batch) != (
             wanted.global_batch_size,
             wanted.last_batch,
         ):
             steps = replace(wanted, origin=saved.position, first=saved.step)
-        return Cursor(saved.epoch, saved.step, Schedule(order, steps), later)
+        return Cursor.of(saved.epoch, saved.step, Schedule(order, steps), later)
 
 
 def _parse(state: Mapping[str, Any]) -> Cursor:
@@ -100,7 +101,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
     try:
         order, steps = Order(seed=state["seed"], **state["order"]), Steps(**state["steps"])
         schedule = Schedule(order, steps)
-        cursor = Cursor(state["epoch"], state["step"], schedule, schedule)
+        cursor = Cursor.of(state["epoch"], state["step"], schedule, schedule)
         numbers = [cursor.epoch, cursor.step, *asdict(order).values(), *asdict(steps).values()]
         numbers.remove(steps.last_batch)
         sound = (

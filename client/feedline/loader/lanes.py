@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from feedline.errors import FeedlineError, LimitError, UnavailableError
+from feedline.loader.inbox import Inbox
 from feedline.loader.link import Link
 from feedline.v1.coordinator_pb2 import Endpoint
+from feedline.v1.worker_pb2 import Answer
 from feedline.wire.channel import host_name
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
@@ -35,44 +37,37 @@ class Lane:
         oldest = now - next(iter(self.sent.values()), now)
         return max(oldest, self.round_trip if self.round_trip < math.inf else 0.0)
 
-    def answered(self, ask_id: int, credit: int, now: float) -> float:
+    def answered(self, answer: Answer, arrived: float | None) -> float:
         """Returns the Ask's round trip."""
-        seconds = now - self.sent.pop(ask_id, now)
+        sent = self.sent.pop(answer.ask_id)
+        seconds = answer.timing.elapsed if arrived is None else arrived - sent
         known = self.round_trip < math.inf
         self.round_trip = (self.round_trip + seconds) / 2 if known else seconds
-        self.credit = credit or self.credit
+        self.credit = answer.credit
         self.retry_seconds = _FIRST_RETRY_SECONDS
         return seconds
 
-    def close(self) -> None:
-        link, self.link, self.is_open = self.link, None, False
-        self.sent.clear()
-        self.credit, self.round_trip = 1, math.inf
-        if link is not None:
-            link.close()
-
-    def fail(self, failure: FeedlineError, now: float) -> None:
-        self.close()
-        self.failure = failure
-        self.retry_at = now + self.retry_seconds
-        self.retry_seconds = min(2 * self.retry_seconds, _LONGEST_RETRY_SECONDS)
-
 
 class Lanes:
-    def __init__(self, open_link: Callable[[Endpoint], Link]) -> None:
+    def __init__(self, open_link: Callable[[Endpoint], Link], inbox: Inbox) -> None:
+        self._inbox = inbox
         self._open_link = open_link
         self._host = host_name()
         self._lanes: dict[tuple[str, str], Lane] = {}
-
-    def __iter__(self) -> Iterator[Lane]:
-        return iter(list(self._lanes.values()))
+        self._usable: list[Lane] = []
+        # The list of workers that are all open, with no other lane beside them.
+        self._settled_on: Sequence[Endpoint] | None = None
 
     def of(self, link: Link) -> Lane | None:
-        lane = self._lanes.get((link.worker.name, link.worker.address))
-        return lane if lane is not None and lane.link is link else None
+        for lane in self._lanes.values():
+            if lane.link is link:
+                return lane
+        return None
 
     def follow(self, workers: Sequence[Endpoint], standby: Sequence[Endpoint], now: float) -> None:
         """Opens the assigned workers, and closes the others once they have answered."""
+        if workers is self._settled_on:
+            return
         wanted = {(worker.name, worker.address): worker for worker in workers}
         if all(key in self._lanes and self._lanes[key].failure for key in wanted):
             wanted |= {(worker.name, worker.address): worker for worker in standby}
@@ -83,32 +78,50 @@ class Lanes:
         for key, lane in list(self._lanes.items()):
             lane.wanted = key in wanted
             if not lane.wanted and not lane.sent:
-                self._lanes.pop(key).close()
+                self._close(self._lanes.pop(key))
+        self._usable = [lane for lane in self._lanes.values() if lane.is_open and lane.wanted]
+        settled = len(self._usable) == len(self._lanes) == len(workers)
+        self._settled_on = workers if settled else None
+
+    @property
+    def calm(self) -> bool:
+        """Whether only an answer can give anything to do: one worker, with no retry to come."""
+        return self._settled_on is not None and len(self._usable) == 1
+
+    def fail(self, lane: Lane, failure: FeedlineError, now: float) -> None:
+        self._close(lane)
+        lane.failure = failure
+        lane.retry_at = now + lane.retry_seconds
+        lane.retry_seconds = min(2 * lane.retry_seconds, _LONGEST_RETRY_SECONDS)
+        self._usable, self._settled_on = [each for each in self._usable if each is not lane], None
 
     def window(self) -> int:
         """How many Asks may be unanswered or unconsumed."""
-        credits = [lane.credit for lane in self._usable()]
+        credits = [lane.credit for lane in self._usable]
         # With several workers, a fast one needs room to run ahead of a slow one.
         return sum(credits) * min(len(credits), 2)
 
     def choose(self, now: float, avoid: int = 0) -> Lane | None:
         """The worker for the next Ask: this host's first. Never one that has Ask `avoid`."""
+        if len(self._usable) == 1:
+            (lane,) = self._usable
+            return lane if len(lane.sent) < lane.credit and avoid not in lane.sent else None
         slow = self.overdue_after()
         free = [
             lane
-            for lane in self._usable()
+            for lane in self._usable
             if len(lane.sent) < lane.credit
             and avoid not in lane.sent
             and (
                 lane.lateness(now) <= slow
                 or (not lane.sent and now - lane.last_sent > _PROBE_SECONDS)
-                or all(other.lateness(now) > slow for other in self._usable())
+                or all(other.lateness(now) > slow for other in self._usable)
             )
         ]
         return min(free, key=self._preference, default=None)
 
     def overdue_after(self) -> float:
-        best = min((lane.round_trip for lane in self._usable()), default=math.inf)
+        best = min((lane.round_trip for lane in self._usable), default=math.inf)
         return _SLOW_FACTOR * best + _SLOW_MARGIN_SECONDS
 
     def lasting_failure(self) -> FeedlineError | None:
@@ -117,7 +130,7 @@ class Lanes:
             failure = lane.failure
             if failure is None or isinstance(failure, UnavailableError):
                 continue
-            if not (isinstance(failure, LimitError) and self._usable()):
+            if not (isinstance(failure, LimitError) and self._usable):
                 lane.failure = None
                 return failure
         return None
@@ -131,11 +144,17 @@ class Lanes:
         return "; ".join(states) or "the coordinator has no worker for this rank"
 
     def close(self) -> None:
+        self._usable, self._settled_on = [], None
         while self._lanes:
-            self._lanes.popitem()[1].close()
+            self._close(self._lanes.popitem()[1])
 
-    def _usable(self) -> list[Lane]:
-        return [lane for lane in self._lanes.values() if lane.is_open and lane.wanted]
+    def _close(self, lane: Lane) -> None:
+        link, lane.link, lane.is_open = lane.link, None, False
+        lane.sent.clear()
+        lane.credit, lane.round_trip = 1, math.inf
+        if link is not None:
+            self._inbox.forget(link)
+            link.close()
 
     def _preference(self, lane: Lane) -> tuple[bool, float, float]:
         return lane.worker.host != self._host, len(lane.sent) / lane.credit, lane.last_sent

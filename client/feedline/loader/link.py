@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
@@ -26,16 +26,20 @@ _JOIN_SECONDS = 2.0
 
 
 class Event(NamedTuple):
-    """What a link's thread tells the trainer's."""
+    """News from a link."""
 
     link: Link
     what: pb.Opened | pb.Answer | FeedlineError
     buffer: Array | None
-    time: float
+    # When it arrived. None if it may have lain unread.
+    time: float | None
 
 
 class Link:
-    """Posts an Opened, then each Answer with its bytes, and at last the error that ended it."""
+    """Gives an Opened, then each Answer with its bytes, and at last the error that ended it.
+
+    Its thread posts them, except that after Opened a local socket is read through `read_local`.
+    """
 
     def __init__(
         self,
@@ -67,7 +71,7 @@ class Link:
         return "grpc" if self._pipe is None else "shm"
 
     def send(self, ask: pb.Ask) -> None:
-        """Only after Opened. If the link is broken, its thread reports that."""
+        """Only after Opened. If the link is broken, its next event says so."""
         if self._pipe is None:
             self._requests.put(pb.ReadRequest(ask=ask).SerializeToString())
             return
@@ -76,6 +80,29 @@ class Link:
         ask.retired_segments.extend(retired)
         with contextlib.suppress(OSError):
             self._pipe.send(ask.SerializeToString())
+
+    def fileno(self) -> int:
+        """Of the local socket, or -1."""
+        return -1 if self._pipe is None else self._pipe.fileno()
+
+    def read_local(self) -> Event:
+        """The local socket's next Answer, or the error that ended it."""
+        assert self._pipe is not None
+        try:
+            message, descriptor = self._pipe.receive(limits.BATCH_BYTES)
+            answer = pb.Answer.FromString(message)
+            if answer.dropped_segments:
+                self.segments.drop(answer.dropped_segments)
+            if descriptor is not None:
+                self.segments.add(answer.segment, descriptor)
+            if answer.segment:
+                buffer = self.segments.lease(answer.segment, answer.size)
+            else:
+                buffer = self._buffers.take(answer.size)
+                self._pipe.receive_into(buffer.data)
+        except OSError as error:
+            return self._ended(error)
+        return Event(self, answer, buffer, None)
 
     def close(self) -> None:
         self._closed = True
@@ -98,27 +125,32 @@ class Link:
         self._buffers.clear()
 
     def _run(self) -> None:
-        ended: FeedlineError = UnavailableError("it closed the stream")
+        ended: Exception = UnavailableError("it closed the stream")
         try:
             opened = pb.ReadResponse.FromString(next(self._call, b"")).opened
             if opened.stamp:
                 self._attach(opened)
                 self._post(Event(self, opened, None, time.monotonic()))
-                answers = self._local_answers(self._pipe) if self._pipe else self._remote_answers()
-                for answer, buffer in answers:
-                    self._post(Event(self, answer, buffer, time.monotonic()))
-                    del buffer  # Or this thread would keep the last batch's memory in use.
-        except grpc.RpcError as error:
-            ended = status.from_rpc(error)
-        except OSError as error:
-            ended = UnavailableError(str(error))
-        except FeedlineError as error:
-            ended = error
+                if self._pipe is not None:
+                    return
+                for message in self._call:
+                    self._post(self._read_remote(message))
         except Exception as error:
-            ended = FeedlineError(f"cannot read from worker {self.worker.name}: {error!r}")
+            ended = error
         self._hang_up()
         if not self._closed:
-            self._post(Event(self, ended.with_traceback(None), None, time.monotonic()))
+            self._post(self._ended(ended))
+
+    def _ended(self, cause: Exception) -> Event:
+        if isinstance(cause, grpc.RpcError):
+            error = status.from_rpc(cause)
+        elif isinstance(cause, FeedlineError):
+            error = cause.with_traceback(None)
+        elif isinstance(cause, OSError):
+            error = UnavailableError(str(cause))
+        else:
+            error = FeedlineError(f"cannot read from worker {self.worker.name}: {cause!r}")
+        return Event(self, error, None, time.monotonic())
 
     def _attach(self, opened: pb.Opened) -> None:
         try:
@@ -140,27 +172,11 @@ class Link:
         if not self._call.add_callback(pipe.shut_down):
             pipe.shut_down()
 
-    def _remote_answers(self) -> Iterator[tuple[pb.Answer, Array]]:
-        for message in self._call:
-            answer = pb.ReadResponse.FromString(message).answer
-            yield answer, self._receive(answer, lambda into: frames.read_into(into, self._call))
-
-    def _local_answers(self, pipe: local.Pipe) -> Iterator[tuple[pb.Answer, Array]]:
-        while True:
-            message, descriptor = pipe.receive(limits.BATCH_BYTES)
-            answer = pb.Answer.FromString(bytes(message))
-            self.segments.drop(answer.dropped_segments)
-            if descriptor is not None:
-                self.segments.add(answer.segment, descriptor)
-            if answer.segment:
-                yield answer, self.segments.lease(answer.segment, answer.size)
-            else:
-                yield answer, self._receive(answer, lambda into: pipe.receive_into(into.data))
-
-    def _receive(self, answer: pb.Answer, fill: Callable[[Array], None]) -> Array:
+    def _read_remote(self, message: bytes) -> Event:
+        answer = pb.ReadResponse.FromString(message).answer
         buffer = self._buffers.take(answer.size)
-        fill(buffer)
-        return buffer
+        frames.read_into(buffer, self._call)
+        return Event(self, answer, buffer, time.monotonic())
 
 
 _LINKS: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -22,7 +22,7 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.wire import limits, status
 from feedline.wire.channel import host_name
 
-_REPORT_SECONDS = 1.0
+_REPORT_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 _LEAVE_SECONDS = 1.0
 

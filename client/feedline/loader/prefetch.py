@@ -1,6 +1,6 @@
 """Keeps the next steps in work, on any workers, and hands them out in order.
 
-It runs on the trainer's thread: the links' threads only post events. A step is handed out only if
+It runs on the trainer's thread alone. A step is handed out only if
 its cursor and shards are those that were asked for, so no fault can reorder or repeat one.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import queue
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from feedline.errors import FeedlineError, UnavailableError, WaitTimeoutError
 from feedline.fields import Array, Column
 from feedline.loader.cursor import Cursor
+from feedline.loader.inbox import Inbox
 from feedline.loader.lanes import Lane, Lanes
 from feedline.loader.link import Event, Link
 from feedline.loader.membership import Membership
@@ -25,9 +25,20 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
 from feedline.wire import layout, limits, status
 
-# Small batches travel several to an Ask, up to this much work or this many bytes.
-_BUNDLE_SECONDS, _BUNDLE_BYTES = 0.01, 4 << 20
-_POLL_SECONDS = 0.05
+
+class _Bundle(NamedTuple):
+    """The most that one Ask holds."""
+
+    steps: int
+    seconds: float
+    size: int
+
+
+# An Ask costs each end a few hundred microseconds, so small batches travel many to an Ask, and
+# in shared memory even large ones travel a few.
+_SMALL = _Bundle(limits.STEPS_PER_ASK, seconds=0.01, size=4 << 20)
+_LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
+_POLL_SECONDS, _CALM_POLL_SECONDS = 0.05, 0.25
 _RETRY_SECONDS = 0.2
 
 
@@ -71,8 +82,8 @@ class Prefetcher:
         self._spec = spec
         self._transport = transport
         self._stats = stats
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._lanes = Lanes(self._open_link)
+        self._inbox = Inbox()
+        self._lanes = Lanes(self._open_link, self._inbox)
         self._stamps: dict[str, str] = {}
         self._ids = itertools.count(1)
         self._bundle_steps = 1
@@ -96,14 +107,16 @@ class Prefetcher:
         self._head = following
         return self._ready.popleft()
 
-    def close(self) -> None:
+    def reset(self) -> None:
         """Drops the links and what they brought. A later `take` opens new ones."""
         self._lanes.close()
         self._ready.clear()
         self._requests.clear()
         self._head = None
-        while not self._events.empty():
-            self._events.get()
+
+    def close(self) -> None:
+        self.reset()
+        self._inbox.close()
 
     def _shards_at(self, cursor: Cursor) -> tuple[int, ...]:
         return self._membership.ownership.shards_at((cursor.epoch, cursor.position))
@@ -116,12 +129,12 @@ class Prefetcher:
             stamp=self._stamps.get(worker.host, ""),
             shared_memory=self._transport != "grpc",
         )
-        return Link(self._service, worker, opening, self._transport == "shm", self._events.put)
+        return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 
     def _wait_for_first(self, cursor: Cursor, timeout: float) -> _Request:
-        deadline = time.monotonic() + timeout
-        while not self._events.empty():
-            self._handle(self._events.get())
+        deadline, looked = time.monotonic() + timeout, False
+        while event := self._inbox.next(0):
+            self._handle(event)
         while not (self._requests and self._requests[0].answer):
             self._membership.check()
             if failure := self._lanes.lasting_failure():
@@ -133,12 +146,13 @@ class Prefetcher:
                     f"waited {timeout:g} s for a worker to make step {cursor.step} of epoch "
                     f"{cursor.epoch}: {trouble or self._lanes.trouble()}"
                 )
-            self._dispatch(now)
-            self._hedge(now)
-            try:
-                self._handle(self._events.get(timeout=min(_POLL_SECONDS, deadline - now)))
-            except queue.Empty:
-                continue
+            calm = self._lanes.calm and self._requests and self._requests[0].lanes
+            if looked or not calm:
+                self._dispatch(now)
+                self._hedge(now)
+            looked, poll = True, _CALM_POLL_SECONDS if calm else _POLL_SECONDS
+            if event := self._inbox.next(min(poll, deadline - now)):
+                self._handle(event)
         first = self._requests.popleft()
         self._dispatch(time.monotonic())
         return first
@@ -215,6 +229,8 @@ class Prefetcher:
         if isinstance(what, pb.Opened):
             lane.is_open, lane.failure = True, None
             self._stamps.setdefault(lane.worker.host, what.stamp)
+            if event.link.transport == "shm":
+                self._inbox.watch(event.link)
         elif isinstance(what, FeedlineError):
             self._lose(lane, what, suspect=True)
         elif what.ask_id == 0:
@@ -227,10 +243,10 @@ class Prefetcher:
             if lane in request.lanes:
                 request.lanes.remove(lane)
                 request.suspect |= suspect
-        lane.fail(failure, time.monotonic())
+        self._lanes.fail(lane, failure, time.monotonic())
 
     def _accept(self, lane: Lane, answer: pb.Answer, event: Event) -> None:
-        round_trip = lane.answered(answer.ask_id, answer.credit, event.time)
+        round_trip = lane.answered(answer, event.time)
         if crashed := [failure.sample_id for failure in answer.failures if failure.crashed]:
             self._membership.note_crashing(*crashed)
         request = next((each for each in self._requests if each.id == answer.ask_id), None)
@@ -238,20 +254,17 @@ class Prefetcher:
             return
         request.lanes.remove(lane)
         if not answer.HasField("error"):
-            self._stats.count_answer(answer, round_trip)
-            self._size_bundles(answer)
+            self._size_bundles(answer, self._stats.count_answer(answer, round_trip))
         elif isinstance(error := status.from_message(answer.error), UnavailableError):
             request.trouble = f"worker {lane.worker.name}: {error}"
-            request.due = event.time + _RETRY_SECONDS
+            request.due = time.monotonic() + _RETRY_SECONDS
             return
         request.answer, request.buffer, request.link = answer, event.buffer, event.link
 
-    def _size_bundles(self, answer: pb.Answer) -> None:
-        timing = answer.timing
-        room = min(
-            _BUNDLE_SECONDS / max(timing.read + timing.decode + timing.augment, 1e-6),
-            _BUNDLE_BYTES / max(answer.size, 1),
-            4.0,
-        )
-        most = min(limits.STEPS_PER_ASK, limits.BATCH_SIZE // self._spec.max_batch_size)
-        self._bundle_steps = max(1, min(int(len(answer.rows) * room), most))
+    def _size_bundles(self, answer: pb.Answer, seconds: float) -> None:
+        steps = len(answer.rows)
+        seconds, size = max(seconds / steps, 1e-6), max(answer.size / steps, 1)
+        small = min(_SMALL.steps, _SMALL.seconds / seconds, _SMALL.size / size)
+        large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size)
+        most = min(4 * steps, limits.BATCH_SIZE // self._spec.max_batch_size)
+        self._bundle_steps = max(1, int(min(most, max(small, large if answer.segment else 0))))

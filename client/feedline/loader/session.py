@@ -55,7 +55,7 @@ class Session:
             self.check_steps(steps)
             contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
             schedule = Schedule(Order(spec.seed, spec.shuffle, contiguous_shards), steps)
-            self.start = stats.cursor = Cursor(0, 0, schedule, schedule)
+            self.start = stats.cursor = Cursor.of(0, 0, schedule, schedule)
             self._membership = Membership(service, self.job, spec, self.rank, stats.progress)
             parts.callback(self._membership.close)
             self._membership.wait_until_joined(options.timeout)
@@ -93,7 +93,7 @@ class Session:
         except FeedlineError:
             raise
         except BaseException:
-            self._prefetcher.close()  # Ctrl-C can land anywhere, so trust none of its state.
+            self._prefetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
             raise
         finally:
             self._stats.waited += time.monotonic() - began

@@ -30,13 +30,15 @@ class Stats:
         # The time, samples and wait at recent reports.
         self._recent = collections.deque([(self._started, 0, 0.0)], maxlen=64)
 
-    def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> None:
+    def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> float:
+        """Returns the seconds of work in it."""
         timing, stages = answer.timing, self.stages
         self.bytes += answer.size
         stages["storage"] += timing.read
         stages["decode"] += timing.decode
         stages["augment"] += timing.augment
         stages["transport"] += max(0.0, round_trip - timing.elapsed)
+        return timing.read + timing.decode + timing.augment
 
     def count_steps(self, link: Link, count: int) -> None:
         self._steps_by_worker[link.worker.name] += count

@@ -16,7 +16,7 @@ _Options = list[tuple[str, int]]
 
 # A frozen or cut-off peer stops answering pings, and is noticed within the sum of the first two.
 KEEPALIVE: _Options = [
-    ("grpc.keepalive_time_ms", 2_000),
+    ("grpc.keepalive_time_ms", 3_000),
     ("grpc.keepalive_timeout_ms", 5_000),
     ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),

@@ -60,6 +60,9 @@ class Pipe:
             on_failure.pop_all()
         return cls(connection)
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def accept_ticket(self) -> None:
         self._socket.sendall(b"\1")
 
@@ -75,7 +78,7 @@ class Pipe:
             if body is not None:
                 self._socket.sendall(body.data, socket.MSG_NOSIGNAL)
 
-    def receive(self, limit: int) -> tuple[bytearray, int | None]:
+    def receive(self, limit: int) -> tuple[bytes, int | None]:
         """The next message, and a descriptor that the caller must close."""
         head, extras, flags, _ = self._socket.recvmsg(
             _LENGTH.size, socket.CMSG_LEN(4), socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC
@@ -92,7 +95,7 @@ class Pipe:
             if descriptor is not None:
                 os.close(descriptor)
             raise
-        return message, descriptor
+        return bytes(message), descriptor
 
     def receive_into(self, target: memoryview) -> None:
         while target:

@@ -13,6 +13,8 @@ from feedline_server.backends.orientation import Region, stored_region, upright_
 
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
 _SCRATCH_BYTES = 16 << 20
+# For a region of a few pixels, libjpeg-turbo upsamples chroma otherwise than in a whole decode.
+_NARROWEST_REGION = 5
 
 
 class _ThreadState(threading.local):
@@ -39,8 +41,9 @@ def decode_upright(image: Encoded, region: Region) -> Array:
 def decode_stored(image: Encoded, region: Region) -> Array:
     """A region of the image as stored. The result holds until this thread's next call."""
     library = codec.library()
-    if image.is_plain_jpeg and library and (stream := codec.region_stream(image.data, region)):
-        _, _, width, height = region
+    _, _, width, height = region
+    suits = library and image.is_plain_jpeg and width >= _NARROWEST_REGION
+    if suits and (stream := codec.region_stream(image.data, region)):
         size = 3 * width * height
         memory = _state.scratch[:size] if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
         pixels = memory.reshape(height, width, 3)

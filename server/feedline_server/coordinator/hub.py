@@ -29,7 +29,7 @@ class Hub:
         self._changed = asyncio.Event()
         self._failure: StateError | None = None
         self.state = State(store.read(), self._journal, time.monotonic())
-        self.stopping = False
+        self._stopping = False
         # What wakes each rank's streams: a replaced one is still open for a moment.
         self.wakers: dict[tuple[str, int], set[asyncio.Event]] = {}
 
@@ -46,6 +46,12 @@ class Hub:
                     workers.expire(self.state, last)
                 self.announce()
         raise self._failure
+
+    def stop(self) -> None:
+        """Ends every call with UNAVAILABLE, and stores nothing more."""
+        self._stopping = True
+        self.state.tell_everyone()
+        self.announce()
 
     def announce(self) -> None:
         """Wakes whatever waits on the state. Call it after each decision."""
@@ -66,7 +72,7 @@ class Hub:
 
     def check_running(self) -> None:
         # A write that failed may yet be on disk, so only a restart can say what is true.
-        if self._failure is not None or self.stopping:
+        if self._failure is not None or self._stopping:
             raise UnavailableError("the coordinator is stopping")
 
     @contextlib.asynccontextmanager

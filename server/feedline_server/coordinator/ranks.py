@@ -144,6 +144,9 @@ def _is_restart(job: Job, request: pb.Join, waiting_since: float, now: float) ->
     """Whether a newcomer begins a new generation. If not, it takes a seat in this one."""
     seats = job.seats.values()
     if job.record.spec == request.spec:
+        before = job.seats.get(request.rank)
+        if before is None or before.record.session == request.session:
+            return False
         # While any rank may be training under the job's moves, a newcomer must follow them too.
         return all(
             seat.record.left or (seat.connection is None and now - seat.heard >= _RECONNECT_SECONDS)

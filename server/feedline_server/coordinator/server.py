@@ -61,5 +61,5 @@ async def serving(listen: str, state: str | None, gate: Gate) -> AsyncIterator[C
         try:
             yield coordinator
         finally:
-            hub.stopping = True
-            await server.stop(None)
+            hub.stop()
+            await server.stop(1.0)

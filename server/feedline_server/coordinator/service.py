@@ -115,6 +115,7 @@ class CoordinatorService:
     async def _tell_worker(self, name: str, context: Any) -> None:
         told = None
         while worker := self._hub.state.workers.get(name):
+            self._hub.check_running()
             if worker.record.drained != told:
                 told = worker.record.drained
                 await context.write(pb.WorkerOrders(drain=told))

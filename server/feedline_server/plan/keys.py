@@ -25,5 +25,4 @@ def mix(words: _Words) -> _Words:
     """SplitMix64's finalizer: a one-to-one map in which each bit affects all."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    words ^= words >> np.uint64(31)
-    return words
+    return words ^ (words >> np.uint64(31))  # type: ignore[no-any-return]

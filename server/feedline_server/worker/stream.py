@@ -19,8 +19,8 @@ from feedline_server.batching.make import Allocate
 from feedline_server.worker.buffers import Buffer, Buffers
 
 _log = logging.getLogger(__name__)
-# Beyond the batches that fill the backend: one being read, and one on its way out.
-_SPARE_CREDIT = 2
+_LARGE_BYTES = 16 << 20
+_WIND_DOWN_SECONDS = 3.0
 
 Make = Callable[[pb.Ask, Allocate], tuple[pb.Answer, Array]]
 
@@ -70,9 +70,11 @@ class Stream:
             if not self._accepting:
                 return
             self._accepting = False
-            self._changed.wait_for(lambda: not self._in_work)
-            self._in_work += 1
-        self._send(pb.Answer(error=status.to_message(UnavailableError(reason))), None)
+            finished = self._changed.wait_for(lambda: not self._in_work, _WIND_DOWN_SECONDS)
+            self._in_work += finished
+        if finished:
+            self._send(pb.Answer(error=status.to_message(UnavailableError(reason))), None)
+        self.end()  # An idle trainer would not hang up, and can still read what was sent.
 
     def end(self) -> None:
         with self._changed:
@@ -97,7 +99,7 @@ class Stream:
                 message, descriptor = pipe.receive(limits.SPEC_BYTES)
                 if descriptor is not None:
                     os.close(descriptor)
-                yield pb.Ask.FromString(bytes(message))
+                yield pb.Ask.FromString(message)
         finally:
             pipe.shut_down()
             pipe.close()
@@ -134,7 +136,9 @@ class Stream:
 
         try:
             answer, _ = self._make(ask, allocate)
-            busy = self._batches_to_fill(sum(answer.rows)) + _SPARE_CREDIT
+            # Beyond what fills the backend: one Ask being read, and one on its way out.
+            spare = 1 if len(answer.rows) > 1 and answer.size > _LARGE_BYTES else 2
+            busy = self._batches_to_fill(sum(answer.rows)) + spare
             # The other half of the share is for batches that wait for the trainer, or are with it.
             affordable = self._share() // 2 // max(answer.size, 1)
             self._credit = max(1, min(busy, affordable, limits.CREDIT))

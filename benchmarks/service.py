@@ -1,0 +1,115 @@
+"""The service's own costs: the gRPC transport, the first batch, and memory over many epochs."""
+
+import argparse
+import contextlib
+import itertools
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import psutil
+
+import feedline as fl
+from common import BATCH, PHOTOS, SIDE, feedline, spread, training_pipeline
+from feedline.wire.frames import FRAME_BYTES
+
+BATCH_BYTES = BATCH * SIDE * SIDE * 3 * 4
+BATCHES = 40
+
+
+def serve_without_work(coordinator):
+    """A real worker whose backend leaves the pixels as they are, and a bare stream beside it."""
+    from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
+    from feedline_server.backends.cpu.backend import CpuBackend
+    from feedline_server.worker.registration import Registration
+    from feedline_server.worker.service import WorkerService
+    from feedline_server.worker.settings import WorkerSettings
+
+    class Idle(CpuBackend):
+        def render(self, work, run):
+            pass
+
+    def bare(request, context):
+        size = int(request)
+        return itertools.repeat(np.random.bytes(size), BATCHES * BATCH_BYTES // size)
+
+    settings = WorkerSettings(coordinator, "", ("/",), threads=2)
+    service = WorkerService(settings, Idle())
+    handler = {"Stream": grpc.unary_stream_rpc_method_handler(bare)}
+    handlers = [service.handler(), grpc.method_handlers_generic_handler("Bare", handler)]
+    server = grpc.server(ThreadPoolExecutor(8), handlers)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    identity = WorkerReport(endpoint=Endpoint(name="idle", address=address, host="here"))
+    Registration(settings, identity, service, lambda: None, sys.exit)
+    print(address, flush=True)
+    sys.stdin.read()
+
+
+def transport(data, rounds):
+    with contextlib.ExitStack() as stack:
+        _, coordinator = stack.enter_context(feedline("coordinator", "--listen=127.0.0.1:0"))
+        command = [sys.executable, __file__, "--serve", coordinator]
+        worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        address = stack.enter_context(worker).stdout.readline().strip()
+        channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+        stream = stack.enter_context(channel).unary_stream("/Bare/Stream")
+        pipeline = training_pipeline(fl.sources.ImageFolder(data), "float32")
+        loader = fl.Loader(pipeline, BATCH, address=coordinator, transport="grpc", last_batch="pad")
+        batches = itertools.chain.from_iterable(itertools.repeat(stack.enter_context(loader)))
+
+        def rate(sizes):
+            began = time.perf_counter()
+            return sum(sizes) / (time.perf_counter() - began) / 1e6
+
+        ours, bare = [], []
+        for _ in range(rounds):
+            bare.append(rate(map(len, stream(b"%d" % FRAME_BYTES))))
+            rate(batch["image"].nbytes for batch in itertools.islice(batches, 6))
+            ours.append(rate(batch["image"].nbytes for batch in itertools.islice(batches, BATCHES)))
+            time.sleep(0.5)  # For the prefetch to end.
+    share = [a / b for a, b in zip(ours, bare, strict=True)]
+    print(f"gRPC transport, MB/s: {spread(ours)}; a bare stream: {spread(bare)}")
+    print(f"gRPC transport against the bare stream: {spread(share, '{:.0%}')}")
+
+
+def first_batch(data, rounds):
+    code = (
+        "import sys, time; began = time.perf_counter(); import feedline as fl\n"
+        "ops = [fl.ops.RandomResizedCrop(224), fl.ops.RandomFlip()]\n"
+        "pipeline = fl.Pipeline(fl.sources.ImageFolder(sys.argv[1]), ops)\n"
+        "next(iter(fl.Loader(pipeline, 64))); print(time.perf_counter() - began)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code, data]) for _ in range(rounds + 1)]
+    print(f"First batch, from the import, s: {spread([float(run) for run in runs[1:]], '{:.2f}')}")
+
+
+def memory(data):
+    with feedline("serve", "--listen=127.0.0.1:0", "--data-root", data) as (process, address):
+        (worker,) = psutil.Process(process.pid).children()
+        pipeline = training_pipeline(fl.sources.ImageFolder(data), "uint8")
+        sizes = []
+        with fl.Loader(pipeline, BATCH, address=address) as loader:
+            for _ in range(200):
+                for _ in loader:
+                    pass
+                sizes.append(worker.memory_info().rss / 1e6)
+    medians = [f"{np.median(sizes[start : start + 10]):.0f}" for start in (10, 20, 30, 40, 190)]
+    print(f"Worker memory by epochs 20, 30, 40, 50 and 200, MB: {', '.join(medians)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default=str(PHOTOS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.serve:
+        serve_without_work(flags.serve)
+    else:
+        transport(flags.data, flags.rounds)
+        first_batch(flags.data, flags.rounds)
+        memory(flags.data)

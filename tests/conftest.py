@@ -1,0 +1,76 @@
+import contextlib
+import importlib.util
+import os
+
+import pytest
+
+import feedline as fl
+from support import AUGMENT, Servers, image_folder
+
+# MXNet has an environment of its own, in which only its tests run.
+collect_ignore = [] if importlib.util.find_spec("mxnet") else ["gluon"]
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith(("FEEDLINE_", "SLURM_", "OMPI_", "DMLC_", "PMI_")) or name in (
+        "RANK",
+        "WORLD_SIZE",
+    ):
+        del os.environ[name]
+# For the trainers that tests run as scripts.
+os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One `feedline serve`, for the tests that do it no harm."""
+    with contextlib.closing(Servers(tmp_path_factory.getbasetemp())) as servers:
+        yield servers.serve()
+
+
+@pytest.fixture
+def servers(tmp_path_factory):
+    with contextlib.closing(Servers(tmp_path_factory.getbasetemp())) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Gives a folder with that many images."""
+    made = {}
+
+    def of(count):
+        if count not in made:
+            made[count] = image_folder(tmp_path_factory.mktemp(f"images{count}-"), count)
+        return made[count]
+
+    return of
+
+
+@pytest.fixture
+def load(request, folder):
+    """Makes Loaders, from a pipeline, a folder or a number of images, and closes them."""
+    with contextlib.ExitStack() as stack:
+
+        def make(data, batch_size=None, ops=AUGMENT, kind=fl.Loader, **options):
+            if not isinstance(data, fl.Pipeline):
+                root = folder(data) if isinstance(data, int) else data
+                data = fl.Pipeline(fl.sources.ImageFolder(root), ops)
+            if "address" not in options:
+                options["address"] = request.getfixturevalue("server").address
+            return stack.enter_context(kind(data, batch_size, **{"timeout": 60, **options}))
+
+        yield make
+
+
+@pytest.fixture
+def ranks(load):
+    """Makes a Loader for each rank."""
+    return lambda count, *arguments, **options: [
+        load(*arguments, rank=rank, world_size=count, **options) for rank in range(count)
+    ]

@@ -1,0 +1,60 @@
+"""Batches and readers with no service around them."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps
+
+import feedline as fl
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import layout
+from feedline_server.backends.cpu.backend import CpuBackend
+from feedline_server.backends.probe import run_in_turn
+from feedline_server.backends.sandbox import Sandbox
+from feedline_server.batching.make import Tools, make_batch
+from feedline_server.batching.recipe import Recipe
+from feedline_server.readers import open_reader
+from feedline_server.readers.storage import Storage
+from support import write_files
+
+
+def reader_of(source, roots=("/",)):
+    return open_reader(fl.Pipeline(source).to_proto().source, Storage(map(str, roots)))
+
+
+def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None):
+    """The whole source as one batch: its columns, and the reason for each failure by sample id."""
+    reader = reader_of(source)
+    recipe = Recipe(fl.Pipeline(source, ops).to_proto(), reader)
+    bounds = bounds or [0, reader.size]
+    ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
+    tools = Tools(backend or CpuBackend(), run_in_turn, Sandbox())
+    # Not zeros, so that a pixel that nothing wrote shows.
+    answer, buffer = make_batch(recipe, ask, tools, lambda size: np.full(size, 0xAB, np.uint8))
+    failures = {failure.sample_id: failure.reason for failure in answer.failures}
+    return layout.unpack(buffer, answer.columns), failures
+
+
+def source_of(root, images):
+    files = {f"a/{number:04}.jpg": data for number, data in enumerate(images)}
+    return fl.sources.ImageFolder(write_files(root, files))
+
+
+def images_of(source, ops=(), **options):
+    columns, failures = make(source, ops, **options)
+    assert not failures
+    return list(columns["image"])
+
+
+def upright(data):
+    """What Pillow makes of an image."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    if image.mode.startswith("I"):
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def difference(ours, theirs):
+    theirs = np.asarray(theirs)
+    assert ours.shape == theirs.shape
+    return np.abs(ours.astype(np.float64) - theirs)

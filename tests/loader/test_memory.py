@@ -1,0 +1,81 @@
+import gc
+import itertools
+
+import numpy as np
+import psutil
+import pytest
+
+import feedline as fl
+from support import encode, forever, summary, wait_until, write_files
+
+LARGE = [fl.ops.Resize((300, 300))]
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("ops", [LARGE, []])
+def test_batches_stay_valid_however_many_are_kept(load, ops, transport):
+    loader = load(26, 2, ops, transport=transport)
+    kept = [(batch, summary(batch)) for batch in itertools.islice(forever(loader), 120)]
+    assert {each["transport"] for each in loader.stats()["workers"].values()} == {transport}
+    loader.close()
+    assert all(summary(batch) == before for batch, before in kept)
+    again = itertools.islice(forever(load(26, 2, ops)), 120)
+    assert list(map(summary, again)) == [before for _, before in kept]
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_one_view_keeps_its_bytes_and_can_be_written(load, transport):
+    batches = forever(load(26, 2, LARGE, transport=transport))
+    view = next(batches)["image"][1, 5:9].T
+    view += 1
+    expected = view.copy()
+    for batch in itertools.islice(batches, 100):
+        batch["image"][...] = 0
+    np.testing.assert_array_equal(view, expected)
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_a_77_mb_batch_of_5_mb_samples_is_delivered(load, tmp_path, transport):
+    pixels = np.random.default_rng(0).integers(0, 256, (1300, 1320, 3), np.uint8)
+    write_files(tmp_path, dict.fromkeys((f"a/{n}.bmp" for n in range(15)), encode(pixels, "BMP")))
+    (batch,) = load(tmp_path, 15, [], transport=transport)
+    assert batch["image"].values.nbytes > 77e6
+    assert all((image == pixels).all() for image in batch["image"])
+
+
+def test_a_small_budget_bounds_the_worker_and_changes_nothing(load, servers):
+    server = servers.serve("--buffer-bytes", "2MB")
+    loader = load(26, 2, LARGE, address=server.address)
+    kept = list(itertools.islice(forever(loader), 40))
+    assert list(map(summary, kept)) == list(
+        map(summary, itertools.islice(forever(load(26, 2, LARGE)), 40))
+    )
+    (worker,) = server.children()
+    assert sum(each.size for each in worker.memory_maps() if "memfd:feedline" in each.path) <= 3e6
+
+
+def test_a_closed_loader_leaves_no_shared_memory_in_either_process(load, server):
+    def segments(process):
+        return [each for each in process.memory_maps() if "memfd:feedline" in each.path]
+
+    loader = load(26, 2, LARGE)
+    batch = next(iter(loader))
+    assert segments(psutil.Process())
+    loader.close()
+    del batch
+    gc.collect()
+    assert not segments(psutil.Process())
+    wait_until(lambda: not segments(server.children()[0]))
+
+
+def test_the_next_epoch_is_made_before_this_one_ends(load, servers):
+    server = servers.serve()
+    batches = iter(load(8, 4, address=server.address))
+    next(batches)
+    with fl.Admin(server.address) as admin:
+        wait_until(lambda: admin.workers()[0]["report"]["samples"] > 8)
+
+
+def test_a_batch_past_the_limit_is_refused(load):
+    with pytest.raises(fl.SpecError, match="lower the batch size"):
+        list(load(26, 26, [fl.ops.Resize((16_000, 16_000))]))

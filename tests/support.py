@@ -1,0 +1,187 @@
+"""Helpers for the tests: made-up data, real server processes, and waiting on conditions."""
+
+import hashlib
+import io
+import os
+import select
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+import feedline as fl
+
+ROOT = Path(__file__).resolve().parents[1]
+COMMAND = [sys.executable, "-m", "feedline_server"]
+MAGIC = struct.pack("<I", 0xCED7230A)
+AUGMENT = [fl.ops.RandomResizedCrop(16), fl.ops.RandomFlip()]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the outside data set {name} is absent")
+    return path
+
+
+def picture(number, width=40, height=30):
+    """Smooth, and different for each number."""
+    y, x = np.mgrid[:height, :width]
+    phases = np.random.default_rng(number).uniform(0, 6, 3)
+    waves = [np.sin(x / (3 + c) + y / (5 - c) + phases[c]) for c in range(3)]
+    return (127 + 120 * np.stack(waves, axis=2)).astype(np.uint8)
+
+
+def encode(pixels, form="JPEG", **options):
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(stream := io.BytesIO(), form, **options)
+    return stream.getvalue()
+
+
+def write_files(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    return root
+
+
+def image_folder(root, count, classes=3):
+    """Sample i has the label `i * classes // count`, and a size of its own."""
+    images = (encode(picture(i, 32 + i % 9, 24 + i % 7)) for i in range(count))
+    return write_files(
+        root, {f"c{i * classes // count}/{i:05}.jpg": d for i, d in enumerate(images)}
+    )
+
+
+def record(payload, label=0.0):
+    """One whole RecordIO record."""
+    if isinstance(label, list):
+        header = struct.pack(f"<IfQQ{len(label)}f", len(label), 0, 0, 0, *label)
+    else:
+        header = struct.pack("<IfQQ", 0, label, 0, 0)
+    data = header + payload
+    return MAGIC + struct.pack("<I", len(data)) + data + bytes(-len(data) % 4)
+
+
+def ids_of(batches):
+    return [batch.ids.tolist() for batch in batches]
+
+
+def summary(batch):
+    """All that a batch is, in a form that compares."""
+    hashed = hashlib.sha256()
+    for value in batch.values():
+        for array in (value.values, value.shapes) if isinstance(value, fl.Ragged) else (value,):
+            hashed.update(array.tobytes())
+    rows = batch.ids.tolist(), batch.valid.tolist()
+    return batch.epoch, batch.step, *rows, batch.weight, hashed.hexdigest()
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+def wait_until(condition, timeout=30.0):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def run_python(code, *arguments, **options):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+class Server:
+    """One `feedline` command, as a real process."""
+
+    def __init__(self, *arguments, env=None, prefix=()):
+        self.arguments = [*map(str, arguments)]
+        self._env = {**os.environ, "FEEDLINE_LOG_LEVEL": "warning", "FEEDLINE_DEVICE": "cpu"}
+        self._env |= env or {}
+        self._prefix = prefix
+        self.process = None
+
+    def start(self, wait=True):
+        command = [*self._prefix, *COMMAND, *self.arguments]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=self._env)
+        return self.wait_ready() if wait else self
+
+    def wait_ready(self):
+        assert select.select([self.process.stdout], [], [], 120)[0], "it never became ready"
+        self.address = self.process.stdout.readline().removeprefix("ready: ").strip()
+        assert self.address, "it ended before it was ready"
+        if self.arguments[0] != "worker":  # A restart keeps the port.
+            self.arguments[self.arguments.index("--listen") + 1] = self.address
+        return self
+
+    def children(self):
+        return [each for each in psutil.Process(self.process.pid).children() if not has_ended(each)]
+
+    def kill(self):
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.kill()
+            for each in family:
+                try:
+                    each.kill()
+                except psutil.NoSuchProcess:
+                    continue
+            self.process.wait()
+            wait_until(lambda: all(map(has_ended, family)))
+        self.process.stdout.close()
+
+
+class Servers:
+    """Starts servers on loopback that read under one root, and kills them at the end."""
+
+    def __init__(self, root):
+        self._root = root
+        self._started = []
+
+    def start(self, *arguments, wait=True, **options):
+        self._started.append(Server(*arguments, **options))
+        return self._started[-1].start(wait)
+
+    def serve(self, *flags, listen="127.0.0.1:0", **options):
+        return self.start("serve", "--listen", listen, "--data-root", self._root, *flags, **options)
+
+    def coordinator(self, *flags, listen="127.0.0.1:0", **options):
+        return self.start("coordinator", "--listen", listen, *flags, **options)
+
+    def worker(self, coordinator, name, *flags, **options):
+        flags = ("--name", name, "--data-root", self._root, "--threads", 1, *flags)
+        return self.start("worker", "--coordinator", coordinator.address, *flags, **options)
+
+    def workers(self, coordinator, *names, **options):
+        starting = [self.worker(coordinator, name, wait=False, **options) for name in names]
+        return [each.wait_ready() for each in starting]
+
+    def close(self):
+        for server in self._started:
+            server.kill()
+
+
+def tinted_folder(root):
+    """Three classes that a small network can tell apart: each has one weak channel."""
+    tints = 1 - 0.6 * np.eye(3)
+    images = {n: (picture(n, 64, 48) * tints[n % 3]).astype(np.uint8) for n in range(100)}
+    return write_files(root, {f"c{n % 3}/{n}.jpg": encode(each) for n, each in images.items()})

@@ -1,0 +1,50 @@
+import re
+import subprocess
+import sys
+import zipfile
+
+import torch
+
+from support import ROOT, tinted_folder
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def torchrun(ranks, *arguments):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return run(
+        *launch, f"--nproc-per-node={ranks}", ROOT / "examples/torch_classifier.py", *arguments
+    )
+
+
+def test_the_demo_streams_to_two_ranks():
+    assert "rank 1: 500 images (50.0%)" in run(ROOT / "examples/stream.py", "--epochs=2")
+
+
+def test_two_ranks_learn_and_three_resume_them_to_the_same_weights(tmp_path, server, monkeypatch):
+    data, unbroken, resumed = tinted_folder(tmp_path / "data"), tmp_path / "a.pt", tmp_path / "b.pt"
+    printed = torchrun(2, data, "--checkpoint", unbroken)
+    assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.9
+    monkeypatch.setenv("FEEDLINE_ADDRESS", server.address)
+    torchrun(2, data, "--checkpoint", resumed, "--stop-after=10")
+    assert torch.load(resumed)["loader"]["step"] == 3
+    torchrun(3, data, "--checkpoint", resumed)
+    torch.testing.assert_close(
+        torch.load(resumed)["model"], torch.load(unbroken)["model"], atol=1e-5, rtol=0
+    )
+
+
+def test_the_wheel_holds_every_source_file(tmp_path):
+    run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    sources = {
+        str(path.relative_to(ROOT / top))
+        for top in ("client", "server")
+        for path in (ROOT / top).rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+    assert sources <= set(zipfile.ZipFile(wheel).namelist())
