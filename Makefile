@@ -5,7 +5,7 @@ MXNET_PYTHON ?= python3.11
 VENVS := .venvs
 BIN := $(VENVS)/test/bin
 
-.PHONY: run test lint stubs bench
+.PHONY: run test lint chaos bench stubs gpu-wheels test-gpu bench-gpu
 
 run: $(VENVS)/run/.ready
 	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
@@ -22,6 +22,31 @@ lint: $(VENVS)/test/.ready
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready
 	$(BIN)/python benchmarks/images.py $(ARGS)
+	$(BIN)/python benchmarks/service.py
+	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/scale.py
+
+chaos: $(VENVS)/test/.ready
+	CHAOS_FAULTS=$(or $(FAULTS),250) $(BIN)/pytest -s --timeout=0 tests/faults/test_chaos.py
+
+# The GPU targets use $(PYTHON) and what it has: see docs/gpu.md. These wheels add the rest.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --dest .gpu-wheels --requirement requirements/gpu.txt
+
+GPU_PATH = PYTHONPATH="$(CURDIR)/client:$(CURDIR)/server:$(abspath $(VENVS))/gpu"
+$(VENVS)/gpu/.ready: requirements/gpu.txt
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $< \
+		$(if $(wildcard .gpu-wheels),--no-index --find-links .gpu-wheels)
+	touch $@
+
+test-gpu: $(VENVS)/gpu/.ready
+	$(GPU_PATH) $(PYTHON) -m feedline_server doctor
+	REQUIRE_GPU=1 $(GPU_PATH) $(PYTHON) -m pytest -m gpu tests/cuda
+	REQUIRE_GPU=1 $(GPU_PATH) compute-sanitizer --error-exitcode 1 $(PYTHON) \
+		-m pytest -m gpu tests/cuda/test_backend.py
+
+bench-gpu: $(VENVS)/gpu/.ready
+	$(GPU_PATH) $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 stubs: $(VENVS)/proto/.ready
 	PATH="$(abspath $(VENVS)/proto/bin):$$PATH" python -m grpc_tools.protoc -Iproto \

@@ -23,10 +23,10 @@ def write_list(files, folder):
     return path
 
 
-def feedline(files, dtype, folder, device="cpu"):
+def feedline(files, dtype, folder, worker_device="cpu", device="cpu"):
     import feedline as fl
 
-    os.environ["FEEDLINE_DEVICE"] = device
+    os.environ["FEEDLINE_DEVICE"] = worker_device
     pipeline = training_pipeline(fl.sources.ImageList(write_list(files, folder)), dtype)
     with fl.Loader(pipeline, BATCH, last_batch="drop", device=device) as loader:
         while True:
@@ -62,16 +62,64 @@ def dali(files, dtype, folder, device="cpu", extra_threads=0):
         yield running.run()[0]
 
 
+def v2_transforms(dtype):
+    """Those that differ for each image, and those that do not."""
+    import torch
+    from torchvision.transforms import v2
+
+    random = v2.Compose([v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()])
+    fixed = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
+    return random, v2.Compose(fixed) if dtype == "float32" else lambda image: image
+
+
+def torchvision_gpu(files, dtype, folder):
+    """Its files are already in memory, which spares it the reading."""
+    import torch
+    from torchvision.io import ImageReadMode, decode_jpeg, read_file
+
+    random, fixed = v2_transforms(dtype)
+    data = itertools.cycle([read_file(name) for name, _ in files[: len(files) // REPEATS]])
+    while True:
+        images = decode_jpeg(list(itertools.islice(data, BATCH)), ImageReadMode.RGB, "cuda")
+        batch = fixed(torch.stack([random(image) for image in images]))
+        torch.cuda.synchronize()
+        yield batch
+
+
+def decode_only(files, dtype, folder):
+    """The limit: nvImageCodec on crops of the same sizes, from memory, into reused images."""
+    import cupy
+    import numpy as np
+
+    import feedline as fl
+    from feedline_server.backends import codec, headers
+    from feedline_server.geometry import draws, ops, scene
+
+    images = []
+    for name, _ in files[: 10 * BATCH]:
+        with open(name, "rb") as file:
+            images.append(headers.inspect(file.read()))
+    planned = scene.Scene(np.array([(image.width, image.height) for image in images]))
+    pipeline = training_pipeline(fl.sources.ImageFolder(folder), dtype).to_proto()
+    ops.apply(pipeline.ops, planned, draws.Draws(0, 0, np.arange(len(images))))
+    regions = planned.passes[0].regions().tolist()
+    streams = [
+        codec.region_stream(i.data, region) for i, region in zip(images, regions, strict=True)
+    ]
+    decoder, reused = codec.library().Decoder(options=codec.OPTIONS), {}
+    for first in itertools.cycle(range(0, len(streams), BATCH)):
+        batch = streams[first : first + BATCH]
+        reused[first] = decoder.decode(batch, images=reused.get(first), params=codec.parameters())
+        cupy.cuda.Device().synchronize()
+        yield reused[first]
+
+
 def torch_loader(files, dtype, folder):
     import torch
     from torchvision.io import decode_image, read_file
-    from torchvision.transforms import v2
 
     torch.set_num_threads(1)
-    steps = [v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()]
-    if dtype == "float32":
-        steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
-    transform = v2.Compose(steps)
+    random, fixed = v2_transforms(dtype)
 
     class Photographs(torch.utils.data.Dataset):
         def __len__(self):
@@ -79,7 +127,7 @@ def torch_loader(files, dtype, folder):
 
         def __getitem__(self, index):
             name, label = files[index]
-            return transform(decode_image(read_file(name), mode="RGB")), label
+            return fixed(random(decode_image(read_file(name), mode="RGB"))), label
 
     loader = torch.utils.data.DataLoader(
         Photographs(), BATCH, True, num_workers=CORES, persistent_workers=True, drop_last=True

@@ -23,7 +23,10 @@ for name in list(os.environ):
     ):
         del os.environ[name]
 # For the trainers that tests run as scripts.
-os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+)
+os.environ["FEEDLINE_DEVICE"] = "cpu"
 
 
 @pytest.fixture(scope="session")

@@ -115,7 +115,7 @@ class Server:
 
     def __init__(self, *arguments, env=None, prefix=()):
         self.arguments = [*map(str, arguments)]
-        self._env = {**os.environ, "FEEDLINE_LOG_LEVEL": "warning", "FEEDLINE_DEVICE": "cpu"}
+        self._env = {**os.environ, "FEEDLINE_LOG_LEVEL": "warning"}
         self._env |= env or {}
         self._prefix = prefix
         self.process = None

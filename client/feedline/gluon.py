@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -15,6 +15,7 @@ from feedline.errors import SpecError
 from feedline.fields import Ragged
 from feedline.loader.loader import BaseLoader, Loader
 from feedline.loader.outputs import Fields, select
+from feedline.loader.upload import card_of
 from feedline.pipeline import Pipeline
 
 __all__ = ["DataLoader", "GluonIterator"]
@@ -37,8 +38,15 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         super().__init__(pipeline, batch_size, **options)
         self._fields = fields
 
-    def _convert(self, batch: Batch) -> tuple[Any, ...]:
-        return tuple(_to_mxnet(value) for value in select(batch, self._fields).values())
+    def _begin(self, batch: Batch) -> Callable[[], tuple[Any, ...]]:
+        device, ctx = self._options.device, None
+        if device != "cpu":
+            if not mx.context.num_gpus():
+                raise SpecError(f"device={device!r} needs a GPU, and MXNet finds none")
+            ctx = mx.gpu(card_of(device) or 0)
+        # MXNet's engine makes the copies by itself, on a stream that it keeps for them.
+        outputs = tuple(_to_mxnet(value, ctx) for value in select(batch, self._fields).values())
+        return lambda: outputs
 
     def close(self) -> None:
         super().close()

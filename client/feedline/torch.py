@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from feedline.batch import Batch
-from feedline.fields import Ragged
+from feedline.errors import SpecError
+from feedline.fields import Array, Ragged
 from feedline.loader.loader import BaseLoader
 from feedline.loader.outputs import Fields, select
+from feedline.loader.upload import Uploader, card_of
 from feedline.pipeline import Pipeline
 
 __all__ = ["DataLoader"]
@@ -35,8 +38,31 @@ class DataLoader(BaseLoader[dict[str, Any]]):
         self._fields = fields
         self.sampler = _Sampler(self)
 
-    def _convert(self, batch: Batch) -> dict[str, Any]:
-        return {name: _to_torch(value) for name, value in select(batch, self._fields).items()}
+    def _begin(self, batch: Batch) -> Callable[[], dict[str, Any]]:
+        values = self._upload(_TorchUploader, select(batch, self._fields))
+        return lambda: {name: _to_torch(value) for name, value in values().items()}
+
+
+class _TorchUploader(Uploader):
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        if not torch.cuda.is_available():
+            raise SpecError(f"device={device!r} needs a GPU, and torch finds none")
+        self._stream = torch.cuda.Stream(card_of(device))  # type: ignore[no-untyped-call]
+
+    def _empty_like(self, array: Array) -> Any:
+        return torch.empty_like(torch.from_numpy(array), device=self._stream.device)
+
+    def _mark(self) -> Any:
+        return torch.cuda.current_stream(self._stream.device).record_event()
+
+    def _copy(self, pairs: list[tuple[Any, Array]], after: Any) -> None:
+        # Tensors that the trainer made in inference mode can be written only in that mode.
+        with torch.cuda.stream(self._stream), torch.inference_mode():
+            self._stream.wait_event(after)
+            for target, source in pairs:
+                target.copy_(torch.from_numpy(source), non_blocking=True)
+        self._stream.synchronize()
 
 
 class _Sampler:
@@ -51,7 +77,7 @@ class _Sampler:
 
 def _to_torch(value: Any) -> Any:
     if not isinstance(value, Ragged):
-        return torch.from_numpy(value)
+        return value if isinstance(value, torch.Tensor) else torch.from_numpy(value)
     samples = _to_torch(value.values).split_with_sizes(value.shapes.prod(axis=1).tolist())
     if value.shapes.shape[1] == 1:
         return list(samples)

@@ -21,6 +21,7 @@ def main(folder: str, local_rank: int, local_ranks: int) -> None:
     threads = os.environ.get("FEEDLINE_THREADS", str(share))
     if not threads.isdecimal() or not int(threads):
         sys.exit(f"feedline: FEEDLINE_THREADS={threads!r} is not a positive whole number")
+    device = os.environ.get("FEEDLINE_DEVICE", "auto")
     address = f"unix:{folder}/server"
     worker = WorkerSettings(
         coordinator=address,
@@ -29,6 +30,8 @@ def main(folder: str, local_rank: int, local_ranks: int) -> None:
         data_roots=("/",),
         threads=int(threads),
         name="private",
+        # Each rank of a host takes the card of its number.
+        device=f"{device}:{local_rank}" if device == "auto" else device,
         log_level=level,
     )
     try:

@@ -60,7 +60,7 @@ class Simulation:
         # For each step, the shards that each rank delivered.
         self.delivered = collections.defaultdict(dict)
 
-    def run(self, events=1200):
+    def run(self, events=4000):
         actions = {
             self.deliver: 25, self.hear: 25, self.tell: 15, self.learn: 25, self.report: 8,
             self.connect: 10, self.move: 6, self.tick: 2, self.rewind: 1, self.disconnect: 1,

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from feedline.batch import Batch
 from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
 from feedline.loader.options import Options, whole_number
+from feedline.loader.prefetch import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
+from feedline.loader.upload import CupyUploader, Pending, Uploader
 from feedline.pipeline import Pipeline
 from feedline.wire import limits
 from feedline.wire.auth import Credentials, Tls
@@ -82,6 +84,8 @@ class BaseLoader(Generic[_Output]):
         self._pass = 0
         self._restarts = 0
         self._resumed: Cursor | None = None
+        self._ahead: tuple[Delivery, Callable[[], _Output]] | None = None
+        self._uploader: Uploader | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -158,7 +162,9 @@ class BaseLoader(Generic[_Output]):
 
     def close(self) -> None:
         """Leaves the job. Batches already handed out stay valid."""
-        self._closed = True
+        self._closed, self._ahead = True, None
+        if self._uploader is not None:
+            self._uploader.close()
         if self._session is not None:
             self._session.close()
 
@@ -173,8 +179,15 @@ class BaseLoader(Generic[_Output]):
             "a Loader cannot be pickled; save its state_dict(), or make it in the child"
         )
 
-    def _convert(self, batch: Batch) -> _Output:
+    def _begin(self, batch: Batch) -> Callable[[], _Output]:
+        """Starts to put a batch in its final form. For a GPU, this is called a step early."""
         raise NotImplementedError
+
+    def _upload(self, kind: Callable[[str], Uploader], values: dict[str, Any]) -> Pending:
+        if self._options.device == "cpu":
+            return lambda: values
+        self._uploader = self._uploader or kind(self._options.device)
+        return self._uploader.begin(values)
 
     def _connected(self) -> Session:
         if self._session is None:
@@ -207,9 +220,18 @@ class BaseLoader(Generic[_Output]):
         if not cursor.remaining:  # A state loaded under "drop", with a larger batch.
             self._advance(current_pass, following)
             raise StopIteration
-        output = self._convert(self._connected().take(cursor, following))
+        output = self._output(cursor, following)
         self._advance(current_pass, following)
         return output
+
+    def _output(self, cursor: Cursor, following: Cursor) -> _Output:
+        session, ahead, self._ahead = self._connected(), self._ahead, None
+        delivery = session.take(cursor, following)
+        if ahead is None or ahead[0] is not delivery:
+            ahead = delivery, self._begin(session.batch_of(cursor, delivery))
+        if self._options.device != "cpu" and (upcoming := session.peek()):
+            self._ahead = upcoming, self._begin(session.batch_of(following, upcoming))
+        return ahead[1]()
 
     def _advance(self, current_pass: _Pass[_Output], following: Cursor) -> None:
         if following.epoch != self._cursor.epoch:
@@ -235,5 +257,8 @@ class _Pass(Iterator[_Output]):
 class Loader(BaseLoader[Batch]):
     """Iterates over one rank's batches, an epoch to a loop. It connects at first use."""
 
-    def _convert(self, batch: Batch) -> Batch:
-        return batch
+    def _begin(self, batch: Batch) -> Callable[[], Batch]:
+        fields = self._upload(CupyUploader, batch._fields)
+        return lambda: Batch(
+            fields(), batch.ids, batch.valid, batch.epoch, batch.step, batch.weight
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,9 @@ class Options:
         spec.check_choice("sharding", self.sharding, "interleaved", "contiguous")
         spec.check_choice("on_error", self.on_error, "raise", "skip")
         spec.check_choice("transport", self.transport, "auto", "shm", "grpc")
-        spec.check_choice("device", self.device, "cpu")
+        self.device = str(self.device)  # A torch.device too.
+        if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", self.device):
+            raise SpecError(f'device must be "cpu", "cuda" or "cuda:N", not {self.device!r}')
         if not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
             raise SpecError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         self.timeout = min(float(self.timeout), 1e8)  # Locks refuse longer waits.

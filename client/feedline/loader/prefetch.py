@@ -107,6 +107,18 @@ class Prefetcher:
         self._head = following
         return self._ready.popleft()
 
+    def peek(self) -> Delivery | None:
+        """The step after the last one taken, if it is here."""
+        head, self._head = self._head, None
+        while event := self._inbox.next(0):
+            self._handle(event)
+        answer = self._requests[0].answer if self._requests else None
+        if not self._ready and answer and not answer.HasField("error"):
+            self._open(self._requests.popleft())
+            self._dispatch(time.monotonic())
+        self._head = head
+        return self._ready[0] if self._ready else None
+
     def reset(self) -> None:
         """Drops the links and what they brought. A later `take` opens new ones."""
         self._lanes.close()

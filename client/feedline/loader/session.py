@@ -78,7 +78,7 @@ class Session:
                 stacklevel=5,
             )
 
-    def take(self, cursor: Cursor, following: Cursor) -> Batch:
+    def take(self, cursor: Cursor, following: Cursor) -> Delivery:
         if os.getpid() != self._pid:
             raise FeedlineError(
                 "this Loader was in use before the process forked, and belongs to the parent; "
@@ -99,19 +99,27 @@ class Session:
             self._stats.waited += time.monotonic() - began
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
-        return self._batch(cursor, delivery)
+        self._stats.batches += 1
+        self._stats.samples += int(np.count_nonzero(cast(Array, delivery.columns[layout.VALID])))
+        return delivery
+
+    def peek(self) -> Delivery | None:
+        """What the next `take` will most likely give. Nothing counts as consumed."""
+        try:
+            return self._prefetcher.peek()
+        except BaseException:
+            self._prefetcher.reset()
+            raise
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._parts.close()
 
-    def _batch(self, cursor: Cursor, delivery: Delivery) -> Batch:
-        fields, steps = delivery.columns, cursor.current.steps
+    def batch_of(self, cursor: Cursor, delivery: Delivery) -> Batch:
+        fields, steps = dict(delivery.columns), cursor.current.steps
         ids, valid = cast(Array, fields.pop(layout.IDS)), cast(Array, fields.pop(layout.VALID))
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
-        self._stats.batches += 1
-        self._stats.samples += samples
         weight = samples * self.world_size / planned
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)

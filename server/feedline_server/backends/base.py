@@ -27,8 +27,8 @@ class Rendering:
     offsets: Array
     # The backend adds to these.
     failures: dict[int, str] = field(default_factory=dict)
-    decode_seconds: float = 0.0
-    augment_seconds: float = 0.0
+    decode_seconds: float = field(default=0.0, init=False)
+    augment_seconds: float = field(default=0.0, init=False)
     _counting: threading.Lock = field(default_factory=threading.Lock)
 
     @property

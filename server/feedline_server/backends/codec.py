@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import tempfile
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from feedline_server.backends.orientation import Region
@@ -61,3 +62,21 @@ def region_stream(data: bytes, region: Region) -> Any:
         return whole.get_sub_code_stream(region=codec.Region(y, x, y + height, x + width))
     except RuntimeError:
         return None
+
+
+def decode_into(
+    decoder: Any, streams: Sequence[Any], rooms: Iterable[Any], cuda_stream: int = 0
+) -> list[bool]:
+    """Decodes each stream into a buffer of its exact shape. Returns whether each succeeded."""
+    if not streams:
+        return []
+    codec = library()
+    rgb = codec.SampleFormat.I_RGB
+    images = [codec.as_image(room, cuda_stream, sample_format=rgb) for room in rooms]
+    shapes = [image.shape for image in images]
+    results = decoder.decode(streams, images=images, params=parameters(), cuda_stream=cuda_stream)
+    # Another shape means that the library read the header otherwise than we did.
+    return [
+        result is not None and result.shape == shape
+        for result, shape in zip(results, shapes, strict=True)
+    ]

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import feedline
-from feedline_server.cli import admin, serve
+from feedline_server.cli import admin, doctor, serve
 
 
 class _Group(click.Group):
@@ -24,5 +24,5 @@ def command() -> None:
     """A data service for model training."""
 
 
-for _each in (serve.serve, serve.coordinator, serve.worker, admin.admin):
+for _each in (serve.serve, serve.coordinator, serve.worker, admin.admin, doctor.doctor):
     command.add_command(_each)

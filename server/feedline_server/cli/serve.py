@@ -13,6 +13,7 @@ from feedline.errors import SpecError
 from feedline.wire import channel, spec
 from feedline.wire.auth import Credentials, Gate, Role
 from feedline_server import listening, logs, running
+from feedline_server.backends import devices
 from feedline_server.cli.options import flag, size, tls_flags, tls_of, together
 from feedline_server.worker.settings import WorkerSettings
 
@@ -44,7 +45,20 @@ _worker_flags = together(
         multiple=True,
         required=True,
     ),
-    flag("--device", "auto or cpu.", default="auto", type=click.Choice(["auto", "cpu"])),
+    flag(
+        "--device",
+        "cpu, cuda or cuda:N. auto takes a GPU if one works, and otherwise the CPU.",
+        type=devices.check_device,
+        default="auto",
+        metavar="DEVICE",
+    ),
+    flag(
+        "--gpu-memory",
+        "The most that each worker's pool takes of its card.",
+        type=size,
+        default="1GiB",
+        metavar="SIZE",
+    ),
     flag(
         "--threads",
         "Threads of each worker. By default the workers share the cores of the cgroup's quota.",
@@ -62,7 +76,11 @@ _worker_flags = together(
 
 @click.command()
 @_coordinator_flags
-@flag("--workers", "Worker processes.", type=click.IntRange(1, 256))
+@flag(
+    "--workers",
+    "Worker processes. By default one for each GPU, or one.",
+    type=click.IntRange(1, 256),
+)
 @flag(
     "--worker-port",
     "The first worker's port, which the others' follow. By default any free ones.",
@@ -75,16 +93,17 @@ def serve(**flags: Any) -> None:
     gate = _gate(flags)
     if gate.guarded and "worker" not in gate.tokens:
         gate = replace(gate, tokens={**gate.tokens, "worker": secrets.token_hex(16)})
-    count = flags["workers"] or 1
+    each_device = devices.for_workers(flags["device"], flags["workers"])
 
     def workers(address: str) -> list[WorkerSettings]:
         return [
             replace(
-                _worker_settings(flags, gate, address, count),
+                _worker_settings(flags, gate, address, len(each_device)),
+                device=device,
                 listen=_beside(address, number, flags["worker_port"]),
                 name=f"{channel.host_name()}-{number}",
             )
-            for number in range(count)
+            for number, device in enumerate(each_device)
         ]
 
     settings = running.CoordinatorSettings(flags["listen"], flags["state"], gate)
@@ -140,6 +159,7 @@ def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int
         data_roots=tuple(map(os.path.abspath, flags["data_root"])),
         threads=flags["threads"] or -(-running.available_threads() // count),
         device=flags["device"],
+        gpu_memory=flags["gpu_memory"],
         buffer_bytes=flags["buffer_bytes"],
         gate=replace(gate, tokens={r: t for r, t in gate.tokens.items() if r != "admin"}),
         credentials=Credentials(gate.tokens.get("worker"), tls),

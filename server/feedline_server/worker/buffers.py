@@ -64,7 +64,8 @@ class Buffers:
                 return Buffer(np.frombuffer(mapping, np.uint8), next(self._numbers), descriptor)
             except OSError as error:
                 _log.warning("no shared memory for a batch, which goes as bytes: %s", error)
-        return Buffer(np.empty(size, np.uint8))
+        # Whole pages of its own, so that a GPU backend can pin it.
+        return Buffer(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8))
 
     def lend(self, buffer: Buffer) -> int | None:
         """Marks a segment as the client's. Once, returns a descriptor to send and close."""

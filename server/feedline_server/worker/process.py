@@ -65,7 +65,7 @@ class _Supervisor:
 
 def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     settings = supervisor.settings
-    backend = choose_backend(settings.device)
+    backend = choose_backend(settings.device, settings.gpu_memory, settings.threads)
     ids_at(Order(shuffle=True), 0, 2, np.arange(2))  # Compiled before the worker says it is ready.
     service = WorkerService(settings, backend)
     handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")

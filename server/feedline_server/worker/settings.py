@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from feedline.wire.auth import Credentials, Gate
 
 DEFAULT_BUFFER_BYTES = 2 << 30
+DEFAULT_GPU_MEMORY = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class WorkerSettings:
     name: str | None = None
     advertise: str | None = None
     device: str = "auto"
+    gpu_memory: int = DEFAULT_GPU_MEMORY
     buffer_bytes: int = DEFAULT_BUFFER_BYTES
     gate: Gate = field(default_factory=Gate)
     # For registering with the coordinator.
