@@ -84,9 +84,7 @@ def plan():
     step(SIZE)
     peak, grown = tracemalloc.get_traced_memory()[1], psutil.Process().memory_info().rss - resident
     tracemalloc.stop()
-    print(
-        f"Planning a step of {SIZE:,}: {peak / 1e6:.2f} MB at peak, {grown / 1e6:.2f} MB kept"
-    )
+    print(f"Planning a step of {SIZE:,}: {peak / 1e6:.2f} MB at peak, {grown / 1e6:.2f} MB kept")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ["FEEDLINE_DEVICE"] = "cpu"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_indexes(tmp_path_factory):
+    os.environ["FEEDLINE_INDEX_DIR"] = str(tmp_path_factory.mktemp("indexes"))
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One `feedline serve`, for the tests that do it no harm."""

@@ -77,7 +77,8 @@ def summary(batch):
     """All that a batch is, in a form that compares."""
     hashed = hashlib.sha256()
     for value in batch.values():
-        for array in (value.values, value.shapes) if isinstance(value, fl.Ragged) else (value,):
+        parts = {fl.Ragged: ("values", "shapes"), fl.Csr: ("data", "indices", "indptr")}
+        for array in [getattr(value, name) for name in parts.get(type(value), ())] or [value]:
             hashed.update(array.tobytes())
     rows = batch.ids.tolist(), batch.valid.tolist()
     return batch.epoch, batch.step, *rows, batch.weight, hashed.hexdigest()

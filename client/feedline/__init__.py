@@ -22,7 +22,7 @@ from feedline.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
-from feedline.fields import Ragged
+from feedline.fields import Csr, Ragged
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
 from feedline.wire.auth import Tls
@@ -33,6 +33,7 @@ __all__ = [
     "AccessError",
     "Admin",
     "Batch",
+    "Csr",
     "DataChangedError",
     "DataError",
     "FeedlineError",

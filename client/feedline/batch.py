@@ -11,7 +11,7 @@ __all__ = ["Batch"]
 
 
 class Batch(Mapping[str, Any]):
-    """A mapping from field name to array or `Ragged`.
+    """A mapping from field name to array, `Ragged` or `Csr`.
 
     It stays valid, and writable, for as long as anything refers to any part of it.
 

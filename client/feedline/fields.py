@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-__all__ = ["Ragged"]
+__all__ = ["Csr", "Ragged"]
 
 Array: TypeAlias = NDArray[Any]
 
@@ -25,13 +26,6 @@ class Ragged:
         self.values = values
         self.shapes = shapes
         self._offsets: Array | None = None
-
-    @classmethod
-    def from_arrays(cls, arrays: Sequence[Array], dtype: DTypeLike, ndim: int) -> Ragged:
-        """Copies the samples into one array. There may be none, hence `dtype` and `ndim`."""
-        shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), ndim)
-        flat = [np.empty(0, dtype), *(array.ravel() for array in arrays)]
-        return cls(np.concatenate(flat, dtype=dtype, casting="unsafe"), shapes)
 
     @property
     def offsets(self) -> Array:
@@ -58,9 +52,9 @@ class Ragged:
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
-    def to_padded(self, fill: float = 0) -> Any:
+    def to_padded(self, fill: float = 0, *, at_least: int | Sequence[int] = 0) -> Any:
         """A new array of shape `(n, *largest)` with each sample at the start of its row."""
-        largest = self.shapes.max(axis=0, initial=0)
+        largest = np.maximum(self.shapes.max(axis=0, initial=0), at_least)
         shape = (len(self), *largest.tolist())
         padded = np.full_like(self.values, fill, shape=shape)
         if isinstance(padded, np.ndarray) and len(largest) == 1:
@@ -74,7 +68,40 @@ class Ragged:
         return f"Ragged({len(self)} samples, {len(self.values)} values, {self.values.dtype})"
 
 
-Column: TypeAlias = Array | Ragged
+class Csr:
+    """A sparse matrix with a row for each sample, in compressed sparse row form."""
+
+    __slots__ = ("data", "indices", "indptr", "shape")
+
+    def __init__(self, data: Any, indices: Any, indptr: Any, shape: tuple[int, int]) -> None:
+        self.data = data
+        self.indices = indices
+        self.indptr = indptr
+        self.shape = shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: slice) -> Csr:
+        """Consecutive rows, whose data and indices are views."""
+        rows = range(len(self))[index]
+        if isinstance(rows, int) or rows.step != 1:
+            raise IndexError("a Csr can only be sliced, with a step of 1; see to_scipy()")
+        indptr = self.indptr[rows.start : rows.start + len(rows) + 1]
+        part = slice(int(indptr[0]), int(indptr[-1]))
+        shape = (len(rows), self.shape[1])
+        return Csr(self.data[part], self.indices[part], indptr - part.start, shape)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_matrix` that shares the data."""
+        sparse = importlib.import_module("scipy.sparse")
+        return sparse.csr_matrix((self.data, self.indices, self.indptr), self.shape)
+
+    def __repr__(self) -> str:
+        return f"Csr({self.shape[0]} by {self.shape[1]}, {len(self.data)} values)"
+
+
+Column: TypeAlias = Array | Ragged | Csr
 
 
 def offsets_of(lengths: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from feedline import _dlpack
 from feedline.batch import Batch
 from feedline.errors import SpecError
-from feedline.fields import Ragged
+from feedline.fields import Csr, Ragged
 from feedline.loader.loader import BaseLoader, Loader
 from feedline.loader.outputs import Fields, select
 from feedline.loader.upload import card_of
@@ -22,8 +22,9 @@ __all__ = ["DataLoader", "GluonIterator"]
 
 
 class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type: ignore[misc]
-    """A Loader that gives tuples of NDArrays. A ragged field is a list of NDArrays.
+    """A Loader that gives tuples of NDArrays.
 
+    A ragged field is a list of NDArrays, and a sparse one a CSRNDArray.
     `fields` chooses and orders the outputs, `ids`, `valid` and `weight` among them.
     """
 
@@ -174,10 +175,10 @@ class GluonIterator:
             )
         outputs = []
         for (name, value), tag in zip(values.items(), tags, strict=True):
-            if tag == self.SPARSE_TAG:
+            if tag == self.SPARSE_TAG and not isinstance(value, Csr):
                 outputs.append([_to_mxnet(sample, ctx) for sample in value])
             elif isinstance(value, Ragged) and self._output_types:
-                raise SpecError(f"{name} is ragged: tag it SPARSE_TAG, or give it a fixed size")
+                raise SpecError(f"{name} is ragged: tag it SPARSE_TAG, or name it in padded=")
             else:
                 outputs.append(_to_mxnet(value, ctx))
         return outputs
@@ -186,11 +187,14 @@ class GluonIterator:
 def _to_mxnet(value: Any, ctx: Any = None) -> Any:
     if isinstance(value, Ragged):
         return [_to_mxnet(sample, ctx) for sample in value]
+    if isinstance(value, Csr):
+        parts = (value.data, value.indices, value.indptr)
+        return mx.nd.sparse.csr_matrix(parts, value.shape, ctx, value.data.dtype)
     if value.dtype == bool:  # MXNet's operators take masks as numbers.
         value = value.astype(np.float32)
     if value.ndim == 0:  # MXNet has no scalars.
         value = np.array([value])
     array = mx.nd.from_dlpack(_dlpack.lend(value))
-    if ctx is not None and value.size:
+    if ctx is not None:
         array = array.as_in_context(ctx)
     return array.as_np_ndarray() if mx.is_np_array() else array

@@ -15,10 +15,14 @@ __all__ = [
     "Crop",
     "Normalize",
     "Op",
+    "Pad",
     "RandomCrop",
     "RandomFlip",
+    "RandomIoUCrop",
     "RandomResizedCrop",
+    "RandomZoomOut",
     "Resize",
+    "Truncate",
 ]
 
 _Ints = int | Sequence[int]
@@ -96,3 +100,54 @@ class Normalize(Op):
         self, mean: _Floats, std: _Floats, dtype: str = "float32", layout: str = "CHW"
     ) -> None:
         super().__init__(mean=several(mean), std=several(std), dtype=dtype, layout=layout)
+
+
+class RandomIoUCrop(Op):
+    """SSD's crop, which overlaps some box well. Boxes whose centre it misses are dropped."""
+
+    def __init__(
+        self,
+        min_scale: float = 0.3,
+        max_scale: float = 1.0,
+        min_aspect_ratio: float = 0.5,
+        max_aspect_ratio: float = 2.0,
+        sampler_options: Sequence[float] = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0),
+        trials: int = 40,
+    ) -> None:
+        super().__init__(
+            min_scale=min_scale,
+            max_scale=max_scale,
+            min_aspect_ratio=min_aspect_ratio,
+            max_aspect_ratio=max_aspect_ratio,
+            sampler_options=several(sampler_options),
+            trials=trials,
+        )
+
+
+class RandomZoomOut(Op):
+    """With probability `p`, puts the image at a random place on a larger canvas."""
+
+    def __init__(
+        self, fill: _Floats = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5
+    ) -> None:
+        super().__init__(fill=several(fill), side_range=several(side_range), p=p)
+
+
+class Pad(Op):
+    """Pads on the right and at the bottom, to a `size` or to the next `multiple`.
+
+    A size makes the images dense, and one that is larger fails.
+    """
+
+    def __init__(
+        self, size: _Ints | None = None, multiple: int | None = None, fill: _Floats = 0
+    ) -> None:
+        sides = None if size is None else several(size)
+        super().__init__(size=sides, multiple=multiple, fill=several(fill))
+
+
+class Truncate(Op):
+    """Keeps the first `length` tokens."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length=length)

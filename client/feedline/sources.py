@@ -9,7 +9,16 @@ from feedline._builder import Builder, several
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2
 
-__all__ = ["ImageFolder", "ImageList", "RecordIO", "Source"]
+__all__ = [
+    "Coco",
+    "ImageFolder",
+    "ImageList",
+    "ImageMasks",
+    "LibSVM",
+    "RecordIO",
+    "Source",
+    "TextLines",
+]
 
 _Path = str | os.PathLike[str]
 
@@ -44,18 +53,79 @@ class ImageFolder(Source):
 class ImageList(Source):
     """`image` and `label` from an im2rec list: index, labels and path on each line.
 
-    Paths are relative to `root`, by default the list's folder.
+    Paths are relative to `root`, by default the list's folder. With `detection`, the labels are
+    MXNet's for detection, and the fields are `image`, `boxes` and `classes`.
     """
 
-    def __init__(self, lst: _Path, root: _Path | None = None) -> None:
-        super().__init__(lst=_absolute(lst), root=_absolute(root))
+    def __init__(self, lst: _Path, root: _Path | None = None, detection: bool = False) -> None:
+        super().__init__(lst=_absolute(lst), root=_absolute(root), detection=detection)
 
 
 class RecordIO(Source):
     """`image` and `label` from an MXNet .rec file, in the file's order.
 
-    With `idx`, the records that it lists; without, all of them.
+    With `idx`, the records that it lists; without, all of them. With `detection`, the fields are
+    `image`, `boxes` and `classes`.
     """
 
-    def __init__(self, rec: _Path, idx: _Path | None = None) -> None:
-        super().__init__(rec=_absolute(rec), idx=_absolute(idx))
+    def __init__(self, rec: _Path, idx: _Path | None = None, detection: bool = False) -> None:
+        super().__init__(rec=_absolute(rec), idx=_absolute(idx), detection=detection)
+
+
+class Coco(Source):
+    """`image`, `boxes`, `classes`, `iscrowd`, `image_id` and `original_size` (height and width).
+
+    Classes count from 0, in the order of the categories' ids.
+    """
+
+    def __init__(self, annotations: _Path, images: _Path) -> None:
+        super().__init__(annotations=_absolute(annotations), images=_absolute(images))
+
+
+class ImageMasks(Source):
+    """`image` and `mask`, from two folders whose files have the same names but for the suffix.
+
+    Padding gives a mask the class `ignore`. `dtype` is "uint8", "int32" or "int64".
+    """
+
+    def __init__(
+        self, images: _Path, masks: _Path, ignore: int = 255, dtype: str = "uint8"
+    ) -> None:
+        super().__init__(
+            images=_absolute(images), masks=_absolute(masks), ignore=ignore, dtype=dtype
+        )
+
+
+class TextLines(Source):
+    """`tokens` from each line that is not blank.
+
+    `tokenizer` is a Hugging Face tokenizer.json. Without one, the tokens are the words between
+    white space: 0 is "<pad>", 1 is "<unk>", and the file's words follow, commonest first. For
+    validation, pass the training loader's `vocabulary`, or the training text's path.
+    """
+
+    def __init__(
+        self,
+        path: _Path,
+        tokenizer: _Path | None = None,
+        vocabulary: _Path | Sequence[str] | None = None,
+    ) -> None:
+        words: dict[str, object] = {"vocabulary": vocabulary}
+        if isinstance(vocabulary, str | os.PathLike):
+            words = {"vocabulary_of": _absolute(vocabulary)}
+        elif not isinstance(vocabulary, Sequence | None):
+            raise SpecError("vocabulary must be a list with the word of each token, or a path")
+        super().__init__(path=_absolute(path), tokenizer=_absolute(tokenizer), **words)
+
+
+class LibSVM(Source):
+    """`features`, a `Csr`, and `label`.
+
+    As in scikit-learn, indices count from 1 unless the file has a 0. Give training and validation
+    files the same `num_features` and `zero_based`, so that their columns agree.
+    """
+
+    def __init__(
+        self, path: _Path, num_features: int | None = None, zero_based: bool | None = None
+    ) -> None:
+        super().__init__(path=_absolute(path), num_features=num_features, zero_based=zero_based)

@@ -10,7 +10,7 @@ import torch
 
 from feedline.batch import Batch
 from feedline.errors import SpecError
-from feedline.fields import Array, Ragged
+from feedline.fields import Array, Csr, Ragged
 from feedline.loader.loader import BaseLoader
 from feedline.loader.outputs import Fields, select
 from feedline.loader.upload import Uploader, card_of
@@ -20,8 +20,9 @@ __all__ = ["DataLoader"]
 
 
 class DataLoader(BaseLoader[dict[str, Any]]):
-    """A Loader that gives dicts of tensors, with no copy. A ragged field is a list of tensors.
+    """A Loader that gives dicts of tensors, with no copy.
 
+    A ragged field is a list of tensors, and a sparse one a sparse CSR tensor.
     `fields` chooses and orders the outputs, `ids`, `valid` and `weight` among them. As a dict from
     output name to field, it also renames them.
     """
@@ -76,6 +77,9 @@ class _Sampler:
 
 
 def _to_torch(value: Any) -> Any:
+    if isinstance(value, Csr):
+        indptr, indices, data = map(_to_torch, (value.indptr, value.indices, value.data))
+        return torch.sparse_csr_tensor(indptr, indices, data, value.shape, check_invariants=False)
     if not isinstance(value, Ragged):
         return value if isinstance(value, torch.Tensor) else torch.from_numpy(value)
     samples = _to_torch(value.values).split_with_sizes(value.shapes.prod(axis=1).tolist())

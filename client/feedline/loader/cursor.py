@@ -20,6 +20,9 @@ class Order:
     seed: int
     shuffle: bool
     contiguous_shards: int
+    bucket_by: str = ""
+    bucket_step: int = 0
+    bucket_ranks: int = 0
 
 
 class Schedule(NamedTuple):
@@ -104,6 +107,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
         cursor = Cursor.of(state["epoch"], state["step"], schedule, schedule)
         numbers = [cursor.epoch, cursor.step, *asdict(order).values(), *asdict(steps).values()]
         numbers.remove(steps.last_batch)
+        numbers.remove(str(order.bucket_by))
         sound = (
             isinstance(state["fingerprint"], str)
             and all(isinstance(number, int) and 0 <= number < 1 << 64 for number in numbers)
@@ -113,7 +117,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             and steps.first <= cursor.step <= steps.stop
             and state["position"] == cursor.position < steps.size
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise StateError(f"this state is damaged ({error!r}); use an earlier checkpoint") from None
     if not sound:
         raise StateError("this state is damaged: its numbers disagree; use an earlier checkpoint")

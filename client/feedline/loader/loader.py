@@ -12,6 +12,7 @@ from feedline.batch import Batch
 from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
 from feedline.loader.options import Options, whole_number
+from feedline.loader.padding import Padded
 from feedline.loader.prefetch import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
@@ -44,6 +45,8 @@ class BaseLoader(Generic[_Output]):
         sharding: str = "interleaved",
         num_shards: int | None = None,
         max_batch_size: int | None = None,
+        bucket_by: str | None = None,
+        padded: Padded = False,
         on_error: str = "raise",
         max_skipped: int | None = None,
         transport: str = "auto",
@@ -66,6 +69,8 @@ class BaseLoader(Generic[_Output]):
             sharding=sharding,
             num_shards=num_shards,
             max_batch_size=max_batch_size,
+            bucket_by=bucket_by,
+            padded=padded,
             on_error=on_error,
             max_skipped=max_skipped,
             transport=transport,
@@ -91,6 +96,11 @@ class BaseLoader(Generic[_Output]):
     def classes(self) -> list[str]:
         """The name of each label, where the source has names."""
         return list(self._connected().description.classes)
+
+    @property
+    def vocabulary(self) -> list[str]:
+        """The word of each token of a text source."""
+        return self.classes
 
     @property
     def rank(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.errors import SpecError
+from feedline.loader.padding import Padded
 from feedline.pipeline import Pipeline
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.wire import limits, spec
@@ -30,6 +31,8 @@ class Options:
     sharding: str
     num_shards: int | None
     max_batch_size: int | None
+    bucket_by: str | None
+    padded: Padded
     on_error: str
     max_skipped: int | None
     transport: str
@@ -64,8 +67,9 @@ class Options:
         if not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
             raise SpecError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         self.timeout = min(float(self.timeout), 1e8)  # Locks refuse longer waits.
-        if self.job is not None:
-            spec.check_name("job", self.job)
+        for name in ("job", "bucket_by"):
+            if getattr(self, name) is not None:
+                spec.check_name(name, getattr(self, name))
         if self.world_size is not None:
             self.job_spec(self.world_size)
 
@@ -83,6 +87,7 @@ class Options:
             num_shards=self.num_shards or world_size,
             max_batch_size=self.max_batch_size or -(-global_batch_size // world_size),
             on_error=self.on_error,
+            bucket_by=self.bucket_by or "",
         )
         spec.check_job(job)
         return job

@@ -21,6 +21,7 @@ from feedline.loader.cursor import Cursor, Order, Schedule
 from feedline.loader.launcher import resolve_rank
 from feedline.loader.membership import Membership
 from feedline.loader.options import Options
+from feedline.loader.padding import Padder, check_bucket_by
 from feedline.loader.prefetch import Delivery, Prefetcher
 from feedline.loader.service import Service
 from feedline.loader.stats import Stats
@@ -54,7 +55,13 @@ class Session:
             steps = Steps(spec.size, spec.global_batch_size, self.world_size, spec.last_batch)
             self.check_steps(steps)
             contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
-            schedule = Schedule(Order(spec.seed, spec.shuffle, contiguous_shards), steps)
+            order = Order(spec.seed, spec.shuffle, contiguous_shards)
+            if spec.bucket_by:
+                check_bucket_by(spec.bucket_by, self.description.fields)
+                grid = {"bucket_step": spec.global_batch_size, "bucket_ranks": self.world_size}
+                order = Order(spec.seed, spec.shuffle, 0, spec.bucket_by, **grid)
+            self._padder = Padder(options.padded, self.description.fields)
+            schedule = Schedule(order, steps)
             self.start = stats.cursor = Cursor.of(0, 0, schedule, schedule)
             self._membership = Membership(service, self.job, spec, self.rank, stats.progress)
             parts.callback(self._membership.close)
@@ -122,6 +129,7 @@ class Session:
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
         weight = samples * self.world_size / planned
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
+        fields = self._padder.apply(fields)
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
 
     def _skip_or_raise(self, cursor: Cursor, delivery: Delivery) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from feedline.errors import SpecError
-from feedline.fields import Array, Ragged
+from feedline.fields import Array, Csr, Ragged
 
 # Gives the result, waiting for it if need be.
 Pending = Callable[[], Any]
@@ -30,6 +30,8 @@ class Uploader:
         def twin(value: Any) -> Any:
             if isinstance(value, Ragged):
                 return Ragged(twin(value.values), value.shapes)
+            if isinstance(value, Csr):
+                return Csr(twin(value.data), twin(value.indices), twin(value.indptr), value.shape)
             pairs.append((self._empty_like(value), value))
             return pairs[-1][0]
 

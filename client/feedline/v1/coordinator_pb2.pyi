@@ -84,6 +84,7 @@ class JobSpec(google.protobuf.message.Message):
     ON_ERROR_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    BUCKET_BY_FIELD_NUMBER: builtins.int
     world_size: builtins.int
     global_batch_size: builtins.int
     seed: builtins.int
@@ -95,6 +96,7 @@ class JobSpec(google.protobuf.message.Message):
     on_error: builtins.str
     size: builtins.int
     fingerprint: builtins.str
+    bucket_by: builtins.str
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     def __init__(
@@ -112,9 +114,10 @@ class JobSpec(google.protobuf.message.Message):
         on_error: builtins.str = ...,
         size: builtins.int = ...,
         fingerprint: builtins.str = ...,
+        bucket_by: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "size", b"size", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "size", b"size", "world_size", b"world_size"]) -> None: ...
 
 global___JobSpec = JobSpec
 

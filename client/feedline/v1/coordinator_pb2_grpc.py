@@ -45,7 +45,7 @@ class CoordinatorServicer(object):
 
     def Attend(self, request_iterator, context):
         """A rank's membership of its job. The first report holds a Join, which is stored before the
-        first view is sent. The rank then reports every second, and gets a view whenever it changes.
+        first view is sent. The rank then reports every 2 seconds, and gets a view whenever it changes.
 
         After UNAVAILABLE the rank goes on with its last view and joins again with the same session.
         FAILED_PRECONDITION means that its spec differs from the job's, or that a restart replaced it.

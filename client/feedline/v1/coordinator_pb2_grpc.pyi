@@ -32,7 +32,7 @@ class CoordinatorStub:
         feedline.v1.coordinator_pb2.RankView,
     ]
     """A rank's membership of its job. The first report holds a Join, which is stored before the
-    first view is sent. The rank then reports every second, and gets a view whenever it changes.
+    first view is sent. The rank then reports every 2 seconds, and gets a view whenever it changes.
 
     After UNAVAILABLE the rank goes on with its last view and joins again with the same session.
     FAILED_PRECONDITION means that its spec differs from the job's, or that a restart replaced it.
@@ -60,7 +60,7 @@ class CoordinatorAsyncStub:
         feedline.v1.coordinator_pb2.RankView,
     ]
     """A rank's membership of its job. The first report holds a Join, which is stored before the
-    first view is sent. The rank then reports every second, and gets a view whenever it changes.
+    first view is sent. The rank then reports every 2 seconds, and gets a view whenever it changes.
 
     After UNAVAILABLE the rank goes on with its last view and joins again with the same session.
     FAILED_PRECONDITION means that its spec differs from the job's, or that a restart replaced it.
@@ -92,7 +92,7 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[feedline.v1.coordinator_pb2.RankView], collections.abc.AsyncIterator[feedline.v1.coordinator_pb2.RankView]]:
         """A rank's membership of its job. The first report holds a Join, which is stored before the
-        first view is sent. The rank then reports every second, and gets a view whenever it changes.
+        first view is sent. The rank then reports every 2 seconds, and gets a view whenever it changes.
 
         After UNAVAILABLE the rank goes on with its last view and joins again with the same session.
         FAILED_PRECONDITION means that its spec differs from the job's, or that a restart replaced it.

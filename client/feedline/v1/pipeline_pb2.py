@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x65\x64line/v1/pipeline.proto\x12\x0b\x66\x65\x65\x64line.v1\"M\n\x08Pipeline\x12#\n\x06source\x18\x01 \x01(\x0b\x32\x13.feedline.v1.Source\x12\x1c\n\x03ops\x18\x02 \x03(\x0b\x32\x0f.feedline.v1.Op\"\x9c\x01\n\x06Source\x12\x30\n\x0cimage_folder\x18\x01 \x01(\x0b\x32\x18.feedline.v1.ImageFolderH\x00\x12,\n\nimage_list\x18\x02 \x01(\x0b\x32\x16.feedline.v1.ImageListH\x00\x12*\n\trecord_io\x18\x03 \x01(\x0b\x32\x15.feedline.v1.RecordIOH\x00\x42\x06\n\x04kind\",\n\x0bImageFolder\x12\x0c\n\x04root\x18\x01 \x01(\t\x12\x0f\n\x07\x63lasses\x18\x02 \x03(\t\"&\n\tImageList\x12\x0b\n\x03lst\x18\x01 \x01(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\"$\n\x08RecordIO\x12\x0b\n\x03rec\x18\x01 \x01(\t\x12\x0b\n\x03idx\x18\x02 \x01(\t\"\xd2\x02\n\x02Op\x12=\n\x13random_resized_crop\x18\x01 \x01(\x0b\x32\x1e.feedline.v1.RandomResizedCropH\x00\x12%\n\x06resize\x18\x02 \x01(\x0b\x32\x13.feedline.v1.ResizeH\x00\x12.\n\x0b\x63\x65nter_crop\x18\x03 \x01(\x0b\x32\x17.feedline.v1.CenterCropH\x00\x12.\n\x0brandom_crop\x18\x04 \x01(\x0b\x32\x17.feedline.v1.RandomCropH\x00\x12!\n\x04\x63rop\x18\x05 \x01(\x0b\x32\x11.feedline.v1.CropH\x00\x12.\n\x0brandom_flip\x18\x06 \x01(\x0b\x32\x17.feedline.v1.RandomFlipH\x00\x12+\n\tnormalize\x18\x07 \x01(\x0b\x32\x16.feedline.v1.NormalizeH\x00\x42\x06\n\x04kind\"?\n\x11RandomResizedCrop\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\r\n\x05scale\x18\x02 \x03(\x01\x12\r\n\x05ratio\x18\x03 \x03(\x01\":\n\x06Resize\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\x15\n\x08max_size\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0b\n\t_max_size\"\x1a\n\nCenterCrop\x12\x0c\n\x04size\x18\x01 \x03(\x05\"P\n\nRandomCrop\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\x0f\n\x07padding\x18\x02 \x03(\x05\x12\x15\n\rpad_if_needed\x18\x03 \x01(\x08\x12\x0c\n\x04\x66ill\x18\x04 \x03(\x01\";\n\x04\x43rop\x12\t\n\x01x\x18\x01 \x01(\x05\x12\t\n\x01y\x18\x02 \x01(\x05\x12\r\n\x05width\x18\x03 \x01(\x05\x12\x0e\n\x06height\x18\x04 \x01(\x05\"\x17\n\nRandomFlip\x12\t\n\x01p\x18\x01 \x01(\x01\"E\n\tNormalize\x12\x0c\n\x04mean\x18\x01 \x03(\x01\x12\x0b\n\x03std\x18\x02 \x03(\x01\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06layout\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x65\x64line/v1/pipeline.proto\x12\x0b\x66\x65\x65\x64line.v1\"M\n\x08Pipeline\x12#\n\x06source\x18\x01 \x01(\x0b\x32\x13.feedline.v1.Source\x12\x1c\n\x03ops\x18\x02 \x03(\x0b\x32\x0f.feedline.v1.Op\"\xc5\x02\n\x06Source\x12\x30\n\x0cimage_folder\x18\x01 \x01(\x0b\x32\x18.feedline.v1.ImageFolderH\x00\x12,\n\nimage_list\x18\x02 \x01(\x0b\x32\x16.feedline.v1.ImageListH\x00\x12*\n\trecord_io\x18\x03 \x01(\x0b\x32\x15.feedline.v1.RecordIOH\x00\x12!\n\x04\x63oco\x18\x04 \x01(\x0b\x32\x11.feedline.v1.CocoH\x00\x12.\n\x0bimage_masks\x18\x05 \x01(\x0b\x32\x17.feedline.v1.ImageMasksH\x00\x12,\n\ntext_lines\x18\x06 \x01(\x0b\x32\x16.feedline.v1.TextLinesH\x00\x12&\n\x07lib_svm\x18\x07 \x01(\x0b\x32\x13.feedline.v1.LibSVMH\x00\x42\x06\n\x04kind\",\n\x0bImageFolder\x12\x0c\n\x04root\x18\x01 \x01(\t\x12\x0f\n\x07\x63lasses\x18\x02 \x03(\t\"9\n\tImageList\x12\x0b\n\x03lst\x18\x01 \x01(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\x12\x11\n\tdetection\x18\x03 \x01(\x08\"7\n\x08RecordIO\x12\x0b\n\x03rec\x18\x01 \x01(\t\x12\x0b\n\x03idx\x18\x02 \x01(\t\x12\x11\n\tdetection\x18\x03 \x01(\x08\"+\n\x04\x43oco\x12\x13\n\x0b\x61nnotations\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x01(\t\"J\n\nImageMasks\x12\x0e\n\x06images\x18\x01 \x01(\t\x12\r\n\x05masks\x18\x02 \x01(\t\x12\x0e\n\x06ignore\x18\x03 \x01(\x03\x12\r\n\x05\x64type\x18\x04 \x01(\t\"W\n\tTextLines\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x12\n\nvocabulary\x18\x03 \x03(\t\x12\x15\n\rvocabulary_of\x18\x04 \x01(\t\"j\n\x06LibSVM\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x19\n\x0cnum_features\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nzero_based\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x0f\n\r_num_featuresB\r\n\x0b_zero_based\"\x8c\x04\n\x02Op\x12=\n\x13random_resized_crop\x18\x01 \x01(\x0b\x32\x1e.feedline.v1.RandomResizedCropH\x00\x12%\n\x06resize\x18\x02 \x01(\x0b\x32\x13.feedline.v1.ResizeH\x00\x12.\n\x0b\x63\x65nter_crop\x18\x03 \x01(\x0b\x32\x17.feedline.v1.CenterCropH\x00\x12.\n\x0brandom_crop\x18\x04 \x01(\x0b\x32\x17.feedline.v1.RandomCropH\x00\x12!\n\x04\x63rop\x18\x05 \x01(\x0b\x32\x11.feedline.v1.CropH\x00\x12.\n\x0brandom_flip\x18\x06 \x01(\x0b\x32\x17.feedline.v1.RandomFlipH\x00\x12+\n\tnormalize\x18\x07 \x01(\x0b\x32\x16.feedline.v1.NormalizeH\x00\x12\x35\n\x0frandom_iou_crop\x18\x08 \x01(\x0b\x32\x1a.feedline.v1.RandomIoUCropH\x00\x12\x35\n\x0frandom_zoom_out\x18\t \x01(\x0b\x32\x1a.feedline.v1.RandomZoomOutH\x00\x12\x1f\n\x03pad\x18\n \x01(\x0b\x32\x10.feedline.v1.PadH\x00\x12)\n\x08truncate\x18\x0b \x01(\x0b\x32\x15.feedline.v1.TruncateH\x00\x42\x06\n\x04kind\"?\n\x11RandomResizedCrop\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\r\n\x05scale\x18\x02 \x03(\x01\x12\r\n\x05ratio\x18\x03 \x03(\x01\":\n\x06Resize\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\x15\n\x08max_size\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0b\n\t_max_size\"\x1a\n\nCenterCrop\x12\x0c\n\x04size\x18\x01 \x03(\x05\"P\n\nRandomCrop\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\x0f\n\x07padding\x18\x02 \x03(\x05\x12\x15\n\rpad_if_needed\x18\x03 \x01(\x08\x12\x0c\n\x04\x66ill\x18\x04 \x03(\x01\";\n\x04\x43rop\x12\t\n\x01x\x18\x01 \x01(\x05\x12\t\n\x01y\x18\x02 \x01(\x05\x12\r\n\x05width\x18\x03 \x01(\x05\x12\x0e\n\x06height\x18\x04 \x01(\x05\"\x17\n\nRandomFlip\x12\t\n\x01p\x18\x01 \x01(\x01\"\x92\x01\n\rRandomIoUCrop\x12\x11\n\tmin_scale\x18\x01 \x01(\x01\x12\x11\n\tmax_scale\x18\x02 \x01(\x01\x12\x18\n\x10min_aspect_ratio\x18\x03 \x01(\x01\x12\x18\n\x10max_aspect_ratio\x18\x04 \x01(\x01\x12\x17\n\x0fsampler_options\x18\x05 \x03(\x01\x12\x0e\n\x06trials\x18\x06 \x01(\x05\"<\n\rRandomZoomOut\x12\x0c\n\x04\x66ill\x18\x01 \x03(\x01\x12\x12\n\nside_range\x18\x02 \x03(\x01\x12\t\n\x01p\x18\x03 \x01(\x01\"E\n\x03Pad\x12\x0c\n\x04size\x18\x01 \x03(\x05\x12\x15\n\x08multiple\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04\x66ill\x18\x03 \x03(\x01\x42\x0b\n\t_multiple\"\x1a\n\x08Truncate\x12\x0e\n\x06length\x18\x01 \x01(\x05\"E\n\tNormalize\x12\x0c\n\x04mean\x18\x01 \x03(\x01\x12\x0b\n\x03std\x18\x02 \x03(\x01\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06layout\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,27 +24,43 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PIPELINE']._serialized_start=43
   _globals['_PIPELINE']._serialized_end=120
   _globals['_SOURCE']._serialized_start=123
-  _globals['_SOURCE']._serialized_end=279
-  _globals['_IMAGEFOLDER']._serialized_start=281
-  _globals['_IMAGEFOLDER']._serialized_end=325
-  _globals['_IMAGELIST']._serialized_start=327
-  _globals['_IMAGELIST']._serialized_end=365
-  _globals['_RECORDIO']._serialized_start=367
-  _globals['_RECORDIO']._serialized_end=403
-  _globals['_OP']._serialized_start=406
-  _globals['_OP']._serialized_end=744
-  _globals['_RANDOMRESIZEDCROP']._serialized_start=746
-  _globals['_RANDOMRESIZEDCROP']._serialized_end=809
-  _globals['_RESIZE']._serialized_start=811
-  _globals['_RESIZE']._serialized_end=869
-  _globals['_CENTERCROP']._serialized_start=871
-  _globals['_CENTERCROP']._serialized_end=897
-  _globals['_RANDOMCROP']._serialized_start=899
-  _globals['_RANDOMCROP']._serialized_end=979
-  _globals['_CROP']._serialized_start=981
-  _globals['_CROP']._serialized_end=1040
-  _globals['_RANDOMFLIP']._serialized_start=1042
-  _globals['_RANDOMFLIP']._serialized_end=1065
-  _globals['_NORMALIZE']._serialized_start=1067
-  _globals['_NORMALIZE']._serialized_end=1136
+  _globals['_SOURCE']._serialized_end=448
+  _globals['_IMAGEFOLDER']._serialized_start=450
+  _globals['_IMAGEFOLDER']._serialized_end=494
+  _globals['_IMAGELIST']._serialized_start=496
+  _globals['_IMAGELIST']._serialized_end=553
+  _globals['_RECORDIO']._serialized_start=555
+  _globals['_RECORDIO']._serialized_end=610
+  _globals['_COCO']._serialized_start=612
+  _globals['_COCO']._serialized_end=655
+  _globals['_IMAGEMASKS']._serialized_start=657
+  _globals['_IMAGEMASKS']._serialized_end=731
+  _globals['_TEXTLINES']._serialized_start=733
+  _globals['_TEXTLINES']._serialized_end=820
+  _globals['_LIBSVM']._serialized_start=822
+  _globals['_LIBSVM']._serialized_end=928
+  _globals['_OP']._serialized_start=931
+  _globals['_OP']._serialized_end=1455
+  _globals['_RANDOMRESIZEDCROP']._serialized_start=1457
+  _globals['_RANDOMRESIZEDCROP']._serialized_end=1520
+  _globals['_RESIZE']._serialized_start=1522
+  _globals['_RESIZE']._serialized_end=1580
+  _globals['_CENTERCROP']._serialized_start=1582
+  _globals['_CENTERCROP']._serialized_end=1608
+  _globals['_RANDOMCROP']._serialized_start=1610
+  _globals['_RANDOMCROP']._serialized_end=1690
+  _globals['_CROP']._serialized_start=1692
+  _globals['_CROP']._serialized_end=1751
+  _globals['_RANDOMFLIP']._serialized_start=1753
+  _globals['_RANDOMFLIP']._serialized_end=1776
+  _globals['_RANDOMIOUCROP']._serialized_start=1779
+  _globals['_RANDOMIOUCROP']._serialized_end=1925
+  _globals['_RANDOMZOOMOUT']._serialized_start=1927
+  _globals['_RANDOMZOOMOUT']._serialized_end=1987
+  _globals['_PAD']._serialized_start=1989
+  _globals['_PAD']._serialized_end=2058
+  _globals['_TRUNCATE']._serialized_start=2060
+  _globals['_TRUNCATE']._serialized_end=2086
+  _globals['_NORMALIZE']._serialized_start=2088
+  _globals['_NORMALIZE']._serialized_end=2157
 # @@protoc_insertion_point(module_scope)

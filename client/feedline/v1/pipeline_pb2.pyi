@@ -44,22 +44,38 @@ class Source(google.protobuf.message.Message):
     IMAGE_FOLDER_FIELD_NUMBER: builtins.int
     IMAGE_LIST_FIELD_NUMBER: builtins.int
     RECORD_IO_FIELD_NUMBER: builtins.int
+    COCO_FIELD_NUMBER: builtins.int
+    IMAGE_MASKS_FIELD_NUMBER: builtins.int
+    TEXT_LINES_FIELD_NUMBER: builtins.int
+    LIB_SVM_FIELD_NUMBER: builtins.int
     @property
     def image_folder(self) -> global___ImageFolder: ...
     @property
     def image_list(self) -> global___ImageList: ...
     @property
     def record_io(self) -> global___RecordIO: ...
+    @property
+    def coco(self) -> global___Coco: ...
+    @property
+    def image_masks(self) -> global___ImageMasks: ...
+    @property
+    def text_lines(self) -> global___TextLines: ...
+    @property
+    def lib_svm(self) -> global___LibSVM: ...
     def __init__(
         self,
         *,
         image_folder: global___ImageFolder | None = ...,
         image_list: global___ImageList | None = ...,
         record_io: global___RecordIO | None = ...,
+        coco: global___Coco | None = ...,
+        image_masks: global___ImageMasks | None = ...,
+        text_lines: global___TextLines | None = ...,
+        lib_svm: global___LibSVM | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["image_folder", b"image_folder", "image_list", b"image_list", "kind", b"kind", "record_io", b"record_io"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["image_folder", b"image_folder", "image_list", b"image_list", "kind", b"kind", "record_io", b"record_io"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io"] | None: ...
+    def HasField(self, field_name: typing.Literal["coco", b"coco", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "record_io", b"record_io", "text_lines", b"text_lines"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["coco", b"coco", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "record_io", b"record_io", "text_lines", b"text_lines"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm"] | None: ...
 
 global___Source = Source
 
@@ -90,16 +106,20 @@ class ImageList(google.protobuf.message.Message):
 
     LST_FIELD_NUMBER: builtins.int
     ROOT_FIELD_NUMBER: builtins.int
+    DETECTION_FIELD_NUMBER: builtins.int
     lst: builtins.str
     root: builtins.str
     """What the list's paths are relative to. Empty: the list's folder."""
+    detection: builtins.bool
+    """The labels are MXNet's for detection."""
     def __init__(
         self,
         *,
         lst: builtins.str = ...,
         root: builtins.str = ...,
+        detection: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lst", b"lst", "root", b"root"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detection", b"detection", "lst", b"lst", "root", b"root"]) -> None: ...
 
 global___ImageList = ImageList
 
@@ -109,18 +129,125 @@ class RecordIO(google.protobuf.message.Message):
 
     REC_FIELD_NUMBER: builtins.int
     IDX_FIELD_NUMBER: builtins.int
+    DETECTION_FIELD_NUMBER: builtins.int
     rec: builtins.str
     idx: builtins.str
     """Empty: every record of the file."""
+    detection: builtins.bool
+    """The labels are MXNet's for detection."""
     def __init__(
         self,
         *,
         rec: builtins.str = ...,
         idx: builtins.str = ...,
+        detection: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["idx", b"idx", "rec", b"rec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detection", b"detection", "idx", b"idx", "rec", b"rec"]) -> None: ...
 
 global___RecordIO = RecordIO
+
+@typing.final
+class Coco(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
+    annotations: builtins.str
+    images: builtins.str
+    def __init__(
+        self,
+        *,
+        annotations: builtins.str = ...,
+        images: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "images", b"images"]) -> None: ...
+
+global___Coco = Coco
+
+@typing.final
+class ImageMasks(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IMAGES_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
+    IGNORE_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    images: builtins.str
+    masks: builtins.str
+    ignore: builtins.int
+    """The class of a mask's pixels that lie outside the image."""
+    dtype: builtins.str
+    """"uint8", "int32" or "int64"."""
+    def __init__(
+        self,
+        *,
+        images: builtins.str = ...,
+        masks: builtins.str = ...,
+        ignore: builtins.int = ...,
+        dtype: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "ignore", b"ignore", "images", b"images", "masks", b"masks"]) -> None: ...
+
+global___ImageMasks = ImageMasks
+
+@typing.final
+class TextLines(google.protobuf.message.Message):
+    """At most one of the last three is set. With none, the vocabulary is the file's own words."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    VOCABULARY_FIELD_NUMBER: builtins.int
+    VOCABULARY_OF_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    tokenizer: builtins.str
+    """A Hugging Face tokenizer.json."""
+    vocabulary_of: builtins.str
+    """Another text file, whose vocabulary is used."""
+    @property
+    def vocabulary(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The word of each token."""
+
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        tokenizer: builtins.str = ...,
+        vocabulary: collections.abc.Iterable[builtins.str] | None = ...,
+        vocabulary_of: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "vocabulary_of", b"vocabulary_of"]) -> None: ...
+
+global___TextLines = TextLines
+
+@typing.final
+class LibSVM(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    NUM_FEATURES_FIELD_NUMBER: builtins.int
+    ZERO_BASED_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    num_features: builtins.int
+    """Unset: up to the highest index in the file."""
+    zero_based: builtins.bool
+    """Unset: true if the file has an index 0."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        num_features: builtins.int | None = ...,
+        zero_based: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_num_features", b"_num_features", "_zero_based", b"_zero_based", "num_features", b"num_features", "zero_based", b"zero_based"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_num_features", b"_num_features", "_zero_based", b"_zero_based", "num_features", b"num_features", "path", b"path", "zero_based", b"zero_based"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_num_features", b"_num_features"]) -> typing.Literal["num_features"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_zero_based", b"_zero_based"]) -> typing.Literal["zero_based"] | None: ...
+
+global___LibSVM = LibSVM
 
 @typing.final
 class Op(google.protobuf.message.Message):
@@ -133,6 +260,10 @@ class Op(google.protobuf.message.Message):
     CROP_FIELD_NUMBER: builtins.int
     RANDOM_FLIP_FIELD_NUMBER: builtins.int
     NORMALIZE_FIELD_NUMBER: builtins.int
+    RANDOM_IOU_CROP_FIELD_NUMBER: builtins.int
+    RANDOM_ZOOM_OUT_FIELD_NUMBER: builtins.int
+    PAD_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -147,6 +278,14 @@ class Op(google.protobuf.message.Message):
     def random_flip(self) -> global___RandomFlip: ...
     @property
     def normalize(self) -> global___Normalize: ...
+    @property
+    def random_iou_crop(self) -> global___RandomIoUCrop: ...
+    @property
+    def random_zoom_out(self) -> global___RandomZoomOut: ...
+    @property
+    def pad(self) -> global___Pad: ...
+    @property
+    def truncate(self) -> global___Truncate: ...
     def __init__(
         self,
         *,
@@ -157,10 +296,14 @@ class Op(google.protobuf.message.Message):
         crop: global___Crop | None = ...,
         random_flip: global___RandomFlip | None = ...,
         normalize: global___Normalize | None = ...,
+        random_iou_crop: global___RandomIoUCrop | None = ...,
+        random_zoom_out: global___RandomZoomOut | None = ...,
+        pad: global___Pad | None = ...,
+        truncate: global___Truncate | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "crop", b"crop", "kind", b"kind", "normalize", b"normalize", "random_crop", b"random_crop", "random_flip", b"random_flip", "random_resized_crop", b"random_resized_crop", "resize", b"resize"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "crop", b"crop", "kind", b"kind", "normalize", b"normalize", "random_crop", b"random_crop", "random_flip", b"random_flip", "random_resized_crop", b"random_resized_crop", "resize", b"resize"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize"] | None: ...
+    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "crop", b"crop", "kind", b"kind", "normalize", b"normalize", "pad", b"pad", "random_crop", b"random_crop", "random_flip", b"random_flip", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "crop", b"crop", "kind", b"kind", "normalize", b"normalize", "pad", b"pad", "random_crop", b"random_crop", "random_flip", b"random_flip", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate"] | None: ...
 
 global___Op = Op
 
@@ -296,6 +439,102 @@ class RandomFlip(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["p", b"p"]) -> None: ...
 
 global___RandomFlip = RandomFlip
+
+@typing.final
+class RandomIoUCrop(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MIN_SCALE_FIELD_NUMBER: builtins.int
+    MAX_SCALE_FIELD_NUMBER: builtins.int
+    MIN_ASPECT_RATIO_FIELD_NUMBER: builtins.int
+    MAX_ASPECT_RATIO_FIELD_NUMBER: builtins.int
+    SAMPLER_OPTIONS_FIELD_NUMBER: builtins.int
+    TRIALS_FIELD_NUMBER: builtins.int
+    min_scale: builtins.float
+    max_scale: builtins.float
+    min_aspect_ratio: builtins.float
+    max_aspect_ratio: builtins.float
+    trials: builtins.int
+    @property
+    def sampler_options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        min_scale: builtins.float = ...,
+        max_scale: builtins.float = ...,
+        min_aspect_ratio: builtins.float = ...,
+        max_aspect_ratio: builtins.float = ...,
+        sampler_options: collections.abc.Iterable[builtins.float] | None = ...,
+        trials: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_aspect_ratio", b"max_aspect_ratio", "max_scale", b"max_scale", "min_aspect_ratio", b"min_aspect_ratio", "min_scale", b"min_scale", "sampler_options", b"sampler_options", "trials", b"trials"]) -> None: ...
+
+global___RandomIoUCrop = RandomIoUCrop
+
+@typing.final
+class RandomZoomOut(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILL_FIELD_NUMBER: builtins.int
+    SIDE_RANGE_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    p: builtins.float
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def side_range(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+        side_range: collections.abc.Iterable[builtins.float] | None = ...,
+        p: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "p", b"p", "side_range", b"side_range"]) -> None: ...
+
+global___RandomZoomOut = RandomZoomOut
+
+@typing.final
+class Pad(google.protobuf.message.Message):
+    """On the right and at the bottom, to either a size or a multiple."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    MULTIPLE_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    multiple: builtins.int
+    @property
+    def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        size: collections.abc.Iterable[builtins.int] | None = ...,
+        multiple: builtins.int | None = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_multiple", b"_multiple", "multiple", b"multiple"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_multiple", b"_multiple", "fill", b"fill", "multiple", b"multiple", "size", b"size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_multiple", b"_multiple"]) -> typing.Literal["multiple"] | None: ...
+
+global___Pad = Pad
+
+@typing.final
+class Truncate(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    def __init__(
+        self,
+        *,
+        length: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["length", b"length"]) -> None: ...
+
+global___Truncate = Truncate
 
 @typing.final
 class Normalize(google.protobuf.message.Message):

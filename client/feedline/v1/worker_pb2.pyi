@@ -28,11 +28,13 @@ class _FormEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     FORM_DENSE: _Form.ValueType  # 0
     FORM_RAGGED: _Form.ValueType  # 1
+    FORM_CSR: _Form.ValueType  # 2
 
 class Form(_Form, metaclass=_FormEnumTypeWrapper): ...
 
 FORM_DENSE: Form.ValueType  # 0
 FORM_RAGGED: Form.ValueType  # 1
+FORM_CSR: Form.ValueType  # 2
 global___Form = Form
 
 @typing.final
@@ -67,7 +69,9 @@ class Description(google.protobuf.message.Message):
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
-    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of each label, or the word of each token."""
+
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Oddities of the data set that the trainer's user should see."""
@@ -94,11 +98,14 @@ class Field(google.protobuf.message.Message):
     FORM_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
-    """"image" or "plain"."""
+    """"image", "mask", "boxes", "per-box", "original size", "tokens" or "plain"."""
     form: global___Form.ValueType
     dtype: builtins.str
+    fill: builtins.float
+    """What it is padded with by default."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Of one sample; -1 where it varies."""
@@ -111,8 +118,9 @@ class Field(google.protobuf.message.Message):
         form: global___Form.ValueType = ...,
         dtype: builtins.str = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
+        fill: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "form", b"form", "kind", b"kind", "name", b"name", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "form", b"form", "kind", b"kind", "name", b"name", "shape", b"shape"]) -> None: ...
 
 global___Field = Field
 
@@ -179,18 +187,30 @@ class Order(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     SHUFFLE_FIELD_NUMBER: builtins.int
     CONTIGUOUS_SHARDS_FIELD_NUMBER: builtins.int
+    BUCKET_BY_FIELD_NUMBER: builtins.int
+    BUCKET_STEP_FIELD_NUMBER: builtins.int
+    BUCKET_RANKS_FIELD_NUMBER: builtins.int
     seed: builtins.int
     shuffle: builtins.bool
     contiguous_shards: builtins.int
     """If not 0, shard i of this many holds the i-th run of consecutive ids."""
+    bucket_by: builtins.str
+    """If set, each run of bucket_step positions holds samples of like size in this field, and its
+    positions with one value of `position % bucket_ranks` have like totals.
+    """
+    bucket_step: builtins.int
+    bucket_ranks: builtins.int
     def __init__(
         self,
         *,
         seed: builtins.int = ...,
         shuffle: builtins.bool = ...,
         contiguous_shards: builtins.int = ...,
+        bucket_by: builtins.str = ...,
+        bucket_step: builtins.int = ...,
+        bucket_ranks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["contiguous_shards", b"contiguous_shards", "seed", b"seed", "shuffle", b"shuffle"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "contiguous_shards", b"contiguous_shards", "seed", b"seed", "shuffle", b"shuffle"]) -> None: ...
 
 global___Order = Order
 
@@ -390,8 +410,8 @@ global___Error = Error
 
 @typing.final
 class Column(google.protobuf.message.Message):
-    """A dense column is one array; a ragged one its values and shapes. The first two columns are the
-    samples' ids and whether each is valid.
+    """A dense column is one array; a ragged one its values and shapes; a CSR one its data, indices and
+    row pointers. The first two columns are the samples' ids and whether each is valid.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -399,8 +419,11 @@ class Column(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     FORM_FIELD_NUMBER: builtins.int
     ARRAYS_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
     name: builtins.str
     form: global___Form.ValueType
+    width: builtins.int
+    """Of a CSR matrix."""
     @property
     def arrays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Array]: ...
     def __init__(
@@ -409,8 +432,9 @@ class Column(google.protobuf.message.Message):
         name: builtins.str = ...,
         form: global___Form.ValueType = ...,
         arrays: collections.abc.Iterable[global___Array] | None = ...,
+        width: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "form", b"form", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "form", b"form", "name", b"name", "width", b"width"]) -> None: ...
 
 global___Column = Column
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import FeedlineError, SpecError
-from feedline.fields import Array, Column, Ragged
+from feedline.fields import Array, Column, Csr, Ragged
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 
@@ -35,7 +35,8 @@ def pack(columns: Mapping[str, Column | Blank], allocate: Callable[[int], Array]
     described, placed, size = [], [], 0
     for name, column in columns.items():
         form, arrays = _parts(column)
-        description = pb.Column(name=name, form=form)
+        width = column.shape[1] if isinstance(column, Csr) else 0
+        description = pb.Column(name=name, form=form, width=width)
         for array in arrays:
             description.arrays.add(dtype=array.dtype.str, shape=array.shape, offset=size)
             end = size + math.prod(array.shape) * array.dtype.itemsize
@@ -64,13 +65,19 @@ def unpack(buffer: Array, columns: Iterable[pb.Column]) -> dict[str, Column]:
     unpacked: dict[str, Column] = {}
     for column in columns:
         arrays = [_view(buffer, array) for array in column.arrays]
-        unpacked[column.name] = arrays[0] if column.form == pb.FORM_DENSE else Ragged(*arrays)
+        if column.form == pb.FORM_CSR:
+            data, indices, indptr = arrays
+            unpacked[column.name] = Csr(data, indices, indptr, (len(indptr) - 1, column.width))
+        else:
+            unpacked[column.name] = Ragged(*arrays) if column.form == pb.FORM_RAGGED else arrays[0]
     return unpacked
 
 
 def _parts(column: Column | Blank) -> tuple[pb.Form.ValueType, list[Array | Blank]]:
     if isinstance(column, Ragged):
         return pb.FORM_RAGGED, [column.values, column.shapes]
+    if isinstance(column, Csr):
+        return pb.FORM_CSR, [column.data, column.indices, column.indptr]
     return pb.FORM_DENSE, [column]
 
 

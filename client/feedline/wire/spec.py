@@ -60,6 +60,8 @@ def check_job(job: coordinator_pb2.JobSpec) -> None:
     largest = -(-job.global_batch_size // job.world_size)
     check_range("batch_size", largest, 1, limits.BATCH_SIZE)
     check_range("max_batch_size", job.max_batch_size, largest, limits.BATCH_SIZE)
+    if job.bucket_by and job.sharding == "contiguous":
+        raise SpecError('bucket_by rearranges the samples, so it cannot go with "contiguous"')
     check_pipeline(job.pipeline)
 
 
@@ -152,6 +154,57 @@ def _normalize(op: pb.Normalize) -> None:
     check_choice("layout", op.layout, "CHW", "HWC")
 
 
+def _image_masks(source: pb.ImageMasks) -> None:
+    _paths(images=source.images)
+    _paths(masks=source.masks)
+    check_choice("dtype", source.dtype, "uint8", "int32", "int64")
+    if source.dtype == "uint8" and not 0 <= source.ignore <= 255:
+        raise SpecError(f'ignore={source.ignore} does not fit uint8; pass dtype="int64"')
+    check_range("ignore", source.ignore, -(1 << 31), (1 << 31) - 1)
+
+
+def _text_lines(source: pb.TextLines) -> None:
+    _paths(path=source.path, tokenizer=source.tokenizer, vocabulary=source.vocabulary_of)
+    if sum(map(bool, (source.tokenizer, source.vocabulary, source.vocabulary_of))) > 1:
+        raise SpecError("give a tokenizer or a vocabulary, not both")
+    if source.ByteSize() > limits.SPEC_BYTES:
+        raise SpecError("this vocabulary is too large to send; pass the training text's path")
+    if len(set(source.vocabulary)) < len(source.vocabulary):
+        raise SpecError("the vocabulary has a word twice")
+
+
+def _coco(source: pb.Coco) -> None:
+    _paths(annotations=source.annotations)
+    _paths(images=source.images)
+
+
+def _lib_svm(source: pb.LibSVM) -> None:
+    _paths(path=source.path)
+    if source.HasField("num_features"):
+        check_range("num_features", source.num_features, 1, 1 << 62)
+
+
+def _random_iou_crop(op: pb.RandomIoUCrop) -> None:
+    _interval("the scale", [op.min_scale, op.max_scale], 0, 1)
+    _interval("the aspect ratio", [op.min_aspect_ratio, op.max_aspect_ratio], 0, 1e6)
+    check_range("the number of sampler_options", len(op.sampler_options), 1, 100)
+    _numbers("sampler_options", op.sampler_options, (len(op.sampler_options),), 0, 1e6)
+    check_range("trials", op.trials, 1, 1000)
+
+
+def _random_zoom_out(op: pb.RandomZoomOut) -> None:
+    _fill(op.fill)
+    _interval("side_range", op.side_range, 1, 100)
+    check_range("p", op.p, 0, 1)
+
+
+def _pad(op: pb.Pad) -> None:
+    if bool(op.size) == op.HasField("multiple"):
+        raise SpecError("give either a size or a multiple to pad to")
+    _size(op.size or [op.multiple])
+    _fill(op.fill)
+
+
 _CHECKS: dict[type, Callable[[Any], None]] = {
     pb.ImageFolder: _image_folder,
     pb.ImageList: lambda source: _paths(lst=source.lst, root=source.root),
@@ -163,4 +216,12 @@ _CHECKS: dict[type, Callable[[Any], None]] = {
     pb.Crop: _crop,
     pb.RandomFlip: lambda op: check_range("p", op.p, 0, 1),
     pb.Normalize: _normalize,
+    pb.Coco: _coco,
+    pb.ImageMasks: _image_masks,
+    pb.TextLines: _text_lines,
+    pb.LibSVM: _lib_svm,
+    pb.RandomIoUCrop: _random_iou_crop,
+    pb.RandomZoomOut: _random_zoom_out,
+    pb.Pad: _pad,
+    pb.Truncate: lambda op: check_range("length", op.length, 1, (1 << 31) - 1),
 }

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from feedline.errors import SpecError, printable
-from feedline.fields import Array, Column, Ragged, offsets_of
+from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits
 from feedline.wire.spec import check_range
-from feedline_server.backends.base import Backend, Rendering, Run
-from feedline_server.backends.headers import BadImageError, Encoded, inspect
+from feedline_server.backends.base import Backend, Run
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.recipe import Recipe
-from feedline_server.geometry import ops
 from feedline_server.geometry.draws import Draws
-from feedline_server.geometry.scene import Scene
 from feedline_server.plan import shards
-from feedline_server.plan.order import ids_at
 from feedline_server.readers.base import Samples
 from feedline_server.readers.storage import as_data_errors
 
@@ -44,30 +40,25 @@ def make_batch(
     reader, began = recipe.reader, time.perf_counter()
     ends = _step_ends(ask, recipe)
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
-    ids = ids_at(ask.order, ask.epoch, reader.size, positions)
     with as_data_errors():
+        ids = recipe.ids_at(ask.order, ask.epoch, positions)
         samples = reader.read(ids)
     read_seconds = time.perf_counter() - began
 
     crashes = _crashes(ask, ids, samples, tools.sandbox)
-    failures = crashes | samples.failures
-    images = [_inspect(data, row, failures) for row, data in enumerate(samples.images)]
-    sizes = [image.upright_size if image else (1, 1) for image in images]
-    scene = Scene(np.array(sizes, np.int64).reshape(-1, 2))
-    ops.apply(recipe.ops, scene, Draws(ask.order.seed, ask.epoch, ids))
-    failures = scene.failures | failures
+    samples.failures.update(crashes)
+    fields, pictures = recipe.plan(samples, Draws(ask.order.seed, ask.epoch, ids))
+    packed = layout.pack(
+        {layout.IDS: ids, layout.VALID: positions < reader.size, **fields}, allocate
+    )
+    timing = pb.Timing(read=read_seconds, augment=time.perf_counter() - began - read_seconds)
+    if pictures is not None:
+        work = pictures.render(layout.unpack(*packed), tools.backend, tools.run)
+        timing.decode = work.decode_seconds
+        timing.augment += work.augment_seconds
+    failures = samples.failures
 
-    blank, offsets = _image_column(recipe, scene, list(failures))
-    columns = {layout.IDS: ids, layout.VALID: positions < reader.size, "image": blank}
-    packed = layout.pack(columns | samples.columns, allocate)
-    start = packed.columns[2].arrays[0].offset
-    usable = [None if row in failures else image for row, image in enumerate(images)]
-    work = Rendering(usable, scene, packed.buffer[start : start + offsets[-1]], offsets)
-    planning_seconds = time.perf_counter() - began - read_seconds
-    tools.backend.render(work, tools.run)
-    failures |= work.failures
-
-    answer = pb.Answer()
+    answer = pb.Answer(timing=timing)
     kept = np.ones(len(ids), bool)
     for row, reason in sorted(failures.items()):
         kept[row] = False
@@ -80,13 +71,11 @@ def make_batch(
                 crashed=row in crashes,
             )
     if failures:
-        packed = layout.pack(_without(packed, kept, ask.keep_failed_rows), allocate)
+        packed = layout.pack(_without(packed, recipe, kept, ask.keep_failed_rows), allocate)
         ends = ends if ask.keep_failed_rows else offsets_of(kept)[ends]
     answer.rows.extend(np.diff(ends, prepend=0).tolist())
     answer.columns.extend(packed.columns)
     answer.size = len(packed.buffer)
-    answer.timing.read, answer.timing.decode = read_seconds, work.decode_seconds
-    answer.timing.augment = planning_seconds + work.augment_seconds
     return answer, packed.buffer
 
 
@@ -101,9 +90,8 @@ def _step_ends(ask: pb.Ask, recipe: Recipe) -> Array:
     counts = shards.count_before(ask.bounds, ask.shards, ask.num_shards)
     samples = int(counts[-1] - counts[0])
     check_range("the batch size", samples, 0, limits.BATCH_SIZE)
-    if recipe.image.form == pb.FORM_DENSE:
-        image_bytes = int(np.prod(recipe.image.shape)) * np.dtype(recipe.image.dtype).itemsize
-        layout.check_size(samples * image_bytes)
+    dense = [field for field in recipe.fields.values() if field.form == pb.FORM_DENSE]
+    layout.check_size(samples * sum(math.prod(f.shape) * np.dtype(f.dtype).itemsize for f in dense))
     ends: Array = counts[1:] - counts[0]
     return ends
 
@@ -111,46 +99,25 @@ def _step_ends(ask: pb.Ask, recipe: Recipe) -> Array:
 def _crashes(ask: pb.Ask, ids: Array, samples: Samples, sandbox: Sandbox) -> dict[int, str]:
     known = np.flatnonzero(np.isin(ids, ask.crashing_ids)).tolist() if ask.crashing_ids else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
-    for row, data in enumerate(samples.images if ask.suspect else ()):
-        if row not in crashes and (crash := sandbox.crash_of(data)):
-            crashes[row] = crash
+    for encoded in (samples.images, samples.masks) if ask.suspect else ():
+        for row, data in enumerate(encoded or ()):
+            if row not in crashes and (crash := sandbox.crash_of(data)):
+                crashes[row] = crash
     return crashes
 
 
-def _inspect(data: bytes, row: int, failures: dict[int, str]) -> Encoded | None:
-    try:
-        return None if row in failures else inspect(data)
-    except BadImageError as error:
-        failures[row] = str(error)
-        return None
-
-
-def _image_column(recipe: Recipe, scene: Scene, failed: list[int]) -> tuple[Any, Array]:
-    """Room for the images, and the byte at which each begins."""
-    dtype, shapes = scene.finish.dtype, scene.finish.shapes(scene.sizes)
-    if recipe.image.form == pb.FORM_DENSE:
-        offsets = offsets_of(shapes.prod(axis=1)) * dtype.itemsize
-        return layout.Blank(dtype, (len(shapes), *recipe.image.shape)), offsets
-    shapes[failed] = scene.finish.shapes(np.zeros((1, 2), np.int64))
-    offsets = offsets_of(shapes.prod(axis=1))
-    return Ragged(layout.Blank(dtype, (int(offsets[-1]),)), shapes), offsets * dtype.itemsize
-
-
-def _without(packed: layout.Packed, kept: Array, leave_blanks: bool) -> dict[str, Column]:
-    """Copies of the columns, with the failed rows taken out or made zeros."""
-    columns = layout.unpack(packed.buffer, packed.columns)
+def _without(
+    packed: layout.Packed, recipe: Recipe, kept: Array, leave_blanks: bool
+) -> dict[str, Column]:
+    """Copies of the columns, with the failed rows taken out, or left as zeros or as empty."""
+    columns, rows = layout.unpack(*packed), kept | leave_blanks
     for name, column in columns.items():
         if isinstance(column, Ragged):
-            of_kept = np.repeat(kept, np.diff(column.offsets))
-            values = _keep(column.values, of_kept, leave_blanks)
-            columns[name] = Ragged(values, column.shapes[kept | leave_blanks])
-        else:
-            blanked = leave_blanks and name == layout.IDS
-            columns[name] = column.copy() if blanked else _keep(column, kept, leave_blanks)
+            values = column.values[np.repeat(kept, np.diff(column.offsets))]
+            empty = np.maximum(recipe.fields[name].shape, 0)
+            columns[name] = Ragged(values, np.where(kept[:, None], column.shapes, empty)[rows])
+        elif not isinstance(column, Csr):  # No source of those has samples that can fail.
+            if name != layout.IDS:
+                column[~kept] = 0
+            columns[name] = column[rows]
     return columns
-
-
-def _keep(array: Array, kept: Array, leave_blanks: bool) -> Array:
-    if leave_blanks:
-        array[~kept] = 0
-    return array[kept | leave_blanks]

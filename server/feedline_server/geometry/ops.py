@@ -23,6 +23,8 @@ def apply(ops: Sequence[pb.Op], scene: Scene, draws: Draws) -> None:
         op = member_of(wrapper)
         _MEANINGS[type(op)](op, scene, draws.at(place))
     scene.check_sizes()
+    if scene.boxes is not None:  # Rounding may have taken a corner just outside.
+        scene.boxes.reframe(np.zeros(2), scene.sizes)
 
 
 def _width_height(size: Sequence[int]) -> Array:
@@ -109,6 +111,40 @@ def _normalize(op: pb.Normalize, scene: Scene, draws: Draws) -> None:
     scene.finish = Finish(tuple(op.mean), tuple(op.std), np.dtype(op.dtype), op.layout == "CHW")
 
 
+def _random_iou_crop(op: pb.RandomIoUCrop, scene: Scene, draws: Draws) -> None:
+    if scene.boxes is None:
+        raise SpecError("RandomIoUCrop needs a source with boxes")
+    bounds = np.array([op.min_scale, op.max_scale, op.min_aspect_ratio, op.max_aspect_ratio])
+    options = np.array(list(op.sampler_options))
+    crops = scene.boxes.draw_crops(scene.sizes, draws.words(1).ravel(), bounds, options, op.trials)
+    scene.reframe(crops[:, :2], crops[:, 2:] - crops[:, :2])
+
+
+def _random_zoom_out(op: pb.RandomZoomOut, scene: Scene, draws: Draws) -> None:
+    sizes, uniform, (least, most) = scene.sizes, draws.uniform(4), op.side_range
+    factors = np.where(uniform[:, :1] < op.p, least + uniform[:, 1:2] * (most - least), 1)
+    canvases = (sizes * factors).astype(np.int64)
+    scene.reframe(-below(uniform[:, 2:], canvases - sizes), canvases, _fill(op.fill))
+
+
+def _pad(op: pb.Pad, scene: Scene, draws: Draws) -> None:
+    if op.size:
+        sizes = _width_height(op.size)
+        scene.fail(
+            (scene.sizes - sizes).max(axis=1) > 0,
+            f"at {{width}} by {{height}} it is too large to Pad to {sizes[0]} by {sizes[1]}; "
+            "resize it first",
+        )
+    else:
+        sizes = scene.sizes if scene.fixed_size is None else np.array(scene.fixed_size)
+        sizes = sizes + -sizes % op.multiple
+    scene.reframe(np.zeros(2, np.int64), sizes, _fill(op.fill))
+
+
+def _truncate(op: pb.Truncate, scene: Scene, draws: Draws) -> None:
+    raise SpecError("Truncate needs a source with tokens")
+
+
 _MEANINGS: dict[type, Callable[[Any, Scene, Draws], None]] = {
     pb.RandomResizedCrop: _random_resized_crop,
     pb.Resize: _resize,
@@ -117,4 +153,8 @@ _MEANINGS: dict[type, Callable[[Any, Scene, Draws], None]] = {
     pb.Crop: _crop,
     pb.RandomFlip: _random_flip,
     pb.Normalize: _normalize,
+    pb.RandomIoUCrop: _random_iou_crop,
+    pb.RandomZoomOut: _random_zoom_out,
+    pb.Pad: _pad,
+    pb.Truncate: _truncate,
 }

@@ -11,6 +11,8 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.wire import limits
+from feedline_server.geometry.boxes import Boxes
+from feedline_server.geometry.nearest import Step
 from feedline_server.geometry.warp import SIZE, Fill, Warp
 
 BLACK: Fill = (0.0, 0.0, 0.0)
@@ -50,8 +52,12 @@ LEVELS = Finish()
 
 
 class Scene:
-    def __init__(self, sizes: Array) -> None:
+    def __init__(self, sizes: Array, boxes: Boxes | None = None) -> None:
+        self.original_sizes = sizes
         self.passes = [Warp(sizes)]
+        # The same geometry for boxes, and for masks.
+        self.boxes = boxes
+        self.steps: list[Step] = []
         self.finish = LEVELS
         # The width and height that all images have, if the pipeline alone decides that.
         self.fixed_size: tuple[int, int] | None = None
@@ -67,7 +73,10 @@ class Scene:
             raise SpecError("a resize cannot follow padding that follows Normalize; normalize last")
         if self.passes[-1].resized or self.passes[-1].fill is not None:
             self._begin_pass()
+        if self.boxes is not None:
+            self.boxes.scale(sizes / self.sizes)
         self.passes[-1].resize(sizes)
+        self.steps.append(Step(self.sizes))
         self._note_size(sizes)
 
     def reframe(self, corners: Array, sizes: Array, fill: Fill | None = None) -> None:
@@ -82,10 +91,16 @@ class Scene:
                 self._begin_pass()
             self.passes[-1].fill, self.passes[-1].fill_is_normalized = fill, normalized
         self.passes[-1].reframe(corners, sizes)
+        self.steps.append(Step(self.sizes, np.broadcast_to(corners, self.original_sizes.shape)))
+        if self.boxes is not None:
+            self.boxes.reframe(corners, sizes)
         self._note_size(sizes)
 
     def flip(self, chosen: Array) -> None:
         self.passes[-1].flip(chosen)
+        self.steps.append(Step(self.sizes, flipped=chosen))
+        if self.boxes is not None:
+            self.boxes.flip(chosen, self.sizes[:, 0])
 
     def fail(self, rows: Array, reason: str) -> None:
         """`reason` may name the image's present {width} and {height}."""

@@ -8,15 +8,23 @@ from typing import Any
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.spec import member_of
 from feedline_server.readers.base import Reader
+from feedline_server.readers.coco import CocoReader
 from feedline_server.readers.image_folder import open_image_folder
 from feedline_server.readers.image_list import open_image_list
+from feedline_server.readers.image_masks import ImageMasksReader
+from feedline_server.readers.libsvm import LibSVMReader
 from feedline_server.readers.recordio import RecordIOReader
 from feedline_server.readers.storage import Storage, as_data_errors
+from feedline_server.readers.text_lines import TextLinesReader
 
 _OPENERS: dict[type, Callable[[Any, Storage], Reader]] = {
     pb.ImageFolder: open_image_folder,
     pb.ImageList: open_image_list,
     pb.RecordIO: RecordIOReader,
+    pb.Coco: CocoReader,
+    pb.ImageMasks: ImageMasksReader,
+    pb.TextLines: TextLinesReader,
+    pb.LibSVM: LibSVMReader,
 }
 
 

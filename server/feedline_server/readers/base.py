@@ -2,43 +2,63 @@
 
 from __future__ import annotations
 
+import abc
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
-from feedline.fields import Array, Column
+from feedline.errors import SpecError
+from feedline.fields import Array, Column, offsets_of
 
 
 @dataclass
 class Samples:
     """What was read for some ids, a row for each."""
 
-    # Encoded. A row that failed is empty.
-    images: list[bytes]
+    # Encoded, where the source has them. A row that failed is empty.
+    images: list[bytes] | None
     columns: dict[str, Column]
+    masks: list[bytes] | None = None
+    # The width and height of the image that the boxes describe. 0: whatever it has.
+    frames: Array | None = None
+    # Whether the boxes are in shares of the image's sides, in place of pixels.
+    relative_boxes: bool = False
     # Faults of the sample itself. A fault that may pass is raised instead.
     failures: dict[int, str] = field(default_factory=dict)
 
 
-class Reader(Protocol):
+class Reader(abc.ABC):
     """A data set as it was when opened. Any number of threads may read from it."""
 
     size: int
-    classes: Sequence[str]
-    warnings: Sequence[str]
     # The same for a copy of the data set.
     fingerprint: str
     # Differs once any file's time does.
     stamp: str
+    classes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    # For the fields that are not plain, and those that are padded with other than 0.
+    kinds: Mapping[str, str] = {}
+    fills: Mapping[str, float] = {}
+    mask_dtype = np.dtype(np.uint8)
 
+    @abc.abstractmethod
     def read(self, ids: Array) -> Samples:
         """Raises DataChangedError rather than give other data than was opened."""
 
+    @abc.abstractmethod
     def name(self, sample_id: int) -> str:
         """The file or record, for messages."""
+
+    def lengths(self, name: str, ids: Array) -> Array:
+        """The first dimension of a ragged field other than an image, without reading it."""
+        raise SpecError(f"this source cannot be bucketed by {name!r}")
+
+    def known_sizes(self) -> Array | None:
+        """Each upright image's width and height, if the source states them."""
+        return None
 
 
 def digest(*parts: bytes | Array) -> str:
@@ -55,3 +75,15 @@ def typed_labels(labels: Array) -> Array:
     """int64 if all of a source's labels are whole numbers, else float32."""
     whole = (np.abs(labels) < 2.0**63).all() and (labels == np.rint(labels)).all()
     return labels.astype(np.int64 if whole else np.float32)
+
+
+def run_lengths(offsets: Array, ids: Array) -> Array:
+    lengths: Array = offsets[ids + 1] - offsets[ids]
+    return lengths
+
+
+def runs(offsets: Array, ids: Array) -> tuple[Array, Array]:
+    """The indices of the chosen runs, one run after another, and the length of each."""
+    lengths = run_lengths(offsets, ids)
+    starts = offsets_of(lengths)
+    return np.arange(starts[-1]) + np.repeat(offsets[ids] - starts[:-1], lengths), lengths

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.errors import DataError, printable
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.readers.image_files import MISSING, ImageFiles
+from feedline_server.readers.image_files import MISSING, Files, ImageFiles
 from feedline_server.readers.storage import Storage, Version, is_missing
 
 _SUFFIXES = (
@@ -33,13 +33,9 @@ def open_image_folder(source: pb.ImageFolder, storage: Storage) -> ImageFiles:
     warnings = []
     for name in folders:
         before = len(paths)
-        for folder, files in sorted(_walk(root, name, storage, ()), key=lambda found: found[0]):
-            for entry in files:
-                if entry.name.lower().endswith(_SUFFIXES):
-                    paths.append(f"{folder}/{entry.name}")
-                    versions.append(_version(entry))
-                else:
-                    ignored.append(f"{folder}/{entry.name}")
+        for path, version in images_under(root, name, storage, ignored):
+            paths.append(path)
+            versions.append(version)
         if len(paths) > before and name not in label_of:
             raise DataError(f"{root} has a folder {name!r} that is not in classes; add or move it")
         if len(paths) == before and not source.classes:
@@ -56,7 +52,21 @@ def open_image_folder(source: pb.ImageFolder, storage: Storage) -> ImageFiles:
             "no class's folder or lack an image's suffix"
         )
     names = list(source.classes) or [printable(name) for name in folders]
-    return ImageFiles(storage, root, paths, versions, np.array(labels, np.int64), names, warnings)
+    index = {"label": np.array(labels, np.int64)}
+    return ImageFiles(Files(storage, root, paths, versions), index, names, warnings)
+
+
+def images_under(
+    root: str, top: str, storage: Storage, ignored: list[str]
+) -> Iterator[tuple[str, Version]]:
+    """The images at any depth, by folder and then by name. Other files are added to `ignored`."""
+    for folder, files in sorted(_walk(root, top, storage, ()), key=lambda found: found[0]):
+        prefix = os.path.join(folder, "")
+        for entry in files:
+            if entry.name.lower().endswith(_SUFFIXES):
+                yield prefix + entry.name, _version(entry)
+            else:
+                ignored.append(prefix + entry.name)
 
 
 def _entries(folder: str, storage: Storage) -> tuple[list[str], list[os.DirEntry[str]]]:
@@ -80,7 +90,7 @@ def _walk(
     folders, files = _entries(path, storage)
     yield folder, files
     for name in folders:
-        yield from _walk(root, f"{folder}/{name}", storage, (*above, real))
+        yield from _walk(root, os.path.join(folder, name), storage, (*above, real))
 
 
 def _version(entry: os.DirEntry[str]) -> Version:

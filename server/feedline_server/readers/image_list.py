@@ -2,58 +2,61 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
-import stat
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.readers.base import typed_labels
-from feedline_server.readers.image_files import MISSING, ImageFiles
-from feedline_server.readers.storage import Storage, Version, is_missing
+from feedline_server.readers.image_files import ImageFiles, locate
+from feedline_server.readers.index import Index, indexed
+from feedline_server.readers.labels import detection_index, label_index, parse_detection
+from feedline_server.readers.storage import Storage
 
 
 def open_image_list(source: pb.ImageList, storage: Storage) -> ImageFiles:
-    root = source.root or os.path.dirname(source.lst)
-    check_folder = functools.cache(storage.check)
-    paths, versions, missing = [], [], []
-    labels: list[list[float]] = []
-    for number, line in storage.lines(source.lst):
-        try:
-            numbers, path = _parse(line)
-            if labels and len(numbers) != len(labels[0]):
-                raise ValueError(
-                    f"it has {len(numbers)} labels, and the first has {len(labels[0])}"
-                )
-        except ValueError as error:
-            raise DataError(
-                f"{source.lst}, line {number}: {error}; each line must be an index, the same "
-                "number of labels and a path, separated by tabs"
-            ) from None
-        version = _version(os.path.join(root, path), storage, check_folder)
-        if version == MISSING and "\\" in path:  # A list that was made on Windows.
-            path = path.replace("\\", "/")
-            version = _version(os.path.join(root, path), storage, check_folder)
-        if version == MISSING:
-            missing.append(f"{os.path.join(root, path)} on line {number}")
-        paths.append(path)
-        versions.append(version)
-        labels.append(numbers)
-    if not paths:
-        raise DataError(f"{source.lst} lists no images")
-    if len(missing) == len(paths):
+    lst = source.lst
+    index = indexed(storage, [lst], ["lst", source.detection], lambda: _build(source, storage))
+    files, missing = locate(storage, source.root or os.path.dirname(lst), index.pop("files"))
+    first = [f"{files.path(number)} on line {index['lines'][number]}" for number in missing[:1]]
+    if len(missing) == files.count:
         raise DataError(
-            f"{source.lst}: none of its files exists, such as {missing[0]}; "
+            f"{lst}: none of its files exists, such as {first[0]}; "
             "pass the folder that its paths start from as root="
         )
-    table = typed_labels(np.array(labels))
-    lost = [f"{source.lst}: {len(missing)} files do not exist, such as {m}" for m in missing[:1]]
-    label = table[:, 0] if table.shape[1] == 1 else table
-    return ImageFiles(storage, root, paths, versions, label, warnings=lost)
+    warnings = [f"{lst}: {len(missing)} files do not exist, such as {each}" for each in first]
+    return ImageFiles(files, index, warnings=warnings)
+
+
+def _build(source: pb.ImageList, storage: Storage) -> Index:
+    paths, numbers = [], []
+    labels: list[Any] = []
+    for number, line in storage.lines(source.lst):
+        try:
+            label, path = _parse(line)
+            if not source.detection and labels and len(label) != len(labels[0]):
+                raise ValueError(
+                    f"it has {len(label)} labels, and the first line {len(labels[0])} "
+                    "(for boxes, pass detection=True)"
+                )
+            labels.append(parse_detection(label) if source.detection else label)
+        except ValueError as error:
+            raise DataError(
+                f"{source.lst}, line {number}: {error}; each line must be an index, its labels "
+                "and a path, separated by tabs"
+            ) from None
+        paths.append(path)
+        numbers.append(number)
+    if not paths:
+        raise DataError(f"{source.lst} lists no images")
+    listing = {"files": paths, "lines": np.array(numbers)}
+    if source.detection:
+        return listing | detection_index(labels)
+    table = np.array(labels)
+    counts = np.full(len(table), table.shape[1])
+    return listing | label_index(table.ravel(), counts, scalar=table.shape[1] == 1)
 
 
 def _parse(line: str) -> tuple[list[float], str]:
@@ -81,17 +84,3 @@ def _is_number(text: str) -> bool:
         return math.isfinite(float(text)) and "_" not in text
     except ValueError:
         return False
-
-
-def _version(path: str, storage: Storage, check_folder: Callable[[str], None]) -> Version:
-    check_folder(os.path.dirname(path))
-    try:
-        status = os.lstat(path)
-        if stat.S_ISLNK(status.st_mode):
-            storage.check(path)
-            status = os.stat(path)
-    except OSError as error:
-        if is_missing(error):
-            return MISSING
-        raise
-    return Version.of(status) if stat.S_ISREG(status.st_mode) else MISSING

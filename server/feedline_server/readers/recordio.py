@@ -10,16 +10,24 @@ from __future__ import annotations
 import array
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.fields import Array, Column, Ragged
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.layout import check_size
-from feedline_server.readers.base import Samples, digest, typed_labels
+from feedline_server.readers.base import Samples, digest
+from feedline_server.readers.index import Index, indexed
+from feedline_server.readers.labels import (
+    LabelledImages,
+    detection_index,
+    label_index,
+    parse_detection,
+)
 from feedline_server.readers.storage import Storage
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -31,20 +39,30 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _ReadAt = Callable[[int, int], bytes]
 
 
-class RecordIOReader:
-    classes: Sequence[str] = ()
-    warnings: Sequence[str]
-
+class RecordIOReader(LabelledImages):
     def __init__(self, source: pb.RecordIO, storage: Storage) -> None:
         self._path = source.rec
         self._storage = storage
         storage.check(source.rec)
         descriptor, self._version = storage.open(source.rec)
+
+        def scan() -> Index:
+            read_at = partial(os.pread, descriptor)
+            return _scan(source, read_at, self._version.size, storage)
+
         try:
-            self._scan(lambda size, offset: os.pread(descriptor, size, offset), source.idx)
+            paths = [path for path in (source.rec, source.idx) if path]
+            self._index = indexed(storage, paths, ["rec", source.detection], scan)
         finally:
             os.close(descriptor)
+        self._spans = self._index["spans"]
+        self.size = len(self._spans)
+        self.fingerprint = self._index["fingerprint"]
         self.stamp = digest(np.array(self._version))
+        if unlisted := self._version.size - self._spans[:, 1].sum():
+            self.warnings = [
+                f"{source.idx} leaves out {unlisted} bytes of {source.rec}; check that it is whole"
+            ]
 
     def name(self, sample_id: int) -> str:
         return f"{self._path}, record {sample_id} at byte {self._spans[sample_id, 0]}"
@@ -52,59 +70,40 @@ class RecordIOReader:
     def read(self, ids: Array) -> Samples:
         check_size(self._spans[ids, 1].sum())
         records = self._storage.read(self._path, self._version, self._spans[ids].tolist())
-        labels = self._labels
-        column: Column = (
-            Ragged.from_arrays([labels[i] for i in ids.tolist()], labels.values.dtype, 1)
-            if isinstance(labels, Ragged)
-            else labels[ids]
-        )
-        return Samples([_payload(record) for record in records], {"label": column})
-
-    def _scan(self, read_at: _ReadAt, idx: str) -> None:
-        """Reads every header, since the labels' type depends on them all."""
-        size = self._version.size
-        listed = _listed_offsets(idx, size, self._storage) if idx else None
-        pending = iter(sorted(listed or ()))
-        spans, flags, labels = array.array("q"), array.array("q"), bytearray()
-        end = 0
-        while (offset := end if listed is None else next(pending, size)) < size:
-            try:
-                if offset < end:
-                    raise ValueError("it lies inside the record before")
-                parts, end = _parts(read_at, offset, size)
-                flag, label = _labels(read_at, parts)
-            except ValueError as error:
-                place = f"{idx}, line {listed[offset]}: " if listed else ""
-                raise DataError(
-                    f"{place}{self._path} has no sound record at byte {offset}: {error}; "
-                    f"{'check that the two belong together, or ' if listed else ''}pack it again"
-                ) from None
-            spans.extend((offset, min(end, size) - offset))
-            flags.append(flag)
-            labels += label
-        if not flags:
-            raise DataError(f"{idx or self._path} holds no records")
-        self.size = len(flags)
-        self._spans = np.array(spans).reshape(-1, 2)
-        values = np.frombuffer(labels, "<f4")
-        self._labels = _shaped(typed_labels(values), np.array(flags))
-        sampled = [read_at(min(n, 4096), at) for at, n in self._spans[:: -(-self.size // 64)]]
-        self.fingerprint = digest(self._spans, values, *sampled)
-        unlisted = size - self._spans[:, 1].sum()
-        self.warnings = (
-            [f"{idx} leaves out {unlisted} bytes of {self._path}; without idx=, all is read"]
-            if unlisted
-            else []
-        )
+        return self._labelled(ids, [_payload(record) for record in records])
 
 
-def _shaped(values: Array, flags: Array) -> Column:
-    counts = np.maximum(flags, 1)
-    if not flags.any():
-        return values
-    if (counts == counts[0]).all():
-        return values.reshape(len(flags), -1)
-    return Ragged(values, counts[:, None])
+def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) -> Index:
+    """Reads every header, since the labels' type depends on them all."""
+    listed = _listed_offsets(source.idx, size, storage) if source.idx else None
+    pending = iter(sorted(listed or ()))
+    spans, flags, labels, boxes = array.array("q"), array.array("q"), bytearray(), []
+    end = 0
+    while (offset := end if listed is None else next(pending, size)) < size:
+        try:
+            if offset < end:
+                raise ValueError("it lies inside the record before")
+            parts, end = _parts(read_at, offset, size)
+            flag, label = _labels(read_at, parts)
+            if source.detection:
+                boxes.append(parse_detection(np.frombuffer(label, "<f4")))
+        except ValueError as error:
+            place = f"{source.idx}, line {listed[offset]}: " if listed else ""
+            raise DataError(
+                f"{place}{source.rec} has no sound record at byte {offset}: {error}; "
+                f"{'check that the two belong together, or ' if listed else ''}pack it again"
+            ) from None
+        spans.extend((offset, min(end, size) - offset))
+        flags.append(flag)
+        labels += label
+    if not flags:
+        raise DataError(f"{source.idx or source.rec} holds no records")
+    table, values = np.array(spans).reshape(-1, 2), np.frombuffer(labels, "<f4")
+    sampled = [read_at(min(n, 4096), at) for at, n in table[:: -(-len(table) // 64)].tolist()]
+    index = {"spans": table, "fingerprint": digest(table, values, *sampled)}
+    if source.detection:
+        return index | detection_index(boxes)
+    return index | label_index(values, np.maximum(flags, 1), scalar=not any(flags))
 
 
 def _listed_offsets(idx: str, size: int, storage: Storage) -> dict[int, int]:

@@ -30,6 +30,7 @@ from feedline.v1.worker_pb2 import Order
 from feedline.wire import channel, limits
 from feedline_server import listening, logs
 from feedline_server.backends.choose import choose_backend
+from feedline_server.geometry.boxes import Boxes
 from feedline_server.plan.order import ids_at
 from feedline_server.worker.registration import Registration
 from feedline_server.worker.service import SERVICE_NAME, WorkerService
@@ -63,10 +64,17 @@ class _Supervisor:
             os._exit(0)
 
 
+def _warm_up() -> None:
+    """Compiles, or loads, what the backend's probe does not."""
+    ids_at(Order(shuffle=True), 0, 2, np.arange(2))
+    no_boxes, sizes = Boxes(np.empty(0), np.zeros(1, np.int64)), np.ones((1, 2), np.int64)
+    no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1)
+
+
 def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     settings = supervisor.settings
     backend = choose_backend(settings.device, settings.gpu_memory, settings.threads)
-    ids_at(Order(shuffle=True), 0, 2, np.arange(2))  # Compiled before the worker says it is ready.
+    _warm_up()
     service = WorkerService(settings, backend)
     handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")
     options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]

@@ -1,0 +1,57 @@
+"""The `padded=` and `bucket_by=` arguments, against the fields that the pipeline has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.fields import Ragged
+from feedline.v1 import worker_pb2 as pb
+
+Padded: TypeAlias = bool | str | Sequence[str] | Mapping[str, float]
+
+
+class _Padding(NamedTuple):
+    fill: float
+    # At least 1 along each axis, as MXNet's operators refuse an empty array.
+    least: tuple[int, ...]
+    only_length_varies: bool
+
+
+def check_bucket_by(name: str, fields: Sequence[pb.Field]) -> None:
+    _field("bucket_by", name, [each for each in fields if each.form != pb.FORM_DENSE])
+
+
+class Padder:
+    def __init__(self, padded: Padded, fields: Sequence[pb.Field]) -> None:
+        ragged = [field for field in fields if field.form == pb.FORM_RAGGED]
+        if isinstance(padded, bool):
+            padded = [field.name for field in ragged if padded]
+        self._paddings = {}
+        for name in [padded] if isinstance(padded, str) else padded:
+            field = _field("padded", name, ragged)
+            fill = padded[name] if isinstance(padded, Mapping) else field.fill
+            if np.dtype(field.dtype).kind != "f" and np.array(fill).astype(field.dtype) != fill:
+                raise SpecError(f"{name} is {field.dtype}, which cannot be padded with {fill}")
+            least = tuple(max(side, 1) for side in field.shape)
+            self._paddings[name] = _Padding(fill, least, -1 not in field.shape[1:])
+
+    def apply(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The lengths come after all the fields, so that no field changes its place."""
+        for name, (fill, least, only_length_varies) in self._paddings.items():
+            column: Ragged = fields[name]
+            fields[name] = column.to_padded(fill, at_least=least)
+            lengths = column.shapes[:, 0] if only_length_varies else column.shapes
+            fields[f"{name}_lengths"] = lengths.copy()
+        return fields
+
+
+def _field(argument: str, name: str, ragged: Sequence[pb.Field]) -> pb.Field:
+    for field in ragged:
+        if field.name == name:
+            return field
+    known = ", ".join(field.name for field in ragged) or "none"
+    raise SpecError(f"{argument} names {name!r}, but this pipeline's ragged fields are: {known}")

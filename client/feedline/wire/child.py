@@ -1,0 +1,15 @@
+"""How the server's modules are started as processes."""
+
+from __future__ import annotations
+
+import sys
+
+# Not `-m`, under which a stray random.py in the working folder would be imported.
+_RUN = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(), run_name='__main__', alter_sys=True)"
+)
+
+
+def command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-c", _RUN, *arguments, module]

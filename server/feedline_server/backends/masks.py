@@ -1,0 +1,51 @@
+"""Masks, which every backend leaves to the CPU: only it decodes their formats."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import ImageOps
+
+from feedline.fields import Array
+from feedline_server.backends.headers import BadImageError, inspect, open_with_pillow
+from feedline_server.geometry.nearest import OUTSIDE, picks
+from feedline_server.geometry.scene import Scene
+
+
+def render_mask(data: bytes, scene: Scene, row: int, ignore: int, out: Array) -> None:
+    size = tuple(scene.original_sizes[row].tolist())
+    indices = _decode(data, size)
+    if not np.can_cast(indices.dtype, out.dtype):
+        limits, low, high = np.iinfo(out.dtype), indices.min(), indices.max()
+        if low < limits.min or high > limits.max:
+            raise BadImageError(f'its mask has classes from {low} to {high}; pass dtype="int32"')
+    across, down = (picks(scene.steps, row, axis, size[axis]) for axis in range(2))
+    out[...] = indices.take(down, axis=0).take(across, axis=1)
+    out[down == OUTSIDE] = ignore
+    out[:, across == OUTSIDE] = ignore
+
+
+def _decode(data: bytes, size: tuple[int, ...]) -> Array:
+    try:
+        if (found := inspect(data).upright_size) != size:
+            raise ValueError(
+                f"it is {found[0]} by {found[1]}, and the image {size[0]} by {size[1]}"
+            )
+        with open_with_pillow(data) as mask:
+            if mask.format == "JPEG":
+                raise ValueError("it is a JPEG, which blurs class indices; export it as PNG")
+            indices = np.asarray(ImageOps.exif_transpose(mask))
+            if indices.shape[1::-1] != size:
+                raise ValueError("its orientation is unclear")
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise BadImageError(f"its mask cannot be used: {error}") from None
+    if indices.ndim == 3:
+        # Some tools save the index in all three channels, or add an alpha channel.
+        if indices.shape[2] > 2 and (indices[..., 1:3] != indices[..., :1]).any():
+            raise BadImageError("its mask has colours; export it with a palette, or as grey")
+        indices = indices[..., 0]
+    if indices.dtype.kind == "f":
+        raise BadImageError("its mask holds floats, not class indices")
+    # Pillow keeps a set bit as 255, even as a bool.
+    return (indices.view(np.uint8) != 0).view(np.uint8) if indices.dtype == bool else indices

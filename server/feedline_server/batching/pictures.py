@@ -1,0 +1,115 @@
+"""The fields of a batch that geometry touches: images, masks and boxes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline.fields import Array, Ragged, offsets_of
+from feedline.v1 import pipeline_pb2
+from feedline.wire.layout import Blank
+from feedline_server.backends.base import Backend, Rendering, Run
+from feedline_server.backends.headers import BadImageError, Encoded, inspect
+from feedline_server.backends.masks import render_mask
+from feedline_server.geometry import ops
+from feedline_server.geometry.boxes import Boxes
+from feedline_server.geometry.draws import Draws
+from feedline_server.geometry.scene import Scene
+from feedline_server.readers.base import Reader, Samples
+
+
+class Pictures:
+    """Draws the geometry from the headers alone, which gives every field's shape.
+
+    `samples.failures` grows as samples fail.
+    """
+
+    def __init__(
+        self, reader: Reader, samples: Samples, steps: Sequence[pipeline_pb2.Op], draws: Draws
+    ) -> None:
+        self._reader = reader
+        self._samples = samples
+        self._images = [self._inspect(row, data) for row, data in enumerate(samples.images or ())]
+        upright = [image.upright_size if image else (1, 1) for image in self._images]
+        sizes = np.array(upright, np.int64).reshape(-1, 2)
+        self.scene = scene = Scene(sizes, self._boxes(sizes))
+        if samples.frames is not None:
+            frames = samples.frames
+            # Swapped sides are a tool that read the header and not its orientation.
+            differs = (np.sort(frames) != np.sort(sizes)).any(axis=1) & frames.all(axis=1)
+            scene.fail(
+                differs, "it is {width} by {height}, not the size that its annotations state"
+            )
+        ops.apply(steps, scene, draws)
+        samples.failures = scene.failures | samples.failures
+        self._sizes = scene.sizes
+        if scene.fixed_size is None:
+            self._sizes[list(samples.failures)] = 0
+
+    def columns(self) -> dict[str, Any]:
+        """Every field, with blanks for those that `render` writes."""
+        scene, finish = self.scene, self.scene.finish
+        columns: dict[str, Any] = {"image": self._room(finish.shapes, finish.dtype)}
+        if self._samples.masks is not None:
+            columns["mask"] = self._room(lambda sizes: sizes[:, ::-1], self._reader.mask_dtype)
+        for name, column in self._samples.columns.items():
+            kind = self._reader.kinds.get(name)
+            if kind == "original size":
+                column = scene.original_sizes[:, ::-1]
+            elif scene.boxes is not None and isinstance(column, Ragged) and kind:
+                boxes, shapes = scene.boxes, column.shapes.copy()
+                shapes[:, 0] = boxes.counts
+                values = boxes.corners.ravel() if kind == "boxes" else column.values[boxes.kept]
+                column = Ragged(values.astype(column.values.dtype), shapes)
+            columns[name] = column
+        return columns
+
+    def render(self, columns: dict[str, Any], backend: Backend, run: Run) -> Rendering:
+        """Fills the blanks of `columns`, which lie in the outgoing buffer."""
+        failures, image = self._samples.failures, columns["image"]
+        out = (image.values if isinstance(image, Ragged) else image).reshape(-1).view(np.uint8)
+        offsets = offsets_of(self._sizes.prod(axis=1)) * 3 * self.scene.finish.dtype.itemsize
+        usable = [None if row in failures else each for row, each in enumerate(self._images)]
+        work = Rendering(usable, self.scene, out, offsets)
+        backend.render(work, run)
+        if self._samples.masks is not None:
+            masks, outs = self._samples.masks, columns["mask"]
+            run([partial(self._render_mask, work, row, masks[row], outs[row]) for row in work.rows])
+        failures.update(work.failures)
+        return work
+
+    def _render_mask(self, work: Rendering, row: int, data: bytes, out: Array) -> None:
+        began = time.perf_counter()
+        try:
+            render_mask(data, self.scene, row, int(self._reader.fills["mask"]), out)
+        except BadImageError as error:
+            work.failures.setdefault(row, str(error))
+        work.count_time(time.perf_counter() - began, 0)
+
+    def _inspect(self, row: int, data: bytes) -> Encoded | None:
+        failures = self._samples.failures
+        try:
+            return None if row in failures else inspect(data)
+        except BadImageError as error:
+            failures[row] = str(error)
+            return None
+
+    def _boxes(self, sizes: Array) -> Boxes | None:
+        column = self._samples.columns.get("boxes")
+        if not isinstance(column, Ragged):
+            return None
+        boxes = Boxes(column.values, column.shapes[:, 0])
+        if self._samples.relative_boxes:
+            boxes.scale(sizes)
+        boxes.reframe(np.zeros(2), sizes)
+        return boxes
+
+    def _room(self, shapes_of: Any, dtype: np.dtype[Any]) -> Blank | Ragged:
+        if fixed := self.scene.fixed_size:
+            return Blank(dtype, (len(self._sizes), *shapes_of(np.array([fixed]))[0].tolist()))
+        shapes = shapes_of(self._sizes)
+        return Ragged(Blank(dtype, (int(shapes.prod(axis=1).sum()),)), shapes)

@@ -1,0 +1,132 @@
+"""Indexes of data sets: built once on a host, then memory-mapped by all its workers.
+
+An index is only a cache. One that is stale, damaged or of another format is built again.
+
+The file is a line of JSON, then the arrays that it describes, each at a multiple of 64 bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import mmap
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from feedline.errors import UnavailableError
+from feedline.fields import Array
+from feedline_server.readers.base import digest
+from feedline_server.readers.storage import Storage
+
+FORMAT_VERSION = 1
+# Sources smaller than this take less time to read again than to look up.
+_SMALLEST_INDEXED = 64 << 10
+_ALIGNMENT = 64
+_log = logging.getLogger(__name__)
+
+# Arrays, and values that JSON can hold.
+Index = dict[str, Any]
+
+
+def folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FEEDLINE_INDEX_DIR") or Path(cache, "feedline"))
+
+
+def indexed(
+    storage: Storage, paths: Sequence[str], options: object, build: Callable[[], Index]
+) -> Index:
+    """What `build` makes of these files. `options` is all else that it depends on."""
+
+    def state() -> list[list[int]]:
+        found = [os.stat(path) for path in paths]
+        return [[each.st_size, each.st_mtime_ns, each.st_ctime_ns, each.st_ino] for each in found]
+
+    def build_unchanged() -> Index:
+        index = build()
+        if state() != before:
+            raise UnavailableError(f"{paths[0]} is being written to")
+        return index
+
+    for path in paths:
+        storage.check(path)
+        os.close(storage.open(path)[0])  # An index must not stand in for the right to read.
+    before = state()
+    if sum(size for size, *_ in before) < _SMALLEST_INDEXED:
+        return build_unchanged()
+    return cached([list(map(os.path.realpath, paths)), options], before, build_unchanged)
+
+
+def cached(identity: object, state: object, build: Callable[[], Index]) -> Index:
+    """One file for each identity, which a new state replaces."""
+    path = folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
+    with contextlib.ExitStack() as stack:
+        if (index := _load(path, state)) is not None:
+            return index
+        with contextlib.suppress(OSError):  # Saving will fail too, and say so.
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+        if (index := _load(path, state)) is not None:
+            return index
+        index = build()
+        try:
+            _save(path, state, index)
+        except OSError as error:
+            _log.warning("cannot keep an index (%s); set FEEDLINE_INDEX_DIR to a folder", error)
+            return index
+        return _load(path, state) or index
+
+
+def _save(path: Path, state: object, index: Index) -> None:
+    arrays = {name: each for name, each in index.items() if isinstance(each, np.ndarray)}
+    header = {
+        "version": FORMAT_VERSION,
+        "state": state,
+        "values": {name: value for name, value in index.items() if name not in arrays},
+        "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()},
+    }
+    checksum, partial = 0, path.with_suffix(".partial")
+    try:
+        with open(partial, "wb") as file:
+            line = memoryview(json.dumps(header).encode() + b"\n")
+            for part in (line, *map(_bytes_of, arrays.values())):
+                for data in (part, memoryview(bytes(-len(part) % _ALIGNMENT))):
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+            file.write(checksum.to_bytes(4, "little"))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.ravel().view(np.uint8).data
+
+
+def _load(path: Path, state: object) -> Index | None:
+    try:
+        with open(path, "rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        header = json.loads(line := mapping.readline())
+        if (header["version"], header["state"]) != (FORMAT_VERSION, state):
+            return None
+        if zlib.crc32(memoryview(mapping)[:-4]).to_bytes(4, "little") != mapping[-4:]:
+            raise ValueError("its checksum is wrong")
+    except OSError:
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        _log.warning("the index %s is damaged (%s), and is built again", path, error)
+        return None
+    index, end = dict(header["values"]), len(line)
+    for name, (dtype, shape) in header["arrays"].items():
+        start = end + -end % _ALIGNMENT
+        index[name] = np.ndarray(shape, dtype, mapping, start)
+        end = start + index[name].nbytes
+    return index
