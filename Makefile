@@ -23,6 +23,7 @@ lint: $(VENVS)/test/.ready
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/service.py
+	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py
 

@@ -5,11 +5,13 @@ import contextlib
 import itertools
 import signal
 import time
+from tempfile import TemporaryDirectory
 
 import psutil
 
 import feedline as fl
-from common import BATCH, PHOTOS, feedline, spread, training_pipeline
+from common import BATCH, PHOTOS, feedline, photographs, spread, training_pipeline
+from contenders import REPEATS, write_list
 
 # The number of workers, and the signal that one of them gets. None kills the coordinator.
 FAULTS = {
@@ -30,9 +32,10 @@ def cost(data, count, number):
     """The extra wait, and how long the coordinator took to notice a freeze."""
     with contextlib.ExitStack() as stack:
         coordinator, address = stack.enter_context(feedline("coordinator", "--listen=127.0.0.1:0"))
-        flags = ["worker", "--coordinator", address, "--data-root", data, "--threads", 2 // count]
+        flags = ["worker", "--coordinator", address, "--data-root", "/", "--threads", 2 // count]
         workers = [stack.enter_context(feedline(*flags))[0] for _ in range(count)]
-        pipeline = training_pipeline(fl.sources.ImageFolder(data), "uint8")
+        listed = write_list(photographs(data) * REPEATS, stack.enter_context(TemporaryDirectory()))
+        pipeline = training_pipeline(fl.sources.ImageList(listed), "uint8")
         loader = stack.enter_context(fl.Loader(pipeline, BATCH, address=address))
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         usual = min(longest_wait(batches), longest_wait(batches))

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import select
 import struct
@@ -186,3 +187,26 @@ def tinted_folder(root):
     tints = 1 - 0.6 * np.eye(3)
     images = {n: (picture(n, 64, 48) * tints[n % 3]).astype(np.uint8) for n in range(100)}
     return write_files(root, {f"c{n % 3}/{n}.jpg": encode(each) for n, each in images.items()})
+
+
+def coco_file(root, boxes, image=None):
+    """One image for each list of x, y, width and height. Box k has class k % 3."""
+    image = image or encode(picture(0))
+    document = {
+        "images": [{"id": 100 + n, "file_name": f"{n}.jpg"} for n in range(len(boxes))],
+        "categories": [{"id": n, "name": f"c{n}"} for n in (17, 3, 10)],
+        "annotations": [
+            {"image_id": 100 + n, "category_id": 3 + 7 * (k % 3), "bbox": box}
+            for n, each in enumerate(boxes)
+            for k, box in enumerate(each)
+        ],
+    }
+    files = {f"{n}.jpg": image for n in range(len(boxes))}
+    write_files(root, {**files, "instances.json": json.dumps(document).encode()})
+    return fl.sources.Coco(root / "instances.json", root)
+
+
+def text_file(path, lengths):
+    """Line n has `lengths[n]` words."""
+    path.write_text("".join(" ".join([f"w{n % 50}"] * k) + "\n" for n, k in enumerate(lengths)))
+    return fl.sources.TextLines(path)

@@ -86,8 +86,12 @@ class GluonIterator:
                 f"the loaders have ranks {ranks}, so they would repeat each other's samples; "
                 "give each its own rank= and the same world_size="
             )
-        if len({len(loader) for loader in self._loaders}) > 1:
-            raise SpecError("the loaders' epochs differ in length; give them the same arguments")
+        first, *others = (loader.state_dict() for loader in self._loaders)
+        if differing := [key for key in first if any(each[key] != first[key] for each in others)]:
+            raise SpecError(
+                f"the loaders differ in {differing[0]}, so they would lose and repeat samples; "
+                "give them the same arguments, the seed too, except for rank="
+            )
         self._contexts = list(ctx) if isinstance(ctx, Sequence) else [ctx] * len(ranks)
         if len(self._contexts) != len(ranks):
             raise SpecError(f"ctx has {len(self._contexts)} contexts for {len(ranks)} loaders")
@@ -194,7 +198,9 @@ def _to_mxnet(value: Any, ctx: Any = None) -> Any:
         value = value.astype(np.float32)
     if value.ndim == 0:  # MXNet has no scalars.
         value = np.array([value])
-    array = mx.nd.from_dlpack(_dlpack.lend(value))
-    if ctx is not None:
-        array = array.as_in_context(ctx)
+    if value.size:
+        array = mx.nd.from_dlpack(_dlpack.lend(value)).as_in_context(ctx or mx.cpu())
+    else:
+        with mx.np_shape(True):  # Otherwise a 0 in a shape means "unknown".
+            array = mx.nd.empty(value.shape, ctx or mx.cpu(), value.dtype)
     return array.as_np_ndarray() if mx.is_np_array() else array

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import shutil
 import sys
 
@@ -40,7 +41,9 @@ def main(folder: str, local_rank: int, local_ranks: int) -> None:
     except FeedlineError as error:
         sys.exit(f"feedline: {error}")
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        # A trainer that lives on will start the server again, in the same folder.
+        if select.select([0], [], [], 0)[0]:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

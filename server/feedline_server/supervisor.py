@@ -9,11 +9,11 @@ import logging
 import pickle
 import signal
 import socket
-import sys
 import time
 from dataclasses import replace
 
 from feedline.errors import FeedlineError
+from feedline.wire import child
 from feedline_server.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Supervised:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "feedline_server.worker.process", stdin=theirs.fileno()
+                *child.command("feedline_server.worker.process"), stdin=theirs.fileno()
             )
         reader, writer = await asyncio.open_connection(sock=ours)
         try:

@@ -10,7 +10,7 @@ import feedline as fl
 from direct import difference, images_of, make, source_of
 from feedline_server.backends.choose import proven
 from feedline_server.backends.cuda.lane import DeviceFailedError
-from support import encode, picture, shared
+from support import coco_file, encode, picture, shared, write_files
 
 ops = fl.ops
 TRAINING = [ops.RandomResizedCrop((40, 56)), ops.RandomFlip()]
@@ -144,3 +144,19 @@ def test_the_probe_passes_only_a_device_that_works(card):
     card.kernel = fail
     with pytest.raises(fl.SpecError, match="an illegal address"):
         proven("cuda:0", card.lane, 1 << 30)
+
+
+def test_boxes_and_masks_are_the_cpus_exactly(backend, tmp_path):
+    boxes = coco_file(tmp_path, [[(5, 5, 20, 15), (22, 3, 9, 9)]] * 20)
+    write_files(tmp_path, {f"masks/{n}.png": encode(picture(n)[..., 0], "PNG") for n in range(20)})
+    write_files(tmp_path, {f"images/{n}.jpg": encode(picture(n), "BMP") for n in range(20)})
+    masks = fl.sources.ImageMasks(tmp_path / "images", tmp_path / "masks")
+    rest = [ops.RandomFlip(), ops.Resize(24), ops.Pad(multiple=8)]
+    for source, field, crop in [
+        (boxes, "boxes", ops.RandomIoUCrop()),
+        (masks, "mask", ops.RandomCrop(20)),
+    ]:
+        pipeline = [ops.RandomZoomOut(), crop, *rest]
+        ours, theirs = (make(source, pipeline, each)[0][field] for each in (backend, None))
+        np.testing.assert_array_equal(ours.values, theirs.values)
+        assert max(map(np.mean, differences(source, pipeline, backend))) <= 2

@@ -124,6 +124,8 @@ def test_auto_reset_and_a_state(ranks):
 
 
 def test_mistakes_with_the_iterator_are_named(load):
+    with pytest.raises(fl.SpecError, match="differ in seed"):
+        GluonIterator([load(9, 2, rank=rank, world_size=2, seed=rank) for rank in range(2)])
     with pytest.raises(fl.SpecError, match="its own rank"):
         GluonIterator([load(9, 2), load(9, 2)])
     with pytest.raises(fl.SpecError, match="image is ragged"):

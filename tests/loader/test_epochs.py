@@ -128,6 +128,32 @@ def test_an_iterator_that_was_overtaken_says_so(load):
         next(old)
 
 
+def test_an_iterator_that_has_given_nothing_follows_set_epoch(load):
+    loader = load(26, 4)
+    batches = iter(loader)
+    loader.set_epoch(3)
+    assert [batch.epoch for batch in batches] == [3] * 7
+
+
+def test_a_state_from_an_epochs_last_batch_does_not_repeat_that_epoch(load):
+    before, after = load(26, 4), load(26, 4)
+    list(before)
+    after.load_state_dict(before.state_dict())
+    lengths = []
+    for epoch in (0, 1, 0):
+        after.set_epoch(epoch)
+        lengths.append(len(list(after)))
+    assert lengths == [0, 7, 7]
+
+
+def test_a_loader_used_before_its_launcher_was_ready_is_an_error(load, monkeypatch):
+    len(loader := load(26, 4))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(fl.SpecError, match="before its process had a rank"):
+        iter(loader)
+
+
 def test_set_epoch_jumps(load):
     loader = load(26, 4)
     epochs = [list(map(summary, loader)) for _ in range(3)]

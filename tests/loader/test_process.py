@@ -123,16 +123,18 @@ def test_the_private_server_is_its_users_alone_and_dies_with_the_trainer(folder,
     wait_until(lambda: all(map(has_ended, family)) and not os.path.exists(private))
 
 
-def test_a_private_server_that_is_killed_comes_back(folder):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_private_server_that_is_ended_comes_back(folder, number, tmp_path):
+    (tmp_path / "sqlite3.py").write_text("raise SystemExit(1)")
     code = """
 expected = [summary(batch) for batch in itertools.islice(forever(fl.Loader(pipeline, 2)), 90)]
 batches = forever(fl.Loader(pipeline, 2))
 head = [summary(next(batches))]
 for each in me.children(recursive=True):
-    each.kill()
+    each.send_signal(int(sys.argv[2]))
 assert head + [summary(batch) for batch in itertools.islice(batches, 89)] == expected
 """
-    run_python(START + code, folder(26))
+    run_python(START + code, folder(26), int(number), cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

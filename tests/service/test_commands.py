@@ -72,13 +72,17 @@ def test_each_command_stops_cleanly_on_sigterm_while_in_use(servers, load, tmp_p
 def test_four_workers_give_the_bytes_of_one_and_all_take_part(servers, load, tmp_path):
     (tmp_path / "a.rec").write_bytes(b"".join(record(encode(picture(n)), n) for n in range(50)))
     pipeline = fl.Pipeline(fl.sources.RecordIO(tmp_path / "a.rec"), AUGMENT)
-    four = load(pipeline, 4, address=servers.serve("--workers", 4).address)
+    address = servers.serve("--workers", 4).address
+    four = load(pipeline, 4, address=address)
     one = load(pipeline, 4)
 
     def compare_an_epoch():
         assert list(map(summary, four)) == list(map(summary, one))
         return len(four.stats()["workers"]) == 4
 
+    wait_until(compare_an_epoch)
+    os.utime(tmp_path / "a.rec", (1, 1))
+    four, one = load(pipeline, 4, address=address), load(pipeline, 4)
     wait_until(compare_an_epoch)
 
 

@@ -124,6 +124,20 @@ def test_a_restarted_rank_follows_the_moves_and_turns_its_old_self_away(load, ra
         wait_until(lambda: not list(old))
 
 
+def test_ranks_that_make_new_loaders_at_their_own_pace_keep_the_same_moves(load, admin, job):
+    def fresh(rank):
+        return load(34, 4, rank=rank, world_size=2, job=job, max_batch_size=8)
+
+    first, slow = fresh(0), fresh(1)
+    len(first), len(slow)
+    admin.reassign(job, 1, rank=0)
+    first.close()
+    with fresh(0) as second:
+        assert sum(len(batch.ids) for batch in second) == 34
+    slow.close()
+    assert sum(len(batch.ids) for batch in fresh(1)) == 0
+
+
 def test_a_restart_of_all_ranks_may_change_the_size(ranks, admin, job):
     for loader in ranks(2, 34, 4, job=job):
         with loader:
@@ -142,7 +156,7 @@ def served_by(loader, batches, steps=300):
 def test_workers_join_are_pinned_and_drain(servers, load):
     coordinator = servers.coordinator()
     servers.worker(coordinator, "a")
-    loader = load(34, 4, address=coordinator.address, job="j")
+    loader = load(34, 4, address=coordinator.address, job="j", num_shards=2)
     batches = forever(loader)
     with fl.Admin(coordinator.address) as admin:
         assert served_by(loader, batches) == {"a"}

@@ -8,12 +8,12 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 
 from feedline.errors import FeedlineError
 from feedline.loader.launcher import local_ranks
+from feedline.wire import child
 
 # A socket's path holds about 100 bytes.
 _LONGEST_TEMPORARY_FOLDER = 50
@@ -80,7 +80,7 @@ class PrivateServer:
         with theirs:
             # In its own session, Ctrl-C reaches only the trainer, which may want to go on.
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "feedline_server.private", json.dumps(settings)],
+                child.command("feedline_server.private", json.dumps(settings)),
                 stdin=theirs.fileno(),
                 start_new_session=True,
             )

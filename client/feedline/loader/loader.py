@@ -87,7 +87,10 @@ class BaseLoader(Generic[_Output]):
         self._pass_start: Cursor | None = None
         # Counts passes and jumps, so that an outdated iterator can tell.
         self._pass = 0
+        self._pass_is_fresh = False
         self._restarts = 0
+        # Whether set_epoch named an epoch that the loaded state had just finished.
+        self._finished_already = False
         self._resumed: Cursor | None = None
         self._ahead: tuple[Delivery, Callable[[], _Output]] | None = None
         self._uploader: Uploader | None = None
@@ -126,6 +129,10 @@ class BaseLoader(Generic[_Output]):
 
     def __iter__(self) -> Iterator[_Output]:
         """The rest of the epoch. After a `break`, starts again where that pass began."""
+        self._connected().check_rank()
+        if self._finished_already:
+            self._finished_already = False
+            return iter(())
         if self._pass_start is None:
             self._pass_start = self._cursor
         elif self._cursor != self._pass_start:
@@ -138,20 +145,24 @@ class BaseLoader(Generic[_Output]):
                     "or keep one iterator",
                     stacklevel=2,
                 )
-        self._pass += 1
+        self._pass, self._pass_is_fresh = self._pass + 1, True
         return _Pass(self, self._pass)
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
         step = whole_number("step", step, 0, len(self) - 1)
-        if self._resumed is not None and (epoch, step) == (self._resumed.epoch, 0):
-            target = self._resumed
+        resumed = self._resumed if step == 0 else None
+        # A loop that saved on an epoch's last batch knows the state by that epoch's number.
+        finished = resumed is not None and (resumed.epoch, resumed.position) == (epoch + 1, 0)
+        if resumed is not None and (finished or epoch == resumed.epoch):
+            target = resumed
         else:
             target, self._resumed = self._cursor.at(epoch, step), None
-        # Lightning makes its iterator first, and then names the epoch that it is already in.
+        # Naming the present place must not disturb a running loop.
         if target != self._cursor or self._pass_start not in (None, target):
             self._jump(target)
+        self._finished_already = finished
 
     def state_dict(self) -> dict[str, Any]:
         """What has been consumed, as small JSON that is the same on every rank at a step."""
@@ -216,8 +227,10 @@ class BaseLoader(Generic[_Output]):
         return self._stats.cursor or start
 
     def _jump(self, cursor: Cursor) -> None:
-        self._stats.cursor, self._pass_start, self._restarts = cursor, None, 0
-        self._pass += 1
+        self._stats.cursor, self._restarts, self._finished_already = cursor, 0, False
+        # An iterator that has given nothing yet goes along.
+        self._pass_start = cursor if self._pass_is_fresh else None
+        self._pass += not self._pass_is_fresh
 
     def _next(self, current_pass: _Pass[_Output]) -> _Output:
         self._check_open()
@@ -225,7 +238,10 @@ class BaseLoader(Generic[_Output]):
             raise FeedlineError(
                 "this iterator is out of date: the Loader has since begun another loop, or jumped"
             )
-        cursor = self._cursor
+        if self._finished_already:
+            self._finished_already, current_pass.finished = False, True
+            raise StopIteration
+        cursor, self._pass_is_fresh = self._cursor, False
         following = cursor.advanced()
         if not cursor.remaining:  # A state loaded under "drop", with a larger batch.
             self._advance(current_pass, following)

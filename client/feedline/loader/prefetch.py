@@ -84,7 +84,6 @@ class Prefetcher:
         self._stats = stats
         self._inbox = Inbox()
         self._lanes = Lanes(self._open_link, self._inbox)
-        self._stamps: dict[str, str] = {}
         self._ids = itertools.count(1)
         self._bundle_steps = 1
         # In order: steps that are ready, then requests, then the first step not yet asked for.
@@ -138,7 +137,7 @@ class Prefetcher:
             job=self._job,
             pipeline=self._spec.pipeline,
             fingerprint=self._spec.fingerprint,
-            stamp=self._stamps.get(worker.host, ""),
+            stamp=self._service.stamps.get(worker.host, ""),
             shared_memory=self._transport != "grpc",
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
@@ -208,7 +207,7 @@ class Prefetcher:
     def _hedge(self, now: float) -> None:
         """Asks a second worker for the step that the trainer waits for, if the first is late."""
         first = self._requests[0] if self._requests else None
-        if first is None or not first.lanes:
+        if first is None or not first.lanes or first.suspect:
             return
         waited = now - first.lanes[-1].sent[first.id]
         if waited > self._lanes.overdue_after() and (lane := self._lanes.choose(now, first.id)):
@@ -225,8 +224,12 @@ class Prefetcher:
             num_shards=self._spec.num_shards,
             shards=request.shards,
             keep_failed_rows=steps.last_batch == "pad",
-            # Until the cause of a crash is known, any step may hold the same sample.
-            suspect=any(other.suspect and not other.answer for other in self._requests),
+            # Until the cause of a crash is known, another epoch's step may hold the same sample.
+            suspect=any(
+                other.suspect and not other.answer
+                for other in self._requests
+                if other is request or other.cursor.epoch != cursor.epoch
+            ),
             crashing_ids=self._membership.crashing_ids,
         )
         assert lane.link is not None
@@ -240,7 +243,7 @@ class Prefetcher:
             return
         if isinstance(what, pb.Opened):
             lane.is_open, lane.failure = True, None
-            self._stamps.setdefault(lane.worker.host, what.stamp)
+            self._service.stamps.setdefault(lane.worker.host, what.stamp)
             if event.link.transport == "shm":
                 self._inbox.watch(event.link)
         elif isinstance(what, FeedlineError):

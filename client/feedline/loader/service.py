@@ -26,6 +26,8 @@ class Service:
             address, credentials = self._private.address, Credentials()
         self.address = address
         self.credentials = credentials
+        # For each host, the times of the data set's files when this Loader first saw them.
+        self.stamps: dict[str, str] = {}
         self._channel = connect(address, credentials)
         self.coordinator = coordinator_pb2_grpc.CoordinatorStub(self._channel)
 
@@ -71,6 +73,7 @@ class Service:
             reply: worker_pb2.Description = self._call(
                 WorkerStub(channel).Describe, request, deadline
             )
+            self.stamps[worker.host] = reply.stamp
             return reply
 
     def _call(self, method: Any, request: Any, deadline: float) -> Any:

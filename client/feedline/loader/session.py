@@ -70,6 +70,7 @@ class Session:
                 service, self._membership, self.job, spec, options.transport, stats
             )
             parts.callback(self._prefetcher.close)
+            parts.callback(self._membership.close)  # First, so that a waiting call knows why.
             self._parts = parts.pop_all()
 
     def check_steps(self, steps: Steps) -> None:
@@ -83,6 +84,16 @@ class Session:
                 f"some batches will be empty: the last steps of {steps.size} samples do not "
                 f'reach all {self.world_size} ranks. last_batch="pad" or "drop" avoids that',
                 stacklevel=5,
+            )
+
+    def check_rank(self) -> None:
+        """Catches a Loader that was used before the process group began."""
+        options = self._options
+        if self.world_size == 1 and resolve_rank(options.rank, options.world_size)[1] > 1:
+            raise SpecError(
+                "this Loader was first used before its process had a rank, and would give every "
+                "rank all the samples; use it only after init_process_group(), or pass rank= "
+                "and world_size="
             )
 
     def take(self, cursor: Cursor, following: Cursor) -> Delivery:
@@ -100,6 +111,7 @@ class Session:
         except FeedlineError:
             raise
         except BaseException:
+            self._membership.check()  # Another thread may have closed the Loader under this call.
             self._prefetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
             raise
         finally:

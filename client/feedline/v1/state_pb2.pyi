@@ -102,11 +102,14 @@ class SeatRecord(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     LEFT_FIELD_NUMBER: builtins.int
+    TAKEOVERS_FIELD_NUMBER: builtins.int
     job: builtins.str
     rank: builtins.int
     session: builtins.str
     host: builtins.str
     left: builtins.bool
+    takeovers: builtins.int
+    """How many Loaders had this rank before, in this generation."""
     def __init__(
         self,
         *,
@@ -115,8 +118,9 @@ class SeatRecord(google.protobuf.message.Message):
         session: builtins.str = ...,
         host: builtins.str = ...,
         left: builtins.bool = ...,
+        takeovers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "left", b"left", "rank", b"rank", "session", b"session"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "left", b"left", "rank", b"rank", "session", b"session", "takeovers", b"takeovers"]) -> None: ...
 
 global___SeatRecord = SeatRecord
 

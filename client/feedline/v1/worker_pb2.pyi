@@ -63,9 +63,12 @@ class Description(google.protobuf.message.Message):
     CLASSES_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    STAMP_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
+    stamp: builtins.str
+    """As in Opened."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
@@ -84,8 +87,9 @@ class Description(google.protobuf.message.Message):
         classes: collections.abc.Iterable[builtins.str] | None = ...,
         fingerprint: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        stamp: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "size", b"size", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "size", b"size", "stamp", b"stamp", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 
@@ -159,7 +163,7 @@ class Open(google.protobuf.message.Message):
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
     stamp: builtins.str
-    """The stamp of an earlier Opened from this host, if any. The files must still have those times."""
+    """An earlier stamp from this host, if any. The files must still have those times."""
     shared_memory: builtins.bool
     """Asks for a ticket to the worker's local socket."""
     @property

@@ -47,7 +47,7 @@ def _pem(path: str | os.PathLike[str] | None) -> bytes | None:
 
 def _clean(token: str) -> str:
     # A token from a file or a secret often ends in a line break.
-    token = token.strip()
+    token = token.strip() if isinstance(token, str) else ""
     if not (token and token.isascii() and token.isprintable()):
         raise SpecError("a token must be printable ASCII")
     return token

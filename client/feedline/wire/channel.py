@@ -92,6 +92,8 @@ def resolve(worker: str, coordinator: str) -> str:
 
 
 def connect(address: str, credentials: Credentials) -> grpc.Channel:
+    if not isinstance(address, str):
+        raise SpecError(f"{address!r} is not an address; use host:port or unix:PATH")
     if not unix_path(address):
         host, port = split(address)
         address = f"localhost:{port}" if is_wildcard(host) else address

@@ -7,11 +7,11 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from multiprocessing.connection import Connection
 
 from feedline.errors import UnavailableError
+from feedline.wire import child
 from feedline_server.backends.decode import decode_stored
 from feedline_server.backends.headers import BadImageError, inspect
 
@@ -50,7 +50,7 @@ class Sandbox:
 def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = socket.socketpair()
     with theirs:
-        process = subprocess.Popen([sys.executable, "-m", __name__], stdin=theirs.fileno())
+        process = subprocess.Popen(child.command(__name__), stdin=theirs.fileno())
     connection = Connection(ours.detach())
     try:
         connection.recv_bytes()

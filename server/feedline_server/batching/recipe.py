@@ -44,6 +44,7 @@ class Recipe:
             fields=self.fields.values(),
             classes=reader.classes,
             fingerprint=reader.fingerprint,
+            stamp=reader.stamp,
             warnings=map(printable, reader.warnings),
         )
 

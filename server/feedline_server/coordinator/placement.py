@@ -22,8 +22,11 @@ def for_shard(job: Job, shard: int, workers: list[Endpoint]) -> list[Endpoint]:
 
     Another rank's host serves it only if there is nothing else.
     """
-    if pinned := [worker for worker in workers if worker.name == job.record.pins.get(shard)]:
-        return pinned
+    # One worker makes a whole batch, so a pin takes the rank's other shards with it.
+    pins, rank = job.record.pins, job.owners[shard]
+    names = {name for other, name in pins.items() if job.owners[other] == rank}
+    if pinned := [worker for worker in workers if worker.name in names]:
+        return [worker for worker in pinned if worker.name == pins.get(shard)] or pinned
     seat = job.seats.get(job.owners[shard])
     own = [worker for worker in workers if seat and worker.host == seat.record.host]
     spare = [worker for worker in workers if worker.host not in job.hosts]

@@ -49,6 +49,9 @@ def join(
     seat = SeatRecord(
         job=request.job, rank=request.rank, session=request.session, host=request.host
     )
+    before = job.seats.get(request.rank) if job and not any(f.deleted for f in facts) else None
+    if before is not None:
+        seat.takeovers = before.record.takeovers + (before.record.session != request.session)
     state.commit([*facts, Fact(Record(seat=seat))], now)
     seats = state.jobs[request.job].seats
     seats[request.rank].connection, seats[request.rank].heard = connection, now
@@ -68,10 +71,10 @@ def report(
         state.tell_job(job)
     if news.leaving:
         moves.rank_lost(state, job, request.rank)
-        left = SeatRecord(job=request.job, rank=request.rank, session=request.session, left=True)
-        left.host = request.host
+        left = SeatRecord(left=True)
+        left.MergeFrom(seat.record)
         state.commit([Fact(Record(seat=left))], now)
-        if all(each.record.left for each in job.seats.values()):
+        if all(each.record.left for each in job.seats.values()) and not _is_owed(job):
             state.commit(removal(job), now)
     elif news.fence.HasField("place"):
         moves.fenced(state, job, request.rank, news.fence, now)
@@ -91,8 +94,8 @@ def view(state: State, request: pb.Join, connection: object, held: pb.Fence) -> 
     fence = None
     if job.pending and request.rank in job.pending.fence.ranks:
         fence = job.pending.fence
-    elif any(rank not in job.seats for rank in held.ranks):
-        # The store was lost. A rank that is not back yet may have heard that the move was made.
+    elif held.id and len(job.seats) < job.record.spec.world_size:
+        # The store was lost. Any rank that is not back yet may have heard that the move was made.
         fence = pb.Fence(id=held.id, ranks=held.ranks)
     workers, standby = placement.for_rank(state, job, request.rank)
     return pb.RankView(
@@ -111,7 +114,14 @@ def expire(state: State, now: float) -> None:
             silent = sorted(set(job.pending.fence.ranks) - set(job.pending.places))
             moves.abort(state, job, f"rank {silent[0]} did not answer in time")
         if all(now - seat.heard >= _KEPT_SECONDS[seat.state(now)] for seat in job.seats.values()):
-            state.commit(removal(job), now)
+            waited = now - max((seat.heard for seat in job.seats.values()), default=0.0)
+            if not _is_owed(job) or waited >= _KEPT_SECONDS["silent"]:
+                state.commit(removal(job), now)
+
+
+def _is_owed(job: Job) -> bool:
+    """Whether some rank's new Loader took over the job's moves, and another's has yet to."""
+    return bool(job.record.moves) and len({s.record.takeovers for s in job.seats.values()}) > 1
 
 
 def _seat_of(state: State, request: pb.Join, connection: object) -> tuple[Job, Seat]:
@@ -145,7 +155,7 @@ def _is_restart(job: Job, request: pb.Join, waiting_since: float, now: float) ->
     seats = job.seats.values()
     if job.record.spec == request.spec:
         before = job.seats.get(request.rank)
-        if before is None or before.record.session == request.session:
+        if before is None or before.record.session == request.session or _is_owed(job):
             return False
         # While any rank may be training under the job's moves, a newcomer must follow them too.
         return all(

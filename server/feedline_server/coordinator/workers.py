@@ -26,7 +26,9 @@ def register(state: State, endpoint: pb.Endpoint, connection: object, now: float
     known = state.workers.get(endpoint.name)
     if known is None and len(state.workers) >= limits.WORKERS:
         raise LimitError(f"the coordinator already has its limit of {limits.WORKERS} workers")
-    if known and known.connection is not None and known.record.endpoint != endpoint:
+    # One that is only known from the store has not reported, and may have died with the last run.
+    in_use = known and known.connection is not None and known.report.HasField("endpoint")
+    if known and in_use and known.record.endpoint != endpoint:
         raise RefusedError(
             f"a worker at {known.record.endpoint.address} has the name {endpoint.name!r}; "
             "choose another --name"

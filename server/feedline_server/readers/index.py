@@ -68,8 +68,6 @@ def cached(identity: object, state: object, build: Callable[[], Index]) -> Index
     """One file for each identity, which a new state replaces."""
     path = folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
     with contextlib.ExitStack() as stack:
-        if (index := _load(path, state)) is not None:
-            return index
         with contextlib.suppress(OSError):  # Saving will fail too, and say so.
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))

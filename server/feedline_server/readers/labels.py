@@ -52,7 +52,9 @@ def detection_index(parsed: Sequence[Array]) -> Index:
 class LabelledImages(Reader):
     """Gives the fields of an index that the functions above, or the COCO reader, made."""
 
-    kinds: Mapping[str, str] = MappingProxyType({"boxes": "boxes", "classes": "per-box", "iscrowd": "per-box"})
+    kinds: Mapping[str, str] = MappingProxyType(
+        {"boxes": "boxes", "classes": "per-box", "iscrowd": "per-box"}
+    )
     fills = MappingProxyType({"boxes": -1, "classes": -1})
     _index: Index
 

@@ -41,7 +41,7 @@ class Library:
             return reader.fingerprint == fingerprint and stamp in ("", reader.stamp)
 
         asked = time.monotonic()
-        reader = self._open(source, not_before=0.0)
+        reader = self._open(source, not_before=0.0 if stamp else asked)
         if not matches(reader) and not matches(reader := self._open(source, not_before=asked)):
             raise DataChangedError(
                 f"the data set that holds {reader.name(0)} is not the one that the job began "

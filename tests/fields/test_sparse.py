@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_svmlight_file
+
+import feedline as fl
+from direct import make
+from feedline.torch import DataLoader
+from support import shared
+
+
+def dense(root, data, **options):
+    (root / "a.svm").write_bytes(data.encode())
+    got, _ = make(fl.sources.LibSVM(root / "a.svm", **options))
+    return got["features"].to_scipy().toarray().tolist(), got["label"].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("name", ["heart_scale", "agaricus.txt.test"])
+def test_values_are_scikit_learns_in_scipy_and_torch(load, name):
+    features, labels = load_svmlight_file(shared(f"libsvm/{name}"), dtype=np.float32)
+    pipeline = fl.Pipeline(fl.sources.LibSVM(shared(f"libsvm/{name}")))
+    loaders = [load(pipeline, 16, kind=kind, address=None) for kind in (fl.Loader, DataLoader)]
+    for batch, tensors in zip(*loaders, strict=True):
+        expected = features[batch.ids].toarray()
+        np.testing.assert_array_equal(batch["features"].to_scipy().toarray(), expected)
+        np.testing.assert_array_equal(tensors["features"].to_dense(), expected)
+        np.testing.assert_array_equal(batch["label"], labels[batch.ids])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "1 1:2 3:0.5\n-1\n",
+        "\ufeff+1\t1:2.0  3:5e-1 \r\n\r\n-1 \r\n",
+        "# a title\n1 qid:7 0:2 2:.5 # a note\n-1.0 qid:7",
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, data):
+    assert dense(tmp_path, data) == ([[2, 0, 0.5], [0, 0, 0]], [1, -1])
+
+
+def test_the_columns_can_be_stated(tmp_path):
+    assert dense(tmp_path, "0.5 1:2", num_features=3, zero_based=True) == ([[0, 2, 0]], [0.5])
+
+
+@pytest.mark.parametrize(
+    "line", ["1:2 3:4", "1 2:1 1:1", "1 1:1 1:1", "1 1:0,5", "1,2 1:1", "1 7", "1 -1:1", "1 9:1"]
+)
+def test_a_malformed_line_is_an_error_with_its_number(tmp_path, line):
+    with pytest.raises(fl.DataError, match=r"a\.svm, line 3"):
+        dense(tmp_path, f"1 1:1\n\n{line}\n1 1:1\n", num_features=5)
