@@ -20,10 +20,11 @@ lint: $(VENVS)/test/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready
+bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready $(VENVS)/seaweedfs/bin/weed
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
+	$(BIN)/python benchmarks/own_data.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py
 
@@ -53,6 +54,10 @@ stubs: $(VENVS)/proto/.ready
 	PATH="$(abspath $(VENVS)/proto/bin):$$PATH" python -m grpc_tools.protoc -Iproto \
 		--python_out=client --grpc_python_out=client --mypy_out=quiet:client \
 		--mypy_grpc_out=quiet:client proto/feedline/v1/*.proto
+
+# An S3 server for the tests, which skip without one.
+$(VENVS)/seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath $(VENVS))/seaweedfs --channel conda-forge seaweedfs
 
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)
 $(VENVS)/%/.ready: requirements/%.txt pyproject.toml

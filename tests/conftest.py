@@ -17,7 +17,7 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 for name in list(os.environ):
-    if name.startswith(("FEEDLINE_", "SLURM_", "OMPI_", "DMLC_", "PMI_")) or name in (
+    if name.startswith(("FEEDLINE_", "SLURM_", "OMPI_", "DMLC_", "PMI_", "AWS_")) or name in (
         "RANK",
         "WORLD_SIZE",
     ):
@@ -27,6 +27,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
 )
 os.environ["FEEDLINE_DEVICE"] = "cpu"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the internet.
 
 
 @pytest.fixture(scope="session", autouse=True)

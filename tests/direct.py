@@ -11,10 +11,13 @@ from feedline.wire import layout
 from feedline_server.backends.cpu.backend import CpuBackend
 from feedline_server.backends.probe import run_in_turn
 from feedline_server.backends.sandbox import Sandbox
-from feedline_server.batching.make import Tools, make_batch
+from feedline_server.batching.make import make_batch
 from feedline_server.batching.recipe import Recipe
+from feedline_server.batching.stages import Tools
 from feedline_server.readers import open_reader
 from feedline_server.readers.storage import Storage
+from feedline_server.usercode.policy import Policy
+from feedline_server.usercode.runner import Runner
 from support import write_files
 
 
@@ -25,12 +28,12 @@ def reader_of(source, roots=("/",)):
 def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None):
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
     reader = reader_of(source)
-    recipe = Recipe(fl.Pipeline(source, ops).to_proto(), reader)
+    tools = Tools(backend or CpuBackend(), run_in_turn, Sandbox(), Runner(Policy(), 1))
+    recipe = Recipe(fl.Pipeline(source, ops).to_proto(), reader, tools)
     bounds = bounds or [0, reader.size]
     ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
-    tools = Tools(backend or CpuBackend(), run_in_turn, Sandbox())
     # Not zeros, so that a pixel that nothing wrote shows.
-    answer, buffer = make_batch(recipe, ask, tools, lambda size: np.full(size, 0xAB, np.uint8))
+    answer, buffer = make_batch(recipe, ask, lambda size: np.full(size, 0xAB, np.uint8))
     failures = {failure.sample_id: failure.reason for failure in answer.failures}
     return layout.unpack(buffer, answer.columns), failures
 

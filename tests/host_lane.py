@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline_server.backends import codec
 from feedline_server.backends.cuda.backend import CudaBackend
-from feedline_server.backends.cuda.launch import kernel_source
+from feedline_server.backends.cuda.launch import KERNELS, kernel_source
 
 
 def build_shim(folder, *flags):
@@ -36,7 +36,7 @@ class Card:
 
     def __init__(self, library, capacity=1 << 40):
         self.kernel = ctypes.CDLL(library).launch
-        self.kernel.argtypes = [ctypes.c_longlong] * 6
+        self.kernel.argtypes = [ctypes.c_longlong, ctypes.c_longlong, ctypes.c_void_p]
         self.capacity, self.in_use, self.launches = capacity, weakref.WeakSet(), 0
         self.decodes = lambda target: True
 
@@ -70,10 +70,17 @@ class HostLane:
         self._touched.append(weakref.ref(array))
         self._queue.append(partial(ctypes.memmove, address, array.ctypes.data, array.nbytes))
 
-    def launch(self, blocks, *arguments):
+    def launch(self, kernel, blocks, *arguments):
         assert 0 < blocks < 1 << 31
         self._card.launches += 1
-        self._queue.append(partial(self._card.kernel, blocks, *map(int, arguments)))
+        self._queue.append(
+            partial(
+                self._card.kernel,
+                KERNELS.index(kernel),
+                blocks,
+                (ctypes.c_longlong * 7)(*map(int, arguments)),
+            )
+        )
 
     def download(self, array, address):
         self._queue.append(partial(ctypes.memmove, array.ctypes.data, address, array.nbytes))

@@ -8,6 +8,7 @@ import select
 import struct
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -210,3 +211,12 @@ def text_file(path, lengths):
     """Line n has `lengths[n]` words."""
     path.write_text("".join(" ".join([f"w{n % 50}"] * k) + "\n" for n, k in enumerate(lengths)))
     return fl.sources.TextLines(path)
+
+
+def tar_file(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path

@@ -48,3 +48,21 @@ def test_the_wheel_holds_every_source_file(tmp_path):
         if "__pycache__" not in path.parts
     }
     assert sources <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_lightning_advances_epochs_and_resumes_where_it_stopped(
+    tmp_path, server, folder, monkeypatch
+):
+    def train(name, steps):
+        script = ROOT / "examples/lightning_classifier.py"
+        printed = run(script, folder(48), "--checkpoints", tmp_path / name, f"--steps={steps}")
+        return re.findall(r"epoch (\d): samples (.*), loss (.*)", printed)
+
+    monkeypatch.setenv("FEEDLINE_ADDRESS", server.address)
+    unbroken = train("a", 8)
+    assert [(epoch, samples.count(",")) for epoch, samples, _ in unbroken] == [
+        (e, 7) for e in "00011122"
+    ]
+    assert len({samples for _, samples, _ in unbroken}) == 8
+    # At an epoch's end, and in the middle of one.
+    assert train("b", 3) + train("b", 4) + train("b", 8) == unbroken

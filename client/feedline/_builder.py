@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from google.protobuf import text_format
@@ -21,6 +21,7 @@ class Builder:
         members = self._wrapper.DESCRIPTOR.fields
         by_name = {field.message_type.name: field.name for field in members if field.message_type}
         name = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in by_name)
+        self._arguments = arguments
         self._message: Any = self._wrapper()
         member = getattr(self._message, by_name[name])
         member.SetInParent()
@@ -30,6 +31,17 @@ class Builder:
             except (TypeError, ValueError) as error:
                 raise SpecError(f"{name}: {key}={value!r} is not valid ({error})") from None
         spec.check_member(member)
+
+    def _written(self) -> dict[str, Any]:
+        """The arguments that would make this again, for a pipeline file."""
+        given = self._arguments.items()
+        return {
+            key: value[0]
+            if isinstance(value, list) and len(value) == 1 and isinstance(value[0], int | float)
+            else value
+            for key, value in given
+            if value is not None
+        }
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Builder) and self._message == other._message
@@ -49,3 +61,10 @@ def several(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def target_of(code: str | Callable[..., Any]) -> str:
+    """The "module:name" by which a worker finds a function or class."""
+    if isinstance(code, str):
+        return code
+    return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', code)}"

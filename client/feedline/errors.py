@@ -1,5 +1,8 @@
 """Every error that Feedline raises."""
 
+import importlib
+from typing import Any
+
 
 class FeedlineError(Exception):
     """The base of all Feedline's errors."""
@@ -69,6 +72,20 @@ class WaitTimeoutError(FeedlineError, TimeoutError):
     """A call waited for its whole timeout. The message says for what."""
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def printable(text: str) -> str:
     """Escapes what a terminal would act on, such as control codes in a file's name."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def needed(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional library, or names the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SpecError(
+            f'{purpose} needs {module} ({error}); install Feedline with its "{extra}" extra'
+        ) from None

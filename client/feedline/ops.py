@@ -5,24 +5,33 @@ A size is one number, or a height and a width.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from feedline._builder import Builder, several
+from feedline._builder import Builder, several, target_of
+from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2
 
 __all__ = [
     "CenterCrop",
+    "ColorJitter",
     "Crop",
+    "GaussianBlur",
+    "Map",
     "Normalize",
     "Op",
     "Pad",
+    "RandomApply",
     "RandomCrop",
+    "RandomErasing",
     "RandomFlip",
+    "RandomGrayscale",
     "RandomIoUCrop",
     "RandomResizedCrop",
     "RandomZoomOut",
     "Resize",
     "Truncate",
+    "Views",
 ]
 
 _Ints = int | Sequence[int]
@@ -43,19 +52,27 @@ class RandomResizedCrop(Op):
         size: _Ints,
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: str = "bilinear",
     ) -> None:
-        super().__init__(size=several(size), scale=several(scale), ratio=several(ratio))
+        super().__init__(
+            size=several(size),
+            scale=several(scale),
+            ratio=several(ratio),
+            interpolation=interpolation,
+        )
 
 
 class Resize(Op):
-    """Resizes with antialiasing.
+    """Resizes with antialiasing, and "bilinear" or "bicubic" interpolation.
 
     One number is the short side, which keeps the aspect ratio and makes the images ragged;
     `max_size` then caps the long side.
     """
 
-    def __init__(self, size: _Ints, max_size: int | None = None) -> None:
-        super().__init__(size=several(size), max_size=max_size)
+    def __init__(
+        self, size: _Ints, max_size: int | None = None, interpolation: str = "bilinear"
+    ) -> None:
+        super().__init__(size=several(size), max_size=max_size, interpolation=interpolation)
 
 
 class CenterCrop(Op):
@@ -149,5 +166,99 @@ class Pad(Op):
 class Truncate(Op):
     """Keeps the first `length` tokens."""
 
-    def __init__(self, length: int) -> None:
-        super().__init__(length=length)
+    def __init__(self, length: int, field: str = "tokens") -> None:
+        super().__init__(length=length, field=field)
+
+
+class ColorJitter(Op):
+    """Changes these in a random order. Each is how far it may go, or the least and the most."""
+
+    def __init__(
+        self,
+        brightness: _Floats = 0,
+        contrast: _Floats = 0,
+        saturation: _Floats = 0,
+        hue: _Floats = 0,
+    ) -> None:
+        def around(neutral: float, lowest: float, value: Any) -> Any:
+            if isinstance(value, int | float):
+                return [max(neutral - value, lowest), neutral + value]
+            return several(value)
+
+        super().__init__(
+            brightness=around(1, 0, brightness),
+            contrast=around(1, 0, contrast),
+            saturation=around(1, 0, saturation),
+            hue=around(0, -1, hue),
+        )
+
+
+class RandomGrayscale(Op):
+    """With probability `p`, makes the three channels grey."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        super().__init__(p=p)
+
+
+class GaussianBlur(Op):
+    """Blurs with a random sigma. `kernel_size` is one number, or along x and y."""
+
+    def __init__(self, kernel_size: _Ints, sigma: _Floats = (0.1, 2.0)) -> None:
+        super().__init__(kernel_size=several(kernel_size), sigma=several(sigma))
+
+
+class RandomErasing(Op):
+    """With probability `p`, sets a rectangle to `value`, which after Normalize is normalized."""
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: _Floats = 0,
+    ) -> None:
+        super().__init__(p=p, scale=several(scale), ratio=several(ratio), value=several(value))
+
+
+class RandomApply(Op):
+    """With probability `p`, applies all of `ops`."""
+
+    def __init__(self, ops: Sequence[Op], p: float = 0.5) -> None:
+        self._ops = several(ops)
+        super().__init__(ops=_messages(self._ops), p=p)
+
+    def _written(self) -> dict[str, Any]:
+        return super()._written() | {"ops": self._ops}
+
+
+class Views(Op):
+    """Replaces `image` with a field for each view, all from one decode.
+
+    Ops before it are shared by the views. Ops after it are applied to each, with draws of its own.
+    """
+
+    def __init__(self, views: Mapping[str, Sequence[Op]]) -> None:
+        if not isinstance(views, Mapping):
+            raise SpecError("Views takes a dict from each view's name to its ops")
+        self._views = {name: several(ops) for name, ops in views.items()}
+        super().__init__(views=[{"name": n, "ops": _messages(o)} for n, o in self._views.items()])
+
+    def _written(self) -> dict[str, Any]:
+        return {"views": self._views}
+
+
+class Map(Op):
+    """Calls `function(sample: dict, rng: np.random.Generator) -> dict` on each sample.
+
+    `function` is "module:name", or the function itself. `ragged` is as in `sources.Dataset`.
+    """
+
+    def __init__(self, function: str | Callable[..., Any], ragged: Sequence[str] = ()) -> None:
+        super().__init__(function=target_of(function), ragged=several(ragged))
+
+
+def _messages(ops: Sequence[Op]) -> list[Any]:
+    for op in ops:
+        if not isinstance(op, Op):
+            raise SpecError(f"{op!r} is not an op; use those of feedline.ops, or wrap it in Map")
+    return [op._message for op in ops]

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from feedline._builder import Builder, several
+from feedline._builder import Builder, several, target_of
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2
 
 __all__ = [
     "Coco",
+    "Dataset",
     "ImageFolder",
     "ImageList",
     "ImageMasks",
     "LibSVM",
+    "Parquet",
     "RecordIO",
     "Source",
     "TextLines",
+    "WebDataset",
 ]
 
 _Path = str | os.PathLike[str]
@@ -28,6 +33,8 @@ def _absolute(path: _Path | None) -> str | None:
         return None
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise SpecError(f"{path!r} is not a path")
+    if os.fspath(path).startswith("s3://"):
+        return os.fspath(path)
     # Not abspath, which would fold "link/.." into the wrong folder.
     return os.path.join(os.getcwd(), os.path.expanduser(path))
 
@@ -117,6 +124,9 @@ class TextLines(Source):
             raise SpecError("vocabulary must be a list with the word of each token, or a path")
         super().__init__(path=_absolute(path), tokenizer=_absolute(tokenizer), **words)
 
+    def _written(self) -> dict[str, Any]:
+        return {key.removesuffix("_of"): value for key, value in super()._written().items()}
+
 
 class LibSVM(Source):
     """`features`, a `Csr`, and `label`.
@@ -129,3 +139,59 @@ class LibSVM(Source):
         self, path: _Path, num_features: int | None = None, zero_based: bool | None = None
     ) -> None:
         super().__init__(path=_absolute(path), num_features=num_features, zero_based=zero_based)
+
+
+class WebDataset(Source):
+    """Plain tars, named by a pattern with braces or globs.
+
+    By default the fields are `image`, `label` (from .cls), and the bytes of each other member of
+    the first sample, by extension. `fields` chooses them: a dict from a field's name to its
+    extension, or to several between semicolons; or a list of names.
+    """
+
+    def __init__(
+        self, pattern: _Path, fields: Mapping[str, str] | Sequence[str] | None = None
+    ) -> None:
+        if not isinstance(fields, Mapping):
+            usual = {"image": "jpg;jpeg;png;webp", "label": "cls"}
+            fields = {name: usual.get(name, name) for name in several(fields or ())}
+        self._fields = dict(fields)
+        listed = [{"name": name, "extensions": each} for name, each in fields.items()]
+        super().__init__(pattern=_absolute(pattern), fields=listed)
+
+    def _written(self) -> dict[str, Any]:
+        return super()._written() | {"fields": self._fields}
+
+
+class Parquet(Source):
+    """The columns of files named by a pattern with braces or globs.
+
+    Lists are ragged, text and bytes are ragged uint8, and Hugging Face's images are decoded.
+    """
+
+    def __init__(self, pattern: _Path, columns: Sequence[str] | None = None) -> None:
+        super().__init__(pattern=_absolute(pattern), columns=several(columns or ()))
+
+
+class Dataset(Source):
+    """Any map-style data set, Gluon's and torch's included, which `factory(**args)` makes.
+
+    `factory` is "module:name", or the function or class itself. A field is dense if a few samples
+    agree on its shape; `ragged` names those that may vary all the same.
+    """
+
+    def __init__(
+        self, factory: str | Callable[..., Any], *, ragged: Sequence[str] = (), **args: Any
+    ) -> None:
+        try:
+            arguments = json.dumps(args, sort_keys=True, default=os.fspath)
+        except (TypeError, ValueError):
+            raise SpecError(
+                "Dataset: the arguments must be numbers, text, paths, lists or dicts; "
+                "make anything else inside the factory"
+            ) from None
+        super().__init__(factory=target_of(factory), arguments=arguments, ragged=several(ragged))
+
+    def _written(self) -> dict[str, Any]:
+        written = super()._written()
+        return {**json.loads(written.pop("arguments")), **written}

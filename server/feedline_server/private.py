@@ -8,13 +8,18 @@ import select
 import shutil
 import sys
 
+import humanfriendly
+
 from feedline.errors import FeedlineError
 from feedline.wire.auth import Gate
 from feedline_server import logs, running
+from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings
 
 
-def main(folder: str, local_rank: int, local_ranks: int) -> None:
+def main(
+    folder: str, local_rank: int, local_ranks: int, path: list[str], script: str | None
+) -> None:
     level = os.environ.get("FEEDLINE_LOG_LEVEL", "warning")
     logs.configure(level)
     # The host's other ranks each have a server too.
@@ -28,7 +33,11 @@ def main(folder: str, local_rank: int, local_ranks: int) -> None:
         coordinator=address,
         listen=f"unix:{folder}/worker",
         # Only the trainer's own user can connect, who may read these anyway.
-        data_roots=("/",),
+        data_roots=("/", "s3://"),
+        code=Policy(None, tuple(path), script),
+        disk_cache_bytes=humanfriendly.parse_size(
+            os.environ.get("FEEDLINE_DISK_CACHE_BYTES", "4GiB")
+        ),
         threads=int(threads),
         name="private",
         # Each rank of a host takes the card of its number.

@@ -21,6 +21,10 @@ PIPELINES = {
     "validation": [ops.Resize(36, max_size=900), ops.CenterCrop(32)],
     "padded": [ops.RandomCrop(30, padding=7, pad_if_needed=True, fill=(1, 2, 3)), ops.RandomFlip()],
     "outside": [ops.Crop(5000, 5000, 4, 4)],
+    "bicubic": [ops.RandomResizedCrop(35, interpolation="bicubic")],
+    "jitter": [ops.CenterCrop(40), ops.ColorJitter(0.4, 0.4, 0.4, 0.3), ops.RandomGrayscale(0.3)],
+    "blur": [ops.Resize((2, 30)), ops.RandomApply([ops.GaussianBlur((9, 5))], 0.8)],
+    "erased": [ops.Resize((20, 30)), ops.RandomErasing(0.9, value=(1, 2, 3))],
     "one pixel": [ops.Resize((1, 1))],
     "two passes": [ops.CenterCrop(50), ops.RandomFlip(), ops.RandomResizedCrop(33)],
 }

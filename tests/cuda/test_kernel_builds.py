@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from feedline_server.backends.cuda.launch import kernel_source
+from feedline_server.backends.cuda.launch import KERNELS, kernel_source
 from host_lane import build_shim
 
 # Each image alone, so that each of its buffers ends where its allocation does.
@@ -31,10 +31,10 @@ for source, count in [(tests["lossless"](root / "a", sizes), 7), (tests["mixed"]
 def test_the_kernel_compiles(architecture):
     from cupy.cuda import nvrtc
 
-    program = nvrtc.createProgram(kernel_source(), "warp.cu", [], [])
-    nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}"])
+    program = nvrtc.createProgram(kernel_source(), "kernels.cu", [], [])
+    nvrtc.compileProgram(program, ["--fmad=false", f"--gpu-architecture={architecture}"])
     assert nvrtc.getProgramLog(program).strip("\0") == ""
-    assert b".text.warp" in nvrtc.getCUBIN(program)
+    assert all(f".text.{name}".encode() in nvrtc.getCUBIN(program) for name in KERNELS)
 
 
 @pytest.mark.parametrize("fault", ["none", "planted"])

@@ -1,13 +1,13 @@
+import json
 import os
 
 import numpy as np
 import pytest
-import tokenizers
 
 import feedline as fl
 from direct import make, reader_of
 from feedline.torch import DataLoader
-from feedline_server.readers import index, text_lines
+from feedline_server.readers import text_lines
 from support import shared, text_file
 
 
@@ -56,20 +56,20 @@ def test_every_word_of_real_text_comes_back(load):
 
 
 def test_a_hugging_face_tokenizer(load, tmp_path):
-    lines = ["Ragged data, at last", "data"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(unk_token="[UNK]"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    special = ["[UNK]", "[CLS]", "[PAD]"]
-    tokenizer.train_from_iterator(
-        lines, tokenizers.trainers.WordPieceTrainer(special_tokens=special)
-    )
-    expected = [tokenizer.encode(line).ids for line in lines]
-    tokenizer.enable_padding(pad_id=2)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    lines, expected = ["Ragged data, at last", "data"], [[3, 4, 5, 0, 0, 0], [5]]
+    words = ["[UNK]", "[CLS]", "[PAD]", "Rag", "##ged", "data"]
+    model = {"type": "WordPiece", "vocab": {word: n for n, word in enumerate(words)}}
+    model |= {
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 99,
+    }
+    document = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(document | {"added_tokens": []}))
     source = text(tmp_path, "\n".join(lines), tokenizer=tmp_path / "tokenizer.json")
     assert tokens(source) == expected
     (batch,) = load(fl.Pipeline(source), 2, shuffle=False, padded=True, kind=DataLoader)
-    assert batch["tokens"].tolist() == [each.ids for each in tokenizer.encode_batch(lines)]
+    assert batch["tokens"].tolist() == [expected[0], [5, 2, 2, 2, 2, 2]]
     assert batch["tokens_lengths"].tolist() == list(map(len, expected))
     with pytest.raises(fl.DataError, match="not a Hugging Face"):
         tokens(fl.sources.TextLines(tmp_path / "a.txt", tmp_path / "a.txt"))
@@ -97,7 +97,7 @@ def test_an_index_is_built_once_and_again_when_stale_or_damaged(tmp_path, monkey
     expected = tokens(source)
     assert (tokens(source), len(builds)) == (expected, 1)
     assert not reader_of(source)._index["tokens"].flags.writeable  # Mapped, not copied.
-    (kept,) = index.folder().glob("*.index")
+    (kept,) = (tmp_path / "indexes").glob("*.index")
     for damage in (lambda d: d[:9000] + b"\7" + d[9001:], lambda d: d[:500], lambda d: b""):
         kept.write_bytes(damage(kept.read_bytes()))
         assert tokens(source) == expected

@@ -23,6 +23,7 @@ class Order:
     bucket_by: str = ""
     bucket_step: int = 0
     bucket_ranks: int = 0
+    shuffle_block: int = 0
 
 
 class Schedule(NamedTuple):

@@ -8,8 +8,10 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
+from typing import ClassVar
 
 from feedline.errors import FeedlineError
 from feedline.loader.launcher import local_ranks
@@ -24,9 +26,11 @@ class PrivateServer:
     """Listens in a folder that only this user can enter, and ends when its lifeline closes."""
 
     _lock = threading.RLock()
-    _shared: PrivateServer | None = None
+    # By module path, since a server sees the trainer's modules as they were at its start.
+    _shared: ClassVar[dict[tuple[str, ...], PrivateServer]] = {}
 
-    def __init__(self) -> None:
+    def __init__(self, path: tuple[str, ...]) -> None:
+        self._path = path
         if importlib.util.find_spec("numba") is None:
             raise FeedlineError(
                 "a Loader with no address starts a private server, which is not installed; "
@@ -41,17 +45,17 @@ class PrivateServer:
     @classmethod
     def acquire(cls) -> PrivateServer:
         with cls._lock:
-            if cls._shared is None:
-                cls._shared = cls()
-            cls._shared._users += 1
-            return cls._shared
+            path = tuple(map(os.path.abspath, sys.path))
+            server = cls._shared[path] = cls._shared.get(path) or cls(path)
+            server._users += 1
+            return server
 
     def release(self) -> None:
         with self._lock:
             self._users -= 1
             if self._users:
                 return
-            PrivateServer._shared = None
+            self._shared.pop(self._path, None)
         self._lifeline.close()
         try:
             self._process.wait(_STOP_SECONDS)
@@ -76,6 +80,8 @@ class PrivateServer:
     def _start(self) -> None:
         local_rank, local_count = local_ranks()
         settings = {"folder": self._folder, "local_rank": local_rank, "local_ranks": local_count}
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        settings |= {"path": self._path, "script": script and os.path.abspath(script)}
         self._lifeline, theirs = socket.socketpair()
         with theirs:
             # In its own session, Ctrl-C reaches only the trainer, which may want to go on.
@@ -88,9 +94,8 @@ class PrivateServer:
     @classmethod
     def _forget_in_child(cls) -> None:
         cls._lock = threading.RLock()
-        if cls._shared is not None:
-            cls._shared._lifeline.close()  # Or the server would outlive the trainer.
-            cls._shared = None
+        while cls._shared:
+            cls._shared.popitem()[1]._lifeline.close()  # Or the server would outlive the trainer.
 
 
 os.register_at_fork(after_in_child=PrivateServer._forget_in_child)

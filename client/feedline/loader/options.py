@@ -22,6 +22,7 @@ class Options:
     batch_size: int | None
     global_batch_size: int | None
     shuffle: bool
+    shuffle_block: int | None
     seed: int
     rank: int | None
     world_size: int | None
@@ -50,6 +51,7 @@ class Options:
             ("global_batch_size", 1, limits.BATCH_SIZE * limits.WORLD_SIZE),
             ("max_batch_size", 1, limits.BATCH_SIZE),
             ("max_skipped", 0, 1 << 62),
+            ("shuffle_block", 1, 1 << 40),
             ("num_shards", 1, limits.SHARDS),
             ("rank", 0, limits.WORLD_SIZE - 1),
             ("world_size", 1, limits.WORLD_SIZE),
@@ -82,6 +84,7 @@ class Options:
             global_batch_size=global_batch_size,
             seed=self.seed,
             shuffle=bool(self.shuffle),
+            shuffle_block=self.shuffle_block or 0,
             last_batch=self.last_batch,
             sharding=self.sharding,
             num_shards=self.num_shards or world_size,

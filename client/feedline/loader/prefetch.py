@@ -254,10 +254,19 @@ class Prefetcher:
             self._accept(lane, what, event)
 
     def _lose(self, lane: Lane, failure: FeedlineError, suspect: bool) -> None:
-        for request in self._requests:
+        requests, self._requests = self._requests, collections.deque()
+        for request in requests:
             if lane in request.lanes:
                 request.lanes.remove(lane)
                 request.suspect |= suspect
+            if request.suspect and not (request.answer or request.lanes):
+                # A suspect step is slow to make, so each goes alone and the first comes sooner.
+                self._requests.extend(
+                    _Request(next(self._ids), cursor, 1, request.shards, suspect=True)
+                    for cursor in map(request.cursor.advanced, range(request.count))
+                )
+            else:
+                self._requests.append(request)
         self._lanes.fail(lane, failure, time.monotonic())
 
     def _accept(self, lane: Lane, answer: pb.Answer, event: Event) -> None:

@@ -9,6 +9,7 @@ import secrets
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -26,7 +27,7 @@ from feedline.loader.prefetch import Delivery, Prefetcher
 from feedline.loader.service import Service
 from feedline.loader.stats import Stats
 from feedline.loader.steps import Steps
-from feedline.wire import layout
+from feedline.wire import child, layout
 
 _log = logging.getLogger("feedline")
 # By default an epoch may skip 1% of a rank's samples, or this many if that is more.
@@ -35,6 +36,11 @@ _FEW_SKIPS = 16
 
 class Session:
     def __init__(self, options: Options, stats: Stats) -> None:
+        if child.LOADING_USERS_CODE in os.environ:
+            raise SpecError(
+                "a worker imported this script to find its Dataset or Map, and that started a "
+                'Loader; put the training under `if __name__ == "__main__":`'
+            )
         self._options = options
         self._stats = stats
         self._pid = os.getpid()
@@ -55,11 +61,17 @@ class Session:
             steps = Steps(spec.size, spec.global_batch_size, self.world_size, spec.last_batch)
             self.check_steps(steps)
             contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
-            order = Order(spec.seed, spec.shuffle, contiguous_shards)
+            order = Order(
+                spec.seed, spec.shuffle, contiguous_shards, shuffle_block=spec.shuffle_block
+            )
             if spec.bucket_by:
                 check_bucket_by(spec.bucket_by, self.description.fields)
-                grid = {"bucket_step": spec.global_batch_size, "bucket_ranks": self.world_size}
-                order = Order(spec.seed, spec.shuffle, 0, spec.bucket_by, **grid)
+                order = replace(
+                    order,
+                    bucket_by=spec.bucket_by,
+                    bucket_step=spec.global_batch_size,
+                    bucket_ranks=self.world_size,
+                )
             self._padder = Padder(options.padded, self.description.fields)
             schedule = Schedule(order, steps)
             self.start = stats.cursor = Cursor.of(0, 0, schedule, schedule)

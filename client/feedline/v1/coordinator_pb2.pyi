@@ -85,6 +85,7 @@ class JobSpec(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     BUCKET_BY_FIELD_NUMBER: builtins.int
+    SHUFFLE_BLOCK_FIELD_NUMBER: builtins.int
     world_size: builtins.int
     global_batch_size: builtins.int
     seed: builtins.int
@@ -97,6 +98,7 @@ class JobSpec(google.protobuf.message.Message):
     size: builtins.int
     fingerprint: builtins.str
     bucket_by: builtins.str
+    shuffle_block: builtins.int
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     def __init__(
@@ -115,9 +117,10 @@ class JobSpec(google.protobuf.message.Message):
         size: builtins.int = ...,
         fingerprint: builtins.str = ...,
         bucket_by: builtins.str = ...,
+        shuffle_block: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "size", b"size", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "size", b"size", "world_size", b"world_size"]) -> None: ...
 
 global___JobSpec = JobSpec
 

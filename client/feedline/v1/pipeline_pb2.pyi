@@ -37,7 +37,7 @@ global___Pipeline = Pipeline
 
 @typing.final
 class Source(google.protobuf.message.Message):
-    """Paths are absolute, and are those that the workers see."""
+    """Paths are absolute or s3:// URLs, and are those that the workers see."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -48,6 +48,9 @@ class Source(google.protobuf.message.Message):
     IMAGE_MASKS_FIELD_NUMBER: builtins.int
     TEXT_LINES_FIELD_NUMBER: builtins.int
     LIB_SVM_FIELD_NUMBER: builtins.int
+    WEB_DATASET_FIELD_NUMBER: builtins.int
+    PARQUET_FIELD_NUMBER: builtins.int
+    DATASET_FIELD_NUMBER: builtins.int
     @property
     def image_folder(self) -> global___ImageFolder: ...
     @property
@@ -62,6 +65,12 @@ class Source(google.protobuf.message.Message):
     def text_lines(self) -> global___TextLines: ...
     @property
     def lib_svm(self) -> global___LibSVM: ...
+    @property
+    def web_dataset(self) -> global___WebDataset: ...
+    @property
+    def parquet(self) -> global___Parquet: ...
+    @property
+    def dataset(self) -> global___Dataset: ...
     def __init__(
         self,
         *,
@@ -72,10 +81,13 @@ class Source(google.protobuf.message.Message):
         image_masks: global___ImageMasks | None = ...,
         text_lines: global___TextLines | None = ...,
         lib_svm: global___LibSVM | None = ...,
+        web_dataset: global___WebDataset | None = ...,
+        parquet: global___Parquet | None = ...,
+        dataset: global___Dataset | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["coco", b"coco", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "record_io", b"record_io", "text_lines", b"text_lines"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["coco", b"coco", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "record_io", b"record_io", "text_lines", b"text_lines"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm"] | None: ...
+    def HasField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset"] | None: ...
 
 global___Source = Source
 
@@ -250,6 +262,91 @@ class LibSVM(google.protobuf.message.Message):
 global___LibSVM = LibSVM
 
 @typing.final
+class WebDataset(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Field(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        EXTENSIONS_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        extensions: builtins.str
+        """Separated by semicolons. The first that a sample has is used."""
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            extensions: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["extensions", b"extensions", "name", b"name"]) -> None: ...
+
+    PATTERN_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    pattern: builtins.str
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WebDataset.Field]:
+        """Empty: those of the first sample."""
+
+    def __init__(
+        self,
+        *,
+        pattern: builtins.str = ...,
+        fields: collections.abc.Iterable[global___WebDataset.Field] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "pattern", b"pattern"]) -> None: ...
+
+global___WebDataset = WebDataset
+
+@typing.final
+class Parquet(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATTERN_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    pattern: builtins.str
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: all."""
+
+    def __init__(
+        self,
+        *,
+        pattern: builtins.str = ...,
+        columns: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "pattern", b"pattern"]) -> None: ...
+
+global___Parquet = Parquet
+
+@typing.final
+class Dataset(google.protobuf.message.Message):
+    """Names code that the worker already has, and is allowed to run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FACTORY_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    RAGGED_FIELD_NUMBER: builtins.int
+    factory: builtins.str
+    """"module:name" """
+    arguments: builtins.str
+    """A JSON object, since a Struct would turn 3 into 3.0."""
+    @property
+    def ragged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        factory: builtins.str = ...,
+        arguments: builtins.str = ...,
+        ragged: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "factory", b"factory", "ragged", b"ragged"]) -> None: ...
+
+global___Dataset = Dataset
+
+@typing.final
 class Op(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -264,6 +361,13 @@ class Op(google.protobuf.message.Message):
     RANDOM_ZOOM_OUT_FIELD_NUMBER: builtins.int
     PAD_FIELD_NUMBER: builtins.int
     TRUNCATE_FIELD_NUMBER: builtins.int
+    COLOR_JITTER_FIELD_NUMBER: builtins.int
+    RANDOM_GRAYSCALE_FIELD_NUMBER: builtins.int
+    GAUSSIAN_BLUR_FIELD_NUMBER: builtins.int
+    RANDOM_ERASING_FIELD_NUMBER: builtins.int
+    RANDOM_APPLY_FIELD_NUMBER: builtins.int
+    VIEWS_FIELD_NUMBER: builtins.int
+    MAP_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -286,6 +390,20 @@ class Op(google.protobuf.message.Message):
     def pad(self) -> global___Pad: ...
     @property
     def truncate(self) -> global___Truncate: ...
+    @property
+    def color_jitter(self) -> global___ColorJitter: ...
+    @property
+    def random_grayscale(self) -> global___RandomGrayscale: ...
+    @property
+    def gaussian_blur(self) -> global___GaussianBlur: ...
+    @property
+    def random_erasing(self) -> global___RandomErasing: ...
+    @property
+    def random_apply(self) -> global___RandomApply: ...
+    @property
+    def views(self) -> global___Views: ...
+    @property
+    def map(self) -> global___Map: ...
     def __init__(
         self,
         *,
@@ -300,10 +418,17 @@ class Op(google.protobuf.message.Message):
         random_zoom_out: global___RandomZoomOut | None = ...,
         pad: global___Pad | None = ...,
         truncate: global___Truncate | None = ...,
+        color_jitter: global___ColorJitter | None = ...,
+        random_grayscale: global___RandomGrayscale | None = ...,
+        gaussian_blur: global___GaussianBlur | None = ...,
+        random_erasing: global___RandomErasing | None = ...,
+        random_apply: global___RandomApply | None = ...,
+        views: global___Views | None = ...,
+        map: global___Map | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "crop", b"crop", "kind", b"kind", "normalize", b"normalize", "pad", b"pad", "random_crop", b"random_crop", "random_flip", b"random_flip", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "crop", b"crop", "kind", b"kind", "normalize", b"normalize", "pad", b"pad", "random_crop", b"random_crop", "random_flip", b"random_flip", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate"] | None: ...
+    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map"] | None: ...
 
 global___Op = Op
 
@@ -316,6 +441,9 @@ class RandomResizedCrop(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     SCALE_FIELD_NUMBER: builtins.int
     RATIO_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    interpolation: builtins.str
+    """"bilinear" or "bicubic"."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -328,8 +456,9 @@ class RandomResizedCrop(google.protobuf.message.Message):
         size: collections.abc.Iterable[builtins.int] | None = ...,
         scale: collections.abc.Iterable[builtins.float] | None = ...,
         ratio: collections.abc.Iterable[builtins.float] | None = ...,
+        interpolation: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ratio", b"ratio", "scale", b"scale", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["interpolation", b"interpolation", "ratio", b"ratio", "scale", b"scale", "size", b"size"]) -> None: ...
 
 global___RandomResizedCrop = RandomResizedCrop
 
@@ -339,7 +468,10 @@ class Resize(google.protobuf.message.Message):
 
     SIZE_FIELD_NUMBER: builtins.int
     MAX_SIZE_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
     max_size: builtins.int
+    interpolation: builtins.str
+    """"bilinear" or "bicubic"."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One number is the short side."""
@@ -349,9 +481,10 @@ class Resize(google.protobuf.message.Message):
         *,
         size: collections.abc.Iterable[builtins.int] | None = ...,
         max_size: builtins.int | None = ...,
+        interpolation: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_size", b"_max_size", "max_size", b"max_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_size", b"_max_size", "max_size", b"max_size", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_size", b"_max_size", "interpolation", b"interpolation", "max_size", b"max_size", "size", b"size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_size", b"_max_size"]) -> typing.Literal["max_size"] | None: ...
 
 global___Resize = Resize
@@ -526,13 +659,16 @@ class Truncate(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LENGTH_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
     length: builtins.int
+    field: builtins.str
     def __init__(
         self,
         *,
         length: builtins.int = ...,
+        field: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["length", b"length"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["field", b"field", "length", b"length"]) -> None: ...
 
 global___Truncate = Truncate
 
@@ -565,3 +701,171 @@ class Normalize(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "layout", b"layout", "mean", b"mean", "std", b"std"]) -> None: ...
 
 global___Normalize = Normalize
+
+@typing.final
+class ColorJitter(google.protobuf.message.Message):
+    """Each is the least and the most of a factor, or for hue of a turn."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BRIGHTNESS_FIELD_NUMBER: builtins.int
+    CONTRAST_FIELD_NUMBER: builtins.int
+    SATURATION_FIELD_NUMBER: builtins.int
+    HUE_FIELD_NUMBER: builtins.int
+    @property
+    def brightness(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def contrast(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def saturation(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def hue(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        brightness: collections.abc.Iterable[builtins.float] | None = ...,
+        contrast: collections.abc.Iterable[builtins.float] | None = ...,
+        saturation: collections.abc.Iterable[builtins.float] | None = ...,
+        hue: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brightness", b"brightness", "contrast", b"contrast", "hue", b"hue", "saturation", b"saturation"]) -> None: ...
+
+global___ColorJitter = ColorJitter
+
+@typing.final
+class RandomGrayscale(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    P_FIELD_NUMBER: builtins.int
+    p: builtins.float
+    def __init__(
+        self,
+        *,
+        p: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["p", b"p"]) -> None: ...
+
+global___RandomGrayscale = RandomGrayscale
+
+@typing.final
+class GaussianBlur(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KERNEL_SIZE_FIELD_NUMBER: builtins.int
+    SIGMA_FIELD_NUMBER: builtins.int
+    @property
+    def kernel_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One number, or along x and y."""
+
+    @property
+    def sigma(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        kernel_size: collections.abc.Iterable[builtins.int] | None = ...,
+        sigma: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kernel_size", b"kernel_size", "sigma", b"sigma"]) -> None: ...
+
+global___GaussianBlur = GaussianBlur
+
+@typing.final
+class RandomErasing(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    P_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    RATIO_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    p: builtins.float
+    @property
+    def scale(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def ratio(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def value(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        p: builtins.float = ...,
+        scale: collections.abc.Iterable[builtins.float] | None = ...,
+        ratio: collections.abc.Iterable[builtins.float] | None = ...,
+        value: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["p", b"p", "ratio", b"ratio", "scale", b"scale", "value", b"value"]) -> None: ...
+
+global___RandomErasing = RandomErasing
+
+@typing.final
+class RandomApply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPS_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    p: builtins.float
+    @property
+    def ops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Op]: ...
+    def __init__(
+        self,
+        *,
+        ops: collections.abc.Iterable[global___Op] | None = ...,
+        p: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ops", b"ops", "p", b"p"]) -> None: ...
+
+global___RandomApply = RandomApply
+
+@typing.final
+class Views(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class View(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        OPS_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        @property
+        def ops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Op]: ...
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            ops: collections.abc.Iterable[global___Op] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["name", b"name", "ops", b"ops"]) -> None: ...
+
+    VIEWS_FIELD_NUMBER: builtins.int
+    @property
+    def views(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Views.View]: ...
+    def __init__(
+        self,
+        *,
+        views: collections.abc.Iterable[global___Views.View] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["views", b"views"]) -> None: ...
+
+global___Views = Views
+
+@typing.final
+class Map(google.protobuf.message.Message):
+    """Names code that the worker already has, and is allowed to run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FUNCTION_FIELD_NUMBER: builtins.int
+    RAGGED_FIELD_NUMBER: builtins.int
+    function: builtins.str
+    """"module:name" """
+    @property
+    def ragged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        function: builtins.str = ...,
+        ragged: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["function", b"function", "ragged", b"ragged"]) -> None: ...
+
+global___Map = Map

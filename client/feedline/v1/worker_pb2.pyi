@@ -194,6 +194,7 @@ class Order(google.protobuf.message.Message):
     BUCKET_BY_FIELD_NUMBER: builtins.int
     BUCKET_STEP_FIELD_NUMBER: builtins.int
     BUCKET_RANKS_FIELD_NUMBER: builtins.int
+    SHUFFLE_BLOCK_FIELD_NUMBER: builtins.int
     seed: builtins.int
     shuffle: builtins.bool
     contiguous_shards: builtins.int
@@ -204,6 +205,8 @@ class Order(google.protobuf.message.Message):
     """
     bucket_step: builtins.int
     bucket_ranks: builtins.int
+    shuffle_block: builtins.int
+    """If not 0, blocks of this many consecutive ids are shuffled, and then a few at a time are mixed."""
     def __init__(
         self,
         *,
@@ -213,8 +216,9 @@ class Order(google.protobuf.message.Message):
         bucket_by: builtins.str = ...,
         bucket_step: builtins.int = ...,
         bucket_ranks: builtins.int = ...,
+        shuffle_block: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "contiguous_shards", b"contiguous_shards", "seed", b"seed", "shuffle", b"shuffle"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "contiguous_shards", b"contiguous_shards", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
 
 global___Order = Order
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+# Set in a process that imports users' code, where a Loader would start a server without end.
+LOADING_USERS_CODE = "_FEEDLINE_LOADING_USERS_CODE"
 # Not `-m`, under which a stray random.py in the working folder would be imported.
 _RUN = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "

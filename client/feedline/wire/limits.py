@@ -1,7 +1,8 @@
 """The stated limits, listed in docs/reference.md. Each is checked before the work it bounds."""
 
 SPEC_BYTES = 2 << 20
-OPS = 64
+OPS = 128
+NESTING = 8
 NAME_LENGTH = 200
 
 WORLD_SIZE = 1 << 16

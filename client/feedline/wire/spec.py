@@ -30,10 +30,17 @@ def check_pipeline(pipeline: pb.Pipeline) -> None:
         raise SpecError(
             f"the pipeline takes {pipeline.ByteSize()} bytes; the limit is {limits.SPEC_BYTES}"
         )
-    if len(pipeline.ops) > limits.OPS:
-        raise SpecError(f"the pipeline has {len(pipeline.ops)} ops; the limit is {limits.OPS}")
+    if (count := _count(pipeline.ops, 0)) > limits.OPS:
+        raise SpecError(f"the pipeline has {count} ops; the limit is {limits.OPS}")
     for wrapper in (pipeline.source, *pipeline.ops):
         check_member(member_of(wrapper))
+
+
+def _count(ops: Sequence[pb.Op], depth: int) -> int:
+    if ops and depth > limits.NESTING:
+        raise SpecError(f"the ops are nested over {limits.NESTING} deep")
+    inner = [op.random_apply.ops for op in ops] + [v.ops for op in ops for v in op.views.views]
+    return len(ops) + sum(_count(each, depth + 1) for each in inner if each)
 
 
 def check_member(member: Any) -> None:
@@ -110,8 +117,8 @@ def _fill(fill: Sequence[float]) -> None:
 def _paths(**paths: str) -> None:
     """The first is required."""
     for place, (name, path) in enumerate(paths.items()):
-        if (path or place == 0) and (not path.startswith("/") or "\0" in path):
-            raise SpecError(f"{name} must be an absolute path, not {path!r}")
+        if (path or place == 0) and (not path.startswith(("/", "s3://")) or "\0" in path):
+            raise SpecError(f"{name} must be an absolute path or an s3:// URL, not {path!r}")
 
 
 def _image_folder(source: pb.ImageFolder) -> None:
@@ -124,10 +131,12 @@ def _random_resized_crop(op: pb.RandomResizedCrop) -> None:
     _size(op.size)
     _interval("scale", op.scale, 0, 1e6)
     _interval("ratio", op.ratio, 1e-6, 1e6)
+    check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
 
 
 def _resize(op: pb.Resize) -> None:
     _size(op.size)
+    check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
     if op.HasField("max_size"):
         if len(op.size) == 2:
             raise SpecError("max_size needs size to be one number, the short side")
@@ -205,6 +214,63 @@ def _pad(op: pb.Pad) -> None:
     _fill(op.fill)
 
 
+def _web_dataset(source: pb.WebDataset) -> None:
+    _paths(pattern=source.pattern)
+    _field_names([field.name for field in source.fields])
+
+
+def _field_names(names: Sequence[str]) -> None:
+    for name in names:
+        check_name("a field's name", name)
+    if len(set(names)) < len(names) or any(name.startswith(".") for name in names):
+        raise SpecError("the fields' names must differ, and not begin with a dot")
+
+
+def _target(target: str) -> None:
+    module, _, name = target.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        raise SpecError(f'{target!r} must be "module:name", of something at a module\'s top level')
+
+
+def _color_jitter(op: pb.ColorJitter) -> None:
+    for name in ("brightness", "contrast", "saturation"):
+        _interval(name, getattr(op, name), 0, 1e3)
+    _interval("hue", op.hue, -0.5, 0.5)
+
+
+def _gaussian_blur(op: pb.GaussianBlur) -> None:
+    _numbers("kernel_size", op.kernel_size, (1, 2), 1, 255)
+    if not all(side % 2 for side in op.kernel_size):
+        raise SpecError("kernel_size must be odd")
+    _interval("sigma", list(op.sigma) * (2 if len(op.sigma) == 1 else 1), 1e-3, 1e6)
+
+
+def _random_erasing(op: pb.RandomErasing) -> None:
+    check_range("p", op.p, 0, 1)
+    _interval("scale", op.scale, 0, 1)
+    _interval("ratio", op.ratio, 1e-6, 1e6)
+    _fill(op.value)
+
+
+def _nested(ops: Sequence[pb.Op], *barred: type) -> None:
+    for op in map(member_of, ops):
+        if isinstance(op, (pb.Map, pb.Views, pb.Truncate, *barred)):
+            raise SpecError(f"it cannot hold {type(op).__name__}")
+        check_member(op)
+
+
+def _random_apply(op: pb.RandomApply) -> None:
+    check_range("p", op.p, 0, 1)
+    _nested(op.ops, pb.Normalize)
+
+
+def _views(op: pb.Views) -> None:
+    check_range("the number of views", len(op.views), 1, limits.OPS)
+    _field_names([view.name for view in op.views])
+    for view in op.views:
+        _nested(view.ops)
+
+
 _CHECKS: dict[type, Callable[[Any], None]] = {
     pb.ImageFolder: _image_folder,
     pb.ImageList: lambda source: _paths(lst=source.lst, root=source.root),
@@ -223,5 +289,15 @@ _CHECKS: dict[type, Callable[[Any], None]] = {
     pb.RandomIoUCrop: _random_iou_crop,
     pb.RandomZoomOut: _random_zoom_out,
     pb.Pad: _pad,
+    pb.WebDataset: _web_dataset,
+    pb.Parquet: lambda source: _paths(pattern=source.pattern),
+    pb.Dataset: lambda source: _target(source.factory),
+    pb.ColorJitter: _color_jitter,
+    pb.RandomGrayscale: lambda op: check_range("p", op.p, 0, 1),
+    pb.GaussianBlur: _gaussian_blur,
+    pb.RandomErasing: _random_erasing,
+    pb.RandomApply: _random_apply,
+    pb.Views: _views,
+    pb.Map: lambda op: _target(op.function),
     pb.Truncate: lambda op: check_range("length", op.length, 1, (1 << 31) - 1),
 }

@@ -38,7 +38,7 @@ def code_of(error: BaseException) -> grpc.StatusCode:
 def details_of(error: BaseException) -> str:
     known = isinstance(error, errors.FeedlineError)
     text = str(error) if known else f"internal error in the server: {error!r}"
-    return "\n".join(map(errors.printable, text.split("\n")))
+    return errors.printable_lines(text)
 
 
 def for_abort(error: BaseException) -> tuple[grpc.StatusCode, str]:

@@ -41,7 +41,9 @@ def decode_upright(image: Encoded, region: Region) -> Array:
 def decode_stored(image: Encoded, region: Region) -> Array:
     """A region of the image as stored. The result holds until this thread's next call."""
     library = codec.library()
-    _, _, width, height = region
+    x, y, width, height = region
+    if isinstance(image.data, np.ndarray):
+        return np.require(image.data[y : y + height, x : x + width], np.uint8, ["C", "W"])
     suits = library and image.is_plain_jpeg and width >= _NARROWEST_REGION
     if suits and (stream := codec.region_stream(image.data, region)):
         size = 3 * width * height

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
+from feedline.fields import Array
 from feedline.wire import limits
 
 Image.MAX_IMAGE_PIXELS = None  # Feedline has its own limit.
@@ -24,7 +25,8 @@ class BadImageError(Exception):
 
 
 class Encoded(NamedTuple):
-    data: bytes
+    # A file's bytes, or RGB pixels that an earlier stage made.
+    data: Any
     # As stored, before the orientation is applied.
     width: int
     height: int
@@ -37,8 +39,12 @@ class Encoded(NamedTuple):
         return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
 
 
-def inspect(data: bytes) -> Encoded:
+def inspect(data: bytes | Array) -> Encoded:
     """Goes by content, never by name."""
+    if not isinstance(data, bytes):
+        if not data.size or data.shape[2:] != (3,):
+            raise BadImageError(f"its image has the shape {data.shape}, not (height, width, 3)")
+        return Encoded(data, data.shape[1], data.shape[0], 1, False)
     if not data:
         raise BadImageError("it is empty")
     image = _inspect_jpeg(data) or _inspect_other(data)

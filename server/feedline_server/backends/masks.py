@@ -11,9 +11,11 @@ from feedline_server.geometry.nearest import OUTSIDE, picks
 from feedline_server.geometry.scene import Scene
 
 
-def render_mask(data: bytes, scene: Scene, row: int, ignore: int, out: Array) -> None:
+def render_mask(data: bytes | Array, scene: Scene, row: int, ignore: int, out: Array) -> None:
     size = tuple(scene.original_sizes[row].tolist())
-    indices = _decode(data, size)
+    indices = _decode(data, size) if isinstance(data, bytes) else data
+    if indices.shape[::-1] != size:
+        raise BadImageError(f"its mask has the shape {indices.shape}, and its image {size[::-1]}")
     if not np.can_cast(indices.dtype, out.dtype):
         limits, low, high = np.iinfo(out.dtype), indices.min(), indices.max()
         if low < limits.min or high > limits.max:

@@ -5,71 +5,47 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
-import subprocess
 import threading
 from multiprocessing.connection import Connection
 
 from feedline.errors import UnavailableError
-from feedline.wire import child
 from feedline_server.backends.decode import decode_stored
 from feedline_server.backends.headers import BadImageError, inspect
+from feedline_server.helpers import Helper, HelperEndedError
 
 _IDLE_SECONDS = 30.0
 _HANG_SECONDS = 60.0
 
 
 class Sandbox:
-    """The child starts when it is first needed, and ends once it has been idle for a while."""
-
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._helper = Helper(__name__, None)
 
     def crash_of(self, data: bytes) -> str | None:
         """How decoding this image ends a process, if it does."""
         with self._lock:
-            # A single death may be the idle limit's doing, or an operator's.
-            return self._try(data) and self._try(data)
-
-    def _try(self, data: bytes) -> str | None:
-        process, connection = self._child = self._child or _start()
-        with contextlib.suppress(EOFError, OSError):
-            connection.send_bytes(data)
-            if connection.poll(_HANG_SECONDS):
-                connection.recv_bytes()
-                return None
-            process.kill()
-        self._child = None
-        connection.close()
-        status = process.wait()
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return f"it crashes or hangs the decoder ({cause})"
-
-
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(child.command(__name__), stdin=theirs.fileno())
-    connection = Connection(ours.detach())
-    try:
-        connection.recv_bytes()
-    except EOFError:
-        connection.close()
-        raise UnavailableError(f"the decoder's sandbox ended with {process.wait()}") from None
-    return process, connection
+            try:
+                self._helper.ask(data, _HANG_SECONDS)
+            except HelperEndedError as error:
+                try:
+                    self._helper.ask(b"", _HANG_SECONDS)
+                except HelperEndedError:
+                    raise UnavailableError("the decoder's sandbox cannot start") from None
+                return f"it crashes or hangs the decoder ({error})"
+        return None
 
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = Connection(os.dup(0))
     with contextlib.suppress(EOFError, OSError):
-        parent.send_bytes(b"")
+        parent.recv()
         while parent.poll(_IDLE_SECONDS):
             with contextlib.suppress(BadImageError):
-                image = inspect(parent.recv_bytes())
+                image = inspect(parent.recv())
                 decode_stored(image, (0, 0, image.width, image.height))
-            parent.send_bytes(b"")
+            parent.send(None)
 
 
 if __name__ == "__main__":

@@ -5,58 +5,44 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.errors import SpecError, printable
+from feedline.errors import SpecError, printable, printable_lines
 from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits
 from feedline.wire.spec import check_range
-from feedline_server.backends.base import Backend, Run
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.recipe import Recipe
+from feedline_server.batching.stages import Allocate
 from feedline_server.geometry.draws import Draws
 from feedline_server.plan import shards
 from feedline_server.readers.base import Samples
+from feedline_server.readers.objects import reading_ahead
 from feedline_server.readers.storage import as_data_errors
-
-Allocate = Callable[[int], Array]
-
-
-@dataclass(frozen=True)
-class Tools:
-    backend: Backend
-    run: Run
-    sandbox: Sandbox
+from feedline_server.usercode.dataset import DatasetReader
 
 
-def make_batch(
-    recipe: Recipe, ask: pb.Ask, tools: Tools, allocate: Allocate
-) -> tuple[pb.Answer, Array]:
+def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
     """The bytes are in the last buffer that `allocate` gave. Any earlier one is no longer used."""
-    reader, began = recipe.reader, time.perf_counter()
+    reader, tools, timing, began = recipe.reader, recipe.tools, pb.Timing(), time.perf_counter()
     ends = _step_ends(ask, recipe)
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
-    with as_data_errors():
+    with as_data_errors(), reading_ahead(bool(ask.order.shuffle_block) or not ask.order.shuffle):
         ids = recipe.ids_at(ask.order, ask.epoch, positions)
-        samples = reader.read(ids)
-    read_seconds = time.perf_counter() - began
+        draws = Draws(ask.order.seed, ask.epoch, ids)
+        if isinstance(reader, DatasetReader):
+            samples, timing.decode = reader.draw(ids, draws.words(1)[:, 0], tools.run)
+        else:
+            samples = reader.read(ids)
+            timing.read = time.perf_counter() - began
 
     crashes = _crashes(ask, ids, samples, tools.sandbox)
     samples.failures.update(crashes)
-    fields, pictures = recipe.plan(samples, Draws(ask.order.seed, ask.epoch, ids))
-    packed = layout.pack(
-        {layout.IDS: ids, layout.VALID: positions < reader.size, **fields}, allocate
-    )
-    timing = pb.Timing(read=read_seconds, augment=time.perf_counter() - began - read_seconds)
-    if pictures is not None:
-        work = pictures.render(layout.unpack(*packed), tools.backend, tools.run)
-        timing.decode = work.decode_seconds
-        timing.augment += work.augment_seconds
-    failures = samples.failures
+    plan = recipe.stages.plan(samples, draws, timing)
+    rows = {layout.IDS: ids, layout.VALID: positions < reader.size}
+    packed, failures = plan.render(rows, tools, allocate, timing), plan.failures
 
     answer = pb.Answer(timing=timing)
     kept = np.ones(len(ids), bool)
@@ -67,7 +53,7 @@ def make_batch(
                 step=int(np.searchsorted(ends, row, "right")),
                 sample_id=int(ids[row]),
                 sample=printable(reader.name(int(ids[row]))),
-                reason=printable(reason),
+                reason=printable_lines(reason),
                 crashed=row in crashes,
             )
     if failures:
@@ -101,7 +87,7 @@ def _crashes(ask: pb.Ask, ids: Array, samples: Samples, sandbox: Sandbox) -> dic
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
     for encoded in (samples.images, samples.masks) if ask.suspect else ():
         for row, data in enumerate(encoded or ()):
-            if row not in crashes and (crash := sandbox.crash_of(data)):
+            if row not in crashes and isinstance(data, bytes) and (crash := sandbox.crash_of(data)):
                 crashes[row] = crash
     return crashes
 

@@ -3,35 +3,41 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
-from feedline.v1 import pipeline_pb2
 from feedline.wire.layout import Blank
 from feedline_server.backends.base import Backend, Rendering, Run
 from feedline_server.backends.headers import BadImageError, Encoded, inspect
 from feedline_server.backends.masks import render_mask
 from feedline_server.geometry import ops
 from feedline_server.geometry.boxes import Boxes
-from feedline_server.geometry.draws import Draws
 from feedline_server.geometry.scene import Scene
-from feedline_server.readers.base import Reader, Samples
+from feedline_server.readers.base import Samples
 
 
 class Pictures:
     """Draws the geometry from the headers alone, which gives every field's shape.
 
-    `samples.failures` grows as samples fail.
+    `failures` grows as samples fail.
     """
 
     def __init__(
-        self, reader: Reader, samples: Samples, steps: Sequence[pipeline_pb2.Op], draws: Draws
+        self,
+        name: str,
+        samples: Samples,
+        steps: Sequence[ops.Placed],
+        kinds: Mapping[str, str],
+        ignore: int,
     ) -> None:
-        self._reader = reader
+        self.name = name
+        self.failures = dict(samples.failures)
+        self._kinds = kinds
+        self._ignore = ignore
         self._samples = samples
         self._images = [self._inspect(row, data) for row, data in enumerate(samples.images or ())]
         upright = [image.upright_size if image else (1, 1) for image in self._images]
@@ -44,33 +50,46 @@ class Pictures:
             scene.fail(
                 differs, "it is {width} by {height}, not the size that its annotations state"
             )
-        ops.apply(steps, scene, draws)
-        samples.failures = scene.failures | samples.failures
+        scene.fixed_size = samples.fixed_size
+        ops.apply_placed(steps, scene)
+        self.failures = scene.failures | self.failures
         self._sizes = scene.sizes
         if scene.fixed_size is None:
-            self._sizes[list(samples.failures)] = 0
+            self._sizes[list(self.failures)] = 0
+        else:
+            self._sizes[:] = scene.fixed_size  # Of those that failed too.
 
     def columns(self) -> dict[str, Any]:
         """Every field, with blanks for those that `render` writes."""
         scene, finish = self.scene, self.scene.finish
-        columns: dict[str, Any] = {"image": self._room(finish.shapes, finish.dtype)}
+        columns: dict[str, Any] = {self.name: self._room(finish.shapes, finish.dtype)}
         if self._samples.masks is not None:
-            columns["mask"] = self._room(lambda sizes: sizes[:, ::-1], self._reader.mask_dtype)
+            columns["mask"] = self._room(
+                lambda sizes: sizes[:, ::-1], np.dtype(self._samples.mask_dtype)
+            )
         for name, column in self._samples.columns.items():
-            kind = self._reader.kinds.get(name)
+            kind = self._kinds.get(name)
             if kind == "original size":
                 column = scene.original_sizes[:, ::-1]
             elif scene.boxes is not None and isinstance(column, Ragged) and kind:
                 boxes, shapes = scene.boxes, column.shapes.copy()
                 shapes[:, 0] = boxes.counts
-                values = boxes.corners.ravel() if kind == "boxes" else column.values[boxes.kept]
+                values = (
+                    boxes.corners.ravel()
+                    if kind == "boxes"
+                    else column.values.reshape(int(column.shapes[:, 0].sum()), -1)[
+                        boxes.kept
+                    ].ravel()
+                    if len(column.values)
+                    else column.values
+                )
                 column = Ragged(values.astype(column.values.dtype), shapes)
             columns[name] = column
         return columns
 
     def render(self, columns: dict[str, Any], backend: Backend, run: Run) -> Rendering:
         """Fills the blanks of `columns`, which lie in the outgoing buffer."""
-        failures, image = self._samples.failures, columns["image"]
+        failures, image = self.failures, columns[self.name]
         out = (image.values if isinstance(image, Ragged) else image).reshape(-1).view(np.uint8)
         offsets = offsets_of(self._sizes.prod(axis=1)) * 3 * self.scene.finish.dtype.itemsize
         usable = [None if row in failures else each for row, each in enumerate(self._images)]
@@ -82,16 +101,16 @@ class Pictures:
         failures.update(work.failures)
         return work
 
-    def _render_mask(self, work: Rendering, row: int, data: bytes, out: Array) -> None:
+    def _render_mask(self, work: Rendering, row: int, data: bytes | Array, out: Array) -> None:
         began = time.perf_counter()
         try:
-            render_mask(data, self.scene, row, int(self._reader.fills["mask"]), out)
+            render_mask(data, self.scene, row, self._ignore, out)
         except BadImageError as error:
             work.failures.setdefault(row, str(error))
         work.count_time(time.perf_counter() - began, 0)
 
-    def _inspect(self, row: int, data: bytes) -> Encoded | None:
-        failures = self._samples.failures
+    def _inspect(self, row: int, data: bytes | Array) -> Encoded | None:
+        failures = self.failures
         try:
             return None if row in failures else inspect(data)
         except BadImageError as error:

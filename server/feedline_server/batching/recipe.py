@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,29 +12,32 @@ from feedline.fields import Array, Csr, Ragged
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
-from feedline.wire.spec import check_range, member_of
+from feedline.wire.spec import check_range
 from feedline_server.backends.headers import BadImageError, inspect
-from feedline_server.batching.pictures import Pictures
+from feedline_server.batching.stages import Plan, Stages, Tools
 from feedline_server.geometry.draws import Draws
 from feedline_server.plan.buckets import Buckets
 from feedline_server.plan.order import ids_at
 from feedline_server.readers import index
-from feedline_server.readers.base import Reader, Samples
+from feedline_server.readers.base import Reader
 from feedline_server.readers.storage import as_data_errors
+from feedline_server.usercode.forms import probe_ids
 
 _HEADERS_AT_ONCE = 64
 
 
 class Recipe:
-    def __init__(self, pipeline: pipeline_pb2.Pipeline, reader: Reader) -> None:
+    def __init__(self, pipeline: pipeline_pb2.Pipeline, reader: Reader, tools: Tools) -> None:
         self.reader = reader
-        self._ops = list(pipeline.ops)
+        self.tools = tools
+        self.stages = Stages(pipeline.ops, reader, tools)
         self._buckets: dict[bytes, Buckets] = {}
-        # A batch of no samples has every field's form, and meets every error of the ops' order.
-        no_ids = np.empty(0, np.int64)
+        # Even a batch of no samples has every field's form, and meets every error of the ops'
+        # order. Only users' functions have to be tried.
+        ids = probe_ids(reader.size) if self.stages.runs_users_code else np.empty(0, np.int64)
         with as_data_errors():
-            columns, pictures = self.plan(reader.read(no_ids), Draws(0, 0, no_ids))
-        self.fields = {name: self._field(name, each, pictures) for name, each in columns.items()}
+            plan = self.stages.plan(reader.read(ids), Draws(0, 0, ids), pb.Timing())
+        self.fields = {name: self._field(name, plan) for name in plan.columns}
 
     def describe(self) -> pb.Description:
         reader = self.reader
@@ -47,21 +49,6 @@ class Recipe:
             stamp=reader.stamp,
             warnings=map(printable, reader.warnings),
         )
-
-    def plan(self, samples: Samples, draws: Draws) -> tuple[dict[str, Any], Pictures | None]:
-        """The columns under the ops, and what will fill those that are blank."""
-        if samples.images is not None:
-            pictures = Pictures(self.reader, samples, self._ops, draws)
-            return pictures.columns(), pictures
-        columns = dict(samples.columns)
-        for op in map(member_of, self._ops):
-            tokens = columns.get("tokens")
-            if not (isinstance(op, pipeline_pb2.Truncate) and isinstance(tokens, Ragged)):
-                raise SpecError(
-                    f"{op.DESCRIPTOR.name} has nothing to act on in {', '.join(columns)}"
-                )
-            columns["tokens"] = _truncated(tokens, op.length)
-        return columns, None
 
     def ids_at(self, order: pb.Order, epoch: int, positions: Array) -> Array:
         if not order.bucket_by:
@@ -85,6 +72,8 @@ class Recipe:
         if field.kind in ("image", "mask"):
             width, height = self._image_sizes[ids].T
             return width / height, np.maximum(width / height, height / width)
+        if self.stages.runs_users_code:
+            raise SpecError("after a Map, only images can be bucketed")
         lengths = self.reader.lengths(field.name, ids)
         return lengths, lengths
 
@@ -96,8 +85,14 @@ class Recipe:
             sizes = index.cached(identity, reader.stamp, partial(_read_sizes, reader))["sizes"]
         return sizes
 
-    def _field(self, name: str, column: Any, pictures: Pictures | None) -> pb.Field:
-        kind, form = self.reader.kinds.get(name, "plain"), pb.FORM_DENSE
+    def _field(self, name: str, plan: Plan) -> pb.Field:
+        column, form = plan.columns[name], pb.FORM_DENSE
+        pictures = next((each for each in plan.pictures if each.name == name), None)
+        kind = self.stages.kinds.get(name, "plain") if "boxes" in plan.columns else "plain"
+        if pictures is not None:
+            kind = "image"
+        elif name == "tokens" or (name == "mask" and plan.pictures):
+            kind = name
         shape: tuple[int, ...]
         if isinstance(column, Csr):
             form, dtype, shape = pb.FORM_CSR, column.data.dtype, column.shape[1:]
@@ -105,19 +100,12 @@ class Recipe:
             form, dtype, shape = pb.FORM_RAGGED, column.values.dtype, (-1,) * column.shapes.shape[1]
         else:
             dtype, shape = column.dtype, column.shape[1:]
-        if pictures is not None and name in ("image", "mask"):
-            kind = name
         if form == pb.FORM_RAGGED and kind == "boxes":
             shape = (-1, 4)
-        elif form == pb.FORM_RAGGED and kind == "image" and pictures is not None:
+        elif form == pb.FORM_RAGGED and pictures is not None:
             shape = pictures.scene.finish.shapes(np.array([[-1, -1]]))[0].tolist()
         fill = self.reader.fills.get(name, 0)
         return pb.Field(name=name, kind=kind, form=form, dtype=dtype.name, shape=shape, fill=fill)
-
-
-def _truncated(tokens: Ragged, length: int) -> Ragged:
-    places = np.arange(len(tokens.values)) - np.repeat(tokens.offsets[:-1], tokens.shapes[:, 0])
-    return Ragged(tokens.values[places < length], np.minimum(tokens.shapes, length))
 
 
 def _read_sizes(reader: Reader) -> index.Index:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import feedline
-from feedline_server.cli import admin, doctor, serve
+from feedline_server.cli import admin, doctor, pack, serve
 
 
 class _Group(click.Group):
@@ -24,5 +24,5 @@ def command() -> None:
     """A data service for model training."""
 
 
-for _each in (serve.serve, serve.coordinator, serve.worker, admin.admin, doctor.doctor):
+for _each in (serve.serve, serve.coordinator, serve.worker, admin.admin, doctor.doctor, pack.pack):
     command.add_command(_each)

@@ -15,10 +15,20 @@ from feedline.wire.auth import Credentials, Gate, Role
 from feedline_server import listening, logs, running
 from feedline_server.backends import devices
 from feedline_server.cli.options import flag, size, tls_flags, tls_of, together
+from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings
 
 DEFAULT_ADDRESS = "127.0.0.1:7460"
 _ADDRESS_HELP = "host:port or unix:PATH."
+
+
+def _root(text: str) -> str:
+    if text.startswith("s3://"):
+        return text
+    if not os.path.isdir(text):
+        raise ValueError(f"{text!r} is not a folder")
+    return os.path.abspath(text)
+
 
 _common_flags = together(
     flag("--token", "What trainers must present."),
@@ -40,8 +50,9 @@ _coordinator_flags = together(
 _worker_flags = together(
     flag(
         "--data-root",
-        "A folder that may be read. Repeat it for several.",
-        type=click.Path(exists=True, file_okay=False),
+        "A folder or s3:// prefix that may be read. Repeat it for several.",
+        type=_root,
+        metavar="DIR",
         multiple=True,
         required=True,
     ),
@@ -51,6 +62,19 @@ _worker_flags = together(
         type=devices.check_device,
         default="auto",
         metavar="DEVICE",
+    ),
+    flag(
+        "--allow-module",
+        "A module whose data sets and functions trainers may run.",
+        multiple=True,
+        metavar="NAME",
+    ),
+    flag(
+        "--disk-cache-bytes",
+        "Local disk for what was read from s3://. 0 is off.",
+        type=size,
+        default="4GiB",
+        metavar="SIZE",
     ),
     flag(
         "--gpu-memory",
@@ -156,10 +180,12 @@ def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int
     return WorkerSettings(
         coordinator=address,
         listen=flags["listen"],
-        data_roots=tuple(map(os.path.abspath, flags["data_root"])),
+        data_roots=flags["data_root"],
         threads=flags["threads"] or -(-running.available_threads() // count),
         device=flags["device"],
         gpu_memory=flags["gpu_memory"],
+        disk_cache_bytes=flags["disk_cache_bytes"],
+        code=Policy(flags["allow_module"]),
         buffer_bytes=flags["buffer_bytes"],
         gate=replace(gate, tokens={r: t for r, t in gate.tokens.items() if r != "admin"}),
         credentials=Credentials(gate.tokens.get("worker"), tls),

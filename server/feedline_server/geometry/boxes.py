@@ -50,7 +50,7 @@ class Boxes:
         )
 
     def draw_crops(
-        self, sizes: Array, seeds: Array, bounds: Array, options: Array, trials: int
+        self, sizes: Array, seeds: Array, bounds: Array, options: Array, trials: int, active: Array
     ) -> Array:
         """SSD's crop of each image, as x0, y0, x1, y1. Drops the boxes whose centre it misses.
 
@@ -58,7 +58,9 @@ class Boxes:
         """
         crops = np.hstack([np.zeros_like(sizes), sizes])
         corners = np.ascontiguousarray(self.corners.reshape(-1, 4))
-        _draw_crops(corners, offsets_of(self.counts), seeds, bounds, options, trials, crops)
+        drawn = crops.copy()
+        _draw_crops(corners, offsets_of(self.counts), seeds, bounds, options, trials, drawn)
+        crops[active] = drawn[active]
         centres, around = self.corners.mean(axis=1), crops[self.rows]
         self.keep(((around[:, :2] < centres) & (centres < around[:, 2:])).all(axis=1))
         return crops

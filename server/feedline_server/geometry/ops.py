@@ -11,17 +11,25 @@ from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.spec import member_of
+from feedline_server.geometry import recipes
 from feedline_server.geometry.draws import Draws, below
 from feedline_server.geometry.scene import BLACK, LEVELS, Finish, Scene
-from feedline_server.geometry.warp import Fill
+from feedline_server.geometry.warp import fill_of
 
 _CROP_ATTEMPTS = 10
 
 
+# An op, and the random numbers that are its own.
+Placed = tuple[Any, Draws]
+
+
 def apply(ops: Sequence[pb.Op], scene: Scene, draws: Draws) -> None:
-    for place, wrapper in enumerate(ops):
-        op = member_of(wrapper)
-        _MEANINGS[type(op)](op, scene, draws.at(place))
+    apply_placed([(member_of(op), draws.at(place)) for place, op in enumerate(ops)], scene)
+
+
+def apply_placed(ops: Sequence[Placed], scene: Scene) -> None:
+    for op, draws in ops:
+        _MEANINGS[type(op)](op, scene, draws)
     scene.check_sizes()
     if scene.boxes is not None:  # Rounding may have taken a corner just outside.
         scene.boxes.reframe(np.zeros(2), scene.sizes)
@@ -29,10 +37,6 @@ def apply(ops: Sequence[pb.Op], scene: Scene, draws: Draws) -> None:
 
 def _width_height(size: Sequence[int]) -> Array:
     return np.array([size[-1], size[0]], np.int64)
-
-
-def _fill(levels: Sequence[float]) -> Fill:
-    return levels[0], levels[len(levels) // 2], levels[-1]
 
 
 def _margins(padding: Sequence[int]) -> tuple[Array, Array]:
@@ -57,12 +61,12 @@ def _random_resized_crop(op: pb.RandomResizedCrop, scene: Scene, draws: Draws) -
     crops = crops.astype(np.int64)
     spare = sizes - crops
     scene.reframe(np.where(found, below(uniform[:, :2], spare + 1), spare // 2), crops)
-    scene.resize(_width_height(op.size))
+    scene.resize(_width_height(op.size), op.interpolation == "bicubic")
 
 
 def _resize(op: pb.Resize, scene: Scene, draws: Draws) -> None:
     if len(op.size) == 2:
-        scene.resize(_width_height(op.size))
+        scene.resize(_width_height(op.size), op.interpolation == "bicubic")
         return
     sizes = scene.sizes
     short = np.full((len(sizes), 1), op.size[0])
@@ -71,7 +75,10 @@ def _resize(op: pb.Resize, scene: Scene, draws: Draws) -> None:
         short = np.where(long > op.max_size, op.max_size * short // long, short).clip(1)
         long = long.clip(max=op.max_size)
     upright = sizes[:, :1] <= sizes[:, 1:]
-    scene.resize(np.where(upright, np.hstack([short, long]), np.hstack([long, short])))
+    scene.resize(
+        np.where(upright, np.hstack([short, long]), np.hstack([long, short])),
+        op.interpolation == "bicubic",
+    )
 
 
 def _center_crop(op: pb.CenterCrop, scene: Scene, draws: Draws) -> None:
@@ -94,7 +101,7 @@ def _random_crop(op: pb.RandomCrop, scene: Scene, draws: Draws) -> None:
     # What an image lacks is added on both sides.
     corners = below(draws.uniform(2), np.abs(spare) + 1) + np.minimum(spare, 0) - before
     pads = op.pad_if_needed or any(op.padding)
-    scene.reframe(corners, size, _fill(op.fill) if pads else None)
+    scene.reframe(corners, size, fill_of(op.fill) if pads else None)
 
 
 def _crop(op: pb.Crop, scene: Scene, draws: Draws) -> None:
@@ -116,7 +123,9 @@ def _random_iou_crop(op: pb.RandomIoUCrop, scene: Scene, draws: Draws) -> None:
         raise SpecError("RandomIoUCrop needs a source with boxes")
     bounds = np.array([op.min_scale, op.max_scale, op.min_aspect_ratio, op.max_aspect_ratio])
     options = np.array(list(op.sampler_options))
-    crops = scene.boxes.draw_crops(scene.sizes, draws.words(1).ravel(), bounds, options, op.trials)
+    crops = scene.boxes.draw_crops(
+        scene.sizes, draws.words(1).ravel(), bounds, options, op.trials, scene.active
+    )
     scene.reframe(crops[:, :2], crops[:, 2:] - crops[:, :2])
 
 
@@ -124,7 +133,7 @@ def _random_zoom_out(op: pb.RandomZoomOut, scene: Scene, draws: Draws) -> None:
     sizes, uniform, (least, most) = scene.sizes, draws.uniform(4), op.side_range
     factors = np.where(uniform[:, :1] < op.p, least + uniform[:, 1:2] * (most - least), 1)
     canvases = (sizes * factors).astype(np.int64)
-    scene.reframe(-below(uniform[:, 2:], canvases - sizes), canvases, _fill(op.fill))
+    scene.reframe(-below(uniform[:, 2:], canvases - sizes), canvases, fill_of(op.fill))
 
 
 def _pad(op: pb.Pad, scene: Scene, draws: Draws) -> None:
@@ -138,11 +147,17 @@ def _pad(op: pb.Pad, scene: Scene, draws: Draws) -> None:
     else:
         sizes = scene.sizes if scene.fixed_size is None else np.array(scene.fixed_size)
         sizes = sizes + -sizes % op.multiple
-    scene.reframe(np.zeros(2, np.int64), sizes, _fill(op.fill))
+    scene.reframe(np.zeros(2, np.int64), sizes, fill_of(op.fill))
 
 
-def _truncate(op: pb.Truncate, scene: Scene, draws: Draws) -> None:
-    raise SpecError("Truncate needs a source with tokens")
+def _random_apply(op: pb.RandomApply, scene: Scene, draws: Draws) -> None:
+    active, fixed_size = scene.active, scene.fixed_size
+    scene.active = active & (draws.uniform(1)[:, 0] < op.p)
+    for place, inner in enumerate(map(member_of, op.ops)):
+        _MEANINGS[type(inner)](inner, scene, draws.at(place))
+    scene.active = active
+    if scene.fixed_size != fixed_size:
+        scene.fixed_size = None
 
 
 _MEANINGS: dict[type, Callable[[Any, Scene, Draws], None]] = {
@@ -156,5 +171,9 @@ _MEANINGS: dict[type, Callable[[Any, Scene, Draws], None]] = {
     pb.RandomIoUCrop: _random_iou_crop,
     pb.RandomZoomOut: _random_zoom_out,
     pb.Pad: _pad,
-    pb.Truncate: _truncate,
+    pb.RandomApply: _random_apply,
+    pb.ColorJitter: recipes.color_jitter,
+    pb.RandomGrayscale: recipes.random_grayscale,
+    pb.GaussianBlur: recipes.gaussian_blur,
+    pb.RandomErasing: recipes.random_erasing,
 }

@@ -13,7 +13,8 @@ from feedline.fields import Array
 from feedline.wire import limits
 from feedline_server.geometry.boxes import Boxes
 from feedline_server.geometry.nearest import Step
-from feedline_server.geometry.warp import SIZE, Fill, Warp
+from feedline_server.geometry.touch import Touch
+from feedline_server.geometry.warp import CUBIC, HOLE, HOLE_SIZE, SIZE, Fill, Warp
 
 BLACK: Fill = (0.0, 0.0, 0.0)
 
@@ -59,6 +60,8 @@ class Scene:
         self.boxes = boxes
         self.steps: list[Step] = []
         self.finish = LEVELS
+        # The images that the present op applies to.
+        self.active = np.ones(len(sizes), bool)
         # The width and height that all images have, if the pipeline alone decides that.
         self.fixed_size: tuple[int, int] | None = None
         self.failures: dict[int, str] = {}
@@ -68,52 +71,82 @@ class Scene:
         """Shape `(samples, 2)`: each image's width and height so far."""
         return self.passes[-1][SIZE].copy()
 
-    def resize(self, sizes: Array) -> None:
-        if self.passes[-1].fill_is_normalized:
-            raise SpecError("a resize cannot follow padding that follows Normalize; normalize last")
-        if self.passes[-1].resized or self.passes[-1].fill is not None:
-            self._begin_pass()
+    def resize(self, sizes: Array, cubic: bool = False) -> None:
+        self._make_way(self.passes[-1].resized or self.passes[-1].fill is not None)
+        warp, wanted = self.passes[-1], sizes
+        sizes = np.where(self.active[:, None], sizes, self.sizes)
         if self.boxes is not None:
             self.boxes.scale(sizes / self.sizes)
-        self.passes[-1].resize(sizes)
-        self.steps.append(Step(self.sizes))
-        self._note_size(sizes)
+        warp.resize(sizes)
+        warp.table[:, CUBIC] = cubic
+        self.steps.append(Step(sizes))
+        self._note_size(wanted)
 
     def reframe(self, corners: Array, sizes: Array, fill: Fill | None = None) -> None:
         """Crops or pads. With no `fill`, the rectangles must lie inside the images."""
-        if fill is not None:
-            normalized, warp = self.finish is not LEVELS, self.passes[-1]
-            if not normalized and not all(0 <= level <= 255 for level in fill):
-                raise SpecError(f"before Normalize, fill must be from 0 to 255, not {fill}")
-            if warp.fill is not None and (warp.fill, warp.fill_is_normalized) != (fill, normalized):
-                if warp.fill_is_normalized:
-                    raise SpecError("the ops after Normalize must all pad with the same fill")
-                self._begin_pass()
-            self.passes[-1].fill, self.passes[-1].fill_is_normalized = fill, normalized
+        self._make_way(False, fill)
+        active, wanted = self.active[:, None], sizes
+        corners, sizes = corners * active, np.where(active, sizes, self.sizes)
         self.passes[-1].reframe(corners, sizes)
-        self.steps.append(Step(self.sizes, np.broadcast_to(corners, self.original_sizes.shape)))
+        self.steps.append(Step(sizes, corners))
         if self.boxes is not None:
             self.boxes.reframe(corners, sizes)
-        self._note_size(sizes)
+        self._note_size(wanted)
 
     def flip(self, chosen: Array) -> None:
+        self._make_way(False)
+        chosen = chosen & self.active
         self.passes[-1].flip(chosen)
         self.steps.append(Step(self.sizes, flipped=chosen))
         if self.boxes is not None:
             self.boxes.flip(chosen, self.sizes[:, 0])
 
+    def erase(self, corners: Array, sizes: Array, fill: Fill) -> None:
+        self._make_way(False, fill)
+        warp = self.passes[-1]
+        warp[HOLE][:], warp[HOLE_SIZE][:], warp.erased = corners, sizes * self.active[:, None], True
+
+    def touch(self, touch: Touch) -> None:
+        if self.finish is not LEVELS:
+            raise SpecError("the ops that change colours must come before Normalize")
+        if len(self.passes) == 1 or not self.passes[-1].is_new:
+            self._begin_pass()
+        self.passes[-2].touches.append(touch._replace(kinds=touch.kinds * self.active))
+
     def fail(self, rows: Array, reason: str) -> None:
         """`reason` may name the image's present {width} and {height}."""
-        for row in np.flatnonzero(rows).tolist():
+        for row in np.flatnonzero(rows & self.active).tolist():
             width, height = self.sizes[row]
             self.failures.setdefault(row, reason.format(width=width, height=height))
 
+    def _make_way(self, needs_new_pass: bool, fill: Fill | None = None) -> None:
+        """Readies the last pass for one more op, which may bring a fill."""
+        warp, normalized = self.passes[-1], self.finish is not LEVELS
+        if fill and not normalized and not all(0 <= level <= 255 for level in fill):
+            raise SpecError(f"before Normalize, a fill must be from 0 to 255, not {fill}")
+        other_fill = (
+            fill and warp.fill and (warp.fill, warp.fill_is_normalized) != (fill, normalized)
+        )
+        if needs_new_pass or other_fill or warp.erased:
+            if warp.fill_is_normalized:
+                raise SpecError(
+                    "after Normalize, no op can follow RandomErasing, and no resize or other fill "
+                    "can follow padding; move Normalize later"
+                )
+            self._begin_pass()
+        warp = self.passes[-1]
+        warp.is_new = False
+        if fill:
+            warp.fill, warp.fill_is_normalized = fill, normalized
+
     def check_sizes(self) -> None:
         """Fails the images that the present pass would make too large to hold."""
+        active, self.active = self.active, np.ones_like(self.active)
         self.fail(
             self.sizes.prod(axis=1, dtype=np.float64) > limits.PIXELS,
             f"the ops make it {{width}} by {{height}}, over the limit of {limits.PIXELS} pixels",
         )
+        self.active = active
 
     def _begin_pass(self) -> None:
         self.check_sizes()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from feedline.fields import Array
+from feedline_server.geometry.touch import Touch
 
 # The columns of a warp's table, each a pair for x and y:
 SOURCE = 0  # The corner of the rectangle that is resized. No pixel outside it is used.
@@ -15,9 +18,16 @@ WINDOW_SIZE = 8
 AT = 10  # Where the window lands in the output. The rest is fill.
 SIZE = 12  # Of the output.
 FLIP = 14  # Whether the window is mirrored.
-COLUMNS = 16
+HOLE = 16  # The corner of a rectangle of the output that is fill, whatever is under it.
+HOLE_SIZE = 18
+CUBIC = 20  # Alone: whether the filter is bicubic.
+COLUMNS = 21
 
 Fill = tuple[float, float, float]
+
+
+def fill_of(levels: Sequence[float]) -> Fill:
+    return levels[0], levels[len(levels) // 2], levels[-1]
 
 
 class Warp:
@@ -33,6 +43,11 @@ class Warp:
         self.fill: Fill | None = None
         # Whether `fill` is in the units that Normalize gives, in place of levels.
         self.fill_is_normalized = False
+        self.erased = False
+        # Whether it is still the identity, by the pipeline alone.
+        self.is_new = True
+        # Made to the output, which is then never the last pass's.
+        self.touches: list[Touch] = []
 
     def __getitem__(self, column: int) -> Array:
         return self.table[:, column : column + 2]
@@ -66,7 +81,7 @@ class Warp:
     def regions(self) -> Array:
         """The part of each input that the output needs: x, y, width and height, never empty."""
         scale = self[SOURCE_SIZE] / self[SCALED_SIZE]
-        reach = np.where(scale == 1, 0, np.maximum(scale, 1))
+        reach = np.where(scale == 1, 0, np.maximum(scale, 1)) * (1 + self.table[:, CUBIC, None])
         low = np.floor(self[WINDOW] * scale - reach)
         high = np.ceil((self[WINDOW] + self[WINDOW_SIZE]) * scale + reach)
         low = np.clip(low, 0, self[SOURCE_SIZE] - 1)

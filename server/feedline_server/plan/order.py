@@ -13,6 +13,7 @@ from feedline_server.compiled import compiled
 from feedline_server.plan.keys import GOLDEN, key_of, mix
 
 _ROUNDS = 8
+_BLOCKS_MIXED = 16
 # Narrower halves leave a small data set's orders measurably uneven.
 _FEWEST_HALF_BITS = 4
 _mix = compiled(mix)
@@ -25,9 +26,28 @@ def ids_at(order: Order, epoch: int, size: int, positions: Array) -> Array:
     each, longer = divmod(size, runs)
     if order.shuffle:
         key = key_of(b"order", order.seed, epoch)
-        index = permute(index, each + (run < longer), key ^ mix(run.astype(np.uint64)))
+        sizes, keys = each + (run < longer), key ^ mix(run.astype(np.uint64))
+        block = min(order.shuffle_block, size)
+        index = _by_blocks(index, sizes, keys, block) if block else permute(index, sizes, keys)
     ids: Array = run * each + np.minimum(run, longer) + index
     return ids
+
+
+def _by_blocks(indices: Array, sizes: Array, keys: Array, block: int) -> Array:
+    """Shuffles whole blocks, and then the samples of each few blocks that follow one another."""
+    window = block * _BLOCKS_MIXED
+    number, within = np.divmod(indices, window)
+    lengths = np.minimum(window, sizes - number * window)
+    mixed = number * window + permute(
+        within, lengths, mix(keys ^ mix((number + 1).astype(np.uint64)))
+    )
+    blocks, within = np.divmod(mixed, block)
+    whole = blocks < sizes // block
+    blocks[whole] = permute(blocks[whole], (sizes // block)[whole], keys[whole])
+    # The short last block stays last. Turning all the ids moves it, so "drop" favours none.
+    turn = (mix(~keys) % sizes.astype(np.uint64)).astype(np.int64)
+    turned: Array = (blocks * block + within + turn) % sizes
+    return turned
 
 
 @compiled

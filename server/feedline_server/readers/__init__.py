@@ -13,9 +13,11 @@ from feedline_server.readers.image_folder import open_image_folder
 from feedline_server.readers.image_list import open_image_list
 from feedline_server.readers.image_masks import ImageMasksReader
 from feedline_server.readers.libsvm import LibSVMReader
+from feedline_server.readers.parquet import ParquetReader
 from feedline_server.readers.recordio import RecordIOReader
 from feedline_server.readers.storage import Storage, as_data_errors
 from feedline_server.readers.text_lines import TextLinesReader
+from feedline_server.readers.webdataset import WebDatasetReader
 
 _OPENERS: dict[type, Callable[[Any, Storage], Reader]] = {
     pb.ImageFolder: open_image_folder,
@@ -25,6 +27,8 @@ _OPENERS: dict[type, Callable[[Any, Storage], Reader]] = {
     pb.ImageMasks: ImageMasksReader,
     pb.TextLines: TextLinesReader,
     pb.LibSVM: LibSVMReader,
+    pb.WebDataset: WebDatasetReader,
+    pb.Parquet: ParquetReader,
 }
 
 

@@ -8,21 +8,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from feedline.errors import SpecError
-from feedline.fields import Array, Column, offsets_of
+from feedline.fields import Array, Column, Ragged, offsets_of
 
 
 @dataclass
 class Samples:
     """What was read for some ids, a row for each."""
 
-    # Encoded, where the source has them. A row that failed is empty.
-    images: list[bytes] | None
+    # Encoded or as RGB pixels, where the source has them. A row that failed is empty.
+    images: Sequence[bytes | Array] | None
     columns: dict[str, Column]
-    masks: list[bytes] | None = None
+    masks: Sequence[bytes | Array] | None = None
+    # The width and height that all the images are known to have.
+    fixed_size: tuple[int, int] | None = None
     # The width and height of the image that the boxes describe. 0: whatever it has.
     frames: Array | None = None
+    mask_dtype: str = "uint8"
     # Whether the boxes are in shares of the image's sides, in place of pixels.
     relative_boxes: bool = False
     # Faults of the sample itself. A fault that may pass is raised instead.
@@ -42,7 +46,7 @@ class Reader(abc.ABC):
     # For the fields that are not plain, and those that are padded with other than 0.
     kinds: Mapping[str, str] = {}
     fills: Mapping[str, float] = {}
-    mask_dtype = np.dtype(np.uint8)
+    image_field = "image"
 
     @abc.abstractmethod
     def read(self, ids: Array) -> Samples:
@@ -75,6 +79,13 @@ def typed_labels(labels: Array) -> Array:
     """int64 if all of a source's labels are whole numbers, else float32."""
     whole = (np.abs(labels) < 2.0**63).all() and (labels == np.rint(labels)).all()
     return labels.astype(np.int64 if whole else np.float32)
+
+
+def ragged_of(arrays: Sequence[Array], dtype: DTypeLike, ndim: int) -> Ragged:
+    """There may be no arrays, hence `dtype` and `ndim`."""
+    shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), ndim)
+    flat = [np.empty(0, dtype), *(array.ravel() for array in arrays)]
+    return Ragged(np.concatenate(flat, dtype=dtype, casting="unsafe"), shapes)
 
 
 def run_lengths(offsets: Array, ids: Array) -> Array:

@@ -49,9 +49,9 @@ class CocoReader(ImageFiles):
 
 
 def _parse(path: str, storage: Storage) -> Index:
-    with open(storage.open(path)[0], "rb") as file:
+    with storage.stream(path) as file:
         try:
-            document = json.load(file)
+            document = json.load(file, object_hook=_without_outline)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path} is not valid JSON: {error}; export it again") from None
     if not isinstance(document, dict) or not document.get("images"):
@@ -91,6 +91,11 @@ def _parse(path: str, storage: Storage) -> Index:
         "names": [names[key] for key in ordered],
         "warnings": warnings,
     }
+
+
+def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    entry.pop("segmentation", None)  # Most of the file, and of the memory.
+    return entry
 
 
 @contextmanager

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import stat
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,9 +13,8 @@ from feedline.wire.layout import check_size
 from feedline_server.readers.base import Samples, digest
 from feedline_server.readers.index import Index
 from feedline_server.readers.labels import LabelledImages
-from feedline_server.readers.storage import Storage, Version, is_missing
-
-MISSING = Version(-1, 0)
+from feedline_server.readers.storage import Storage
+from feedline_server.readers.store import MISSING, Version
 
 
 class Files:
@@ -44,20 +41,23 @@ class Files:
         """Each file's bytes, and the failures by row."""
         sizes = self._versions[ids, 0]
         check_size(sizes[sizes <= limits.SAMPLE_BYTES].sum())
-        contents, failures = [b""] * len(ids), {}
-        versions = map(Version._make, self._versions[ids].tolist())
-        for row, (number, version) in enumerate(zip(ids.tolist(), versions, strict=True)):
+        failures: dict[int, str] = {}
+
+        def read(row: int) -> bytes:
+            version = Version._make(versions[row])
             if version == MISSING:
                 failures[row] = "there is no such file"
             elif version.size > limits.SAMPLE_BYTES:
                 failures[row] = f"it is over the limit of {limits.SAMPLE_BYTES} bytes"
             else:
                 try:
-                    whole = [(0, version.size)]
-                    (contents[row],) = self._storage.read(self.path(number), version, whole)
+                    return self._storage.read(self.path(ids[row]), version, [(0, version.size)])[0]
                 except PermissionError:
                     failures[row] = "the worker has no permission to read it"
-        return contents, failures
+            return b""
+
+        versions = self._versions[ids].tolist()
+        return self._storage.each(self._root, read, range(len(ids))), failures
 
 
 class ImageFiles(LabelledImages):
@@ -84,26 +84,16 @@ class ImageFiles(LabelledImages):
 
 def locate(storage: Storage, root: str, listed: Sequence[str]) -> tuple[Files, list[int]]:
     """The files that a list names, and the numbers of those that do not exist."""
-    check_folder = functools.cache(storage.check)
 
-    def version_of(relative: str) -> Version:
-        path = os.path.join(root, relative)
-        check_folder(os.path.dirname(path))
-        try:
-            status = os.lstat(path)
-            if stat.S_ISLNK(status.st_mode):
-                storage.check(path)
-                status = os.stat(path)
-        except OSError as error:
-            if is_missing(error):
-                return MISSING
-            raise
-        return Version.of(status) if stat.S_ISREG(status.st_mode) else MISSING
+    def versions_of(paths: Sequence[str]) -> list[Version]:
+        return storage.at(root).versions([os.path.join(root, path) for path in paths])
 
-    paths, versions = list(listed), list(map(version_of, listed))
-    for number, path in enumerate(listed):
-        if versions[number] == MISSING and "\\" in path:  # A list that was made on Windows.
-            paths[number] = path.replace("\\", "/")
-            versions[number] = version_of(paths[number])
+    paths, versions = list(listed), versions_of(listed)
+    # A list that was made on Windows.
+    retried = [n for n, path in enumerate(listed) if versions[n] == MISSING and "\\" in path]
+    for number in retried:
+        paths[number] = paths[number].replace("\\", "/")
+    for number, version in zip(retried, versions_of([paths[n] for n in retried]), strict=True):
+        versions[number] = version
     missing = [number for number, version in enumerate(versions) if version == MISSING]
     return Files(storage, root, paths, versions), missing

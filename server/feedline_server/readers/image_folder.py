@@ -9,10 +9,11 @@ import numpy as np
 
 from feedline.errors import DataError, printable
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.readers.image_files import MISSING, Files, ImageFiles
-from feedline_server.readers.storage import Storage, Version, is_missing
+from feedline_server.readers.image_files import Files, ImageFiles
+from feedline_server.readers.storage import Storage
+from feedline_server.readers.store import Version
 
-_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jp2"),
 )
@@ -22,11 +23,10 @@ _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "de
 
 def open_image_folder(source: pb.ImageFolder, storage: Storage) -> ImageFiles:
     root = source.root
-    storage.check(root)
     folders, loose = _entries(root, storage)
     classes = list(source.classes) or folders
     label_of = {name: label for label, name in enumerate(classes)}
-    ignored = [entry.name for entry in loose if entry.name.lower().endswith(_SUFFIXES)]
+    ignored = [name for name in loose if name.lower().endswith(IMAGE_SUFFIXES)]
     paths: list[str] = []
     versions: list[Version] = []
     labels: list[int] = []
@@ -44,7 +44,7 @@ def open_image_folder(source: pb.ImageFolder, storage: Storage) -> ImageFiles:
     if not paths:
         raise DataError(
             f"{root} has no images in subfolders; lay it out as ROOT/CLASS/IMAGE, with names that "
-            f"end in one of {' '.join(_SUFFIXES)}"
+            f"end in one of {' '.join(IMAGE_SUFFIXES)}"
         )
     if ignored:
         warnings.append(
@@ -62,27 +62,20 @@ def images_under(
     """The images at any depth, by folder and then by name. Other files are added to `ignored`."""
     for folder, files in sorted(_walk(root, top, storage, ()), key=lambda found: found[0]):
         prefix = os.path.join(folder, "")
-        for entry in files:
-            if entry.name.lower().endswith(_SUFFIXES):
-                yield prefix + entry.name, _version(entry)
+        for name, version in files.items():
+            if name.lower().endswith(IMAGE_SUFFIXES):
+                yield prefix + name, version
             else:
-                ignored.append(prefix + entry.name)
+                ignored.append(prefix + name)
 
 
-def _entries(folder: str, storage: Storage) -> tuple[list[str], list[os.DirEntry[str]]]:
-    """The sorted subfolders and files."""
-    with os.scandir(folder) as listing:
-        entries = [e for e in listing if e.name[0] != "." and e.name.lower() not in _LITTER]
-    entries.sort(key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.is_symlink():
-            storage.check(entry.path)
-    return [e.name for e in entries if e.is_dir()], [e for e in entries if not e.is_dir()]
+def _entries(folder: str, storage: Storage) -> tuple[list[str], dict[str, Version]]:
+    return storage.at(folder).entries(folder, lambda name: name.lower() not in _LITTER)
 
 
 def _walk(
     root: str, folder: str, storage: Storage, above: tuple[str, ...]
-) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+) -> Iterator[tuple[str, dict[str, Version]]]:
     path = os.path.join(root, folder)
     real = os.path.realpath(path)
     if real in above:
@@ -91,12 +84,3 @@ def _walk(
     yield folder, files
     for name in folders:
         yield from _walk(root, os.path.join(folder, name), storage, (*above, real))
-
-
-def _version(entry: os.DirEntry[str]) -> Version:
-    try:
-        return Version.of(entry.stat()) if entry.is_file() else MISSING
-    except OSError as error:
-        if is_missing(error):
-            return MISSING
-        raise

@@ -35,7 +35,7 @@ def _build(source: pb.ImageList, storage: Storage) -> Index:
     labels: list[Any] = []
     for number, line in storage.lines(source.lst):
         try:
-            label, path = _parse(line)
+            _, label, path = parse_line(line)
             if not source.detection and labels and len(label) != len(labels[0]):
                 raise ValueError(
                     f"it has {len(label)} labels, and the first line {len(labels[0])} "
@@ -59,7 +59,8 @@ def _build(source: pb.ImageList, storage: Storage) -> Index:
     return listing | label_index(table.ravel(), counts, scalar=table.shape[1] == 1)
 
 
-def _parse(line: str) -> tuple[list[float], str]:
+def parse_line(line: str) -> tuple[float, list[float], str]:
+    """The index, the labels and the path."""
     if "\t" in line:
         *cells, path = (cell.strip() for cell in line.split("\t"))
     else:
@@ -76,7 +77,7 @@ def _parse(line: str) -> tuple[list[float], str]:
         raise ValueError("it has no path")
     if len(path) > 2 and path[0] == path[-1] == '"':  # As spreadsheets quote it.
         path = path[1:-1].replace('""', '"')
-    return [float(cell) for cell in cells[1:]], path
+    return float(cells[0]), [float(cell) for cell in cells[1:]], path
 
 
 def _is_number(text: str) -> bool:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 
-import numpy as np
-
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.readers.base import Reader, Samples, digest
 from feedline_server.readers.image_files import Files
 from feedline_server.readers.image_folder import images_under
-from feedline_server.readers.storage import Storage, Version
+from feedline_server.readers.storage import Storage
+from feedline_server.readers.store import Version
 
 
 class ImageMasksReader(Reader):
@@ -35,18 +34,17 @@ class ImageMasksReader(Reader):
         self.fingerprint = digest(*self._images.contents, *self._masks.contents)
         self.stamp = digest(self._images.times, self._masks.times)
         self.fills = {"mask": source.ignore}
-        self.mask_dtype = np.dtype(source.dtype)
+        self._dtype = source.dtype
 
     def name(self, sample_id: int) -> str:
         return f"{self._images.path(sample_id)} with {self._masks.path(sample_id)}"
 
     def read(self, ids: Array) -> Samples:
         (images, failures), (masks, mask_failures) = self._images.read(ids), self._masks.read(ids)
-        return Samples(images, {}, masks, failures=mask_failures | failures)
+        return Samples(images, {}, masks, mask_dtype=self._dtype, failures=mask_failures | failures)
 
 
 def _by_stem(root: str, storage: Storage) -> dict[str, tuple[str, Version]]:
-    storage.check(root)
     found: dict[str, tuple[str, Version]] = {}
     for path, version in sorted(images_under(root, "", storage, [])):
         other, _ = found.setdefault(os.path.splitext(path)[0], (path, version))

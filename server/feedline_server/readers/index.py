@@ -8,10 +8,10 @@ The file is a line of JSON, then the arrays that it describes, each at a multipl
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import logging
 import mmap
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,6 +24,7 @@ from feedline.errors import UnavailableError
 from feedline.fields import Array
 from feedline_server.readers.base import digest
 from feedline_server.readers.storage import Storage
+from feedline_server.readers.store import cache_folder
 
 FORMAT_VERSION = 1
 # Sources smaller than this take less time to read again than to look up.
@@ -35,38 +36,36 @@ _log = logging.getLogger(__name__)
 Index = dict[str, Any]
 
 
-def folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FEEDLINE_INDEX_DIR") or Path(cache, "feedline"))
-
-
 def indexed(
     storage: Storage, paths: Sequence[str], options: object, build: Callable[[], Index]
 ) -> Index:
     """What `build` makes of these files. `options` is all else that it depends on."""
 
-    def state() -> list[list[int]]:
-        found = [os.stat(path) for path in paths]
-        return [[each.st_size, each.st_mtime_ns, each.st_ctime_ns, each.st_ino] for each in found]
+    def identify() -> tuple[list[str], list[list[int]]]:
+        found = [storage.at(path).identity(path) for path in paths]
+        return [name for name, _ in found], [state for _, state in found]
 
     def build_unchanged() -> Index:
-        index = build()
-        if state() != before:
+        # The collector's passes over millions of new objects would make this worse than linear.
+        gc.disable()
+        try:
+            index = build()
+        finally:
+            gc.enable()
+        if identify() != (names, before):
             raise UnavailableError(f"{paths[0]} is being written to")
         return index
 
-    for path in paths:
-        storage.check(path)
-        os.close(storage.open(path)[0])  # An index must not stand in for the right to read.
-    before = state()
+    # This opens each file, so an index never stands in for the right to read.
+    names, before = identify()
     if sum(size for size, *_ in before) < _SMALLEST_INDEXED:
         return build_unchanged()
-    return cached([list(map(os.path.realpath, paths)), options], before, build_unchanged)
+    return cached([names, options], before, build_unchanged)
 
 
 def cached(identity: object, state: object, build: Callable[[], Index]) -> Index:
     """One file for each identity, which a new state replaces."""
-    path = folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
+    path = cache_folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Saving will fail too, and say so.
             path.parent.mkdir(0o700, parents=True, exist_ok=True)

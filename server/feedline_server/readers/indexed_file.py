@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -21,9 +20,7 @@ class IndexedFile(Reader):
     ) -> None:
         self._storage = storage
         self._path = paths[0]
-        storage.check(self._path)
-        descriptor, self._version = storage.open(self._path)
-        os.close(descriptor)
+        self._version = storage.version(self._path)
         self._index = indexed(storage, paths, options, build)
         self.size = len(self._index["lines"])
         self.fingerprint = self._index["fingerprint"]

@@ -8,10 +8,8 @@ A record begins with a header, whose flag, if positive, counts the float32 label
 from __future__ import annotations
 
 import array
-import os
 import struct
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -43,18 +41,19 @@ class RecordIOReader(LabelledImages):
     def __init__(self, source: pb.RecordIO, storage: Storage) -> None:
         self._path = source.rec
         self._storage = storage
-        storage.check(source.rec)
-        descriptor, self._version = storage.open(source.rec)
+        self._version = storage.version(source.rec)
 
         def scan() -> Index:
-            read_at = partial(os.pread, descriptor)
-            return _scan(source, read_at, self._version.size, storage)
+            with storage.stream(source.rec) as file:
 
-        try:
-            paths = [path for path in (source.rec, source.idx) if path]
-            self._index = indexed(storage, paths, ["rec", source.detection], scan)
-        finally:
-            os.close(descriptor)
+                def read_at(size: int, offset: int) -> bytes:
+                    file.seek(offset)
+                    return file.read(size)
+
+                return _scan(source, read_at, self._version.size, storage)
+
+        paths = [path for path in (source.rec, source.idx) if path]
+        self._index = indexed(storage, paths, ["rec", source.detection], scan)
         self._spans = self._index["spans"]
         self.size = len(self._spans)
         self.fingerprint = self._index["fingerprint"]
@@ -173,3 +172,20 @@ def _payload(record: bytes) -> bytes:
 
     whole = _joined(read_at, _parts(read_at, 0, len(record))[0], len(record))
     return whole[_HEADER.size + 4 * _HEADER.unpack_from(whole)[0] :]
+
+
+def encode(key: int, labels: Sequence[float], payload: bytes) -> bytes:
+    """One record, as MXNet writes it."""
+    if len(labels) == 1:
+        data = _HEADER.pack(0, labels[0], key, 0) + payload
+    else:
+        data = _HEADER.pack(len(labels), 0, key, 0) + np.array(labels, "<f4").tobytes() + payload
+    if len(data) >= 1 << 29:
+        raise ValueError("it is over the 512 MiB that a record holds")
+    cuts = 4 * np.flatnonzero(np.frombuffer(data, "S4", len(data) // 4) == _MAGIC)
+    parts = [
+        data[start:stop] for start, stop in zip([0, *cuts + 4], [*cuts, len(data)], strict=True)
+    ]
+    flags = [_FIRST, *[_MIDDLE] * (len(parts) - 2), _LAST] if len(parts) > 1 else [_WHOLE]
+    written = (_PART.pack(_MAGIC, f << 29 | len(p)) + p for f, p in zip(flags, parts, strict=True))
+    return b"".join(written) + bytes(-len(data) % 4)

@@ -1,97 +1,89 @@
-"""The only way that readers reach files, which keeps them inside the data roots."""
+"""The only way that readers reach files and objects, which keeps them inside the data roots."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import fnmatch
+import functools
+import glob
+import io
 import os
-import stat
-import sys
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO, TypeVar
 
-from feedline.errors import AccessError, DataChangedError, DataError, UnavailableError
+from feedline.errors import DataError, UnavailableError
+from feedline_server.readers.disk import MISSING_ERRORS, Disk
+from feedline_server.readers.objects import SCHEME, Objects
+from feedline_server.readers.store import Store, Version
 
 # Asking again will not mend these. Every other fault of I/O is taken to be passing.
-_MISSING = (errno.ENOENT, errno.ENOTDIR)
-_LASTING = (*_MISSING, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
-
-
-class Version(NamedTuple):
-    size: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> Version:
-        return cls(status.st_size, status.st_mtime_ns)
+_LASTING = (
+    *MISSING_ERRORS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Storage:
-    def __init__(self, roots: Iterable[str]) -> None:
-        self._roots = tuple(os.path.join(os.path.realpath(root), "") for root in roots)
-        self._unrestricted = "/" in self._roots
+    def __init__(self, roots: Iterable[str], disk_cache_bytes: int = 0) -> None:
+        roots = list(roots)
+        self._disk = Disk([root for root in roots if not root.startswith(SCHEME)])
+        self._objects = Objects(
+            [root for root in roots if root.startswith(SCHEME)], disk_cache_bytes
+        )
 
-    def check(self, path: str) -> None:
-        """Comes before any other use of a path, so that no error tells what lies outside."""
-        if not self._unrestricted:
-            self._check_real(os.path.realpath(path), path)
+    def at(self, path: str) -> Store:
+        return self._objects if path.startswith(SCHEME) else self._disk
 
-    def open(self, path: str) -> tuple[int, Version]:
-        """Opens a regular file whose path was checked. The caller closes the descriptor."""
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not block.
-        try:
-            if not self._unrestricted:
-                # What was opened, since a link may have been swapped in after the check.
-                link = f"/proc/self/fd/{descriptor}"
-                real = os.readlink(link) if sys.platform == "linux" else os.path.realpath(path)
-                self._check_real(real, path)
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise DataError(f"{path} is not a regular file")
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor, Version.of(status)
+    def version(self, path: str) -> Version:
+        return self.at(path).version(path)
 
-    def read(self, path: str, version: Version, spans: Iterable[tuple[int, int]]) -> list[bytes]:
-        """The bytes at each offset and size, from a file that must still have this version."""
-        try:
-            descriptor, _ = self.open(path)
-        except OSError as error:
-            if error.errno in _MISSING:
-                raise _changed(path, "was removed") from None
-            raise
-        try:
-            parts = [(os.pread(descriptor, size, offset), size) for offset, size in spans]
-            # Afterwards, so that a write during the read shows too.
-            if Version.of(os.fstat(descriptor)) != version:
-                raise _changed(path, "has changed")
-        finally:
-            os.close(descriptor)
-        if any(len(data) != size for data, size in parts):
-            raise UnavailableError(f"a read of {path} came back short")
-        return [data for data, _ in parts]
+    def stream(self, path: str) -> BinaryIO:
+        return self.at(path).stream(path)
+
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        return self.at(path).read(path, version, spans)
+
+    def each(
+        self, path: str, read: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> list[_Result]:
+        """Maps, all at once where reads of `path` mostly wait."""
+        if path.startswith(SCHEME):
+            return self._objects.concurrently(read, items)
+        return list(map(read, items))
 
     def lines(self, path: str) -> Iterator[tuple[int, str]]:
         """The lines of a text file that are not blank, stripped, each with its number."""
-        self.check(path)
-        with open(self.open(path)[0], encoding="utf-8-sig", errors="surrogateescape") as file:
+        with io.TextIOWrapper(self.stream(path), "utf-8-sig", "surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line or not (line.isascii() or _is_utf8(line)):
                     raise DataError(f"{path}, line {number}: this is not UTF-8; save it as UTF-8")
                 if stripped := line.strip():
                     yield number, stripped
 
-    def _check_real(self, real: str, path: str) -> None:
-        if not (real + "/").startswith(self._roots):
-            raise AccessError(
-                f"{path} is, or links to, a place outside the worker's data roots "
-                f"({', '.join(self._roots)}); start the worker with another --data-root"
-            )
+    def matches(self, pattern: str) -> list[str]:
+        """The sorted files that match a pattern with `*`, `?` or `[]`; else the path itself."""
+        parts = pattern.split("/")
+        first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), None)
+        if first is None:
+            return [pattern]
+        found = ["/".join(parts[:first]) or "/"]
+        for place, part in enumerate(parts[first:], first + 1):
+            step = functools.partial(self._matching, part, wants_files=place == len(parts))
+            found = [path for folder in found for path in step(folder)]
+        return found
 
-
-def is_missing(error: OSError) -> bool:
-    return error.errno in _MISSING
+    def _matching(self, part: str, folder: str, wants_files: bool) -> list[str]:
+        folders, files = self.at(folder).entries(
+            folder, lambda name: fnmatch.fnmatchcase(name, part)
+        )
+        return [os.path.join(folder, name) for name in (files if wants_files else folders)]
 
 
 @contextlib.contextmanager
@@ -107,9 +99,3 @@ def as_data_errors() -> Iterator[None]:
 
 def _is_utf8(line: str) -> bool:
     return not any("\udc80" <= character <= "\udcff" for character in line)
-
-
-def _changed(path: str, how: str) -> DataChangedError:
-    return DataChangedError(
-        f"{path} {how} since the job began; restore it, or start a new Loader on the new data"
-    )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import array
 import collections
+import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
-from feedline.errors import DataError, SpecError
+from feedline.errors import DataError, FeedlineError, needed
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
@@ -36,7 +36,7 @@ class TextLinesReader(IndexedFile):
         ]
         super().__init__(storage, paths, options, lambda: _build(source, storage))
         self.classes = self._index["vocabulary"]
-        self.kinds, self.fills = {"tokens": "tokens"}, {"tokens": self._index["pad"]}
+        self.fills = {"tokens": self._index["pad"]}
 
     def read(self, ids: Array) -> Samples:
         self._check_unchanged()
@@ -100,21 +100,22 @@ def _by_words(vocabulary: list[str], path: str) -> _Encode:
 
 
 def _hugging_face(path: str, storage: Storage) -> tuple[list[str], int, _Encode]:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise SpecError('a tokenizer needs the worker to have the "text" extra') from None
-    with open(storage.open(path)[0], encoding="utf-8-sig") as file:
+    library = needed("tokenizers", "text", "a tokenizer")
+    with io.TextIOWrapper(storage.stream(path), "utf-8-sig") as file:
         try:
-            tokenizer: Any = Tokenizer.from_str(file.read())
+            document = json.load(file)
+            # Either would make a sample depend on its neighbours, or on chance.
+            padding, document["padding"] = document.get("padding") or {}, None
+            if document["model"].get("dropout"):
+                document["model"]["dropout"] = None
+            tokenizer = library.Tokenizer.from_str(json.dumps(document))
+            if hasattr(tokenizer, "compile"):  # From version 1 of the library.
+                tokenizer = tokenizer.compile()
+        except FeedlineError:
+            raise
         except Exception as error:  # The library raises nothing narrower.
             raise DataError(f"{path} is not a Hugging Face tokenizer.json: {error}") from None
-    known = (tokenizer.token_to_id(name) for name in ("[PAD]", _PAD, "<|pad|>"))
-    pad = (tokenizer.padding or {}).get("pad_id", next((n for n in known if n is not None), 0))
-    # Either would make a sample depend on its neighbours, or on chance.
-    tokenizer.no_padding()
-    if getattr(tokenizer.model, "dropout", None):
-        tokenizer.model.dropout = None
-    size = max(tokenizer.get_vocab().values(), default=0) + 1
-    vocabulary = [tokenizer.id_to_token(number) or "" for number in range(size)]
-    return vocabulary, pad, lambda lines: (each.ids for each in tokenizer.encode_batch_fast(lines))
+    ids = tokenizer.get_vocab()
+    pad = padding.get("pad_id", next((ids[n] for n in ("[PAD]", _PAD, "<|pad|>") if n in ids), 0))
+    vocabulary = [tokenizer.id_to_token(n) or "" for n in range(max(ids.values(), default=0) + 1)]
+    return vocabulary, pad, lambda lines: (each.ids for each in tokenizer.encode_batch(lines))

@@ -13,6 +13,8 @@ from feedline.v1 import pipeline_pb2
 from feedline_server.readers import open_reader
 from feedline_server.readers.base import Reader
 from feedline_server.readers.storage import Storage
+from feedline_server.usercode.dataset import DatasetReader
+from feedline_server.usercode.runner import Runner
 
 # How many stay open with no stream, as between a trainer's Describe and its Read.
 _KEPT = 8
@@ -26,7 +28,8 @@ class _Entry:
 
 
 class Library:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, runner: Runner) -> None:
+        self._runner = runner
         self._storage = storage
         self._lock = threading.Lock()
         self._entries: weakref.WeakValueDictionary[bytes, _Entry] = weakref.WeakValueDictionary()
@@ -59,5 +62,8 @@ class Library:
         with entry.opening:
             if entry.reader is None or entry.began < not_before:
                 entry.reader, entry.began = None, time.monotonic()
-                entry.reader = open_reader(source, self._storage)
+                if source.HasField("dataset"):
+                    entry.reader = DatasetReader(source.dataset, self._runner)
+                else:
+                    entry.reader = open_reader(source, self._storage)
             return entry.reader

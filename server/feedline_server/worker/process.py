@@ -30,6 +30,7 @@ from feedline.v1.worker_pb2 import Order
 from feedline.wire import channel, limits
 from feedline_server import listening, logs
 from feedline_server.backends.choose import choose_backend
+from feedline_server.backends.cpu.touch import touch_image
 from feedline_server.geometry.boxes import Boxes
 from feedline_server.plan.order import ids_at
 from feedline_server.worker.registration import Registration
@@ -68,7 +69,8 @@ def _warm_up() -> None:
     """Compiles, or loads, what the backend's probe does not."""
     ids_at(Order(shuffle=True), 0, 2, np.arange(2))
     no_boxes, sizes = Boxes(np.empty(0), np.zeros(1, np.int64)), np.ones((1, 2), np.int64)
-    no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1)
+    no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1, np.ones(1, bool))
+    touch_image(np.zeros(3, np.uint8), 1, 1, 0, 1.0, np.ones(2, np.int64))
 
 
 def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:

@@ -17,9 +17,11 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits, local, spec, status
 from feedline_server.backends.base import Backend
 from feedline_server.backends.sandbox import Sandbox
-from feedline_server.batching.make import Allocate, Tools, make_batch
+from feedline_server.batching.make import make_batch
 from feedline_server.batching.recipe import Recipe
+from feedline_server.batching.stages import Allocate, Tools
 from feedline_server.readers.storage import Storage
+from feedline_server.usercode.runner import Runner
 from feedline_server.worker.handover import Handover
 from feedline_server.worker.library import Library
 from feedline_server.worker.pool import FairPool
@@ -34,7 +36,10 @@ class WorkerService:
     def __init__(self, settings: WorkerSettings, backend: Backend) -> None:
         self._settings = settings
         self._backend = backend
-        self._library = Library(Storage(settings.data_roots))
+        self._runner = Runner(settings.code, settings.threads)
+        self._library = Library(
+            Storage(settings.data_roots, settings.disk_cache_bytes), self._runner
+        )
         self._pool = FairPool(settings.threads)
         self._sandbox = Sandbox()
         self._handover = Handover() if local.SUPPORTED else None
@@ -77,7 +82,7 @@ class WorkerService:
         with self._guarded(context):
             spec.check_pipeline(request.pipeline)
             reader = self._library.as_it_is_now(request.pipeline.source)
-            return Recipe(request.pipeline, reader).describe()
+            return Recipe(request.pipeline, reader, self._tools("")).describe()
 
     def _read(
         self, requests: Iterator[pb.ReadRequest], context: grpc.ServicerContext
@@ -93,10 +98,9 @@ class WorkerService:
             reader = self._library.as_it_was(
                 pipeline.source, first.open.fingerprint, first.open.stamp
             )
-            tools = Tools(self._backend, partial(self._pool.run, job), self._sandbox)
             stream = Stream(
                 job,
-                partial(self._make, Recipe(pipeline, reader), tools),
+                partial(self._make, Recipe(pipeline, reader, self._tools(job))),
                 partial(self._backend.batches_to_fill, self._settings.threads),
                 partial(self._share, job),
             )
@@ -110,10 +114,11 @@ class WorkerService:
             yield pb.ReadResponse(opened=opened).SerializeToString()
             yield from stream.responses(requests)
 
-    def _make(
-        self, recipe: Recipe, tools: Tools, ask: pb.Ask, allocate: Allocate
-    ) -> tuple[pb.Answer, Array]:
-        answer, buffer = make_batch(recipe, ask, tools, allocate)
+    def _tools(self, job: str) -> Tools:
+        return Tools(self._backend, partial(self._pool.run, job), self._sandbox, self._runner)
+
+    def _make(self, recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
+        answer, buffer = make_batch(recipe, ask, allocate)
         with self._changed:
             self.samples += sum(answer.rows)
         return answer, buffer

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from feedline.wire.auth import Credentials, Gate
+from feedline_server.usercode.policy import Policy
 
 DEFAULT_BUFFER_BYTES = 2 << 30
 DEFAULT_GPU_MEMORY = 1 << 30
@@ -21,6 +22,8 @@ class WorkerSettings:
     device: str = "auto"
     gpu_memory: int = DEFAULT_GPU_MEMORY
     buffer_bytes: int = DEFAULT_BUFFER_BYTES
+    disk_cache_bytes: int = 4 << 30
+    code: Policy = field(default_factory=Policy)
     gate: Gate = field(default_factory=Gate)
     # For registering with the coordinator.
     credentials: Credentials = field(default_factory=Credentials)

@@ -15,7 +15,7 @@ from feedline.errors import FeedlineError, UnavailableError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import frames, limits, local, status
-from feedline_server.batching.make import Allocate
+from feedline_server.batching.stages import Allocate
 from feedline_server.worker.buffers import Buffer, Buffers
 
 _log = logging.getLogger(__name__)

@@ -11,9 +11,11 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.backends.base import Rendering, Run
 from feedline_server.backends.cpu.kernel import warp_image
+from feedline_server.backends.cpu.touch import touch_image
 from feedline_server.backends.decode import decode_upright
 from feedline_server.backends.headers import BadImageError
 from feedline_server.geometry.scene import LEVELS
+from feedline_server.geometry.touch import Touch
 from feedline_server.geometry.warp import SIZE
 
 _IMAGES_PER_TASK = 8
@@ -24,6 +26,7 @@ class _Pass(NamedTuple):
     values: Array
     fill: Array
     planar: bool
+    touches: list[Touch]
 
 
 class CpuBackend:
@@ -34,7 +37,9 @@ class CpuBackend:
         for warp in warps:
             finish = work.scene.finish if warp is warps[-1] else LEVELS
             values, fill = finish.values.ravel(), finish.fill_of(warp)
-            passes.append(_Pass(warp.table, values.view("u1"), fill.view("u1"), finish.planar))
+            passes.append(
+                _Pass(warp.table, values.view("u1"), fill.view("u1"), finish.planar, warp.touches)
+            )
         render = partial(_render, work, warps[0].regions(), passes)
         rows, count = work.rows, _IMAGES_PER_TASK
         run([partial(render, rows[first : first + count]) for first in range(0, len(rows), count)])
@@ -56,12 +61,14 @@ def _render(work: Rendering, regions: Array, passes: list[_Pass], rows: list[int
             continue
         finally:
             decoding += time.perf_counter()
-        for table, values, fill, planar in passes[:-1]:
+        for table, values, fill, planar, touches in passes[:-1]:
             width, height = table[row, SIZE : SIZE + 2]
             between = np.empty(3 * width * height, np.uint8)
             warp_image(pixels, region, table[row], values, fill, planar, between)
+            for kinds, amounts, size in touches:
+                touch_image(between, width, height, kinds[row], amounts[row], np.array(size))
             pixels, region = between, np.array([0, 0, width, height])
-        table, values, fill, planar = passes[-1]
+        table, values, fill, planar, _ = passes[-1]
         out = work.out[work.offsets[row] : work.offsets[row + 1]]
         warp_image(pixels, region, table[row], values, fill, planar, out)
     work.count_time(decoding, time.perf_counter() - began - decoding)

@@ -23,7 +23,10 @@ from feedline_server.backends.cpu.vectors import (
 from feedline_server.compiled import compiled
 from feedline_server.geometry.warp import (
     AT,
+    CUBIC,
     FLIP,
+    HOLE,
+    HOLE_SIZE,
     SCALED_SIZE,
     SIZE,
     SOURCE,
@@ -90,6 +93,13 @@ def warp_image(
             else:
                 line = levels[start : start + 3 * width]
                 _look_up(line, values.view(np.uint32), planar, out.view(np.uint32), at)
+    planes = 3 if planar else 1
+    pixel = len(fill) // planes
+    for plane in range(planes):
+        for y in range(warp[HOLE + _Y], warp[HOLE + _Y] + warp[HOLE_SIZE + _Y]):
+            at = pixel * (plane * area + y * warp[SIZE + _X] + warp[HOLE + _X])
+            for x in range(warp[HOLE_SIZE + _X]):
+                copy(out, at + pixel * x, fill, pixel * plane, pixel)
 
 
 @compiled
@@ -101,7 +111,8 @@ def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
     size, outputs = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
     offset, available = warp[SOURCE + axis] - region[axis], region[2 + axis]
     step = size / warp[SCALED_SIZE + axis]
-    reach = max(step, 1.0)
+    unit, cubic = max(step, 1.0), warp[CUBIC] != 0 and step != 1
+    reach = 2 * unit if cubic else unit
     length = 1 if step == 1 else min(int(np.ceil(2 * reach)), available)
     starts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
     weights = np.zeros((outputs, length), np.float32)
@@ -113,11 +124,20 @@ def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
         start = max(min(low + offset, available - length), 0)
         total = 0.0
         for tap in range(low, high):
-            total += reach - abs(tap - centre)
+            total += _filter(abs(tap - centre) / unit, cubic)
         for tap in range(low, high):
-            weights[output, tap + offset - start] = (reach - abs(tap - centre)) / total
+            weights[output, tap + offset - start] = _filter(abs(tap - centre) / unit, cubic) / total
         starts[output], counts[output] = start, high + offset - start
     return starts, counts, weights
+
+
+@compiled
+def _filter(distance: float, cubic: bool) -> float:
+    if not cubic:
+        return 1 - distance
+    if distance < 1:
+        return (1.5 * distance - 2.5) * distance * distance + 1
+    return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
 
 
 @compiled

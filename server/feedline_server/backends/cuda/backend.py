@@ -82,8 +82,9 @@ class CudaBackend:
 
     def _needs(self, work: Rendering, regions: Array) -> Array:
         """The bytes that each image takes if it is alone."""
-        between = sum(3 * each[SIZE].prod(axis=1) for each in work.scene.passes[:-1])
-        tables = _TABLE_BYTES * len(work.scene.passes)
+        passes = work.scene.passes
+        between = sum((6 if each.touches else 3) * each[SIZE].prod(axis=1) for each in passes[:-1])
+        tables = _TABLE_BYTES * sum(1 + len(each.touches) for each in passes)
         needs: Array = 3 * regions[:, 2] * regions[:, 3] + between + np.diff(work.offsets) + tables
         return needs
 
@@ -159,10 +160,24 @@ def _render(lane: Lane, batch: _Batch, rows: list[int], held: list[Memory | Arra
         finish = work.scene.finish if one_pass is passes[-1] else LEVELS
         table, blocks = launch.image_table(one_pass.table[rows], regions, inputs, output)
         values = upload(launch.value_table(finish, one_pass))
-        lane.launch(blocks, upload(table), len(rows), values, finish.dtype.itemsize, finish.planar)
+        lane.launch(
+            "warp", blocks, upload(table), len(rows), values, finish.dtype.itemsize, finish.planar
+        )
         sizes = one_pass[SIZE][rows]
         regions = np.hstack([np.zeros_like(sizes), sizes])
         inputs = np.column_stack([output, np.full(len(rows), 3), 3 * sizes[:, 0]])
+        spare = allocate_each(3 * sizes.prod(axis=1)) if one_pass.touches else output
+        for kinds, amounts, size in one_pass.touches:
+            # A blur reads its neighbours, so each change goes from one buffer to the other.
+            table, blocks = launch.image_table(one_pass.table[rows], regions, inputs, spare)
+            images, what = upload(table), upload(kinds[rows])
+            sums, how_much = (
+                allocate(8 * launch.BLOCK * len(rows)),
+                upload(amounts[rows].astype(np.float32)),
+            )
+            lane.launch("sum_greys", len(rows), images, what, sums)
+            lane.launch("touch", blocks, images, len(rows), what, how_much, sums, *size)
+            spare, inputs[:, 0] = inputs[:, 0].copy(), spare
     lane.download(work.out[first:end], result)
     lane.wait()
     work.count_time(decoded_at - began, time.perf_counter() - decoded_at)

@@ -45,8 +45,9 @@ class Device:
         with _translated(), cupy.cuda.Device(number):
             self.pool = cupy.cuda.MemoryPool()
             self.pool.set_limit(size=memory_limit)  # For the current device.
-            self.kernel = cupy.RawKernel(launch.kernel_source(), "warp")
-            self.kernel.compile()
+            # Unfused, as on the CPU: the colour ops truncate, so a last bit can show.
+            self._module = cupy.RawModule(code=launch.kernel_source(), options=("--fmad=false",))
+            self.kernels = {name: self._module.get_function(name) for name in launch.KERNELS}
 
     def pin(self, array: Array) -> None:
         """Page-locks the outgoing buffer that `array` is part of, once, for as long as it lives."""
@@ -104,10 +105,12 @@ class DeviceLane:
     def upload(self, address: int, array: Array) -> None:
         self._copy(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice)
 
-    def launch(self, blocks: int, *arguments: int) -> None:
+    def launch(self, kernel: str, blocks: int, *arguments: int) -> None:
         with _translated():
             # Each parameter is a pointer or a long long, and so takes eight bytes.
-            self._device.kernel((blocks,), (launch.BLOCK,), tuple(map(np.int64, arguments)))
+            self._device.kernels[kernel](
+                (blocks,), (launch.BLOCK,), tuple(map(np.int64, arguments))
+            )
 
     def download(self, array: Array, address: int) -> None:
         self._device.pin(array)

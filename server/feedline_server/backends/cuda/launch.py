@@ -7,9 +7,10 @@ import importlib.resources
 import numpy as np
 
 from feedline.fields import Array, offsets_of
-from feedline_server.geometry import warp
+from feedline_server.geometry import touch, warp
 from feedline_server.geometry.scene import Finish
 
+KERNELS = ("warp", "sum_greys", "touch")
 BLOCK = 256
 # An image's row of the table is its row of the warp's, and then:
 REGION = warp.COLUMNS  # The corner of the part of the input that is in memory,
@@ -22,9 +23,11 @@ COLUMNS = REGION + 9
 
 
 def kernel_source() -> str:
-    names = vars(warp) | globals()
+    names = vars(warp) | vars(touch) | globals()
     defines = [f"#define {n} {v}\n" for n, v in names.items() if n.isupper() and type(v) is int]
-    return "".join(defines) + importlib.resources.files(__package__).joinpath("warp.cu").read_text()
+    return (
+        "".join(defines) + importlib.resources.files(__package__).joinpath("kernels.cu").read_text()
+    )
 
 
 def image_table(warps: Array, regions: Array, inputs: Array, outputs: Array) -> tuple[Array, int]:

@@ -1,0 +1,187 @@
+"""Pipeline files. YAML's parser reads JSON too, and knows the line of every key."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import json
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from feedline import ops, sources
+from feedline._builder import Builder
+from feedline.errors import SpecError, needed
+from feedline.wire import limits
+
+FORMAT_VERSION = 1
+_PATHS = {
+    "root",
+    "lst",
+    "rec",
+    "idx",
+    "annotations",
+    "images",
+    "masks",
+    "path",
+    "tokenizer",
+    "pattern",
+    "vocabulary",
+}
+# Lists of names, in which `no` and `007` are text.
+_NAMES = {"classes", "vocabulary", "columns", "fields", "ragged"}
+_MOST_NODES = 1_000_000
+
+
+def _kinds(module: Any, base: type[Builder]) -> dict[str, Any]:
+    return {
+        f.name: getattr(module, f.message_type.name)
+        for f in base._wrapper.DESCRIPTOR.fields
+        if f.message_type
+    }
+
+
+def save(path: Path, source: Builder, steps: Collection[Builder]) -> None:
+    document = {"version": FORMAT_VERSION, "source": _plain(source), "ops": _plain(list(steps))}
+    if path.suffix.lower() == ".json":
+        text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    else:
+        yaml = needed("yaml", "yaml", "a YAML file")
+        text = yaml.safe_dump(
+            document, sort_keys=False, allow_unicode=True, default_flow_style=None
+        )
+    path.write_text(text, "utf-8")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Builder):
+        return {value._message.WhichOneof("kind"): _plain(value._written())}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Parser:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._yaml = needed("yaml", "yaml", "reading a pipeline file")
+        self._nodes = 0
+
+    def parse(self) -> tuple[sources.Source, list[ops.Op]]:
+        try:
+            if self._path.stat().st_size > 4 * limits.SPEC_BYTES:
+                raise ValueError(f"it is over {4 * limits.SPEC_BYTES} bytes")
+            text = self._path.read_text("utf-8-sig")
+            # JSON may be indented with tabs, and has none inside a string.
+            text = text.replace("\t", " ") if text.lstrip().startswith("{") else text
+            top = self._yaml.compose(text, self._yaml.SafeLoader)
+            if top is None:
+                raise ValueError("it is empty")
+            return self._pipeline(top)
+        except SpecError:
+            raise
+        except (OSError, ValueError, RecursionError, self._yaml.YAMLError) as error:
+            raise SpecError(
+                f"cannot read the pipeline {self._path}: {' '.join(str(error).split())}"
+            ) from None
+
+    def _pipeline(self, top: Any) -> tuple[sources.Source, list[ops.Op]]:
+        parts = self._mapping(top, ["version", "source", "ops"])
+        if "version" in parts and (version := self._value(parts["version"])) != FORMAT_VERSION:
+            raise self._error(
+                parts["version"], f"version {version} is not {FORMAT_VERSION}; upgrade Feedline"
+            )
+        if "source" not in parts:
+            raise self._error(top, "it has no source")
+        source = self._builder(parts["source"], _kinds(sources, sources.Source))
+        return source, self._ops(parts["ops"]) if "ops" in parts else []
+
+    def _ops(self, node: Any) -> list[ops.Op]:
+        if node.id != "sequence" and self._value(node) is not None:
+            raise self._error(node, "ops must be a list, with a dash before each op")
+        return [
+            self._builder(each, _kinds(ops, ops.Op)) for each in node.value if node.id == "sequence"
+        ]
+
+    def _builder(self, node: Any, kinds: dict[str, Any]) -> Any:
+        if node.id == "scalar":  # An op with no arguments.
+            named = {self._key(node, kinds): None}
+        elif len(named := self._mapping(node, kinds)) != 1:
+            raise self._error(node, "give one name here, with its arguments indented below it")
+        ((name, given),) = named.items()
+        parameters = inspect.signature(kinds[name].__init__).parameters.values()
+        open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        keys = None if open_ended else [each.name for each in parameters][1:]
+        nodes: dict[str, Any] = (
+            {} if given is None or given.tag.endswith(":null") else self._mapping(given, keys)
+        )
+        is_source = issubclass(kinds[name], sources.Source)
+        arguments = {
+            key: self._value(each) if open_ended else self._argument(key, each, is_source)
+            for key, each in nodes.items()
+        }
+        try:
+            return kinds[name](**arguments)
+        except (TypeError, SpecError) as error:
+            raise self._error(node, str(error).replace(".__init__()", "")) from None
+
+    def _argument(self, key: str, node: Any, is_source: bool) -> Any:
+        if key == "ops":
+            return self._ops(node)
+        if key == "views":
+            return {name: self._ops(each) for name, each in self._mapping(node, None).items()}
+        if key in _NAMES and node.id == "sequence" and all(n.id == "scalar" for n in node.value):
+            return [each.value for each in node.value]
+        value = self._value(node)
+        if is_source and key in _PATHS and node.id == "scalar" and value is not None:
+            absolute = node.value.startswith(("s3://", "~"))
+            return node.value if absolute else os.path.join(self._path.parent, node.value)
+        return value
+
+    def _value(self, node: Any) -> Any:
+        self._count(node)
+        if node.id == "sequence":
+            return [self._value(each) for each in node.value]
+        if node.id == "mapping":
+            return {key: self._value(each) for key, each in self._mapping(node, None).items()}
+        # PyYAML takes 1e-3 for text.
+        if node.style is None and re.fullmatch(r"-?[\d.]+[eE][-+]?\d+", node.value):
+            return float(node.value)
+        return self._yaml.constructor.SafeConstructor().construct_object(node)
+
+    def _mapping(self, node: Any, keys: Collection[str] | None) -> dict[str, Any]:
+        self._count(node)
+        if node.id != "mapping":
+            raise self._error(
+                node, f"expected keys with values, such as {next(iter(keys or ['key']))}: ..."
+            )
+        found = {}
+        for key, value in node.value:
+            if (name := self._key(key, keys)) in found:
+                raise self._error(key, f"{name!r} is given twice")
+            found[name] = value
+        return found
+
+    def _key(self, node: Any, keys: Collection[str] | None) -> str:
+        name = str(node.value)
+        if keys is None:
+            return name
+        # So that an op can be spelt as in Python too.
+        spellings = {key.replace("_", ""): key for key in keys}
+        if key := spellings.get(name.lower().replace("_", "")):
+            return key
+        nearest = difflib.get_close_matches(name.lower(), list(keys), 1, 0)
+        raise self._error(
+            node, f"unknown key {name[:60]!r}" + "".join(f"; did you mean {n!r}?" for n in nearest)
+        )
+
+    def _count(self, node: Any) -> None:
+        self._nodes += 1  # Aliases can make a small file huge.
+        if self._nodes > _MOST_NODES:
+            raise self._error(node, f"it expands to over {_MOST_NODES} values")
+
+    def _error(self, node: Any, problem: str) -> SpecError:
+        return SpecError(f"{self._path}, line {node.start_mark.line + 1}: {problem}")

@@ -1,0 +1,135 @@
+"""`feedline pack`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+import numpy as np
+from PIL import Image
+from rich.console import Console
+from rich.progress import track
+
+import feedline as fl
+from feedline.errors import printable
+from feedline_server import running
+
+_AT_ONCE = 256
+
+
+@click.command()
+@click.argument("source")
+@click.argument("output", type=click.Path(dir_okay=False, path_type=Path), required=False)
+@click.option("--root", help="What a list's paths start from. By default its folder.")
+@click.option("--detection", is_flag=True, help="The list has MXNet's detection labels.")
+@click.option("--resize", type=click.IntRange(1, 65535), help="Encode again, with this short side.")
+@click.option("--quality", type=click.IntRange(1, 100), default=95, help="For --resize.")
+@click.option("--shuffle", is_flag=True, help="For readers that shuffle only nearby records.")
+@click.option("--force", is_flag=True, help="Replace an existing output.")
+def pack(
+    source: str,
+    output: Path | None,
+    root: str | None,
+    detection: bool,
+    resize: int | None,
+    quality: int,
+    shuffle: bool,
+    force: bool,
+) -> None:
+    """Pack a folder of classes, or a .lst, into OUTPUT.rec and OUTPUT.idx."""
+    # Slow, and only needed here.
+    from feedline_server.backends.decode import decode_upright
+    from feedline_server.backends.headers import BadImageError, inspect
+    from feedline_server.readers import image_list, open_reader, recordio
+    from feedline_server.readers.storage import Storage, as_data_errors
+
+    base = str(output or Path(source.rstrip("/")).stem).removesuffix(".rec")
+    rec, idx = Path(f"{base}.rec"), Path(f"{base}.idx")
+    if not force and (rec.exists() or idx.exists()):
+        raise click.ClickException(f"{rec} or its .idx exists; pass --force to replace it")
+    is_list = os.path.isfile(source) or source.lower().endswith(".lst")
+    described = (
+        fl.sources.ImageList(source, root, detection) if is_list else fl.sources.ImageFolder(source)
+    )
+    storage, message = Storage(["/", "s3://"]), fl.Pipeline(described).to_proto().source
+    reader = open_reader(message, storage)
+    lines = (
+        [image_list.parse_line(line) for _, line in storage.lines(message.image_list.lst)]
+        if is_list
+        else []
+    )
+    whole = [
+        x for _, labels, _ in lines for x in labels if x.is_integer() and float(np.float32(x)) != x
+    ]
+    lost = [
+        f"float32 cannot hold {len(whole)} labels: {x:.0f} becomes {np.float32(x):.0f}"
+        for x in whole[:1]
+    ]
+    for warning in (*reader.warnings, *lost):
+        click.echo(f"warning: {printable(warning)}", err=True)
+    keys = [int(key) for key, _, _ in lines]
+    if len(set(keys)) < reader.size or min(keys) < 0 or max(keys) >= 1 << 63:
+        keys = list(range(reader.size))  # MXNet would lose the records that share a key.
+
+    def record(number: int) -> bytes:
+        with as_data_errors():
+            samples = reader.read(np.array([number]))
+        try:
+            if samples.failures or not samples.images:
+                raise BadImageError(samples.failures[0])
+            image = inspect(data := bytes(samples.images[0]))
+            if resize:
+                pixels = Image.fromarray(decode_upright(image, (0, 0, *image.upright_size)))
+                size = [resize * side // min(pixels.size) for side in pixels.size]
+                small = pixels.resize((size[0], size[1]), Image.Resampling.BILINEAR)
+                small.save(stream := io.BytesIO(), "JPEG", quality=quality)
+                data = stream.getvalue()
+            label = lines[number][1] if lines else np.ravel(samples.columns["label"]).tolist()  # type: ignore[arg-type]
+            return recordio.encode(keys[number], label, data)
+        except (BadImageError, ValueError) as error:
+            raise fl.SampleError(
+                reader.name(number), str(error), number, "Repair or remove it"
+            ) from None
+
+    order = np.random.default_rng(0).permutation(reader.size) if shuffle else np.arange(reader.size)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with (
+        _whole_or_absent(rec, idx) as (records, offsets),
+        ThreadPoolExecutor(running.available_threads()) as pool,
+    ):
+        parts = np.split(order, range(_AT_ONCE, len(order), _AT_ONCE))
+        made = (data for part in parts for data in pool.map(record, part.tolist()))
+        for number, data in track(
+            zip(order, made, strict=True), "packing", len(order), console=Console(stderr=True)
+        ):
+            offsets.write(b"%d\t%d\n" % (keys[number], records.tell()))
+            records.write(data)
+    click.echo(f"{reader.size} records in {rec}")
+
+
+@contextlib.contextmanager
+def _whole_or_absent(rec: Path, idx: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".packing-", dir=rec.parent) as folder:
+            with (
+                open(Path(folder, "rec"), "wb") as records,
+                open(Path(folder, "idx"), "wb") as offsets,
+            ):
+                yield records, offsets
+                for file in (records, offsets):
+                    file.flush()
+                    os.fsync(file.fileno())
+            idx.unlink(missing_ok=True)  # An old .idx must never stand beside a new .rec.
+            Path(folder, "rec").replace(rec)
+            Path(folder, "idx").replace(idx)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {rec}: {error.strerror}") from None

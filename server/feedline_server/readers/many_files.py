@@ -1,0 +1,68 @@
+"""A data set that is a run of files, each with an index of its own."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from braceexpand import braceexpand
+
+from feedline.errors import DataError, SpecError
+from feedline.fields import Array, offsets_of
+from feedline_server.readers.base import Reader, digest
+from feedline_server.readers.index import Index, indexed
+from feedline_server.readers.storage import Storage
+
+_MOST_FILES, _MOST_GROUPS = 100_000, 4
+
+
+class ManyFiles(Reader):
+    """Each index has "count" and "fingerprint"."""
+
+    def __init__(
+        self, pattern: str, storage: Storage, options: object, build: Callable[[str], Index]
+    ) -> None:
+        self._storage = storage
+        self._paths = [path for each in _expanded(pattern) for path in storage.matches(each)]
+        if not self._paths:
+            raise DataError(f"no file matches {pattern}")
+        if len(set(self._paths)) < len(self._paths):
+            raise SpecError(f"{pattern} names a file twice, which would repeat its samples")
+        self._versions = storage.each(pattern, storage.version, self._paths)
+        self._indexes = [indexed(storage, [p], options, partial(build, p)) for p in self._paths]
+        self._firsts = offsets_of(np.array([index["count"] for index in self._indexes]))
+        self.size = int(self._firsts[-1])
+        if not self.size:
+            raise DataError(f"{pattern} holds no samples")
+        self.fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
+        self.stamp = digest(np.array(self._versions))
+
+    def _places(self, ids: Array) -> list[tuple[int, int]]:
+        """Each sample's file, and its number in that file."""
+        files = np.searchsorted(self._firsts, ids, "right") - 1
+        return list(zip(files.tolist(), (ids - self._firsts[files]).tolist(), strict=True))
+
+
+def _expanded(pattern: str) -> list[str]:
+    # Counted first, as the library builds each group whole before it gives a name.
+    ranges = re.findall(r"\{(-?\d{1,30})\.\.(-?\d{1,30})", pattern)
+    most = math.prod(abs(int(high) - int(low)) + 1 for low, high in ranges)
+    if (
+        pattern.count("{") > _MOST_GROUPS
+        or most > _MOST_FILES
+        or re.search(r"\d{31}\.\.|\.\.-?\d{31}", pattern)
+    ):
+        raise SpecError(
+            f"{pattern} has over {_MOST_GROUPS} groups, or names over {_MOST_FILES} files"
+        )
+    try:
+        names = list(itertools.islice(braceexpand(pattern, escape=False), _MOST_FILES + 1))
+    except ValueError:
+        raise SpecError(f"the braces of {pattern} do not match") from None
+    if len(names) > _MOST_FILES:
+        raise SpecError(f"{pattern} names over {_MOST_FILES} files")
+    return names

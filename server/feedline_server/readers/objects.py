@@ -1,0 +1,215 @@
+"""S3 and its like, through obstore, with a bounded cache on the local disk."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import datetime
+import errno
+import functools
+import io
+import logging
+import os
+import sqlite3
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, TypeVar
+
+from feedline.errors import AccessError, DataError, UnavailableError, needed
+from feedline_server.readers.store import MISSING, Version, cache_folder, changed, outside
+
+SCHEME = "s3://"
+_by_chunks = contextvars.ContextVar("by_chunks", default=False)
+
+_REQUESTS_AT_ONCE = 64
+_CHUNK = 4 << 20
+_log = logging.getLogger(__name__)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+@contextlib.contextmanager
+def reading_ahead(worthwhile: bool) -> Iterator[None]:
+    """For an order in which what lies near a sample will be wanted soon."""
+    token = _by_chunks.set(worthwhile)
+    try:
+        yield
+    finally:
+        _by_chunks.reset(token)
+
+
+class Objects:
+    def __init__(self, roots: Sequence[str], cache_bytes: int) -> None:
+        self._roots = tuple(os.path.join(root, "") for root in roots)
+        self._cache_bytes = cache_bytes
+        self._requests = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "s3")
+        self._bucket = functools.lru_cache(64)(_open_bucket)
+        # So that one request fetches a chunk that many samples wait for.
+        self._fetching = [threading.Lock() for _ in range(1024)]
+
+    def concurrently(
+        self, read: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> list[_Result]:
+        context = contextvars.copy_context()
+        return list(self._requests.map(lambda item: context.copy().run(read, item), items))
+
+    def version(self, path: str) -> Version:
+        with self._request(path) as (bucket, key):
+            return _version_of(bucket.head(key))
+
+    def versions(self, paths: Sequence[str]) -> list[Version]:
+        # A listing gives a thousand for the price of one.
+        folders = list({os.path.dirname(path) for path in paths})
+        listed = dict(zip(folders, self.concurrently(self._list, folders), strict=True))
+        return [listed[os.path.dirname(p)][1].get(os.path.basename(p), MISSING) for p in paths]
+
+    def identity(self, path: str) -> tuple[str, list[int]]:
+        return path, list(self.version(path))
+
+    def entries(
+        self, folder: str, wanted: Callable[[str], bool]
+    ) -> tuple[list[str], dict[str, Version]]:
+        folders, files = self._list(folder)
+        kept = {name for name in (*folders, *files) if name[0] != "." and wanted(name)}
+        return sorted(kept.intersection(folders)), {
+            n: files[n] for n in sorted(kept & files.keys())
+        }
+
+    def stream(self, path: str) -> BinaryIO:
+        version = self.version(path)
+        fetch = functools.partial(self._fetch, path, version)
+        return io.BufferedReader(_Seekable(fetch, version.size), _CHUNK)
+
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        def one(span: Sequence[int]) -> bytes:
+            offset, size = span
+            if not (size and self._cache is not None):
+                return self._fetch(path, version, offset, size)
+            if not _by_chunks.get():
+                return self._cached(path, version, offset, size, 0, size)
+            parts = []
+            for start in range(offset - offset % _CHUNK, offset + size, _CHUNK):
+                length, skip = min(_CHUNK, version.size - start), max(offset - start, 0)
+                count = min(offset + size - start, length) - skip
+                parts.append(self._cached(path, version, start, length, skip, count))
+            return b"".join(parts)
+
+        return self.concurrently(one, spans) if len(spans) > 1 else list(map(one, spans))
+
+    @functools.cached_property
+    def _cache(self) -> Any:
+        if not self._cache_bytes:
+            return None
+        library = needed("diskcache", "s3", "an s3:// path")
+        try:
+            cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+            folder = cache_folder() / "objects"
+            return library.FanoutCache(folder, 4, timeout=1, size_limit=self._cache_bytes)
+        except (OSError, sqlite3.Error) as error:
+            _log.warning("objects are not cached (%s); set FEEDLINE_INDEX_DIR to a folder", error)
+            return None
+
+    def _cached(
+        self, path: str, version: Version, start: int, length: int, skip: int, count: int
+    ) -> bytes:
+        """`count` bytes from `skip` on, of a range that is fetched and kept whole."""
+        key = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}"
+        with self._fetching[hash(key) % len(self._fetching)]:
+            if (file := self._cache.get(key, read=True)) is not None:
+                with file:
+                    if os.fstat(file.fileno()).st_size == length:  # A power cut may have cut it.
+                        return os.pread(file.fileno(), count, skip)
+            data = self._fetch(path, version, start, length)
+            with contextlib.suppress(OSError):  # A full disk only costs speed.
+                self._cache.set(key, io.BytesIO(data), read=True)
+            return data[skip : skip + count]
+
+    def _fetch(self, path: str, version: Version, offset: int, size: int) -> bytes:
+        if not size:
+            return b""
+        try:
+            with self._request(path) as (bucket, key):
+                result = bucket.get(key, options={"range": (offset, offset + size)})
+                if _version_of(result.meta) != version:
+                    raise changed(path, "has changed")
+                data = bytes(result.bytes())
+        except FileNotFoundError:
+            raise changed(path, "was removed") from None
+        except UnavailableError:
+            # A range past the end of an object that has shrunk fails like an outage.
+            if self.version(path) != version:
+                raise changed(path, "has changed") from None
+            raise
+        if len(data) != size:
+            raise UnavailableError(f"a read of {path} came back short")
+        return data
+
+    def _list(self, folder: str) -> tuple[list[str], dict[str, Version]]:
+        with self._request(folder) as (bucket, key):
+            listing = bucket.list_with_delimiter(key or None)  # The library follows the pages.
+        folders = [os.path.basename(prefix) for prefix in listing["common_prefixes"]]
+        # A console makes a folder as an empty object with the folder's name.
+        files = [each for each in listing["objects"] if each["path"] != key]
+        return folders, {os.path.basename(each["path"]): _version_of(each) for each in files}
+
+    @contextlib.contextmanager
+    def _request(self, path: str) -> Iterator[tuple[Any, str]]:
+        name, *parts = path.removeprefix(SCHEME).split("/")
+        parts = [part for part in parts if part not in ("", ".")]
+        if ".." in parts or not f"{SCHEME}{'/'.join([name, *parts])}/".startswith(self._roots):
+            raise outside(path, self._roots)
+        errors = needed("obstore.exceptions", "s3", "an s3:// path")
+        try:
+            yield self._bucket(name), "/".join(parts)
+        except (FileNotFoundError, errors.NotFoundError):
+            raise FileNotFoundError(errno.ENOENT, "No such object", path) from None
+        except (errors.BaseError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            # A failed listing has no type of its own, only the server's reply.
+            denied = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError)
+            if denied or "403 Forbidden" in cause:
+                raise AccessError(
+                    f"{path}: access is denied; check the worker's AWS_ variables"
+                ) from None
+            if isinstance(error, ValueError | errors.InvalidPathError) or "404 Not Found" in cause:
+                raise DataError(f"cannot read {path}: {cause}") from None
+            raise UnavailableError(f"cannot read {path}: {cause}") from None
+
+
+def _open_bucket(name: str) -> Any:
+    """Credentials, region and endpoint come from the usual AWS_ variables."""
+    # Brief, as the Loader retries a whole step for as long as its timeout allows.
+    retries = {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=10)}
+    store = needed("obstore.store", "s3", "an s3:// path")
+    return store.S3Store(name, retry_config=retries, client_options={"allow_http": True})
+
+
+def _version_of(meta: Any) -> Version:
+    tag = (meta["e_tag"] or str(meta["last_modified"])).strip('"')
+    return Version(meta["size"], zlib.crc32(tag.encode()))
+
+
+class _Seekable(io.RawIOBase):
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._place = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, target: Any) -> int:
+        data = self._fetch(self._place, max(0, min(len(target), self._size - self._place)))
+        target[: len(data)] = data
+        self._place += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._place)) or b""

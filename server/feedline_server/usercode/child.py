@@ -1,0 +1,176 @@
+"""A process that runs users' data sets and functions, one sample at a time.
+
+Pickles pass only between it and the worker that started it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import importlib
+import json
+import os
+import random
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Iterator, Mapping
+from importlib.machinery import SourceFileLoader
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
+from feedline.wire.child import LOADING_USERS_CODE
+from feedline_server.usercode.policy import Call, Policy
+
+_IDLE_SECONDS = 60.0
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
+
+
+def _module(name: str, policy: Policy) -> Any:
+    if name != "__main__":
+        return importlib.import_module(name)
+    if not policy.script:
+        raise SpecError("code typed into a notebook or prompt is out of reach; put it in a module")
+    return _script(policy.script)
+
+
+@functools.cache
+def _script(path: str) -> types.ModuleType:
+    # Under another name, so that `if __name__ == "__main__"` keeps the training from starting.
+    module = sys.modules["__trainer__"] = types.ModuleType("__trainer__")
+    module.__file__ = path
+    SourceFileLoader("__trainer__", path).exec_module(module)
+    return module
+
+
+@functools.lru_cache(8)
+def _load(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
+    """The function or data set, and the objects near it that keep generators of their own."""
+    name, _, attribute = call.target.partition(":")
+    try:
+        _seed(0, [])
+        module = _module(name, policy)
+        found = getattr(module, attribute)
+        if not policy.allows(home := getattr(found, "__module__", None) or ""):
+            raise AccessError(
+                f"{call.target} comes from {home}, which --allow-module does not name"
+            )
+        if call.arguments is not None:
+            _seed(0, [])  # So that a random split is the same in every process.
+            found = found(**json.loads(call.arguments))
+            len(found)
+    except FeedlineError:
+        raise
+    except (Exception, SystemExit):
+        raise SpecError(f"cannot load {call.target}:\n{traceback.format_exc()}") from None
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    own = [each for key, each in vars(module).items() if not key.startswith("__")]
+    return found, list({id(each): each for each in _self_seeding([found, *own], 4)}.values())
+
+
+def _self_seeding(things: list[Any], depth: int) -> Iterator[Any]:
+    """Albumentations' transforms ignore the global generators."""
+    for thing in things:
+        if isinstance(thing, type | types.ModuleType):
+            continue
+        if hasattr(type(thing), "set_random_seed"):
+            yield thing
+        elif depth and isinstance(thing, list | tuple | dict) and len(thing) <= 64:
+            yield from _self_seeding(
+                list(thing.values() if isinstance(thing, dict) else thing), depth - 1
+            )
+        elif depth and isinstance(members := getattr(thing, "__dict__", None), dict):
+            yield from _self_seeding(list(members.values()), depth - 1)
+
+
+def _seed(seed: int, own: list[Any]) -> None:
+    # Each gets other bits, or Python's and NumPy's would draw the same numbers.
+    random.seed(seed)
+    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed ^ seed >> 32)
+    if mxnet := sys.modules.get("mxnet"):
+        mxnet.random.seed(seed >> 33)
+    for number, each in enumerate(own, 1):
+        each.set_random_seed(seed << 8 | number & 0xFF)
+
+
+def _array(name: str, value: Any) -> Any:
+    if isinstance(value, Image.Image):
+        value = value.convert("RGB") if name == "image" else value
+    elif isinstance(value, str | bytes):
+        value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    elif hasattr(value, "asnumpy"):
+        value = value.asnumpy()
+    elif isinstance(value, float):
+        value = np.float32(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes"
+        )
+    return (
+        array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array
+    )
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    if not isinstance(item, Mapping):
+        first, *rest = item if isinstance(item, tuple | list) else [item]
+        is_image = isinstance(first, Image.Image) or len(getattr(first, "shape", ())) == 3
+        item = {"image" if is_image else "data": first}
+        for place, value in enumerate(rest, 1):
+            name = "label" if place == 1 else f"field{place}"
+            item.update(value if isinstance(value, Mapping) else {name: value})
+    return {str(name): _array(name, value) for name, value in item.items()}
+
+
+def _run(call: Call, policy: Policy, item: Any, seed: int) -> dict[str, Any] | str:
+    """A sample's fields, or why there are none."""
+    found, own = _load(call, policy)
+    try:
+        _seed(seed, own)
+        if call.arguments is not None:
+            return _fields(found[item])
+        if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
+            raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
+        return _fields(result)
+    except Exception as error:
+        if (
+            isinstance(error, ConnectionError | TimeoutError)
+            or getattr(error, "errno", 0) in _PASSING
+        ):
+            raise UnavailableError(f"{call.target} raised {error!r}") from None
+        return f"{call.target} raised an exception:\n{traceback.format_exc()}"
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ[LOADING_USERS_CODE] = "1"
+    parent = Connection(os.dup(0))
+    with contextlib.suppress(EOFError, OSError):
+        policy = parent.recv()
+        if policy.path:
+            sys.path[:] = policy.path
+        while parent.poll(_IDLE_SECONDS):
+            call, items = parent.recv()
+            try:
+                if items is None:
+                    found, _ = _load(call, policy)
+                    classes = getattr(found, "classes", None) or getattr(found, "synsets", ())
+                    parent.send((len(found), list(map(str, classes))))
+                else:
+                    parent.send([_run(call, policy, *each) for each in items])
+            except FeedlineError as error:
+                parent.send(error)
+
+
+if __name__ == "__main__":
+    _serve()
