@@ -77,7 +77,7 @@ def python(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     print("| Work | Samples/s | The peer | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:

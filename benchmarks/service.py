@@ -5,12 +5,15 @@ import contextlib
 import itertools
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
 import psutil
+from PIL import Image
 
 import feedline as fl
 from common import BATCH, PHOTOS, SIDE, feedline, spread, training_pipeline
@@ -24,6 +27,7 @@ def serve_without_work(coordinator):
     """A real worker whose backend leaves the pixels as they are, and a bare stream beside it."""
     from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
     from feedline_server.backends.cpu.backend import CpuBackend
+    from feedline_server.backends.sandbox import Sandbox
     from feedline_server.worker.registration import Registration
     from feedline_server.worker.service import WorkerService
     from feedline_server.worker.settings import WorkerSettings
@@ -37,7 +41,7 @@ def serve_without_work(coordinator):
         return itertools.repeat(np.random.bytes(size), BATCHES * BATCH_BYTES // size)
 
     settings = WorkerSettings(coordinator, "", ("/",), threads=2)
-    service = WorkerService(settings, Idle())
+    service = WorkerService(settings, Idle(), Sandbox())
     handler = {"Stream": grpc.unary_stream_rpc_method_handler(bare)}
     handlers = [service.handler(), grpc.method_handlers_generic_handler("Bare", handler)]
     server = grpc.server(ThreadPoolExecutor(8), handlers)
@@ -49,7 +53,7 @@ def serve_without_work(coordinator):
     sys.stdin.read()
 
 
-def transport(data, rounds):
+def transport(rounds):
     with contextlib.ExitStack() as stack:
         _, coordinator = stack.enter_context(feedline("coordinator", "--listen=127.0.0.1:0"))
         command = [sys.executable, __file__, "--serve", coordinator]
@@ -57,7 +61,12 @@ def transport(data, rounds):
         address = stack.enter_context(worker).stdout.readline().strip()
         channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
         stream = stack.enter_context(channel).unary_stream("/Bare/Stream")
-        pipeline = training_pipeline(fl.sources.ImageFolder(data), "float32")
+        # Tiny files, so that reading them does not count against the transport.
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (root / "a").mkdir()
+        for number in range(4 * BATCH):
+            Image.new("RGB", (8, 8)).save(root / "a" / f"{number}.jpg")
+        pipeline = training_pipeline(fl.sources.ImageFolder(root), "float32")
         loader = fl.Loader(pipeline, BATCH, address=coordinator, transport="grpc", last_batch="pad")
         batches = itertools.chain.from_iterable(itertools.repeat(stack.enter_context(loader)))
 
@@ -110,6 +119,6 @@ if __name__ == "__main__":
     if flags.serve:
         serve_without_work(flags.serve)
     else:
-        transport(flags.data, flags.rounds)
+        transport(flags.rounds)
         first_batch(flags.data, flags.rounds)
         memory(flags.data)

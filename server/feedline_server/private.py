@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import select
 import shutil
 import sys
+from multiprocessing.connection import Connection
 
 import humanfriendly
 
@@ -18,7 +18,12 @@ from feedline_server.worker.settings import WorkerSettings
 
 
 def main(
-    folder: str, local_rank: int, local_ranks: int, path: list[str], script: str | None
+    folder: str,
+    local_rank: int,
+    local_ranks: int,
+    path: list[str],
+    script: str | None,
+    argv: list[str],
 ) -> None:
     level = os.environ.get("FEEDLINE_LOG_LEVEL", "warning")
     logs.configure(level)
@@ -34,7 +39,7 @@ def main(
         listen=f"unix:{folder}/worker",
         # Only the trainer's own user can connect, who may read these anyway.
         data_roots=("/", "s3://"),
-        code=Policy(None, tuple(path), script),
+        code=Policy(None, tuple(path), script, tuple(argv)),
         disk_cache_bytes=humanfriendly.parse_size(
             os.environ.get("FEEDLINE_DISK_CACHE_BYTES", "4GiB")
         ),
@@ -56,4 +61,4 @@ def main(
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(**Connection(os.dup(0)).recv())

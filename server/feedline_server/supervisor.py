@@ -87,7 +87,10 @@ class Supervised:
                 return False
             if "address" in news:
                 # The same port next time, so that ranks find it with the coordinator down.
-                self._settings, served = replace(self._settings, listen=news["address"]), True
+                self._settings, served = (
+                    replace(self._settings, listen=news["address"], is_restart=True),
+                    True,
+                )
             if "registered" in news:
                 self.ready.set()
         return served

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 import shutil
 import socket
@@ -11,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from multiprocessing.connection import Connection
 from typing import ClassVar
 
 from feedline.errors import FeedlineError
@@ -81,15 +81,21 @@ class PrivateServer:
         local_rank, local_count = local_ranks()
         settings = {"folder": self._folder, "local_rank": local_rank, "local_ranks": local_count}
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        settings |= {"path": self._path, "script": script and os.path.abspath(script)}
+        settings |= {
+            "path": self._path,
+            "argv": sys.argv,
+            "script": script and os.path.abspath(script),
+        }
         self._lifeline, theirs = socket.socketpair()
         with theirs:
             # In its own session, Ctrl-C reaches only the trainer, which may want to go on.
             self._process = subprocess.Popen(
-                child.command("feedline_server.private", json.dumps(settings)),
+                child.command("feedline_server.private"),
                 stdin=theirs.fileno(),
                 start_new_session=True,
             )
+        with Connection(os.dup(self._lifeline.fileno())) as connection:
+            connection.send(settings)
 
     @classmethod
     def _forget_in_child(cls) -> None:

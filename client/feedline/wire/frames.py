@@ -13,7 +13,7 @@ from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 
 READ_METHOD = "/feedline.v1.Worker/Read"
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = 1 << 21
 _DATA_TAG = 0x0A  # Field 1, with a length.
 
 

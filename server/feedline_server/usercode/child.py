@@ -158,7 +158,7 @@ def _serve() -> None:
     with contextlib.suppress(EOFError, OSError):
         policy = parent.recv()
         if policy.path:
-            sys.path[:] = policy.path
+            sys.path[:], sys.argv[:] = policy.path, policy.argv
         while parent.poll(_IDLE_SECONDS):
             call, items = parent.recv()
             try:

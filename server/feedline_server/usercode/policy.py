@@ -8,9 +8,10 @@ from typing import NamedTuple
 class Policy(NamedTuple):
     # Each with its submodules. None allows any, as on the trainer's own private server.
     modules: tuple[str, ...] | None = ()
-    # The trainer's sys.path and main script, on a private server.
+    # The trainer's sys.path, main script and arguments, on a private server.
     path: tuple[str, ...] = ()
     script: str | None = None
+    argv: tuple[str, ...] = ()
 
     def allows(self, module: str) -> bool:
         return self.modules is None or any(f"{module}.".startswith(f"{m}.") for m in self.modules)

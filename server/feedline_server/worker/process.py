@@ -7,6 +7,7 @@ its address, that it has registered, an error if it cannot go on, and an empty o
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import os
@@ -14,6 +15,7 @@ import pickle
 import select
 import signal
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -31,6 +33,7 @@ from feedline.wire import channel, limits
 from feedline_server import listening, logs
 from feedline_server.backends.choose import choose_backend
 from feedline_server.backends.cpu.touch import touch_image
+from feedline_server.backends.sandbox import Sandbox
 from feedline_server.geometry.boxes import Boxes
 from feedline_server.plan.order import ids_at
 from feedline_server.worker.registration import Registration
@@ -75,9 +78,12 @@ def _warm_up() -> None:
 
 def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     settings = supervisor.settings
+    sandbox = Sandbox()
+    if settings.is_restart:  # The first steps that it is asked for will be suspect.
+        threading.Thread(target=sandbox.crash_of, args=(b"",), daemon=True).start()
     backend = choose_backend(settings.device, settings.gpu_memory, settings.threads)
     _warm_up()
-    service = WorkerService(settings, backend)
+    service = WorkerService(settings, backend, sandbox)
     handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")
     options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]
     server = grpc.server(handlers, [service.handler()], options=options)
@@ -89,6 +95,8 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     )
     address = listening.bind(server, settings.listen, settings.gate)
     server.start()
+    gc.freeze()  # Or each full collection would walk all of Numba.
+    gc.enable()
 
     host = channel.host_name()
     name = settings.name or f"{host}-{os.path.basename(address.rpartition(':')[2])}"
@@ -108,10 +116,13 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
 
 
 def main() -> NoReturn:
+    gc.disable()  # Until it is ready: starting makes many objects, and no garbage.
     stop = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     supervisor = _Supervisor()
+    # Numba would spend a quarter of the start on loading SciPy's BLAS, which no kernel uses.
+    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
     logs.configure(supervisor.settings.log_level)
     listening.allow_many_descriptors()
     try:

@@ -33,7 +33,7 @@ SERVICE_NAME = "feedline.v1.Worker"
 
 
 class WorkerService:
-    def __init__(self, settings: WorkerSettings, backend: Backend) -> None:
+    def __init__(self, settings: WorkerSettings, backend: Backend, sandbox: Sandbox) -> None:
         self._settings = settings
         self._backend = backend
         self._runner = Runner(settings.code, settings.threads)
@@ -41,7 +41,7 @@ class WorkerService:
             Storage(settings.data_roots, settings.disk_cache_bytes), self._runner
         )
         self._pool = FairPool(settings.threads)
-        self._sandbox = Sandbox()
+        self._sandbox = sandbox
         self._handover = Handover() if local.SUPPORTED else None
         self._changed = threading.Condition()
         self._streams: set[Stream] = set()

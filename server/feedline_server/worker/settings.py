@@ -27,4 +27,5 @@ class WorkerSettings:
     gate: Gate = field(default_factory=Gate)
     # For registering with the coordinator.
     credentials: Credentials = field(default_factory=Credentials)
+    is_restart: bool = False
     log_level: str = "info"
