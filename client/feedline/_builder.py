@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from feedline.errors import SpecError
-from feedline.wire import spec
+from feedline.wire.arguments import check_member, member_of
 
 
 class Builder:
@@ -30,7 +30,7 @@ class Builder:
                 member.MergeFrom(type(member)(**{key: value}))
             except (TypeError, ValueError) as error:
                 raise SpecError(f"{name}: {key}={value!r} is not valid ({error})") from None
-        spec.check_member(member)
+        check_member(member)
 
     def _written(self) -> dict[str, Any]:
         """The arguments that would make this again, for a pipeline file."""
@@ -51,7 +51,7 @@ class Builder:
 
     def __repr__(self) -> str:
         arguments = text_format.MessageToString(
-            spec.member_of(self._message), as_one_line=True, use_short_repeated_primitives=True
+            member_of(self._message), as_one_line=True, use_short_repeated_primitives=True
         )
         return f"{type(self).__name__}({arguments})"
 

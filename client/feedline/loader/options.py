@@ -13,6 +13,7 @@ from feedline.loader.padding import Padded
 from feedline.pipeline import Pipeline
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.wire import limits, spec
+from feedline.wire.arguments import check_choice, check_name, check_range
 from feedline.wire.auth import Credentials
 
 
@@ -59,10 +60,10 @@ class Options:
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), low, high))
         self.seed = whole_number("seed", self.seed, 0, (1 << 64) - 1)
-        spec.check_choice("last_batch", self.last_batch, "partial", "pad", "drop")
-        spec.check_choice("sharding", self.sharding, "interleaved", "contiguous")
-        spec.check_choice("on_error", self.on_error, "raise", "skip")
-        spec.check_choice("transport", self.transport, "auto", "shm", "grpc")
+        check_choice("last_batch", self.last_batch, "partial", "pad", "drop")
+        check_choice("sharding", self.sharding, "interleaved", "contiguous")
+        check_choice("on_error", self.on_error, "raise", "skip")
+        check_choice("transport", self.transport, "auto", "shm", "grpc")
         self.device = str(self.device)  # A torch.device too.
         if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", self.device):
             raise SpecError(f'device must be "cpu", "cuda" or "cuda:N", not {self.device!r}')
@@ -71,7 +72,7 @@ class Options:
         self.timeout = min(float(self.timeout), 1e8)  # Locks refuse longer waits.
         for name in ("job", "bucket_by"):
             if getattr(self, name) is not None:
-                spec.check_name(name, getattr(self, name))
+                check_name(name, getattr(self, name))
         if self.world_size is not None:
             self.job_spec(self.world_size)
 
@@ -101,5 +102,5 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
         number = operator.index(value)
     except TypeError:
         raise SpecError(f"{name} must be a whole number, not {value!r}") from None
-    spec.check_range(name, number, low, high)
+    check_range(name, number, low, high)
     return number

@@ -12,7 +12,7 @@ from feedline.errors import SpecError, printable, printable_lines
 from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits
-from feedline.wire.spec import check_range
+from feedline.wire.arguments import check_range
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.recipe import Recipe
 from feedline_server.batching.stages import Allocate

@@ -12,7 +12,7 @@ from feedline.fields import Array, Csr, Ragged
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
-from feedline.wire.spec import check_range
+from feedline.wire.arguments import check_range
 from feedline_server.backends.headers import BadImageError, inspect
 from feedline_server.batching.stages import Plan, Stages, Tools
 from feedline_server.geometry.draws import Draws

@@ -14,7 +14,7 @@ from feedline.fields import Array, Csr, Ragged
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Timing
 from feedline.wire import layout
-from feedline.wire.spec import member_of
+from feedline.wire.arguments import member_of
 from feedline_server.backends.base import Backend, Run
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.pictures import Pictures

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from feedline.errors import SpecError
-from feedline.wire import channel, spec
+from feedline.wire import channel
+from feedline.wire.arguments import check_name
 from feedline.wire.auth import Credentials, Gate, Role
 from feedline_server import listening, logs, running
 from feedline_server.backends import devices
@@ -156,7 +157,7 @@ def worker(**flags: Any) -> None:
     if gate.tokens and not ("trainer" in gate.tokens or gate.mutual_tls):
         raise SpecError("a worker with --worker-token also needs the trainers' --token")
     if flags["name"] is not None:
-        spec.check_name("--name", flags["name"])
+        check_name("--name", flags["name"])
     remote = not channel.is_local(flags["coordinator"])
     if channel.is_local(flags["advertise"] or flags["listen"]) and remote:
         click.echo(f"warning: only this host's trainers can reach {flags['listen']}", err=True)

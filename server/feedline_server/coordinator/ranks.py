@@ -14,6 +14,7 @@ from feedline.errors import JobError, LimitError, SpecError, UnavailableError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
 from feedline.wire import limits, spec
+from feedline.wire.arguments import check_name, check_range
 from feedline_server.coordinator import moves, placement
 from feedline_server.coordinator.records import Fact, Job, Seat, State, removal, revised
 
@@ -135,11 +136,11 @@ def _seat_of(state: State, request: pb.Join, connection: object) -> tuple[Job, S
 
 def _check(request: pb.Join) -> None:
     for what in ("job", "session", "host"):
-        spec.check_name(what, getattr(request, what))
+        check_name(what, getattr(request, what))
     job = request.spec
     spec.check_job(job)
-    spec.check_range("rank", request.rank, 0, job.world_size - 1)
-    spec.check_range("the number of moves", len(request.moves), 0, limits.MOVES_PER_JOB)
+    check_range("rank", request.rank, 0, job.world_size - 1)
+    check_range("the number of moves", len(request.moves), 0, limits.MOVES_PER_JOB)
     starts = [(move.start.epoch, move.start.position) for move in request.moves]
     in_range = all(
         shard < job.num_shards and rank < job.world_size

@@ -5,7 +5,8 @@ from __future__ import annotations
 from feedline.errors import LimitError, NotFoundError, RefusedError, UnavailableError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import Record, WorkerRecord
-from feedline.wire import limits, spec
+from feedline.wire import limits
+from feedline.wire.arguments import check_name
 from feedline_server.coordinator.moves import check_shard
 from feedline_server.coordinator.records import LEASE_SECONDS, Fact, Job, State, Worker, revised
 
@@ -22,7 +23,7 @@ def find_worker(state: State, name: str) -> Worker:
 
 def register(state: State, endpoint: pb.Endpoint, connection: object, now: float) -> None:
     for what in ("name", "address", "host"):
-        spec.check_name(f"a worker's {what}", getattr(endpoint, what))
+        check_name(f"a worker's {what}", getattr(endpoint, what))
     known = state.workers.get(endpoint.name)
     if known is None and len(state.workers) >= limits.WORKERS:
         raise LimitError(f"the coordinator already has its limit of {limits.WORKERS} workers")

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.spec import member_of
+from feedline.wire.arguments import member_of
 from feedline_server.geometry import recipes
 from feedline_server.geometry.draws import Draws, below
 from feedline_server.geometry.scene import BLACK, LEVELS, Finish, Scene

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.spec import member_of
+from feedline.wire.arguments import member_of
 from feedline_server.readers.base import Reader
 from feedline_server.readers.coco import CocoReader
 from feedline_server.readers.image_folder import open_image_folder

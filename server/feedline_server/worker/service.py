@@ -15,6 +15,7 @@ from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableErr
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits, local, spec, status
+from feedline.wire.arguments import check_name
 from feedline_server.backends.base import Backend
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.make import make_batch
@@ -92,7 +93,7 @@ class WorkerService:
             if first is None or not first.HasField("open"):
                 raise SpecError("a Read stream must begin with an Open")
             job, pipeline = first.open.job, first.open.pipeline
-            spec.check_name("job", job)
+            check_name("job", job)
             spec.check_pipeline(pipeline)
             self._check_room(job)
             reader = self._library.as_it_was(
