@@ -73,7 +73,8 @@ def s3_server(folder):
         "-s3",
         f"-s3.config={folder}/s3.json",
         f"-dir={folder}",
-        "-master.volumeSizeLimitMB=1024", "-volume.max=64",
+        "-master.volumeSizeLimitMB=1024",
+        "-volume.max=64",
     ]
     relay = Relay(ports["s3.port"])
     variables = {

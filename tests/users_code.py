@@ -53,3 +53,24 @@ def invert(sample, rng):
 
 def same(sample, rng):
     return sample
+
+
+class Segmented:
+    classes = np.array(["a", "b"])
+
+    def __init__(self, stacked=False):
+        self.stacked = stacked
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        grey = picture(index, 9 + index, 7)[..., 0]
+        image = Image.fromarray(grey.astype(np.uint16) * 257)
+        return (image, {"masks": grey[None]}) if self.stacked else (image, grey)
+
+
+def to_centres(sample, rng):
+    boxes = sample["boxes"]
+    centres = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
+    return sample | {"boxes": centres}

@@ -43,6 +43,21 @@ def test_keys_are_made_as_the_library_makes_them(tmp_path):
     assert reader_of(sources.WebDataset(tmp_path / "0[12].t*")).size == 6
 
 
+def test_two_stars_reach_any_depth_and_macos_litter_is_left_out(tmp_path):
+    (tmp_path / "x" / "y").mkdir(parents=True)
+    for name in ("a.tar", "x/b.tar", "x/y/c.tar"):
+        tar_file(tmp_path / name, {"t/._a.txt": b"", "t/a.txt": b"a", "t/.DS_Store": b""})
+    assert reader_of(sources.WebDataset(tmp_path / "**" / "*.tar")).size == 3
+
+
+def test_parquet_bytes_are_an_image_only_where_they_are_one(tmp_path):
+    audio = {"huggingface": json.dumps({"info": {"features": {"audio": {"_type": "Audio"}}}})}
+    columns = {"audio": [{"bytes": b"RIFF"}], "image": [encode(picture(0))]}
+    pq.write_table(pa.table(columns, metadata=audio), tmp_path / "a.parquet")
+    got, _ = make(sources.Parquet(tmp_path / "a.parquet"))
+    assert (got["audio"][0].tobytes(), got["image"][0].shape) == (b"RIFF", (30, 40, 3))
+
+
 def test_real_tars_and_a_compressed_one(tmp_path):
     check_against_the_library(str(shared("webdataset/mpdata.tar")))
     with pytest.raises(fl.DataError, match="gunzip"):

@@ -82,6 +82,26 @@ def test_a_failure_reaches_the_trainer_with_the_sample(private, how, message):
     assert sorted(rows) == [n for n in range(100) if n != 50]
 
 
+def test_a_mask_follows_the_geometry_or_the_geometry_is_refused(private):
+    loader = private(
+        Dataset("users_code:Segmented"), 2, [ops.RandomFlip(1)], shuffle=False, padded=True
+    )
+    (batch,) = loader
+    np.testing.assert_array_equal(batch["mask"][1], batch["image"][1, ..., 0])
+    assert (batch["mask"][0, :, -1].tolist(), loader.classes) == ([255] * 7, ["a", "b"])
+    with pytest.raises(fl.SpecError, match="'masks' cannot follow"):
+        len(private(Dataset("users_code:Segmented", stacked=True), 2, [ops.RandomFlip()]))
+
+
+def test_what_a_last_map_gives_is_delivered_as_it_is(private, tmp_path):
+    steps = [ops.Resize((15, 20)), ops.Map("users_code:to_centres"), ops.Normalize(0, 1)]
+    (batch,) = private(coco_file(tmp_path, [[(28, 20, 8, 8)]]), 1, steps)
+    assert (batch["boxes"][0].tolist(), batch["original_size"].tolist()) == (
+        [[16, 12, 4, 4]],
+        [[30, 40]],
+    )
+
+
 def test_a_shape_that_varies_unseen_names_the_remedy(private):
     arguments = {"size": 100, "fails": 50, "how": "longer"}
     with pytest.raises(fl.SpecError, match=r"ragged=\['x'\]"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.backends import codec
-from feedline_server.backends.headers import BadImageError, Encoded, open_with_pillow
+from feedline_server.backends.headers import BadImageError, Encoded, open_with_pillow, rgb_of
 from feedline_server.backends.orientation import Region, stored_region, upright_steps
 
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
@@ -63,12 +63,7 @@ def decode_with_pillow(image: Encoded, region: Region) -> Array:
             whole.load()
             if whole.size != (image.width, image.height):
                 raise ValueError("its size is not the one in its header")
-            part = whole.crop((x, y, x + width, y + height))
-            if part.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
-                grey = ((np.asarray(part, np.int64) + 128) // 257).clip(0, 255).astype(np.uint8)
-                return np.repeat(grey[:, :, None], 3, axis=2)
-            part.info.pop("transparency", None)
-            return np.array(part.convert("RGB"))
+            return rgb_of(whole.crop((x, y, x + width, y + height)))
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds.

@@ -6,6 +6,7 @@ import io
 import struct
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from feedline.fields import Array
@@ -58,6 +59,14 @@ def inspect(data: bytes | Array) -> Encoded:
 def open_with_pillow(data: bytes) -> Image.Image:
     Image.init()
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def rgb_of(image: Image.Image) -> Array:
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
+        grey = ((np.asarray(image, np.int64) + 128) // 257).clip(0, 255).astype(np.uint8)
+        return np.repeat(grey[:, :, None], 3, axis=2)
+    # By way of RGBA, or Pillow warns of a palette's transparency.
+    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
 def _inspect_jpeg(data: bytes) -> Encoded | None:

@@ -16,12 +16,13 @@ def render_mask(data: bytes | Array, scene: Scene, row: int, ignore: int, out: A
     indices = _decode(data, size) if isinstance(data, bytes) else data
     if indices.shape[::-1] != size:
         raise BadImageError(f"its mask has the shape {indices.shape}, and its image {size[::-1]}")
-    if not np.can_cast(indices.dtype, out.dtype):
+    if out.dtype.kind in "iu" and not np.can_cast(indices.dtype, out.dtype):
         limits, low, high = np.iinfo(out.dtype), indices.min(), indices.max()
         if low < limits.min or high > limits.max:
             raise BadImageError(f'its mask has classes from {low} to {high}; pass dtype="int32"')
     across, down = (picks(scene.steps, row, axis, size[axis]) for axis in range(2))
     out[...] = indices.take(down, axis=0).take(across, axis=1)
+    ignore = ignore if out.dtype.kind in "iu" else 0  # Other masks have no spare value.
     out[down == OUTSIDE] = ignore
     out[:, across == OUTSIDE] = ignore
 

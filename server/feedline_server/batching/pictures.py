@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire.layout import Blank
 from feedline_server.backends.base import Backend, Rendering, Run
@@ -52,6 +53,7 @@ class Pictures:
             )
         scene.fixed_size = samples.fixed_size
         ops.apply_placed(steps, scene)
+        self._check_followers()
         self.failures = scene.failures | self.failures
         self._sizes = scene.sizes
         if scene.fixed_size is None:
@@ -70,9 +72,12 @@ class Pictures:
         for name, column in self._samples.columns.items():
             kind = self._kinds.get(name)
             if kind == "original size":
-                column = scene.original_sizes[:, ::-1]
+                if self._samples.frames is not None:  # After a Map it is already known.
+                    column = scene.original_sizes[:, ::-1]
             elif scene.boxes is not None and isinstance(column, Ragged) and kind:
                 boxes, shapes = scene.boxes, column.shapes.copy()
+                if (shapes[:, 0] != boxes.first_counts).any():
+                    raise SpecError(f"a field named {name} must have one entry for each box")
                 shapes[:, 0] = boxes.counts
                 values = (
                     boxes.corners.ravel()
@@ -119,13 +124,26 @@ class Pictures:
 
     def _boxes(self, sizes: Array) -> Boxes | None:
         column = self._samples.columns.get("boxes")
-        if not isinstance(column, Ragged):
+        if not isinstance(column, Ragged) or column.shapes.shape[1] != 2:
             return None
+        if (column.shapes[:, 1] != 4).any():
+            raise SpecError("a field named boxes must have four corners for each box; rename it")
         boxes = Boxes(column.values, column.shapes[:, 0])
         if self._samples.relative_boxes:
             boxes.scale(sizes)
-        boxes.reframe(np.zeros(2), sizes)
+        # A user's boxes may be in any form, so they are left alone until an op moves them.
+        if self._samples.relative_boxes or self._samples.frames is not None:
+            boxes.reframe(np.zeros(2), sizes)
         return boxes
+
+    def _check_followers(self) -> None:
+        """What ought to move with the image, and cannot, must not be left behind in silence."""
+        names = {"mask", "masks", "keypoints", *(["boxes"] if self.scene.boxes is None else [])}
+        if self.scene.steps and (stuck := sorted(names & self._samples.columns.keys())):
+            raise SpecError(
+                f"the field {stuck[0]!r} cannot follow a crop, resize or flip: only a mask of "
+                "(height, width) and boxes of (k, 4) can. Do the geometry in your own code"
+            )
 
     def _room(self, shapes_of: Any, dtype: np.dtype[Any]) -> Blank | Ragged:
         if fixed := self.scene.fixed_size:

@@ -104,7 +104,8 @@ class Recipe:
             shape = (-1, 4)
         elif form == pb.FORM_RAGGED and pictures is not None:
             shape = pictures.scene.finish.shapes(np.array([[-1, -1]]))[0].tolist()
-        fill = self.reader.fills.get(name, 0)
+        spare = -1 if kind in ("boxes", "per-box") and dtype.kind in "if" else 0
+        fill = self.reader.fills.get(name, 255 if kind == "mask" and dtype.kind in "iu" else spare)
         return pb.Field(name=name, kind=kind, form=form, dtype=dtype.name, shape=shape, fill=fill)
 
 

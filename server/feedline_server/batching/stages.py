@@ -75,7 +75,7 @@ class Stages:
         for place, op in enumerate(self._ops):
             if isinstance(op, pb.Map):
                 done = self._finish(self._plan(samples, name, pending, timing), timing)
-                samples, name, pending = self._map(op, place, *done, draws, timing), "image", []
+                samples, pending = self._map(op, place, *done, draws, timing), []
             elif isinstance(op, pb.Views):
                 rest = [(each, draws.at(n)) for n, each in enumerate(self._ops) if n > place]
                 return self._views(
@@ -144,7 +144,9 @@ class Stages:
                 )
                 and any(not isinstance(o, str) for o in made)
             ]
-            self._forms[place] = Forms(op.function, outcomes, [*op.ragged, *untouched])
+            self._forms[place] = Forms(
+                op.function, outcomes, [*op.ragged, *untouched], self._reader.image_field
+            )
         return self._forms[place].collate(outcomes, failures)
 
     def _views(

@@ -17,14 +17,14 @@ class Boxes:
     def __init__(self, corners: Array, counts: Array) -> None:
         # Shape (boxes, 2, 2): x0, y0, then x1, y1.
         self.corners = corners.astype(np.float64).reshape(-1, 2, 2)
-        self._samples = len(counts)
+        self.first_counts = counts
         # Each box's row in the batch, and its place among the boxes that were read.
         self.rows = np.repeat(np.arange(len(counts)), counts)
         self.kept = np.arange(len(self.rows))
 
     @property
     def counts(self) -> Array:
-        return np.bincount(self.rows, minlength=self._samples)
+        return np.bincount(self.rows, minlength=len(self.first_counts))
 
     def each(self, pairs: Array) -> Array:
         """A pair for all the images, or one for each, made to fit `corners`."""

@@ -31,7 +31,7 @@ def apply_placed(ops: Sequence[Placed], scene: Scene) -> None:
     for op, draws in ops:
         _MEANINGS[type(op)](op, scene, draws)
     scene.check_sizes()
-    if scene.boxes is not None:  # Rounding may have taken a corner just outside.
+    if scene.boxes is not None and scene.steps:  # Rounding may have taken a corner just outside.
         scene.boxes.reframe(np.zeros(2), scene.sizes)
 
 

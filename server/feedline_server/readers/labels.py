@@ -55,7 +55,6 @@ class LabelledImages(Reader):
     kinds: Mapping[str, str] = MappingProxyType(
         {"boxes": "boxes", "classes": "per-box", "iscrowd": "per-box"}
     )
-    fills = MappingProxyType({"boxes": -1, "classes": -1})
     _index: Index
 
     def lengths(self, name: str, ids: Array) -> Array:

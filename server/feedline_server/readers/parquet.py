@@ -84,6 +84,8 @@ def _build(storage: Storage, columns: Sequence[str], path: str) -> Index:
             if getattr(error, "errno", None):  # The storage's fault, not the file's.
                 raise
             raise DataError(f"{path} is not a sound Parquet file: {error}") from None
+    described_by = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described_by.get("info", {}).get("features", {})
     arrays: dict[str, Array] = {}
     forms = {}
     for name in table.column_names:
@@ -94,11 +96,14 @@ def _build(storage: Storage, columns: Sequence[str], path: str) -> Index:
                 f"{path}: the column {name!r}, of {table[name].type}, is not numbers, lists of "
                 "them, bytes, text or images; leave it out with columns="
             ) from None
+        if form == "image" and features.get(name, {}).get("_type", "Image") != "Image":
+            form = "ragged"  # Audio and video are stored in the same way.
+        elif name == "image" and "binary" in str(table[name].type):
+            form = "image"
         forms[name] = [form, values.dtype.name, list(values.shape[1:])]
         arrays |= {f"values {name}": values, f"null {name}": null}
         arrays |= {} if offsets is None else {f"offsets {name}": offsets}
-    features = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    described = [features.get("features", {}).get(name) for name in forms]
+    described = [features.get(name) for name in forms]
     classes: list[str] = next(
         (each["names"] for each in described if isinstance(each, dict) and "names" in each), []
     )

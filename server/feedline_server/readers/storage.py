@@ -26,6 +26,7 @@ _LASTING = (
     errno.ELOOP,
     errno.ENAMETOOLONG,
 )
+_DEEPEST = 32
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -68,7 +69,7 @@ class Storage:
                     yield number, stripped
 
     def matches(self, pattern: str) -> list[str]:
-        """The sorted files that match a pattern with `*`, `?` or `[]`; else the path itself."""
+        """The sorted files that match a glob. Any other path stands for itself."""
         parts = pattern.split("/")
         first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), None)
         if first is None:
@@ -77,9 +78,18 @@ class Storage:
         for place, part in enumerate(parts[first:], first + 1):
             step = functools.partial(self._matching, part, wants_files=place == len(parts))
             found = [path for folder in found for path in step(folder)]
-        return found
+        return sorted(found)
 
     def _matching(self, part: str, folder: str, wants_files: bool) -> list[str]:
+        if part == "**":
+            if folder.count("/") > _DEEPEST:
+                raise DataError(f"{folder} is over {_DEEPEST} folders deep; does a link loop?")
+            folders, files = self.at(folder).entries(folder, lambda name: True)
+            here = [os.path.join(folder, name) for name in files] if wants_files else [folder]
+            below = (
+                self._matching(part, os.path.join(folder, name), wants_files) for name in folders
+            )
+            return here + [path for each in below for path in each]
         folders, files = self.at(folder).entries(
             folder, lambda name: fnmatch.fnmatchcase(name, part)
         )

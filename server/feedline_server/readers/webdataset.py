@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tarfile
 from collections.abc import Iterator
@@ -110,7 +111,12 @@ def _build(storage: Storage, path: str) -> Index:
     sampled = []
     with storage.stream(path) as file:
         for member in _members(file, path):
-            if _METADATA.match(member.name) or not (parts := _NAME.fullmatch(member.name)):
+            hidden = os.path.basename(member.name).startswith(".")  # Such as macOS adds.
+            if (
+                hidden
+                or _METADATA.match(member.name)
+                or not (parts := _NAME.fullmatch(member.name))
+            ):
                 continue
             key, extension = parts[1].encode(errors="surrogateescape"), parts[2].lower()
             if keys[-1:] != [key]:

@@ -16,7 +16,7 @@ import signal
 import sys
 import traceback
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
 from typing import Any
@@ -26,6 +26,7 @@ from PIL import Image
 
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
+from feedline_server.backends.headers import rgb_of
 from feedline_server.usercode.policy import Call, Policy
 
 _IDLE_SECONDS = 60.0
@@ -104,7 +105,7 @@ def _seed(seed: int, own: list[Any]) -> None:
 
 def _array(name: str, value: Any) -> Any:
     if isinstance(value, Image.Image):
-        value = value.convert("RGB") if name == "image" else value
+        value = rgb_of(value) if name == "image" else value
     elif isinstance(value, str | bytes):
         value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
     elif hasattr(value, "asnumpy"):
@@ -121,6 +122,14 @@ def _array(name: str, value: Any) -> Any:
     )
 
 
+def _sides(value: Any) -> tuple[int, ...]:
+    return (
+        value.size[::-1]
+        if isinstance(value, Image.Image)
+        else tuple(getattr(value, "shape", ())[:2])
+    )
+
+
 def _fields(item: Any) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         first, *rest = item if isinstance(item, tuple | list) else [item]
@@ -128,6 +137,8 @@ def _fields(item: Any) -> dict[str, Any]:
         item = {"image" if is_image else "data": first}
         for place, value in enumerate(rest, 1):
             name = "label" if place == 1 else f"field{place}"
+            if place == 1 and is_image and _sides(value) == _sides(first):
+                name = "mask"
             item.update(value if isinstance(value, Mapping) else {name: value})
     return {str(name): _array(name, value) for name, value in item.items()}
 
@@ -164,8 +175,9 @@ def _serve() -> None:
             try:
                 if items is None:
                     found, _ = _load(call, policy)
-                    classes = getattr(found, "classes", None) or getattr(found, "synsets", ())
-                    parent.send((len(found), list(map(str, classes))))
+                    classes = getattr(found, "classes", getattr(found, "synsets", ()))
+                    named = classes if isinstance(classes, Iterable) else ()
+                    parent.send((len(found), list(map(str, named))))
                 else:
                     parent.send([_run(call, policy, *each) for each in items])
             except FeedlineError as error:

@@ -15,7 +15,13 @@ from feedline_server.usercode.runner import Outcome
 
 _PROBES = 16
 # Fields with these names follow the geometry of later ops, and vary in length by their nature.
-KINDS = {"boxes": "boxes", "classes": "per-box", "labels": "per-box", "iscrowd": "per-box"}
+KINDS = {
+    "boxes": "boxes",
+    "classes": "per-box",
+    "labels": "per-box",
+    "iscrowd": "per-box",
+    "area": "per-box",
+}
 
 
 class _Form(NamedTuple):
@@ -29,7 +35,14 @@ def probe_ids(size: int) -> Array:
 
 
 class Forms:
-    def __init__(self, target: str, probes: Sequence[Outcome], ragged: Collection[str]) -> None:
+    def __init__(
+        self,
+        target: str,
+        probes: Sequence[Outcome],
+        ragged: Collection[str],
+        image_field: str = "image",
+    ) -> None:
+        self._image_field = image_field
         self._target = target
         good = [each for each in probes if not isinstance(each, str)]
         if not good:
@@ -54,11 +67,11 @@ class Forms:
             if dtype == np.float64 and all(array.dtype != dtype for array in arrays):
                 dtype = np.dtype(np.float32)  # Whole numbers among floats.
             self._forms[name] = _Form(np.dtype(np.float32) if name == "boxes" else dtype, shape)
-        image = self._forms.get("image")
+        image = self._forms.get(image_field)
         # Only then can Feedline's own ops follow.
         self._has_pixels = bool(
             image and image.dtype == np.uint8 and len(image.shape) == 3
-        ) and all(each["image"].shape[-1:] == (3,) for each in good if "image" in each)
+        ) and all(each[image_field].shape[-1:] == (3,) for each in good if image_field in each)
 
     def collate(self, outcomes: Sequence[Outcome], failures: dict[int, str]) -> Samples:
         samples = Samples(None, {}, failures=failures)
@@ -73,10 +86,10 @@ class Forms:
             arrays = [
                 each[name] if each and each[name].ndim == len(shape) else blank for each in rows
             ]
-            if name == "image" and self._has_pixels:
+            if name == self._image_field and self._has_pixels:
                 samples.images = arrays
                 samples.fixed_size = None if -1 in shape else (shape[1], shape[0])
-            elif name == "mask" and self._has_pixels and len(shape) == 2 and dtype.kind in "iu":
+            elif name == "mask" and self._has_pixels and len(shape) == 2:
                 samples.masks, samples.mask_dtype = arrays, dtype.name
             elif -1 in shape:
                 samples.columns[name] = ragged_of(arrays, dtype, len(shape))
@@ -90,6 +103,13 @@ class Forms:
             return f"it has the fields {list(fields)}, and others have {list(self._forms)}"
         for name, (dtype, shape) in self._forms.items():
             array = fields[name]
+            if (
+                name in KINDS
+                and "boxes" in fields
+                and array.ndim
+                and array.shape[:1] != fields["boxes"].shape[:1]
+            ):
+                return f"its boxes are {fields['boxes'].shape}, but its {name} {array.shape}"
             if -1 in shape and not array.size:
                 continue
             if array.ndim != len(shape) or any(
@@ -103,6 +123,4 @@ class Forms:
                 raise SpecError(
                     f"{self._target} gave {name!r} as {array.dtype}, and before as {dtype}"
                 )
-            if name in KINDS and "boxes" in fields and len(array) != len(fields["boxes"]):
-                return f"it has {len(fields['boxes'])} boxes but {len(array)} {name}"
         return None
