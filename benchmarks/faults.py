@@ -55,8 +55,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=PHOTOS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS)
     flags = parser.parse_args()
-    for name, fault in FAULTS.items():
+    for name in flags.only:
+        fault = FAULTS[name]
         waits, noticed = zip(*(cost(flags.data, *fault) for _ in range(flags.rounds)), strict=True)
         dropped = f"; dropped after {spread(noticed, '{:.1f}')} s" if noticed[0] else ""
         print(

@@ -50,33 +50,33 @@ class Supervised:
                 *child.command("feedline_server.worker.process"), stdin=theirs.fileno()
             )
         reader, writer = await asyncio.open_connection(sock=ours)
+        ended = asyncio.ensure_future(process.wait())
         try:
             writer.write(pickle.dumps(self._settings))
             served = await self._watch(reader)
         except asyncio.CancelledError:
-            with contextlib.suppress(ProcessLookupError, asyncio.TimeoutError):
+            with contextlib.suppress(ProcessLookupError):
                 process.terminate()
-                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+            await asyncio.wait([ended], timeout=_STOP_SECONDS)
             raise
         finally:
             writer.close()
-            try:
-                await asyncio.wait_for(process.wait(), 0.5)
-            except asyncio.TimeoutError:
+            await asyncio.wait([ended], timeout=0.5)
+            with contextlib.suppress(ProcessLookupError):
                 process.kill()
-        return await process.wait(), served
+        return await ended, served
 
     async def _watch(self, reader: asyncio.StreamReader) -> bool:
         """Until the worker ends or freezes. Returns whether it became ready."""
         served, silent = False, 0
+        reading: asyncio.Future[bytes] | None = None
         while silent < _SILENT_SECONDS or not served:
-            try:
-                line = await asyncio.wait_for(reader.readline(), 1.0)
-            except asyncio.TimeoutError:
+            reading = reading or asyncio.ensure_future(_line(reader))
+            # Not wait_for, which can swallow a cancellation, and with it a SIGTERM.
+            if not (await asyncio.wait([reading], timeout=1.0))[0]:
                 silent += 1
                 continue
-            except ConnectionError:
-                break
+            line, reading = reading.result(), None
             if not line:
                 break
             news, silent = json.loads(line), 0
@@ -94,3 +94,10 @@ class Supervised:
             if "registered" in news:
                 self.ready.set()
         return served
+
+
+async def _line(reader: asyncio.StreamReader) -> bytes:
+    try:
+        return await reader.readline()
+    except ConnectionError:
+        return b""
