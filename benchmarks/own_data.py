@@ -35,7 +35,7 @@ def storage(folder, rounds):
     packing = [sys.executable, "-m", "feedline_server", "pack", listed, folder / "a"]
     subprocess.run(packing, check=True, capture_output=True)
     with s3_server(folder) as (client, relay, variables):
-        client.put("a.rec", folder / "a.rec")
+        client.put("a.rec", folder / "a.rec", max_concurrency=1)
         os.environ.update(variables)
         relay.delay = 0.02
         for name, cache, block in [

@@ -89,7 +89,7 @@ def s3_server(folder):
         access_key_id=keys["accessKey"],
         secret_access_key=keys["secretKey"],
         client_options={"allow_http": True},
-        retry_config={"max_retries": 0},
+        retry_config={"max_retries": 5},
     )
     with (
         open(folder / "log", "w") as log,
