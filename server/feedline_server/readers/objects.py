@@ -22,6 +22,7 @@ from feedline_server.readers.store import MISSING, Version, cache_folder, change
 
 SCHEME = "s3://"
 _by_chunks = contextvars.ContextVar("by_chunks", default=False)
+_in_pool = contextvars.ContextVar("in_pool", default=False)
 
 _REQUESTS_AT_ONCE = 64
 _CHUNK = 4 << 20
@@ -53,7 +54,14 @@ class Objects:
         self, read: Callable[[_Item], _Result], items: Iterable[_Item]
     ) -> list[_Result]:
         context = contextvars.copy_context()
-        return list(self._requests.map(lambda item: context.copy().run(read, item), items))
+
+        def task(item: _Item) -> _Result:
+            _in_pool.set(True)
+            return read(item)
+
+        if _in_pool.get():  # A task that waited for others could starve them of threads.
+            return list(map(read, items))
+        return list(self._requests.map(lambda item: context.copy().run(task, item), items))
 
     def version(self, path: str) -> Version:
         with self._request(path) as (bucket, key):
@@ -83,20 +91,28 @@ class Objects:
         return io.BufferedReader(_Seekable(fetch, version.size), _CHUNK)
 
     def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
-        def one(span: Sequence[int]) -> bytes:
-            offset, size = span
-            if not (size and self._cache is not None):
-                return self._fetch(path, version, offset, size)
-            if not _by_chunks.get():
-                return self._cached(path, version, offset, size, 0, size)
-            parts = []
-            for start in range(offset - offset % _CHUNK, offset + size, _CHUNK):
-                length, skip = min(_CHUNK, version.size - start), max(offset - start, 0)
+        by_chunks = _by_chunks.get() and self._cache is not None
+        # For each range to fetch, the pieces that are wanted of it: whose, from where, how long.
+        pieces: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        for number, (offset, size) in enumerate(spans):
+            first, step = (
+                (offset - offset % _CHUNK, _CHUNK) if by_chunks else (offset, max(size, 1))
+            )
+            for start in range(first, offset + size, step):
+                length, skip = min(step, version.size - start), max(offset - start, 0)
                 count = min(offset + size - start, length) - skip
-                parts.append(self._cached(path, version, start, length, skip, count))
-            return b"".join(parts)
+                pieces.setdefault((start, length), []).append((number, skip, count))
 
-        return self.concurrently(one, spans) if len(spans) > 1 else list(map(one, spans))
+        def cut(whole: tuple[int, int]) -> list[bytes]:
+            return self._pieces(path, version, *whole, [piece[1:] for piece in pieces[whole]])
+
+        ranges = sorted(pieces)
+        found = self.concurrently(cut, ranges) if len(ranges) > 1 else list(map(cut, ranges))
+        parts: list[list[bytes]] = [[] for _ in spans]
+        for whole, datas in zip(ranges, found, strict=True):
+            for (number, _, _), data in zip(pieces[whole], datas, strict=True):
+                parts[number].append(data)
+        return [b"".join(each) for each in parts]
 
     @functools.cached_property
     def _cache(self) -> Any:
@@ -111,20 +127,23 @@ class Objects:
             _log.warning("objects are not cached (%s); set FEEDLINE_INDEX_DIR to a folder", error)
             return None
 
-    def _cached(
-        self, path: str, version: Version, start: int, length: int, skip: int, count: int
-    ) -> bytes:
-        """`count` bytes from `skip` on, of a range that is fetched and kept whole."""
-        key = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}"
-        with self._fetching[hash(key) % len(self._fetching)]:
-            if (file := self._cache.get(key, read=True)) is not None:
-                with file:
-                    if os.fstat(file.fileno()).st_size == length:  # A power cut may have cut it.
-                        return os.pread(file.fileno(), count, skip)
+    def _pieces(
+        self, path: str, version: Version, start: int, length: int, wanted: list[tuple[int, int]]
+    ) -> list[bytes]:
+        """The bytes at each offset and size, within a range that is fetched and kept whole."""
+        key, cache = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}", self._cache
+        with contextlib.ExitStack() as stack:
+            if cache is not None:
+                stack.enter_context(self._fetching[hash(key) % len(self._fetching)])
+                if (file := cache.get(key, read=True)) is not None:
+                    descriptor = stack.enter_context(file).fileno()
+                    if os.fstat(descriptor).st_size == length:  # A power cut may have cut it.
+                        return [os.pread(descriptor, count, skip) for skip, count in wanted]
             data = self._fetch(path, version, start, length)
-            with contextlib.suppress(OSError):  # A full disk only costs speed.
-                self._cache.set(key, io.BytesIO(data), read=True)
-            return data[skip : skip + count]
+            if cache is not None:
+                with contextlib.suppress(OSError):  # A full disk only costs speed.
+                    cache.set(key, io.BytesIO(data), read=True)
+            return [data[skip : skip + count] for skip, count in wanted]
 
     def _fetch(self, path: str, version: Version, offset: int, size: int) -> bytes:
         if not size:
