@@ -27,6 +27,14 @@ class Builder:
         member.SetInParent()
         for key, value in arguments.items():
             try:
+                # Protobuf would take None for 0.
+                numeric = isinstance(getattr(member, key), int | float)
+                if (
+                    value is None
+                    and numeric
+                    and not member.DESCRIPTOR.fields_by_name[key].has_presence
+                ):
+                    raise ValueError("it needs a value")
                 member.MergeFrom(type(member)(**{key: value}))
             except (TypeError, ValueError) as error:
                 raise SpecError(f"{name}: {key}={value!r} is not valid ({error})") from None

@@ -90,9 +90,10 @@ class Parser:
 
     def _pipeline(self, top: Any) -> tuple[sources.Source, list[ops.Op]]:
         parts = self._mapping(top, ["version", "source", "ops"])
-        if "version" in parts and (version := self._value(parts["version"])) != FORMAT_VERSION:
+        if "version" in parts and (version := str(parts["version"].value)) != str(FORMAT_VERSION):
             raise self._error(
-                parts["version"], f"version {version} is not {FORMAT_VERSION}; upgrade Feedline"
+                parts["version"],
+                f"version {version!r:.40} is not {FORMAT_VERSION}; upgrade Feedline",
             )
         if "source" not in parts:
             raise self._error(top, "it has no source")

@@ -69,6 +69,7 @@ def test_version_1_as_people_save_it(tmp_path, text):
         ("size: 224", "size: 0", "line 5: RandomResizedCrop: size must be"),
         ("size: 224, ", "", "line 5: .*missing 1 required"),
         ("size: 224", "size: 224, size: 2", "line 5: 'size' is given twice"),
+        ("random_flip", "random_flip: {p: }", "line 6: .*it needs a value"),
         ("version: 1", "version: 2", "line 1: .*upgrade"),
         ("224", "[224", "line 5"),
         ("224", "&a [*a]", "cannot read"),
