@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import os
+import signal
 
 import pytest
 
@@ -22,6 +23,8 @@ for name in list(os.environ):
         "WORLD_SIZE",
     ):
         del os.environ[name]
+# A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # For the trainers that tests run as scripts.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
