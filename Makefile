@@ -5,7 +5,7 @@ MXNET_PYTHON ?= python3.11
 VENVS := .venvs
 BIN := $(VENVS)/test/bin
 
-.PHONY: run test lint chaos bench stubs gpu-wheels test-gpu bench-gpu
+.PHONY: run test test-deploy image lint chaos bench stubs gpu-wheels test-gpu bench-gpu
 
 run: $(VENVS)/run/.ready
 	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
@@ -14,14 +14,26 @@ test: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready
 	$(BIN)/pytest $(ARGS)
 	$(VENVS)/mxnet/bin/pytest tests/gluon
 
+# Needs root, iproute2 and dnsmasq, for hosts in network namespaces.
+test-deploy: $(VENVS)/test/.ready $(VENVS)/etcd/.installed $(VENVS)/cluster/.installed
+	$(BIN)/pytest tests/deploy/test_manifests.py tests/deploy/test_hosts.py $(ARGS)
+
+# Needs root, netavark, and debootstrap or a BASE to pull. TARGET=cuda builds the other image.
+image: $(VENVS)/test/.ready $(VENVS)/buildah/.installed
+	PYTHON=$(BIN)/python deploy/image/build $(or $(TARGET),cpu)
+	IMAGE=feedline:$(or $(TARGET),cpu) $(BIN)/pytest tests/deploy/test_image.py
+
 lint: $(VENVS)/test/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready $(VENVS)/seaweedfs/bin/weed
+bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
+		$(VENVS)/seaweedfs/.installed $(VENVS)/etcd/.installed
 	$(BIN)/python benchmarks/images.py $(ARGS)
+	$(BIN)/python benchmarks/pixels.py
+	$(BIN)/python benchmarks/reuse.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/own_data.py
@@ -55,9 +67,14 @@ stubs: $(VENVS)/proto/.ready
 		--python_out=client --grpc_python_out=client --mypy_out=quiet:client \
 		--mypy_grpc_out=quiet:client proto/feedline/v1/*.proto
 
-# An S3 server for the tests, which skip without one.
-$(VENVS)/seaweedfs/bin/weed:
-	micromamba create --yes --quiet --prefix $(abspath $(VENVS))/seaweedfs --channel conda-forge seaweedfs
+# Programs from conda-forge. `make test` skips what needs the first two if they are absent.
+PROGRAMS_seaweedfs := seaweedfs
+PROGRAMS_etcd := etcd
+PROGRAMS_cluster := kubernetes-server kubernetes-client kubernetes-helm docker-compose prometheus
+PROGRAMS_buildah := buildah
+$(VENVS)/%/.installed:
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge $(PROGRAMS_$*)
+	touch $@
 
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)
 $(VENVS)/%/.ready: requirements/%.txt pyproject.toml

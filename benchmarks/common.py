@@ -1,15 +1,19 @@
 """What the benchmarks share."""
 
 import contextlib
+import logging
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PHOTOS = ROOT.parent / "shared" / "data" / "photos"
 BATCH, SIDE = 64, 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# A trainer that does nothing is always starved.
+logging.getLogger("feedline").setLevel(logging.ERROR)
 
 
 def photographs(root):
@@ -26,6 +30,41 @@ def training_pipeline(source, dtype):
 
     ops = [fl.ops.RandomResizedCrop(SIDE), fl.ops.RandomFlip()]
     return fl.Pipeline(source, ops + [fl.ops.Normalize(MEAN, STD)] * (dtype == "float32"))
+
+
+def write_list(files, folder):
+    with tempfile.NamedTemporaryFile("w", suffix=".lst", dir=folder, delete=False) as out:
+        out.writelines(f"{n}\t{label}\t{name}\n" for n, (name, label) in enumerate(files))
+    return out.name
+
+
+def planned(files):
+    """The files in memory, and the crops that the training pipeline draws for them."""
+    import numpy as np
+
+    import feedline as fl
+    from feedline_server.backends.headers import inspect
+    from feedline_server.geometry import draws, ops, scene
+
+    images = [inspect(Path(name).read_bytes()) for name, _ in files]
+    crops = scene.Scene(np.array([image.upright_size for image in images]))
+    pipeline = training_pipeline(fl.sources.ImageFolder(ROOT), "uint8").to_proto()
+    ops.apply(pipeline.ops, crops, draws.Draws(0, 0, np.arange(len(images))))
+    return images, crops
+
+
+def index(path):
+    command = [sys.executable, "-m", "feedline_server", "index", path]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def wait_until_quiet():
+    """The last contender goes on prefetching for a while."""
+    import psutil
+
+    for _ in range(50):
+        if psutil.cpu_percent(0.2) < 25:
+            return
 
 
 def spread(values, form="{:,.0f}"):

@@ -4,30 +4,42 @@ Each does the same work: read, decode, antialiased random resized crop, flip, an
 normalize to CHW. Each yields the image array of a full batch, for ever.
 """
 
+import collections
 import itertools
 import os
+import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from common import BATCH, MEAN, SIDE, STD, photographs, training_pipeline
+from common import (
+    BATCH,
+    MEAN,
+    SIDE,
+    STD,
+    index,
+    photographs,
+    planned,
+    training_pipeline,
+    write_list,
+)
 
 CORES = len(os.sched_getaffinity(0))
 # An epoch's end costs some loaders a pause, which a real data set would make rare.
 REPEATS = 100
+LEAST_SECONDS = 2.0
 
 
-def write_list(files, folder):
-    path = os.path.join(folder, f"{os.getpid()}.lst")
-    with open(path, "w") as out:
-        out.writelines(f"{n}\t{label}\t{name}\n" for n, (name, label) in enumerate(files))
-    return path
-
-
-def feedline(files, dtype, folder, worker_device="cpu", device="cpu"):
+def feedline(files, dtype, folder, worker_device="cpu", device="cpu", aid=""):
     import feedline as fl
 
+    listed = write_list(files, folder)
     os.environ["FEEDLINE_DEVICE"] = worker_device
-    pipeline = training_pipeline(fl.sources.ImageList(write_list(files, folder)), dtype)
+    os.environ["FEEDLINE_INDEX_DIR"] = f"{listed}.indexes"
+    os.environ["FEEDLINE_CACHE_BYTES"] = "16GB" if aid == "cache" else "0"
+    if aid == "index":
+        index(listed)
+    pipeline = training_pipeline(fl.sources.ImageList(listed), dtype)
     with fl.Loader(pipeline, BATCH, last_batch="drop", device=device) as loader:
         while True:
             for batch in loader:
@@ -67,9 +79,9 @@ def v2_transforms(dtype):
     import torch
     from torchvision.transforms import v2
 
-    random = v2.Compose([v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()])
+    varying = v2.Compose([v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()])
     fixed = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
-    return random, v2.Compose(fixed) if dtype == "float32" else lambda image: image
+    return varying, v2.Compose(fixed) if dtype == "float32" else lambda image: image
 
 
 def torchvision_gpu(files, dtype, folder):
@@ -77,11 +89,11 @@ def torchvision_gpu(files, dtype, folder):
     import torch
     from torchvision.io import ImageReadMode, decode_jpeg, read_file
 
-    random, fixed = v2_transforms(dtype)
+    varying, fixed = v2_transforms(dtype)
     data = itertools.cycle([read_file(name) for name, _ in files[: len(files) // REPEATS]])
     while True:
         images = decode_jpeg(list(itertools.islice(data, BATCH)), ImageReadMode.RGB, "cuda")
-        batch = fixed(torch.stack([random(image) for image in images]))
+        batch = fixed(torch.stack([varying(image) for image in images]))
         torch.cuda.synchronize()
         yield batch
 
@@ -89,20 +101,11 @@ def torchvision_gpu(files, dtype, folder):
 def decode_only(files, dtype, folder):
     """The limit: nvImageCodec on crops of the same sizes, from memory, into reused images."""
     import cupy
-    import numpy as np
 
-    import feedline as fl
-    from feedline_server.backends import codec, headers
-    from feedline_server.geometry import draws, ops, scene
+    from feedline_server.backends import codec
 
-    images = []
-    for name, _ in files[: 10 * BATCH]:
-        with open(name, "rb") as file:
-            images.append(headers.inspect(file.read()))
-    planned = scene.Scene(np.array([(image.width, image.height) for image in images]))
-    pipeline = training_pipeline(fl.sources.ImageFolder(folder), dtype).to_proto()
-    ops.apply(pipeline.ops, planned, draws.Draws(0, 0, np.arange(len(images))))
-    regions = planned.passes[0].regions().tolist()
+    images, scene = planned(files[: 10 * BATCH])
+    regions = scene.passes[0].regions().tolist()
     streams = [
         codec.region_stream(i.data, region) for i, region in zip(images, regions, strict=True)
     ]
@@ -114,12 +117,71 @@ def decode_only(files, dtype, folder):
         yield reused[first]
 
 
+def decode_on_cpu(files, dtype, folder, aid=""):
+    """The limit: Feedline's decoding of the crops alone, from memory, with nothing delivered."""
+    from feedline_server.backends.decode import decode_around
+    from feedline_server.backends.jpeg.cut import marks_of
+
+    images, scene = planned(files[: 32 * BATCH])
+    if aid:
+        images = [image._replace(marks=marks_of(image.data)) for image in images]
+    crops = list(zip(images, scene.passes[0].regions().tolist(), strict=True))
+    firsts = itertools.cycle(range(0, len(crops), BATCH))
+
+    def decode(first):
+        for image, region in crops[first : first + BATCH]:
+            decode_around(image, region)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        ahead = collections.deque(pool.submit(decode, next(firsts)) for _ in range(2 * CORES))
+        while True:
+            yield ahead.popleft().result()
+            ahead.append(pool.submit(decode, next(firsts)))
+
+
+def spdl(files, dtype, folder):
+    import numpy as np
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    scale = (1 / 255 / np.float32(STD))[:, None, None]
+    shift = (np.float32(MEAN) / np.float32(STD))[:, None, None]
+
+    def load(file):
+        packets = spdl.io.demux_image(file[0])
+        whole_width, whole_height = width, height = packets.width, packets.height
+        for _ in range(10):
+            area = whole_width * whole_height * random.uniform(0.08, 1)
+            ratio = (4 / 3) ** random.uniform(-1, 1)
+            sides = round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)
+            if sides[0] <= whole_width and sides[1] <= whole_height:
+                width, height = sides
+                break
+        x, y = random.randint(0, whole_width - width), random.randint(0, whole_height - height)
+        steps = [f"crop={width}:{height}:{x}:{y}", f"scale={SIDE}:{SIDE}:flags=bilinear"]
+        steps += ["hflip"] * random.getrandbits(1) + ["format=rgb24"]
+        return spdl.io.decode_packets(packets, filter_desc=",".join(steps))
+
+    def collate(frames):
+        images = spdl.io.to_numpy(spdl.io.convert_frames(frames))
+        if dtype == "uint8":
+            return images
+        images = np.multiply(images.transpose(0, 3, 1, 2), scale, order="C")
+        return np.subtract(images, shift, out=images)
+
+    builder = PipelineBuilder().add_source(itertools.cycle(random.sample(files, len(files))))
+    builder = builder.pipe(load, concurrency=2 * CORES).aggregate(BATCH).pipe(collate).add_sink(2)
+    pipeline = builder.build(num_threads=CORES + 1)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
 def torch_loader(files, dtype, folder):
     import torch
     from torchvision.io import decode_image, read_file
 
     torch.set_num_threads(1)
-    random, fixed = v2_transforms(dtype)
+    varying, fixed = v2_transforms(dtype)
 
     class Photographs(torch.utils.data.Dataset):
         def __len__(self):
@@ -127,7 +189,7 @@ def torch_loader(files, dtype, folder):
 
         def __getitem__(self, index):
             name, label = files[index]
-            return fixed(random(decode_image(read_file(name), mode="RGB"))), label
+            return fixed(varying(decode_image(read_file(name), mode="RGB"))), label
 
     loader = torch.utils.data.DataLoader(
         Photographs(), BATCH, True, num_workers=CORES, persistent_workers=True, drop_last=True
@@ -210,11 +272,11 @@ def main(data, folder, dtype, name, *arguments):
         # What was prefetched while others ran must not count.
         for _ in itertools.islice(batches, unmeasured):
             pass
-        began, cpu = time.perf_counter(), time.process_time()
-        for _ in itertools.islice(batches, measured):
-            pass
-        rate = measured * BATCH / (time.perf_counter() - began)
-        print(rate, (time.process_time() - cpu) / measured, file=results)
+        began, cpu, count = time.perf_counter(), time.process_time(), 0
+        while count < measured or time.perf_counter() - began < LEAST_SECONDS:
+            count += sum(1 for _ in itertools.islice(batches, 4))
+        rate = count * BATCH / (time.perf_counter() - began)
+        print(rate, (time.process_time() - cpu) / count, file=results)
     batches.close()
 
 

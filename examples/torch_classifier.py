@@ -18,6 +18,7 @@ parser.add_argument("folder", help="one subfolder for each class")
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--checkpoint", help="a file to resume from, if it exists, and to save to")
 parser.add_argument("--stop-after", type=int, help="save and stop after this many steps")
+parser.add_argument("--job", help="the name under which operators see the ranks, and move shards")
 flags = parser.parse_args()
 
 
@@ -46,7 +47,8 @@ pipeline = fl.Pipeline(
     fl.sources.ImageFolder(flags.folder),
     [fl.ops.RandomResizedCrop(32), fl.ops.RandomFlip(), fl.ops.Normalize(mean=0.45, std=0.25)],
 )
-with DataLoader(pipeline, global_batch_size=16, fields=["image", "label", "weight"]) as loader:
+fields = ["image", "label", "weight"]
+with DataLoader(pipeline, global_batch_size=16, job=flags.job, fields=fields) as loader:
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3, stride=2),

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import feedline as fl
+from programs import etcd_server
 from support import AUGMENT, Servers, image_folder
 
 # MXNet has an environment of its own, in which only its tests run.
@@ -49,6 +50,23 @@ def server(tmp_path_factory):
 def servers(tmp_path_factory):
     with contextlib.closing(Servers(tmp_path_factory.getbasetemp())) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def _etcd(tmp_path_factory):
+    with etcd_server(tmp_path_factory.mktemp("etcd")) as (_, address):
+        yield address
+
+
+@pytest.fixture
+def etcd_url(_etcd, tmp_path):
+    return f"etcd://{_etcd}/{tmp_path.name}"
+
+
+@pytest.fixture(params=["sqlite", "etcd"])
+def state(request, tmp_path):
+    """What `--state` takes, for each store."""
+    return request.getfixturevalue("etcd_url") if request.param == "etcd" else str(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -4,26 +4,20 @@ import asyncio
 import contextlib
 import json
 import shutil
-import socket
 import subprocess
 import threading
 import time
 from pathlib import Path
 
+from programs import free_ports
+
 WEED = shutil.which("weed") or shutil.which(Path(__file__).parents[1] / ".venvs/seaweedfs/bin/weed")
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 class Relay:
     def __init__(self, target):
         self.delay, self.cut, self.requests, self.refused = 0.0, False, 0, 0
+        self.bytes_per_second = None
         self._target, self._loop = target, asyncio.new_event_loop()
         server = self._loop.run_until_complete(
             asyncio.start_server(self._serve, "127.0.0.1", 0, limit=1 << 20)
@@ -44,6 +38,8 @@ class Relay:
                 if inward and data.startswith((b"GET ", b"HEAD ")):
                     self.requests += 1
                     await asyncio.sleep(self.delay)
+                if self.bytes_per_second:
+                    await asyncio.sleep(len(data) / self.bytes_per_second)
                 writer.write(data)
                 await writer.drain()
 

@@ -99,11 +99,20 @@ def wait_until(condition, timeout=30.0):
     return result
 
 
+def ip(*arguments):
+    subprocess.run(["ip", *" ".join(arguments).split()], check=True, capture_output=True)
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def command(*arguments, **variables):
+    words, environment = [*COMMAND, *map(str, arguments)], os.environ | variables
+    return subprocess.run(words, capture_output=True, text=True, timeout=120, env=environment)
 
 
 def run_python(code, *arguments, **options):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from os import getcwd  # noqa: F401
 
 import numpy as np
@@ -49,6 +50,11 @@ def gluon_arrays(size):
 
 def invert(sample, rng):
     return {**sample, "image": 255 - sample["image"], "noise": rng.random()}
+
+
+def dawdle(sample, rng):
+    time.sleep(0.05)
+    return sample
 
 
 def same(sample, rng):

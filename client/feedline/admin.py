@@ -12,7 +12,7 @@ from feedline.errors import SpecError, UnavailableError, WaitTimeoutError
 from feedline.v1 import admin_pb2, admin_pb2_grpc
 from feedline.wire import status
 from feedline.wire.auth import Credentials, Tls
-from feedline.wire.channel import connect
+from feedline.wire.replicas import Replicas
 
 __all__ = ["Admin"]
 
@@ -21,7 +21,8 @@ class Admin:
     """Lists jobs and workers, and moves shards. Results are plain dicts and lists.
 
     Every call is safe to repeat. One that cannot be made raises `RefusedError` and changes nothing.
-    `token` defaults to FEEDLINE_ADMIN_TOKEN.
+    `address` may list a coordinator's replicas, with commas. `token` defaults to
+    FEEDLINE_ADMIN_TOKEN.
     """
 
     def __init__(
@@ -37,20 +38,19 @@ class Admin:
         self._credentials = Credentials(
             token or os.environ.get("FEEDLINE_ADMIN_TOKEN"), tls or Tls.from_environment()
         )
-        self._channel = connect(address, self._credentials)
-        self._stub = admin_pb2_grpc.AdminStub(self._channel)
+        self._replicas = Replicas(address, self._credentials)
 
     def jobs(self) -> list[dict[str, Any]]:
         """Each job, with its ranks' progress."""
-        return list(self._call(self._stub.ListJobs, admin_pb2.ListJobsRequest)["jobs"])
+        return list(self._call("ListJobs", admin_pb2.ListJobsRequest)["jobs"])
 
     def workers(self) -> list[dict[str, Any]]:
         """Each worker, with its state and load."""
-        return list(self._call(self._stub.ListWorkers, admin_pb2.ListWorkersRequest)["workers"])
+        return list(self._call("ListWorkers", admin_pb2.ListWorkersRequest)["workers"])
 
     def assignment(self, job: str) -> dict[str, Any]:
         """Each shard's rank and workers, once all the job's moves have started."""
-        return self._call(self._stub.GetAssignment, admin_pb2.JobRequest, job=job)
+        return self._call("GetAssignment", admin_pb2.JobRequest, job=job)
 
     def reassign(
         self, job: str, shard: int, *, rank: int | None = None, worker: str | None = None
@@ -59,25 +59,23 @@ class Admin:
         if (rank is None) == (worker is None):
             raise SpecError("give either a rank or a worker to move the shard to")
         request = admin_pb2.ReassignRequest
-        return self._call(
-            self._stub.Reassign, request, job=job, shard=shard, rank=rank, worker=worker
-        )
+        return self._call("Reassign", request, job=job, shard=shard, rank=rank, worker=worker)
 
     def rebalance(self, job: str) -> dict[str, Any]:
         """Returns each shard to its first rank, and removes the pins."""
-        return self._call(self._stub.Rebalance, admin_pb2.JobRequest, job=job)
+        return self._call("Rebalance", admin_pb2.JobRequest, job=job)
 
     def drain(self, worker: str, wait: bool = False, *, force: bool = False) -> dict[str, Any]:
         """Takes a worker's shards away. The last worker of running jobs needs `force`."""
         request = admin_pb2.DrainRequest
-        return self._call(self._stub.Drain, request, worker=worker, wait=wait, force=force)
+        return self._call("Drain", request, worker=worker, wait=wait, force=force)
 
     def undrain(self, worker: str) -> dict[str, Any]:
         """Lets a drained worker serve again."""
-        return self._call(self._stub.Undrain, admin_pb2.UndrainRequest, worker=worker)
+        return self._call("Undrain", admin_pb2.UndrainRequest, worker=worker)
 
     def close(self) -> None:
-        self._channel.close()
+        self._replicas.close()
 
     def __enter__(self) -> Admin:
         return self
@@ -85,13 +83,13 @@ class Admin:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request_type: type[Message], **fields: Any) -> dict[str, Any]:
+    def _call(self, method: str, request_type: type[Message], **fields: Any) -> dict[str, Any]:
         try:
             request = request_type(**fields)
         except (TypeError, ValueError) as error:
             raise SpecError(f"{fields} is not a valid request: {error}") from None
         try:
-            reply = method(request, timeout=self._timeout, metadata=self._credentials.metadata)
+            reply = self._ask_leader(method, request)
         except grpc.RpcError as failure:
             cause = status.from_rpc(failure)
             if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -101,6 +99,20 @@ class Admin:
                 cause = UnavailableError(f"no coordinator answers at {self._address}: {cause}")
             raise cause from None
         return dict(_plain(reply))
+
+    def _ask_leader(self, method: str, request: Message) -> Any:
+        untried = len(self._replicas)
+        while True:
+            call = getattr(admin_pb2_grpc.AdminStub(self._replicas.channel), method)
+            try:
+                return call(request, timeout=self._timeout, metadata=self._credentials.metadata)
+            except grpc.RpcError as failure:
+                if not isinstance(status.from_rpc(failure), UnavailableError):
+                    raise
+                self._replicas.try_next()
+                untried -= 1
+                if not untried or failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise
 
 
 def _plain(value: Any) -> Any:

@@ -9,6 +9,8 @@ import socket
 import stat
 from typing import Any
 
+import grpc
+
 from feedline.errors import SpecError
 from feedline.wire import channel
 from feedline.wire.auth import Gate
@@ -22,7 +24,7 @@ def check_exposure(address: str, gate: Gate, insecure: bool) -> None:
         )
 
 
-def bind(server: Any, address: str, gate: Gate) -> str:
+def bind(server: Any, address: str, gate: Gate, flag: str = "--listen") -> str:
     """Returns the address, with the port that was chosen if it was 0."""
     path = channel.unix_path(address)
     if path is None:
@@ -40,9 +42,18 @@ def bind(server: Any, address: str, gate: Gate) -> str:
     except RuntimeError:
         raise SpecError(
             f"cannot listen on {address}: it is in use, is not this host's, or the TLS files "
-            "are not valid; choose another --listen"
+            f"are not valid; choose another {flag}"
         ) from None
     return address if path else f"{address.rpartition(':')[0]}:{bound}"
+
+
+async def try_out(address: str, gate: Gate) -> str:
+    """As `bind`, but leaves the address free."""
+    server = grpc.aio.server(options=channel.SERVER_OPTIONS)
+    address = bind(server, address, gate)
+    await server.start()
+    await server.stop(None)
+    return address
 
 
 def _check_free(path: str) -> None:

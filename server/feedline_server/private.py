@@ -13,6 +13,7 @@ import humanfriendly
 from feedline.errors import FeedlineError
 from feedline.wire.auth import Gate
 from feedline_server import logs, running
+from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings
 
@@ -43,6 +44,7 @@ def main(
         disk_cache_bytes=humanfriendly.parse_size(
             os.environ.get("FEEDLINE_DISK_CACHE_BYTES", "4GiB")
         ),
+        cache_bytes=humanfriendly.parse_size(os.environ.get("FEEDLINE_CACHE_BYTES", "0")),
         threads=int(threads),
         name="private",
         # Each rank of a host takes the card of its number.
@@ -50,7 +52,7 @@ def main(
         log_level=level,
     )
     try:
-        coordinator = running.CoordinatorSettings(address, None, Gate())
+        coordinator = CoordinatorSettings(address, None, Gate())
         running.run(coordinator, lambda _: [worker], lambda _: None, lifeline=0)
     except FeedlineError as error:
         sys.exit(f"feedline: {error}")

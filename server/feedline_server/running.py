@@ -5,23 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import joblib
 
-from feedline.wire.auth import Gate
-from feedline_server import listening
-from feedline_server.coordinator import server
+from feedline_server import listening, probes
+from feedline_server.coordinator.replica import CoordinatorSettings, Replica
 from feedline_server.supervisor import Supervised
 from feedline_server.worker.settings import WorkerSettings
 
+Workers = Callable[[str], Sequence[WorkerSettings]]
+
 
 @dataclass(frozen=True)
-class CoordinatorSettings:
-    listen: str
-    state: str | None
-    gate: Gate
+class Watching:
+    """Where Kubernetes' probes and Prometheus are answered, if anywhere."""
+
+    health: str | None = None
+    metrics: str | None = None
 
 
 def available_threads() -> int:
@@ -31,58 +34,73 @@ def available_threads() -> int:
 
 def run(
     coordinator: CoordinatorSettings | None,
-    workers: Callable[[str], Sequence[WorkerSettings]],
+    workers: Workers,
     on_ready: Callable[[str], None],
     lifeline: int | None = None,
+    watching: Watching | None = None,
 ) -> None:
     """Runs until SIGTERM, SIGINT, or the end of the descriptor `lifeline`.
 
     Both callbacks get the coordinator's address, or "" if there is none in this process.
     """
     listening.allow_many_descriptors()
-    asyncio.run(_run(coordinator, workers, on_ready, lifeline))
+    asyncio.run(_run(coordinator, workers, on_ready, lifeline, watching or Watching()))
 
 
 async def _run(
     settings: CoordinatorSettings | None,
-    workers: Callable[[str], Sequence[WorkerSettings]],
+    workers: Workers,
     on_ready: Callable[[str], None],
     lifeline: int | None,
+    watching: Watching,
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    if lifeline is not None:
-        loop.add_reader(lifeline, stop.set)
+    replica = Replica(settings) if settings else None
+    children: list[Supervised] = []
+    tasks: list[asyncio.Task[None]] = []
+
+    def start(work: Coroutine[Any, Any, None]) -> None:
+        tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(lambda _: stop.set())
+
+    async def bring_up() -> None:
+        if replica is not None:
+            await replica.has_started.wait()
+        address = replica.address if replica else ""
+        children.extend(map(Supervised, workers(address)))
+        for child in children:
+            start(child.run())
+        for child in children:
+            await child.ready.wait()
+        await set_ready(True)  # A standby too, or a rolling update would wait for it for ever.
+        if replica is not None:
+            await replica.declare_healthy()
+            await replica.has_served.wait()
+        on_ready(address)
+        await stop.wait()
+
     async with contextlib.AsyncExitStack() as stack:
-        coordinator = None
-        if settings is not None:
-            serving = server.serving(settings.listen, settings.state, settings.gate)
-            coordinator = await stack.enter_async_context(serving)
-        address = coordinator.address if coordinator else ""
-        children = [Supervised(each) for each in workers(address)]
+        set_ready = await stack.enter_async_context(probes.answering(watching.health))
+        if watching.metrics:
+            from feedline_server import metrics  # Slow to import, and a private server has none.
 
-        async def announce() -> None:
-            for child in children:
-                await child.ready.wait()
-            if coordinator is not None:
-                await coordinator.set_healthy(True)
-            on_ready(address)
-            await stop.wait()
-
-        work: list[Awaitable[object]] = [stop.wait()]
-        if coordinator is not None:
-            work.append(coordinator.hub.run())
-        tasks = [
-            asyncio.ensure_future(each)
-            for each in (*work, announce(), *(c.run() for c in children))
-        ]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            stack.enter_context(metrics.serving(watching.metrics, replica, children))
+        if lifeline is not None:
+            loop.add_reader(lifeline, stop.set)
+        if replica is not None:
+            start(replica.run())
+        start(bring_up())
+        await stop.wait()
         if lifeline is not None:
             loop.remove_reader(lifeline)
+        await set_ready(False)
         # The workers end first, while the coordinator can still send their ranks elsewhere.
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+        for ending in (tasks[bool(replica) :], tasks):
+            for task in ending:
+                task.cancel()
+            await asyncio.wait(ending)
+        for error in [task.exception() for task in tasks if not task.cancelled()]:
+            if error is not None:
+                raise error

@@ -13,6 +13,7 @@ import time
 from dataclasses import replace
 
 from feedline.errors import FeedlineError
+from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import child
 from feedline_server.worker.settings import WorkerSettings
 
@@ -29,6 +30,8 @@ class Supervised:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self.ready = asyncio.Event()
+        self.report = WorkerReport()
+        self.restarts = 0
 
     async def run(self) -> None:
         """Ends only by cancellation, or by an error in the worker's settings or surroundings."""
@@ -39,7 +42,10 @@ class Supervised:
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
             if status > 0 and not self.ready.is_set():
                 raise FeedlineError(f"the worker could not start, and ended with {cause}")
-            _log.warning("a worker ended (%s); starting it again", cause)
+            _log.warning(
+                "a worker ended (%s); starting it again", cause, extra={"event": "worker_restarted"}
+            )
+            self.restarts += 1
             delay = 0.0 if served else min(2 * delay + 0.1, _LONGEST_RESTART_DELAY)
             await asyncio.sleep(delay - (time.monotonic() - began))
 
@@ -87,10 +93,10 @@ class Supervised:
                 return False
             if "address" in news:
                 # The same port next time, so that ranks find it with the coordinator down.
-                self._settings, served = (
-                    replace(self._settings, listen=news["address"], is_restart=True),
-                    True,
-                )
+                self._settings = replace(self._settings, listen=news["address"], is_restart=True)
+                served = True
+            if "report" in news:
+                self.report = WorkerReport.FromString(bytes.fromhex(news["report"]))
             if "registered" in news:
                 self.ready.set()
         return served

@@ -4,13 +4,15 @@ import sys
 
 import pytest
 
-from feedline_server.backends.cuda.launch import KERNELS, kernel_source
+from feedline_server.backends.cuda import cubins
+from feedline_server.backends.cuda.launch import KERNELS
 from host_lane import build_shim
 
 # Each image alone, so that each of its buffers ends where its allocation does.
 EACH_ALONE = """
 import pathlib, runpy, sys
 from direct import make
+from feedline_server.backends.cuda import cubins
 from host_lane import Card
 from feedline_server.backends.cuda import launch
 tests = runpy.run_path(sys.argv[1])
@@ -27,14 +29,12 @@ for source, count in [(tests["lossless"](root / "a", sizes), 7), (tests["mixed"]
 """
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_the_kernel_compiles(architecture):
-    from cupy.cuda import nvrtc
-
-    program = nvrtc.createProgram(kernel_source(), "kernels.cu", [], [])
-    nvrtc.compileProgram(program, ["--fmad=false", f"--gpu-architecture={architecture}"])
-    assert nvrtc.getProgramLog(program).strip("\0") == ""
-    assert all(f".text.{name}".encode() in nvrtc.getCUBIN(program) for name in KERNELS)
+def test_the_kernels_compile_for_each_architecture(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CUBIN_DIR", str(tmp_path))
+    subprocess.run([sys.executable, "-m", cubins.__name__], check=True)
+    for architecture in ("80", "90"):
+        cubin = cubins.path_for(architecture).read_bytes()
+        assert all(f".text.{name}".encode() in cubin for name in KERNELS)
 
 
 @pytest.mark.parametrize("fault", ["none", "planted"])

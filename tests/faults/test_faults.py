@@ -95,9 +95,13 @@ def live_ranks(admin):
         return [r["rank"] for job in admin.jobs() for r in job["ranks"] if r["progress"]["samples"]]
 
 
-@pytest.mark.parametrize("keeps_state", [True, False])
-def test_moves_outlive_the_coordinator(servers, ranks, tmp_path, keeps_state):
-    coordinator = servers.coordinator(*(["--state", tmp_path] if keeps_state else []))
+@pytest.mark.parametrize(
+    ("state", "keeps_state"),
+    [("sqlite", True), ("etcd", True), ("sqlite", False)],
+    indirect=["state"],
+)
+def test_moves_outlive_the_coordinator(servers, ranks, state, keeps_state):
+    coordinator = servers.coordinator(*(["--state", state] if keeps_state else []))
     servers.workers(coordinator, "a", "b")
     options = {"address": coordinator.address, "job": "j", "num_shards": 4, "max_batch_size": 6}
     loaders = ranks(2, 26, 4, **options)
@@ -141,10 +145,8 @@ sys.stdin.read()
 
 
 @pytest.mark.parametrize("coordinator_dies", [False, True])
-def test_a_move_that_is_cut_short_changes_nothing(
-    servers, load, folder, tmp_path, coordinator_dies
-):
-    coordinator = servers.coordinator("--state", tmp_path)
+def test_a_move_that_is_cut_short_changes_nothing(servers, load, folder, state, coordinator_dies):
+    coordinator = servers.coordinator("--state", state)
     servers.worker(coordinator, "w")
     loader = load(
         26, 4, address=coordinator.address, rank=0, world_size=2, job="j", max_batch_size=8

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import forever, summary, wait_until
+from support import forever, ip, summary, wait_until
 
 TRAINER = """
 import sys, feedline as fl
@@ -19,10 +19,6 @@ with fl.Loader(pipeline, 4, address=sys.argv[2], token="t", job="j") as loader:
         print([summary(next(batches)) for _ in range(300)], flush=True)
     print(*{each["transport"] for each in loader.stats()["workers"].values()})
 """
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *" ".join(arguments).split()], check=True, capture_output=True)
 
 
 @pytest.fixture

@@ -14,13 +14,16 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import feedline as fl
 from feedline.v1 import worker_pb2, worker_pb2_grpc
 from feedline.wire import layout
-from support import AUGMENT, COMMAND, encode, has_ended, picture, record, summary, wait_until
-
-
-def command(*arguments):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=60
-    )
+from support import (
+    AUGMENT,
+    command,
+    encode,
+    has_ended,
+    picture,
+    record,
+    summary,
+    wait_until,
+)
 
 
 def worker_address(server):
@@ -56,8 +59,8 @@ def test_generated_stubs_alone_can_read_a_batch(server, folder, load):
     assert (columns["image"] == next(iter(load(9, 4, shuffle=False)))["image"]).all()
 
 
-def test_each_command_stops_cleanly_on_sigterm_while_in_use(servers, load, tmp_path, capfd):
-    coordinator = servers.coordinator("--state", tmp_path)
+def test_each_command_stops_cleanly_on_sigterm_while_in_use(servers, load, tmp_path, state, capfd):
+    coordinator = servers.coordinator("--state", state)
     worker, both = servers.worker(coordinator, "w"), servers.serve(listen=f"unix:{tmp_path}/s")
     for each in (coordinator, both):
         next(iter(load(26, 2, address=each.address)))

@@ -4,6 +4,11 @@ import sqlite3
 import pytest
 
 import feedline as fl
+from feedline.v1.coordinator_pb2 import JobSpec
+from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
+from feedline_server.coordinator import election, etcd
+from feedline_server.coordinator.etcd_store import EtcdStore
+from feedline_server.coordinator.records import Fact
 from feedline_server.coordinator.store import SqliteStore
 
 # As format 1 wrote them: a job with a move and a pin, one of its ranks, and a drained worker.
@@ -14,17 +19,30 @@ FORMAT_1 = {
 }
 
 
-def write(folder, version):
-    with contextlib.closing(sqlite3.connect(folder / "coordinator.sqlite")) as database, database:
+def write(state, version):
+    rows = [(key, bytes.fromhex(value)) for key, value in FORMAT_1.items()]
+    if etcd.is_url(state):
+        cluster = etcd.Etcd(state, None)
+        pairs = [(f"records/{k.replace('1/j', 'j/1')}", v) for k, v in rows]
+        puts = [etcd.put(cluster.prefix + k, v) for k, v in [*pairs, ("format", str(version))]]
+        cluster.call("kv/txn", {"success": puts})
+        return
+    with contextlib.closing(sqlite3.connect(f"{state}/coordinator.sqlite")) as database, database:
         database.execute("CREATE TABLE records (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
-        rows = [(key, bytes.fromhex(value)) for key, value in FORMAT_1.items()]
         database.executemany("INSERT INTO records VALUES (?, ?)", rows)
         database.execute(f"PRAGMA user_version = {version}")
 
 
-def test_format_1_still_opens(servers, tmp_path):
-    write(tmp_path, 1)
-    with fl.Admin(servers.coordinator("--state", tmp_path).address) as admin:
+def opened(state):
+    if not etcd.is_url(state):
+        return contextlib.closing(SqliteStore(state))
+    term = election.stand(etcd.Etcd(state, None))
+    return contextlib.closing(EtcdStore(etcd.Etcd(state, None), term))
+
+
+def test_format_1_still_opens(servers, state):
+    write(state, 1)
+    with fl.Admin(servers.coordinator("--state", state).address) as admin:
         assignment = admin.assignment("j")
         shards = [(s["samples"], s["rank"], s["pinned"]) for s in assignment["shards"]]
         assert shards == [(5, 0, True), (4, 0, False)]
@@ -33,11 +51,40 @@ def test_format_1_still_opens(servers, tmp_path):
         assert [(each["name"], each["state"]) for each in admin.workers()] == [("w", "draining")]
 
 
-def test_a_later_or_damaged_state_is_refused_and_left_alone(tmp_path):
-    write(tmp_path, 99)
+def test_a_later_format_is_refused(state):
+    write(state, 99)
     with pytest.raises(fl.StateError, match="upgrade"):
-        SqliteStore(str(tmp_path))
+        opened(state)
+
+
+def test_a_damaged_file_is_refused_and_left_alone(tmp_path):
     (tmp_path / "coordinator.sqlite").write_bytes(b"not a database" * 100)
     with pytest.raises(fl.StateError, match="move it away"):
         SqliteStore(str(tmp_path))
     assert (tmp_path / "coordinator.sqlite").read_bytes() == b"not a database" * 100
+
+
+def test_a_large_job_restarts_in_one_write_and_spares_its_neighbours(state):
+    def seat(job, rank, session=""):
+        return Record(seat=SeatRecord(job=job, rank=rank, session=session))
+
+    old = [seat("j", rank) for rank in range(300)]
+    others = [seat(job, 1) for job in ("i", "j/1", "j0", "j ", "é")]
+    with opened(state) as store:
+        for record in old + others:
+            store.write([Fact(record)])
+    with opened(state) as store:
+        store.read()
+        store.write([*(Fact(each, deleted=True) for each in old), Fact(seat("j", 17, "new"))])
+        assert sorted(map(str, store.read())) == sorted(map(str, [*others, seat("j", 17, "new")]))
+
+
+def test_a_job_too_large_for_etcd_is_refused_and_others_go_on(etcd_url):
+    def job(size):
+        return [Fact(Record(job=JobRecord(name="j", spec=JobSpec(fingerprint="x" * size))))]
+
+    with opened(etcd_url) as store:
+        with pytest.raises(fl.LimitError):
+            store.write(job(1_600_000))
+        store.write(job(1_499_000))
+        assert store.read() == [job(1_499_000)[0].record]

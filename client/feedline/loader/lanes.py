@@ -29,6 +29,7 @@ class Lane:
     sent: dict[int, float] = field(default_factory=dict)
     last_sent: float = 0.0
     round_trip: float = math.inf
+    keeps_steps: bool = False
     failure: FeedlineError | None = None
     retry_at: float = 0.0
     retry_seconds: float = _FIRST_RETRY_SECONDS
@@ -43,7 +44,7 @@ class Lane:
         seconds = answer.timing.elapsed if arrived is None else arrived - sent
         known = self.round_trip < math.inf
         self.round_trip = (self.round_trip + seconds) / 2 if known else seconds
-        self.credit = answer.credit
+        self.credit, self.keeps_steps = answer.credit, answer.keeps_steps
         self.retry_seconds = _FIRST_RETRY_SECONDS
         return seconds
 
@@ -119,6 +120,13 @@ class Lanes:
             )
         ]
         return min(free, key=self._preference, default=None)
+
+    def home_of(self, number: int, now: float) -> Lane | None:
+        """Where workers keep steps, the one that all jobs and epochs ask for this run of them."""
+        if len(self._usable) < 2 or not any(lane.keeps_steps for lane in self._usable):
+            return None
+        home = sorted(self._usable, key=lambda lane: lane.worker.name)[number % len(self._usable)]
+        return home if home.lateness(now) <= self.overdue_after() else None
 
     def overdue_after(self) -> float:
         best = min((lane.round_trip for lane in self._usable), default=math.inf)

@@ -180,7 +180,7 @@ class BaseLoader(Generic[_Output]):
         self._resumed = cursor
 
     def stats(self) -> dict[str, Any]:
-        """Counts, and where the time went, since the Loader was made."""
+        """Counts, where the time went, and why the trainer waited, since the Loader was made."""
         return self._stats.as_dict()
 
     def close(self) -> None:
@@ -263,6 +263,7 @@ class BaseLoader(Generic[_Output]):
 
     def _advance(self, current_pass: _Pass[_Output], following: Cursor) -> None:
         if following.epoch != self._cursor.epoch:
+            self._connected().end_epoch(self._cursor.epoch)
             current_pass.finished = True
             self._pass_start, self._resumed, self._restarts = None, None, 0
         self._stats.cursor = following

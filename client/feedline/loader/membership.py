@@ -112,6 +112,7 @@ class Membership:
                 self._attend()
             except UnavailableError as error:
                 self.trouble = str(error)
+                self._service.replicas.try_next()
             except FeedlineError as error:
                 with self._changed:
                     self._failure = self._failure or error

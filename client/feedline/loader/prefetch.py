@@ -38,6 +38,8 @@ class _Bundle(NamedTuple):
 # in shared memory even large ones travel a few.
 _SMALL = _Bundle(limits.STEPS_PER_ASK, seconds=0.01, size=4 << 20)
 _LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
+# Where workers keep steps, a run of about this many samples has one home.
+_RUN_SAMPLES = 64
 _POLL_SECONDS, _CALM_POLL_SECONDS = 0.05, 0.25
 _RETRY_SECONDS = 0.2
 
@@ -86,6 +88,7 @@ class Prefetcher:
         self._lanes = Lanes(self._open_link, self._inbox)
         self._ids = itertools.count(1)
         self._bundle_steps = 1
+        self._run_steps = max(1, _RUN_SAMPLES * spec.world_size // spec.global_batch_size)
         # In order: steps that are ready, then requests, then the first step not yet asked for.
         self._ready: collections.deque[Delivery] = collections.deque()
         self._requests: collections.deque[_Request] = collections.deque()
@@ -139,6 +142,7 @@ class Prefetcher:
             fingerprint=self._spec.fingerprint,
             stamp=self._service.stamps.get(worker.host, ""),
             shared_memory=self._transport != "grpc",
+            global_batch_size=self._spec.global_batch_size,
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 
@@ -200,6 +204,10 @@ class Prefetcher:
             cursor = self._tail
             assert cursor is not None
             count = min(self._bundle_steps, cursor.remaining)
+            if home := self._lanes.home_of(cursor.step // self._run_steps, now):
+                if len(home.sent) >= home.credit:
+                    return
+                lane, count = home, min(count, self._run_steps - cursor.step % self._run_steps)
             self._requests.append(_Request(next(self._ids), cursor, count, self._shards_at(cursor)))
             self._tail = cursor.advanced(count)
             self._send(self._requests[-1], lane, now)

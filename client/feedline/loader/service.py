@@ -14,6 +14,7 @@ from feedline.v1.worker_pb2_grpc import WorkerStub
 from feedline.wire import status
 from feedline.wire.auth import Credentials
 from feedline.wire.channel import connect, host_name, resolve
+from feedline.wire.replicas import Replicas
 
 _RETRY_SECONDS = 0.03
 
@@ -28,15 +29,18 @@ class Service:
         self.credentials = credentials
         # For each host, the times of the data set's files when this Loader first saw them.
         self.stamps: dict[str, str] = {}
-        self._channel = connect(address, credentials)
-        self.coordinator = coordinator_pb2_grpc.CoordinatorStub(self._channel)
+        self.replicas = Replicas(address, credentials)
+
+    @property
+    def coordinator(self) -> coordinator_pb2_grpc.CoordinatorStub:
+        return coordinator_pb2_grpc.CoordinatorStub(self.replicas.channel)
 
     def keep_running(self) -> None:
         if self._private is not None:
             self._private.keep_running()
 
     def connect_to(self, worker: coordinator_pb2.Endpoint) -> grpc.Channel:
-        return connect(resolve(worker.address, self.address), self.credentials)
+        return connect(resolve(worker.address, self.replicas.address), self.credentials)
 
     def describe(self, pipeline: pipeline_pb2.Pipeline, timeout: float) -> worker_pb2.Description:
         """Asks the nearest worker that answers, waiting for the service to come up."""
@@ -48,6 +52,7 @@ class Service:
                 request = coordinator_pb2.FindWorkersRequest(host=host_name())
                 workers = self._call(self.coordinator.FindWorkers, request, deadline).workers
             except UnavailableError as error:
+                self.replicas.try_next()
                 if time.monotonic() < deadline:
                     waited_for = f"the coordinator at {self.address}: {error}"
             else:
@@ -61,7 +66,7 @@ class Service:
         raise WaitTimeoutError(f"waited {timeout:g} s for {waited_for}")
 
     def close(self) -> None:
-        self._channel.close()
+        self.replicas.close()
         if self._private is not None:
             self._private.release()
 

@@ -127,12 +127,16 @@ class Session:
             self._prefetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
             raise
         finally:
-            self._stats.waited += time.monotonic() - began
+            self._stats.count_wait(began)
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
         self._stats.batches += 1
         self._stats.samples += int(np.count_nonzero(cast(Array, delivery.columns[layout.VALID])))
         return delivery
+
+    def end_epoch(self, epoch: int) -> None:
+        if verdict := self._stats.end_epoch():
+            _log.warning("Feedline, rank %d, epoch %d: %s.", self.rank, epoch, verdict)
 
     def peek(self) -> Delivery | None:
         """What the next `take` will most likely give. Nothing counts as consumed."""

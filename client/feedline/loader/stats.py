@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import operator
 import time
 from typing import Any
 
 from feedline.loader.cursor import Cursor
 from feedline.loader.link import Link
+from feedline.loader.verdict import STAGES, Spell, delays_of
 from feedline.v1 import coordinator_pb2, worker_pb2
 
 _RECENT_SECONDS = 5.0
@@ -23,12 +25,30 @@ class Stats:
         self.skipped = 0
         self.waited = 0.0
         self.bytes = 0
-        self.stages = dict.fromkeys(("storage", "decode", "augment", "transport"), 0.0)
+        self.stages = dict.fromkeys(STAGES, 0.0)
+        # All of the training so far, and as it stood when the last epoch ended.
+        self._spell = self._at_epoch_end = Spell()
+        self._last_batch: float | None = None
         self._steps_by_worker: collections.Counter[str] = collections.Counter()
         self._transports: dict[str, str] = {}
         self._started = time.monotonic()
-        # The time, samples and wait at recent reports.
-        self._recent = collections.deque([(self._started, 0, 0.0)], maxlen=64)
+        # The time, samples, wait and spell at recent reports.
+        self._recent = collections.deque([(self._started, 0, 0.0, self._spell)], maxlen=64)
+
+    def count_wait(self, began: float) -> None:
+        now = time.monotonic()
+        self.waited += now - began
+        # The first batch has nothing to overlap with, and between epochs a trainer does other work.
+        if self._last_batch is not None or self.batches:
+            elapsed, waited, delays = self._spell
+            since = began if self._last_batch is None else self._last_batch
+            self._spell = Spell(elapsed + now - since, waited + now - began, delays)
+        self._last_batch = now
+
+    def end_epoch(self) -> str | None:
+        """The verdict on it, if the trainer was starved."""
+        before, self._at_epoch_end, self._last_batch = self._at_epoch_end, self._spell, None
+        return self._spell.since(before).verdict
 
     def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> float:
         """Returns the seconds of work in it."""
@@ -38,6 +58,9 @@ class Stats:
         stages["decode"] += timing.decode
         stages["augment"] += timing.augment
         stages["transport"] += max(0.0, round_trip - timing.elapsed)
+        if self.batches:  # The first Ask also starts whatever the workers start lazily.
+            delays = map(operator.add, self._spell.delays, delays_of(timing, round_trip))
+            self._spell = self._spell._replace(delays=tuple(delays))
         return timing.read + timing.decode + timing.augment
 
     def count_steps(self, link: Link, count: int) -> None:
@@ -53,6 +76,9 @@ class Stats:
             "elapsed_seconds": time.monotonic() - self._started,
             "waited_seconds": self.waited,
             "stage_seconds": dict(self.stages),
+            "waiting_share": self._spell.waiting_share,
+            "bottleneck": self._spell.bottleneck,
+            "verdict": self._spell.verdict,
             "workers": {
                 name: {"steps": steps, "transport": self._transports[name]}
                 for name, steps in self._steps_by_worker.items()
@@ -63,8 +89,8 @@ class Stats:
         now, cursor = time.monotonic(), self.cursor
         while len(self._recent) > 1 and now - self._recent[0][0] > _RECENT_SECONDS:
             self._recent.popleft()
-        then, samples, waited = self._recent[0]
-        self._recent.append((now, self.samples, self.waited))
+        then, samples, waited, spell = self._recent[0]
+        self._recent.append((now, self.samples, self.waited, self._spell))
         seconds = max(now - then, 1e-3)
         progress = coordinator_pb2.Progress(
             samples=self.samples,
@@ -73,6 +99,7 @@ class Stats:
             samples_per_second=(self.samples - samples) / seconds,
             waiting_share=min(1.0, (self.waited - waited) / seconds),
             steps_by_worker=dict(self._steps_by_worker),
+            bottleneck=self._spell.since(spell).bottleneck or "",
         )
         if cursor is not None:
             place = progress.next

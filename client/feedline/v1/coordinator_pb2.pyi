@@ -320,12 +320,15 @@ class Progress(google.protobuf.message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: builtins.int
     WAITING_SHARE_FIELD_NUMBER: builtins.int
     STEPS_BY_WORKER_FIELD_NUMBER: builtins.int
+    BOTTLENECK_FIELD_NUMBER: builtins.int
     samples: builtins.int
     skipped: builtins.int
     waited_seconds: builtins.float
     samples_per_second: builtins.float
     """Over the last few seconds."""
     waiting_share: builtins.float
+    bottleneck: builtins.str
+    """If it was starved in the last few seconds: "storage", "decode", "augment" or "transport"."""
     @property
     def next(self) -> global___Place: ...
     @property
@@ -340,9 +343,10 @@ class Progress(google.protobuf.message.Message):
         samples_per_second: builtins.float = ...,
         waiting_share: builtins.float = ...,
         steps_by_worker: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        bottleneck: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["next", b"next"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["next", b"next", "samples", b"samples", "samples_per_second", b"samples_per_second", "skipped", b"skipped", "steps_by_worker", b"steps_by_worker", "waited_seconds", b"waited_seconds", "waiting_share", b"waiting_share"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bottleneck", b"bottleneck", "next", b"next", "samples", b"samples", "samples_per_second", b"samples_per_second", "skipped", b"skipped", "steps_by_worker", b"steps_by_worker", "waited_seconds", b"waited_seconds", "waiting_share", b"waiting_share"]) -> None: ...
 
 global___Progress = Progress
 
@@ -394,6 +398,22 @@ global___RankView = RankView
 class WorkerReport(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StageSecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENDPOINT_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
@@ -402,6 +422,15 @@ class WorkerReport(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     SAMPLES_PER_SECOND_FIELD_NUMBER: builtins.int
     BUFFER_BYTES_FIELD_NUMBER: builtins.int
+    SENT_BYTES_FIELD_NUMBER: builtins.int
+    FAILED_SAMPLES_FIELD_NUMBER: builtins.int
+    STAGE_SECONDS_FIELD_NUMBER: builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: builtins.int
+    BUSY_SHARE_FIELD_NUMBER: builtins.int
+    CACHE_BYTES_FIELD_NUMBER: builtins.int
+    CACHE_HITS_FIELD_NUMBER: builtins.int
+    CACHE_MISSES_FIELD_NUMBER: builtins.int
+    SHARED_SAMPLES_FIELD_NUMBER: builtins.int
     device: builtins.str
     threads: builtins.int
     streams: builtins.int
@@ -410,8 +439,22 @@ class WorkerReport(google.protobuf.message.Message):
     samples: builtins.int
     samples_per_second: builtins.float
     buffer_bytes: builtins.int
+    sent_bytes: builtins.int
+    """Like `samples`, totals since the process started."""
+    failed_samples: builtins.int
+    busy_seconds: builtins.float
+    busy_share: builtins.float
+    """Of the threads' time, over the last second."""
+    cache_bytes: builtins.int
+    """What the cache holds now, and the images that were and were not found in it."""
+    cache_hits: builtins.int
+    cache_misses: builtins.int
+    shared_samples: builtins.int
+    """Of `samples`, those that were made for another job."""
     @property
     def endpoint(self) -> global___Endpoint: ...
+    @property
+    def stage_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     def __init__(
         self,
         *,
@@ -423,9 +466,18 @@ class WorkerReport(google.protobuf.message.Message):
         samples: builtins.int = ...,
         samples_per_second: builtins.float = ...,
         buffer_bytes: builtins.int = ...,
+        sent_bytes: builtins.int = ...,
+        failed_samples: builtins.int = ...,
+        stage_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        busy_seconds: builtins.float = ...,
+        busy_share: builtins.float = ...,
+        cache_bytes: builtins.int = ...,
+        cache_hits: builtins.int = ...,
+        cache_misses: builtins.int = ...,
+        shared_samples: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["endpoint", b"endpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buffer_bytes", b"buffer_bytes", "device", b"device", "draining", b"draining", "endpoint", b"endpoint", "samples", b"samples", "samples_per_second", b"samples_per_second", "streams", b"streams", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_bytes", b"buffer_bytes", "busy_seconds", b"busy_seconds", "busy_share", b"busy_share", "cache_bytes", b"cache_bytes", "cache_hits", b"cache_hits", "cache_misses", b"cache_misses", "device", b"device", "draining", b"draining", "endpoint", b"endpoint", "failed_samples", b"failed_samples", "samples", b"samples", "samples_per_second", b"samples_per_second", "sent_bytes", b"sent_bytes", "shared_samples", b"shared_samples", "stage_seconds", b"stage_seconds", "streams", b"streams", "threads", b"threads"]) -> None: ...
 
 global___WorkerReport = WorkerReport
 

@@ -159,6 +159,7 @@ class Open(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
+    GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -166,6 +167,8 @@ class Open(google.protobuf.message.Message):
     """An earlier stamp from this host, if any. The files must still have those times."""
     shared_memory: builtins.bool
     """Asks for a ticket to the worker's local socket."""
+    global_batch_size: builtins.int
+    """Of the job. Streams that differ in it have no step in common, and so share none."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     def __init__(
@@ -176,9 +179,10 @@ class Open(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         stamp: builtins.str = ...,
         shared_memory: builtins.bool = ...,
+        global_batch_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "job", b"job", "pipeline", b"pipeline", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "pipeline", b"pipeline", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 
@@ -353,6 +357,7 @@ class Answer(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     CREDIT_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
+    KEEPS_STEPS_FIELD_NUMBER: builtins.int
     ask_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -360,6 +365,10 @@ class Answer(google.protobuf.message.Message):
     """The shared memory that holds the bytes. 0: they follow this message."""
     credit: builtins.int
     """How many Asks the client may have unanswered."""
+    keeps_steps: builtins.bool
+    """The worker keeps what it makes of these steps, for another job or a later epoch. So a client
+    with several workers should choose among them by the step's number.
+    """
     @property
     def error(self) -> global___Error:
         """If set, there is no batch."""
@@ -391,9 +400,10 @@ class Answer(google.protobuf.message.Message):
         failures: collections.abc.Iterable[global___Failure] | None = ...,
         credit: builtins.int = ...,
         timing: global___Timing | None = ...,
+        keeps_steps: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
 
 global___Answer = Answer
 

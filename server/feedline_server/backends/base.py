@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from feedline.fields import Array
 from feedline_server.backends.headers import Encoded
 from feedline_server.geometry.scene import Scene
-
-# Runs tasks on the worker's threads, and returns once all have ended.
-Run = Callable[[Sequence[Callable[[], None]]], None]
+from feedline_server.readers.base import Run as Run
 
 
 @dataclass

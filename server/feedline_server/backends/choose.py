@@ -52,9 +52,10 @@ def proven(name: str, new_lane: Callable[[], Lane], gpu_memory: int) -> CudaBack
     backend = CudaBackend(name, new_lane, gpu_memory)
     try:
         pixels = render_probe(backend)
+        backend.takes_cuts = bool((render_probe(backend, indexed=True) == pixels).all())
     except Exception as error:
         raise SpecError(f"the probe failed: {error}") from error
-    if backend.decoded_on_gpu < len(pixels):
+    if backend.decoded_on_gpu < 2 * len(pixels):
         raise SpecError(
             "the GPU did not decode the probe: nvJPEG did not load or does not suit the driver, "
             "or --gpu-memory is tiny"
@@ -62,6 +63,8 @@ def proven(name: str, new_lane: Callable[[], Lane], gpu_memory: int) -> CudaBack
     difference = np.abs(pixels.astype(int) - render_probe(CpuBackend())).mean(axis=(1, 2, 3)).max()
     if difference > _MEAN_LEVELS:
         raise SpecError(f"the probe's pixels are {difference:.1f} levels from the CPU's on average")
+    if not backend.takes_cuts:
+        _log.warning("%s decodes a cut JPEG to other bytes, so it will use no seek index", name)
     backend.proven = True
     return backend
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import threading
 
 import numpy as np
+import simplejpeg
 
 from feedline.fields import Array
 from feedline_server.backends import codec
 from feedline_server.backends.headers import BadImageError, Encoded, open_with_pillow, rgb_of
+from feedline_server.backends.jpeg.cut import cut, is_baseline
 from feedline_server.backends.orientation import Region, stored_region, upright_steps
 
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
 _SCRATCH_BYTES = 16 << 20
 # For a region of a few pixels, libjpeg-turbo upsamples chroma otherwise than in a whole decode.
 _NARROWEST_REGION = 5
+_MOST_CUT = 0.75
 
 
 class _ThreadState(threading.local):
@@ -26,34 +29,90 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
-def decode_upright(image: Encoded, region: Region) -> Array:
-    """A region of the upright image. The result holds until this thread's next call."""
-    pixels = decode_stored(image, stored_region(image, region))
+def decode_around(image: Encoded, region: Region) -> tuple[Array, int, int]:
+    """Upright pixels that hold a region of the upright image, and its corner in them.
+
+    Like those of the next two, they hold until this thread's next call.
+    """
     if image.orientation == 1:
-        return pixels
-    height, width, _ = pixels.shape
-    start, step_x, step_y = upright_steps(image.orientation, width, height, 3 * width)
-    # As items of three bytes, which NumPy copies several times faster than three items.
-    turned = np.ndarray((region[3], region[2]), "V3", pixels, start, (step_y, step_x))
-    return turned.copy().view(np.uint8).reshape(region[3], region[2], 3)
+        return _around_stored(image, region)
+    return _turned(decode_stored(image, stored_region(image, region)), image.orientation), 0, 0
+
+
+def decode_upright(image: Encoded, region: Region) -> Array:
+    pixels, x, y = decode_around(image, region)
+    return pixels[y : y + region[3], x : x + region[2]]
 
 
 def decode_stored(image: Encoded, region: Region) -> Array:
-    """A region of the image as stored. The result holds until this thread's next call."""
-    library = codec.library()
+    pixels, x, y = _around_stored(image, region)
+    return pixels[y : y + region[3], x : x + region[2]]
+
+
+def _around_stored(image: Encoded, region: Region) -> tuple[Array, int, int]:
+    """Every way to a region gives the same pixels."""
     x, y, width, height = region
     if isinstance(image.data, np.ndarray):
-        return np.require(image.data[y : y + height, x : x + width], np.uint8, ["C", "W"])
-    suits = library and image.is_plain_jpeg and width >= _NARROWEST_REGION
-    if suits and (stream := codec.region_stream(image.data, region)):
-        size = 3 * width * height
-        memory = _state.scratch[:size] if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
-        pixels = memory.reshape(height, width, 3)
-        decoder = _state.decoder = _state.decoder or codec.cpu_decoder()
-        target = library.as_image(pixels, sample_format=library.SampleFormat.I_RGB)
-        if decoder.decode(stream, image=target, params=codec.parameters()) is not None:
-            return pixels
-    return decode_with_pillow(image, region)
+        return image.data, x, y
+    if image.is_plain_jpeg:
+        # With no marks, the walk to a crop's blocks costs a third of decoding them.
+        worth = image.marks is not None or width * height < _MOST_CUT * image.width * image.height
+        part = cut(image.data, region, image.marks) if worth else None
+        if part and _decode_strictly(part.jpeg, pixels := _scratch(part.width, part.height)):
+            return pixels, part.x, part.y
+        if _decode_region(image, region, pixels := _scratch(width, height)):
+            return pixels, 0, 0
+    return decode_with_pillow(image, region), 0, 0
+
+
+def decode_to_keep(image: Encoded) -> Array | None:
+    """The whole upright image, in memory of its own. None if it is damaged, as a region of it
+    might then decode to something else."""
+    whole = (0, 0, image.width, image.height)
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    if not image.is_plain_jpeg:
+        try:
+            pixels = decode_with_pillow(image, whole)
+        except BadImageError:
+            return None
+    elif is_baseline(image.data):
+        if not _decode_strictly(image.data, pixels):
+            return None
+    elif not _decode_region(image, whole, pixels):
+        return None
+    return pixels if image.orientation == 1 else _turned(pixels, image.orientation)
+
+
+def _scratch(width: int, height: int) -> Array:
+    size = 3 * width * height
+    memory = _state.scratch[:size] if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
+    return memory.reshape(height, width, 3)
+
+
+def _decode_strictly(jpeg: bytes | Array, room: Array) -> bool:
+    try:
+        return bool(simplejpeg.decode_jpeg(jpeg, buffer=room, strict=True).shape == room.shape)
+    except ValueError:
+        return False
+
+
+def _decode_region(image: Encoded, region: Region, room: Array) -> bool:
+    library = codec.library()
+    suits = library and region[2] >= _NARROWEST_REGION
+    if not (suits and (stream := codec.region_stream(image.data, region))):
+        return False
+    decoder = _state.decoder = _state.decoder or codec.cpu_decoder()
+    target = library.as_image(room, sample_format=library.SampleFormat.I_RGB)
+    return decoder.decode(stream, image=target, params=codec.parameters()) is not None
+
+
+def _turned(pixels: Array, orientation: int) -> Array:
+    height, width, _ = pixels.shape
+    start, step_x, step_y = upright_steps(orientation, width, height, 3 * width)
+    shape = (width, height) if orientation > 4 else (height, width)
+    # As items of three bytes, which NumPy copies several times faster than three items.
+    turned = np.ndarray(shape, "V3", np.ascontiguousarray(pixels), start, (step_y, step_x))
+    return turned.copy().view(np.uint8).reshape(*shape, 3)
 
 
 def decode_with_pillow(image: Encoded, region: Region) -> Array:

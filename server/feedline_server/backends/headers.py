@@ -34,21 +34,25 @@ class Encoded(NamedTuple):
     orientation: int
     # An 8-bit grey or colour JPEG, of which a region can be decoded.
     is_plain_jpeg: bool
+    # From the seek index.
+    marks: Array | None = None
 
     @property
     def upright_size(self) -> tuple[int, int]:
         return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
 
 
-def inspect(data: bytes | Array) -> Encoded:
+def inspect(data: bytes | Array, marks: Array | None = None) -> Encoded:
     """Goes by content, never by name."""
     if not isinstance(data, bytes):
         if not data.size or data.shape[2:] != (3,):
             raise BadImageError(f"its image has the shape {data.shape}, not (height, width, 3)")
+        if not (data.flags.carray and data.dtype == np.uint8):
+            data = data.astype(np.uint8, "C")
         return Encoded(data, data.shape[1], data.shape[0], 1, False)
     if not data:
         raise BadImageError("it is empty")
-    image = _inspect_jpeg(data) or _inspect_other(data)
+    image = _inspect_jpeg(data, marks) or _inspect_other(data)
     if not 0 < image.width * image.height <= limits.PIXELS:
         raise BadImageError(
             f"it is {image.width} by {image.height}, and the limit is {limits.PIXELS} pixels"
@@ -69,7 +73,7 @@ def rgb_of(image: Image.Image) -> Array:
     return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
 
 
-def _inspect_jpeg(data: bytes) -> Encoded | None:
+def _inspect_jpeg(data: bytes, marks: Array | None) -> Encoded | None:
     """None for anything unusual, which Pillow then judges."""
     if not data.startswith(b"\xff\xd8"):
         return None
@@ -88,7 +92,7 @@ def _inspect_jpeg(data: bytes) -> Encoded | None:
                 raise BadImageError("the JPEG is truncated")
             if frame is None or frame[0] != 8 or frame[3] not in (1, 3):
                 return None
-            return Encoded(data, frame[2], frame[1], orientation or 1, True)
+            return Encoded(data, frame[2], frame[1], orientation or 1, True, marks)
         at = end
     return None
 

@@ -11,6 +11,7 @@ from PIL import Image
 from feedline.fields import Array
 from feedline_server.backends.base import Backend, Rendering
 from feedline_server.backends.headers import inspect
+from feedline_server.backends.jpeg.cut import marks_of
 from feedline_server.geometry.scene import Scene
 
 _SIDE = 48
@@ -21,7 +22,7 @@ def run_in_turn(tasks: Sequence[Callable[[], None]]) -> None:
         task()
 
 
-def render_probe(backend: Backend) -> Array:
+def render_probe(backend: Backend, indexed: bool = False) -> Array:
     """Crops, resizes and flips a JPEG with and without chroma subsampling."""
     y, x = np.mgrid[:160, :200]
     waves = [np.sin(x / 9), np.cos(y / 7), np.sin((x + y) / 13)]
@@ -29,7 +30,8 @@ def render_probe(backend: Backend) -> Array:
     images = []
     for subsampling in ("4:4:4", "4:2:0"):
         picture.save(stream := io.BytesIO(), "JPEG", quality=90, subsampling=subsampling)
-        images.append(inspect(stream.getvalue()))
+        data = stream.getvalue()
+        images.append(inspect(data, marks_of(data) if indexed else None))
     scene = Scene(np.array([image.upright_size for image in images]))
     scene.reframe(np.array([37, 21]), np.array([131, 101]))
     scene.resize(np.array([_SIDE, _SIDE]))

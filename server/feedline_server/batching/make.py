@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 
 import numpy as np
 
@@ -21,22 +20,17 @@ from feedline_server.plan import shards
 from feedline_server.readers.base import Samples
 from feedline_server.readers.objects import reading_ahead
 from feedline_server.readers.storage import as_data_errors
-from feedline_server.usercode.dataset import DatasetReader
 
 
 def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
     """The bytes are in the last buffer that `allocate` gave. Any earlier one is no longer used."""
-    reader, tools, timing, began = recipe.reader, recipe.tools, pb.Timing(), time.perf_counter()
+    reader, tools, timing = recipe.reader, recipe.tools, pb.Timing()
     ends = _step_ends(ask, recipe)
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
     with as_data_errors(), reading_ahead(bool(ask.order.shuffle_block) or not ask.order.shuffle):
         ids = recipe.ids_at(ask.order, ask.epoch, positions)
         draws = Draws(ask.order.seed, ask.epoch, ids)
-        if isinstance(reader, DatasetReader):
-            samples, timing.decode = reader.draw(ids, draws.words(1)[:, 0], tools.run)
-        else:
-            samples = reader.read(ids)
-            timing.read = time.perf_counter() - began
+        samples = reader.draw(ids, draws.words(1)[:, 0], tools.run, timing)
 
     crashes = _crashes(ask, ids, samples, tools.sandbox)
     samples.failures.update(crashes)

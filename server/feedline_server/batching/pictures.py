@@ -115,9 +115,9 @@ class Pictures:
         work.count_time(time.perf_counter() - began, 0)
 
     def _inspect(self, row: int, data: bytes | Array) -> Encoded | None:
-        failures = self.failures
+        failures, marks = self.failures, self._samples.marks
         try:
-            return None if row in failures else inspect(data)
+            return None if row in failures else inspect(data, marks[row] if marks else None)
         except BadImageError as error:
             failures[row] = str(error)
             return None

@@ -18,12 +18,20 @@ from feedline_server.batching.stages import Plan, Stages, Tools
 from feedline_server.geometry.draws import Draws
 from feedline_server.plan.buckets import Buckets
 from feedline_server.plan.order import ids_at
-from feedline_server.readers import index
+from feedline_server.readers import index, open_reader
 from feedline_server.readers.base import Reader
-from feedline_server.readers.storage import as_data_errors
+from feedline_server.readers.storage import Storage, as_data_errors
+from feedline_server.usercode.dataset import DatasetReader
 from feedline_server.usercode.forms import probe_ids
+from feedline_server.usercode.runner import Runner
 
 _HEADERS_AT_ONCE = 64
+
+
+def open_source(source: pipeline_pb2.Source, storage: Storage, runner: Runner) -> Reader:
+    if source.HasField("dataset"):
+        return DatasetReader(source.dataset, runner)
+    return open_reader(source, storage)
 
 
 class Recipe:
@@ -36,7 +44,14 @@ class Recipe:
         # order. Only users' functions have to be tried.
         ids = probe_ids(reader.size) if self.stages.runs_users_code else np.empty(0, np.int64)
         with as_data_errors():
-            plan = self.stages.plan(reader.read(ids), Draws(0, 0, ids), pb.Timing())
+            samples = reader.read(ids)
+            plan = self.stages.plan(samples, Draws(0, 0, ids), pb.Timing())
+        self.has_images = samples.images is not None
+        # Whether a sample takes far longer to make than to copy.
+        self.is_costly = (
+            self.has_images or self.stages.runs_users_code or isinstance(reader, DatasetReader)
+        )
+        self.finishes = {each.name: each.scene.finish for each in plan.pictures}
         self.fields = {name: self._field(name, plan) for name in plan.columns}
 
     def describe(self) -> pb.Description:

@@ -4,28 +4,45 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import click
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from feedline import Admin
 from feedline.errors import printable
-from feedline_server.cli.options import flag, tls_flags, tls_of
-from feedline_server.cli.serve import DEFAULT_ADDRESS
+from feedline_server.cli import tables
+from feedline_server.cli.options import (
+    DEFAULT_ADDRESS,
+    flag,
+    json_flag,
+    tls_flags,
+    tls_of,
+    together,
+)
 
-_json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+connection_flags = together(
+    flag(
+        "--address",
+        "The coordinator. Commas separate replicas.",
+        default=DEFAULT_ADDRESS,
+        metavar="ADDR",
+    ),
+    flag("--token", "The admin token.", envvar="FEEDLINE_ADMIN_TOKEN"),
+    flag("--timeout", "Seconds to wait for an answer.", type=click.FloatRange(0), default=30.0),
+    tls_flags,
+)
+
+
+def connected(flags: dict[str, Any]) -> Admin:
+    return Admin(flags["address"], flags["token"], tls=tls_of(flags), timeout=flags["timeout"])
 
 
 @click.group()
-@flag("--address", "The coordinator.", default=DEFAULT_ADDRESS, metavar="ADDR")
-@flag("--token", "The admin token.", envvar="FEEDLINE_ADMIN_TOKEN")
-@flag("--timeout", "Seconds to wait for an answer.", type=click.FloatRange(0), default=30.0)
-@tls_flags
-@_json_flag
+@connection_flags
+@json_flag
 def admin(**flags: Any) -> None:
     """See jobs and workers, and move shards."""
 
@@ -37,67 +54,32 @@ def _subcommand(show: Callable[[Any], None]) -> Callable[[Callable[..., Any]], c
             group = click.get_current_context().parent
             assert group is not None
             flags = group.params
-            with Admin(
-                flags["address"], flags["token"], tls=tls_of(flags), timeout=flags["timeout"]
-            ) as client:
+            with connected(flags) as client:
                 result = call(client, **arguments)
             if as_json or flags["as_json"]:
                 click.echo(json.dumps(result, indent=2))
             else:
                 show(result)
 
-        return admin.command()(_json_flag(run))
+        return admin.command()(json_flag(run))
 
     return decorate
 
 
-def _table(headings: str, rows: Iterable[Iterable[object]]) -> None:
-    table = Table(*headings.split(), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))  # Names are not markup.
+def _print(table: Table) -> None:
     Console(width=10_000).print(table)
 
 
 def _show_jobs(jobs: list[dict[str, Any]]) -> None:
-    _table(
-        "JOB RANK HOST STATE EPOCH STEP SAMPLES/S WAITING SKIPPED",
-        (
-            (
-                job["name"],
-                f"{rank['rank']}/{job['world_size']}",
-                rank["host"],
-                rank["state"],
-                rank["progress"]["next"]["epoch"],
-                rank["progress"]["next"]["step"],
-                f"{rank['progress']['samples_per_second']:.0f}",
-                f"{rank['progress']['waiting_share']:.0%}",
-                rank["progress"]["skipped"],
-            )
-            for job in jobs
-            for rank in job["ranks"]
-        ),
-    )
+    _print(tables.of_ranks((job, rank) for job in jobs for rank in job["ranks"]))
 
 
 def _show_workers(workers: list[dict[str, Any]]) -> None:
-    _table(
-        "WORKER STATE ADDRESS DEVICE THREADS STREAMS SAMPLES/S BUFFERS",
-        (
-            (
-                worker["name"],
-                worker["state"],
-                worker["report"]["endpoint"]["address"],
-                *(worker["report"][key] for key in ("device", "threads", "streams")),
-                f"{worker['report']['samples_per_second']:.0f}",
-                f"{worker['report']['buffer_bytes'] / 1e6:.0f} MB",
-            )
-            for worker in workers
-        ),
-    )
+    _print(tables.of_workers(workers))
 
 
 def _show_assignment(assignment: dict[str, Any]) -> None:
-    _table(
+    shards = tables.table(
         "SHARD SAMPLES RANK WORKERS",
         (
             (
@@ -107,6 +89,7 @@ def _show_assignment(assignment: dict[str, Any]) -> None:
             for shard in assignment["shards"]
         ),
     )
+    _print(shards)
 
 
 def _show_move(result: dict[str, Any]) -> None:

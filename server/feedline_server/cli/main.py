@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import feedline
-from feedline_server.cli import admin, doctor, pack, serve
+from feedline_server.cli import admin, bench, check, doctor, index, pack, preview, serve, top
 
 
 class _Group(click.Group):
@@ -16,13 +16,33 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except feedline.FeedlineError as error:
             raise click.ClickException(str(error)) from None
+        except click.UsageError as error:
+            if error.ctx is None or "\n" in error.format_message():  # That is the help itself.
+                raise
+            hint = f"See `{error.ctx.command_path} --help`."
+            raise click.UsageError(f"{error.format_message().rstrip('.')}. {hint}") from None
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(feedline.__version__)
+@click.group(
+    cls=_Group,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "auto_envvar_prefix": "FEEDLINE",
+        "show_default": True,
+        "max_content_width": 100,
+    },
+)
+@click.version_option(feedline.__version__, allow_from_autoenv=False)
 def command() -> None:
-    """A data service for model training."""
+    """A data service for model training.
+
+    Every flag has an environment variable. A server's --help names them, and the others' are
+    FEEDLINE_COMMAND_FLAG, such as FEEDLINE_PREVIEW_COUNT.
+    """
 
 
-for _each in (serve.serve, serve.coordinator, serve.worker, admin.admin, doctor.doctor, pack.pack):
+for _each in (
+    *(serve.serve, serve.coordinator, serve.worker, admin.admin, top.top),
+    *(bench.bench, preview.preview, check.check, index.index, pack.pack, doctor.doctor),
+):
     command.add_command(_each)

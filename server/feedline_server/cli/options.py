@@ -9,14 +9,17 @@ import click
 import humanfriendly
 
 from feedline.wire.auth import Tls
+from feedline_server import running
 
+DEFAULT_ADDRESS = "127.0.0.1:7460"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def flag(name: str, help: str, **settings: Any) -> Decorator:
     variable = "FEEDLINE_" + name.removeprefix("--").replace("-", "_").upper()
-    settings = {"envvar": variable, "show_envvar": True, "show_default": True, **settings}
-    return click.option(name, help=help, **settings)
+    settings = {"envvar": variable, "show_envvar": True, **settings}
+    # Or FEEDLINE_WORKER_TOKEN would also be the --token of `feedline worker`.
+    return click.option(name, help=help, allow_from_autoenv=False, **settings)
 
 
 def together(*flags: Decorator) -> Decorator:
@@ -35,6 +38,20 @@ def size(text: str) -> int:
         raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB") from None
 
 
+def json_flag(function: Callable[..., Any]) -> Callable[..., Any]:
+    option = click.option(
+        "--json", "as_json", is_flag=True, envvar="FEEDLINE_JSON", help="Print JSON."
+    )
+    return option(function)
+
+
+threads_flag = flag(
+    "--threads",
+    "How many cores to use.",
+    type=click.IntRange(1, 1024),
+    default=running.available_threads,
+    show_default="all",
+)
 _FILE = click.Path(exists=True, dir_okay=False)
 tls_flags = together(
     flag("--tls-ca", "The authority that signed the other side's certificate.", type=_FILE),
@@ -43,6 +60,13 @@ tls_flags = together(
 )
 
 
-def tls_of(flags: dict[str, Any]) -> Tls | None:
-    paths = [flags["tls_ca"], flags["tls_cert"], flags["tls_key"]]
+etcd_tls_flags = together(
+    flag("--etcd-ca", "The authority that signed etcd's certificate.", type=_FILE),
+    flag("--etcd-cert", "The certificate to present to etcd.", type=_FILE),
+    flag("--etcd-key", "That certificate's key.", type=_FILE),
+)
+
+
+def tls_of(flags: dict[str, Any], prefix: str = "tls") -> Tls | None:
+    paths = [flags[f"{prefix}_{part}"] for part in ("ca", "cert", "key")]
     return Tls(*paths) if any(paths) else None

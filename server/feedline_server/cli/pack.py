@@ -20,8 +20,8 @@ from rich.console import Console
 from rich.progress import track
 
 import feedline as fl
-from feedline.errors import printable
 from feedline_server import running
+from feedline_server.cli.target import warn
 
 _AT_ONCE = 256
 
@@ -74,8 +74,7 @@ def pack(
         f"float32 cannot hold {len(whole)} labels: {x:.0f} becomes {np.float32(x):.0f}"
         for x in whole[:1]
     ]
-    for warning in (*reader.warnings, *lost):
-        click.echo(f"warning: {printable(warning)}", err=True)
+    warn([*reader.warnings, *lost])
     keys = [int(key) for key, _, _ in lines]
     if len(set(keys)) < reader.size or min(keys) < 0 or max(keys) >= 1 << 63:
         keys = list(range(reader.size))  # MXNet would lose the records that share a key.

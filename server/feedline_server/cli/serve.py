@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 from dataclasses import replace
@@ -13,13 +14,23 @@ from feedline.errors import SpecError
 from feedline.wire import channel
 from feedline.wire.arguments import check_name
 from feedline.wire.auth import Credentials, Gate, Role
+from feedline.wire.replicas import addresses_in
 from feedline_server import listening, logs, running
 from feedline_server.backends import devices
-from feedline_server.cli.options import flag, size, tls_flags, tls_of, together
+from feedline_server.cli.options import (
+    DEFAULT_ADDRESS,
+    etcd_tls_flags,
+    flag,
+    size,
+    tls_flags,
+    tls_of,
+    together,
+)
+from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings
 
-DEFAULT_ADDRESS = "127.0.0.1:7460"
+_log = logging.getLogger(__name__)
 _ADDRESS_HELP = "host:port or unix:PATH."
 
 
@@ -42,10 +53,24 @@ _common_flags = together(
         type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         default="info",
     ),
+    flag(
+        "--log-format",
+        "json writes one object to a line.",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+        default="text",
+    ),
+    flag("--metrics-listen", "host:port for Prometheus, which needs no token.", metavar="ADDR"),
+    flag("--health-listen", "host:port for Kubernetes' gRPC probes.", metavar="ADDR"),
 )
 _coordinator_flags = together(
     flag("--listen", _ADDRESS_HELP, default=DEFAULT_ADDRESS, metavar="ADDR"),
-    flag("--state", "A folder that keeps jobs and moves across restarts.", metavar="DIR"),
+    flag(
+        "--state",
+        "A folder that keeps jobs and moves across restarts, or etcd://HOST[:PORT][,...][/PREFIX], "
+        "where replicas also elect a leader. etcds:// is that with TLS.",
+        metavar="DIR|URL",
+    ),
+    etcd_tls_flags,
     flag("--admin-token", "What admin calls must present."),
 )
 _worker_flags = together(
@@ -69,6 +94,13 @@ _worker_flags = together(
         "A module whose data sets and functions trainers may run.",
         multiple=True,
         metavar="NAME",
+    ),
+    flag(
+        "--cache-bytes",
+        "Memory for decoded images and for validation's results, in each worker. 0 is off.",
+        type=size,
+        default="0",
+        metavar="SIZE",
     ),
     flag(
         "--disk-cache-bytes",
@@ -131,21 +163,27 @@ def serve(**flags: Any) -> None:
             for number, device in enumerate(each_device)
         ]
 
-    settings = running.CoordinatorSettings(flags["listen"], flags["state"], gate)
-    running.run(settings, workers, _say_ready)
+    _run(flags, _coordinator_settings(flags, gate), workers)
 
 
 @click.command()
 @_coordinator_flags
 @_common_flags
 def coordinator(**flags: Any) -> None:
-    """Run a coordinator, for workers to register with."""
-    settings = running.CoordinatorSettings(flags["listen"], flags["state"], _gate(flags))
-    running.run(settings, lambda _: [], _say_ready)
+    """Run a coordinator, for workers to register with.
+
+    With its state in etcd, run several: the leader alone listens, and prints that it is ready.
+    """
+    _run(flags, _coordinator_settings(flags, _gate(flags)), lambda _: [])
 
 
 @click.command()
-@flag("--coordinator", _ADDRESS_HELP, default=DEFAULT_ADDRESS, metavar="ADDR")
+@flag(
+    "--coordinator",
+    f"{_ADDRESS_HELP} Commas separate replicas.",
+    default=DEFAULT_ADDRESS,
+    metavar="ADDR",
+)
 @flag("--listen", f"{_ADDRESS_HELP} Port 0 is any.", default="127.0.0.1:0", metavar="ADDR")
 @flag("--advertise", "Where trainers reach it, if not at --listen.", metavar="ADDR")
 @flag("--name", "What operators call it. By default its host and port.")
@@ -158,20 +196,24 @@ def worker(**flags: Any) -> None:
         raise SpecError("a worker with --worker-token also needs the trainers' --token")
     if flags["name"] is not None:
         check_name("--name", flags["name"])
-    remote = not channel.is_local(flags["coordinator"])
+    remote = not all(map(channel.is_local, addresses_in(flags["coordinator"])))
     if channel.is_local(flags["advertise"] or flags["listen"]) and remote:
-        click.echo(f"warning: only this host's trainers can reach {flags['listen']}", err=True)
+        _log.warning("only this host's trainers can reach %s", flags["listen"])
     settings = _worker_settings(flags, gate, flags["coordinator"], 1)
     settings = replace(settings, name=flags["name"], advertise=flags["advertise"])
-    running.run(None, lambda _: [settings], lambda _: _say_ready(flags["coordinator"]))
+    _run(flags, None, lambda _: [settings])
 
 
 def _gate(flags: dict[str, Any]) -> Gate:
-    logs.configure(flags["log_level"])
+    logs.configure(flags["log_level"], flags["log_format"])
     names: dict[Role, str] = {"trainer": "token", "worker": "worker_token", "admin": "admin_token"}
     gate = Gate({role: flags[n] for role, n in names.items() if flags.get(n)}, tls_of(flags))
     listening.check_exposure(flags["listen"], gate, flags["insecure"])
     return gate
+
+
+def _coordinator_settings(flags: dict[str, Any], gate: Gate) -> CoordinatorSettings:
+    return CoordinatorSettings(flags["listen"], flags["state"], gate, tls_of(flags, "etcd"))
 
 
 def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int) -> WorkerSettings:
@@ -185,12 +227,14 @@ def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int
         threads=flags["threads"] or -(-running.available_threads() // count),
         device=flags["device"],
         gpu_memory=flags["gpu_memory"],
+        cache_bytes=flags["cache_bytes"],
         disk_cache_bytes=flags["disk_cache_bytes"],
         code=Policy(flags["allow_module"]),
         buffer_bytes=flags["buffer_bytes"],
         gate=replace(gate, tokens={r: t for r, t in gate.tokens.items() if r != "admin"}),
         credentials=Credentials(gate.tokens.get("worker"), tls),
         log_level=flags["log_level"],
+        log_format=flags["log_format"],
     )
 
 
@@ -201,5 +245,11 @@ def _beside(address: str, number: int, first_port: int | None) -> str:
     return f"{channel.split(address)[0]}:{first_port + number if first_port else 0}"
 
 
-def _say_ready(address: str) -> None:
-    click.echo(f"ready: {address}")
+def _run(
+    flags: dict[str, Any], coordinator: CoordinatorSettings | None, workers: running.Workers
+) -> None:
+    def say_ready(address: str) -> None:
+        click.echo(f"ready: {address or flags['coordinator']}")
+
+    watching = running.Watching(flags["health_listen"], flags["metrics_listen"])
+    running.run(coordinator, workers, say_ready, watching=watching)

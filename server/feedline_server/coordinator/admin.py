@@ -99,6 +99,7 @@ class AdminService:
             _log.info(
                 "job %r moves %d shards at epoch %d, step %d",
                 *(job.record.name, len(move.ranks), move.start.epoch, move.start.step),
+                extra={"event": "moved", "job": job.record.name},
             )
         changed = job.record.version != version
         return pb.MoveResult(changed=changed, version=job.record.version, start=move.start)

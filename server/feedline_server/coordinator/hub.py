@@ -14,7 +14,7 @@ from feedline.wire import status
 from feedline.wire.auth import Gate, Role
 from feedline_server.coordinator import ranks, workers
 from feedline_server.coordinator.records import Fact, State
-from feedline_server.coordinator.store import SqliteStore
+from feedline_server.coordinator.store import Store
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
@@ -23,7 +23,7 @@ _TICK_SECONDS = 0.25
 class Hub:
     """Lives on one event loop, so a decision is never interleaved with another."""
 
-    def __init__(self, store: SqliteStore, gate: Gate) -> None:
+    def __init__(self, store: Store, gate: Gate) -> None:
         self._store = store
         self._gate = gate
         self._changed = asyncio.Event()
@@ -42,6 +42,7 @@ class Hub:
             # After a pause of this process, reports are waiting to be read.
             if gap < 4 * _TICK_SECONDS:
                 with contextlib.suppress(UnavailableError):
+                    self.check_running()
                     ranks.expire(self.state, last)
                     workers.expire(self.state, last)
                 self.announce()
@@ -71,6 +72,10 @@ class Hub:
         await self._changed.wait()
 
     def check_running(self) -> None:
+        try:
+            self._store.check()
+        except StateError as error:
+            self._failure = self._failure or error
         # A write that failed may yet be on disk, so only a restart can say what is true.
         if self._failure is not None or self._stopping:
             raise UnavailableError("the coordinator is stopping")

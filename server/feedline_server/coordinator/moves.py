@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from feedline.errors import NotFoundError, RefusedError
+from feedline.errors import LimitError, NotFoundError, RefusedError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import Record
 from feedline.wire import limits
@@ -65,7 +65,11 @@ def fenced(state: State, job: Job, rank: int, fence: pb.Fence, now: float) -> No
     record.moves.append(move)
     if pending.unpin:
         record.pins.clear()
-    state.commit([Fact(Record(job=record))], now)
+    try:
+        state.commit([Fact(Record(job=record))], now)
+    except LimitError as error:  # The operator's to hear of, and not this rank's.
+        abort(state, job, str(error))
+        return
     job.pending, pending.outcome = None, move
     state.tell_job(job)
 

@@ -29,7 +29,8 @@ class Fact(NamedTuple):
         return f"worker/{record.worker.endpoint.name}"
 
 
-# Stores all the facts or none. If it raises, the state must be thrown away and read again.
+# Stores all the facts or none. If it raises other than a LimitError, the state must be thrown away
+# and read again.
 Journal = Callable[[list[Fact]], None]
 
 

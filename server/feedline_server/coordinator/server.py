@@ -18,7 +18,7 @@ from feedline_server import listening
 from feedline_server.coordinator.admin import AdminService
 from feedline_server.coordinator.hub import Hub
 from feedline_server.coordinator.service import CoordinatorService
-from feedline_server.coordinator.store import SqliteStore
+from feedline_server.coordinator.store import Store
 
 _SERVICES = ("feedline.v1.Coordinator", "feedline.v1.Admin")
 # When a large job starts, its ranks all call at once. gRPC would begin to refuse them at 1,000.
@@ -41,25 +41,24 @@ class Coordinator:
 
 
 @contextlib.asynccontextmanager
-async def serving(listen: str, state: str | None, gate: Gate) -> AsyncIterator[Coordinator]:
+async def serving(listen: str, store: Store, gate: Gate) -> AsyncIterator[Coordinator]:
     """It answers calls at once, but its health is NOT_SERVING until the caller says otherwise."""
-    with contextlib.closing(SqliteStore(state)) as store:
-        hub = Hub(store, gate)
-        server: Any = grpc.aio.server(options=[*channel.SERVER_OPTIONS, *_BACKLOG])
-        coordinator_pb2_grpc.add_CoordinatorServicer_to_server(
-            cast(Any, CoordinatorService(hub)), server
-        )
-        admin_pb2_grpc.add_AdminServicer_to_server(cast(Any, AdminService(hub)), server)
-        checks = cast(Any, health).aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection(
-            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
-        coordinator = Coordinator(listening.bind(server, listen, gate), hub, checks)
-        await coordinator.set_healthy(False)
-        await server.start()
-        try:
-            yield coordinator
-        finally:
-            hub.stop()
-            await server.stop(1.0)
+    hub = Hub(store, gate)
+    server: Any = grpc.aio.server(options=[*channel.SERVER_OPTIONS, *_BACKLOG])
+    coordinator_pb2_grpc.add_CoordinatorServicer_to_server(
+        cast(Any, CoordinatorService(hub)), server
+    )
+    admin_pb2_grpc.add_AdminServicer_to_server(cast(Any, AdminService(hub)), server)
+    checks = cast(Any, health).aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection(
+        [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    coordinator = Coordinator(listening.bind(server, listen, gate), hub, checks)
+    await coordinator.set_healthy(False)
+    await server.start()
+    try:
+        yield coordinator
+    finally:
+        hub.stop()
+        await server.stop(1.0)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 import urllib.parse
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
 from feedline.errors import SpecError, UnavailableError
@@ -15,6 +16,7 @@ from feedline.wire import channel
 from feedline_server.coordinator import placement, ranks, workers
 from feedline_server.coordinator.hub import Hub
 
+_log = logging.getLogger(__name__)
 _WORKERS_FOUND = 8
 # Polled, since waking every worker's stream at each rank's report would cost far more.
 _ORDERS_SECONDS = 0.2
@@ -39,6 +41,8 @@ class CoordinatorService:
             join, waker = first.join, asyncio.Event()
             await self._join(join, waker)
             key = (join.job, join.rank)
+            about = {"job": join.job, "rank": join.rank, "host": join.host}
+            _log_event("rank_joined", "rank %(rank)d of job %(job)r joined from %(host)r", about)
             hub.wakers.setdefault(key, set()).add(waker)
             try:
                 await _until_either(
@@ -49,6 +53,7 @@ class CoordinatorService:
                 if not hub.wakers[key]:
                     del hub.wakers[key]
                 ranks.disconnect(hub.state, join, waker, time.monotonic())
+                _log_event("rank_gone", "rank %(rank)d of job %(job)r has gone", about)
 
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], context: Any) -> None:
         hub, reports = self._hub, aiter(reports)
@@ -59,11 +64,14 @@ class CoordinatorService:
             name, connection = first.endpoint.name, object()
             first.endpoint.address = _reachable(first.endpoint.address, context.peer())
             workers.register(hub.state, first.endpoint, connection, time.monotonic())
+            about = {"worker": name, "address": first.endpoint.address}
+            _log_event("worker_joined", "worker %(worker)r joined at %(address)r", about)
             try:
                 await _until_either(
                     self._hear_worker(first, reports, connection), self._tell_worker(name, context)
                 )
             finally:
+                _log_event("worker_gone", "worker %(worker)r has gone", about)
                 with contextlib.suppress(UnavailableError):  # A restart keeps its workers.
                     workers.disconnect(hub.state, name, connection, time.monotonic())
 
@@ -121,6 +129,10 @@ class CoordinatorService:
                 await context.write(pb.WorkerOrders(drain=told))
             await asyncio.sleep(_ORDERS_SECONDS)
         raise UnavailableError("this worker must register again")
+
+
+def _log_event(event: str, message: str, about: Mapping[str, object]) -> None:
+    _log.info(message, about, extra={"event": event, **about})
 
 
 async def _until_either(*work: Coroutine[Any, Any, None]) -> None:

@@ -1,4 +1,4 @@
-"""The coordinator's records in SQLite."""
+"""What a store of the coordinator's records must do, and the one in SQLite."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
@@ -14,6 +15,18 @@ from feedline.v1.state_pb2 import Record
 from feedline_server.coordinator.records import Fact
 
 FORMAT_VERSION = 1
+
+
+class Store(Protocol):
+    def read(self) -> list[Record]: ...
+
+    def write(self, facts: list[Fact]) -> None:
+        """All or none. After a StateError it is unknown which; after a LimitError, none."""
+
+    def check(self) -> None:
+        """Raises StateError if another coordinator may have the records now."""
+
+    def close(self) -> None: ...
 
 
 class SqliteStore:
@@ -56,6 +69,9 @@ class SqliteStore:
                 else:
                     row = (fact.key, fact.record.SerializeToString())
                     transaction.execute("INSERT OR REPLACE INTO records VALUES (?, ?)", row)
+
+    def check(self) -> None:
+        """The file's lock lasts as long as the process."""
 
     def close(self) -> None:
         self._database.close()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline_server.readers.base import Reader
@@ -15,6 +17,7 @@ from feedline_server.readers.image_masks import ImageMasksReader
 from feedline_server.readers.libsvm import LibSVMReader
 from feedline_server.readers.parquet import ParquetReader
 from feedline_server.readers.recordio import RecordIOReader
+from feedline_server.readers.seeks import SeekIndex
 from feedline_server.readers.storage import Storage, as_data_errors
 from feedline_server.readers.text_lines import TextLinesReader
 from feedline_server.readers.webdataset import WebDatasetReader
@@ -35,4 +38,8 @@ _OPENERS: dict[type, Callable[[Any, Storage], Reader]] = {
 def open_reader(source: pb.Source, storage: Storage) -> Reader:
     member = member_of(source)
     with as_data_errors():
-        return _OPENERS[type(member)](member, storage)
+        reader = _OPENERS[type(member)](member, storage)
+        if reader.read(np.empty(0, np.int64)).images is not None:
+            place = member.ListFields()[0][1]  # Every source's first field is its path.
+            reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp)
+    return reader

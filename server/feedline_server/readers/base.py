@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import abc
 import hashlib
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline.errors import SpecError
 from feedline.fields import Array, Column, Ragged, offsets_of
+from feedline.v1.worker_pb2 import Timing
+
+if TYPE_CHECKING:
+    from feedline_server.readers.seeks import SeekIndex
+
+# Runs tasks on the worker's threads, and returns once all have ended.
+Run = Callable[[Sequence[Callable[[], None]]], None]
 
 
 @dataclass
@@ -22,6 +31,8 @@ class Samples:
     images: Sequence[bytes | Array] | None
     columns: dict[str, Column]
     masks: Sequence[bytes | Array] | None = None
+    # Each image's, from the seek index.
+    marks: Sequence[Array | None] | None = None
     # The width and height that all the images are known to have.
     fixed_size: tuple[int, int] | None = None
     # The width and height of the image that the boxes describe. 0: whatever it has.
@@ -47,6 +58,7 @@ class Reader(abc.ABC):
     kinds: Mapping[str, str] = {}
     fills: Mapping[str, float] = {}
     image_field = "image"
+    seeks: SeekIndex | None = None
 
     @abc.abstractmethod
     def read(self, ids: Array) -> Samples:
@@ -55,6 +67,14 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def name(self, sample_id: int) -> str:
         """The file or record, for messages."""
+
+    def draw(self, ids: Array, seeds: Array, run: Run, timing: Timing) -> Samples:
+        """Reads for a batch. A source that runs users' code uses the seeds and the threads."""
+        began, samples = time.perf_counter(), self.read(ids)
+        timing.read += time.perf_counter() - began
+        if self.seeks is not None and samples.images:
+            samples.marks = self.seeks.marks_for(ids, samples.images)
+        return samples
 
     def lengths(self, name: str, ids: Array) -> Array:
         """The first dimension of a ragged field other than an image, without reading it."""

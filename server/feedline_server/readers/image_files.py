@@ -17,25 +17,31 @@ from feedline_server.readers.storage import Storage
 from feedline_server.readers.store import MISSING, Version
 
 
+def table_of(paths: Sequence[str], versions: Sequence[Version]) -> Index:
+    # One block of bytes takes a fraction of the memory of a million strings.
+    encoded = [os.fsencode(path) for path in paths]
+    return {
+        "paths": np.frombuffer(b"".join(encoded), np.uint8),
+        "path_offsets": offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded))),
+        "versions": np.array(versions, np.int64),
+    }
+
+
 class Files:
-    def __init__(
-        self, storage: Storage, root: str, paths: Sequence[str], versions: Sequence[Version]
-    ) -> None:
+    def __init__(self, storage: Storage, root: str, table: Index) -> None:
         self._storage = storage
         self._root = root
-        # One block of bytes takes a fraction of the memory of a million strings.
-        encoded = [os.fsencode(path) for path in paths]
-        self._paths = b"".join(encoded)
-        self._offsets = offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-        self._versions = np.array(versions, np.int64)
-        self.count = len(paths)
+        self._prefix = os.path.join(root, "")
+        self._paths, self._offsets = table["paths"].data, table["path_offsets"]
+        self._versions = table["versions"]
+        self.count = len(self._versions)
         # What a copy has too, and what it does not.
-        self.contents: tuple[bytes | Array, ...] = self._paths, self._offsets, self._versions[:, 0]
+        self.contents: tuple[Array, ...] = table["paths"], self._offsets, self._versions[:, 0]
         self.times = self._versions[:, 1]
 
     def path(self, number: int) -> str:
-        path = self._paths[self._offsets[number] : self._offsets[number + 1]]
-        return os.path.join(self._root, os.fsdecode(path))
+        path = os.fsdecode(bytes(self._paths[self._offsets[number] : self._offsets[number + 1]]))
+        return path if path.startswith("/") else self._prefix + path
 
     def read(self, ids: Array) -> tuple[list[bytes], dict[int, str]]:
         """Each file's bytes, and the failures by row."""
@@ -96,4 +102,4 @@ def locate(storage: Storage, root: str, listed: Sequence[str]) -> tuple[Files, l
     for number, version in zip(retried, versions_of([paths[n] for n in retried]), strict=True):
         versions[number] = version
     missing = [number for number, version in enumerate(versions) if version == MISSING]
-    return Files(storage, root, paths, versions), missing
+    return Files(storage, root, table_of(paths, versions)), missing

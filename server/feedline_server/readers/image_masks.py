@@ -8,7 +8,7 @@ from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.readers.base import Reader, Samples, digest
-from feedline_server.readers.image_files import Files
+from feedline_server.readers.image_files import Files, table_of
 from feedline_server.readers.image_folder import images_under
 from feedline_server.readers.storage import Storage
 from feedline_server.readers.store import Version
@@ -27,7 +27,7 @@ class ImageMasksReader(Reader):
                 f"{source.masks}: {len(spare)} masks, such as {spare[0]}, have no image"
             ]
         self._images, self._masks = (
-            Files(storage, root, [found[s][0] for s in images], [found[s][1] for s in images])
+            Files(storage, root, table_of(*zip(*(found[stem] for stem in images), strict=True)))
             for root, found in ((source.images, images), (source.masks, masks))
         )
         self.size = len(images)

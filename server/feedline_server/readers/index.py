@@ -70,18 +70,18 @@ def cached(identity: object, state: object, build: Callable[[], Index]) -> Index
         with contextlib.suppress(OSError):  # Saving will fail too, and say so.
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
-        if (index := _load(path, state)) is not None:
+        if (index := _if_current(path, state)) is not None:
             return index
         index = build()
         try:
-            _save(path, state, index)
+            save(path, state, index)
         except OSError as error:
             _log.warning("cannot keep an index (%s); set FEEDLINE_INDEX_DIR to a folder", error)
             return index
-        return _load(path, state) or index
+        return _if_current(path, state) or index
 
 
-def _save(path: Path, state: object, index: Index) -> None:
+def save(path: Path, state: object, index: Index) -> None:
     arrays = {name: each for name, each in index.items() if isinstance(each, np.ndarray)}
     header = {
         "version": FORMAT_VERSION,
@@ -90,6 +90,7 @@ def _save(path: Path, state: object, index: Index) -> None:
         "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()},
     }
     checksum, partial = 0, path.with_suffix(".partial")
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     try:
         with open(partial, "wb") as file:
             line = memoryview(json.dumps(header).encode() + b"\n")
@@ -107,23 +108,32 @@ def _bytes_of(array: Array) -> memoryview:
     return array.ravel().view(np.uint8).data
 
 
-def _load(path: Path, state: object) -> Index | None:
+def load(path: Path, verify: bool = True) -> tuple[Any, Index]:
+    """The state and the index. ValueError means that the file is damaged, or of another format."""
+    with open(path, "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     try:
-        with open(path, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         header = json.loads(line := mapping.readline())
-        if (header["version"], header["state"]) != (FORMAT_VERSION, state):
-            return None
-        if zlib.crc32(memoryview(mapping)[:-4]).to_bytes(4, "little") != mapping[-4:]:
+        if header["version"] != FORMAT_VERSION:
+            raise ValueError("it has another format")
+        if verify and zlib.crc32(memoryview(mapping)[:-4]).to_bytes(4, "little") != mapping[-4:]:
             raise ValueError("its checksum is wrong")
+        index, end = dict(header["values"]), len(line)
+        for name, (dtype, shape) in header["arrays"].items():
+            start = end + -end % _ALIGNMENT
+            index[name] = np.ndarray(shape, dtype, mapping, start)
+            end = start + index[name].nbytes
+        return header["state"], index
+    except (KeyError, TypeError, SyntaxError, UnicodeDecodeError):
+        raise ValueError("it is cut short, or its header is wrong") from None
+
+
+def _if_current(path: Path, state: object) -> Index | None:
+    try:
+        found, index = load(path)
     except OSError:
         return None
-    except (ValueError, KeyError, TypeError) as error:
+    except ValueError as error:
         _log.warning("the index %s is damaged (%s), and is built again", path, error)
         return None
-    index, end = dict(header["values"]), len(line)
-    for name, (dtype, shape) in header["arrays"].items():
-        start = end + -end % _ALIGNMENT
-        index[name] = np.ndarray(shape, dtype, mapping, start)
-        end = start + index[name].nbytes
-    return index
+    return index if found == state else None

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.v1.worker_pb2 import Timing
 from feedline_server.backends.base import Run
 from feedline_server.backends.probe import run_in_turn
 from feedline_server.readers.base import Reader, Samples, digest
@@ -35,8 +36,8 @@ class DatasetReader(Reader):
         return f"{self._call.target}[{sample_id}]"
 
     def read(self, ids: Array) -> Samples:
-        return self.draw(ids, np.zeros_like(ids), run_in_turn)[0]
+        return self.draw(ids, np.zeros_like(ids), run_in_turn, Timing())
 
-    def draw(self, ids: Array, seeds: Array, run: Run) -> tuple[Samples, float]:
-        outcomes, seconds = self._runner.map(self._call, ids.tolist(), seeds, run)
-        return self._forms.collate(outcomes, {}), seconds
+    def draw(self, ids: Array, seeds: Array, run: Run, timing: Timing) -> Samples:
+        outcomes, timing.decode = self._runner.map(self._call, ids.tolist(), seeds, run)
+        return self._forms.collate(outcomes, {})

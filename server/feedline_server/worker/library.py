@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 
 from feedline.errors import DataChangedError
 from feedline.v1 import pipeline_pb2
-from feedline_server.readers import open_reader
+from feedline_server.batching.recipe import open_source
 from feedline_server.readers.base import Reader
 from feedline_server.readers.storage import Storage
-from feedline_server.usercode.dataset import DatasetReader
 from feedline_server.usercode.runner import Runner
 
 # How many stay open with no stream, as between a trainer's Describe and its Read.
@@ -62,8 +61,5 @@ class Library:
         with entry.opening:
             if entry.reader is None or entry.began < not_before:
                 entry.reader, entry.began = None, time.monotonic()
-                if source.HasField("dataset"):
-                    entry.reader = DatasetReader(source.dataset, self._runner)
-                else:
-                    entry.reader = open_reader(source, self._storage)
+                entry.reader = open_source(source, self._storage, self._runner)
             return entry.reader

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import collections
+import heapq
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,17 +24,25 @@ class _Queue:
     # Thread time that the job has had, on a clock that all jobs share.
     served: float
     running: int = 0
-    tasks: collections.deque[tuple[_Task, _Group]] = field(default_factory=collections.deque)
+    # A heap, by the batch's turn and then the task's.
+    tasks: list[tuple[int, int, _Task, _Group]] = field(default_factory=list)
 
 
 class FairPool:
-    """The next task is the oldest of the job that has had the least time."""
+    """The next task is one of the oldest batch of the job that has had the least time."""
 
     def __init__(self, threads: int) -> None:
         self._changed = threading.Condition()
         self._queues: dict[str, _Queue] = {}
+        self._turns = itertools.count()
+        self._caller = threading.local()
+        self.busy_seconds = 0.0
         for number in range(threads):
             threading.Thread(target=self._work, name=f"pixels-{number}", daemon=True).start()
+
+    def begin_batch(self) -> None:
+        """The calling thread's next tasks, in however many rounds, precede later batches'."""
+        self._caller.turn = next(self._turns)
 
     def run(self, job: str, tasks: Sequence[_Task]) -> None:
         """Returns, or raises, only once every task has ended: they write to the caller's buffer."""
@@ -44,7 +53,9 @@ class FairPool:
             # A job that was idle starts level with the others, and has saved nothing up.
             level = min((queue.served for queue in self._queues.values()), default=0.0)
             queue = self._queues.setdefault(job, _Queue(level))
-            queue.tasks.extend((task, group) for task in tasks)
+            turn = getattr(self._caller, "turn", 0)
+            for task in tasks:
+                heapq.heappush(queue.tasks, (turn, next(self._turns), task, group))
             self._changed.notify(len(tasks))
         group.done.wait()
         if group.error is not None:
@@ -60,7 +71,7 @@ class FairPool:
                 self._changed.wait()
             job = min(waiting, key=lambda job: self._queues[job].served)
             queue = self._queues[job]
-            task, group = queue.tasks.popleft()
+            _, _, task, group = heapq.heappop(queue.tasks)
             queue.running += 1
         began = time.perf_counter()
         try:
@@ -68,7 +79,9 @@ class FairPool:
         except BaseException as error:
             group.error = error
         with self._changed:
-            queue.served += time.perf_counter() - began
+            seconds = time.perf_counter() - began
+            queue.served += seconds
+            self.busy_seconds += seconds
             queue.running -= 1
             if not queue.tasks and not queue.running:
                 del self._queues[job]

@@ -2,7 +2,7 @@
 
 Descriptor 0 is a socket to the supervisor. The settings arrive on it, so that no token shows among
 the arguments, and the worker ends at once when it closes. The worker writes lines of JSON to it:
-its address, that it has registered, an error if it cannot go on, and an empty object each second.
+its address, that it has registered, an error if it cannot go on, and its report each second.
 """
 
 from __future__ import annotations
@@ -17,25 +17,22 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NoReturn
 
 import grpc
-import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from feedline.errors import FeedlineError
 from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
-from feedline.v1.worker_pb2 import Order
 from feedline.wire import channel, limits
-from feedline_server import listening, logs
+from feedline_server import allocator, listening, logs
 from feedline_server.backends.choose import choose_backend
-from feedline_server.backends.cpu.touch import touch_image
 from feedline_server.backends.sandbox import Sandbox
-from feedline_server.geometry.boxes import Boxes
-from feedline_server.plan.order import ids_at
+from feedline_server.batching.warm import warm_up
 from feedline_server.worker.registration import Registration
 from feedline_server.worker.service import SERVICE_NAME, WorkerService
 from feedline_server.worker.settings import WorkerSettings
@@ -51,6 +48,7 @@ class _Supervisor:
         self._socket = socket.socket(fileno=0)
         with self._socket.makefile("rb") as stream:
             self.settings: WorkerSettings = pickle.load(stream)
+        self.report: Callable[[], WorkerReport] = WorkerReport
         threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
 
     def tell(self, **news: str) -> None:
@@ -63,17 +61,9 @@ class _Supervisor:
     def _watch(self) -> None:
         try:
             while not select.select([self._socket], [], [], 1.0)[0]:
-                self.tell()
+                self.tell(report=self.report().SerializeToString().hex())
         finally:
             os._exit(0)
-
-
-def _warm_up() -> None:
-    """Compiles, or loads, what the backend's probe does not."""
-    ids_at(Order(shuffle=True), 0, 2, np.arange(2))
-    no_boxes, sizes = Boxes(np.empty(0), np.zeros(1, np.int64)), np.ones((1, 2), np.int64)
-    no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1, np.ones(1, bool))
-    touch_image(np.zeros(3, np.uint8), 1, 1, 0, 1.0, np.ones(2, np.int64))
 
 
 def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
@@ -82,7 +72,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     if settings.is_restart:  # The first steps that it is asked for will be suspect.
         threading.Thread(target=sandbox.crash_of, args=(b"",), daemon=True).start()
     backend = choose_backend(settings.device, settings.gpu_memory, settings.threads)
-    _warm_up()
+    warm_up()
     service = WorkerService(settings, backend, sandbox)
     handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")
     options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]
@@ -101,7 +91,8 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     host = channel.host_name()
     name = settings.name or f"{host}-{os.path.basename(address.rpartition(':')[2])}"
     endpoint = Endpoint(name=name, address=settings.advertise or address, host=host)
-    identity = WorkerReport(endpoint=endpoint, device=backend.device, threads=settings.threads)
+    identity = WorkerReport(endpoint=endpoint, device=backend.device)
+    supervisor.report = service.report
     _log.info("worker %s is on %s: %s, %d threads", name, address, backend.device, settings.threads)
     supervisor.tell(address=address)
     registered = partial(supervisor.tell, registered=name)
@@ -123,8 +114,9 @@ def main() -> NoReturn:
     supervisor = _Supervisor()
     # Numba would spend a quarter of the start on loading SciPy's BLAS, which no kernel uses.
     sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
-    logs.configure(supervisor.settings.log_level)
+    logs.configure(supervisor.settings.log_level, supervisor.settings.log_format)
     listening.allow_many_descriptors()
+    allocator.keep_freed_memory(supervisor.settings.threads)
     try:
         _serve(supervisor, stop)
     except FeedlineError as error:

@@ -13,7 +13,7 @@ from feedline.errors import FeedlineError, RefusedError, UnavailableError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.coordinator_pb2_grpc import CoordinatorStub
 from feedline.wire import status
-from feedline.wire.channel import connect
+from feedline.wire.replicas import Replicas
 from feedline_server.worker.service import WorkerService
 from feedline_server.worker.settings import WorkerSettings
 
@@ -47,17 +47,18 @@ class Registration:
 
     def _run(self) -> None:
         settings = self._settings
-        stub = CoordinatorStub(connect(settings.coordinator, settings.credentials))
+        replicas = Replicas(settings.coordinator, settings.credentials)
         began = time.monotonic()
         while True:
             ended = threading.Event()
             try:
-                for orders in stub.Register(
+                for orders in CoordinatorStub(replicas.channel).Register(
                     self._reports(ended), metadata=settings.credentials.metadata
                 ):
                     self._obey(orders)
             except grpc.RpcError as failure:
                 error = status.from_rpc(failure)
+                replicas.try_next()
                 # A name may be held by this worker's last incarnation, until its lease ends.
                 passing = isinstance(error, UnavailableError | RefusedError)
                 if not (passing or self._was_registered):
@@ -78,25 +79,19 @@ class Registration:
         self.report_now()
 
     def _reports(self, ended: threading.Event) -> Iterator[pb.WorkerReport]:
-        service = self._service
-        then, samples, rate = time.monotonic(), service.samples, 0.0
+        then, before, rates = time.monotonic(), self._service.report(), pb.WorkerReport()
         while not ended.is_set():
             self._wake.clear()
-            if (now := time.monotonic()) - then >= _REPORT_SECONDS:
-                then, samples, rate = (
-                    now,
-                    service.samples,
-                    (service.samples - samples) / (now - then),
-                )
-            draining = service.refusal is not None
-            streams, buffer_bytes = service.load()
-            report = pb.WorkerReport(
-                streams=streams,
-                draining=draining,
-                samples=service.samples,
-                samples_per_second=rate,
-                buffer_bytes=buffer_bytes,
+            now, report = time.monotonic(), self._service.report()
+            if (seconds := now - then) >= _REPORT_SECONDS:
+                rates.samples_per_second = (report.samples - before.samples) / seconds
+                busy = (report.busy_seconds - before.busy_seconds) / report.threads
+                then, before, rates.busy_share = now, report, min(busy / seconds, 1.0)
+            report.samples_per_second, report.busy_share = (
+                rates.samples_per_second,
+                rates.busy_share,
             )
             report.MergeFrom(self._identity)
             yield report
-            self._wake.wait(_DRAINING_REPORT_SECONDS if draining and streams else _REPORT_SECONDS)
+            winding_down = report.draining and report.streams
+            self._wake.wait(_DRAINING_REPORT_SECONDS if winding_down else _REPORT_SECONDS)

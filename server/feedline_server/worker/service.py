@@ -14,6 +14,7 @@ import grpc
 from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
+from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import limits, local, spec, status
 from feedline.wire.arguments import check_name
 from feedline_server.backends.base import Backend
@@ -21,16 +22,23 @@ from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.make import make_batch
 from feedline_server.batching.recipe import Recipe
 from feedline_server.batching.stages import Allocate, Tools
+from feedline_server.readers.base import Reader
 from feedline_server.readers.storage import Storage
 from feedline_server.usercode.runner import Runner
+from feedline_server.worker import caching
+from feedline_server.worker.cache import Cache
 from feedline_server.worker.handover import Handover
 from feedline_server.worker.library import Library
 from feedline_server.worker.pool import FairPool
 from feedline_server.worker.settings import WorkerSettings
-from feedline_server.worker.stream import Stream
+from feedline_server.worker.sharing import Sharing
+from feedline_server.worker.stream import Make, Stream
+from feedline_server.worker.totals import Totals
 
 _log = logging.getLogger(__name__)
 SERVICE_NAME = "feedline.v1.Worker"
+# While jobs share steps, this part of the buffers' budget holds those.
+_SHARING_PART = 4
 
 
 class WorkerService:
@@ -42,6 +50,8 @@ class WorkerService:
             Storage(settings.data_roots, settings.disk_cache_bytes), self._runner
         )
         self._pool = FairPool(settings.threads)
+        self._cache = Cache(settings.cache_bytes)
+        self._sharing = Sharing(settings.buffer_bytes // _SHARING_PART)
         self._sandbox = sandbox
         self._handover = Handover() if local.SUPPORTED else None
         self._changed = threading.Condition()
@@ -49,7 +59,7 @@ class WorkerService:
         self._streams_of: collections.Counter[str] = collections.Counter()
         # Why new streams are refused, if they are.
         self.refusal: str | None = None
-        self.samples = 0
+        self._totals = Totals()
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Not the generated one: Read gives bytes that are already serialized.
@@ -61,10 +71,15 @@ class WorkerService:
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
-    def load(self) -> tuple[int, int]:
-        """The number of streams, and the bytes of their buffers."""
+    def report(self) -> WorkerReport:
+        report = WorkerReport(threads=self._settings.threads, busy_seconds=self._pool.busy_seconds)
         with self._changed:
-            return len(self._streams), sum(stream.buffers.bytes for stream in self._streams)
+            report.streams, report.draining = len(self._streams), self.refusal is not None
+            report.buffer_bytes = sum(stream.buffers.bytes for stream in self._streams)
+        report.cache_bytes, report.shared_samples = self._cache.bytes, self._sharing.shared_samples
+        report.cache_hits, report.cache_misses = self._cache.hits, self._cache.misses
+        self._totals.add_to(report)
+        return report
 
     def refuse_streams(self, reason: str | None) -> None:
         """With a reason, also winds down the open streams. None admits new ones again."""
@@ -83,7 +98,7 @@ class WorkerService:
         with self._guarded(context):
             spec.check_pipeline(request.pipeline)
             reader = self._library.as_it_is_now(request.pipeline.source)
-            return Recipe(request.pipeline, reader, self._tools("")).describe()
+            return Recipe(request.pipeline, reader, self._tools("", self._backend)).describe()
 
     def _read(
         self, requests: Iterator[pb.ReadRequest], context: grpc.ServicerContext
@@ -101,7 +116,7 @@ class WorkerService:
             )
             stream = Stream(
                 job,
-                partial(self._make, Recipe(pipeline, reader, self._tools(job))),
+                stack.enter_context(self._maker(first.open, reader)),
                 partial(self._backend.batches_to_fill, self._settings.threads),
                 partial(self._share, job),
             )
@@ -115,18 +130,43 @@ class WorkerService:
             yield pb.ReadResponse(opened=opened).SerializeToString()
             yield from stream.responses(requests)
 
-    def _tools(self, job: str) -> Tools:
-        return Tools(self._backend, partial(self._pool.run, job), self._sandbox, self._runner)
+    def _tools(self, job: str, backend: Backend) -> Tools:
+        return Tools(backend, partial(self._pool.run, job), self._sandbox, self._runner)
 
-    def _make(self, recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
-        answer, buffer = make_batch(recipe, ask, allocate)
-        with self._changed:
-            self.samples += sum(answer.rows)
-        return answer, buffer
+    @contextlib.contextmanager
+    def _maker(self, opening: pb.Open, reader: Reader) -> Iterator[Make]:
+        """Makes a stream's batches, by way of other jobs' and of the cache."""
+        pipeline, backend, caches = opening.pipeline, self._backend, self._settings.cache_bytes > 0
+
+        def make_afresh(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
+            self._pool.begin_batch()
+            answer, buffer = make_batch(recipe, ask, allocate)
+            self._totals.count_work(answer.timing)
+            return answer, buffer
+
+        def make_counted(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
+            answer, buffer = make(ask, allocate)
+            # In a fixed order, each epoch's step holds the same samples.
+            answer.keeps_steps |= caches and recipe.has_images and not ask.order.shuffle
+            self._totals.count_answer(answer)
+            return answer, buffer
+
+        with contextlib.ExitStack() as stack:
+            if caches:
+                cached = caching.cached(backend, self._cache, pipeline, reader.fingerprint)
+                backend = stack.enter_context(cached)
+            recipe = Recipe(pipeline, reader, self._tools(opening.job, backend))
+            make: Make = make_afresh
+            if recipe.is_costly:
+                same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
+                shared = self._sharing.among((*same, reader.fingerprint, reader.stamp), make)
+                make = stack.enter_context(shared)
+            yield make_counted
 
     def _share(self, job: str) -> int:
         """Equal among jobs, and then among a job's streams."""
-        return self._settings.buffer_bytes // max(len(self._streams_of) * self._streams_of[job], 1)
+        budget = self._settings.buffer_bytes - self._sharing.reserved_bytes
+        return budget // max(len(self._streams_of) * self._streams_of[job], 1)
 
     def _check_room(self, job: str) -> None:
         if self.refusal:

@@ -22,6 +22,7 @@ class WorkerSettings:
     device: str = "auto"
     gpu_memory: int = DEFAULT_GPU_MEMORY
     buffer_bytes: int = DEFAULT_BUFFER_BYTES
+    cache_bytes: int = 0
     disk_cache_bytes: int = 4 << 30
     code: Policy = field(default_factory=Policy)
     gate: Gate = field(default_factory=Gate)
@@ -29,3 +30,4 @@ class WorkerSettings:
     credentials: Credentials = field(default_factory=Credentials)
     is_restart: bool = False
     log_level: str = "info"
+    log_format: str = "text"

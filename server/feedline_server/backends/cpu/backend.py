@@ -12,7 +12,7 @@ from feedline.fields import Array
 from feedline_server.backends.base import Rendering, Run
 from feedline_server.backends.cpu.kernel import warp_image
 from feedline_server.backends.cpu.touch import touch_image
-from feedline_server.backends.decode import decode_upright
+from feedline_server.backends.decode import decode_around
 from feedline_server.backends.headers import BadImageError
 from feedline_server.geometry.scene import LEVELS
 from feedline_server.geometry.touch import Touch
@@ -55,7 +55,7 @@ def _render(work: Rendering, regions: Array, passes: list[_Pass], rows: list[int
         assert image is not None
         decoding -= time.perf_counter()
         try:
-            pixels = decode_upright(image, region.tolist()).ravel()
+            pixels, x, y = decode_around(image, region.tolist())
         except BadImageError as error:
             work.failures[row] = str(error)
             continue
@@ -64,11 +64,12 @@ def _render(work: Rendering, regions: Array, passes: list[_Pass], rows: list[int
         for table, values, fill, planar, touches in passes[:-1]:
             width, height = table[row, SIZE : SIZE + 2]
             between = np.empty(3 * width * height, np.uint8)
-            warp_image(pixels, region, table[row], values, fill, planar, between)
+            warp_image(pixels, x, y, region, table[row], values, fill, planar, between)
             for kinds, amounts, size in touches:
                 touch_image(between, width, height, kinds[row], amounts[row], np.array(size))
-            pixels, region = between, np.array([0, 0, width, height])
+            pixels, x, y = between.reshape(height, width, 3), 0, 0
+            region = np.array([0, 0, width, height])
         table, values, fill, planar, _ = passes[-1]
         out = work.out[work.offsets[row] : work.offsets[row + 1]]
-        warp_image(pixels, region, table[row], values, fill, planar, out)
+        warp_image(pixels, x, y, region, table[row], values, fill, planar, out)
     work.count_time(decoding, time.perf_counter() - began - decoding)

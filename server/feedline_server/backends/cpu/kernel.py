@@ -40,17 +40,29 @@ _X, _Y = 0, 1
 
 @compiled
 def warp_image(
-    pixels: Array, region: Array, warp: Array, values: Array, fill: Array, planar: bool, out: Array
+    image: Array,
+    left: int,
+    top: int,
+    region: Array,
+    warp: Array,
+    values: Array,
+    fill: Array,
+    planar: bool,
+    out: Array,
 ) -> None:
     """Writes one image.
 
-    `pixels` is the flat RGB of the input's `region`, and `warp` a row of a warp's table. `values`
-    (each channel's item for each level), `fill` and `out` are the bytes of items of size 1, 2 or 4.
+    `image` is RGB, and has the input's `region` at `left` and `top`. `warp` is a row of a warp's
+    table. `values` (each channel's item for each level), `fill` and `out` are the bytes of items of
+    size 1, 2 or 4.
     """
+    pitch = 3 * image.shape[1]
+    pixels = image.ravel()[top * pitch + 3 * left :]
+    fits = 0 <= left <= image.shape[1] - region[2] and 0 <= top <= image.shape[0] - region[3]
     item = len(fill) // 3
     width, height = warp[WINDOW_SIZE + _X], warp[WINDOW_SIZE + _Y]
     area = warp[SIZE + _X] * warp[SIZE + _Y]
-    if len(out) != 3 * area * item or len(pixels) < 3 * region[2] * region[3]:
+    if len(out) != 3 * area * item or not fits:
         raise ValueError("a buffer does not have its image's size")
     if width * height < area:
         _paint(out, fill, planar)
@@ -70,6 +82,7 @@ def warp_image(
             if resizes:
                 _blend_rows(
                     pixels,
+                    pitch,
                     3 * region[2],
                     tops[y],
                     counts[y],
@@ -79,7 +92,7 @@ def warp_image(
                     row * blended_stride,
                 )
             else:
-                _pick_pixels(pixels, 3 * region[2] * tops[y], lefts, levels, row * levels_stride)
+                _pick_pixels(pixels, pitch * tops[y], lefts, levels, row * levels_stride)
         if resizes:
             _blend_columns(blended, blended_stride, lefts, across, levels, levels_stride)
         for row in range(rows):
@@ -142,21 +155,29 @@ def _filter(distance: float, cubic: bool) -> float:
 
 @compiled
 def _blend_rows(
-    pixels: Array, length: int, top: int, count: int, weights: Array, y: int, out: Array, at: int
+    pixels: Array,
+    pitch: int,
+    length: int,
+    top: int,
+    count: int,
+    weights: Array,
+    y: int,
+    out: Array,
+    at: int,
 ) -> None:
     if length < RUN:
         for x in range(length):
             level = np.float32(0)
             for tap in range(count):
-                level += np.float32(pixels[(top + tap) * length + x]) * weights[y, tap]
+                level += np.float32(pixels[(top + tap) * pitch + x]) * weights[y, tap]
             out[at + x] = level
         return
     for begin in range(0, length, RUN):
         x = min(begin, length - RUN)  # The last run overlaps the one before.
-        index = top * length + x
+        index = top * pitch + x
         run = scale(load_run(pixels, index), weights[np.uintp(y), 0])
         for tap in range(1, count):
-            index += length
+            index += pitch
             run = add(run, scale(load_run(pixels, index), weights[np.uintp(y), np.uintp(tap)]))
         store_run(out, at + x, run)
 

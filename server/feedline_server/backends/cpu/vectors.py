@@ -1,21 +1,18 @@
 """Vectors of float32 for Numba, which vectorises only simple loops by itself.
 
 They are LLVM's portable vectors, so they compile for any processor. Nothing here checks bounds.
-Numba's cache does not notice a change to this file: touch kernel.py after one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import numba.extending
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.extending.intrinsic
+from feedline_server.compiled import intrinsic
 
 # Samples of a row that are blended at once.
 RUN = 32

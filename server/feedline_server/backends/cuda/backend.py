@@ -22,6 +22,7 @@ from feedline_server.backends.cuda import launch
 from feedline_server.backends.cuda.lane import DeviceFailedError, Lane, Memory, Target
 from feedline_server.backends.decode import decode_stored
 from feedline_server.backends.headers import BadImageError, Encoded
+from feedline_server.backends.jpeg.cut import cut
 from feedline_server.backends.orientation import Region, stored_region, upright_steps
 from feedline_server.geometry.scene import LEVELS
 from feedline_server.geometry.warp import SIZE
@@ -53,6 +54,8 @@ class CudaBackend:
         # Until the probe has passed, a failure is reported, and does not end the process.
         self.proven = False
         self.decoded_on_gpu = 0
+        # Whether the seek index is used, which must change no byte.
+        self.takes_cuts = True
 
     def batches_to_fill(self, threads: int, samples: int) -> int:
         return LANES
@@ -69,6 +72,8 @@ class CudaBackend:
         for row, (image, region) in enumerate(zip(work.images, regions.tolist(), strict=True)):
             if image is not None and not oversized[row]:
                 batch.images[row] = image, stored_region(image, region)
+        marked = [row for row, (image, _) in batch.images.items() if image.marks is not None]
+        run([partial(_cut_out, batch, row) for row in marked if self.takes_cuts])
         others = [row for row, (image, _) in batch.images.items() if not image.is_plain_jpeg]
         run([partial(_decode_on_cpu, batch, row) for row in others])
         # A part is copied out whole, so none may span an image that the CPU has already written.
@@ -98,6 +103,15 @@ class CudaBackend:
                 raise
             _log.critical("%s failed, so this worker ends: %s", self.device, error)
             os._exit(os.EX_SOFTWARE)
+
+
+def _cut_out(batch: _Batch, row: int) -> None:
+    began = time.perf_counter()
+    image, region = batch.images[row]
+    if part := cut(image.data, region, image.marks):
+        small = Encoded(part.jpeg.tobytes(), part.width, part.height, image.orientation, True)
+        batch.images[row] = small, (part.x, part.y, *region[2:])
+    batch.work.count_time(time.perf_counter() - began, 0)
 
 
 def _decode_on_cpu(batch: _Batch, row: int) -> None:

@@ -16,7 +16,7 @@ from cupy.cuda import runtime
 
 from feedline.fields import Array
 from feedline_server.backends import codec
-from feedline_server.backends.cuda import launch
+from feedline_server.backends.cuda import cubins, launch
 from feedline_server.backends.cuda.lane import DeviceFailedError, Memory, Target
 
 _OUT_OF_MEMORY = 2  # In both of CUDA's lists of errors.
@@ -45,8 +45,11 @@ class Device:
         with _translated(), cupy.cuda.Device(number):
             self.pool = cupy.cuda.MemoryPool()
             self.pool.set_limit(size=memory_limit)  # For the current device.
-            # Unfused, as on the CPU: the colour ops truncate, so a last bit can show.
-            self._module = cupy.RawModule(code=launch.kernel_source(), options=("--fmad=false",))
+            cubin = cubins.path_for(cupy.cuda.Device(number).compute_capability)
+            if cubin is not None and cubin.exists():
+                self._module = cupy.RawModule(path=str(cubin))
+            else:
+                self._module = cupy.RawModule(code=launch.kernel_source(), options=cubins.OPTIONS)
             self.kernels = {name: self._module.get_function(name) for name in launch.KERNELS}
 
     def pin(self, array: Array) -> None:

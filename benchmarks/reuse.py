@@ -1,0 +1,224 @@
+"""What jobs save by sharing and caching, and how the rate goes with threads, size and metrics."""
+
+import contextlib
+import itertools
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+from PIL import Image
+
+import feedline as fl
+from common import (
+    BATCH,
+    PHOTOS,
+    feedline,
+    index,
+    photographs,
+    spread,
+    training_pipeline,
+    wait_until_quiet,
+    write_list,
+)
+
+ROUNDS, SECONDS = 7, 3.0
+
+
+@contextlib.contextmanager
+def serving(*flags):
+    with feedline("serve", "--listen=127.0.0.1:0", "--data-root=/", "--device=cpu", *flags) as both:
+        yield both
+
+
+def steps(stack, source, address, **options):
+    pipeline = source if isinstance(source, fl.Pipeline) else training_pipeline(source, "uint8")
+    loader = stack.enter_context(fl.Loader(pipeline, BATCH, address=address, **options))
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+def rate(batches):
+    for _ in itertools.islice(batches, 20):  # What was prefetched must not count.
+        pass
+    began, samples = time.perf_counter(), 0
+    while time.perf_counter() - began < SECONDS:
+        samples += sum(len(batch.ids) for batch in itertools.islice(batches, 4))
+    return samples / (time.perf_counter() - began)
+
+
+def compare(what, ours, theirs, rounds=ROUNDS):
+    """Takes turns, and changes who goes first."""
+    rates = {ours: [], theirs: []}
+    for number in range(rounds):
+        for each in (ours, theirs)[:: 1 if number % 2 else -1]:
+            wait_until_quiet()
+            rates[each].append(each())
+    ratios = [a / b for a, b in zip(*rates.values(), strict=True)]
+    print(
+        f"| {what} | {spread(rates[ours])} | {spread(rates[theirs])} | {spread(ratios, '{:.2f}')} |",
+        flush=True,
+    )
+
+
+def two_servers(what, ours, theirs):
+    """Each is a source and the server's flags."""
+    with contextlib.ExitStack() as stack:
+        first, second = (
+            steps(stack, source, stack.enter_context(serving(*flags))[1])
+            for source, *flags in (ours, theirs)
+        )
+        compare(what, lambda: rate(first), lambda: rate(second))
+
+
+def sweep(source, workers):
+    with serving(f"--workers={workers}") as (_, address), ThreadPoolExecutor(4) as pool:
+
+        def total(jobs):
+            with contextlib.ExitStack() as stack:
+                return sum(pool.map(rate, [steps(stack, source, address) for _ in range(jobs)]))
+
+        compare(
+            f"Four jobs against one, {workers} worker(s)", lambda: total(4), lambda: total(1), 5
+        )
+
+
+def metrics(source):
+    """One server, so that only the scraping differs. A server with no --metrics-listen counts too."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        scraped = f"127.0.0.1:{free.getsockname()[1]}"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with (
+        serving("--metrics-listen", scraped) as (process, address),
+        contextlib.ExitStack() as stack,
+    ):
+        batches, supervisor, stop = (
+            steps(stack, source, address),
+            psutil.Process(process.pid),
+            threading.Event(),
+        )
+
+        def scrape():
+            while not stop.wait(1.0):
+                opener.open(f"http://{scraped}/metrics").read()
+
+        rate(batches)
+        (worker,) = supervisor.children()
+        threading.Thread(target=scrape).start()
+        before = [sum(each.cpu_times()[:2]) for each in (supervisor, worker)]
+        for _ in range(5):
+            rate(batches)
+        stop.set()
+        ours, work = (
+            sum(p.cpu_times()[:2]) - b for p, b in zip((supervisor, worker), before, strict=True)
+        )
+    print(
+        f"CPU time of the coordinator and metrics, scraped each second, over the worker's: {ours / work:.2%}"
+    )
+
+
+def half_cache():
+    size = 0
+    for name, _ in photographs(PHOTOS):
+        with Image.open(name) as image:
+            size += 3 * image.width * image.height
+    with serving(f"--cache-bytes={size // 2}") as (_, address), fl.Admin(address) as admin:
+
+        def counts(epochs):
+            with contextlib.ExitStack() as stack:
+                batches = steps(stack, fl.sources.ImageFolder(PHOTOS), address, seed=epochs)
+                next(batch for batch in batches if batch.epoch == epochs)
+            time.sleep(2)  # For the worker's next report.
+            return [admin.workers()[0]["report"][key] for key in ("cache_hits", "cache_misses")]
+
+        before = counts(1)
+        hits, misses = (b - a for a, b in zip(before, counts(10), strict=True))
+    print(
+        f"Hits in a cache of half the data set, after the first epoch: {hits / (hits + misses):.0%}"
+    )
+
+
+def gil(what, source, *flags):
+    with serving(*flags) as (process, address), contextlib.ExitStack() as stack:
+        batches, (worker,) = steps(stack, source, address), psutil.Process(process.pid).children()
+        rate(batches)
+        out = stack.enter_context(tempfile.NamedTemporaryFile("r"))
+        command = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
+        command += ["--format=raw", "--rate=200", "--duration=10", "--pid", str(worker.pid)]
+        with subprocess.Popen(
+            [*command, "--output", out.name], stdout=subprocess.PIPE, text=True
+        ) as spy:
+            began, samples = time.perf_counter(), 0
+            while spy.poll() is None:
+                samples += len(next(batches).ids)
+            per_second = samples / (time.perf_counter() - began)
+            # An error is a sample that found the GIL held, but could not read the stack.
+            held = (
+                sum(
+                    map(int, re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read()).groups())
+                )
+                / 2000
+            )
+    threads = len(os.sched_getaffinity(0))
+    print(
+        f"The GIL, {what}: held {held / threads:.1%} of a thread's time, {1e6 * held / per_second:.0f} µs an image"
+    )
+
+
+def million_files(folder):
+    def first_open():
+        with (
+            serving() as (_, address),
+            fl.Loader(pipeline, BATCH, address=address, timeout=900) as loader,
+        ):
+            began = time.perf_counter()
+            len(loader)
+            return time.perf_counter() - began
+
+    for number in range(1000):
+        (label := Path(folder, "million", f"n{number:08}")).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(first := label / "0.JPEG")
+        for each in range(1, 1000):
+            os.link(first, label / f"{label.name}_{each}.JPEG")
+    pipeline = training_pipeline(fl.sources.ImageFolder(label.parent), "uint8")
+    before = first_open()
+    index(label.parent)
+    after = spread([first_open() for _ in range(3)], "{:.2f}")
+    print(f"A new worker opens a folder of a million files, s: {before:.1f}; once indexed, {after}")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FEEDLINE_INDEX_DIR"] = f"{folder}/indexes"
+        small, large, indexed = (
+            write_list(photographs(PHOTOS) * repeats, folder) for repeats in (100, 1000, 101)
+        )
+        index(indexed)
+        small, large, indexed = map(fl.sources.ImageList, (small, large, indexed))
+        validation = fl.Pipeline(small, [fl.ops.Resize(256), fl.ops.CenterCrop(224)])
+        print("| Comparison | Images/s | Against | Ratio |\n|---|---|---|---|")
+        sweep(small, 1)
+        sweep(small, 2)
+        two_servers("Two threads against one", (small, "--threads=2"), (small, "--threads=1"))
+        two_servers("180,000 samples against 18,000", (large,), (small,))
+        two_servers(
+            "Validation, cached against not", (validation, "--cache-bytes=1GB"), (validation,)
+        )
+        print()
+        half_cache()
+        metrics(small)
+        gil("cold", small)
+        gil("with the index", indexed)
+        gil("cached", small, "--cache-bytes=1GB")
+        million_files(folder)
+
+
+if __name__ == "__main__":
+    main()

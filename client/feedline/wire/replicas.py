@@ -1,0 +1,42 @@
+"""The way to a coordinator that has replicas. Only the leader accepts connections."""
+
+from __future__ import annotations
+
+import grpc
+
+from feedline.wire.auth import Credentials
+from feedline.wire.channel import connect
+
+
+def addresses_in(listed: str) -> list[str]:
+    """Addresses are separated by commas, though a socket's path may hold one."""
+    if not isinstance(listed, str) or listed.startswith("unix:"):
+        return [listed]
+    return [address.strip() for address in listed.split(",")]
+
+
+class Replicas:
+    """gRPC itself tries each host that one name stands for. This adds lists of names."""
+
+    def __init__(self, listed: str, credentials: Credentials) -> None:
+        self._addresses = addresses_in(listed)
+        self._channels = [connect(address, credentials) for address in self._addresses]
+        self._current = 0
+
+    def __len__(self) -> int:
+        return len(self._addresses)
+
+    @property
+    def address(self) -> str:
+        return self._addresses[self._current]
+
+    @property
+    def channel(self) -> grpc.Channel:
+        return self._channels[self._current]
+
+    def try_next(self) -> None:
+        self._current = (self._current + 1) % len(self)
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()

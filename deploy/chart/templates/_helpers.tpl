@@ -1,0 +1,64 @@
+{{/* Short enough for the longest suffix. */}}
+{{- define "feedline.name" -}}
+{{ .Release.Name | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "feedline.secret" -}}
+{{ .Values.existingSecret | default (printf "%s-tokens" (include "feedline.name" .)) }}
+{{- end }}
+
+{{/* These take a list of the top context and a component, a token's name, or a component's values. */}}
+{{- define "feedline.labels" -}}
+app.kubernetes.io/name: feedline
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "feedline.token" -}}
+- name: FEEDLINE_{{ last . | upper | replace "-" "_" }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "feedline.secret" (first .) | quote }}, key: {{ last . }}}
+{{- end }}
+
+{{- define "feedline.pod" -}}
+automountServiceAccountToken: false
+# Those variables could pass for Feedline's own.
+enableServiceLinks: false
+imagePullSecrets: {{ toJson (first .).Values.image.pullSecrets }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+tolerations: {{ toJson (last .).tolerations }}
+{{- end }}
+
+{{- define "feedline.scrape" -}}
+prometheus.io/scrape: "true"
+prometheus.io/port: "9460"
+{{- end }}
+
+{{- define "feedline.env" -}}
+- {name: FEEDLINE_HEALTH_LISTEN, value: ":7470"}
+- {name: FEEDLINE_METRICS_LISTEN, value: "0.0.0.0:9460"}
+- {name: FEEDLINE_LOG_LEVEL, value: {{ .Values.logLevel | quote }}}
+{{ include "feedline.token" (list . "token") }}
+{{ include "feedline.token" (list . "worker-token") }}
+{{- end }}
+
+{{- define "feedline.container" -}}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+startupProbe:
+  grpc: {port: 7470, service: liveness}
+  periodSeconds: 1
+  failureThreshold: 60
+readinessProbe:
+  grpc: {port: 7470}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  grpc: {port: 7470, service: liveness}
+  timeoutSeconds: 5
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: true
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}

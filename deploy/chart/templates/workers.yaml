@@ -1,0 +1,119 @@
+{{- $name := printf "%s-worker" (include "feedline.name" .) }}
+{{- $labels := include "feedline.labels" (list . "worker") }}
+{{- $own := .Values.workers }}
+{{- $gpu := $own.gpu.enabled }}
+{{- $memory := add $own.bufferMiB $own.cacheMiB $own.otherMiB (ternary $own.gpu.hostMiB 0 $gpu) }}
+{{- if and (eq (join "," $own.dataRoots) "/data") (not $own.dataClaim) (not $own.volumeMounts) }}
+{{- $own = merge (dict "emptyData" true) $own }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  strategy:
+    # A pool may hold every card, and then has none to surge onto.
+    rollingUpdate: {maxSurge: {{ ternary 0 1 $gpu }}, maxUnavailable: {{ ternary 1 0 $gpu }}}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+      annotations: {{- include "feedline.scrape" . | nindent 8 }}
+    spec:
+      {{- include "feedline.pod" (list . $own) | nindent 6 }}
+      serviceAccountName: {{ $own.serviceAccountName | default "default" | quote }}
+      # On SIGTERM a worker finishes what it was asked for and sends its ranks elsewhere, within 9 s.
+      terminationGracePeriodSeconds: 20
+      containers:
+        - name: worker
+          image: "{{ .Values.image.repository }}:{{ ternary .Values.image.cudaTag .Values.image.tag $gpu }}"
+          args:
+            - worker
+            - --coordinator={{ include "feedline.name" . }}-coordinator.{{ .Release.Namespace }}:7460
+            - --listen=:7461
+            - --name=$(POD_NAME)
+            - --device={{ ternary "cuda" "cpu" $gpu }}
+            - --threads={{ int $own.cpus }}
+            - --buffer-bytes={{ int $own.bufferMiB }}MiB
+            - --cache-bytes={{ int $own.cacheMiB }}MiB
+            {{- if $gpu }}
+            - --gpu-memory={{ int $own.gpu.memoryMiB }}MiB
+            {{- end }}
+            {{- range $own.dataRoots }}
+            - {{ printf "--data-root=%s" . | quote }}
+            {{- end }}
+            {{- range $own.allowModules }}
+            - {{ printf "--allow-module=%s" . | quote }}
+            {{- end }}
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- include "feedline.env" . | nindent 12 }}
+            {{- range $key, $value := $own.env }}
+            - {name: {{ quote $key }}, value: {{ quote $value }}}
+            {{- end }}
+          envFrom:
+            {{- range $own.envSecrets }}
+            - secretRef: {name: {{ quote . }}}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 7461}
+            - {name: metrics, containerPort: 9460}
+          resources:
+            requests: {cpu: {{ int $own.cpus }}, memory: {{ $memory }}Mi}
+            limits:
+              memory: {{ $memory }}Mi
+              {{- if $gpu }}
+              {{ $own.gpu.resource }}: 1
+              {{- end }}
+          {{- include "feedline.container" . | nindent 10 }}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+            {{- if or $own.dataClaim $own.emptyData }}
+            - {name: data, mountPath: /data, readOnly: true}
+            {{- end }}
+            {{- range $own.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - {name: scratch, emptyDir: {}}
+        {{- if $own.dataClaim }}
+        - name: data
+          persistentVolumeClaim: {claimName: {{ quote $own.dataClaim }}, readOnly: true}
+        {{- else if $own.emptyData }}
+        - {name: data, emptyDir: {}}
+        {{- end }}
+        {{- range $own.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: {{ $own.maxUnavailable }}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+{{- if $own.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+  minReplicas: {{ $own.autoscaling.minReplicas }}
+  maxReplicas: {{ $own.autoscaling.maxReplicas }}
+  metrics: {{ toJson $own.autoscaling.metrics }}
+  behavior:
+    # Trainers pause to validate and to save, and a worker that goes takes its cache along.
+    scaleDown: {stabilizationWindowSeconds: 600}
+{{- end }}

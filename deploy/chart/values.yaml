@@ -1,0 +1,84 @@
+image:
+  repository: feedline
+  # Workers with a GPU run cudaTag.
+  tag: cpu
+  cudaTag: cuda
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A Secret with the keys token, worker-token and admin-token. If empty, one is made and kept.
+# Give your own where the chart is only rendered, as by Argo CD, or each rendering has new tokens.
+existingSecret: ""
+
+logLevel: info
+
+coordinator:
+  # More than one needs etcd.
+  replicas: 1
+  etcd:
+    # Such as etcds://etcd-0.etcd:2379,etcd-1.etcd:2379,etcd-2.etcd:2379/feedline
+    url: ""
+    # A Secret with ca.crt, tls.crt and tls.key.
+    tlsSecret: ""
+  # With no etcd: keep the state on a volume. With neither, ranks rebuild their jobs after a
+  # restart, and only pins and drains are lost.
+  persistence:
+    enabled: false
+    storageClass: ""
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+workers:
+  replicas: 2
+  # Both its threads and its request.
+  cpus: 8
+  # The memory limit is the sum of these three.
+  bufferMiB: 2048
+  cacheMiB: 0
+  otherMiB: 1024
+  gpu:
+    enabled: false
+    resource: nvidia.com/gpu
+    memoryMiB: 1024
+    # Added to the memory limit, for CUDA's libraries.
+    hostMiB: 1024
+  # Folders and s3:// prefixes that trainers may read.
+  dataRoots: [/data]
+  # A claim to mount, read-only, at /data. Use `volumes` for anything else.
+  dataClaim: ""
+  volumes: []
+  volumeMounts: []
+  allowModules: []
+  # Any other flag, by its variable, such as FEEDLINE_INDEX_DIR.
+  env: {}
+  # Secrets whose keys become variables, such as AWS_ACCESS_KEY_ID.
+  envSecrets: []
+  serviceAccountName: ""
+  nodeSelector: {}
+  tolerations: []
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 16
+    # A GPU pool needs a metric of its own, such as the rate of feedline_worker_stage_seconds_total.
+    metrics:
+      - type: Resource
+        resource:
+          name: cpu
+          target: {type: Utilization, averageUtilization: 75}
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: true
+  # Who may train and administer, and who may scrape.
+  clients:
+    - podSelector: {}
+  scrapers:
+    - namespaceSelector: {}
+
+# A ConfigMap that Grafana's sidecar picks up.
+dashboard:
+  enabled: false

@@ -1,0 +1,146 @@
+"""Walks a scan from MCU to MCU, and leaves or follows marks.
+
+A place is a bit position and the three DC predictors before an MCU, and before any restart that
+comes first. A mark is a place in 64 bits: 28 for the position, and 12 for each predictor.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.backends.jpeg.bits import peek
+from feedline_server.backends.jpeg.frame import (
+    AC_OF,
+    COMPONENTS,
+    DC_OF,
+    INTERVAL,
+    LUMA_BLOCKS,
+    TABLE_AT,
+)
+from feedline_server.backends.jpeg.huffman import ENDS, LEAP_BITS, LEAPS, symbol_at
+from feedline_server.compiled import inlined, lean, signed
+
+_U = np.uint64
+POSITION = 3  # After the predictors.
+LARGEST_FILE = (1 << 25) - 1
+# Bytes that must follow a scan's bits: an MCU is 6 blocks of 64 codes of 31 bits at the most.
+MARGIN = 2048
+_PREDICTOR_RANGE = 2048
+
+
+class Scan(NamedTuple):
+    data: Array
+    frame: Array
+    tables: Array
+    bits: Array
+    # The number of those bits, and the byte of each restart among them.
+    end: int
+    restarts: Array
+
+
+@inlined
+def dc_at(scan: Scan, component: int, position: int) -> tuple[int, int]:
+    """A block's DC difference and the position after it, which is -1 if there is no such code."""
+    number, word = scan.frame[DC_OF + component], peek(scan.bits, position)
+    entry = symbol_at(scan.data, scan.frame[TABLE_AT + number], scan.tables[number], word)
+    length, size = entry >> 8, entry & 15
+    value = signed(word << _U(length) >> _U(1) >> _U(63 - size))
+    value -= (2 * value < 1 << size) * ((1 << size) - 1)
+    return value, position + length + size if entry else -1
+
+
+@inlined
+def _past_ac(scan: Scan, component: int, position: int) -> int:
+    """The position after a block's other 63 coefficients, or -1."""
+    number = scan.frame[AC_OF + component]
+    table, left = scan.tables[number], 63
+    while True:
+        word = peek(scan.bits, position)
+        leap = signed(table[_U(LEAPS) + (word >> _U(64 - LEAP_BITS))])
+        while leap >> 6 < left:
+            position, left = position + (leap & 63), left - (leap >> 6)
+            # By the word before, so that loading the next is not waited for.
+            leap = signed(table[_U(LEAPS) + (word << _U(leap & 63) >> _U(64 - LEAP_BITS))])
+            word = peek(scan.bits, position)
+        if 0 <= (leap >> 6) - ENDS < left:
+            return position + (leap & 63)
+        # A long code, or a leap that may pass the block's last coefficient.
+        entry = symbol_at(scan.data, scan.frame[TABLE_AT + number], table, word)
+        run, size = entry >> 4 & 15, entry & 15
+        position, left = position + (entry >> 8) + size, left - run - 1
+        if size == 0 and run != 15:
+            return position if entry else -1
+        if left <= 0:
+            return position if left == 0 else -1
+
+
+@inlined
+def past_block(scan: Scan, component: int, position: int) -> tuple[int, int]:
+    """As `dc_at`, but the position is after the whole block."""
+    difference, position = dc_at(scan, component, position)
+    return difference, _past_ac(scan, component, position) if position >= 0 else -1
+
+
+@lean
+def restart(scan: Scan, mcu: int, place: Array) -> bool:
+    """Passes the restart before an MCU, if it has one. False if the marker is not right there."""
+    interval = scan.frame[INTERVAL]
+    if not (interval and mcu and mcu % interval == 0):
+        return True
+    number, byte = mcu // interval - 1, (place[POSITION] + 7) >> 3
+    place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 8 * byte
+    return number < len(scan.restarts) and bool(scan.restarts[number] == byte)
+
+
+@lean
+def walk(scan: Scan, mcu: int, stop: int, place: Array) -> bool:
+    """Moves `place` from one MCU to a later one. False if what lies between is damaged."""
+    luma, components = scan.frame[LUMA_BLOCKS], scan.frame[COMPONENTS]
+    for each in range(mcu, stop):
+        if scan.frame[INTERVAL] and not restart(scan, each, place):
+            return False
+        position = place[POSITION]
+        for block in range(luma + components - 1):
+            component = max(block - luma + 1, 0)
+            difference, position = past_block(scan, component, position)
+            place[component] += difference
+            if position < 0 or not -_PREDICTOR_RANGE <= place[component] < _PREDICTOR_RANGE:
+                return False
+        if position > scan.end:
+            return False
+        place[POSITION] = position
+    return True
+
+
+@lean
+def leave_marks(scan: Scan, stop: int, stride: int, marks: Array, place: Array) -> bool:
+    """Marks every `stride`-th MCU after the first, up to `stop`, and leaves `place` there."""
+    place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 0
+    for mcu in range(0, stop, stride):
+        if not walk(scan, mcu, min(mcu + stride, stop), place):
+            return False
+        if mcu + stride <= stop:
+            mark = place[POSITION]
+            for component in range(3):
+                mark = mark << 12 | (place[component] + _PREDICTOR_RANGE)
+            marks[mcu // stride] = mark
+    return True
+
+
+@inlined
+def position_of(mark: int) -> int:
+    return mark >> 36 & (1 << 28) - 1
+
+
+@lean
+def seek(scan: Scan, mcu: int, stride: int, marks: Array, place: Array) -> bool:
+    """Sets `place` to an MCU's, from the mark before it."""
+    number = min(mcu // stride, len(marks))
+    mark = marks[number - 1] if number else 0x800800800
+    for component in range(3):
+        place[component] = (mark >> (24 - 12 * component) & 0xFFF) - _PREDICTOR_RANGE
+    place[POSITION] = position_of(mark)
+    return bool(place[POSITION] <= scan.end) and walk(scan, number * stride, mcu, place)

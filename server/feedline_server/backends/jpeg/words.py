@@ -1,0 +1,65 @@
+"""Loads and stores of many bytes at once, which Numba lacks. They obey its bounds checking."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from feedline_server.compiled import intrinsic
+
+RUN = 32
+_WORD, _RUN = ir.IntType(64), ir.VectorType(ir.IntType(8), RUN)
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, pointee: Any) -> Any:
+    array = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:
+        last = builder.add(index, index.type(RUN - 1 if pointee is _RUN else 7))
+        for each in (index, last):
+            cgutils.do_boundscheck(context, builder, each, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [index]), pointee.as_pointer())
+
+
+def _big_endian(builder: Any, word: Any) -> Any:
+    return builder.bswap(word) if sys.byteorder == "little" else word
+
+
+@intrinsic
+def load(_: Any, data: Any, index: Any) -> Any:
+    """Eight bytes, the first highest."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _pointer(context, builder, data, arguments[0], arguments[1], _WORD)
+        return _big_endian(builder, builder.load(pointer, align=1))
+
+    return types.uint64(data, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, data: Any, index: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, at, value = arguments
+        pointer = _pointer(context, builder, data, array, at, _WORD)
+        builder.store(_big_endian(builder, value), pointer, align=1)
+
+    return types.void(data, types.intp, types.uint64), emit
+
+
+@intrinsic
+def copy_until_ff(_: Any, out: Any, at: Any, data: Any, index: Any) -> Any:
+    """Copies RUN bytes, and gives the place of the first 0xFF among them, or RUN."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target, to, source, start = arguments
+        run = builder.load(_pointer(context, builder, data, source, start, _RUN), align=1)
+        builder.store(run, _pointer(context, builder, out, target, to, _RUN), align=1)
+        found = builder.icmp_unsigned("==", run, ir.Constant(_RUN, [-1] * RUN))
+        count = builder.cttz if sys.byteorder == "little" else builder.ctlz
+        first = count(builder.bitcast(found, ir.IntType(RUN)), cgutils.false_bit)
+        return builder.zext(first, _WORD)
+
+    return types.int64(out, types.intp, data, types.intp), emit

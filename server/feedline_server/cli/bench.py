@@ -1,0 +1,98 @@
+"""`feedline bench`."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import warnings
+from typing import Any
+
+import click
+
+import feedline as fl
+from feedline.errors import DataError
+from feedline_server import allocator
+from feedline_server.cli.options import json_flag, threads_flag
+from feedline_server.cli.target import on_pipeline, warn
+
+_ROWS = {
+    "read": "reading alone",
+    "decode": "with decoding",
+    "augment": "with augmenting",
+    "delivered": "as delivered",
+}
+# So that a trainer does not wait whenever the workers have a slow moment.
+_HEADROOM = 1.2
+
+
+@click.command()
+@on_pipeline
+@click.option(
+    "--trainer-rate",
+    type=click.FloatRange(1, 1e12),
+    multiple=True,
+    default=(1000, 5000, 20000),
+    help="Samples per second that your trainers take, all together.",
+)
+@click.option("--batch-size", default=64, type=click.IntRange(1, 1 << 20), help="As the Loader's.")
+@click.option("--seconds", default=2.0, type=click.FloatRange(0.01, 3600), help="For each rate.")
+@click.option("--address", metavar="ADDR", help="A service to deliver, in place of a private one.")
+@threads_flag
+@json_flag
+def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -> None:
+    """Measure each stage, and tell how many workers a trainer needs.
+
+    Images that no pipeline file describes get a random resized crop to 224, and a flip.
+    """
+    from feedline_server.tools import rates, workbench  # Slow, and only needed here.
+
+    message, threads = pipeline.to_proto(), flags["threads"]
+    allocator.keep_freed_memory(threads)
+    recipe = workbench.Workbench(message.source).recipe(message)
+    warn(recipe.reader.warnings)
+    warnings.simplefilter("ignore")  # The Loader would repeat those.
+    if recipe.has_images and not described:
+        pipeline = fl.Pipeline(
+            pipeline.source, [fl.ops.RandomResizedCrop(224), fl.ops.RandomFlip()]
+        )
+    say = (lambda _: None) if as_json else click.echo
+    ops = ", ".join(type(op).__name__ for op in pipeline.ops) or "no ops"
+    say(f"{recipe.reader.size:,} samples, {ops}, {threads} threads\n")
+    measured: dict[str, float] = {}
+
+    def note(stage: str, rate: float) -> None:
+        measured[stage] = rate
+        say(f"{_ROWS[stage]:16} {rate:12,.0f} samples/s")
+
+    for stage, rate in rates.in_process(pipeline, flags["batch_size"], threads, flags["seconds"]):
+        note(stage, rate)
+    os.environ["FEEDLINE_THREADS"] = str(threads)
+    rate, size, stats = rates.delivered(
+        pipeline, flags["batch_size"], flags["seconds"], flags["address"]
+    )
+    if not rate:
+        raise DataError("none of the samples can be made; `feedline check` tells why")
+    note("delivered", rate)
+    workers = len(stats["workers"])
+    needs = [
+        {
+            "trainer_rate": wanted,
+            "workers": math.ceil(_HEADROOM * wanted * workers / rate),
+            "gigabits_per_second": wanted * size * 8e-9,
+        }
+        for wanted in flags["trainer_rate"]
+    ]
+    say(f"\nA sample is {size:,.0f} bytes as delivered. With {_HEADROOM - 1:.0%} to spare:")
+    for need in needs:
+        say(
+            "{trainer_rate:12,.0f} samples/s: {workers} of these workers, and "
+            "{gigabits_per_second:.3g} Gbit/s if they are on other hosts".format(**need)
+        )
+    if recipe.reader.size < sum(measured.values()) * flags["seconds"]:
+        say("\nSamples were read more than once, so a cold disk may be slower.")
+    if stats["skipped"]:
+        warn(["bad samples were skipped; `feedline check` lists them"])
+    if as_json:
+        result = {"samples_per_second": measured, "bytes_per_sample": size, "needs": needs}
+        click.echo(json.dumps({"threads": threads, **result}, indent=2))

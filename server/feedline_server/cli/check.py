@@ -1,0 +1,55 @@
+"""`feedline check`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import click
+
+import feedline as fl
+from feedline.errors import printable
+from feedline_server.cli.options import json_flag, threads_flag
+from feedline_server.cli.target import on_pipeline, progress_bar, warn
+
+
+class _Check(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except fl.FeedlineError as error:
+            click.ClickException(str(error)).show()
+            sys.exit(2)
+
+
+@click.command(cls=_Check)
+@on_pipeline
+@threads_flag
+@json_flag
+def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -> None:
+    """List the bad samples of a data set, each with its cause.
+
+    Every image is decoded whole, and a pipeline's ops are run. The exit status is 0 if all samples
+    are good, 1 if any is bad, and 2 if the data set cannot be scanned.
+    """
+    from feedline_server.tools import scan, workbench  # Slow, and only needed here.
+
+    bench = workbench.Workbench(pipeline.to_proto().source)
+    recipe = bench.recipe(pipeline.to_proto())
+    if recipe.has_images and not described:  # So that a batch of large images takes no memory.
+        pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
+    warn(bench.reader.warnings)
+    size, bad = bench.reader.size, []
+    with progress_bar("checking", size) as advance:
+        for count, findings in scan.scan(pipeline.to_proto(), recipe, threads):
+            bad += findings
+            for each in () if as_json else findings:
+                cause = printable(each.cause.strip().splitlines()[-1])
+                print(f"{printable(each.sample)} (sample {each.id}): {cause}", flush=True)
+            advance(count)
+    if as_json:
+        click.echo(json.dumps({"samples": size, "bad": [each._asdict() for each in bad]}, indent=2))
+    else:
+        click.echo(f"{len(bad):,} of {size:,} samples are bad" if bad else f"all {size:,} are good")
+    sys.exit(1 if bad else 0)

@@ -1,0 +1,53 @@
+"""`feedline preview`."""
+
+from __future__ import annotations
+
+import click
+
+import feedline as fl
+from feedline.errors import DataError, printable
+from feedline.v1.worker_pb2 import Order
+from feedline.wire import layout
+from feedline_server.cli.target import on_pipeline, warn
+
+_SEEDS = click.IntRange(0, (1 << 62) - 1)
+
+
+@click.command()
+@on_pipeline
+@click.option(
+    "--output", "-o", default="preview.png", type=click.Path(dir_okay=False), help="The PNG."
+)
+@click.option("--count", "-n", default=16, type=click.IntRange(1, 256), help="Samples to show.")
+@click.option("--tile", default=256, type=click.IntRange(16, 1024), help="A tile's long side.")
+@click.option("--seed", default=0, type=_SEEDS, help="The Loader's seed.")
+@click.option("--epoch", default=0, type=_SEEDS, help="The epoch whose first samples are shown.")
+@click.option("--shuffle/--no-shuffle", default=True, help="As the Loader's.")
+def preview(
+    pipeline: fl.Pipeline,
+    described: bool,
+    output: str,
+    count: int,
+    tile: int,
+    seed: int,
+    epoch: int,
+    shuffle: bool,
+) -> None:
+    """Draw what the model will see, with its labels, boxes and masks.
+
+    The samples, crops and colours are those that a Loader with this seed gives first.
+    """
+    from feedline_server.tools import sheet, workbench  # Slow, and only needed here.
+
+    message = pipeline.to_proto()
+    recipe = workbench.Workbench(message.source).recipe(message)
+    positions = range(min(count, recipe.reader.size))
+    answer, columns = workbench.make(recipe, positions, Order(seed=seed, shuffle=shuffle), epoch)
+    warn([*recipe.reader.warnings, *(f"left out {f.sample}: {f.reason}" for f in answer.failures)])
+    if not (shown := len(columns[layout.IDS])):
+        raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
+    try:
+        sheet.contact_sheet(recipe, columns, tile).save(output, "PNG")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {output!r}: {error.strerror}") from None
+    click.echo(f"{shown} samples in {printable(output)}")

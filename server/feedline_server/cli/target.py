@@ -1,0 +1,111 @@
+"""The PATH_OR_PIPELINE of bench, preview, check and index."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import itertools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+from rich import progress
+from rich.console import Console
+
+import feedline as fl
+from feedline.errors import DataError, SpecError, printable
+from feedline_server.cli.options import together
+
+_BY_SUFFIX: dict[str, Callable[[str], fl.sources.Source]] = {
+    ".tar": fl.sources.WebDataset,
+    ".parquet": fl.sources.Parquet,
+    ".txt": fl.sources.TextLines,
+    ".svm": fl.sources.LibSVM,
+    ".libsvm": fl.sources.LibSVM,
+}
+_HELP = """
+
+PATH_OR_PIPELINE is a pipeline file (.yaml or .json), a folder of classes, a COCO .json, or a .rec,
+.lst, .tar, .parquet, .txt or .svm. For several tars or Parquet files, give their folder or a quoted
+pattern. A pipeline file's Python is run, and is looked for beside it and in the working folder."""
+
+
+def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls the command with the Pipeline, and whether a file described it."""
+
+    @together(
+        click.argument("path_or_pipeline"),
+        click.option("--detection", is_flag=True, help="A .rec or .lst has MXNet's box labels."),
+        click.option("--images", metavar="DIR", help="The images of a COCO .json or a .lst."),
+    )
+    @functools.wraps(command)
+    def run(path_or_pipeline: str, detection: bool, images: str | None, **flags: Any) -> Any:
+        path = path_or_pipeline
+        if not ("://" in path or os.path.exists(path) or glob.has_magic(path) or "{" in path):
+            raise DataError(f"there is no file or folder {path!r}")
+        if _is_pipeline_file(Path(path)):
+            sys.path += [os.path.dirname(os.path.abspath(path)), os.getcwd()]
+            return command(fl.Pipeline.load(path), True, **flags)
+        return command(fl.Pipeline(_source_at(path, detection, images)), False, **flags)
+
+    run.__doc__ = "\n".join(map(str.strip, f"{command.__doc__}{_HELP}".splitlines()))
+    return run
+
+
+def _is_pipeline_file(path: Path) -> bool:
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return path.suffix.lower() in (".yaml", ".yml")
+    with open(path, "rb") as file:
+        return not re.search(
+            rb'"(annotations|categories|licenses|file_name)"\s*:', file.read(1 << 20)
+        )
+
+
+def _source_at(path: str, detection: bool, images: str | None) -> fl.sources.Source:
+    suffix = Path(path).suffix.lower()
+    if os.path.isdir(path):
+        shards = (s for s in (".tar", ".parquet") if any(Path(path).glob(f"[!.]*{s}")))
+        if kind := next(shards, None):
+            return _BY_SUFFIX[kind](os.path.join(glob.escape(path), f"*{kind}"))
+        return fl.sources.ImageFolder(path)
+    if suffix == ".rec":
+        return fl.sources.RecordIO(path, detection=detection)
+    if suffix == ".lst":
+        return fl.sources.ImageList(path, images, detection)
+    if suffix == ".json":
+        return fl.sources.Coco(path, images or _coco_images(Path(path)))
+    if suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix](path)
+    if "://" in path:
+        return fl.sources.ImageFolder(path)
+    raise SpecError(f"the name {path!r} does not tell its format; describe it in a pipeline file")
+
+
+def _coco_images(annotations: Path) -> Path:
+    # As COCO itself lays them out: annotations/instances_val2017.json beside val2017/.
+    split, here = annotations.stem.rpartition("_")[2], annotations.absolute().parent
+    for folder, name in itertools.product(
+        (here, here.parent), (split, f"images/{split}", "images")
+    ):
+        if (folder / name).is_dir():
+            return folder / name
+    raise SpecError(f"cannot tell where the images of {annotations} are; pass --images DIR")
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+
+
+@contextlib.contextmanager
+def progress_bar(doing: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function that advances it. It is on stderr, and stdout stays clean."""
+    columns = [*progress.Progress.get_default_columns(), progress.MofNCompleteColumn()]
+    console = Console(stderr=True, soft_wrap=True)
+    with progress.Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as bar:
+        yield functools.partial(bar.advance, bar.add_task(doing, total=total))

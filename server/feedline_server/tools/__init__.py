@@ -1,0 +1,1 @@
+"""What bench, preview, check and index do, apart from their flags and output."""

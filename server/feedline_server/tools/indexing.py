@@ -1,0 +1,74 @@
+"""Builds a data set's indexes ahead of training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import filelock
+import numpy as np
+
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.backends.jpeg.cut import NO_MARKS, marks_of
+from feedline_server.readers import image_folder, listing
+from feedline_server.readers.base import Reader
+from feedline_server.readers.objects import SCHEME, reading_ahead
+from feedline_server.readers.seeks import IDS_PER_FILE, SeekIndex
+from feedline_server.readers.storage import Storage, as_data_errors
+
+_IMAGES_PER_TASK = 32
+
+
+class Built(NamedTuple):
+    marked: int
+    size: int
+    # Samples that an earlier run had done.
+    kept: int
+
+
+def save_listing(source: pb.Source) -> None:
+    """Before the source is opened, so that it is opened as it is now."""
+    folder = source.image_folder
+    if not source.HasField("image_folder") or folder.root.startswith(SCHEME):
+        return
+    with as_data_errors():
+        found = image_folder.scan(folder, Storage(["/"]))
+    if len(found["label"]) >= listing.FEWEST_FILES:
+        listing.save(folder, found)
+    else:
+        listing.discard(folder)
+
+
+def build_seeks(
+    reader: Reader, seeks: SeekIndex, threads: int, advance: Callable[[int], None]
+) -> Built:
+    """Each file appears whole, so a run that is cut short loses only the one in hand."""
+
+    def mark(ids: Array) -> list[tuple[Array, int]]:
+        with as_data_errors(), reading_ahead(True):
+            images = reader.read(ids).images or [b""] * len(ids)
+        advance(len(ids))
+        return [
+            seeks.entry(each, marks_of(each)) if isinstance(each, bytes) else (NO_MARKS, 0)
+            for each in images
+        ]
+
+    marked = kept = 0
+    firsts = range(0, reader.size, IDS_PER_FILE)
+    seeks.folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(seeks.folder / "lock"), ThreadPoolExecutor(threads) as pool:
+        for number, first in enumerate(firsts):
+            ids = np.arange(first, min(first + IDS_PER_FILE, reader.size))
+            if (part := seeks.has(number)) is None:
+                tasks = np.split(ids, range(_IMAGES_PER_TASK, len(ids), _IMAGES_PER_TASK))
+                part = seeks.write(
+                    number, [e for entries in pool.map(mark, tasks) for e in entries]
+                )
+            else:
+                kept += len(ids)
+                advance(len(ids))
+            marked += int(np.count_nonzero(np.diff(part["offsets"])))
+        seeks.finish(len(firsts))
+    return Built(marked, sum(path.stat().st_size for path in seeks.folder.iterdir()), kept)

@@ -1,0 +1,94 @@
+"""Samples per second through more and more of a pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+from feedline.v1 import pipeline_pb2
+from feedline.v1.worker_pb2 import Order
+from feedline.wire import layout
+from feedline_server.backends.base import Rendering, Run
+from feedline_server.backends.cpu.backend import CpuBackend
+from feedline_server.backends.decode import decode_around
+from feedline_server.backends.headers import BadImageError
+from feedline_server.readers.storage import as_data_errors
+from feedline_server.tools.workbench import Workbench, make
+
+_SHUFFLED = Order(shuffle=True)
+
+
+class DecodeOnly(CpuBackend):
+    """Decodes what the ops need of each image, and writes nothing."""
+
+    def render(self, work: Rendering, run: Run) -> None:
+        for image, region in zip(work.images, work.scene.passes[0].regions(), strict=True):
+            with contextlib.suppress(BadImageError):
+                if image is not None:
+                    decode_around(image, region.tolist())
+
+
+def in_process(
+    pipeline: fl.Pipeline, batch_size: int, threads: int, seconds: float
+) -> Iterator[tuple[str, float]]:
+    """On the CPU. Each stage goes on through the epochs, so it reads what no earlier one has."""
+    message = pipeline.to_proto()
+    bench = Workbench(message.source, threads)
+    whole, size, steps = bench.recipe(message), bench.reader.size, itertools.count()
+
+    def rate(work: Callable[[range, int], object]) -> float:
+        def step() -> int:
+            epoch, number = divmod(next(steps), -(-size // batch_size))
+            work(positions := range(size)[number * batch_size :][:batch_size], epoch)
+            return len(positions)
+
+        def keep_on(_: int) -> float:
+            began, samples = time.perf_counter(), 0
+            while not samples or time.perf_counter() - began < seconds:
+                samples += step()
+            return samples / (time.perf_counter() - began)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda _: step(), range(threads)))  # Whatever starts lazily.
+            return sum(pool.map(keep_on, range(threads)))
+
+    def read(positions: range, epoch: int) -> None:
+        with as_data_errors():
+            bench.reader.read(whole.ids_at(_SHUFFLED, epoch, np.array(positions)))
+
+    yield "read", rate(read)
+    if whole.has_images:
+        first = itertools.takewhile(
+            lambda op: op.WhichOneof("kind") not in ("map", "views"), message.ops
+        )
+        decoding = bench.recipe(
+            pipeline_pb2.Pipeline(source=message.source, ops=first), DecodeOnly()
+        )
+        yield "decode", rate(lambda positions, epoch: make(decoding, positions, _SHUFFLED, epoch))
+    yield "augment", rate(lambda positions, epoch: make(whole, positions, _SHUFFLED, epoch))
+
+
+def delivered(
+    pipeline: fl.Pipeline, batch_size: int, seconds: float, address: str | None
+) -> tuple[float, float, dict[str, Any]]:
+    """The rate at a Loader that does nothing with its batches, a sample's bytes, and its stats."""
+    logging.getLogger("feedline").setLevel(logging.ERROR)  # Of course it is starved.
+    options: dict[str, Any] = {"rank": 0, "world_size": 1, "max_skipped": 1 << 30}
+    with fl.Loader(pipeline, batch_size, address=address, on_error="skip", **options) as loader:
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        last = next(batches)
+        for duration in (seconds / 2, seconds):  # First until the prefetch is under way.
+            began, samples = time.perf_counter(), 0
+            while time.perf_counter() - began < duration:
+                samples += len((last := next(batches)).ids)
+        rate = samples / (time.perf_counter() - began)
+        size = layout.pack(last, lambda size: np.empty(size, np.uint8)).buffer.size
+        return rate, size / max(len(last.ids), 1), loader.stats()

@@ -1,0 +1,112 @@
+"""Finds a data set's bad samples, in child processes, as one may crash a decoder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+
+from feedline.errors import FeedlineError
+from feedline.v1 import pipeline_pb2
+from feedline.v1.worker_pb2 import Order
+from feedline_server.batching.recipe import Recipe
+from feedline_server.helpers import Helper, HelperEndedError
+from feedline_server.readers.storage import as_data_errors
+from feedline_server.tools.workbench import Workbench, make
+
+_IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
+_HANG_SECONDS = 120.0
+_QUEUED_PER_PROCESS = 64
+
+
+class Finding(NamedTuple):
+    id: int
+    sample: str
+    cause: str
+
+
+def scan(
+    pipeline: pipeline_pb2.Pipeline, recipe: Recipe, processes: int
+) -> Iterator[tuple[int, list[Finding]]]:
+    """For each run of ids, in order: its length, and what is wrong in it."""
+    idle: queue.LifoQueue[Helper] = queue.LifoQueue()
+    for _ in range(processes):
+        idle.put(Helper("feedline_server.tools.scan", (pipeline.SerializeToString(), sys.path)))
+
+    def ask(helper: Helper, ids: range) -> list[Finding]:
+        try:
+            reply = helper.ask(ids, _HANG_SECONDS)
+        except HelperEndedError as error:
+            if not ids:
+                raise FeedlineError(f"the scan's process cannot start ({error})") from None
+            ask(helper, range(0))
+            if len(ids) == 1:
+                cause = f"it crashes or hangs the decoder ({error})"
+                return [Finding(ids[0], recipe.reader.name(ids[0]), cause)]
+            return [found for each in ids for found in ask(helper, range(each, each + 1))]
+        if isinstance(reply, FeedlineError):
+            raise reply
+        return [Finding(*each) for each in reply]
+
+    def examine(ids: range) -> tuple[int, list[Finding]]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(idle.put, helper := idle.get())
+            return len(ids), ask(helper, ids)
+
+    everything = range(recipe.reader.size)
+    count = _IMAGES_AT_ONCE if recipe.is_costly else _OTHERS_AT_ONCE
+    with ThreadPoolExecutor(processes) as pool:
+        for first in everything[:: (span := count * processes * _QUEUED_PER_PROCESS)]:
+            part = everything[first : first + span]
+            yield from pool.map(examine, [part[n : n + count] for n in range(0, len(part), count)])
+
+
+def _examine(recipe: Recipe, ids: range) -> list[tuple[int, str, str]]:
+    causes = {}
+    if ids and recipe.has_images:
+        with as_data_errors():
+            images = recipe.reader.read(np.arange(ids.start, ids.stop)).images or [b""] * len(ids)
+        causes = {n: cause for n, data in zip(ids, images, strict=True) if (cause := _damage(data))}
+    failures = make(recipe, ids, Order())[0].failures if ids else ()
+    causes |= {failure.sample_id: failure.reason for failure in failures}
+    return [(n, recipe.reader.name(n), cause) for n, cause in sorted(causes.items())]
+
+
+def _damage(data: object) -> str | None:
+    """What libjpeg only warns of, so that a Loader would deliver garbled pixels."""
+    if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        if str(error).startswith(("Corrupt JPEG", "Premature end")):
+            return f"it decodes, but is damaged ({error})"
+    return None
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent, recipe = Connection(os.dup(0)), None
+    with contextlib.suppress(EOFError, OSError):
+        serialized, sys.path[:] = parent.recv()
+        pipeline = pipeline_pb2.Pipeline.FromString(serialized)
+        while True:
+            ids = parent.recv()
+            try:
+                recipe = recipe or Workbench(pipeline.source).recipe(pipeline)
+                parent.send(_examine(recipe, ids))
+            except FeedlineError as error:
+                parent.send(error)
+
+
+if __name__ == "__main__":
+    _serve()

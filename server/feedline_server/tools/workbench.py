@@ -1,0 +1,44 @@
+"""A pipeline opened in this process, with the user's own rights and no service."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import numpy as np
+
+from feedline.fields import Column
+from feedline.v1 import pipeline_pb2
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import layout
+from feedline_server.backends.base import Backend
+from feedline_server.backends.cpu.backend import CpuBackend
+from feedline_server.backends.probe import run_in_turn
+from feedline_server.backends.sandbox import Sandbox
+from feedline_server.batching.make import make_batch
+from feedline_server.batching.recipe import Recipe, open_source
+from feedline_server.batching.stages import Tools
+from feedline_server.readers.storage import Storage
+from feedline_server.usercode.policy import Policy
+from feedline_server.usercode.runner import Runner
+
+
+class Workbench:
+    """Each batch is made on the thread that asks for it, and `threads` may ask at once."""
+
+    def __init__(self, source: pipeline_pb2.Source, threads: int = 1) -> None:
+        self._runner = Runner(Policy(None, tuple(map(os.path.abspath, sys.path))), threads)
+        self.reader = open_source(source, Storage(["/", "s3://"]), self._runner)
+
+    def recipe(self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None) -> Recipe:
+        tools = Tools(backend or CpuBackend(), run_in_turn, Sandbox(), self._runner)
+        return Recipe(pipeline, self.reader, tools)
+
+
+def make(
+    recipe: Recipe, positions: range, order: pb.Order, epoch: int = 0
+) -> tuple[pb.Answer, dict[str, Column]]:
+    bounds = [positions.start, positions.stop]
+    ask = pb.Ask(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
+    answer, buffer = make_batch(recipe, ask, lambda size: np.empty(size, np.uint8))
+    return answer, layout.unpack(buffer, answer.columns)

@@ -1,0 +1,116 @@
+"""Backends that put the cache before another.
+
+Entries go by the hash of a file's bytes. So files are still read, a change to one is still an
+error, and no entry can be stale.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import xxhash
+
+from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.backends.base import Backend, Rendering, Run
+from feedline_server.backends.decode import decode_to_keep
+from feedline_server.backends.headers import Encoded, inspect
+from feedline_server.worker.cache import Cache, Shelf
+
+_FIXED_OPS = ("resize", "center_crop", "crop", "pad", "normalize", "truncate")
+# Validation's Loader is often closed between its epochs.
+_RESULTS_GRACE_SECONDS = 3600.0
+
+
+def is_fixed(pipeline: pb.Pipeline) -> bool:
+    """Whether nothing is random up to the first Map or Views, where the files' stage ends."""
+    kinds = (op.WhichOneof("kind") for op in pipeline.ops)
+    return next((kind for kind in kinds if kind not in _FIXED_OPS), "map") in ("map", "views")
+
+
+@contextlib.contextmanager
+def cached(
+    backend: Backend, cache: Cache, pipeline: pb.Pipeline, fingerprint: str
+) -> Iterator[Backend]:
+    if is_fixed(pipeline):
+        with cache.shelf((fingerprint, "results"), _RESULTS_GRACE_SECONDS) as shelf:
+            yield _Results(backend, backend.device, cache, shelf)
+    elif backend.device == "cpu":
+        with cache.shelf((fingerprint, "decoded"), 0.0) as shelf:
+            yield _Decoded(backend, backend.device, cache, shelf)
+    else:  # A GPU decodes to other bytes than the CPU, and faster than they could be sent to it.
+        yield backend
+
+
+def _files(work: Rendering) -> Iterator[tuple[int, Encoded, bytes]]:
+    for row, image in enumerate(work.images):
+        if image is not None and isinstance(image.data, bytes):
+            yield row, image, xxhash.xxh3_128_digest(image.data)
+
+
+@dataclass
+class _Caching:
+    inner: Backend
+    device: str
+    cache: Cache
+    shelf: Shelf
+
+    def batches_to_fill(self, threads: int, samples: int) -> int:
+        return self.inner.batches_to_fill(threads, samples)
+
+    def _render(self, work: Rendering, images: list[Encoded | None], run: Run) -> None:
+        self.inner.render(part := replace(work, images=images), run)
+        work.count_time(part.decode_seconds, part.augment_seconds)
+
+
+class _Decoded(_Caching):
+    """Keeps whole images, so that each epoch augments afresh."""
+
+    def render(self, work: Rendering, run: Run) -> None:
+        def keep(row: int, image: Encoded, key: bytes) -> None:
+            began, pixels = time.perf_counter(), None
+            try:
+                if (pixels := decode_to_keep(image)) is not None:
+                    images[row] = inspect(pixels)
+            finally:
+                self.cache.fill(self.shelf, key, pixels)
+                work.count_time(time.perf_counter() - began, 0)
+
+        images, to_keep = list(work.images), []
+        for row, image, key in _files(work):
+            if (pixels := self.cache.find(self.shelf, key)) is not None:
+                images[row] = inspect(pixels)
+            elif self.cache.reserve(self.shelf, key, 3 * image.width * image.height):
+                to_keep.append(partial(keep, row, image, key))
+        run(to_keep)
+        self._render(work, images, run)
+
+
+class _Results(_Caching):
+    """Keeps each image's output. Its key holds all that decides that, whatever the pipeline."""
+
+    def render(self, work: Rendering, run: Run) -> None:
+        passes, finish = work.scene.passes, work.scene.finish
+        if any(each.touches for each in passes):
+            self.inner.render(work, run)
+            return
+        style = repr([finish, *((each.fill, each.fill_is_normalized) for each in passes)]).encode()
+        tables = np.hstack([each.table for each in passes])
+        outs = np.split(work.out, work.offsets[1:])
+        images, began = list(work.images), time.perf_counter()
+        missed: dict[int, Hashable] = {}
+        for row, _, content in _files(work):
+            key = xxhash.xxh3_128_digest(content + tables[row].tobytes() + style)
+            if (result := self.cache.find(self.shelf, key)) is None:
+                missed[row] = key
+            else:
+                outs[row][:], images[row] = result, None
+        work.count_time(0, time.perf_counter() - began)
+        self._render(work, images, run)
+        for row, name in missed.items():
+            if row not in work.failures and self.cache.reserve(self.shelf, name, len(outs[row])):
+                self.cache.fill(self.shelf, name, outs[row].copy())

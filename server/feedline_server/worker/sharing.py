@@ -1,0 +1,206 @@
+"""Makes a step once for all the streams that will ask for it, as the jobs of a sweep do.
+
+The first to ask makes it, in memory that no trainer sees, and the others are owed it. Each gets a
+copy. No stream ever waits for another's trainer: one that is owed too much is owed no more, and
+makes those steps itself. It goes through what it is owed so fast that it tends to catch up.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import limits
+from feedline_server.batching.join import Step, join
+from feedline_server.batching.stages import Allocate
+from feedline_server.worker.stream import Make
+
+# The most of the budget that one stream can be owed, so that a slow one leaves room for the rest.
+_MOST_OWED = 0.75
+# A stream that has not asked for this long is owed nothing.
+_IDLE_SECONDS = 10.0
+_SPARE_BUFFERS = 2
+# An epoch, and a step's first position and the one after its last.
+_Span = tuple[int, int, int]
+
+
+@dataclass(eq=False)
+class _Piece:
+    """A run of steps, made by one stream."""
+
+    ask: pb.Ask
+    # Expected, until it is made.
+    size: int
+    ended: threading.Event = field(default_factory=threading.Event)
+    made: tuple[pb.Answer, Array] | None = None
+
+
+@dataclass(eq=False)
+class _Member:
+    # All that decides a step's bytes, but for its span.
+    work: Hashable = None
+    # The epoch and position up to which it has asked, and when.
+    reached: tuple[int, int] = (0, 0)
+    asked: float = 0.0
+    step_bytes: int = 0
+    owed: dict[_Span, tuple[_Piece, int]] = field(default_factory=dict)
+
+
+class Sharing:
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._lock = threading.Lock()
+        self._members: list[_Member] = []
+        # Fresh pages would cost several times the copying.
+        self._spare: collections.deque[Array] = collections.deque(maxlen=_SPARE_BUFFERS)
+        self.reserved_bytes = 0
+        self.shared_samples = 0
+
+    @contextlib.contextmanager
+    def among(self, recipe: Hashable, make: Make) -> Iterator[Make]:
+        """Gives a stream's `make`, shared with those that name the same recipe."""
+        member = _Member()
+
+        def make_shared(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
+            if ask.suspect or not 1 < len(ask.bounds) <= limits.STEPS_PER_ASK + 1:
+                return make(ask, allocate)
+            answer, buffer = self._answer(member, recipe, make, ask, allocate)
+            member.step_bytes = answer.size // len(answer.rows)
+            return answer, buffer
+
+        with self._lock:
+            self._members.append(member)
+        try:
+            yield make_shared
+        finally:
+            with self._lock:
+                self._members.remove(member)
+                member.owed.clear()
+                self._settle()
+
+    def _answer(
+        self, member: _Member, recipe: Hashable, make: Make, ask: pb.Ask, allocate: Allocate
+    ) -> tuple[pb.Answer, Array]:
+        with self._lock:
+            others = self._place(member, recipe, ask)
+            steps, own, is_owed = self._claim(member, others, ask)
+        if len(own) == 1 and own[0].ask.bounds == ask.bounds and not is_owed:
+            answer, buffer = make(ask, allocate)
+        else:
+            try:
+                for piece in own:  # Before any wait, so that waits cannot form a ring.
+                    self._make(piece, make)
+            finally:
+                for piece in own:
+                    piece.ended.set()
+            answer, buffer = join([self._step(*each, make) for each in steps], allocate)
+            rows = zip(answer.rows, steps, strict=True)
+            with self._lock:
+                self.shared_samples += sum(n for n, (piece, _) in rows if piece not in own)
+        answer.keeps_steps = bool(others)
+        return answer, buffer
+
+    def _place(self, member: _Member, recipe: Hashable, ask: pb.Ask) -> list[_Member]:
+        """Notes where a member is, and gives those with the same work."""
+        work = recipe, _part_of(ask, [], epoch=0).SerializeToString(deterministic=True)
+        member.reached, member.asked = (ask.epoch, ask.bounds[-1]), time.monotonic()
+        if work != member.work:
+            member.work = work
+            member.owed.clear()
+            self._settle()
+        return [each for each in self._members if each.work == work and each is not member]
+
+    def _claim(
+        self, member: _Member, others: list[_Member], ask: pb.Ask
+    ) -> tuple[list[tuple[_Piece, int]], list[_Piece], bool]:
+        """Where each step comes from, the pieces to make, and whether another is owed any."""
+        spans = [(ask.epoch, *pair) for pair in itertools.pairwise(ask.bounds)]
+        steps: list[tuple[_Piece, int]] = []
+        own, is_owed = [], False
+        for is_held, group in itertools.groupby(spans, member.owed.__contains__):
+            run = list(group)
+            if is_held:
+                steps += [member.owed[span] for span in run]
+                continue
+            bounds = [run[0][1], *(stop for *_, stop in run)]
+            own.append(
+                piece := _Piece(_part_of(ask, bounds, ask.epoch), len(run) * member.step_bytes)
+            )
+            steps += [(piece, number) for number in range(len(run))]
+            is_owed |= self._offer(piece, run, others, member.asked)
+        member.owed = {
+            span: held for span, held in member.owed.items() if span[:2] >= member.reached
+        }
+        return steps, own, is_owed
+
+    def _offer(self, piece: _Piece, run: list[_Span], others: list[_Member], now: float) -> bool:
+        if not others:
+            return False
+        for each in self._members:
+            if now - each.asked > _IDLE_SECONDS:
+                each.owed.clear()
+        if _held(self._members) + piece.size > self._budget:
+            return False
+        taken = False
+        for each in others:
+            has_room = _held([each]) + piece.size <= _MOST_OWED * self._budget
+            for number, span in enumerate(
+                run if has_room and now - each.asked <= _IDLE_SECONDS else ()
+            ):
+                if span[:2] >= each.reached and span not in each.owed:
+                    each.owed[span], taken = (piece, number), True
+        return taken
+
+    def _make(self, piece: _Piece, make: Make) -> None:
+        def allocate(size: int) -> Array:
+            with contextlib.suppress(IndexError):
+                if size <= len(spare := self._spare.pop()) <= 4 * size:
+                    return spare[:size]
+            return np.empty(size, np.uint8)[:]
+
+        piece.made = _, buffer = make(piece.ask, allocate)
+        assert isinstance(buffer.base, np.ndarray)
+        piece.size = len(buffer.base)
+        # Whoever reads the buffer holds the piece.
+        weakref.finalize(piece, self._spare.append, buffer.base)
+
+    def _step(self, piece: _Piece, number: int, make: Make) -> Step:
+        piece.ended.wait()
+        if piece.made is not None:
+            return Step(*piece.made, number)
+        # Its maker failed, which is not this stream's failure.
+        ask = _part_of(piece.ask, piece.ask.bounds[number : number + 2], piece.ask.epoch)
+        return Step(*make(ask, lambda size: np.empty(size, np.uint8)), 0)
+
+    def _settle(self) -> None:
+        works = [each.work for each in self._members if each.work is not None]
+        self.reserved_bytes = self._budget if len(set(works)) < len(works) else 0
+        if not self.reserved_bytes:
+            self._spare.clear()
+
+
+def _held(members: list[_Member]) -> int:
+    return sum(each.size for each in {piece for m in members for piece, _ in m.owed.values()})
+
+
+def _part_of(ask: pb.Ask, bounds: list[int], epoch: int) -> pb.Ask:
+    """With only what decides the bytes."""
+    return pb.Ask(
+        order=ask.order,
+        epoch=epoch,
+        bounds=bounds,
+        num_shards=ask.num_shards,
+        shards=ask.shards,
+        keep_failed_rows=ask.keep_failed_rows,
+        crashing_ids=sorted(ask.crashing_ids),
+    )

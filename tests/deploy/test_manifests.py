@@ -1,0 +1,187 @@
+"""Every manifest, before a real kube-apiserver. Nothing runs its pods."""
+
+import json
+import os
+import re
+import urllib.parse
+import urllib.request
+
+import humanfriendly
+import pytest
+import trustme
+import yaml
+
+from deploy import rendering
+from deploy.rendering import DEPLOY, run
+from feedline_server.cli.main import command as feedline
+from programs import etcd_server, free_ports, program, running
+from support import forever, wait_until
+
+CHARTS = {
+    "default": {},
+    "replicas": {
+        "existingSecret": "mine",
+        "coordinator": {"replicas": 3, "etcd": {"url": "etcds://a,b/x", "tlsSecret": "etcd"}},
+        "workers": {"dataClaim": "data", "cacheMiB": 2_000_000, "autoscaling": {"enabled": True}},
+        "networkPolicy": {"clients": [], "scrapers": []},
+        "dashboard": {"enabled": True},
+    },
+    "gpu": {
+        "image": {"pullSecrets": [{"name": "pull"}]},
+        "coordinator": {"persistence": {"enabled": True, "storageClass": "fast"}},
+        "workers": {
+            "gpu": {"enabled": True},
+            "dataRoots": ["s3://bucket/a: b", "/more"],
+            "volumes": [{"name": "more", "persistentVolumeClaim": {"claimName": "more"}}],
+            "volumeMounts": [{"name": "more", "mountPath": "/more"}],
+            "allowModules": ["mine"],
+            "env": {"FEEDLINE_DISK_CACHE_BYTES": 0},
+            "envSecrets": ["s3"],
+            "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+            "maxUnavailable": "25%",
+        },
+        "networkPolicy": {"enabled": False},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The flag that leads kubectl and Helm to it."""
+    folder, authority, (port,) = tmp_path_factory.mktemp("cluster"), trustme.CA(), free_ports(1)
+    authority.cert_pem.write_to_path(folder / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    (folder / "tokens").write_text("token,tester,1,system:masters\n")
+    server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": f"{folder}/ca"}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "c", "cluster": server}],
+        "users": [{"name": "u", "user": {"token": "token"}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "current-context": "c",
+    }
+    (folder / "config").write_text(json.dumps(config))
+    flag = f"--kubeconfig={folder}/config"
+    with etcd_server(folder) as (_, etcd):
+        files = (
+            "tls-cert",
+            "tls-private-key",
+            "service-account-key",
+            "service-account-signing-key",
+        )
+        command = [program("kube-apiserver", "cluster"), f"--etcd-servers=http://{etcd}"]
+        command += ["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"]
+        command += [f"--secure-port={port}", f"--token-auth-file={folder}/tokens"]
+        command += ["--endpoint-reconciler-type=none", "--service-account-issuer=tests"]
+        with running(command + [f"--{name}-file={folder}/pem" for name in files], folder / "log"):
+            make_account = ("kubectl", flag, "create", "serviceaccount", "default")
+            wait_until(lambda: run(*make_account).returncode == 0, 120)
+            yield flag
+
+
+@pytest.fixture(params=["job/base", "job/gpu", *CHARTS])
+def manifests(request):
+    if request.param in CHARTS:
+        return rendering.chart(CHARTS[request.param])
+    return rendering.job(request.param.removeprefix("job/"))
+
+
+def apply(cluster, manifests):
+    flags = ("--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-")
+    return run("kubectl", cluster, "apply", *flags, input=yaml.safe_dump_all(manifests))
+
+
+def pods(manifests):
+    return [m["spec"]["template"]["spec"] for m in manifests if m["kind"] in ("Deployment", "Job")]
+
+
+def test_the_server_accepts_them_and_their_pods(cluster, manifests):
+    bare = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"pod-{n}"}, "spec": spec}
+        for n, spec in enumerate(pods(manifests))
+    ]
+    done = apply(cluster, manifests + bare)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == len(manifests) + len(bare)
+
+
+def test_the_server_refuses_a_planted_fault(cluster):
+    manifests = rendering.job("base")
+    del rendering.named(manifests, "Job", "train")["spec"]["template"]["spec"]["initContainers"][0][
+        "restartPolicy"
+    ]
+    assert "startupProbe: Forbidden" in apply(cluster, manifests).stderr
+
+
+def test_each_flag_exists_and_memory_covers_the_budgets(manifests):
+    containers = [c for p in pods(manifests) for c in p.get("initContainers", []) + p["containers"]]
+    ours = [each for each in containers if each["image"].startswith("feedline:")]
+    assert len(ours) == 2
+    for container in ours:
+        name, *arguments = container["args"]
+        flags = {option.envvar: option.opts[0] for option in feedline.commands[name].params}
+        given = dict(argument.split("=", 1) for argument in arguments)
+        given |= {
+            flags[e["name"]]: e.get("value") for e in container["env"] if e["name"] != "POD_NAME"
+        }
+        assert given.keys() <= set(flags.values())
+        if name == "worker":
+            sizes = [given["--buffer-bytes"], given.get("--cache-bytes", "0"), "1GiB"]
+            limit = humanfriendly.parse_size(container["resources"]["limits"]["memory"] + "B")
+            assert 0 <= limit - sum(map(humanfriendly.parse_size, sizes)) <= 1 << 30
+
+
+def test_both_containers_of_the_gpu_job_claim_one_card():
+    pod = rendering.named(rendering.job("gpu"), "Job", "train")["spec"]["template"]["spec"]
+    claims = [each["resources"]["claims"] for each in pod["initContainers"] + pod["containers"]]
+    assert claims == [[{"name": pod["resourceClaims"][0]["name"]}]] * 2
+
+
+def test_an_upgrade_keeps_the_tokens(cluster):
+    def tokens(*flags):
+        flags = ("--install", "--namespace=kept", "--create-namespace", *flags)
+        done = run("helm", cluster, "upgrade", "kept", DEPLOY / "chart", *flags)
+        assert done.returncode == 0, done.stderr
+        got = run("kubectl", cluster, "get", "secret", "kept-tokens", "--namespace=kept", "-oyaml")
+        return rendering.documents(got)[0]["data"]
+
+    first = tokens()
+    assert len(set(first.values())) == 3
+    assert tokens("--set=workers.replicas=5") == first
+
+
+def test_replicas_need_etcd():
+    done = rendering.helm_template({"coordinator": {"replicas": 2}})
+    assert "needs coordinator.etcd.url" in done.stderr
+
+
+def test_the_compose_file_is_valid():
+    names = ("DATA", "FEEDLINE_TOKEN", "FEEDLINE_WORKER_TOKEN", "FEEDLINE_ADMIN_TOKEN")
+    environment = os.environ | {name: f"/{name}" for name in names}
+    done = run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", env=environment)
+    for service in rendering.documents(done)[0]["services"].values():
+        name, *arguments = service["command"]
+        known = {word for o in feedline.commands[name].params for word in (o.envvar, o.opts[0])}
+        assert {*service["environment"], *(each.split("=")[0] for each in arguments)} <= known
+
+
+def test_prometheus_answers_each_query_of_the_dashboard(servers, load, tmp_path):
+    scraped, own = (f"127.0.0.1:{port}" for port in free_ports(2))
+    batches = forever(load(26, 4, address=servers.serve("--metrics-listen", scraped).address))
+    targets = {"job_name": "f", "scrape_interval": "1s", "static_configs": [{"targets": [scraped]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [targets]}))
+    panels = json.loads((DEPLOY / "chart/files/dashboard.json").read_text())["panels"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def has_answer(panel):
+        next(batches)
+        query = {"query": re.sub(r"\$__rate_interval", "1m", panel["targets"][0]["expr"])}
+        with opener.open(f"http://{own}/api/v1/query?{urllib.parse.urlencode(query)}") as reply:
+            return any(each["value"][1] != "NaN" for each in json.load(reply)["data"]["result"])
+
+    command = [program("prometheus", "cluster"), f"--web.listen-address={own}"]
+    with running(command, log := tmp_path / "log", cwd=tmp_path):
+        wait_until(lambda: "ready to receive" in log.read_text())
+        for panel in panels:
+            wait_until(lambda: has_answer(panel))  # noqa: B023

@@ -1,0 +1,51 @@
+"""Real servers that the tests start on loopback, from the programs under .venvs/."""
+
+import contextlib
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, wait_until
+
+
+def program(name, environment):
+    found = shutil.which(ROOT / ".venvs" / environment / "bin" / name) or shutil.which(name)
+    if not found:
+        pytest.skip(f"this needs {name}: make .venvs/{environment}/.installed")
+    return found
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+@contextlib.contextmanager
+def running(command, log, **options):
+    with open(log, "ab") as out:
+        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=out, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def etcd_server(folder, *flags, host="127.0.0.1", scheme="http", prefix=()):
+    """Gives its process and its host:port."""
+    port, peer = free_ports(2)
+    clients, peers = f"{scheme}://{host}:{port}", f"http://127.0.0.1:{peer}"
+    command = [*prefix, program("etcd", "etcd"), f"--data-dir={folder}/etcd", *flags]
+    command += [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
+    command += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
+    log = Path(folder, "etcd.log")
+    with running([*command, f"--initial-cluster=default={peers}"], log) as process:
+        wait_until(lambda: "ready to serve client requests" in log.read_text())
+        yield process, f"{host}:{port}"

@@ -1,0 +1,64 @@
+"""Each stage is made slow in turn. That of storage is with the tests of object storage."""
+
+import re
+import time
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from programs import free_ports
+from seaweed import Relay
+from support import encode, forever, wait_until, write_files
+
+ops = fl.ops
+
+
+def bottleneck_of(loader):
+    batches = forever(loader)
+    while loader.stats()["waited_seconds"] < 2 or loader.stats()["batches"] < 16:
+        next(batches)
+    return wait_until(lambda: next(batches) and loader.stats()["bottleneck"])
+
+
+def test_slow_decoding(load, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (900, 900, 3), np.uint8)
+    write_files(tmp_path, dict.fromkeys(["a/0.png", "a/1.png"], encode(noise, "PNG")))
+    assert bottleneck_of(load(tmp_path, 2, [ops.CenterCrop(8)])) == "decode"
+
+
+def test_slow_ops(load):
+    slow = [ops.Resize((500, 500)), ops.GaussianBlur(21), ops.Resize((8, 8))]
+    assert bottleneck_of(load(26, 4, slow)) == "augment"
+
+
+def test_a_slow_network(servers, load):
+    (port,), coordinator = free_ports(1), servers.coordinator()
+    relay = Relay(port)
+    relay.bytes_per_second = 2e6
+    flags = (f"--listen=127.0.0.1:{port}", f"--advertise=127.0.0.1:{relay.port}")
+    servers.worker(coordinator, "w", *flags)
+    loader = load(26, 4, [ops.Resize((128, 128))], address=coordinator.address, transport="grpc")
+    assert bottleneck_of(loader) == "transport"
+
+
+@pytest.mark.parametrize("trainer_seconds", [0, 0.4])
+def test_one_line_ends_an_epoch_only_if_it_starved(servers, load, caplog, trainer_seconds):
+    server = servers.serve("--allow-module=users_code", "--threads=1")
+    loader = load(26, 2, [ops.Map("users_code:dawdle")], address=server.address, job="j")
+    for _ in loader:
+        time.sleep(trainer_seconds)
+    if trainer_seconds:
+        assert (caplog.messages, loader.stats()["verdict"]) == ([], None)
+        return
+    (line,) = caplog.messages
+    assert re.fullmatch(
+        r".*epoch 0: the trainer waited \d.*%\).* is augment: .* Map functions.", line
+    )
+    batches = forever(loader)
+    with fl.Admin(server.address) as admin:
+        wait_until(
+            lambda: (
+                next(batches) and admin.jobs()[0]["ranks"][0]["progress"]["bottleneck"] == "augment"
+            )
+        )
