@@ -30,7 +30,7 @@ lint: $(VENVS)/test/.ready
 	$(BIN)/lint-imports
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
-		$(VENVS)/seaweedfs/.installed $(VENVS)/etcd/.installed
+		$(VENVS)/seaweedfs/.installed $(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/reuse.py
@@ -71,6 +71,7 @@ stubs: $(VENVS)/proto/.ready
 PROGRAMS_seaweedfs := seaweedfs
 PROGRAMS_etcd := etcd
 PROGRAMS_cluster := kubernetes-server kubernetes-client kubernetes-helm docker-compose prometheus
+PROGRAMS_ffmpeg := ffmpeg
 PROGRAMS_buildah := buildah
 $(VENVS)/%/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge $(PROGRAMS_$*)

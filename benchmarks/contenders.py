@@ -170,7 +170,12 @@ def spdl(files, dtype, folder):
         return np.subtract(images, shift, out=images)
 
     builder = PipelineBuilder().add_source(itertools.cycle(random.sample(files, len(files))))
-    builder = builder.pipe(load, concurrency=2 * CORES).aggregate(BATCH).pipe(collate).add_sink(2)
+    builder = (
+        builder.pipe(load, concurrency=2 * CORES, max_failures=0)
+        .aggregate(BATCH)
+        .pipe(collate)
+        .add_sink(2)
+    )
     pipeline = builder.build(num_threads=CORES + 1)
     with pipeline.auto_stop():
         yield from pipeline

@@ -4,14 +4,17 @@ import argparse
 import contextlib
 import itertools
 import signal
+import socket
+import subprocess
+import sys
 import time
 from tempfile import TemporaryDirectory
 
 import psutil
 
 import feedline as fl
-from common import BATCH, PHOTOS, feedline, photographs, spread, training_pipeline
-from contenders import REPEATS, write_list
+from common import BATCH, PHOTOS, ROOT, feedline, photographs, spread, training_pipeline, write_list
+from contenders import REPEATS
 
 # The number of workers, and the signal that one of them gets. None kills the coordinator.
 FAULTS = {
@@ -51,6 +54,32 @@ def cost(data, count, number):
         return extra, time.perf_counter() - began
 
 
+def takeover(number):
+    """From a signal to the leader until another replica serves."""
+    with contextlib.ExitStack() as stack:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as a,
+            socket.create_server(("127.0.0.1", 0)) as b,
+        ):
+            clients, peers = (f"http://127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
+        command = [ROOT / ".venvs/etcd/bin/etcd", f"--listen-peer-urls={peers}"]
+        command += [f"--{kind}-client-urls={clients}" for kind in ("listen", "advertise")]
+        command += [f"--data-dir={stack.enter_context(TemporaryDirectory())}"]
+        stack.callback(
+            stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL)).kill
+        )
+        flags = ("coordinator", "--listen=127.0.0.1:0", "--state", clients.replace("http", "etcd"))
+        leader, _ = stack.enter_context(feedline(*flags))
+        command = [sys.executable, "-m", "feedline_server", *flags, "--log-level=error"]
+        standby = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        stack.callback(standby.kill)
+        time.sleep(2)
+        leader.send_signal(number)
+        began = time.perf_counter()
+        standby.stdout.readline()
+        return time.perf_counter() - began
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=PHOTOS)
@@ -64,3 +93,6 @@ if __name__ == "__main__":
         print(
             f"{name}: {spread([max(wait, 0) for wait in waits], '{:.2f}')} s{dropped}", flush=True
         )
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        seconds = spread([takeover(number) for _ in range(flags.rounds)], "{:.1f}")
+        print(f"another replica serves after the leader's {number.name}: {seconds} s", flush=True)

@@ -93,6 +93,8 @@ def main():
                 for name, (environment, *arguments) in CONTENDERS.items()
                 if name in flags.only
             }
+            if "SPDL" in commands:  # It brings no FFmpeg of its own.
+                commands["SPDL"][:0] = ["env", f"LD_LIBRARY_PATH={ROOT}/.venvs/ffmpeg/lib"]
             rates[dtype] = compare(commands, flags.rounds, unmeasured=16, measured=32)
     if flags.chart:
         draw(rates, flags.chart)

@@ -1,5 +1,6 @@
 """One core's time for an image: each way to decode its crop, and the kernel against a peer."""
 
+import collections
 import re
 import time
 
@@ -53,6 +54,4 @@ print(f"\nThe seek index, of the data's size: {share:.1%}")
 afresh = numba.njit(error_model="numpy")(warp_image.py_func)
 afresh(decoded[0], 0, 0, regions[0], warp.table[0], *fixed)
 products = re.findall(r"vmulps.*%([xyz]mm)", afresh.inspect_asm(afresh.signatures[0]))
-print(
-    f"The kernel's vector multiplications, by register: { {r: products.count(r) for r in set(products)} }"
-)
+print("The kernel's vector multiplications, by register:", dict(collections.Counter(products)))

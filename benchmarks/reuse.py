@@ -63,8 +63,7 @@ def compare(what, ours, theirs, rounds=ROUNDS):
             rates[each].append(each())
     ratios = [a / b for a, b in zip(*rates.values(), strict=True)]
     print(
-        f"| {what} | {spread(rates[ours])} | {spread(rates[theirs])} | {spread(ratios, '{:.2f}')} |",
-        flush=True,
+        f"| {what}", *map(spread, rates.values()), spread(ratios, "{:.2f}"), sep=" | ", flush=True
     )
 
 
@@ -91,7 +90,7 @@ def sweep(source, workers):
 
 
 def metrics(source):
-    """One server, so that only the scraping differs. A server with no --metrics-listen counts too."""
+    """By CPU time, since 2% is far below the noise of a rate."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         scraped = f"127.0.0.1:{free.getsockname()[1]}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -119,9 +118,7 @@ def metrics(source):
         ours, work = (
             sum(p.cpu_times()[:2]) - b for p, b in zip((supervisor, worker), before, strict=True)
         )
-    print(
-        f"CPU time of the coordinator and metrics, scraped each second, over the worker's: {ours / work:.2%}"
-    )
+    print(f"Coordinator and metrics, scraped each second, of the worker's CPU: {ours / work:.2%}")
 
 
 def half_cache():
@@ -168,7 +165,8 @@ def gil(what, source, *flags):
             )
     threads = len(os.sched_getaffinity(0))
     print(
-        f"The GIL, {what}: held {held / threads:.1%} of a thread's time, {1e6 * held / per_second:.0f} µs an image"
+        f"The GIL, {what}: {held / threads:.1%} of a thread's time, "
+        f"{1e6 * held / per_second:.0f} µs an image"
     )
 
 

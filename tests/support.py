@@ -103,6 +103,12 @@ def ip(*arguments):
     subprocess.run(["ip", *" ".join(arguments).split()], check=True, capture_output=True)
 
 
+def totals(address, name):
+    """A count in the workers' last reports."""
+    with fl.Admin(address) as admin:
+        return sum(worker["report"][name] for worker in admin.workers())
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

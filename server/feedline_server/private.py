@@ -6,6 +6,7 @@ import os
 import select
 import shutil
 import sys
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import humanfriendly
@@ -13,9 +14,10 @@ import humanfriendly
 from feedline.errors import FeedlineError
 from feedline.wire.auth import Gate
 from feedline_server import logs, running
+from feedline_server.backends import devices
 from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.usercode.policy import Policy
-from feedline_server.worker.settings import WorkerSettings
+from feedline_server.worker.settings import WorkerSettings, processes_for
 
 
 def main(
@@ -41,10 +43,8 @@ def main(
         # Only the trainer's own user can connect, who may read these anyway.
         data_roots=("/", "s3://"),
         code=Policy(None, tuple(path), script, tuple(argv)),
-        disk_cache_bytes=humanfriendly.parse_size(
-            os.environ.get("FEEDLINE_DISK_CACHE_BYTES", "4GiB")
-        ),
-        cache_bytes=humanfriendly.parse_size(os.environ.get("FEEDLINE_CACHE_BYTES", "0")),
+        disk_cache_bytes=_size("FEEDLINE_DISK_CACHE_BYTES", "4GiB"),
+        cache_bytes=_size("FEEDLINE_CACHE_BYTES", "0"),
         threads=int(threads),
         name="private",
         # Each rank of a host takes the card of its number.
@@ -53,13 +53,26 @@ def main(
     )
     try:
         coordinator = CoordinatorSettings(address, None, Gate())
-        running.run(coordinator, lambda _: [worker], lambda _: None, lifeline=0)
+        parts = processes_for(worker.threads, worker.cache_bytes)
+        parts = 1 if parts > 1 and devices.uses_gpu(device) else parts
+        workers = [worker.divided(0, parts)] + [
+            replace(worker.divided(n, parts), name=f"private-{n}", listen=f"{worker.listen}-{n}")
+            for n in range(1, parts)
+        ]
+        running.run(coordinator, lambda _: workers, lambda _: None, lifeline=0)
     except FeedlineError as error:
         sys.exit(f"feedline: {error}")
     finally:
         # A trainer that lives on will start the server again, in the same folder.
         if select.select([0], [], [], 0)[0]:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _size(variable: str, default: str) -> int:
+    try:
+        return int(humanfriendly.parse_size(text := os.environ.get(variable) or default))
+    except humanfriendly.InvalidSize:
+        sys.exit(f"feedline: {variable}={text!r} is not a size such as 500MB or 2GiB")
 
 
 if __name__ == "__main__":

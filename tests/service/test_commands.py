@@ -18,6 +18,7 @@ from support import (
     AUGMENT,
     command,
     encode,
+    forever,
     has_ended,
     picture,
     record,
@@ -145,3 +146,22 @@ def test_threads_follow_the_cgroups_quota(servers, tmp_path):
     ]
     with fl.Admin(servers.serve(prefix=contained).address) as admin:
         assert wait_until(lambda: admin.workers()[0]["report"]["threads"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "threads"), [((), [5, 6, 6]), (("--cache-bytes=1GB",), [17]), (("--threads=9",), [9])]
+)
+def test_many_cores_get_several_processes(servers, load, tmp_path, flags, threads):
+    (tmp_path / "sitecustomize.py").write_text("import joblib; joblib.cpu_count = lambda: 17")
+    server = servers.serve(*flags, env={"PYTHONPATH": str(tmp_path)})
+    assert list(map(summary, load(26, 4, address=server.address))) == list(
+        map(summary, load(26, 4))
+    )
+    with fl.Admin(server.address) as admin:
+        assert [worker["report"]["threads"] for worker in admin.workers()] == threads
+
+
+def test_so_does_the_private_server(load, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_THREADS", "9")
+    batches = forever(loader := load(26, 4, address=None))
+    wait_until(lambda: next(batches) and len(loader.stats()["workers"]) == 2)

@@ -14,6 +14,12 @@ def check_device(device: str) -> str:
     return device
 
 
+def uses_gpu(device: str) -> bool:
+    return device != "cpu" and (
+        device.startswith("cuda") or not findings.first_fault(findings.driver())
+    )
+
+
 def for_workers(device: str, count: int | None) -> list[str]:
     """The device of each worker of `feedline serve`: by default, one on each usable GPU."""
     driver = findings.driver() if device in ("auto", "cuda") else None

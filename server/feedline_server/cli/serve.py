@@ -28,7 +28,7 @@ from feedline_server.cli.options import (
 )
 from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.usercode.policy import Policy
-from feedline_server.worker.settings import WorkerSettings
+from feedline_server.worker.settings import WorkerSettings, processes_for
 
 _log = logging.getLogger(__name__)
 _ADDRESS_HELP = "host:port or unix:PATH."
@@ -135,7 +135,7 @@ _worker_flags = together(
 @_coordinator_flags
 @flag(
     "--workers",
-    "Worker processes. By default one for each GPU, or one.",
+    "Worker processes. By default one for each GPU, or for each 8 cores.",
     type=click.IntRange(1, 256),
 )
 @flag(
@@ -151,16 +151,18 @@ def serve(**flags: Any) -> None:
     if gate.guarded and "worker" not in gate.tokens:
         gate = replace(gate, tokens={**gate.tokens, "worker": secrets.token_hex(16)})
     each_device = devices.for_workers(flags["device"], flags["workers"])
+    parts = 1 if flags["workers"] or flags["worker_port"] else _parts(flags)
 
     def workers(address: str) -> list[WorkerSettings]:
+        whole = _worker_settings(flags, gate, address, len(each_device))
         return [
             replace(
-                _worker_settings(flags, gate, address, len(each_device)),
+                whole.divided(number % parts, parts),
                 device=device,
                 listen=_beside(address, number, flags["worker_port"]),
                 name=f"{channel.host_name()}-{number}",
             )
-            for number, device in enumerate(each_device)
+            for number, device in enumerate(each_device * parts)
         ]
 
     _run(flags, _coordinator_settings(flags, gate), workers)
@@ -201,7 +203,20 @@ def worker(**flags: Any) -> None:
         _log.warning("only this host's trainers can reach %s", flags["listen"])
     settings = _worker_settings(flags, gate, flags["coordinator"], 1)
     settings = replace(settings, name=flags["name"], advertise=flags["advertise"])
-    _run(flags, None, lambda _: [settings])
+    # Each process has a port and a name, so with either given there can be only one.
+    parts = (
+        1
+        if flags["name"] or flags["advertise"] or not flags["listen"].endswith(":0")
+        else _parts(flags)
+    )
+    _run(flags, None, lambda _: [settings.divided(number, parts) for number in range(parts)])
+
+
+def _parts(flags: dict[str, Any]) -> int:
+    """The processes that a CPU worker is divided into."""
+    if flags["threads"] or devices.uses_gpu(flags["device"]):
+        return 1
+    return processes_for(running.available_threads(), flags["cache_bytes"])
 
 
 def _gate(flags: dict[str, Any]) -> Gate:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from feedline.wire.auth import Credentials, Gate
 from feedline_server.usercode.policy import Policy
 
 DEFAULT_BUFFER_BYTES = 2 << 30
 DEFAULT_GPU_MEMORY = 1 << 30
+# With a seek index a thread holds the GIL for up to a tenth of its time, so more would queue.
+THREADS_PER_PROCESS = 8
+
+
+def processes_for(threads: int, cache_bytes: int) -> int:
+    """A cache is one process's, and split among several it would hit far less often."""
+    return 1 if cache_bytes else -(-threads // THREADS_PER_PROCESS)
 
 
 @dataclass(frozen=True)
@@ -31,3 +38,8 @@ class WorkerSettings:
     is_restart: bool = False
     log_level: str = "info"
     log_format: str = "text"
+
+    def divided(self, number: int, count: int) -> WorkerSettings:
+        """For one of the processes that share its threads and buffers, for the GIL's sake."""
+        threads = (self.threads + number) // count
+        return replace(self, threads=threads, buffer_bytes=self.buffer_bytes // count)

@@ -1,0 +1,113 @@
+"""JPEGs of many kinds, and a fuzzer of the code that cuts them: `python jpegs.py ROUNDS [SEED]`."""
+
+import collections
+import sys
+
+import numpy as np
+import simplejpeg
+
+from feedline_server.backends import decode
+from feedline_server.backends.headers import BadImageError, inspect
+from feedline_server.backends.jpeg import cut
+from support import encode, picture
+
+
+def any_jpeg(rng, largest=150):
+    width, height = rng.integers(1, largest, 2)
+    # Hard edges give large DC differences, and noise gives long codes and full blocks.
+    patches = rng.integers(0, 2, (height // 8 + 1, width // 8 + 1, 3)).repeat(8, 0).repeat(8, 1)
+    smooth = 255 * patches[:height, :width] if rng.random() < 0.3 else picture(0, width, height)
+    noise = rng.normal(0, rng.choice([0, 4, 30, 200]), (height, width, 3))
+    pixels, quality = (
+        (smooth + noise).clip(0, 255).astype(np.uint8),
+        int(rng.choice([5, 60, 90, 100])),
+    )
+    if (kind := rng.choice(["4:4:4", "4:2:2", "4:2:0", "440", "411", "grey", "rgb"])) in (
+        "440",
+        "411",
+    ):
+        return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=str(kind))
+    return encode(
+        pixels[..., 0] if kind == "grey" else pixels,
+        quality=quality,
+        subsampling={"grey": "4:2:0", "rgb": "4:4:4"}.get(kind, str(kind)),
+        keep_rgb=kind == "rgb",
+        # Pillow's buffer for optimizing is too small for noise.
+        optimize=bool(rng.integers(2)) and quality < 90,
+        restart_marker_blocks=int(rng.choice([0, 0, 1, 3, 19])),
+    )
+
+
+def any_region(rng, width, height):
+    (left, right), (top, bottom) = (
+        sorted(rng.integers(0, side, 2).tolist()) for side in (width, height)
+    )
+    if rng.random() < 0.3:
+        right, bottom = width - 1, height - 1
+    return left, top, right + 1 - left, bottom + 1 - top
+
+
+def damaged(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        at = int(rng.integers(0, min(len(data), rng.choice([700, len(data)]))))
+        match rng.integers(5):
+            case 0:
+                data[at] ^= 1 << int(rng.integers(8))
+            case 1:
+                data[at] = int(rng.choice([0, 1, 0x7F, 0xFF, rng.integers(256)]))
+            case 2:
+                del data[at + 1 : at + int(rng.choice([2, 20, 9999]))]
+            case 3:
+                data[at:at] = bytes(
+                    [0xFF, int(rng.choice([0, 0xD0, 0xD1, 0xD9, 0xC4, 0xDD, 0xFF]))]
+                )
+            case 4:
+                data[at:at] = rng.bytes(int(rng.integers(1, 9)))
+    return bytes(data)
+
+
+def outcome(image, region):
+    try:
+        return decode.decode_upright(image, region).tobytes()
+    except BadImageError:
+        return None
+
+
+def fuzz(rounds, seed):
+    """No damage may take an index out of range, or make the index or the cache change a result."""
+    rng, seen = np.random.default_rng(seed), collections.Counter()
+    cut._SCRATCH_FILE_BYTES = 0  # So that each buffer is as small as it may be.
+    for number in range(rounds):
+        if number % 20 == 0:
+            sound = any_jpeg(rng, 90)
+            size, old_marks = inspect(sound).upright_size, cut.marks_of(sound)
+        data = damaged(rng, sound)
+        marks = cut.marks_of(data)
+        wild = np.frombuffer(
+            damaged(rng, old_marks.tobytes() + bytes(64))[:800].ljust(800), np.int64
+        )
+        for given in (None, old_marks, wild):
+            cut.cut(data, any_region(rng, *size), given)
+        cut.cut(sound, any_region(rng, *size), wild)
+        try:
+            image = inspect(data)
+        except BadImageError:
+            continue
+        if image.width * image.height > 1 << 20:
+            continue
+        x, y, width, height = region = any_region(rng, *image.upright_size)
+        cold = outcome(image, region)
+        seen["cut" if cut.cut(data, region) else "declined"] += 1
+        if len(marks):
+            seen["marked"] += 1
+            assert outcome(image._replace(marks=marks), region) == cold, (number, region)
+        if (kept := decode.decode_to_keep(image)) is not None:
+            seen["kept"] += 1
+            assert kept[y : y + height, x : x + width].tobytes() == cold, (number, region)
+    return seen
+
+
+if __name__ == "__main__":
+    counts = fuzz(int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0)
+    print(*(f"{name}={count}" for name, count in sorted(counts.items())))
