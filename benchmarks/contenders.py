@@ -120,7 +120,7 @@ def decode_only(files, dtype, folder):
 def decode_on_cpu(files, dtype, folder, aid=""):
     """The limit: Feedline's decoding of the crops alone, from memory, with nothing delivered."""
     from feedline_server.backends.decode import decode_around
-    from feedline_server.backends.jpeg.cut import marks_of
+    from feedline_server.backends.jpeg.marks import marks_of
 
     images, scene = planned(files[: 32 * BATCH])
     if aid:

@@ -7,11 +7,13 @@ import time
 import cykooz_resizer as peer
 import numba
 import numpy as np
+import simplejpeg
 
 from common import PHOTOS, SIDE, photographs, planned, spread
 from feedline_server.backends import decode
 from feedline_server.backends.cpu.kernel import warp_image
-from feedline_server.backends.jpeg.cut import cut, marks_of
+from feedline_server.backends.jpeg.marks import marks_of
+from feedline_server.backends.jpeg.splice import cut
 from feedline_server.geometry.scene import LEVELS
 
 images, scene = planned(photographs(PHOTOS) * 3)
@@ -25,14 +27,17 @@ bilinear = peer.ResizeOptions(peer.ResizeAlg.convolution(peer.FilterType.bilinea
 sources = [
     peer.ImageData(*each.shape[1::-1], peer.PixelType.U8x3, each.tobytes()) for each in decoded
 ]
+room = np.empty(max(3 * image.width * image.height for image in images), np.uint8)
 WORK = {
-    "Decoding the whole image": lambda n: decode.decode_to_keep(images[n]),
-    "nvImageCodec's decoding of the crop": lambda n: decode._decode_region(
+    "libjpeg-turbo's decoding of the whole image": lambda n: simplejpeg.decode_jpeg(
+        images[n].data, buffer=room
+    ),
+    "nvImageCodec's decoding of the crop": lambda n: decode._decode_by_library(
         images[n], crops[n], decode._scratch(*crops[n][2:])
     ),
     "Feedline's, cold": lambda n: decode.decode_around(images[n], crops[n]),
     "Feedline's, with the index": lambda n: decode.decode_around(marked[n], crops[n]),
-    "Of that, cutting the crop out": lambda n: cut(images[n].data, crops[n], marked[n].marks),
+    "Cutting the crop out, for a GPU": lambda n: cut(images[n].data, crops[n], marked[n].marks),
     "Indexing": lambda n: marks_of(images[n].data),
     "The fused kernel": lambda n: warp_image(decoded[n], 0, 0, regions[n], warp.table[n], *fixed),
     "fast_image_resize": lambda n: resizer.resize(sources[n], target, bilinear),

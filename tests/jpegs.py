@@ -1,4 +1,4 @@
-"""JPEGs of many kinds, and a fuzzer of the code that cuts them: `python jpegs.py ROUNDS [SEED]`."""
+"""JPEGs of many kinds, and a fuzzer of their parser: `python jpegs.py ROUNDS [SEED]`."""
 
 import collections
 import sys
@@ -8,7 +8,9 @@ import simplejpeg
 
 from feedline_server.backends import decode
 from feedline_server.backends.headers import BadImageError, inspect
-from feedline_server.backends.jpeg import cut
+from feedline_server.backends.jpeg import decoder, opening
+from feedline_server.backends.jpeg.marks import marks_of
+from feedline_server.backends.jpeg.splice import cut
 from support import encode, picture
 
 
@@ -75,21 +77,22 @@ def outcome(image, region):
 
 
 def fuzz(rounds, seed):
-    """No damage may take an index out of range, or make the index or the cache change a result."""
+    """No damage may take an index out of range, or make one way to decode differ from another."""
     rng, seen = np.random.default_rng(seed), collections.Counter()
-    cut._SCRATCH_FILE_BYTES = 0  # So that each buffer is as small as it may be.
+    # So that each buffer is as small as it may be.
+    opening._SCRATCH_FILE_BYTES = decoder._SCRATCH_BYTES = 0
     for number in range(rounds):
         if number % 20 == 0:
             sound = any_jpeg(rng, 90)
-            size, old_marks = inspect(sound).upright_size, cut.marks_of(sound)
+            size, old_marks = inspect(sound).upright_size, marks_of(sound)
         data = damaged(rng, sound)
-        marks = cut.marks_of(data)
+        marks = marks_of(data)
         wild = np.frombuffer(
             damaged(rng, old_marks.tobytes() + bytes(64))[:800].ljust(800), np.int64
         )
-        for given in (None, old_marks, wild):
-            cut.cut(data, any_region(rng, *size), given)
-        cut.cut(sound, any_region(rng, *size), wild)
+        for file, given in ((data, marks), (data, old_marks), (data, wild), (sound, wild)):
+            for function in (cut, decoder.decode_region):
+                function(file, any_region(rng, *size), given)
         try:
             image = inspect(data)
         except BadImageError:
@@ -98,7 +101,12 @@ def fuzz(rounds, seed):
             continue
         x, y, width, height = region = any_region(rng, *image.upright_size)
         cold = outcome(image, region)
-        seen["cut" if cut.cut(data, region) else "declined"] += 1
+        is_ours = image.is_plain_jpeg and decoder.decode_region(data, region, None)
+        seen["decoded" if is_ours else "declined"] += 1
+        theirs = np.empty((height, width, 3), np.uint8)
+        if is_ours and image.orientation == 1 and decode._decode_by_library(image, region, theirs):
+            seen["compared"] += 1
+            assert theirs.tobytes() == cold, (number, region)
         if len(marks):
             seen["marked"] += 1
             assert outcome(image._replace(marks=marks), region) == cold, (number, region)

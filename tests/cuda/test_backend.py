@@ -7,9 +7,11 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from direct import difference, images_of, make, source_of
+from direct import difference, images_of, make, reader_of, source_of
+from feedline_server.backends import codec
 from feedline_server.backends.choose import proven
 from feedline_server.backends.cuda.lane import DeviceFailedError
+from feedline_server.tools.indexing import build_seeks
 from support import coco_file, encode, picture, shared, write_files
 
 ops = fl.ops
@@ -164,3 +166,15 @@ def test_boxes_and_masks_are_the_cpus_exactly(backend, tmp_path):
         ours, theirs = (make(source, pipeline, each)[0][field] for each in (backend, None))
         np.testing.assert_array_equal(ours.values, theirs.values)
         assert max(map(np.mean, differences(source, pipeline, backend))) <= 2
+
+
+def test_the_seek_index_changes_no_byte_and_spares_the_decoder(backend, tmp_path, monkeypatch):
+    files = [encode(picture(n, 300, 200), quality=90, subsampling=n % 3) for n in range(9)]
+    source, sizes = source_of(tmp_path, files), []
+    before = images_of(source, TRAINING, backend=backend)
+    reader = reader_of(source)
+    build_seeks(reader, reader.seeks, 1, lambda _: None)
+    stream = codec.region_stream
+    monkeypatch.setattr(codec, "region_stream", lambda d, r: sizes.append(len(d)) or stream(d, r))
+    assert np.array_equal(images_of(source, TRAINING, backend=backend), before)
+    assert len(sizes) == 9 and (sum(sizes) < 0.8 * sum(map(len, files))) == backend.takes_cuts

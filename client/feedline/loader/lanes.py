@@ -16,6 +16,8 @@ from feedline.wire.channel import host_name
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
 # A worker this much slower than the best gets only an occasional Ask, to see if it has recovered.
 _SLOW_FACTOR, _SLOW_MARGIN_SECONDS, _PROBE_SECONDS = 3.0, 0.1, 3.0
+# A step that was kept comes at once, which must not make every other look late.
+_KEEPING_MARGIN_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -123,14 +125,20 @@ class Lanes:
 
     def home_of(self, number: int, now: float) -> Lane | None:
         """Where workers keep steps, the one that all jobs and epochs ask for this run of them."""
-        if len(self._usable) < 2 or not any(lane.keeps_steps for lane in self._usable):
+        if len(self._usable) < 2 or not self._keep:
             return None
         home = sorted(self._usable, key=lambda lane: lane.worker.name)[number % len(self._usable)]
         return home if home.lateness(now) <= self.overdue_after() else None
 
     def overdue_after(self) -> float:
         best = min((lane.round_trip for lane in self._usable), default=math.inf)
-        return _SLOW_FACTOR * best + _SLOW_MARGIN_SECONDS
+        return _SLOW_FACTOR * best + (
+            _KEEPING_MARGIN_SECONDS if self._keep else _SLOW_MARGIN_SECONDS
+        )
+
+    @property
+    def _keep(self) -> bool:
+        return any(lane.keeps_steps for lane in self._usable)
 
     def lasting_failure(self) -> FeedlineError | None:
         """A refusal that waiting will not mend. It is raised once, and then tried afresh."""

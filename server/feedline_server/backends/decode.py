@@ -10,14 +10,13 @@ import simplejpeg
 from feedline.fields import Array
 from feedline_server.backends import codec
 from feedline_server.backends.headers import BadImageError, Encoded, open_with_pillow, rgb_of
-from feedline_server.backends.jpeg.cut import cut, is_baseline
+from feedline_server.backends.jpeg.decoder import decode_region
 from feedline_server.backends.orientation import Region, stored_region, upright_steps
 
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
 _SCRATCH_BYTES = 16 << 20
 # For a region of a few pixels, libjpeg-turbo upsamples chroma otherwise than in a whole decode.
 _NARROWEST_REGION = 5
-_MOST_CUT = 0.75
 
 
 class _ThreadState(threading.local):
@@ -55,12 +54,9 @@ def _around_stored(image: Encoded, region: Region) -> tuple[Array, int, int]:
     if isinstance(image.data, np.ndarray):
         return image.data, x, y
     if image.is_plain_jpeg:
-        # With no marks, the walk to a crop's blocks costs a third of decoding them.
-        worth = image.marks is not None or width * height < _MOST_CUT * image.width * image.height
-        part = cut(image.data, region, image.marks) if worth else None
-        if part and _decode_strictly(part.jpeg, pixels := _scratch(part.width, part.height)):
-            return pixels, part.x, part.y
-        if _decode_region(image, region, pixels := _scratch(width, height)):
+        if rows := decode_region(image.data, region, image.marks):
+            return *rows, 0
+        if _decode_by_library(image, region, pixels := _scratch(width, height)):
             return pixels, 0, 0
     return decode_with_pillow(image, region), 0, 0
 
@@ -69,18 +65,25 @@ def decode_to_keep(image: Encoded) -> Array | None:
     """The whole upright image, in memory of its own. None if it is damaged, as a region of it
     might then decode to something else."""
     whole = (0, 0, image.width, image.height)
-    pixels = np.empty((image.height, image.width, 3), np.uint8)
-    if not image.is_plain_jpeg:
+    if image.is_plain_jpeg and (rows := decode_region(image.data, whole, None)):
+        pixels = rows[0][:, : image.width]
+    elif image.is_plain_jpeg and complaint_about(image.data):
+        return None
+    else:
         try:
-            pixels = decode_with_pillow(image, whole)
+            pixels = decode_stored(image, whole)
         except BadImageError:
             return None
-    elif is_baseline(image.data):
-        if not _decode_strictly(image.data, pixels):
-            return None
-    elif not _decode_region(image, whole, pixels):
-        return None
-    return pixels if image.orientation == 1 else _turned(pixels, image.orientation)
+    return pixels.copy() if image.orientation == 1 else _turned(pixels, image.orientation)
+
+
+def complaint_about(jpeg: bytes) -> str | None:
+    """What libjpeg finds wrong with it, even if it would go on and decode it."""
+    try:
+        simplejpeg.decode_jpeg(jpeg, "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _scratch(width: int, height: int) -> Array:
@@ -89,14 +92,7 @@ def _scratch(width: int, height: int) -> Array:
     return memory.reshape(height, width, 3)
 
 
-def _decode_strictly(jpeg: bytes | Array, room: Array) -> bool:
-    try:
-        return bool(simplejpeg.decode_jpeg(jpeg, buffer=room, strict=True).shape == room.shape)
-    except ValueError:
-        return False
-
-
-def _decode_region(image: Encoded, region: Region, room: Array) -> bool:
+def _decode_by_library(image: Encoded, region: Region, room: Array) -> bool:
     library = codec.library()
     suits = library and region[2] >= _NARROWEST_REGION
     if not (suits and (stream := codec.region_stream(image.data, region))):

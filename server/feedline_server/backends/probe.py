@@ -11,7 +11,7 @@ from PIL import Image
 from feedline.fields import Array
 from feedline_server.backends.base import Backend, Rendering
 from feedline_server.backends.headers import inspect
-from feedline_server.backends.jpeg.cut import marks_of
+from feedline_server.backends.jpeg.marks import marks_of
 from feedline_server.geometry.scene import Scene
 
 _SIDE = 48

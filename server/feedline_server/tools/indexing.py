@@ -11,7 +11,8 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.backends.jpeg.cut import NO_MARKS, marks_of
+from feedline_server.backends.jpeg.marks import marks_of
+from feedline_server.backends.jpeg.opening import NO_MARKS
 from feedline_server.readers import image_folder, listing
 from feedline_server.readers.base import Reader
 from feedline_server.readers.objects import SCHEME, reading_ahead

@@ -13,11 +13,11 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 
 from feedline.errors import FeedlineError
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
+from feedline_server.backends.decode import complaint_about
 from feedline_server.batching.recipe import Recipe
 from feedline_server.helpers import Helper, HelperEndedError
 from feedline_server.readers.storage import as_data_errors
@@ -85,12 +85,9 @@ def _damage(data: object) -> str | None:
     """What libjpeg only warns of, so that a Loader would deliver garbled pixels."""
     if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8"):
         return None
-    try:
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
-    except ValueError as error:
-        if str(error).startswith(("Corrupt JPEG", "Premature end")):
-            return f"it decodes, but is damaged ({error})"
-    return None
+    complaint = complaint_about(data) or ""
+    is_damage = complaint.startswith(("Corrupt JPEG", "Premature end"))
+    return f"it decodes, but is damaged ({complaint})" if is_damage else None
 
 
 def _serve() -> None:

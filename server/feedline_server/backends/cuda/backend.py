@@ -22,7 +22,7 @@ from feedline_server.backends.cuda import launch
 from feedline_server.backends.cuda.lane import DeviceFailedError, Lane, Memory, Target
 from feedline_server.backends.decode import decode_stored
 from feedline_server.backends.headers import BadImageError, Encoded
-from feedline_server.backends.jpeg.cut import cut
+from feedline_server.backends.jpeg.splice import cut
 from feedline_server.backends.orientation import Region, stored_region, upright_steps
 from feedline_server.geometry.scene import LEVELS
 from feedline_server.geometry.warp import SIZE
@@ -108,8 +108,8 @@ class CudaBackend:
 def _cut_out(batch: _Batch, row: int) -> None:
     began = time.perf_counter()
     image, region = batch.images[row]
-    if part := cut(image.data, region, image.marks):
-        small = Encoded(part.jpeg.tobytes(), part.width, part.height, image.orientation, True)
+    if image.marks is not None and (part := cut(image.data, region, image.marks)):
+        small = Encoded(part.jpeg, part.width, part.height, image.orientation, True)
         batch.images[row] = small, (part.x, part.y, *region[2:])
     batch.work.count_time(time.perf_counter() - began, 0)
 

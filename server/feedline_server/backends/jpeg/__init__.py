@@ -1,4 +1,4 @@
-"""Cuts the blocks under a crop out of a baseline JPEG, so that the decoder sees no others.
+"""Gets at the blocks under a crop of a baseline JPEG, and at no others.
 
 All of it parses untrusted bytes. Whatever is unusual or damaged is declined, and takes the
 ordinary path. Every index is in range by a check or by a stated margin, and the tests fuzz it with

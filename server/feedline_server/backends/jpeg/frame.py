@@ -12,11 +12,13 @@ INTERVAL = 8  # MCUs between restarts, or 0.
 FRAME_AT, SCAN_HEADER_AT, SCAN_AT = 9, 10, 11
 DC_OF, AC_OF = 12, 15  # Each component's tables, numbered 0 to 3 and 4 to 7.
 TABLE_AT = 18  # Where each of those has its counts of codes, or 0.
-FRAME_SIZE = 26
+STEPS_AT = 26  # Where each of four tables of quantization has its 8-bit steps, or 0.
+NOT_YCC = 30  # Whether a decoder may take its three components for other than YCbCr.
+FRAME_SIZE = 31
 
 BASELINE, EXTENDED, HUFFMAN, SCAN, QUANTIZATION, RESTARTS = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 JFIF, ADOBE, _COMMENT = 0xE0, 0xEE, 0xFE
-# Those that the decoder of spliced files knows by name.
+_LONGEST_SIDE = 65500  # As in libjpeg.
 _LUMA_SAMPLINGS = (0x11, 0x21, 0x12, 0x22, 0x41)
 
 
@@ -43,12 +45,18 @@ def read_frame(data: Array, frame: Array) -> bool:
         elif marker == HUFFMAN:
             if not _find_tables(data, body, end, frame):
                 return False
+        elif marker == QUANTIZATION:
+            if not _find_steps(data, body, end, frame):
+                return False
+        elif marker == ADOBE:
+            frame[NOT_YCC] |= end < body + 12 or data[body + 11] != 1
         elif marker == RESTARTS and end == body + 2:
             frame[INTERVAL] = number_at(data, body)
         elif marker == SCAN:
             frame[SCAN_HEADER_AT], frame[SCAN_AT] = at, end
+            frame[NOT_YCC] &= frame[COMPONENTS] == 3
             return frame[FRAME_AT] != 0 and _read_scan_header(data, body, end, frame)
-        elif marker not in (QUANTIZATION, _COMMENT) and marker & 0xF0 != JFIF:
+        elif marker != _COMMENT and marker & 0xF0 != JFIF:
             return False
         at = end
     return False
@@ -74,7 +82,19 @@ def _read_sizes(data: Array, at: int, end: int, frame: Array) -> bool:
     frame[LUMA_BLOCKS] = (sampling >> 4) * (sampling & 15)
     frame[ACROSS] = -(-frame[WIDTH] // frame[MCU_WIDTH])
     frame[DOWN] = -(-frame[HEIGHT] // frame[MCU_HEIGHT])
-    return bool(frame[WIDTH] and frame[HEIGHT])
+    frame[NOT_YCC] |= data[at + 6] == 0x52  # The R of components that are named R, G and B.
+    return bool(0 < frame[WIDTH] <= _LONGEST_SIDE and 0 < frame[HEIGHT] <= _LONGEST_SIDE)
+
+
+@lean
+def _find_steps(data: Array, at: int, end: int, frame: Array) -> bool:
+    while at < end:
+        kind = signed(data[at])
+        if kind & 0xEC:
+            return False
+        frame[STEPS_AT + (kind & 3)] = at + 1 if kind < 16 else 0
+        at += 65 if kind < 16 else 129
+    return at == end
 
 
 @lean

@@ -21,7 +21,7 @@ TABLE_SIZE = CODES + 32
 # Added to a leap's coefficients: it ends the block, or it cannot be taken.
 ENDS, _STUCK = 512, 256
 CATEGORIES = 12
-_LARGEST_AC = 10
+LARGEST_AC = 10
 
 
 @lean
@@ -96,7 +96,7 @@ def _build_leaps(data: Array, at: int, table: Array) -> None:
             for _ in range(data[at + length - 1]):
                 run, size = signed(data[place]) >> 4, signed(data[place]) & 15
                 left, entry = max(width - length - size, 0), length + size | (run + 1) << 6
-                if size > _LARGEST_AC:
+                if size > LARGEST_AC:
                     left, entry = 0, nothing
                 elif size == 0 and run != 15:
                     left, entry = 0, length | ENDS << 6

@@ -1,4 +1,4 @@
-"""Writes a rectangle of MCUs as a JPEG of its own.
+"""Writes a rectangle of MCUs as a JPEG of its own, for a GPU's decoder.
 
 Their bits are copied as they are. Only the first DC of each component in each run is coded again,
 as the block before it is now another.
@@ -6,26 +6,70 @@ as the block before it is now another.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from feedline.fields import Array
 from feedline_server.backends.jpeg import frame as f
 from feedline_server.backends.jpeg.bits import END_OF_IMAGE, copy_bits, put, stuff
 from feedline_server.backends.jpeg.huffman import CATEGORIES, CODES
+from feedline_server.backends.jpeg.opening import find_box, open_scan, room_for
 from feedline_server.backends.jpeg.walk import POSITION, Scan, dc_at, past_block, restart, seek
-from feedline_server.compiled import lean, signed
+from feedline_server.backends.orientation import Region
+from feedline_server.compiled import compiled, lean, signed
 
 _U = np.uint64
-# What the header can grow by: three DC tables, each with at most 256 + 12 codes.
-HEADER_GROWTH = 1024
+
+
+class Cut(NamedTuple):
+    jpeg: bytes
+    # Where the region begins in it, and its own size.
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+def cut(data: bytes, region: Region, marks: Array) -> Cut | None:
+    """The MCUs that decide a region's pixels."""
+    if (room := room_for(data)) is None or not len(marks):
+        return None
+    size, x, y, width, height = _cut(np.frombuffer(data, np.uint8), *region, marks, *room)
+    return Cut(room.data[2, :size].tobytes(), x, y, width, height) if size > 0 else None
+
+
+@compiled
+def _cut(
+    data: Array,
+    x: int,
+    y: int,
+    width: int,
+    height: int,
+    marks: Array,
+    room: Array,
+    lists: Array,
+    numbers: Array,
+    tables: Array,
+) -> tuple[int, int, int, int, int]:
+    frame, box, declined = numbers[0], numbers[4], (-1, 0, 0, 0, 0)
+    if not (f.read_frame(data, frame) and find_box(frame, x, y, width, height, box)):
+        return declined
+    stop = (box[3] - 1) * frame[f.ACROSS] + box[2]
+    end, count = open_scan(data, frame, stop, marks, room[0], lists[0], tables)
+    if end < 0:
+        return declined
+    scan = Scan(data, frame, tables, room[0], end, lists[0][:count])
+    size = _splice(scan, marks, box, numbers[1:], room[1], room[2])
+    left, top = box[0] * frame[f.MCU_WIDTH], box[1] * frame[f.MCU_HEIGHT]
+    right = min(box[2] * frame[f.MCU_WIDTH], frame[f.WIDTH])
+    bottom = min(box[3] * frame[f.MCU_HEIGHT], frame[f.HEIGHT])
+    return size, x - left, y - top, right - left, bottom - top
 
 
 @lean
-def splice(
-    scan: Scan, stride: int, marks: Array, box: Array, places: Array, plain: Array, out: Array
-) -> int:
-    """Gives the length of the JPEG in `out`, or -1. `box` is left, top, right and bottom, in
-    MCUs. `places` and `plain` are scratch."""
+def _splice(scan: Scan, marks: Array, box: Array, places: Array, plain: Array, out: Array) -> int:
+    """Gives the length of the JPEG in `out`, or -1. `places` and `plain` are scratch."""
     frame, interval = scan.frame, scan.frame[f.INTERVAL]
     start, end, written = places[0], places[1], places[2]
     written[0], written[1], written[2], written[POSITION] = 0, 0, 0, 0
@@ -34,9 +78,9 @@ def splice(
         while mcu < row_end:
             stop = min(row_end, mcu - mcu % interval + interval) if interval else row_end
             if not (
-                seek(scan, mcu, stride, marks, start)
+                seek(scan, mcu, marks, start)
                 and restart(scan, mcu, start)
-                and seek(scan, stop, stride, marks, end)
+                and seek(scan, stop, marks, end)
                 and _copy_run(scan, start, end, written, plain)
             ):
                 return -1

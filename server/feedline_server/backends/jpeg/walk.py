@@ -26,9 +26,10 @@ from feedline_server.compiled import inlined, lean, signed
 _U = np.uint64
 POSITION = 3  # After the predictors.
 LARGEST_FILE = (1 << 25) - 1
-# Bytes that must follow a scan's bits: an MCU is 6 blocks of 64 codes of 31 bits at the most.
+# Bytes that must follow a scan's bits, as an MCU is 6 blocks of 64 codes of 31 bits at the most.
+# It also covers what a cut's header can grow by.
 MARGIN = 2048
-_PREDICTOR_RANGE = 2048
+PREDICTOR_RANGE = 2048
 
 
 class Scan(NamedTuple):
@@ -42,14 +43,19 @@ class Scan(NamedTuple):
 
 
 @inlined
+def value_of(word: np.uint64, length: int, size: int) -> int:
+    """The coefficient of `size` bits after a code of `length`."""
+    value = signed(word << _U(length) >> _U(1) >> _U(63 - size))
+    return value - (2 * value < 1 << size) * ((1 << size) - 1)
+
+
+@inlined
 def dc_at(scan: Scan, component: int, position: int) -> tuple[int, int]:
     """A block's DC difference and the position after it, which is -1 if there is no such code."""
     number, word = scan.frame[DC_OF + component], peek(scan.bits, position)
     entry = symbol_at(scan.data, scan.frame[TABLE_AT + number], scan.tables[number], word)
     length, size = entry >> 8, entry & 15
-    value = signed(word << _U(length) >> _U(1) >> _U(63 - size))
-    value -= (2 * value < 1 << size) * ((1 << size) - 1)
-    return value, position + length + size if entry else -1
+    return value_of(word, length, size), position + length + size if entry else -1
 
 
 @inlined
@@ -84,6 +90,14 @@ def past_block(scan: Scan, component: int, position: int) -> tuple[int, int]:
     return difference, _past_ac(scan, component, position) if position >= 0 else -1
 
 
+@inlined
+def limit_of(scan: Scan, mcu: int) -> int:
+    """The position of the marker that an MCU must end before, even if that one is a stray."""
+    number = mcu // scan.frame[INTERVAL] if scan.frame[INTERVAL] else 0
+    limit: int = 8 * scan.restarts[number] if number < len(scan.restarts) else scan.end
+    return limit
+
+
 @lean
 def restart(scan: Scan, mcu: int, place: Array) -> bool:
     """Passes the restart before an MCU, if it has one. False if the marker is not right there."""
@@ -107,27 +121,20 @@ def walk(scan: Scan, mcu: int, stop: int, place: Array) -> bool:
             component = max(block - luma + 1, 0)
             difference, position = past_block(scan, component, position)
             place[component] += difference
-            if position < 0 or not -_PREDICTOR_RANGE <= place[component] < _PREDICTOR_RANGE:
+            if position < 0 or not -PREDICTOR_RANGE <= place[component] < PREDICTOR_RANGE:
                 return False
-        if position > scan.end:
+        if position > limit_of(scan, each):
             return False
         place[POSITION] = position
     return True
 
 
-@lean
-def leave_marks(scan: Scan, stop: int, stride: int, marks: Array, place: Array) -> bool:
-    """Marks every `stride`-th MCU after the first, up to `stop`, and leaves `place` there."""
-    place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 0
-    for mcu in range(0, stop, stride):
-        if not walk(scan, mcu, min(mcu + stride, stop), place):
-            return False
-        if mcu + stride <= stop:
-            mark = place[POSITION]
-            for component in range(3):
-                mark = mark << 12 | (place[component] + _PREDICTOR_RANGE)
-            marks[mcu // stride] = mark
-    return True
+@inlined
+def mark_of(place: Array) -> int:
+    mark: int = place[POSITION]
+    for component in range(3):
+        mark = mark << 12 | (place[component] + PREDICTOR_RANGE)
+    return mark
 
 
 @inlined
@@ -136,11 +143,12 @@ def position_of(mark: int) -> int:
 
 
 @lean
-def seek(scan: Scan, mcu: int, stride: int, marks: Array, place: Array) -> bool:
-    """Sets `place` to an MCU's, from the mark before it."""
-    number = min(mcu // stride, len(marks))
-    mark = marks[number - 1] if number else 0x800800800
+def seek(scan: Scan, mcu: int, marks: Array, place: Array) -> bool:
+    """Sets `place` to an MCU's, from the mark before it. `marks` begins with their stride."""
+    stride = marks[0]
+    number = min(mcu // stride, len(marks) - 1)
+    mark = marks[number] if number else 0x800800800
     for component in range(3):
-        place[component] = (mark >> (24 - 12 * component) & 0xFFF) - _PREDICTOR_RANGE
+        place[component] = (mark >> (24 - 12 * component) & 0xFFF) - PREDICTOR_RANGE
     place[POSITION] = position_of(mark)
     return bool(place[POSITION] <= scan.end) and walk(scan, number * stride, mcu, place)

@@ -15,11 +15,13 @@ RUN = 32
 _WORD, _RUN = ir.IntType(64), ir.VectorType(ir.IntType(8), RUN)
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, pointee: Any) -> Any:
+def pointer_to(
+    context: Any, builder: Any, kind: Any, array: Any, index: Any, pointee: Any, count: int
+) -> Any:
+    """To `count` items of an array, as one value."""
     array = context.make_array(kind)(context, builder, array)
     if context.enable_boundscheck:
-        last = builder.add(index, index.type(RUN - 1 if pointee is _RUN else 7))
-        for each in (index, last):
+        for each in (index, builder.add(index, index.type(count - 1))):
             cgutils.do_boundscheck(context, builder, each, array.nitems)
     return builder.bitcast(builder.gep(array.data, [index]), pointee.as_pointer())
 
@@ -33,7 +35,7 @@ def load(_: Any, data: Any, index: Any) -> Any:
     """Eight bytes, the first highest."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _pointer(context, builder, data, arguments[0], arguments[1], _WORD)
+        pointer = pointer_to(context, builder, data, arguments[0], arguments[1], _WORD, 8)
         return _big_endian(builder, builder.load(pointer, align=1))
 
     return types.uint64(data, types.intp), emit
@@ -43,7 +45,7 @@ def load(_: Any, data: Any, index: Any) -> Any:
 def store(_: Any, data: Any, index: Any, word: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, at, value = arguments
-        pointer = _pointer(context, builder, data, array, at, _WORD)
+        pointer = pointer_to(context, builder, data, array, at, _WORD, 8)
         builder.store(_big_endian(builder, value), pointer, align=1)
 
     return types.void(data, types.intp, types.uint64), emit
@@ -55,8 +57,8 @@ def copy_until_ff(_: Any, out: Any, at: Any, data: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         target, to, source, start = arguments
-        run = builder.load(_pointer(context, builder, data, source, start, _RUN), align=1)
-        builder.store(run, _pointer(context, builder, out, target, to, _RUN), align=1)
+        run = builder.load(pointer_to(context, builder, data, source, start, _RUN, RUN), align=1)
+        builder.store(run, pointer_to(context, builder, out, target, to, _RUN, RUN), align=1)
         found = builder.icmp_unsigned("==", run, ir.Constant(_RUN, [-1] * RUN))
         count = builder.cttz if sys.byteorder == "little" else builder.ctlz
         first = count(builder.bitcast(found, ir.IntType(RUN)), cgutils.false_bit)
