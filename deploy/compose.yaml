@@ -3,7 +3,6 @@ name: feedline
 
 x-feedline: &feedline
   image: feedline:cpu
-  build: {context: .., target: cpu}
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
@@ -16,6 +15,7 @@ x-tokens: &tokens
 services:
   coordinator:
     <<: *feedline
+    build: {context: .., target: cpu}
     command: [coordinator, "--listen=:7460", "--metrics-listen=0.0.0.0:9460", --state=/tmp/state]
     environment:
       <<: *tokens
@@ -27,10 +27,16 @@ services:
 
   worker:
     <<: *feedline
-    command: [worker, "--coordinator=coordinator:7460", "--listen=:7461", "--metrics-listen=0.0.0.0:9460"]
+    pull_policy: never
+    depends_on: [coordinator]
+    command:
+      - worker
+      - --coordinator=coordinator:7460
+      - --listen=:7461
+      - --metrics-listen=0.0.0.0:9460
+      - --data-root=${DATA:?set it to the absolute path of the data}
     environment:
       <<: *tokens
-      FEEDLINE_DATA_ROOT: "${DATA:?set it to the absolute path of the data}"
       FEEDLINE_BUFFER_BYTES: 2GiB
     # At the path that the host has, so that a trainer there names the same files.
     volumes:

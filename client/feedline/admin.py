@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 import grpc
@@ -15,6 +16,7 @@ from feedline.wire.auth import Credentials, Tls
 from feedline.wire.replicas import Replicas
 
 __all__ = ["Admin"]
+_RETRY_SECONDS = 0.05
 
 
 class Admin:
@@ -101,18 +103,19 @@ class Admin:
         return dict(_plain(reply))
 
     def _ask_leader(self, method: str, request: Message) -> Any:
-        untried = len(self._replicas)
+        """With several replicas, it waits out an election."""
+        replicas, deadline = self._replicas, time.monotonic() + self._timeout
         while True:
-            call = getattr(admin_pb2_grpc.AdminStub(self._replicas.channel), method)
+            replicas.find_listening(deadline)
+            call = getattr(admin_pb2_grpc.AdminStub(replicas.channel), method)
             try:
-                return call(request, timeout=self._timeout, metadata=self._credentials.metadata)
+                timeout = max(deadline - time.monotonic(), 0.0)
+                return call(request, timeout=timeout, metadata=self._credentials.metadata)
             except grpc.RpcError as failure:
-                if not isinstance(status.from_rpc(failure), UnavailableError):
+                may_pass = isinstance(status.from_rpc(failure), UnavailableError)
+                if not may_pass or len(replicas) == 1 or time.monotonic() >= deadline:
                     raise
-                self._replicas.try_next()
-                untried -= 1
-                if not untried or failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                    raise
+            time.sleep(_RETRY_SECONDS)
 
 
 def _plain(value: Any) -> Any:

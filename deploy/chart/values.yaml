@@ -20,6 +20,8 @@ coordinator:
     url: ""
     # A Secret with ca.crt, tls.crt and tls.key.
     tlsSecret: ""
+    # A Secret with username and password, if etcd has users.
+    userSecret: ""
   # With no etcd: keep the state on a volume. With neither, ranks rebuild their jobs after a
   # restart, and only pins and drains are lost.
   persistence:
@@ -33,12 +35,14 @@ coordinator:
 
 workers:
   replicas: 2
-  # Both its threads and its request.
+  # Both its threads and its request. One process is best with up to 8.
   cpus: 8
   # The memory limit is the sum of these three.
   bufferMiB: 2048
   cacheMiB: 0
   otherMiB: 1024
+  # Local disk, for indexes and for what was read from S3.
+  scratchMiB: 5120
   gpu:
     enabled: false
     resource: nvidia.com/gpu
@@ -49,14 +53,20 @@ workers:
   dataRoots: [/data]
   # A claim to mount, read-only, at /data. Use `volumes` for anything else.
   dataClaim: ""
+  # A claim for the indexes, which all workers then share. Fill it by `feedline index` in any one.
+  # The cache of S3 goes there too, and is best turned off on a network file system.
+  indexClaim: ""
   volumes: []
   volumeMounts: []
   allowModules: []
-  # Any other flag, by its variable, such as FEEDLINE_INDEX_DIR.
+  # Any other flag, by its variable, such as FEEDLINE_DISK_CACHE_BYTES.
   env: {}
   # Secrets whose keys become variables, such as AWS_ACCESS_KEY_ID.
   envSecrets: []
   serviceAccountName: ""
+  runtimeClassName: ""
+  # Such as runAsUser or supplementalGroups, for data that user 65532 cannot read.
+  podSecurityContext: {}
   nodeSelector: {}
   tolerations: []
   autoscaling:

@@ -25,7 +25,8 @@ JOB_LABELS = 50
 _OTHERS = "(others)"
 # What a Loader with no job name adds to its script's.
 _UNNAMED = re.compile(r"-[0-9a-f]{8}-rank\d+$")
-_STAGES = ("storage", "decode", "augment", "transport")
+_STAGES = ("storage", "decode", "augment")
+_CAUSES = (*_STAGES, "transport", "outage")
 
 # By their names in a WorkerReport.
 _WORKER_COUNTERS = {
@@ -105,7 +106,7 @@ def _of_workers(children: Sequence[Supervised]) -> Iterator[Metric]:
     )
     for (process, report), child in zip(reports.items(), children, strict=True):
         restarts.add_metric([process], child.restarts)
-        for stage in _STAGES[:-1]:
+        for stage in _STAGES:
             stages.add_metric([process, stage], report.stage_seconds[stage])
     yield from (stages, restarts)
 
@@ -133,7 +134,7 @@ def _of_state(state: State) -> Iterator[Metric]:
         live = [seat.progress for seat in seats if seat.state(now) == "live"]
         for name in ("live", "silent", "gone", "left"):
             ranks.add_metric([label, name], counts[name])
-        for stage in _STAGES:
+        for stage in _CAUSES:
             starved.add_metric([label, stage], sum(each.bottleneck == stage for each in live))
         rate.add_metric([label], sum(each.samples_per_second for each in live))
         waiting.add_metric([label], max((each.waiting_share for each in live), default=0))

@@ -21,7 +21,10 @@ CHARTS = {
     "default": {},
     "replicas": {
         "existingSecret": "mine",
-        "coordinator": {"replicas": 3, "etcd": {"url": "etcds://a,b/x", "tlsSecret": "etcd"}},
+        "coordinator": {
+            "replicas": 3,
+            "etcd": {"url": "etcds://a,b/x", "tlsSecret": "etcd", "userSecret": "u"},
+        },
         "workers": {"dataClaim": "data", "cacheMiB": 2_000_000, "autoscaling": {"enabled": True}},
         "networkPolicy": {"clients": [], "scrapers": []},
         "dashboard": {"enabled": True},
@@ -37,6 +40,8 @@ CHARTS = {
             "allowModules": ["mine"],
             "env": {"FEEDLINE_DISK_CACHE_BYTES": 0},
             "envSecrets": ["s3"],
+            "indexClaim": "indexes",
+            "podSecurityContext": {"supplementalGroups": [100]},
             "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
             "maxUnavailable": "25%",
         },
@@ -122,6 +127,7 @@ def test_each_flag_exists_and_memory_covers_the_budgets(manifests):
         name, *arguments = container["args"]
         flags = {option.envvar: option.opts[0] for option in feedline.commands[name].params}
         given = dict(argument.split("=", 1) for argument in arguments)
+        flags["FEEDLINE_INDEX_DIR"] = "it has no flag"
         given |= {
             flags[e["name"]]: e.get("value") for e in container["env"] if e["name"] != "POD_NAME"
         }
@@ -151,9 +157,16 @@ def test_an_upgrade_keeps_the_tokens(cluster):
     assert tokens("--set=workers.replicas=5") == first
 
 
-def test_replicas_need_etcd():
-    done = rendering.helm_template({"coordinator": {"replicas": 2}})
-    assert "needs coordinator.etcd.url" in done.stderr
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"coordinator": {"replicas": 2}}, "needs coordinator.etcd.url"),
+        ({"workers": {"cpus": "500m"}}, "cpus"),
+        ({"workers": {"replica": 3}}, "replica"),
+    ],
+)
+def test_wrong_values_are_refused(values, message):
+    assert message in rendering.helm_template(values).stderr
 
 
 def test_the_compose_file_is_valid():

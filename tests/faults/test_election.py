@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import feedline as fl
 from feedline.v1.state_pb2 import JobRecord, Record
 from feedline_server.coordinator import election
-from feedline_server.coordinator.etcd import Etcd, delete
+from feedline_server.coordinator.etcd import Access, Etcd, delete
 from feedline_server.coordinator.etcd_store import EtcdStore
 from feedline_server.coordinator.records import Fact
 from programs import etcd_server, free_ports
@@ -24,7 +24,7 @@ TAKEOVER_SECONDS = 15
 
 
 def elected(url):
-    return contextlib.closing(EtcdStore(Etcd(url, None), election.stand(Etcd(url, None))))
+    return contextlib.closing(EtcdStore(Etcd(url, Access()), election.stand(Etcd(url, Access()))))
 
 
 def job(version):
@@ -87,7 +87,7 @@ def rebalanced(admin):
 
 def test_a_deposed_leader_cannot_write_whatever_its_clock_says(etcd_url, monkeypatch):
     monkeypatch.setattr(election.Term, "check", lambda _: None)
-    cluster = Etcd(etcd_url, None)
+    cluster = Etcd(etcd_url, Access())
     with elected(etcd_url) as old:
         old.write(job(1))
         assert election.stand(cluster) is None
@@ -115,7 +115,7 @@ def test_a_write_whose_answer_is_lost_counts_once_and_cannot_come_back(etcd_url,
         monkeypatch.setattr(Etcd, "call", lossy)
         store.write(job(1))
         store.write(job(2))
-        call(Etcd(etcd_url, None), "kv/txn", sent[0])
+        call(Etcd(etcd_url, Access()), "kv/txn", sent[0])
         assert (len(sent), store.read()) == (3, [job(2)[0].record])
 
 
@@ -150,7 +150,25 @@ def test_etcd_under_mutual_tls(servers, tmp_path):
         with fl.Admin(servers.coordinator("--state", url, *files).address) as admin:
             assert admin.jobs() == []
         with pytest.raises(fl.UnavailableError):
-            election.stand(Etcd(url, fl.Tls(ca)))
+            election.stand(Etcd(url, Access(fl.Tls(ca))))
+
+
+def test_etcd_with_users(servers, tmp_path):
+    with etcd_server(tmp_path) as (_, address):
+        cluster = Etcd(url := f"etcd://{address}", Access())
+        cluster.call("auth/user/add", {"name": "root", "password": "a secret"})
+        cluster.call("auth/user/grant", {"user": "root", "role": "root"})
+        cluster.call("auth/enable", {})
+        with pytest.raises(fl.UnavailableError, match="invalid user ID or password"):
+            election.stand(Etcd(url, Access(None, "root", "wrong")))
+        flags, variables = (
+            ("--state", url, "--etcd-user=root"),
+            {"FEEDLINE_ETCD_PASSWORD": "a secret"},
+        )
+        coordinator = servers.coordinator(*flags, env=variables)
+        servers.worker(coordinator, "w")
+        with fl.Admin(coordinator.address) as admin:
+            assert admin.drain("w")["state"] == "draining"
 
 
 @pytest.mark.parametrize("state", ["redis://127.0.0.1", "etcd://", "etcd://127.0.0.1:port", "down"])

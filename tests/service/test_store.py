@@ -22,7 +22,7 @@ FORMAT_1 = {
 def write(state, version):
     rows = [(key, bytes.fromhex(value)) for key, value in FORMAT_1.items()]
     if etcd.is_url(state):
-        cluster = etcd.Etcd(state, None)
+        cluster = etcd.Etcd(state, etcd.Access())
         pairs = [(f"records/{k.replace('1/j', 'j/1')}", v) for k, v in rows]
         puts = [etcd.put(cluster.prefix + k, v) for k, v in [*pairs, ("format", str(version))]]
         cluster.call("kv/txn", {"success": puts})
@@ -36,8 +36,8 @@ def write(state, version):
 def opened(state):
     if not etcd.is_url(state):
         return contextlib.closing(SqliteStore(state))
-    term = election.stand(etcd.Etcd(state, None))
-    return contextlib.closing(EtcdStore(etcd.Etcd(state, None), term))
+    term = election.stand(etcd.Etcd(state, etcd.Access()))
+    return contextlib.closing(EtcdStore(etcd.Etcd(state, etcd.Access()), term))
 
 
 def test_format_1_still_opens(servers, state):

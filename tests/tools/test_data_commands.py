@@ -38,10 +38,11 @@ def test_check_lists_each_bad_sample_with_its_cause(tmp_path):
     good = encode(picture(0, 200, 200))
     garbled = good[:1500] + good[3000:]
     bad = {"c0/a\x1b[2J.jpg": b"", "c1/cut.jpg": good[:900], "c2/x.jpg": garbled, "c2/y.png": b"no"}
-    assert command("check", image_folder(tmp_path, 70)).returncode == 0
+    (image_folder(tmp_path, 70) / "backup.tar").touch()
+    assert command("check", tmp_path).stdout == "all 70 ImageFolder samples are good\n"
     done = command("check", write_files(tmp_path, bad))
     *lines, total = done.stdout.splitlines()
-    assert (done.returncode, total) == (1, "4 of 74 samples are bad")
+    assert (done.returncode, total) == (1, "4 of 74 ImageFolder samples are bad")
     causes = [r"a\x1b[2J.jpg (sample 24): it is empty", "truncated", "is damaged", "not an image"]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
     assert command("check", tmp_path / "c0").returncode == 2
@@ -52,8 +53,9 @@ def test_check_runs_a_pipelines_ops_and_code(folder, tmp_path):
     numbers = fl.sources.Dataset("users_code:Numbers", size=40, fails=33, how="exit")
     fl.Pipeline(numbers).save(tmp_path / "b.yaml")
     for name, ids in (("a.json", [0, 7]), ("b.yaml", [33])):
-        found = json.loads(command("check", tmp_path / name, "--json").stdout)["bad"]
-        assert [each["id"] for each in found] == ids
+        done = command("check", tmp_path / name, "--json")
+        assert [each["id"] for each in json.loads(done.stdout)["bad"]] == ids
+        assert "Traceback" not in done.stderr
 
 
 def test_check_outlives_a_sample_that_kills_it(tmp_path):
@@ -102,9 +104,16 @@ def test_bench_gives_each_stage_and_the_workers_needed(folder, tmp_path):
     assert "decode" not in command("bench", tmp_path / "a.txt", *flags).stdout
 
 
-@pytest.mark.parametrize("name", ["coco/instances.json", "recordio/classification.rec", "photos"])
-def test_a_real_data_set_is_known_by_its_path(name):
-    assert command("check", shared(name)).stdout.endswith("are good\n")
+@pytest.mark.parametrize(
+    ("name", "flags", "kind"),
+    [
+        ("coco", (), "Coco"),
+        ("recordio/magic.rec", (), "RecordIO"),
+        ("libsvm/heart_scale", ("--format=libsvm",), "LibSVM"),
+    ],
+)
+def test_a_real_data_set_is_known_by_its_path(name, flags, kind):
+    assert command("check", shared(name), *flags).stdout.endswith(f"{kind} samples are good\n")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Each stage is made slow in turn. That of storage is with the tests of object storage."""
 
+import itertools
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import feedline as fl
 from programs import free_ports
 from seaweed import Relay
-from support import encode, forever, wait_until, write_files
+from support import encode, forever, text_file, wait_until, write_files
 
 ops = fl.ops
 
@@ -62,3 +64,25 @@ def test_one_line_ends_an_epoch_only_if_it_starved(servers, load, caplog, traine
                 next(batches) and admin.jobs()[0]["ranks"][0]["progress"]["bottleneck"] == "augment"
             )
         )
+
+
+def test_cheap_samples_are_not_blamed_on_ops_that_they_lack(load, tmp_path):
+    pipeline = fl.Pipeline(text_file(tmp_path / "a.txt", [300] * 5000))
+    assert bottleneck_of(load(pipeline, 5000)) == "storage"
+
+
+def test_an_outage_shows_while_it_lasts_and_is_named(servers, load):
+    coordinator = servers.coordinator()
+    worker = servers.worker(coordinator, "w")
+    batches = forever(loader := load(26, 4, address=coordinator.address))
+    next(batches)
+    worker.kill()
+    with fl.Admin(coordinator.address) as admin, ThreadPoolExecutor() as pool:
+        taken = pool.submit(list, itertools.islice(batches, 200))
+        progress = lambda: admin.jobs()[0]["ranks"][0]["progress"]  # noqa: E731
+        wait_until(
+            lambda: progress()["bottleneck"] == "outage" and progress()["waiting_share"] > 0.5
+        )
+        worker.start()
+        taken.result()
+    assert "no worker was in reach" in loader.stats()["verdict"]

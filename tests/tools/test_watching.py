@@ -50,13 +50,13 @@ def test_each_line_of_a_json_log_is_an_object(servers, load, capfd):
 
 
 def test_top_shows_names_as_text_and_outlives_the_coordinator(servers, load):
-    server = servers.serve()
+    server = servers.serve(env={"FEEDLINE_HOST": "feedline-worker-7d9f8b6c5d-x2k4p"})
     next(iter(load(26, 4, address=server.address, job=ODD_NAME)))
     once = command("top", "--address", server.address).stdout
     assert (once.count(ODD_NAME), once.count("serving")) == (2, 1)
     ours, theirs = pty.openpty()
     arguments = [*COMMAND, "top", "--interval=0.1", "--address", server.address]
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "24"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
     with subprocess.Popen(arguments, stdout=theirs, env=environment) as top:
         os.close(theirs)
 
@@ -67,6 +67,7 @@ def test_top_shows_names_as_text_and_outlives_the_coordinator(servers, load):
 
         try:
             wait_for(ODD_NAME.encode())
+            wait_for(b"7d9f8b6c5d-x2k4p-0  serving")
             server.kill()
             wait_for(b"Trying again")
             top.send_signal(signal.SIGINT)

@@ -91,6 +91,10 @@ class Lanes:
         """Whether only an answer can give anything to do: one worker, with no retry to come."""
         return self._settled_on is not None and len(self._usable) == 1
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._usable)
+
     def fail(self, lane: Lane, failure: FeedlineError, now: float) -> None:
         self._close(lane)
         lane.failure = failure

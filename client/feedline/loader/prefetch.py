@@ -166,7 +166,10 @@ class Prefetcher:
                 self._dispatch(now)
                 self._hedge(now)
             looked, poll = True, _CALM_POLL_SECONDS if calm else _POLL_SECONDS
-            if event := self._inbox.next(min(poll, deadline - now)):
+            event = self._inbox.next(min(poll, deadline - now))
+            if not self._lanes.any_open:
+                self._stats.count_unserved(time.monotonic() - now)
+            if event:
                 self._handle(event)
         first = self._requests.popleft()
         self._dispatch(time.monotonic())

@@ -7,7 +7,6 @@ import logging
 import os
 import secrets
 import sys
-import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -114,7 +113,8 @@ class Session:
                 "this Loader was in use before the process forked, and belongs to the parent; "
                 "make a new one in the child"
             )
-        began, timeout = time.monotonic(), self._options.timeout
+        timeout = self._options.timeout
+        self._stats.begin_wait()
         try:
             while True:
                 delivery = self._prefetcher.take(cursor, following, timeout)
@@ -127,7 +127,7 @@ class Session:
             self._prefetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
             raise
         finally:
-            self._stats.count_wait(began)
+            self._stats.end_wait()
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
         self._stats.batches += 1

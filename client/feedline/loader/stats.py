@@ -29,21 +29,35 @@ class Stats:
         # All of the training so far, and as it stood when the last epoch ended.
         self._spell = self._at_epoch_end = Spell()
         self._last_batch: float | None = None
+        self._waiting_since: float | None = None
         self._steps_by_worker: collections.Counter[str] = collections.Counter()
         self._transports: dict[str, str] = {}
         self._started = time.monotonic()
         # The time, samples, wait and spell at recent reports.
         self._recent = collections.deque([(self._started, 0, 0.0, self._spell)], maxlen=64)
 
-    def count_wait(self, began: float) -> None:
+    def begin_wait(self) -> None:
+        self._waiting_since = time.monotonic()
+
+    def end_wait(self) -> None:
         now = time.monotonic()
-        self.waited += now - began
+        (waited, spell), self._waiting_since = self._as_of(now), None
+        self.waited, self._spell, self._last_batch = waited, spell, now
+
+    def count_unserved(self, seconds: float) -> None:
+        if self.batches:
+            self._spell = self._spell._replace(unserved=self._spell.unserved + seconds)
+
+    def _as_of(self, now: float) -> tuple[float, Spell]:
+        """The wait and the spell, with any wait that is still going on."""
+        waited, spell, began = self.waited, self._spell, self._waiting_since
+        if began is None:
+            return waited, spell
         # The first batch has nothing to overlap with, and between epochs a trainer does other work.
-        if self._last_batch is not None or self.batches:
-            elapsed, waited, delays = self._spell
-            since = began if self._last_batch is None else self._last_batch
-            self._spell = Spell(elapsed + now - since, waited + now - began, delays)
-        self._last_batch = now
+        if self.batches:
+            elapsed = spell.elapsed + now - (self._last_batch or began)
+            spell = spell._replace(elapsed=elapsed, waited=spell.waited + now - began)
+        return waited + now - began, spell
 
     def end_epoch(self) -> str | None:
         """The verdict on it, if the trainer was starved."""
@@ -90,16 +104,17 @@ class Stats:
         while len(self._recent) > 1 and now - self._recent[0][0] > _RECENT_SECONDS:
             self._recent.popleft()
         then, samples, waited, spell = self._recent[0]
-        self._recent.append((now, self.samples, self.waited, self._spell))
+        waited_now, spell_now = self._as_of(now)
+        self._recent.append((now, self.samples, waited_now, spell_now))
         seconds = max(now - then, 1e-3)
         progress = coordinator_pb2.Progress(
             samples=self.samples,
             skipped=self.skipped,
-            waited_seconds=self.waited,
+            waited_seconds=waited_now,
             samples_per_second=(self.samples - samples) / seconds,
-            waiting_share=min(1.0, (self.waited - waited) / seconds),
+            waiting_share=max(0.0, min(1.0, (waited_now - waited) / seconds)),
             steps_by_worker=dict(self._steps_by_worker),
-            bottleneck=self._spell.since(spell).bottleneck or "",
+            bottleneck=spell_now.since(spell).bottleneck or "",
         )
         if cursor is not None:
             place = progress.next

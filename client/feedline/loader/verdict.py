@@ -10,7 +10,8 @@ STAGES = ("storage", "decode", "augment", "transport")
 # A trainer that waits less than either is not starved.
 _LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.5
 _REMEDIES = {
-    "storage": "put the data on a faster disk, pack small files with `feedline pack`, or for "
+    "outage": "no worker was in reach; see the workers' logs, or run a second",
+    "storage": "use a faster disk or more workers, pack small files with `feedline pack`, or for "
     "object storage set shuffle_block= and --disk-cache-bytes",
     "decode": "add workers or cores, run `feedline index`, set --cache-bytes, or store smaller "
     "images; a Dataset's own code counts here",
@@ -23,13 +24,13 @@ _REMEDIES = {
 def delays_of(timing: Timing, round_trip: float) -> tuple[float, ...]:
     """Each stage's part of one Ask's round trip.
 
-    Only so many Asks are in work at once, and they queue at the slowest stage. The wait for a
-    thread goes to decoding and augmenting, as they share the threads' time.
+    Only so many Asks are in work at once, and they queue at the slowest stage. So the time that
+    is not reading, which is mostly a wait for a thread, is shared as the work is.
     """
-    working = timing.decode + timing.augment
-    after_reading = max(timing.elapsed - timing.read, 0.0)
-    decode = after_reading * timing.decode / working if working else 0.0
-    return timing.read, decode, after_reading - decode, max(round_trip - timing.elapsed, 0.0)
+    work = timing.read + timing.decode + timing.augment
+    share = max(timing.elapsed - timing.read, 0.0) / work if work else 0.0
+    storage, transport = timing.read * (1 + share), max(round_trip - timing.elapsed, 0.0)
+    return storage, timing.decode * share, timing.augment * share, transport
 
 
 class Spell(NamedTuple):
@@ -38,10 +39,13 @@ class Spell(NamedTuple):
     elapsed: float = 0.0
     waited: float = 0.0
     delays: tuple[float, ...] = (0.0,) * len(STAGES)
+    # Of the wait, that with no worker in reach.
+    unserved: float = 0.0
 
     def since(self, earlier: Spell) -> Spell:
         delays = tuple(a - b for a, b in zip(self.delays, earlier.delays, strict=True))
-        return Spell(self.elapsed - earlier.elapsed, self.waited - earlier.waited, delays)
+        elapsed, waited = self.elapsed - earlier.elapsed, self.waited - earlier.waited
+        return Spell(elapsed, waited, delays, self.unserved - earlier.unserved)
 
     @property
     def waiting_share(self) -> float:
@@ -52,6 +56,8 @@ class Spell(NamedTuple):
         """None unless the trainer was starved."""
         if self.waited < _LEAST_SECONDS or self.waiting_share < _LEAST_SHARE:
             return None
+        if self.unserved > self.waited / 3:
+            return "outage"
         return STAGES[self.delays.index(max(self.delays))] if any(self.delays) else None
 
     @property

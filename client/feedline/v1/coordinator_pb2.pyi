@@ -328,7 +328,9 @@ class Progress(google.protobuf.message.Message):
     """Over the last few seconds."""
     waiting_share: builtins.float
     bottleneck: builtins.str
-    """If it was starved in the last few seconds: "storage", "decode", "augment" or "transport"."""
+    """If it was starved in the last few seconds: "storage", "decode", "augment", "transport", or
+    "outage" if no worker was in reach.
+    """
     @property
     def next(self) -> global___Place: ...
     @property

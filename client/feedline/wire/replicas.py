@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import time
+from typing import Any
+
 import grpc
 
 from feedline.wire.auth import Credentials
 from feedline.wire.channel import connect
+
+_ANSWER_SECONDS, _RETRY_SECONDS = 1.0, 0.05
 
 
 def addresses_in(listed: str) -> list[str]:
@@ -36,6 +41,18 @@ class Replicas:
 
     def try_next(self) -> None:
         self._current = (self._current + 1) % len(self)
+
+    def find_listening(self, deadline: float) -> None:
+        """Goes round until one answers. A frozen one would hold a call for seconds."""
+        while len(self) > 1 and time.monotonic() < deadline:
+            check: Any = self.channel.unary_unary("/grpc.health.v1.Health/Check")
+            try:
+                check(b"", _ANSWER_SECONDS)
+            except grpc.RpcError:
+                self.try_next()
+                time.sleep(_RETRY_SECONDS)
+            else:
+                return
 
     def close(self) -> None:
         for channel in self._channels:

@@ -15,9 +15,13 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: {{ $own.replicas }}
+  {{- if $replicated }}
+  # Callers must learn of a new replica, through DNS caches of 30 s, before the next one goes.
+  minReadySeconds: 35
+  {{- end }}
   strategy:
     # With no election, two must never run at once.
-    type: {{ if $own.etcd.url }}RollingUpdate{{ else }}Recreate{{ end }}
+    type: {{ if $replicated }}RollingUpdate{{ else }}Recreate{{ end }}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
@@ -52,6 +56,12 @@ spec:
           env:
             {{- include "feedline.env" . | nindent 12 }}
             {{- include "feedline.token" (list . "admin-token") | nindent 12 }}
+            {{- with $own.etcd.userSecret }}
+            - name: FEEDLINE_ETCD_USER
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username}}
+            - name: FEEDLINE_ETCD_PASSWORD
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 7460}
             - {name: metrics, containerPort: 9460}

@@ -27,6 +27,10 @@ spec:
     spec:
       {{- include "feedline.pod" (list . $own) | nindent 6 }}
       serviceAccountName: {{ $own.serviceAccountName | default "default" | quote }}
+      securityContext: {{ toJson $own.podSecurityContext }}
+      {{- with $own.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       # On SIGTERM a worker finishes what it was asked for and sends its ranks elsewhere, within 9 s.
       terminationGracePeriodSeconds: 20
       containers:
@@ -54,6 +58,9 @@ spec:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             {{- include "feedline.env" . | nindent 12 }}
+            {{- if $own.indexClaim }}
+            - {name: FEEDLINE_INDEX_DIR, value: /indexes}
+            {{- end }}
             {{- range $key, $value := $own.env }}
             - {name: {{ quote $key }}, value: {{ quote $value }}}
             {{- end }}
@@ -65,7 +72,7 @@ spec:
             - {name: grpc, containerPort: 7461}
             - {name: metrics, containerPort: 9460}
           resources:
-            requests: {cpu: {{ int $own.cpus }}, memory: {{ $memory }}Mi}
+            requests: {cpu: {{ int $own.cpus }}, memory: {{ $memory }}Mi, ephemeral-storage: {{ int $own.scratchMiB }}Mi}
             limits:
               memory: {{ $memory }}Mi
               {{- if $gpu }}
@@ -77,6 +84,9 @@ spec:
             {{- if or $own.dataClaim $own.emptyData }}
             - {name: data, mountPath: /data, readOnly: true}
             {{- end }}
+            {{- if $own.indexClaim }}
+            - {name: indexes, mountPath: /indexes}
+            {{- end }}
             {{- range $own.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -87,6 +97,10 @@ spec:
           persistentVolumeClaim: {claimName: {{ quote $own.dataClaim }}, readOnly: true}
         {{- else if $own.emptyData }}
         - {name: data, emptyDir: {}}
+        {{- end }}
+        {{- with $own.indexClaim }}
+        - name: indexes
+          persistentVolumeClaim: {claimName: {{ quote . }}}
         {{- end }}
         {{- range $own.volumes }}
         - {{ toJson . }}

@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 import feedline as fl
-from feedline.errors import DataError
+from feedline.errors import DataError, printable
 from feedline_server import allocator
-from feedline_server.cli.options import json_flag, threads_flag
+from feedline_server.cli.options import flag, json_flag, threads_flag
 from feedline_server.cli.target import on_pipeline, warn
 
 _ROWS = {
@@ -26,18 +26,25 @@ _ROWS = {
 _HEADROOM = 1.2
 
 
+def _rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text!r} is not a positive number")
+    return float(text)
+
+
 @click.command()
 @on_pipeline
 @click.option(
     "--trainer-rate",
-    type=click.FloatRange(1, 1e12),
+    type=_rate,
+    metavar="RATE",
     multiple=True,
     default=(1000, 5000, 20000),
     help="Samples per second that your trainers take, all together.",
 )
 @click.option("--batch-size", default=64, type=click.IntRange(1, 1 << 20), help="As the Loader's.")
 @click.option("--seconds", default=2.0, type=click.FloatRange(0.01, 3600), help="For each rate.")
-@click.option("--address", metavar="ADDR", help="A service to deliver, in place of a private one.")
+@flag("--address", "A service to deliver, in place of a private one.", metavar="ADDR")
 @threads_flag
 @json_flag
 def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -> None:
@@ -74,7 +81,13 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
     if not rate:
         raise DataError("none of the samples can be made; `feedline check` tells why")
     note("delivered", rate)
-    workers = len(stats["workers"])
+    # A private server's processes count as one worker, with all the threads.
+    workers = len(stats["workers"]) if flags["address"] else 1
+    kind = (
+        f"like those at {printable(flags['address'])}"
+        if flags["address"]
+        else f"of {threads} such cores"
+    )
     needs = [
         {
             "trainer_rate": wanted,
@@ -86,8 +99,8 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
     say(f"\nA sample is {size:,.0f} bytes as delivered. With {_HEADROOM - 1:.0%} to spare:")
     for need in needs:
         say(
-            "{trainer_rate:12,.0f} samples/s: {workers} of these workers, and "
-            "{gigabits_per_second:.3g} Gbit/s if they are on other hosts".format(**need)
+            f"{need['trainer_rate']:12,.0f} samples/s: {need['workers']} workers {kind}, and "
+            f"{need['gigabits_per_second']:.3g} Gbit/s if they are on other hosts"
         )
     if recipe.reader.size < sum(measured.values()) * flags["seconds"]:
         say("\nSamples were read more than once, so a cold disk may be slower.")

@@ -21,6 +21,8 @@ class _Check(click.Command):
         except fl.FeedlineError as error:
             click.ClickException(str(error)).show()
             sys.exit(2)
+        except KeyboardInterrupt:  # Click would make it 1.
+            sys.exit(130)
 
 
 @click.command(cls=_Check)
@@ -51,5 +53,6 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     if as_json:
         click.echo(json.dumps({"samples": size, "bad": [each._asdict() for each in bad]}, indent=2))
     else:
-        click.echo(f"{len(bad):,} of {size:,} samples are bad" if bad else f"all {size:,} are good")
+        samples = f"{size:,} {type(pipeline.source).__name__} samples"
+        click.echo(f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good")
     sys.exit(1 if bad else 0)

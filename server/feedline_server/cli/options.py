@@ -60,10 +60,12 @@ tls_flags = together(
 )
 
 
-etcd_tls_flags = together(
+etcd_flags = together(
     flag("--etcd-ca", "The authority that signed etcd's certificate.", type=_FILE),
     flag("--etcd-cert", "The certificate to present to etcd.", type=_FILE),
     flag("--etcd-key", "That certificate's key.", type=_FILE),
+    flag("--etcd-user", "If etcd has users. Its gateway does not go by a certificate's name."),
+    flag("--etcd-password", "That user's password."),
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import click
+import numpy as np
 
 import feedline as fl
 from feedline.errors import DataError, printable
@@ -10,6 +11,7 @@ from feedline.v1.worker_pb2 import Order
 from feedline.wire import layout
 from feedline_server.cli.target import on_pipeline, warn
 
+_MOST_LABELS = 6
 _SEEDS = click.IntRange(0, (1 << 62) - 1)
 
 
@@ -46,6 +48,8 @@ def preview(
     warn([*recipe.reader.warnings, *(f"left out {f.sample}: {f.reason}" for f in answer.failures)])
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
+    if not described and "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS:
+        warn(["these labels are long; if they hold boxes, pass --detection"])
     try:
         sheet.contact_sheet(recipe, columns, tile).save(output, "PNG")
     except OSError as error:

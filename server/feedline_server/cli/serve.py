@@ -19,13 +19,14 @@ from feedline_server import listening, logs, running
 from feedline_server.backends import devices
 from feedline_server.cli.options import (
     DEFAULT_ADDRESS,
-    etcd_tls_flags,
+    etcd_flags,
     flag,
     size,
     tls_flags,
     tls_of,
     together,
 )
+from feedline_server.coordinator.etcd import Access
 from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings, processes_for
@@ -70,7 +71,7 @@ _coordinator_flags = together(
         "where replicas also elect a leader. etcds:// is that with TLS.",
         metavar="DIR|URL",
     ),
-    etcd_tls_flags,
+    etcd_flags,
     flag("--admin-token", "What admin calls must present."),
 )
 _worker_flags = together(
@@ -228,7 +229,8 @@ def _gate(flags: dict[str, Any]) -> Gate:
 
 
 def _coordinator_settings(flags: dict[str, Any], gate: Gate) -> CoordinatorSettings:
-    return CoordinatorSettings(flags["listen"], flags["state"], gate, tls_of(flags, "etcd"))
+    access = Access(tls_of(flags, "etcd"), flags["etcd_user"], flags["etcd_password"])
+    return CoordinatorSettings(flags["listen"], flags["state"], gate, access)
 
 
 def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int) -> WorkerSettings:

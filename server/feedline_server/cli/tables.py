@@ -11,13 +11,33 @@ from rich.text import Text
 from feedline.errors import printable
 
 Record = dict[str, Any]
+_LEAST_FIRST = [
+    "ADDRESS",
+    "HOST",
+    "BUFFERS",
+    "THREADS",
+    "CACHE",
+    "DEVICE",
+    "SKIPPED",
+    "SHARED",
+    "HITS",
+    "STREAMS",
+    "EPOCH",
+]
 
 
-def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
-    made = Table(*headings.split(), box=None, pad_edge=False)
-    for row in rows:
-        # Names are not markup.
-        made.add_row(*(Text(printable(str(c)), no_wrap=True, overflow="ellipsis") for c in row))
+def table(headings: str, rows: Iterable[Iterable[object]], width: int | None = None) -> Table:
+    """To fit a width, it leaves out the columns that matter least."""
+    lines = [headings.split(), *([printable(str(cell)) for cell in row] for row in rows)]
+    columns = {heading: cells for heading, *cells in zip(*lines, strict=True)}
+    for heading in _LEAST_FIRST if width else ():
+        if sum(2 + max(map(len, [name, *cells])) for name, cells in columns.items()) - 2 > (
+            width or 0
+        ):
+            columns.pop(heading, None)
+    made = Table(*columns, box=None, pad_edge=False)
+    for row in zip(*columns.values(), strict=True):
+        made.add_row(*(Text(cell, no_wrap=True, overflow="ellipsis") for cell in row))  # No markup.
     return made
 
 
@@ -32,7 +52,7 @@ def of_jobs(jobs: Sequence[Record]) -> Table:
     return table("JOB LIVE SAMPLES/S WAITING CAUSE", map(row, jobs))
 
 
-def of_ranks(ranks: Iterable[tuple[Record, Record]]) -> Table:
+def of_ranks(ranks: Iterable[tuple[Record, Record]], width: int | None = None) -> Table:
     """Each with its job."""
     return table(
         "JOB RANK HOST STATE EPOCH STEP SAMPLES/S WAITING SKIPPED CAUSE",
@@ -51,10 +71,11 @@ def of_ranks(ranks: Iterable[tuple[Record, Record]]) -> Table:
             )
             for job, rank in ranks
         ),
+        width,
     )
 
 
-def of_workers(workers: Sequence[Record]) -> Table:
+def of_workers(workers: Sequence[Record], width: int | None = None) -> Table:
     return table(
         "WORKER STATE ADDRESS DEVICE THREADS STREAMS SAMPLES/S BUFFERS BUSY CACHE HITS SHARED",
         (
@@ -70,6 +91,7 @@ def of_workers(workers: Sequence[Record]) -> Table:
             )
             for worker in workers
         ),
+        width,
     )
 
 

@@ -21,12 +21,23 @@ import feedline as fl
 from feedline.errors import DataError, SpecError, printable
 from feedline_server.cli.options import together
 
-_BY_SUFFIX: dict[str, Callable[[str], fl.sources.Source]] = {
-    ".tar": fl.sources.WebDataset,
-    ".parquet": fl.sources.Parquet,
-    ".txt": fl.sources.TextLines,
-    ".svm": fl.sources.LibSVM,
-    ".libsvm": fl.sources.LibSVM,
+_PLAIN: dict[str, Callable[[str], fl.sources.Source]] = {
+    "folder": fl.sources.ImageFolder,
+    "webdataset": fl.sources.WebDataset,
+    "parquet": fl.sources.Parquet,
+    "text": fl.sources.TextLines,
+    "libsvm": fl.sources.LibSVM,
+}
+_FORMATS = {
+    ".rec": "recordio",
+    ".lst": "list",
+    ".json": "coco",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".tar": "webdataset",
+    ".tgz": "webdataset",
+    ".svm": "libsvm",
+    ".libsvm": "libsvm",
 }
 _HELP = """
 
@@ -40,18 +51,31 @@ def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @together(
         click.argument("path_or_pipeline"),
+        click.option(
+            "--format",
+            "form",
+            type=click.Choice(sorted({*_PLAIN, *_FORMATS.values()})),
+            help="Where the name does not tell it.",
+        ),
         click.option("--detection", is_flag=True, help="A .rec or .lst has MXNet's box labels."),
-        click.option("--images", metavar="DIR", help="The images of a COCO .json or a .lst."),
+        click.option(
+            "--images",
+            "--root",
+            metavar="DIR",
+            help="The images of a COCO .json, or a .lst's root.",
+        ),
     )
     @functools.wraps(command)
-    def run(path_or_pipeline: str, detection: bool, images: str | None, **flags: Any) -> Any:
+    def run(
+        path_or_pipeline: str, form: str | None, detection: bool, images: str | None, **flags: Any
+    ) -> Any:
         path = path_or_pipeline
         if not ("://" in path or os.path.exists(path) or glob.has_magic(path) or "{" in path):
             raise DataError(f"there is no file or folder {path!r}")
-        if _is_pipeline_file(Path(path)):
+        if form is None and _is_pipeline_file(Path(path)):
             sys.path += [os.path.dirname(os.path.abspath(path)), os.getcwd()]
             return command(fl.Pipeline.load(path), True, **flags)
-        return command(fl.Pipeline(_source_at(path, detection, images)), False, **flags)
+        return command(fl.Pipeline(_source_at(path, form, detection, images)), False, **flags)
 
     run.__doc__ = "\n".join(map(str.strip, f"{command.__doc__}{_HELP}".splitlines()))
     return run
@@ -66,27 +90,38 @@ def _is_pipeline_file(path: Path) -> bool:
         )
 
 
-def _source_at(path: str, detection: bool, images: str | None) -> fl.sources.Source:
-    suffix = Path(path).suffix.lower()
-    if os.path.isdir(path):
-        shards = (s for s in (".tar", ".parquet") if any(Path(path).glob(f"[!.]*{s}")))
-        if kind := next(shards, None):
-            return _BY_SUFFIX[kind](os.path.join(glob.escape(path), f"*{kind}"))
-        return fl.sources.ImageFolder(path)
-    if suffix == ".rec":
+def _source_at(
+    path: str, form: str | None, detection: bool, images: str | None
+) -> fl.sources.Source:
+    if form is None and os.path.isdir(path):
+        path = _held_in(Path(path)) or path
+    is_folder = os.path.isdir(path) or ("://" in path and not Path(path).suffix)
+    form = form or ("folder" if is_folder else _FORMATS.get(Path(path).suffix.lower()))
+    if form is None:
+        raise SpecError(f"the name {path!r} does not tell its format; pass --format")
+    if form == "recordio":
         return fl.sources.RecordIO(path, detection=detection)
-    if suffix == ".lst":
+    if form == "list":
         return fl.sources.ImageList(path, images, detection)
-    if suffix == ".json":
-        return fl.sources.Coco(path, images or _coco_images(Path(path)))
-    if suffix in _BY_SUFFIX:
-        return _BY_SUFFIX[suffix](path)
-    if "://" in path:
-        return fl.sources.ImageFolder(path)
-    raise SpecError(f"the name {path!r} does not tell its format; describe it in a pipeline file")
+    if form == "coco":
+        if (folder := images or _coco_images(Path(path))) is None:
+            raise SpecError(f"cannot tell where the images of {path} are; pass --images DIR")
+        return fl.sources.Coco(path, folder)
+    return _PLAIN[form](path)
 
 
-def _coco_images(annotations: Path) -> Path:
+def _held_in(folder: Path) -> str | None:
+    """What a folder stands for, unless it is one of classes."""
+    if any(each.is_dir() for each in folder.glob("[!.]*")):
+        found = [
+            p for p in folder.glob("[!.]*.json") if _coco_images(p) and not _is_pipeline_file(p)
+        ]
+        return str(found[0]) if len(found) == 1 else None
+    suffix = next((s for s in (".tar", ".parquet") if any(folder.glob(f"[!.]*{s}"))), None)
+    return suffix and os.path.join(glob.escape(str(folder)), f"*{suffix}")
+
+
+def _coco_images(annotations: Path) -> Path | None:
     # As COCO itself lays them out: annotations/instances_val2017.json beside val2017/.
     split, here = annotations.stem.rpartition("_")[2], annotations.absolute().parent
     for folder, name in itertools.product(
@@ -94,7 +129,7 @@ def _coco_images(annotations: Path) -> Path:
     ):
         if (folder / name).is_dir():
             return folder / name
-    raise SpecError(f"cannot tell where the images of {annotations} are; pass --images DIR")
+    return None
 
 
 def warn(warnings: Iterable[str]) -> None:

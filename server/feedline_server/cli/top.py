@@ -33,20 +33,22 @@ def top(interval: float, once: bool, **flags: Any) -> None:
     console, address = Console(), flags["address"]
     with connected(flags) as client, contextlib.suppress(KeyboardInterrupt):
         if once or not console.is_terminal:
-            Console(width=10_000).print(_screen(client, address, None))
+            Console(width=10_000).print(_screen(client, address))
             return
-        first = _screen(client, address, console.height)
+        first = _screen(client, address, *console.size)
         with Live(first, console=console, screen=True, auto_refresh=False) as live:
             while True:
                 live.refresh()
                 time.sleep(interval)
                 try:
-                    live.update(_screen(client, address, console.height))
+                    live.update(_screen(client, address, *console.size))
                 except (UnavailableError, WaitTimeoutError) as error:  # As while a leader changes.
                     live.update(Text(f"{printable(str(error))}\nTrying again. Training goes on."))
 
 
-def _screen(client: Admin, address: str, height: int | None) -> RenderableType:
+def _screen(
+    client: Admin, address: str, width: int | None = None, height: int | None = None
+) -> RenderableType:
     jobs, workers = client.jobs(), client.workers()
     ranks = [(job, rank) for job in jobs for rank in job["ranks"]]
     rate = sum(worker["report"]["samples_per_second"] for worker in workers)
@@ -66,8 +68,8 @@ def _screen(client: Admin, address: str, height: int | None) -> RenderableType:
     parts: list[RenderableType] = [Text(title, "bold", no_wrap=True)]
     for shown, count, rows in (
         (tables.of_jobs(jobs[:job_rows]), len(jobs), job_rows),
-        (tables.of_ranks(ranks[:rank_rows]), len(ranks), rank_rows),
-        (tables.of_workers(workers[:worker_rows]), len(workers), worker_rows),
+        (tables.of_ranks(ranks[:rank_rows], width), len(ranks), rank_rows),
+        (tables.of_workers(workers[:worker_rows], width), len(workers), worker_rows),
     ):
         parts += ["", shown, *[f"and {count - rows} more"] * (count > rows)]
     return Group(*parts)

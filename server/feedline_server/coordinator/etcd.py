@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import base64
+import textwrap
 import urllib.parse
-from typing import Any
+from typing import Any, NamedTuple
 
-from feedline.errors import SpecError, UnavailableError, needed
+from feedline.errors import SpecError, UnavailableError, needed, printable
 from feedline.wire.auth import Tls
 
 _PROTOCOLS = {"etcd": "http", "etcds": "https"}
@@ -51,18 +52,25 @@ def found(answer: Json, number: int) -> list[tuple[str, bytes]]:
     ]
 
 
+class Access(NamedTuple):
+    tls: Tls | None = None
+    user: str | None = None
+    password: str | None = None
+
+
 class Etcd:
     """For one thread at a time. After a failure it turns to the next member."""
 
-    def __init__(self, url: str, tls: Tls | None) -> None:
+    def __init__(self, url: str, access: Access) -> None:
         self.url = url
+        tls, self._login = access.tls, {"name": access.user, "password": access.password}
         library = needed("etcd3gw", "etcd", "state in etcd")
         self._errors = (library.exceptions.Etcd3Exception, OSError)
         scheme, _, rest = url.partition("://")
         hosts, _, prefix = rest.partition("/")
         self.prefix = f"/{prefix.strip('/') or 'feedline'}/"
         if "@" in hosts:
-            raise SpecError("etcd's passwords are not supported; use --etcd-cert and --etcd-key")
+            raise SpecError("give etcd's user and password as --etcd-user and --etcd-password")
         if tls is not None and scheme == "etcd":
             raise SpecError("with --etcd-ca or --etcd-cert, begin --state with etcds://")
         files = [str(path) if path else None for path in vars(tls or Tls()).values()]
@@ -89,10 +97,21 @@ class Etcd:
     def call(self, path: str, request: Json) -> Json:
         """UnavailableError leaves open whether the request took effect, or yet will."""
         member = self._members[0]
+        headers = member.session.headers
         try:
+            if self._login["name"] and "Authorization" not in headers:
+                token = member.post(member.get_url("auth/authenticate"), json=self._login)["token"]
+                headers["Authorization"] = token
             answer: Json = member.post(member.get_url(path), json=request)
         except self._errors as error:
+            headers.pop("Authorization", None)  # It may have expired.
             self._members.append(self._members.pop(0))
-            detail = " ".join(str(getattr(error, "detail_text", None) or error).split())
-            raise UnavailableError(f"etcd at {member.base_url} fails: {detail[-200:]}") from None
+            raise UnavailableError(f"etcd at {member.base_url} fails: {_gist(error)}") from None
         return answer
+
+
+def _gist(error: BaseException) -> str:
+    """The first cause, without the layers that the HTTP libraries wrap it in."""
+    while (cause := error.__cause__ or error.__context__) is not None:
+        error = cause
+    return textwrap.shorten(printable(str(getattr(error, "detail_text", None) or error)), 200)

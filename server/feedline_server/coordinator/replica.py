@@ -9,10 +9,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from feedline.errors import StateError, UnavailableError
-from feedline.wire.auth import Gate, Tls
+from feedline.wire.auth import Gate
 from feedline_server import listening
 from feedline_server.coordinator import election, etcd, server
 from feedline_server.coordinator.etcd_store import EtcdStore
@@ -29,7 +29,7 @@ class CoordinatorSettings:
     listen: str
     state: str | None
     gate: Gate
-    etcd_tls: Tls | None = None
+    etcd_access: etcd.Access = field(default_factory=etcd.Access, repr=False)
 
 
 class Replica:
@@ -69,10 +69,10 @@ class Replica:
                 self.serving = None
 
     async def _store(self) -> Store:
-        url, tls = self._settings.state, self._settings.etcd_tls
+        url, access = self._settings.state, self._settings.etcd_access
         if url is None or not etcd.is_url(url):
             return SqliteStore(url)
-        cluster, began, warned = etcd.Etcd(url, tls), time.monotonic(), False
+        cluster, began, warned = etcd.Etcd(url, access), time.monotonic(), False
         if not self._has_reached_etcd:
             # A mistake must show now, and not when the leader dies.
             self.address = await listening.try_out(self.address, self._settings.gate)
@@ -81,7 +81,7 @@ class Replica:
                 term = await asyncio.to_thread(election.stand, cluster)
             except UnavailableError as error:
                 if not self._has_reached_etcd and time.monotonic() - began > _FIRST_ANSWER_SECONDS:
-                    raise StateError(f"{error}. Check --state, and that etcd runs") from None
+                    raise StateError(f"{error}. Check --state and the --etcd flags") from None
                 if self._has_reached_etcd and not warned:
                     _log.warning("%s; retrying", error, extra={"event": "etcd_unavailable"})
                     warned = True
@@ -89,6 +89,6 @@ class Replica:
                 self._has_reached_etcd, warned = True, False
                 if term is not None:
                     _log.info("this coordinator leads", extra={"event": "elected"})
-                    return EtcdStore(etcd.Etcd(url, tls), term)
+                    return EtcdStore(etcd.Etcd(url, access), term)
                 self.has_started.set()
             await asyncio.sleep(_STAND_SECONDS)

@@ -15,7 +15,7 @@ import numpy as np
 import feedline as fl
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
-from feedline.wire import layout
+from feedline.wire import layout, limits
 from feedline_server.backends.base import Rendering, Run
 from feedline_server.backends.cpu.backend import CpuBackend
 from feedline_server.backends.decode import decode_around
@@ -43,6 +43,9 @@ def in_process(
     message = pipeline.to_proto()
     bench = Workbench(message.source, threads)
     whole, size, steps = bench.recipe(message), bench.reader.size, itertools.count()
+
+    if not whole.is_costly:  # A Loader asks for many such steps at once.
+        batch_size = min(batch_size * limits.STEPS_PER_ASK, limits.BATCH_SIZE)
 
     def rate(work: Callable[[range, int], object]) -> float:
         def step() -> int:
@@ -73,7 +76,8 @@ def in_process(
             pipeline_pb2.Pipeline(source=message.source, ops=first), DecodeOnly()
         )
         yield "decode", rate(lambda positions, epoch: make(decoding, positions, _SHUFFLED, epoch))
-    yield "augment", rate(lambda positions, epoch: make(whole, positions, _SHUFFLED, epoch))
+    if message.ops:
+        yield "augment", rate(lambda positions, epoch: make(whole, positions, _SHUFFLED, epoch))
 
 
 def delivered(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 import numpy as np
 
-from feedline.fields import Column
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
@@ -27,7 +27,9 @@ class Workbench:
     """Each batch is made on the thread that asks for it, and `threads` may ask at once."""
 
     def __init__(self, source: pipeline_pb2.Source, threads: int = 1) -> None:
-        self._runner = Runner(Policy(None, tuple(map(os.path.abspath, sys.path))), threads)
+        self._runner = Runner(
+            Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
+        )
         self.reader = open_source(source, Storage(["/", "s3://"]), self._runner)
 
     def recipe(self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None) -> Recipe:
@@ -37,7 +39,7 @@ class Workbench:
 
 def make(
     recipe: Recipe, positions: range, order: pb.Order, epoch: int = 0
-) -> tuple[pb.Answer, dict[str, Column]]:
+) -> tuple[pb.Answer, dict[str, Any]]:
     bounds = [positions.start, positions.stop]
     ask = pb.Ask(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
     answer, buffer = make_batch(recipe, ask, lambda size: np.empty(size, np.uint8))
