@@ -33,6 +33,7 @@ def any_jpeg(rng, largest=150):
         pixels[..., 0] if kind == "grey" else pixels,
         quality=quality,
         subsampling={"grey": "4:2:0", "rgb": "4:4:4"}.get(kind, str(kind)),
+        progressive=rng.random() < 0.1 and quality < 90,
         keep_rgb=kind == "rgb",
         # Pillow's buffer for optimizing is too small for noise.
         optimize=bool(rng.integers(2)) and quality < 90,

@@ -29,6 +29,10 @@ class Numbers:
         return {"x": np.full(2 + longer, index), "draws": [random.random(), np.random.rand()]}
 
 
+def table(path):
+    return [{"x": np.full(2, value)} for value in np.load(path)]
+
+
 def pictures(size):
     return [(Image.fromarray(picture(n, 20 + n, 30)), n) for n in range(size)]
 

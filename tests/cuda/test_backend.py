@@ -12,6 +12,8 @@ from feedline_server.backends import codec
 from feedline_server.backends.choose import proven
 from feedline_server.backends.cuda.lane import DeviceFailedError
 from feedline_server.tools.indexing import build_seeks
+from feedline_server.worker import caching
+from feedline_server.worker.cache import Cache
 from support import coco_file, encode, picture, shared, write_files
 
 ops = fl.ops
@@ -178,3 +180,13 @@ def test_the_seek_index_changes_no_byte_and_spares_the_decoder(backend, tmp_path
     monkeypatch.setattr(codec, "region_stream", lambda d, r: sizes.append(len(d)) or stream(d, r))
     assert np.array_equal(images_of(source, TRAINING, backend=backend), before)
     assert len(sizes) == 9 and (sum(sizes) < 0.8 * sum(map(len, files))) == backend.takes_cuts
+
+
+def test_cached_results_survive_between_rows_that_the_gpu_makes(backend, tmp_path):
+    source, steps = mixed(tmp_path), PIPELINES["validation"]
+    pipeline, cache = fl.Pipeline(source, steps).to_proto(), Cache(1 << 30)
+    with caching.cached(backend, cache, pipeline, "") as keeping:
+        make(source, steps, keeping, bounds=[3, 6])
+        ours, _ = make(source, steps, keeping)
+    assert cache.hits
+    assert np.array_equal(ours["image"], make(source, steps, backend)[0]["image"])

@@ -47,7 +47,7 @@ def test_any_crop_subsampling_and_restart_interval():
     rng = np.random.default_rng(0)
     cold, marked, was_cut = compare([jpegs.any_jpeg(rng) for _ in range(900)], rng, 8)
     # Four of the seven kinds are the decoder's, and the smallest files get no marks.
-    assert cold == marked > 0.5 and was_cut > 0.85
+    assert cold == marked > 0.45 and was_cut > 0.8
 
 
 def test_real_photographs():

@@ -48,6 +48,8 @@ def test_batches_are_the_same_with_a_cache(cached, load, tmp_path):
     files |= {"b/bad.jpg": b"no", "b/png.png": encode(picture(0), "PNG")}
     whole = encode(picture(0, 200, 200))
     files["b/garbled.jpg"] = whole[:1500] + whole[3000:]
+    scans = encode(picture(0, 200, 200), progressive=True).split(b"\xff\xda")
+    files["b/unfinished.jpg"] = b"\xff\xda".join(scans[:3]) + b"\xff\xd9"
     address, root = cached("1GB"), write_files(tmp_path / "set", files)
     boxes = fl.Pipeline(coco_file(tmp_path, [[(1, 2, 20, 20)]] * 3), [ops.RandomIoUCrop()])
     for data, pipeline in [*((root, each) for each in PIPELINES), (boxes, None)]:

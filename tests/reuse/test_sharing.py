@@ -61,6 +61,16 @@ def test_jobs_that_differ_in_anything_get_their_own(servers, load, tmp_path):
     assert together == [in_step([load(**job)], 30)[0] for job in jobs]
 
 
+def test_a_dataset_that_was_loaded_from_other_data_is_not_shared(servers, load, tmp_path):
+    address, streams = servers.serve("--allow-module=users_code", "--threads=1").address, []
+    pipeline = fl.Pipeline(fl.sources.Dataset("users_code:table", path=f"{tmp_path}/a.npy"))
+    for value in (1, 2):
+        np.save(tmp_path / "a.npy", [value] * 64)
+        streams.append(forever(load(pipeline, 8, address=address)))
+        next(streams[-1])
+    assert {tuple(next(each)["x"].max() for each in streams) for _ in range(400)} == {(1, 2)}
+
+
 def test_a_stalled_or_closed_job_holds_no_other_back(servers, load):
     address = servers.serve("--buffer-bytes=1MB").address
     stalled, closed, running = (load(26, 4, address=address) for _ in range(3))

@@ -17,7 +17,7 @@ from feedline_server.readers.base import Run as Run
 class Rendering:
     """The images of one batch, and the place where their pixels go."""
 
-    # None for a sample that has already failed.
+    # None for a sample that is not to be made. Its part of `out` may be left holding anything.
     images: Sequence[Encoded | None]
     scene: Scene
     # Bytes. Image i goes to out[offsets[i]:offsets[i + 1]].

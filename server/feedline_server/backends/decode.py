@@ -53,7 +53,12 @@ def _around_stored(image: Encoded, region: Region) -> tuple[Array, int, int]:
     x, y, width, height = region
     if isinstance(image.data, np.ndarray):
         return image.data, x, y
-    if image.is_plain_jpeg:
+    if image.is_progressive:
+        # Where scans are missing libjpeg smooths across blocks, and otherwise at a region's edge.
+        whole = (0, 0, image.width, image.height)
+        if _decode_by_library(image, whole, pixels := _scratch(image.width, image.height)):
+            return pixels, x, y
+    elif image.is_plain_jpeg:
         if rows := decode_region(image.data, region, image.marks):
             return *rows, 0
         if _decode_by_library(image, region, pixels := _scratch(width, height)):
@@ -67,7 +72,7 @@ def decode_to_keep(image: Encoded) -> Array | None:
     whole = (0, 0, image.width, image.height)
     if image.is_plain_jpeg and (rows := decode_region(image.data, whole, None)):
         pixels = rows[0][:, : image.width]
-    elif image.is_plain_jpeg and complaint_about(image.data):
+    elif image.is_plain_jpeg and not image.is_progressive and complaint_about(image.data):
         return None
     else:
         try:

@@ -16,7 +16,8 @@ Image.MAX_IMAGE_PIXELS = None  # Feedline has its own limit.
 # Not all that Pillow knows: some of its readers run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
+_PROGRESSIVE = 0xC2
+_HUFFMAN_FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
 _START_OF_SCAN, _APP1, _ORIENTATION_TAG = 0xDA, 0xE1, 0x0112
 _EXIF = b"Exif\0\0"
 
@@ -36,6 +37,7 @@ class Encoded(NamedTuple):
     is_plain_jpeg: bool
     # From the seek index.
     marks: Array | None = None
+    is_progressive: bool = False
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -77,11 +79,11 @@ def _inspect_jpeg(data: bytes, marks: Array | None) -> Encoded | None:
     """None for anything unusual, which Pillow then judges."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, frame, orientation = 2, None, 0
+    at, frame, orientation, progressive = 2, None, 0, False
     while at + 10 <= len(data) and data[at] == 0xFF:
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker in _HUFFMAN_FRAMES and frame is None:
-            frame = struct.unpack_from(">BHHB", data, at + 4)
+            frame, progressive = struct.unpack_from(">BHHB", data, at + 4), marker == _PROGRESSIVE
         elif marker == _APP1 and not orientation and data.startswith(_EXIF, at + 4):
             orientation = _orientation(data[at + 4 : end])
         elif marker == 0xFF or marker in _HUFFMAN_FRAMES:
@@ -92,7 +94,7 @@ def _inspect_jpeg(data: bytes, marks: Array | None) -> Encoded | None:
                 raise BadImageError("the JPEG is truncated")
             if frame is None or frame[0] != 8 or frame[3] not in (1, 3):
                 return None
-            return Encoded(data, frame[2], frame[1], orientation or 1, True, marks)
+            return Encoded(data, frame[2], frame[1], orientation or 1, True, marks, progressive)
         at = end
     return None
 

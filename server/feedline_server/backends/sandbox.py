@@ -9,7 +9,7 @@ import threading
 from multiprocessing.connection import Connection
 
 from feedline.errors import UnavailableError
-from feedline_server.backends.decode import decode_stored
+from feedline_server.backends.decode import complaint_about, decode_stored
 from feedline_server.backends.headers import BadImageError, inspect
 from feedline_server.helpers import Helper, HelperEndedError
 
@@ -45,6 +45,8 @@ def _serve() -> None:
             with contextlib.suppress(BadImageError):
                 image = inspect(parent.recv())
                 decode_stored(image, (0, 0, image.width, image.height))
+                if image.is_plain_jpeg:
+                    complaint_about(image.data)  # As a cache does.
             parent.send(None)
 
 

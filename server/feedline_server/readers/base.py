@@ -52,6 +52,8 @@ class Reader(abc.ABC):
     fingerprint: str
     # Differs once any file's time does.
     stamp: str
+    # Whether two readers with the same fingerprint and stamp are sure to give the same samples.
+    sees_changes = True
     classes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     # For the fields that are not plain, and those that are padded with other than 0.

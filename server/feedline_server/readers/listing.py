@@ -18,7 +18,7 @@ from feedline_server.readers import index
 from feedline_server.readers.base import digest
 from feedline_server.readers.image_files import Files
 from feedline_server.readers.storage import Storage
-from feedline_server.readers.store import cache_folder
+from feedline_server.readers.store import MISSING, cache_folder
 
 FORMAT_VERSION = 1
 # Fewer are looked at in about a second, and so always are.
@@ -54,7 +54,9 @@ def load(source: pb.ImageFolder, storage: Storage) -> index.Index | None:
         if version != FORMAT_VERSION:
             raise ValueError("it has another format")
         files = Files(storage, root, listing)
-        chosen = np.unique(np.linspace(0, files.count - 1, _SPOT_CHECKS, dtype=np.int64))
+        spots = np.linspace(0, files.count - 1, _SPOT_CHECKS, dtype=np.int64)
+        # No read would notice that a broken link has been mended.
+        chosen = np.union1d(spots, np.flatnonzero(listing["versions"][:, 0] == MISSING.size))
         # First, since this also checks the data roots.
         versions = storage.at(root).versions(list(map(files.path, chosen)))
         folders = listing["folders"]

@@ -42,8 +42,9 @@ class SeekIndex:
         self._link = self.folder.with_name(f"copy-{fingerprint}")
         self._place = place
         self._state = [FORMAT_VERSION, fingerprint, stamp]
-        # For each file: its contents, or when it was found wanting.
-        self._parts: dict[int, index.Index | float] = {}
+        self._parts: dict[int, index.Index] = {}
+        # When each file was last found absent or wanting.
+        self._doubted: dict[int, float] = {}
         self._has_warned = False
 
     def marks_for(self, ids: Array, images: Sequence[bytes | Array]) -> list[Array | None]:
@@ -55,12 +56,12 @@ class SeekIndex:
             if part is None or not isinstance(image, bytes) or not image:
                 continue
             if at >= len(part["checksums"]):
-                self._warn("lacks some samples")
+                self._doubt(number, "lacks some samples")
             elif len(marks := part["marks"][part["offsets"][at] : part["offsets"][at + 1]]):
                 if _checksum(image, marks) == part["checksums"][at]:
                     found[row] = marks
                 else:
-                    self._warn("is stale or damaged")
+                    self._doubt(number, "is stale or damaged")
         return found
 
     def has(self, number: int) -> index.Index | None:
@@ -95,12 +96,10 @@ class SeekIndex:
         self._link.symlink_to(self.folder.name)
 
     def _part(self, number: int) -> index.Index | None:
-        known, now = self._parts.get(number, -_LOOK_AGAIN_SECONDS), time.monotonic()
-        if not isinstance(known, float):
+        known, doubted = self._parts.get(number), self._doubted.get(number)
+        if known if doubted is None else time.monotonic() - doubted < _LOOK_AGAIN_SECONDS:
             return known
-        if now - known < _LOOK_AGAIN_SECONDS:
-            return None
-        self._parts[number] = now
+        self._doubted[number] = time.monotonic()
         try:
             folder = self.folder if self.folder.exists() else self._link
             # Not read through, as all of a large index may be gigabytes.
@@ -115,15 +114,17 @@ class SeekIndex:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            self._warn(f"is damaged or cannot be read ({error})")
+            self._doubt(number, f"is damaged or cannot be read ({error})")
             return None
         self._parts[number] = part
+        self._doubted.pop(number, None)
         return part
 
     def _path(self, folder: Path, number: int) -> Path:
         return folder / f"{number:06}.index"
 
-    def _warn(self, problem: str) -> None:
+    def _doubt(self, number: int, problem: str) -> None:
+        self._doubted.setdefault(number, time.monotonic())
         if not self._has_warned:
             self._has_warned = True
             _log.warning(

@@ -18,6 +18,7 @@ from feedline_server.readers.base import Reader
 from feedline_server.readers.objects import SCHEME, reading_ahead
 from feedline_server.readers.seeks import IDS_PER_FILE, SeekIndex
 from feedline_server.readers.storage import Storage, as_data_errors
+from feedline_server.readers.store import cache_folder
 
 _IMAGES_PER_TASK = 32
 
@@ -58,6 +59,7 @@ def build_seeks(
 
     marked = kept = 0
     firsts = range(0, reader.size, IDS_PER_FILE)
+    cache_folder().mkdir(0o700, parents=True, exist_ok=True)
     seeks.folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(seeks.folder / "lock"), ThreadPoolExecutor(threads) as pool:
         for number, first in enumerate(firsts):

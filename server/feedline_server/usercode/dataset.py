@@ -19,6 +19,8 @@ from feedline_server.usercode.runner import Runner
 
 
 class DatasetReader(Reader):
+    sees_changes = False
+
     def __init__(self, source: pb.Dataset, runner: Runner) -> None:
         self._runner = runner
         self._call = Call(source.factory, source.arguments, secrets.token_hex(8))

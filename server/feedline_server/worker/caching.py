@@ -37,10 +37,11 @@ def cached(
     backend: Backend, cache: Cache, pipeline: pb.Pipeline, fingerprint: str
 ) -> Iterator[Backend]:
     if is_fixed(pipeline):
-        with cache.shelf((fingerprint, "results"), _RESULTS_GRACE_SECONDS) as shelf:
+        name = fingerprint, *(op.SerializeToString() for op in pipeline.ops)
+        with cache.shelf(name, _RESULTS_GRACE_SECONDS) as shelf:
             yield _Results(backend, backend.device, cache, shelf)
     elif backend.device == "cpu":
-        with cache.shelf((fingerprint, "decoded"), 0.0) as shelf:
+        with cache.shelf(fingerprint, 0.0) as shelf:
             yield _Decoded(backend, backend.device, cache, shelf)
     else:  # A GPU decodes to other bytes than the CPU, and faster than they could be sent to it.
         yield backend
@@ -101,16 +102,19 @@ class _Results(_Caching):
         style = repr([finish, *((each.fill, each.fill_is_normalized) for each in passes)]).encode()
         tables = np.hstack([each.table for each in passes])
         outs = np.split(work.out, work.offsets[1:])
-        images, began = list(work.images), time.perf_counter()
+        images, found = list(work.images), {}
         missed: dict[int, Hashable] = {}
         for row, _, content in _files(work):
             key = xxhash.xxh3_128_digest(content + tables[row].tobytes() + style)
             if (result := self.cache.find(self.shelf, key)) is None:
                 missed[row] = key
             else:
-                outs[row][:], images[row] = result, None
-        work.count_time(0, time.perf_counter() - began)
+                found[row], images[row] = result, None
         self._render(work, images, run)
+        began = time.perf_counter()
+        for row, result in found.items():  # Only now, as a backend may write over rows it skips.
+            outs[row][:] = result
+        work.count_time(0, time.perf_counter() - began)
         for row, name in missed.items():
             if row not in work.failures and self.cache.reserve(self.shelf, name, len(outs[row])):
                 self.cache.fill(self.shelf, name, outs[row].copy())

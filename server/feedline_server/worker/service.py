@@ -136,7 +136,7 @@ class WorkerService:
     @contextlib.contextmanager
     def _maker(self, opening: pb.Open, reader: Reader) -> Iterator[Make]:
         """Makes a stream's batches, by way of other jobs' and of the cache."""
-        pipeline, backend, caches = opening.pipeline, self._backend, self._settings.cache_bytes > 0
+        pipeline, backend = opening.pipeline, self._backend
 
         def make_afresh(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
             self._pool.begin_batch()
@@ -147,20 +147,21 @@ class WorkerService:
         def make_counted(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
             answer, buffer = make(ask, allocate)
             # In a fixed order, each epoch's step holds the same samples.
-            answer.keeps_steps |= caches and recipe.has_images and not ask.order.shuffle
+            answer.keeps_steps |= is_cached and not ask.order.shuffle
             self._totals.count_answer(answer)
             return answer, buffer
 
         with contextlib.ExitStack() as stack:
-            if caches:
+            if self._settings.cache_bytes:
                 cached = caching.cached(backend, self._cache, pipeline, reader.fingerprint)
                 backend = stack.enter_context(cached)
             recipe = Recipe(pipeline, reader, self._tools(opening.job, backend))
+            is_cached = recipe.has_images and backend is not self._backend
             make: Make = make_afresh
             if recipe.is_costly:
                 same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
-                shared = self._sharing.among((*same, reader.fingerprint, reader.stamp), make)
-                make = stack.enter_context(shared)
+                data = (reader.fingerprint, reader.stamp) if reader.sees_changes else reader
+                make = stack.enter_context(self._sharing.among((*same, data), make))
             yield make_counted
 
     def _share(self, job: str) -> int:

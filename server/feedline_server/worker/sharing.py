@@ -27,6 +27,8 @@ from feedline_server.worker.stream import Make
 
 # The most of the budget that one stream can be owed, so that a slow one leaves room for the rest.
 _MOST_OWED = 0.75
+# However small they are, since each Ask looks through them.
+_MOST_STEPS = 512
 # A stream that has not asked for this long is owed nothing.
 _IDLE_SECONDS = 10.0
 _SPARE_BUFFERS = 2
@@ -118,7 +120,8 @@ class Sharing:
             member.work = work
             member.owed.clear()
             self._settle()
-        return [each for each in self._members if each.work == work and each is not member]
+        active = (each for each in self._members if member.asked - each.asked <= _IDLE_SECONDS)
+        return [each for each in active if each.work == work and each is not member]
 
     def _claim(
         self, member: _Member, others: list[_Member], ask: pb.Ask
@@ -154,9 +157,8 @@ class Sharing:
         taken = False
         for each in others:
             has_room = _held([each]) + piece.size <= _MOST_OWED * self._budget
-            for number, span in enumerate(
-                run if has_room and now - each.asked <= _IDLE_SECONDS else ()
-            ):
+            has_room &= len(each.owed) < _MOST_STEPS
+            for number, span in enumerate(run if has_room else ()):
                 if span[:2] >= each.reached and span not in each.owed:
                     each.owed[span], taken = (piece, number), True
         return taken
