@@ -10,7 +10,7 @@ import numpy as np
 import simplejpeg
 
 from common import PHOTOS, SIDE, photographs, planned, spread
-from feedline_server.backends import decode
+from feedline_server.backends import decode, libraries
 from feedline_server.backends.cpu.kernel import warp_image
 from feedline_server.backends.jpeg.marks import marks_of
 from feedline_server.backends.jpeg.splice import cut
@@ -32,8 +32,8 @@ WORK = {
     "libjpeg-turbo's decoding of the whole image": lambda n: simplejpeg.decode_jpeg(
         images[n].data, buffer=room
     ),
-    "nvImageCodec's decoding of the crop": lambda n: decode._decode_by_library(
-        images[n], crops[n], decode._scratch(*crops[n][2:])
+    "nvImageCodec's decoding of the crop": lambda n: libraries._decode_by_codec(
+        images[n], crops[n], libraries._scratch(*crops[n][2:])
     ),
     "Feedline's, cold": lambda n: decode.decode_around(images[n], crops[n]),
     "Feedline's, with the index": lambda n: decode.decode_around(marked[n], crops[n]),

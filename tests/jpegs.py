@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import simplejpeg
 
-from feedline_server.backends import decode
+from feedline_server.backends import decode, libraries
 from feedline_server.backends.headers import BadImageError, inspect
 from feedline_server.backends.jpeg import decoder, opening
 from feedline_server.backends.jpeg.marks import marks_of
@@ -105,7 +105,7 @@ def fuzz(rounds, seed):
         is_ours = image.is_plain_jpeg and decoder.decode_region(data, region, None)
         seen["decoded" if is_ours else "declined"] += 1
         theirs = np.empty((height, width, 3), np.uint8)
-        if is_ours and image.orientation == 1 and decode._decode_by_library(image, region, theirs):
+        if is_ours and image.orientation == 1 and libraries._decode_by_codec(image, region, theirs):
             seen["compared"] += 1
             assert theirs.tobytes() == cold, (number, region)
         if len(marks):

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +15,16 @@ from programs import running
 from support import AUGMENT, ROOT, summary, wait_until
 
 BUILDAH = ROOT / "deploy/image/buildah"
+# `buildah run` cannot make the root read-only.
+ENTER = """
+mount --bind --read-only "$1" "$1"
+mount --bind --read-only "$2" "$1/data"
+mount --bind "$3" "$1/tmp"
+mount --types proc proc "$1/proc"
+mount --rbind /dev "$1/dev"
+shift 3
+exec chroot "$@"
+"""
 pytestmark = pytest.mark.skipif("IMAGE" not in os.environ, reason="`make image` runs this")
 
 
@@ -28,21 +40,20 @@ def test_it_streams_the_same_batches_and_compiles_nothing(folder, load, tmp_path
     with contextlib.ExitStack() as stack:
         container = buildah("from", "--pull-never", os.environ["IMAGE"])
         stack.callback(buildah, "rm", container)
-        command = [BUILDAH, "run", "--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
-        command += [f"--volume={folder(26)}:/data:ro", f"--volume={scratch}:/tmp"]
-        # buildah has no flag for a read-only root. All of it is root's, so this user cannot write.
-        writable = ["find", "/", "-xdev", "-writable", "-not", "-type", "l", "-path", "/opt/*"]
-        assert not subprocess.run([*command, container, *writable], capture_output=True).stdout
-        command += ["--env=NUMBA_DEBUG_CACHE=1", "--env=PYTHONUNBUFFERED=1", container]
-        command += [*config["Entrypoint"], "serve", "--listen=127.0.0.1:0", "--data-root=/data"]
-        process = stack.enter_context(running([*command, "--device=cpu"], log := tmp_path / "log"))
+        root = Path(buildah("mount", container))
+        (root / "data").mkdir()
+        command = ["unshare", "--mount", "sh", "-ec", ENTER, "-", root, folder(26), scratch]
+        command += [f"--userspec={config['User']}", root, "env", "-i", *config["Env"]]
+        command += ["NUMBA_DEBUG_CACHE=1", "PYTHONUNBUFFERED=1", *config["Entrypoint"], "serve"]
+        command += ["--listen=127.0.0.1:0", "--data-root=/data", "--device=cpu"]
+        process = stack.enter_context(running(command, log := tmp_path / "log"))
         wait_until(lambda: "ready: " in log.read_text() or process.poll() is not None, 120)
+        assert process.poll() is None, log.read_text()
         address = log.read_text().partition("ready: ")[2].split()[0]
-        family = psutil.Process(process.pid).children(recursive=True)
-        server, worker = (each for each in family if each.name() in ("feedline", "python3"))
-        stack.callback(process.wait)
-        stack.callback(server.terminate)
+        (worker,) = psutil.Process(process.pid).children()
         assert worker.uids().real == 65532
+        mounts = Path(f"/proc/{worker.pid}/mounts").read_text()
+        assert re.findall(r"^\S+ / \S+ (r.)", mounts, re.MULTILINE)[-1] == "ro"
         pipeline = fl.Pipeline(fl.sources.ImageFolder("/data"), AUGMENT)
         ours = list(map(summary, load(pipeline, 4, address=address)))
         assert ours == list(map(summary, load(26, 4)))

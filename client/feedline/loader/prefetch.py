@@ -302,4 +302,5 @@ class Prefetcher:
         small = min(_SMALL.steps, _SMALL.seconds / seconds, _SMALL.size / size)
         large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size)
         most = min(4 * steps, limits.BATCH_SIZE // self._spec.max_batch_size)
+        most = min(most, int(answer.best_size // size)) if answer.best_size else most
         self._bundle_steps = max(1, int(min(most, max(small, large if answer.segment else 0))))

@@ -358,6 +358,7 @@ class Answer(google.protobuf.message.Message):
     CREDIT_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
     KEEPS_STEPS_FIELD_NUMBER: builtins.int
+    BEST_SIZE_FIELD_NUMBER: builtins.int
     ask_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -368,6 +369,10 @@ class Answer(google.protobuf.message.Message):
     keeps_steps: builtins.bool
     """The worker keeps what it makes of these steps, for another job or a later epoch. So a client
     with several workers should choose among them by the step's number.
+    """
+    best_size: builtins.int
+    """If not 0, an Ask for several steps should come to no more bytes than this, or the stream's
+    buffers will outgrow its share.
     """
     @property
     def error(self) -> global___Error:
@@ -401,9 +406,10 @@ class Answer(google.protobuf.message.Message):
         credit: builtins.int = ...,
         timing: global___Timing | None = ...,
         keeps_steps: builtins.bool = ...,
+        best_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
 
 global___Answer = Answer
 

@@ -1,4 +1,8 @@
-"""Tries images in a child process, to find one that crashes a decoder and live to tell."""
+"""Tries images in a child process, to find one that crashes a decoder and live to tell.
+
+It tries the libraries' decoders only. Feedline's own checks every bound, and loading it here would
+add over a second to what each worker's death costs.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,8 @@ import threading
 from multiprocessing.connection import Connection
 
 from feedline.errors import UnavailableError
-from feedline_server.backends.decode import complaint_about, decode_stored
 from feedline_server.backends.headers import BadImageError, inspect
+from feedline_server.backends.libraries import decode_by_library
 from feedline_server.helpers import Helper, HelperEndedError
 
 _IDLE_SECONDS = 30.0
@@ -44,9 +48,7 @@ def _serve() -> None:
         while parent.poll(_IDLE_SECONDS):
             with contextlib.suppress(BadImageError):
                 image = inspect(parent.recv())
-                decode_stored(image, (0, 0, image.width, image.height))
-                if image.is_plain_jpeg:
-                    complaint_about(image.data)  # As a cache does.
+                decode_by_library(image, (0, 0, image.width, image.height))
             parent.send(None)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
-from feedline_server.backends.decode import complaint_about
+from feedline_server.backends.libraries import complaint_about
 from feedline_server.batching.recipe import Recipe
 from feedline_server.helpers import Helper, HelperEndedError
 from feedline_server.readers.storage import as_data_errors

@@ -31,7 +31,7 @@ _MOST_OWED = 0.75
 _MOST_STEPS = 512
 # A stream that has not asked for this long is owed nothing.
 _IDLE_SECONDS = 10.0
-_SPARE_BUFFERS = 2
+_SPARE_BUFFERS = 8
 # An epoch, and a step's first position and the one after its last.
 _Span = tuple[int, int, int]
 

@@ -20,6 +20,8 @@ from feedline_server.worker.buffers import Buffer, Buffers
 
 _log = logging.getLogger(__name__)
 _LARGE_BYTES = 16 << 20
+# At once, by a stream: in work, waiting, with the trainer, and on their way back.
+_BUFFERS_IN_USE = 8
 _WIND_DOWN_SECONDS = 3.0
 
 Make = Callable[[pb.Ask, Allocate], tuple[pb.Answer, Array]]
@@ -151,6 +153,7 @@ class Stream:
         if answer.HasField("error") and taken:
             self.buffers.put_back(taken.pop(), self._pipe is not None)
         answer.ask_id, answer.credit = ask.id, self._credit
+        answer.best_size = self._share() // _BUFFERS_IN_USE
         answer.timing.elapsed = time.perf_counter() - arrived
         self._send(answer, taken[0] if taken else None)
 
