@@ -28,8 +28,8 @@ GAP = 6
 
 
 def sheet_of(pipeline, folder, *flags):
-    pipeline.save(folder / "pipeline.yaml")
-    done = command("preview", folder / "pipeline.yaml", "--output", folder / "p.png", *flags)
+    pipeline.save(folder / "pipeline.json")
+    done = command("preview", folder / "pipeline.json", "--output", folder / "p.png", *flags)
     assert done.returncode == 0, done.stderr
     return np.asarray(Image.open(folder / "p.png"))[GAP:, GAP:]
 

@@ -84,9 +84,9 @@ def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
 def _is_pipeline_file(path: Path) -> bool:
     if path.suffix.lower() != ".json" or not path.is_file():
         return path.suffix.lower() in (".yaml", ".yml")
-    with open(path, "rb") as file:
+    with open(path, "rb") as file:  # In a pipeline file these keys hold paths, and in COCO lists.
         return not re.search(
-            rb'"(annotations|categories|licenses|file_name)"\s*:', file.read(1 << 20)
+            rb'"(annotations|categories|licenses|images)"\s*:\s*\[', file.read(1 << 20)
         )
 
 
