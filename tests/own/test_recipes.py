@@ -9,7 +9,7 @@ from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
 from direct import difference, images_of, make, source_of
-from feedline_server.backends import codec
+from feedline_server.backends import decode
 from support import encode, picture
 
 ops = fl.ops
@@ -92,8 +92,8 @@ def test_random_apply_is_all_or_nothing_and_decides_the_form(copies):
 
 
 def test_views_differ_and_share_one_decode(tmp_path, monkeypatch):
-    decodes, stream = [], codec.region_stream
-    monkeypatch.setattr(codec, "region_stream", lambda *given: decodes.append(1) or stream(*given))
+    decodes, real = [], decode.decode_region
+    monkeypatch.setattr(decode, "decode_region", lambda *given: decodes.append(1) or real(*given))
     source = source_of(tmp_path, [encode(picture(0)), b"", encode(picture(1))])
     view = [ops.RandomResizedCrop(8), ops.RandomApply([ops.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)]
     got, failures = make(
