@@ -1,7 +1,9 @@
 """Helpers for the tests: made-up data, real server processes, and waiting on conditions."""
 
+import collections
 import hashlib
 import io
+import itertools
 import json
 import os
 import select
@@ -107,6 +109,20 @@ def totals(address, name):
     """A count in the workers' last reports."""
     with fl.Admin(address) as admin:
         return sum(worker["report"][name] for worker in admin.workers())
+
+
+def share_of_hits(address, batches):
+    """In the workers' caches, over the next few thousand samples."""
+
+    def counts():
+        with fl.Admin(address) as admin:
+            reports = [worker["report"] for worker in admin.workers()]
+        return np.sum([(each["cache_hits"], each["cache_misses"]) for each in reports], axis=0)
+
+    before = counts()
+    while (since := counts() - before).sum() < 4000:
+        collections.deque(itertools.islice(batches, 20), 0)
+    return since[0] / since.sum()
 
 
 def has_ended(process):

@@ -13,8 +13,10 @@ import threading
 import zlib
 
 import psutil
+import pytest
 
 import feedline as fl
+from programs import program
 from support import forever, wait_until
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "20"))
@@ -87,9 +89,17 @@ class Chaos:
         self.timers[-1].join(self.random.uniform(0, 0.006))
         self.coordinator.kill()
         if loses_state := self.random.random() < 0.3:
-            shutil.rmtree(self.state)
+            self.erase_state()
         self.coordinator.start()
         return "kill_coordinator_and_state" if loses_state else None
+
+    def erase_state(self):
+        if not self.state.startswith("etcd://"):
+            shutil.rmtree(self.state)
+            return
+        address, _, prefix = self.state.removeprefix("etcd://").partition("/")
+        command = [program("etcdctl", "etcd"), "--endpoints", address, "del", "--prefix"]
+        subprocess.run([*command, f"/{prefix}/"], capture_output=True, check=True)
 
     def move(self):
         if self.random.random() < 0.3:
@@ -116,9 +126,13 @@ class Chaos:
             return True
 
 
-def test_no_sample_is_lost_repeated_or_changed(servers, folder, load, tmp_path):
-    coordinator = servers.coordinator("--state", tmp_path / "state")
-    workers = servers.workers(coordinator, *"abc")
+# With a third of the data set in each cache, batches come in parts.
+@pytest.mark.parametrize(
+    ("state", "cache"), [("sqlite", "0"), ("etcd", "110KB")], indirect=["state"]
+)
+def test_no_sample_is_lost_repeated_or_changed(servers, folder, load, state, cache):
+    coordinator = servers.coordinator("--state", state)
+    workers = servers.workers(coordinator, *"abc", env={"FEEDLINE_CACHE_BYTES": cache})
     undisturbed = forever(load(SIZE, BATCH * WORLD, [fl.ops.RandomResizedCrop(SIDE)], world_size=1))
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -129,7 +143,7 @@ def test_no_sample_is_lost_repeated_or_changed(servers, folder, load, tmp_path):
         for trainer in trainers:
             stack.callback(trainer.kill)
         admin = stack.enter_context(fl.Admin(coordinator.address, timeout=8))
-        chaos = Chaos(coordinator, workers, trainers, admin, tmp_path / "state")
+        chaos = Chaos(coordinator, workers, trainers, admin, state)
         samples, striking = 0, threading.Thread()
         striking.start()
         # The ranks keep step with each other, as an all-reduce makes them, while faults strike.

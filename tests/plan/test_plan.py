@@ -10,8 +10,8 @@ from feedline.loader.cursor import Cursor, Schedule
 from feedline.loader.cursor import Order as CursorOrder
 from feedline.loader.steps import Steps
 from feedline.v1.worker_pb2 import Order
+from feedline.wire.shards import largest_batch, positions_in, shard_size
 from feedline_server.plan.order import ids_at
-from feedline_server.plan.shards import largest_batch, positions_in, shard_size
 from support import shared
 
 POLICIES = st.sampled_from(["partial", "pad", "drop"])

@@ -11,6 +11,7 @@ from support import (
     encode,
     forever,
     picture,
+    share_of_hits,
     shared,
     summary,
     totals,
@@ -96,14 +97,7 @@ def test_each_step_of_validation_goes_to_the_worker_that_has_it(cached, load):
     address = cached(int(0.6 * 512 * (3 * 64 * 64 + 400)), "--workers=2")
     loader = load(512, 64, [ops.Resize((64, 64))], address=address, shuffle=False)
     batches = forever(loader)
-
-    def share_of_hits():
-        before = np.array([totals(address, name) for name in ("cache_hits", "samples")])
-        wait_until(lambda: next(batches) and totals(address, "samples") > before[1] + 4000)
-        hits, samples = [totals(address, name) for name in ("cache_hits", "samples")] - before
-        return hits / samples
-
-    wait_until(lambda: share_of_hits() > 0.8)
+    wait_until(lambda: share_of_hits(address, batches) > 0.8)
 
 
 def test_the_private_server_takes_its_size_from_the_environment(load, monkeypatch):
@@ -132,3 +126,16 @@ def test_room_is_taken_only_from_the_idle_and_from_those_over_their_share():
             assert (stock(cache, other, 99), stock(cache, train, 99)) == (4, 4)
     with cache.shelf("next", 0) as following:
         assert (stock(cache, following, 99), len(validation.entries), cache.bytes) == (8, 4, 12_000)
+
+
+def test_an_image_that_is_long_unwanted_gives_way():
+    cache = Cache(4_000)
+    with cache.shelf("train", 0) as shelf:
+        shelf.patience = 10
+        stock(cache, shelf, 4)
+        for key in [0, 1] * 5:
+            cache.find(shelf, key)
+        assert not cache.reserve(shelf, "new", 600)
+        cache.find(shelf, 2)
+        assert [cache.reserve(shelf, key, 600) for key in ("new", "newer")] == [True, False]
+        assert set(shelf.entries) == {0, 1, 2, "new"}

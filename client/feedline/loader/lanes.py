@@ -11,6 +11,7 @@ from feedline.loader.inbox import Inbox
 from feedline.loader.link import Link
 from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.v1.worker_pb2 import Answer
+from feedline.wire import limits
 from feedline.wire.channel import host_name
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
@@ -18,6 +19,8 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
 _SLOW_FACTOR, _SLOW_MARGIN_SECONDS, _PROBE_SECONDS = 3.0, 0.1, 3.0
 # A step that was kept comes at once, which must not make every other look late.
 _KEEPING_MARGIN_SECONDS = 2.0
+# Parts cost the trainer a copy, so they must promise this much more of the data set from caches.
+_LEAST_GAIN = 0.1
 
 
 @dataclass(eq=False)
@@ -32,9 +35,14 @@ class Lane:
     last_sent: float = 0.0
     round_trip: float = math.inf
     keeps_steps: bool = False
+    cacheable_share: float | None = None
     failure: FeedlineError | None = None
     retry_at: float = 0.0
     retry_seconds: float = _FIRST_RETRY_SECONDS
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.sent) < self.credit
 
     def lateness(self, now: float) -> float:
         oldest = now - next(iter(self.sent.values()), now)
@@ -47,6 +55,8 @@ class Lane:
         known = self.round_trip < math.inf
         self.round_trip = (self.round_trip + seconds) / 2 if known else seconds
         self.credit, self.keeps_steps = answer.credit, answer.keeps_steps
+        if not answer.HasField("error"):
+            self.cacheable_share = answer.cacheable_share
         self.retry_seconds = _FIRST_RETRY_SECONDS
         return seconds
 
@@ -60,6 +70,8 @@ class Lanes:
         self._usable: list[Lane] = []
         # The list of workers that are all open, with no other lane beside them.
         self._settled_on: Sequence[Endpoint] | None = None
+        # The workers among which batches are divided, if they are.
+        self.homes: list[str] = []
 
     def of(self, link: Link) -> Lane | None:
         for lane in self._lanes.values():
@@ -112,12 +124,12 @@ class Lanes:
         """The worker for the next Ask: this host's first. Never one that has Ask `avoid`."""
         if len(self._usable) == 1:
             (lane,) = self._usable
-            return lane if len(lane.sent) < lane.credit and avoid not in lane.sent else None
+            return lane if lane.has_room and avoid not in lane.sent else None
         slow = self.overdue_after()
         free = [
             lane
             for lane in self._usable
-            if len(lane.sent) < lane.credit
+            if lane.has_room
             and avoid not in lane.sent
             and (
                 lane.lateness(now) <= slow
@@ -134,11 +146,31 @@ class Lanes:
         home = sorted(self._usable, key=lambda lane: lane.worker.name)[number % len(self._usable)]
         return home if home.lateness(now) <= self.overdue_after() else None
 
+    def choose_homes(self, workers: Sequence[Endpoint]) -> None:
+        """Divides shuffled batches if the workers' caches hold much more together than apart.
+
+        A worker that is out of reach stays a home while it is assigned, so that all ranks agree.
+        """
+        self.homes = []
+        if not 1 < len(workers) <= min(limits.PARTS, 2 * len(self._usable) - 1):
+            return
+        # This host's workers, which go first, are faster to reach than any other's cache.
+        alike = len({worker.host == self._host for worker in workers}) == 1
+        known = [each.cacheable_share for each in self._usable if each.cacheable_share is not None]
+        if alike and known and all(worker.has_cache for worker in workers):
+            share = sum(known) / len(known)
+            if min(share * len(workers), 1.0) - share >= _LEAST_GAIN:
+                self.homes = sorted(worker.name for worker in workers)
+
+    def prompt(self, now: float) -> dict[str, Lane]:
+        """By name, the workers that are open and not late."""
+        slow = self.overdue_after()
+        return {lane.worker.name: lane for lane in self._usable if lane.lateness(now) <= slow}
+
     def overdue_after(self) -> float:
         best = min((lane.round_trip for lane in self._usable), default=math.inf)
-        return _SLOW_FACTOR * best + (
-            _KEEPING_MARGIN_SECONDS if self._keep else _SLOW_MARGIN_SECONDS
-        )
+        margin = _KEEPING_MARGIN_SECONDS if self._keep else _SLOW_MARGIN_SECONDS
+        return _SLOW_FACTOR * best + margin
 
     @property
     def _keep(self) -> bool:

@@ -13,7 +13,7 @@ from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
 from feedline.loader.options import Options, whole_number
 from feedline.loader.padding import Padded
-from feedline.loader.prefetch import Delivery
+from feedline.loader.requests import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.loader.upload import CupyUploader, Pending, Uploader

@@ -9,21 +9,22 @@ from __future__ import annotations
 import collections
 import itertools
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from feedline.errors import FeedlineError, UnavailableError, WaitTimeoutError
-from feedline.fields import Array, Column
 from feedline.loader.cursor import Cursor
 from feedline.loader.inbox import Inbox
 from feedline.loader.lanes import Lane, Lanes
 from feedline.loader.link import Event, Link
 from feedline.loader.membership import Membership
+from feedline.loader.memory import Buffers
+from feedline.loader.requests import Delivery, Reply, Request, Run
 from feedline.loader.service import Service
 from feedline.loader.stats import Stats
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
-from feedline.wire import layout, limits, status
+from feedline.wire import limits, status
 
 
 class _Bundle(NamedTuple):
@@ -35,37 +36,13 @@ class _Bundle(NamedTuple):
 
 
 # An Ask costs each end a few hundred microseconds, so small batches travel many to an Ask, and
-# in shared memory even large ones travel a few.
+# in shared memory, or in parts, even large ones travel a few.
 _SMALL = _Bundle(limits.STEPS_PER_ASK, seconds=0.01, size=4 << 20)
 _LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
 # Where workers keep steps, a run of about this many samples has one home.
 _RUN_SAMPLES = 64
 _POLL_SECONDS, _CALM_POLL_SECONDS = 0.05, 0.25
 _RETRY_SECONDS = 0.2
-
-
-class Delivery(NamedTuple):
-    """One step, as the worker made it."""
-
-    columns: dict[str, Column]
-    failures: list[pb.Failure]
-    shards: tuple[int, ...]
-
-
-@dataclass(eq=False)
-class _Request:
-    id: int
-    cursor: Cursor
-    count: int
-    shards: tuple[int, ...]
-    # The lanes that have it in hand.
-    lanes: list[Lane] = field(default_factory=list)
-    suspect: bool = False
-    due: float = 0.0
-    trouble: str = ""
-    answer: pb.Answer | None = None
-    buffer: Array | None = None
-    link: Link | None = None
 
 
 class Prefetcher:
@@ -86,22 +63,23 @@ class Prefetcher:
         self._stats = stats
         self._inbox = Inbox()
         self._lanes = Lanes(self._open_link, self._inbox)
+        self._merged = Buffers()
         self._ids = itertools.count(1)
         self._bundle_steps = 1
         self._run_steps = max(1, _RUN_SAMPLES * spec.world_size // spec.global_batch_size)
-        # In order: steps that are ready, then requests, then the first step not yet asked for.
+        # In order: steps that are ready, those asked for, and the first not yet asked for.
         self._ready: collections.deque[Delivery] = collections.deque()
-        self._requests: collections.deque[_Request] = collections.deque()
+        self._runs: collections.deque[Run] = collections.deque()
         self._head: Cursor | None = None
         self._tail: Cursor | None = None
 
     def take(self, cursor: Cursor, following: Cursor, timeout: float) -> Delivery:
         """The step at `cursor`. Asking for any other than the next one discards the prefetched."""
         shards = self._shards_at(cursor)
-        queued = self._ready or self._requests
+        queued = self._ready or self._runs
         if cursor != self._head or (queued and queued[0].shards != shards):
             self._ready.clear()
-            self._requests.clear()
+            self._runs.clear()
             self._tail = cursor
         self._head = None  # If this call is interrupted, the next one starts afresh.
         if not self._ready:
@@ -114,9 +92,9 @@ class Prefetcher:
         head, self._head = self._head, None
         while event := self._inbox.next(0):
             self._handle(event)
-        answer = self._requests[0].answer if self._requests else None
-        if not self._ready and answer and not answer.HasField("error"):
-            self._open(self._requests.popleft())
+        replies = self._runs[0].replies if self._runs and not self._ready else []
+        if replies and not any(each.answer.HasField("error") for each in replies):
+            self._open(self._runs.popleft())
             self._dispatch(time.monotonic())
         self._head = head
         return self._ready[0] if self._ready else None
@@ -125,11 +103,12 @@ class Prefetcher:
         """Drops the links and what they brought. A later `take` opens new ones."""
         self._lanes.close()
         self._ready.clear()
-        self._requests.clear()
+        self._runs.clear()
         self._head = None
 
     def close(self) -> None:
         self.reset()
+        self._merged.clear()
         self._inbox.close()
 
     def _shards_at(self, cursor: Cursor) -> tuple[int, ...]:
@@ -146,22 +125,22 @@ class Prefetcher:
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 
-    def _wait_for_first(self, cursor: Cursor, timeout: float) -> _Request:
+    def _wait_for_first(self, cursor: Cursor, timeout: float) -> Run:
         deadline, looked = time.monotonic() + timeout, False
         while event := self._inbox.next(0):
             self._handle(event)
-        while not (self._requests and self._requests[0].answer):
+        while not (self._runs and self._runs[0].replies):
             self._membership.check()
             if failure := self._lanes.lasting_failure():
                 raise failure
             now = time.monotonic()
             if now >= deadline:
-                trouble = self._requests[0].trouble if self._requests else ""
+                trouble = next((each.trouble for each in self._awaited() if each.trouble), "")
                 raise WaitTimeoutError(
                     f"waited {timeout:g} s for a worker to make step {cursor.step} of epoch "
                     f"{cursor.epoch}: {trouble or self._lanes.trouble()}"
                 )
-            calm = self._lanes.calm and self._requests and self._requests[0].lanes
+            calm = self._lanes.calm and any(each.lanes for each in self._awaited())
             if looked or not calm:
                 self._dispatch(now)
                 self._hedge(now)
@@ -171,75 +150,92 @@ class Prefetcher:
                 self._stats.count_unserved(time.monotonic() - now)
             if event:
                 self._handle(event)
-        first = self._requests.popleft()
+        first = self._runs.popleft()
         self._dispatch(time.monotonic())
         return first
 
-    def _open(self, request: _Request) -> None:
-        answer, buffer = request.answer, request.buffer
-        assert answer is not None and buffer is not None and request.link is not None
-        if answer.HasField("error"):
-            raise status.from_message(answer.error)
-        if answer.segment:
-            buffer = request.link.segments.hand_out(answer.segment, buffer)
-        columns = layout.unpack(buffer, answer.columns)
-        failures = list(answer.failures)
-        self._stats.count_steps(request.link, request.count)
-        if request.count == 1:
-            self._ready.append(Delivery(columns, failures, request.shards))
-            return
-        start = 0
-        for step, stop in enumerate(itertools.accumulate(answer.rows)):
-            part = {name: column[start:stop] for name, column in columns.items()}
-            failed = [failure for failure in failures if failure.step == step]
-            self._ready.append(Delivery(part, failed, request.shards))
-            start = stop
+    def _awaited(self) -> list[Request]:
+        """What the next step still lacks."""
+        return [each for each in self._runs[0].requests if not each.reply] if self._runs else []
+
+    def _requests(self) -> Iterator[tuple[Run, Request]]:
+        return ((run, request) for run in self._runs for request in run.requests)
+
+    def _open(self, run: Run) -> None:
+        self._ready.extend(run.deliveries(self._spec.num_shards, self._merged))
+        for link in {reply.link for reply in run.replies}:
+            self._stats.count_steps(link, run.count)
 
     def _dispatch(self, now: float) -> None:
-        self._lanes.follow(self._membership.workers, self._membership.standby, now)
-        for request in self._requests:
-            if not (request.answer or request.lanes) and now >= request.due:
-                if (lane := self._lanes.choose(now)) is None:
-                    return
-                self._send(request, lane, now)
-        window = self._lanes.window()
-        while len(self._requests) < window and (lane := self._lanes.choose(now)):
+        lanes, workers = self._lanes, self._membership.workers
+        lanes.follow(workers, self._membership.standby, now)
+        if self._spec.shuffle:
+            lanes.choose_homes(workers)
+        prompt = lanes.prompt(now)
+        for run in self._runs:
+            self._place(run, prompt, now)
+        room = lanes.window() - sum(len(run.requests) for run in self._runs)
+        while room > 0 and (lane := lanes.choose(now)):
             cursor = self._tail
             assert cursor is not None
             count = min(self._bundle_steps, cursor.remaining)
-            if home := self._lanes.home_of(cursor.step // self._run_steps, now):
-                if len(home.sent) >= home.credit:
+            if not lanes.homes and (home := lanes.home_of(cursor.step // self._run_steps, now)):
+                if not home.has_room:
                     return
                 lane, count = home, min(count, self._run_steps - cursor.step % self._run_steps)
-            self._requests.append(_Request(next(self._ids), cursor, count, self._shards_at(cursor)))
-            self._tail = cursor.advanced(count)
-            self._send(self._requests[-1], lane, now)
+            parts = [pb.Part(homes=lanes.homes, index=n) for n in range(len(lanes.homes))]
+            requests = [Request(next(self._ids), part) for part in parts or (None,)]
+            self._runs.append(run := Run(cursor, count, self._shards_at(cursor), requests))
+            self._tail, room = cursor.advanced(count), room - len(requests)
+            if parts:
+                self._place(run, prompt, now)
+            else:
+                self._send(run, requests[0], lane, now)
+        if lanes.homes:
+            self._employ_idle(prompt, now)
+
+    def _place(self, run: Run, prompt: dict[str, Lane], now: float) -> None:
+        """Sends what it can of a run. A part waits for its home, unless that is late or gone."""
+        for request in run.requests:
+            if request.waits(now):
+                part = None if request.trouble else request.part
+                lane = (part and prompt.get(part.homes[part.index])) or self._lanes.choose(now)
+                if lane and lane.has_room:
+                    self._send(run, request, lane, now)
+
+    def _employ_idle(self, prompt: dict[str, Lane], now: float) -> None:
+        """A worker that is far ahead takes the least urgent part that waits for another."""
+        # One that keeps steps may be busy with another job's, or has a cache to fill with its own.
+        if idle := [lane for lane in prompt.values() if not (lane.sent or lane.keeps_steps)]:
+            waiting = [(run, each) for run, each in self._requests() if each.waits(now)]
+            for lane, (run, request) in zip(idle, reversed(waiting), strict=False):
+                self._send(run, request, lane, now)
 
     def _hedge(self, now: float) -> None:
-        """Asks a second worker for the step that the trainer waits for, if the first is late."""
-        first = self._requests[0] if self._requests else None
-        if first is None or not first.lanes or first.suspect:
-            return
-        waited = now - first.lanes[-1].sent[first.id]
-        if waited > self._lanes.overdue_after() and (lane := self._lanes.choose(now, first.id)):
-            self._send(first, lane, now)
+        """Asks a second worker for what the trainer waits for, if the first is late."""
+        for request in self._awaited():
+            if request.lanes and not request.suspect:
+                late = now - request.lanes[-1].sent[request.id] > self._lanes.overdue_after()
+                if late and (lane := self._lanes.choose(now, request.id)):
+                    self._send(self._runs[0], request, lane, now)
 
-    def _send(self, request: _Request, lane: Lane, now: float) -> None:
-        cursor = request.cursor
+    def _send(self, run: Run, request: Request, lane: Lane, now: float) -> None:
+        cursor = run.cursor
         order, steps = cursor.current
         ask = pb.Ask(
             id=request.id,
             order=pb.Order(**vars(order)),
             epoch=cursor.epoch,
-            bounds=[steps.start_of(cursor.step + k) for k in range(request.count + 1)],
+            bounds=run.bounds,
             num_shards=self._spec.num_shards,
-            shards=request.shards,
+            shards=run.shards,
+            part=request.part,
             keep_failed_rows=steps.last_batch == "pad",
             # Until the cause of a crash is known, another epoch's step may hold the same sample.
             suspect=any(
-                other.suspect and not other.answer
-                for other in self._requests
-                if other is request or other.cursor.epoch != cursor.epoch
+                other.suspect and not other.reply
+                for its, other in self._requests()
+                if other is request or its.cursor.epoch != cursor.epoch
             ),
             crashing_ids=self._membership.crashing_ids,
         )
@@ -265,42 +261,47 @@ class Prefetcher:
             self._accept(lane, what, event)
 
     def _lose(self, lane: Lane, failure: FeedlineError, suspect: bool) -> None:
-        requests, self._requests = self._requests, collections.deque()
-        for request in requests:
+        for _, request in self._requests():
             if lane in request.lanes:
                 request.lanes.remove(lane)
                 request.suspect |= suspect
-            if request.suspect and not (request.answer or request.lanes):
+        runs, self._runs = self._runs, collections.deque()
+        for run in runs:
+            if any(request.suspect and request.is_unsent for request in run.requests):
                 # A suspect step is slow to make, so each goes alone and the first comes sooner.
-                self._requests.extend(
-                    _Request(next(self._ids), cursor, 1, request.shards, suspect=True)
-                    for cursor in map(request.cursor.advanced, range(request.count))
+                self._runs.extend(
+                    Run(cursor, 1, run.shards, [Request(next(self._ids), suspect=True)])
+                    for cursor in map(run.cursor.advanced, range(run.count))
                 )
             else:
-                self._requests.append(request)
+                self._runs.append(run)
         self._lanes.fail(lane, failure, time.monotonic())
 
     def _accept(self, lane: Lane, answer: pb.Answer, event: Event) -> None:
         round_trip = lane.answered(answer, event.time)
         if crashed := [failure.sample_id for failure in answer.failures if failure.crashed]:
             self._membership.note_crashing(*crashed)
-        request = next((each for each in self._requests if each.id == answer.ask_id), None)
-        if request is None or request.answer:
+        request = next((each for _, each in self._requests() if each.id == answer.ask_id), None)
+        if request is None or request.reply:
             return
         request.lanes.remove(lane)
         if not answer.HasField("error"):
-            self._size_bundles(answer, self._stats.count_answer(answer, round_trip))
+            parts = len(request.part.homes) if request.part else 1
+            self._size_bundles(answer, parts, self._stats.count_answer(answer, round_trip))
         elif isinstance(error := status.from_message(answer.error), UnavailableError):
             request.trouble = f"worker {lane.worker.name}: {error}"
             request.due = time.monotonic() + _RETRY_SECONDS
             return
-        request.answer, request.buffer, request.link = answer, event.buffer, event.link
+        assert event.buffer is not None
+        request.reply = Reply(answer, event.buffer, event.link)
 
-    def _size_bundles(self, answer: pb.Answer, seconds: float) -> None:
+    def _size_bundles(self, answer: pb.Answer, parts: int, seconds: float) -> None:
         steps = len(answer.rows)
         seconds, size = max(seconds / steps, 1e-6), max(answer.size / steps, 1)
         small = min(_SMALL.steps, _SMALL.seconds / seconds, _SMALL.size / size)
-        large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size)
+        large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size / parts)
         most = min(4 * steps, limits.BATCH_SIZE // self._spec.max_batch_size)
         most = min(most, int(answer.best_size // size)) if answer.best_size else most
-        self._bundle_steps = max(1, int(min(most, max(small, large if answer.segment else 0))))
+        if parts == 1 or any(answer.rows):  # An empty part says nothing of the others.
+            best = max(small, large) if answer.segment or parts > 1 else small
+            self._bundle_steps = max(1, int(min(most, best)))

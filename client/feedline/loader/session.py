@@ -22,7 +22,8 @@ from feedline.loader.launcher import resolve_rank
 from feedline.loader.membership import Membership
 from feedline.loader.options import Options
 from feedline.loader.padding import Padder, check_bucket_by
-from feedline.loader.prefetch import Delivery, Prefetcher
+from feedline.loader.prefetch import Prefetcher
+from feedline.loader.requests import Delivery
 from feedline.loader.service import Service
 from feedline.loader.stats import Stats
 from feedline.loader.steps import Steps

@@ -51,18 +51,21 @@ class Endpoint(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
+    HAS_CACHE_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """":PORT" stands for that port on the coordinator's host."""
     host: builtins.str
+    has_cache: builtins.bool
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         address: builtins.str = ...,
         host: builtins.str = ...,
+        has_cache: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "host", b"host", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "has_cache", b"has_cache", "host", b"host", "name", b"name"]) -> None: ...
 
 global___Endpoint = Endpoint
 

@@ -243,6 +243,7 @@ class Ask(google.protobuf.message.Message):
     CRASHING_IDS_FIELD_NUMBER: builtins.int
     RELEASED_SEGMENTS_FIELD_NUMBER: builtins.int
     RETIRED_SEGMENTS_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -272,6 +273,10 @@ class Ask(google.protobuf.message.Message):
     def retired_segments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Shared memory that the client keeps. The worker must never write to it again."""
 
+    @property
+    def part(self) -> global___Part:
+        """If set, only these of the samples. The Answer then has a third column, of their positions."""
+
     def __init__(
         self,
         *,
@@ -286,11 +291,35 @@ class Ask(google.protobuf.message.Message):
         crashing_ids: collections.abc.Iterable[builtins.int] | None = ...,
         released_segments: collections.abc.Iterable[builtins.int] | None = ...,
         retired_segments: collections.abc.Iterable[builtins.int] | None = ...,
+        part: global___Part | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["order", b"order"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "suspect", b"suspect"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "suspect", b"suspect"]) -> None: ...
 
 global___Ask = Ask
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """The samples whose home is one of these workers, by a hash of their ids. Any worker can make any
+    part, but its home is the likeliest to have it in its cache.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOMES_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    @property
+    def homes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        homes: collections.abc.Iterable[builtins.str] | None = ...,
+        index: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["homes", b"homes", "index", b"index"]) -> None: ...
+
+global___Part = Part
 
 @typing.final
 class ReadResponse(google.protobuf.message.Message):
@@ -359,6 +388,7 @@ class Answer(google.protobuf.message.Message):
     TIMING_FIELD_NUMBER: builtins.int
     KEEPS_STEPS_FIELD_NUMBER: builtins.int
     BEST_SIZE_FIELD_NUMBER: builtins.int
+    CACHEABLE_SHARE_FIELD_NUMBER: builtins.int
     ask_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -368,12 +398,15 @@ class Answer(google.protobuf.message.Message):
     """How many Asks the client may have unanswered."""
     keeps_steps: builtins.bool
     """The worker keeps what it makes of these steps, for another job or a later epoch. So a client
-    with several workers should choose among them by the step's number.
+    with several workers should choose among them by the step's number, or by the part, and allow
+    that what is not yet kept takes far longer.
     """
     best_size: builtins.int
     """If not 0, an Ask for several steps should come to no more bytes than this, or the stream's
     buffers will outgrow its share.
     """
+    cacheable_share: builtins.float
+    """About what share of the data set the worker's cache can hold. It may be over 1."""
     @property
     def error(self) -> global___Error:
         """If set, there is no batch."""
@@ -407,9 +440,10 @@ class Answer(google.protobuf.message.Message):
         timing: global___Timing | None = ...,
         keeps_steps: builtins.bool = ...,
         best_size: builtins.int = ...,
+        cacheable_share: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
 
 global___Answer = Answer
 
@@ -496,6 +530,7 @@ class Failure(google.protobuf.message.Message):
     SAMPLE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     CRASHED_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     step: builtins.int
     """Which step of the Ask, from 0."""
     sample_id: builtins.int
@@ -503,6 +538,8 @@ class Failure(google.protobuf.message.Message):
     """The file or record."""
     reason: builtins.str
     crashed: builtins.bool
+    position: builtins.int
+    """In the epoch."""
     def __init__(
         self,
         *,
@@ -511,8 +548,9 @@ class Failure(google.protobuf.message.Message):
         sample: builtins.str = ...,
         reason: builtins.str = ...,
         crashed: builtins.bool = ...,
+        position: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["crashed", b"crashed", "reason", b"reason", "sample", b"sample", "sample_id", b"sample_id", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["crashed", b"crashed", "position", b"position", "reason", b"reason", "sample", b"sample", "sample_id", b"sample_id", "step", b"step"]) -> None: ...
 
 global___Failure = Failure
 

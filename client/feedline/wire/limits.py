@@ -14,6 +14,8 @@ BATCH_BYTES = 4 << 30
 STEPS_PER_ASK = 256
 # Asks in work on one stream.
 CREDIT = 16
+# Of one batch, each from another worker's cache.
+PARTS = 64
 
 SAMPLE_BYTES = 1 << 30
 # Of an image as stored, and of each image that an op makes.

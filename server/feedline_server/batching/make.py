@@ -10,13 +10,13 @@ import numpy as np
 from feedline.errors import SpecError, printable, printable_lines
 from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
-from feedline.wire import layout, limits
+from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.recipe import Recipe
 from feedline_server.batching.stages import Allocate
 from feedline_server.geometry.draws import Draws
-from feedline_server.plan import shards
+from feedline_server.plan.homes import homes_of
 from feedline_server.readers.base import Samples
 from feedline_server.readers.objects import reading_ahead
 from feedline_server.readers.storage import as_data_errors
@@ -29,6 +29,9 @@ def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answ
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
     with as_data_errors(), reading_ahead(bool(ask.order.shuffle_block) or not ask.order.shuffle):
         ids = recipe.ids_at(ask.order, ask.epoch, positions)
+        if ask.HasField("part"):
+            is_in = homes_of(ids, ask.part.homes) == ask.part.index
+            ids, positions, ends = ids[is_in], positions[is_in], offsets_of(is_in)[ends]
         draws = Draws(ask.order.seed, ask.epoch, ids)
         samples = reader.draw(ids, draws.words(1)[:, 0], tools.run, timing)
 
@@ -36,6 +39,8 @@ def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answ
     samples.failures.update(crashes)
     plan = recipe.stages.plan(samples, draws, timing)
     rows = {layout.IDS: ids, layout.VALID: positions < reader.size}
+    if ask.HasField("part"):
+        rows[layout.POSITIONS] = positions
     packed, failures = plan.render(rows, tools, allocate, timing), plan.failures
 
     answer = pb.Answer(timing=timing)
@@ -49,6 +54,7 @@ def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answ
                 sample=printable(reader.name(int(ids[row]))),
                 reason=printable_lines(reason),
                 crashed=row in crashes,
+                position=int(positions[row]),
             )
     if failures:
         packed = layout.pack(_without(packed, recipe, kept, ask.keep_failed_rows), allocate)
@@ -64,6 +70,9 @@ def _step_ends(ask: pb.Ask, recipe: Recipe) -> Array:
     check_range("the number of steps", len(ask.bounds) - 1, 1, limits.STEPS_PER_ASK)
     check_range("num_shards", ask.num_shards, 1, limits.SHARDS)
     check_range("contiguous_shards", ask.order.contiguous_shards, 0, limits.SHARDS)
+    if ask.HasField("part"):
+        check_range("the number of parts", len(ask.part.homes), 1, limits.PARTS)
+        check_range("a part's index", ask.part.index, 0, len(ask.part.homes) - 1)
     for values, stop in ((ask.bounds, 1 << 62), (ask.shards, ask.num_shards)):
         if any(a >= b for a, b in itertools.pairwise([*values, stop])):
             raise SpecError("an Ask's bounds and shards must ascend, and be in range")
@@ -97,7 +106,7 @@ def _without(
             empty = np.maximum(recipe.fields[name].shape, 0)
             columns[name] = Ragged(values, np.where(kept[:, None], column.shapes, empty)[rows])
         elif not isinstance(column, Csr):  # No source of those has samples that can fail.
-            if name != layout.IDS:
+            if name not in (layout.IDS, layout.POSITIONS):
                 column[~kept] = 0
             columns[name] = column[rows]
     return columns

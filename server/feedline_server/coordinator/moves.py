@@ -6,8 +6,8 @@ from feedline.errors import LimitError, NotFoundError, RefusedError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import Record
 from feedline.wire import limits
+from feedline.wire.shards import largest_batch
 from feedline_server.coordinator.records import Fact, Job, PendingMove, State, revised
-from feedline_server.plan.shards import largest_batch
 
 FENCE_SECONDS = 5.0
 

@@ -11,6 +11,8 @@ from feedline_server.coordinator.records import Job, State
 # loads even out.
 _SPREAD = 4
 _STANDBY = 4
+# Workers with caches serve in teams. A larger team holds more, but has more streams to each worker.
+_TEAM_WORKERS, _TEAM_SHARDS = 16, 128
 
 
 def serving(state: State) -> list[Endpoint]:
@@ -22,7 +24,7 @@ def for_shard(job: Job, shard: int, workers: list[Endpoint]) -> list[Endpoint]:
 
     Another rank's host serves it only if there is nothing else.
     """
-    # One worker makes a whole batch, so a pin takes the rank's other shards with it.
+    # A batch is not divided by shard, so a pin takes the rank's other shards with it.
     pins, rank = job.record.pins, job.owners[shard]
     names = {name for other, name in pins.items() if job.owners[other] == rank}
     if pinned := [worker for worker in workers if worker.name in names]:
@@ -32,7 +34,7 @@ def for_shard(job: Job, shard: int, workers: list[Endpoint]) -> list[Endpoint]:
     spare = [worker for worker in workers if worker.host not in job.hosts]
     shards = len(job.owners)
     # A host's own workers serve no other host's shards, so none of them may be left out.
-    return [*own, *_share(spare, shard, shards)] or _share(workers, shard, shards)
+    return [*own, *_serving(spare, shard, shards)] or _serving(workers, shard, shards)
 
 
 def for_rank(state: State, job: Job, rank: int) -> tuple[list[Endpoint], list[Endpoint]]:
@@ -44,6 +46,15 @@ def for_rank(state: State, job: Job, rank: int) -> tuple[list[Endpoint], list[En
     )
     others = [worker for worker in workers if worker.name not in chosen]
     return list(chosen.values()), _share(others, rank, len(job.shards))[:_STANDBY]
+
+
+def _serving(workers: list[Endpoint], shard: int, shards: int) -> list[Endpoint]:
+    """Shards with the very same workers agree on each sample's home, so caches add up."""
+    teams = shards
+    if workers and all(worker.has_cache for worker in workers):
+        least = max(-(-len(workers) // _TEAM_WORKERS), -(-shards // _TEAM_SHARDS))
+        teams = next((n for n in range(least, len(workers)) if shards % n == 0), shards)
+    return _share(workers, shard % teams, teams)
 
 
 def _share(workers: list[Endpoint], index: int, count: int) -> list[Endpoint]:

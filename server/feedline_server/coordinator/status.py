@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from feedline.v1 import admin_pb2 as pb
+from feedline.wire.shards import shard_size
 from feedline_server.coordinator import placement
 from feedline_server.coordinator.records import Job, State, Worker
-from feedline_server.plan.shards import shard_size
 
 
 def of_job(job: Job, now: float) -> pb.JobStatus:

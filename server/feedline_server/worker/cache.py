@@ -1,12 +1,15 @@
 """A worker's memory for images, which keeps what it has.
 
 Under shuffling the least recently used image is the likeliest to be needed next, so eviction would
-hardly ever hit. Room is taken only from a data set that nobody reads, or that has over its share.
+hardly ever hit. Room is taken only from a data set that nobody reads, or that has over its share,
+and from images that have long been asked of other workers.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Hashable, Iterator
@@ -18,14 +21,29 @@ from feedline.fields import Array
 _ENTRY_BYTES = 400
 
 
+@dataclass(slots=True)
+class _Entry:
+    size: int
+    # The shelf's count of lookups at the last one for this.
+    wanted: int
+    # None while it is being made, or if it turned out not to be worth keeping.
+    array: Array | None = None
+
+
 @dataclass(eq=False)
 class Shelf:
     """One data set's images of one kind."""
 
     # How long it keeps its claim once it has no user.
     grace: float
-    # With its size. None is one that is being made, or that turned out not to be worth keeping.
-    entries: dict[Hashable, tuple[Array | None, int]] = field(default_factory=dict)
+    # The one that was wanted longest ago comes first.
+    entries: collections.OrderedDict[Hashable, _Entry] = field(
+        default_factory=collections.OrderedDict
+    )
+    # After this many lookups for others, an entry loses its claim.
+    patience: float = math.inf
+    lookups: int = 0
+    admissions: int = 0
     bytes: int = 0
     users: int = 0
     left: float = 0.0
@@ -54,7 +72,11 @@ class Cache:
 
     def find(self, shelf: Shelf, key: Hashable) -> Array | None:
         with self._lock:
-            found, _ = shelf.entries.get(key, (None, 0))
+            shelf.lookups += 1
+            if entry := shelf.entries.get(key):
+                entry.wanted = shelf.lookups
+                shelf.entries.move_to_end(key)
+            found = entry.array if entry else None
             self.hits += found is not None
             self.misses += found is None
             return found
@@ -66,29 +88,48 @@ class Cache:
             if key in shelf.entries or size > self._capacity:
                 return False
             while self.bytes + size > self._capacity:
-                if (giver := self._giver(shelf, size)) is None:
+                oldest = next(iter(shelf.entries.values()), None)
+                if oldest and shelf.lookups - oldest.wanted > shelf.patience:
+                    self._resize(shelf, -shelf.entries.popitem(last=False)[1].size)
+                elif giver := self._giver(shelf, size):
+                    self._resize(giver, -giver.entries.popitem()[1].size)
+                else:
                     return False
-                self._resize(giver, -giver.entries.popitem()[1][1])
-            shelf.entries[key] = None, size
+            shelf.entries[key] = _Entry(size, shelf.lookups)
+            shelf.admissions += 1
             self._resize(shelf, size)
             return True
 
     def fill(self, shelf: Shelf, key: Hashable, array: Array | None) -> None:
         with self._lock:
-            if key in shelf.entries:
+            if entry := shelf.entries.get(key):
                 size = _ENTRY_BYTES + (0 if array is None else array.nbytes)
-                self._resize(shelf, size - shelf.entries[key][1])
-                shelf.entries[key] = array, size
+                self._resize(shelf, size - entry.size)
+                entry.array, entry.size = array, size
+
+    def room_for(self, shelf: Shelf) -> float:
+        """About how many entries it can come to hold, to judge by those that it has."""
+        with self._lock:
+            rivals = [each for each in self._others(shelf) if not _is_idle(each)]
+            free = self._capacity - sum(each.bytes for each in rivals)
+            room = max(free, self._capacity // (len(rivals) + 1))
+            return room * len(shelf.entries) / max(shelf.bytes, 1)
 
     def _resize(self, shelf: Shelf, change: int) -> None:
         shelf.bytes += change
         self.bytes += change
 
     def _giver(self, taker: Shelf, size: int) -> Shelf | None:
-        now = time.monotonic()
-        others = [each for each in self._shelves.values() if each.entries and each is not taker]
-        if idle := [each for each in others if not each.users and now - each.left >= each.grace]:
+        others = self._others(taker)
+        if idle := list(filter(_is_idle, others)):
             return min(idle, key=lambda each: each.left)
         share = self._capacity // (len(others) + 1)
         largest = max(others, key=lambda each: each.bytes, default=None)
         return largest if taker.bytes + size <= share else None
+
+    def _others(self, shelf: Shelf) -> list[Shelf]:
+        return [each for each in self._shelves.values() if each.entries and each is not shelf]
+
+
+def _is_idle(shelf: Shelf) -> bool:
+    return not shelf.users and time.monotonic() - shelf.left >= shelf.grace

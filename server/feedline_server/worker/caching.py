@@ -15,15 +15,21 @@ from functools import partial
 import numpy as np
 import xxhash
 
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.backends.base import Backend, Rendering, Run
 from feedline_server.backends.decode import decode_to_keep
 from feedline_server.backends.headers import Encoded, inspect
+from feedline_server.batching.stages import Allocate
 from feedline_server.worker.cache import Cache, Shelf
+from feedline_server.worker.stream import Make
 
 _FIXED_OPS = ("resize", "center_crop", "crop", "pad", "normalize", "truncate")
 # Validation's Loader is often closed between its epochs.
 _RESULTS_GRACE_SECONDS = 3600.0
+# An image that is this worker's to make comes again within two epochs.
+_PATIENCE_EPOCHS = 3
 
 
 def is_fixed(pipeline: pb.Pipeline) -> bool:
@@ -54,7 +60,7 @@ def _files(work: Rendering) -> Iterator[tuple[int, Encoded, bytes]]:
 
 
 @dataclass
-class _Caching:
+class Caching:
     inner: Backend
     device: str
     cache: Cache
@@ -63,12 +69,28 @@ class _Caching:
     def batches_to_fill(self, threads: int, samples: int) -> int:
         return self.inner.batches_to_fill(threads, samples)
 
+    def around(self, make: Make, size: int) -> Make:
+        """For a `make` that uses this backend. Its Answers say where Asks had best go."""
+
+        def make_and_advise(ask: Ask, allocate: Allocate) -> tuple[Answer, Array]:
+            self.shelf.patience = _PATIENCE_EPOCHS * size / max(len(ask.part.homes), 1)
+            admissions = self.shelf.admissions
+            answer, buffer = make(ask, allocate)
+            answer.cacheable_share = self.cache.room_for(self.shelf) / size
+            # In a fixed order, each epoch's step holds the same samples.
+            answer.keeps_steps |= not ask.order.shuffle
+            # A worker is slow while it fills its cache, and must not lose its parts for that.
+            answer.keeps_steps |= ask.HasField("part") and self.shelf.admissions > admissions
+            return answer, buffer
+
+        return make_and_advise
+
     def _render(self, work: Rendering, images: list[Encoded | None], run: Run) -> None:
         self.inner.render(part := replace(work, images=images), run)
         work.count_time(part.decode_seconds, part.augment_seconds)
 
 
-class _Decoded(_Caching):
+class _Decoded(Caching):
     """Keeps whole images, so that each epoch augments afresh."""
 
     def render(self, work: Rendering, run: Run) -> None:
@@ -91,7 +113,7 @@ class _Decoded(_Caching):
         self._render(work, images, run)
 
 
-class _Results(_Caching):
+class _Results(Caching):
     """Keeps each image's output. Its key holds all that decides that, whatever the pipeline."""
 
     def render(self, work: Rendering, run: Run) -> None:

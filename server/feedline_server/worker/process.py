@@ -91,6 +91,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     host = channel.host_name()
     name = settings.name or f"{host}-{os.path.basename(address.rpartition(':')[2])}"
     endpoint = Endpoint(name=name, address=settings.advertise or address, host=host)
+    endpoint.has_cache = settings.cache_bytes > 0
     identity = WorkerReport(endpoint=endpoint, device=backend.device)
     supervisor.report = service.report
     _log.info("worker %s is on %s: %s, %d threads", name, address, backend.device, settings.threads)

@@ -146,8 +146,6 @@ class WorkerService:
 
         def make_counted(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
             answer, buffer = make(ask, allocate)
-            # In a fixed order, each epoch's step holds the same samples.
-            answer.keeps_steps |= is_cached and not ask.order.shuffle
             self._totals.count_answer(answer)
             return answer, buffer
 
@@ -156,12 +154,13 @@ class WorkerService:
                 cached = caching.cached(backend, self._cache, pipeline, reader.fingerprint)
                 backend = stack.enter_context(cached)
             recipe = Recipe(pipeline, reader, self._tools(opening.job, backend))
-            is_cached = recipe.has_images and backend is not self._backend
             make: Make = make_afresh
             if recipe.is_costly:
                 same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
                 data = (reader.fingerprint, reader.stamp) if reader.sees_changes else reader
                 make = stack.enter_context(self._sharing.among((*same, data), make))
+            if recipe.has_images and isinstance(backend, caching.Caching):
+                make = backend.around(make, reader.size)
             yield make_counted
 
     def _share(self, job: str) -> int:

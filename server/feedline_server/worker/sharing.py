@@ -114,7 +114,7 @@ class Sharing:
 
     def _place(self, member: _Member, recipe: Hashable, ask: pb.Ask) -> list[_Member]:
         """Notes where a member is, and gives those with the same work."""
-        work = recipe, _part_of(ask, [], epoch=0).SerializeToString(deterministic=True)
+        work = recipe, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
         member.reached, member.asked = (ask.epoch, ask.bounds[-1]), time.monotonic()
         if work != member.work:
             member.work = work
@@ -137,7 +137,7 @@ class Sharing:
                 continue
             bounds = [run[0][1], *(stop for *_, stop in run)]
             own.append(
-                piece := _Piece(_part_of(ask, bounds, ask.epoch), len(run) * member.step_bytes)
+                piece := _Piece(_essence(ask, bounds, ask.epoch), len(run) * member.step_bytes)
             )
             steps += [(piece, number) for number in range(len(run))]
             is_owed |= self._offer(piece, run, others, member.asked)
@@ -181,7 +181,7 @@ class Sharing:
         if piece.made is not None:
             return Step(*piece.made, number)
         # Its maker failed, which is not this stream's failure.
-        ask = _part_of(piece.ask, piece.ask.bounds[number : number + 2], piece.ask.epoch)
+        ask = _essence(piece.ask, piece.ask.bounds[number : number + 2], piece.ask.epoch)
         return Step(*make(ask, lambda size: np.empty(size, np.uint8)), 0)
 
     def _settle(self) -> None:
@@ -195,7 +195,7 @@ def _held(members: list[_Member]) -> int:
     return sum(each.size for each in {piece for m in members for piece, _ in m.owed.values()})
 
 
-def _part_of(ask: pb.Ask, bounds: list[int], epoch: int) -> pb.Ask:
+def _essence(ask: pb.Ask, bounds: list[int], epoch: int) -> pb.Ask:
     """With only what decides the bytes."""
     return pb.Ask(
         order=ask.order,
@@ -205,4 +205,5 @@ def _part_of(ask: pb.Ask, bounds: list[int], epoch: int) -> pb.Ask:
         shards=ask.shards,
         keep_failed_rows=ask.keep_failed_rows,
         crashing_ids=sorted(ask.crashing_ids),
+        part=ask.part if ask.HasField("part") else None,
     )

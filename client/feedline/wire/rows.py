@@ -1,0 +1,61 @@
+"""Puts rows that were made apart into one buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import FeedlineError
+from feedline.fields import Array, Column, Ragged
+from feedline.wire import layout
+
+
+def gather(
+    pieces: Sequence[Mapping[str, Column]],
+    places: Sequence[Array],
+    allocate: Callable[[int], Array],
+) -> layout.Packed:
+    """Copies each piece's rows to its places, which together name each row once.
+
+    No column may be sparse.
+    """
+    if any(_forms(piece) != _forms(pieces[0]) for piece in pieces):
+        raise FeedlineError(
+            "workers made the same pipeline with different fields or types; give them all the same "
+            "version of Feedline and of your own code"
+        )
+    rooms = {name: _room([piece[name] for piece in pieces], places) for name in pieces[0]}
+    packed = layout.pack(rooms, allocate)
+    for name, whole in layout.unpack(*packed).items():
+        for piece, rows in zip(pieces, places, strict=True):
+            _copy(piece[name], whole, rows)
+    return packed
+
+
+def _forms(piece: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    return [
+        (name, "ragged", column.values.dtype, column.shapes.shape[1])
+        if isinstance(column, Ragged)
+        else (name, "dense", column.dtype, column.shape[1:])
+        for name, column in piece.items()
+    ]
+
+
+def _room(columns: Sequence[Any], places: Sequence[Array]) -> layout.Blank | Ragged:
+    first = columns[0]
+    if not isinstance(first, Ragged):
+        return layout.Blank(first.dtype, (sum(map(len, columns)), *first.shape[1:]))
+    shapes = np.concatenate([each.shapes for each in columns])[np.concatenate(places).argsort()]
+    count = sum(len(each.values) for each in columns)
+    return Ragged(layout.Blank(first.values.dtype, (count,)), shapes)
+
+
+def _copy(column: Any, whole: Any, rows: Array) -> None:
+    if not isinstance(column, Ragged):
+        whole[rows] = column
+        return
+    bounds = column.offsets.tolist()
+    for to, start, stop in zip(whole.offsets[rows].tolist(), bounds, bounds[1:], strict=False):
+        whole.values[to : to + stop - start] = column.values[start:stop]
