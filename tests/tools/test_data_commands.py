@@ -17,6 +17,7 @@ from support import (
     encode,
     image_folder,
     picture,
+    record,
     shared,
     text_file,
     write_files,
@@ -46,6 +47,32 @@ def test_check_lists_each_bad_sample_with_its_cause(tmp_path):
     causes = [r"a\x1b[2J.jpg (sample 24): it is empty", "truncated", "is damaged", "not an image"]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
     assert command("check", tmp_path / "c0").returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "numbers"),
+    [
+        ("a.svm", b"1 1:2\nx 1:2\n\n1 3:1 2:1\n1 2:\xe9\n0 4:1\n", [2, 4, 5]),
+        ("a.lst", b"0\t1\ta.jpg\r\n1\tb.jpg\r\n2\t1\t2\tc.jpg\r\n3\t\x1b[2J\td.jpg", [2, 3, 4]),
+        ("a.txt", b"good\ncaf\xe9\ngood\nna\xefve\n", [2, 4]),
+        ("a.txt", "one\ntwo\n".encode("utf-16"), [1]),
+        ("a.idx", b"0\t0\n1\n2\t9999\n", [2, 3]),
+        ("a.idx", b"0\t44\n1\t0\n2\t4\n3\t80\n", [1, 3]),
+        pytest.param("a.svm", b"no\n" * 20_000, list(range(1, 10_001)), id="another format"),
+    ],
+)
+def test_check_lists_each_malformed_line(tmp_path, name, content, numbers):
+    write_files(tmp_path, {name: content, "a.rec": record(b"12345678") * 3})
+    if (path := tmp_path / name).suffix == ".idx":
+        source, path = fl.sources.RecordIO(tmp_path / "a.rec", path), tmp_path / "a.json"
+        fl.Pipeline(source).save(path)
+    done = command("check", path)
+    *lines, total = done.stdout.splitlines()
+    places = [f"{tmp_path / name}, line {number}" for number in numbers]
+    assert (done.returncode, [line.partition(":")[0] for line in lines]) == (1, places)
+    assert f"{len(numbers):,}" in total and "\x1b" not in done.stdout
+    listed = json.loads(command("check", path, "--json").stdout)["bad"]
+    assert [each["sample"] for each in listed] == places
 
 
 def test_check_runs_a_pipelines_ops_and_code(folder, tmp_path):

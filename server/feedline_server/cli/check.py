@@ -33,11 +33,17 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     """List the bad samples of a data set, each with its cause.
 
     Every image is decoded whole, and a pipeline's ops are run. The exit status is 0 if all samples
-    are good, 1 if any is bad, and 2 if the data set cannot be scanned.
+    are good, 1 if any is bad or any line is malformed, and 2 if the data set cannot be scanned.
     """
-    from feedline_server.tools import scan, workbench  # Slow, and only needed here.
+    # Slow, and only needed here.
+    from feedline_server.readers.bad_lines import MOST, BadLinesError
+    from feedline_server.tools import scan, workbench
 
-    bench = workbench.Workbench(pipeline.to_proto().source)
+    try:
+        bench = workbench.Workbench(pipeline.to_proto().source)
+    except BadLinesError as error:
+        _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
+        sys.exit(1)
     recipe = bench.recipe(pipeline.to_proto())
     if recipe.has_images and not described:  # So that a batch of large images takes no memory.
         pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
@@ -56,3 +62,15 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
         samples = f"{size:,} {type(pipeline.source).__name__} samples"
         click.echo(f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good")
     sys.exit(1 if bad else 0)
+
+
+def _list_lines(path: str, faults: list[tuple[int, str]], most: int, as_json: bool) -> None:
+    """Such a file does not open, so its samples have no ids and no count."""
+    bad = [{"id": None, "sample": f"{path}, line {n}", "cause": cause} for n, cause in faults]
+    if as_json:
+        click.echo(json.dumps({"samples": None, "bad": bad}, indent=2))
+        return
+    for each in bad:
+        click.echo(printable(f"{each['sample']}: {each['cause']}"))
+    count = f"{len(bad):,}{' or more' * (len(bad) >= most)}"
+    click.echo(f"malformed lines: {count}; mend them and check again, as no sample was examined")

@@ -10,10 +10,13 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.readers.bad_lines import BadLines
 from feedline_server.readers.image_files import ImageFiles, locate
 from feedline_server.readers.index import Index, indexed
 from feedline_server.readers.labels import detection_index, label_index, parse_detection
 from feedline_server.readers.storage import Storage
+
+_FORM = "each line must be an index, its labels and a path, separated by tabs"
 
 
 def open_image_list(source: pb.ImageList, storage: Storage) -> ImageFiles:
@@ -33,7 +36,7 @@ def open_image_list(source: pb.ImageList, storage: Storage) -> ImageFiles:
 def _build(source: pb.ImageList, storage: Storage) -> Index:
     paths, numbers = [], []
     labels: list[Any] = []
-    for number, line in storage.lines(source.lst):
+    for number, line in storage.lines(source.lst, bad := BadLines(source.lst)):
         try:
             _, label, path = parse_line(line)
             if not source.detection and labels and len(label) != len(labels[0]):
@@ -43,10 +46,8 @@ def _build(source: pb.ImageList, storage: Storage) -> Index:
                 )
             labels.append(parse_detection(label) if source.detection else label)
         except ValueError as error:
-            raise DataError(
-                f"{source.lst}, line {number}: {error}; each line must be an index, its labels "
-                "and a path, separated by tabs"
-            ) from None
+            bad.add(number, f"{error}; {_FORM}")
+            continue
         paths.append(path)
         numbers.append(number)
     if not paths:

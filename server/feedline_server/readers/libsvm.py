@@ -12,10 +12,13 @@ from feedline.errors import DataError
 from feedline.fields import Array, Csr, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
+from feedline_server.readers.bad_lines import BadLines
 from feedline_server.readers.base import Samples, digest, runs, typed_labels
 from feedline_server.readers.index import Index
 from feedline_server.readers.indexed_file import IndexedFile
 from feedline_server.readers.storage import Storage
+
+_FORM = "each line must be one label, then index:value pairs with rising indices, between spaces"
 
 
 class LibSVMReader(IndexedFile):
@@ -55,15 +58,12 @@ class LibSVMReader(IndexedFile):
 def _build(path: str, storage: Storage) -> Index:
     labels, values = array.array("d"), array.array("f")
     indices, ends, numbers = array.array("q"), array.array("q", [0]), array.array("q")
-    for number, line in storage.lines(path):
+    for number, line in storage.lines(path, bad := BadLines(path)):
         if words := line.partition("#")[0].split():
             try:
                 labels.append(_parse(words, indices, values))
             except (ValueError, OverflowError) as error:
-                raise DataError(
-                    f"{path}, line {number}: {error}; each line must be one label, then "
-                    "index:value pairs with rising indices, separated by spaces"
-                ) from None
+                bad.add(number, f"{error}; {_FORM}")
             ends.append(len(indices))
             numbers.append(number)
     if not numbers:

@@ -18,6 +18,7 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.layout import check_size
+from feedline_server.readers.bad_lines import BadLines
 from feedline_server.readers.base import Samples, digest
 from feedline_server.readers.index import Index, indexed
 from feedline_server.readers.labels import (
@@ -77,7 +78,7 @@ def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) ->
     listed = _listed_offsets(source.idx, size, storage) if source.idx else None
     pending = iter(sorted(listed or ()))
     spans, flags, labels, boxes = array.array("q"), array.array("q"), bytearray(), []
-    end = 0
+    end, bad = 0, BadLines(source.idx)
     while (offset := end if listed is None else next(pending, size)) < size:
         try:
             if offset < end:
@@ -87,14 +88,15 @@ def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) ->
             if source.detection:
                 boxes.append(parse_detection(np.frombuffer(label, "<f4")))
         except ValueError as error:
-            place = f"{source.idx}, line {listed[offset]}: " if listed else ""
-            raise DataError(
-                f"{place}{source.rec} has no sound record at byte {offset}: {error}; "
-                f"{'check that the two belong together, or ' if listed else ''}pack it again"
-            ) from None
+            fault = f"{source.rec} has no sound record at byte {offset}: {error}"
+            if listed is None:  # Nothing tells where the next begins.
+                raise DataError(f"{fault}; pack it again") from None
+            bad.add(listed[offset], f"{fault}; check that they belong together, or pack it again")
+            continue
         spans.extend((offset, min(end, size) - offset))
         flags.append(flag)
         labels += label
+    bad.refuse()
     if not flags:
         raise DataError(f"{source.idx or source.rec} holds no records")
     table, values = np.array(spans).reshape(-1, 2), np.frombuffer(labels, "<f4")
@@ -108,7 +110,7 @@ def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) ->
 def _listed_offsets(idx: str, size: int, storage: Storage) -> dict[int, int]:
     """The line of each offset."""
     lines: dict[int, int] = {}
-    for number, line in storage.lines(idx):
+    for number, line in storage.lines(idx, bad := BadLines(idx)):
         words = line.split()
         if len(words) != 2 or not words[1].isdecimal() or len(words[1]) > 30:
             problem = f"{line[:60]!r} is not a key and an offset, separated by a tab"
@@ -118,7 +120,7 @@ def _listed_offsets(idx: str, size: int, storage: Storage) -> dict[int, int]:
             problem = f"offset {offset} is also on line {lines[offset]}"
         else:
             continue
-        raise DataError(f"{idx}, line {number}: {problem}; mend it, or leave out idx=")
+        bad.add(number, f"{problem}; mend it, or leave out idx=")
     return lines
 
 

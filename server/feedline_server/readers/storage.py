@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
 
 from feedline.errors import DataError, UnavailableError
+from feedline_server.readers.bad_lines import BadLines
 from feedline_server.readers.disk import MISSING_ERRORS, Disk
 from feedline_server.readers.objects import SCHEME, Objects
 from feedline_server.readers.store import Store, Version
@@ -59,14 +60,21 @@ class Storage:
             return self._objects.concurrently(read, items)
         return list(map(read, items))
 
-    def lines(self, path: str) -> Iterator[tuple[int, str]]:
-        """The lines of a text file that are not blank, stripped, each with its number."""
+    def lines(self, path: str, bad: BadLines | None = None) -> Iterator[tuple[int, str]]:
+        """The lines of a text file that are not blank, stripped, each with its number.
+
+        At its end, it refuses the file if any was bad, or if the caller has added any to `bad`.
+        """
+        bad = bad or BadLines(path)
         with io.TextIOWrapper(self.stream(path), "utf-8-sig", "surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line or not (line.isascii() or _is_utf8(line)):
-                    raise DataError(f"{path}, line {number}: this is not UTF-8; save it as UTF-8")
-                if stripped := line.strip():
+                    bad.add(number, "this is not UTF-8; save it as UTF-8")
+                    if "\0" in line and number == 1:  # UTF-16, or no text: all the rest is too.
+                        break
+                elif stripped := line.strip():
                     yield number, stripped
+        bad.refuse()
 
     def matches(self, pattern: str) -> list[str]:
         """The sorted files that match a glob. Any other path stands for itself."""
