@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 import statistics
 import subprocess
 import sys
@@ -81,3 +82,20 @@ def feedline(*arguments):
             yield process, process.stdout.readline().split()[1]
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def etcd():
+    """Runs one, and gives what --state takes."""
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        clients, peers = (f"http://127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
+    command = [ROOT / ".venvs/etcd/bin/etcd", f"--listen-peer-urls={peers}"]
+    command += [f"--{kind}-client-urls={clients}" for kind in ("listen", "advertise")]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([*command, f"--data-dir={folder}"], stderr=subprocess.DEVNULL) as process,
+    ):
+        try:
+            yield clients.replace("http", "etcd")
+        finally:
+            process.kill()

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import itertools
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,16 @@ from tempfile import TemporaryDirectory
 import psutil
 
 import feedline as fl
-from common import BATCH, PHOTOS, ROOT, feedline, photographs, spread, training_pipeline, write_list
+from common import (
+    BATCH,
+    PHOTOS,
+    etcd,
+    feedline,
+    photographs,
+    spread,
+    training_pipeline,
+    write_list,
+)
 from contenders import REPEATS
 
 # The number of workers, and the signal that one of them gets. None kills the coordinator.
@@ -57,18 +65,8 @@ def cost(data, count, number):
 def takeover(number):
     """From a signal to the leader until another replica serves."""
     with contextlib.ExitStack() as stack:
-        with (
-            socket.create_server(("127.0.0.1", 0)) as a,
-            socket.create_server(("127.0.0.1", 0)) as b,
-        ):
-            clients, peers = (f"http://127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
-        command = [ROOT / ".venvs/etcd/bin/etcd", f"--listen-peer-urls={peers}"]
-        command += [f"--{kind}-client-urls={clients}" for kind in ("listen", "advertise")]
-        command += [f"--data-dir={stack.enter_context(TemporaryDirectory())}"]
-        stack.callback(
-            stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL)).kill
-        )
-        flags = ("coordinator", "--listen=127.0.0.1:0", "--state", clients.replace("http", "etcd"))
+        state = stack.enter_context(etcd())
+        flags = ("coordinator", "--listen=127.0.0.1:0", "--state", state)
         leader, _ = stack.enter_context(feedline(*flags))
         command = [sys.executable, "-m", "feedline_server", *flags, "--log-level=error"]
         standby = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))

@@ -121,24 +121,34 @@ def metrics(source):
     print(f"Coordinator and metrics, scraped each second, of the worker's CPU: {ours / work:.2%}")
 
 
-def half_cache():
+def distinct_copies(folder):
+    """A data set in which no two files are alike, and its size once decoded."""
+    (label := Path(folder, "distinct", "a")).mkdir(parents=True)
     size = 0
-    for name, _ in photographs(PHOTOS):
+    for number, (name, _) in enumerate(photographs(PHOTOS) * 10):
+        (label / f"{number}.jpg").write_bytes(Path(name).read_bytes() + b"%d" % number)
         with Image.open(name) as image:
             size += 3 * image.width * image.height
-    with serving(f"--cache-bytes={size // 2}") as (_, address), fl.Admin(address) as admin:
+    return fl.sources.ImageFolder(label.parent), size
+
+
+def half_cache(source, size, workers):
+    flags = f"--cache-bytes={size // 2}", f"--workers={workers}"
+    with serving(*flags) as (_, address), fl.Admin(address) as admin:
 
         def counts(epochs):
             with contextlib.ExitStack() as stack:
-                batches = steps(stack, fl.sources.ImageFolder(PHOTOS), address, seed=epochs)
+                batches = steps(stack, source, address, seed=epochs)
                 next(batch for batch in batches if batch.epoch == epochs)
-            time.sleep(2)  # For the worker's next report.
-            return [admin.workers()[0]["report"][key] for key in ("cache_hits", "cache_misses")]
+            time.sleep(2)  # For the workers' next reports.
+            reports = [worker["report"] for worker in admin.workers()]
+            return [sum(each[key] for each in reports) for key in ("cache_hits", "cache_misses")]
 
         before = counts(1)
         hits, misses = (b - a for a, b in zip(before, counts(10), strict=True))
     print(
-        f"Hits in a cache of half the data set, after the first epoch: {hits / (hits + misses):.0%}"
+        f"Hits after the first epoch, with {workers} cache(s) of half the data set: "
+        f"{hits / (hits + misses):.0%}"
     )
 
 
@@ -209,8 +219,12 @@ def main():
         two_servers(
             "Validation, cached against not", (validation, "--cache-bytes=1GB"), (validation,)
         )
+        distinct, size = distinct_copies(folder)
+        half = distinct, f"--cache-bytes={size // 2}"
+        two_servers("Two workers against one, half cached by each", (*half, "--workers=2"), half)
         print()
-        half_cache()
+        half_cache(distinct, size, 1)
+        half_cache(distinct, size, 2)
         metrics(small)
         gil("cold", small)
         gil("with the index", indexed)

@@ -9,7 +9,7 @@ import grpc
 import psutil
 
 import feedline as fl
-from common import feedline, spread
+from common import etcd, feedline, spread
 from feedline.loader.ownership import Ownership
 from feedline.loader.steps import Steps
 from feedline.v1 import coordinator_pb2 as pb
@@ -90,8 +90,10 @@ def plan():
 if __name__ == "__main__":
     plan()
     allow_many_descriptors()
-    with (
-        tempfile.TemporaryDirectory() as state,
-        feedline("coordinator", "--listen=127.0.0.1:0", "--state", state) as (_, listening),
-    ):
-        asyncio.run(crowd(listening))
+    for name, store in (("SQLite", tempfile.TemporaryDirectory), ("etcd", etcd)):
+        with (
+            store() as state,
+            feedline("coordinator", "--listen=127.0.0.1:0", "--state", state) as (_, listening),
+        ):
+            print(f"With {name}:")
+            asyncio.run(crowd(listening))
