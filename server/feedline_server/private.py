@@ -9,12 +9,9 @@ import sys
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-import humanfriendly
-
 from feedline.errors import FeedlineError
 from feedline.wire.auth import Gate
-from feedline_server import logs, running
-from feedline_server.backends import devices
+from feedline_server import logs, running, sizes
 from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings, processes_for
@@ -53,8 +50,7 @@ def main(
     )
     try:
         coordinator = CoordinatorSettings(address, None, Gate())
-        parts = processes_for(worker.threads, worker.cache_bytes)
-        parts = 1 if parts > 1 and devices.uses_gpu(device) else parts
+        parts = processes_for(worker.threads, worker.cache_bytes, device)
         workers = [worker.divided(0, parts)] + [
             replace(worker.divided(n, parts), name=f"private-{n}", listen=f"{worker.listen}-{n}")
             for n in range(1, parts)
@@ -70,9 +66,9 @@ def main(
 
 def _size(variable: str, default: str) -> int:
     try:
-        return int(humanfriendly.parse_size(text := os.environ.get(variable) or default))
-    except humanfriendly.InvalidSize:
-        sys.exit(f"feedline: {variable}={text!r} is not a size such as 500MB or 2GiB")
+        return sizes.size(os.environ.get(variable) or default)
+    except ValueError as error:
+        sys.exit(f"feedline: {variable}={error}")
 
 
 if __name__ == "__main__":

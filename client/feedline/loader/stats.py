@@ -71,9 +71,9 @@ class Stats:
         stages["storage"] += timing.read
         stages["decode"] += timing.decode
         stages["augment"] += timing.augment
-        stages["transport"] += max(0.0, round_trip - timing.elapsed)
+        stages["transport"] += (own := delays_of(timing, round_trip))[-1]
         if self.batches:  # The first Ask also starts whatever the workers start lazily.
-            delays = map(operator.add, self._spell.delays, delays_of(timing, round_trip))
+            delays = map(operator.add, self._spell.delays, own)
             self._spell = self._spell._replace(delays=tuple(delays))
         return timing.read + timing.decode + timing.augment
 

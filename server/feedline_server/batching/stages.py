@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -177,6 +178,12 @@ class Stages:
             plan.pictures += made.pictures
         plan.columns |= columns
         return plan
+
+
+def ops_on_files(pipeline: pb.Pipeline) -> list[pb.Op]:
+    """The first stage's: those before any Map or Views."""
+    ops = pipeline.ops
+    return list(itertools.takewhile(lambda op: op.WhichOneof("kind") not in ("map", "views"), ops))
 
 
 def _truncated(columns: dict[str, Any], op: pb.Truncate) -> Ragged:

@@ -56,7 +56,8 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
 
     message, threads = pipeline.to_proto(), flags["threads"]
     allocator.keep_freed_memory(threads)
-    recipe = workbench.Workbench(message.source).recipe(message)
+    opened = workbench.Workbench(message.source, threads)
+    recipe = opened.recipe(message)
     warn(recipe.reader.warnings)
     warnings.simplefilter("ignore")  # The Loader would repeat those.
     if recipe.has_images and not described:
@@ -72,7 +73,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
         measured[stage] = rate
         say(f"{_ROWS[stage]:16} {rate:12,.0f} samples/s")
 
-    for stage, rate in rates.in_process(pipeline, flags["batch_size"], threads, flags["seconds"]):
+    for stage, rate in rates.in_process(opened, pipeline, flags["batch_size"], flags["seconds"]):
         note(stage, rate)
     os.environ["FEEDLINE_THREADS"] = str(threads)
     rate, size, stats = rates.delivered(

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-import humanfriendly
 
 from feedline.wire.auth import Tls
 from feedline_server import running
@@ -29,13 +28,6 @@ def together(*flags: Decorator) -> Decorator:
         return function
 
     return decorate
-
-
-def size(text: str) -> int:
-    try:
-        return int(humanfriendly.parse_size(text))
-    except humanfriendly.InvalidSize:
-        raise ValueError(f"{text!r} is not a size such as 500MB or 2GiB") from None
 
 
 def json_flag(function: Callable[..., Any]) -> Callable[..., Any]:

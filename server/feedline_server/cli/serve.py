@@ -21,13 +21,13 @@ from feedline_server.cli.options import (
     DEFAULT_ADDRESS,
     etcd_flags,
     flag,
-    size,
     tls_flags,
     tls_of,
     together,
 )
 from feedline_server.coordinator.etcd import Access
 from feedline_server.coordinator.replica import CoordinatorSettings
+from feedline_server.sizes import size
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings, processes_for
 
@@ -215,9 +215,9 @@ def worker(**flags: Any) -> None:
 
 def _parts(flags: dict[str, Any]) -> int:
     """The processes that a CPU worker is divided into."""
-    if flags["threads"] or devices.uses_gpu(flags["device"]):
+    if flags["threads"]:
         return 1
-    return processes_for(running.available_threads(), flags["cache_bytes"])
+    return processes_for(running.available_threads(), flags["cache_bytes"], flags["device"])
 
 
 def _gate(flags: dict[str, Any]) -> Gate:

@@ -20,6 +20,7 @@ from feedline_server.backends.base import Rendering, Run
 from feedline_server.backends.cpu.backend import CpuBackend
 from feedline_server.backends.decode import decode_around
 from feedline_server.backends.headers import BadImageError
+from feedline_server.batching.stages import ops_on_files
 from feedline_server.readers.storage import as_data_errors
 from feedline_server.tools.workbench import Workbench, make
 
@@ -37,11 +38,10 @@ class DecodeOnly(CpuBackend):
 
 
 def in_process(
-    pipeline: fl.Pipeline, batch_size: int, threads: int, seconds: float
+    bench: Workbench, pipeline: fl.Pipeline, batch_size: int, seconds: float
 ) -> Iterator[tuple[str, float]]:
     """On the CPU. Each stage goes on through the epochs, so it reads what no earlier one has."""
-    message = pipeline.to_proto()
-    bench = Workbench(message.source, threads)
+    message, threads = pipeline.to_proto(), bench.threads
     whole, size, steps = bench.recipe(message), bench.reader.size, itertools.count()
 
     if not whole.is_costly:  # A Loader asks for many such steps at once.
@@ -69,9 +69,7 @@ def in_process(
 
     yield "read", rate(read)
     if whole.has_images:
-        first = itertools.takewhile(
-            lambda op: op.WhichOneof("kind") not in ("map", "views"), message.ops
-        )
+        first = ops_on_files(message)
         decoding = bench.recipe(
             pipeline_pb2.Pipeline(source=message.source, ops=first), DecodeOnly()
         )

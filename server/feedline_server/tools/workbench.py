@@ -27,6 +27,7 @@ class Workbench:
     """Each batch is made on the thread that asks for it, and `threads` may ask at once."""
 
     def __init__(self, source: pipeline_pb2.Source, threads: int = 1) -> None:
+        self.threads = threads
         self._runner = Runner(
             Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
         )

@@ -21,7 +21,7 @@ from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.backends.base import Backend, Rendering, Run
 from feedline_server.backends.decode import decode_to_keep
 from feedline_server.backends.headers import Encoded, inspect
-from feedline_server.batching.stages import Allocate
+from feedline_server.batching.stages import Allocate, ops_on_files
 from feedline_server.worker.cache import Cache, Shelf
 from feedline_server.worker.stream import Make
 
@@ -33,9 +33,8 @@ _PATIENCE_EPOCHS = 3
 
 
 def is_fixed(pipeline: pb.Pipeline) -> bool:
-    """Whether nothing is random up to the first Map or Views, where the files' stage ends."""
-    kinds = (op.WhichOneof("kind") for op in pipeline.ops)
-    return next((kind for kind in kinds if kind not in _FIXED_OPS), "map") in ("map", "views")
+    """Whether nothing random is done to the files."""
+    return all(op.WhichOneof("kind") in _FIXED_OPS for op in ops_on_files(pipeline))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from feedline.wire.auth import Credentials, Gate
+from feedline_server.backends import devices
 from feedline_server.usercode.policy import Policy
 
 DEFAULT_BUFFER_BYTES = 2 << 30
@@ -13,9 +14,10 @@ DEFAULT_GPU_MEMORY = 1 << 30
 THREADS_PER_PROCESS = 8
 
 
-def processes_for(threads: int, cache_bytes: int) -> int:
-    """A cache is one process's, and split among several it would hit far less often."""
-    return 1 if cache_bytes else -(-threads // THREADS_PER_PROCESS)
+def processes_for(threads: int, cache_bytes: int, device: str) -> int:
+    """A cache stays in one process, where it needs no parts and so no copy. So does a GPU."""
+    is_whole = threads <= THREADS_PER_PROCESS or cache_bytes or devices.uses_gpu(device)
+    return 1 if is_whole else -(-threads // THREADS_PER_PROCESS)
 
 
 @dataclass(frozen=True)
