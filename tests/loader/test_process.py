@@ -89,6 +89,29 @@ with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
     assert run_python(START + code, folder(26)).stdout == "[26, 26]\n"
 
 
+def test_ctrl_c_as_a_stream_opens_does_not_hang(folder):
+    code = """
+start = threading.Thread.start
+def interrupted(thread):
+    if threading.current_thread() is threading.main_thread() and next(starts) == number:
+        raise KeyboardInterrupt
+    start(thread)
+for number in range(3):
+    with fl.Loader(pipeline, 2) as loader:
+        len(loader)
+        threading.Thread.start, starts = interrupted, itertools.count()
+        try:
+            next(iter(loader))
+            assert number, "nothing was interrupted"
+        except KeyboardInterrupt:
+            pass
+        threading.Thread.start = start
+        gc.collect()
+        assert len(list(loader)) == 13
+"""
+    run_python(START + code, folder(26))
+
+
 def test_training_can_go_on_after_ctrl_c_with_no_wrong_batch(folder):
     code = """
 expected = {s[:2]: s for s in map(summary, itertools.islice(forever(fl.Loader(pipeline, 2)), 13))}

@@ -60,8 +60,8 @@ class Link:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._requests.put(pb.ReadRequest(open=opening).SerializeToString())
         self._channel = service.connect_to(worker)
-        read: Any = self._channel.stream_stream(frames.READ_METHOD)
-        self._call = read(iter(self._requests.get, None), metadata=service.credentials.metadata)
+        self._metadata = service.credentials.metadata
+        self._call: Any = None
         self._thread = threading.Thread(target=self._run, name="feedline-link", daemon=True)
         _LINKS.add(self)
         self._thread.start()
@@ -114,7 +114,8 @@ class Link:
 
     def _hang_up(self) -> None:
         self._requests.put(None)
-        self._call.cancel()
+        if self._call is not None:
+            self._call.cancel()
         if self._pipe is not None:
             self._pipe.shut_down()
 
@@ -127,6 +128,11 @@ class Link:
     def _run(self) -> None:
         ended: Exception = UnavailableError("it closed the stream")
         try:
+            # Here, where Ctrl-C cannot land: a channel with a half-begun call hangs as it closes.
+            read: Any = self._channel.stream_stream(frames.READ_METHOD)
+            self._call = read(iter(self._requests.get, None), metadata=self._metadata)
+            if self._closed:
+                self._hang_up()
             opened = pb.ReadResponse.FromString(next(self._call, b"")).opened
             if opened.stamp:
                 self._attach(opened)
