@@ -56,8 +56,9 @@ def test_check_lists_each_bad_sample_with_its_cause(tmp_path):
         ("a.lst", b"0\t1\ta.jpg\r\n1\tb.jpg\r\n2\t1\t2\tc.jpg\r\n3\t\x1b[2J\td.jpg", [2, 3, 4]),
         ("a.txt", b"good\ncaf\xe9\ngood\nna\xefve\n", [2, 4]),
         ("a.txt", "one\ntwo\n".encode("utf-16"), [1]),
-        ("a.idx", b"0\t0\n1\n2\t9999\n", [2, 3]),
-        ("a.idx", b"0\t44\n1\t0\n2\t4\n3\t80\n", [1, 3]),
+        ("a.txt", b"a\0b\nok\n\xff\n", [1, 3]),
+        ("a.lst", b"0\t1\t2\ta.jpg\n1\t1\tb.jpg\n2\t1\tc.jpg\n", [1]),
+        ("a.idx", b"0\t44\n1\t0\n2\n3\t80\n4\t9999\n5\t4\n", [1, 3, 5, 6]),
         pytest.param("a.svm", b"no\n" * 20_000, list(range(1, 10_001)), id="another format"),
     ],
 )

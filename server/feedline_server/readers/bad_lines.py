@@ -12,7 +12,7 @@ class BadLinesError(DataError):
     """Its message has the first fault, and `lines` has them all."""
 
     def __init__(self, lines: BadLines) -> None:
-        number, fault = lines.faults[0]
+        number, fault = min(lines.faults)
         more = len(lines.faults) - 1
         others = f". `feedline check` lists this and {more:,} more" if more else ""
         super().__init__(f"{lines.path}, line {number}: {fault}{others}")
@@ -20,6 +20,8 @@ class BadLinesError(DataError):
 
 
 class BadLines:
+    """As a context manager, it refuses the file at the end if there was any fault."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         # Each line's number, and what is wrong with it and what to do.
@@ -28,9 +30,11 @@ class BadLines:
     def add(self, number: int, fault: str) -> None:
         self.faults.append((number, fault))
         if len(self.faults) >= MOST:
-            self.refuse()
-
-    def refuse(self) -> None:
-        """Raises, if there is any fault."""
-        if self.faults:
             raise BadLinesError(self) from None
+
+    def __enter__(self) -> BadLines:
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        if self.faults and raised is None:
+            raise BadLinesError(self)

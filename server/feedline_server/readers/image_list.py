@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import statistics
 from typing import Any
 
 import numpy as np
@@ -36,20 +37,22 @@ def open_image_list(source: pb.ImageList, storage: Storage) -> ImageFiles:
 def _build(source: pb.ImageList, storage: Storage) -> Index:
     paths, numbers = [], []
     labels: list[Any] = []
-    for number, line in storage.lines(source.lst, bad := BadLines(source.lst)):
-        try:
-            _, label, path = parse_line(line)
-            if not source.detection and labels and len(label) != len(labels[0]):
-                raise ValueError(
-                    f"it has {len(label)} labels, and the first line {len(labels[0])} "
-                    "(for boxes, pass detection=True)"
-                )
-            labels.append(parse_detection(label) if source.detection else label)
-        except ValueError as error:
-            bad.add(number, f"{error}; {_FORM}")
-            continue
-        paths.append(path)
-        numbers.append(number)
+    with BadLines(source.lst) as bad:
+        for number, line in storage.lines(source.lst, bad):
+            try:
+                _, label, path = parse_line(line)
+                labels.append(parse_detection(label) if source.detection else label)
+            except ValueError as error:
+                bad.add(number, f"{error}; {_FORM}")
+                continue
+            paths.append(path)
+            numbers.append(number)
+        if labels and not source.detection:
+            usual = statistics.mode(map(len, labels))
+            for number, count in zip(numbers, map(len, labels), strict=True):
+                if count != usual:
+                    fault = f"it has {count} labels, and the others {usual}"
+                    bad.add(number, f"{fault} (for boxes, pass detection=True); {_FORM}")
     if not paths:
         raise DataError(f"{source.lst} lists no images")
     listing = {"files": paths, "lines": np.array(numbers)}

@@ -58,14 +58,15 @@ class LibSVMReader(IndexedFile):
 def _build(path: str, storage: Storage) -> Index:
     labels, values = array.array("d"), array.array("f")
     indices, ends, numbers = array.array("q"), array.array("q", [0]), array.array("q")
-    for number, line in storage.lines(path, bad := BadLines(path)):
-        if words := line.partition("#")[0].split():
-            try:
-                labels.append(_parse(words, indices, values))
-            except (ValueError, OverflowError) as error:
-                bad.add(number, f"{error}; {_FORM}")
-            ends.append(len(indices))
-            numbers.append(number)
+    with BadLines(path) as bad:
+        for number, line in storage.lines(path, bad):
+            if words := line.partition("#")[0].split():
+                try:
+                    labels.append(_parse(words, indices, values))
+                except (ValueError, OverflowError) as error:
+                    bad.add(number, f"{error}; {_FORM}")
+                ends.append(len(indices))
+                numbers.append(number)
     if not numbers:
         raise DataError(f"{path} has no samples")
     index = {

@@ -75,28 +75,29 @@ class RecordIOReader(LabelledImages):
 
 def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) -> Index:
     """Reads every header, since the labels' type depends on them all."""
-    listed = _listed_offsets(source.idx, size, storage) if source.idx else None
-    pending = iter(sorted(listed or ()))
     spans, flags, labels, boxes = array.array("q"), array.array("q"), bytearray(), []
-    end, bad = 0, BadLines(source.idx)
-    while (offset := end if listed is None else next(pending, size)) < size:
-        try:
-            if offset < end:
-                raise ValueError("it lies inside the record before")
-            parts, end = _parts(read_at, offset, size)
-            flag, label = _labels(read_at, parts)
-            if source.detection:
-                boxes.append(parse_detection(np.frombuffer(label, "<f4")))
-        except ValueError as error:
-            fault = f"{source.rec} has no sound record at byte {offset}: {error}"
-            if listed is None:  # Nothing tells where the next begins.
-                raise DataError(f"{fault}; pack it again") from None
-            bad.add(listed[offset], f"{fault}; check that they belong together, or pack it again")
-            continue
-        spans.extend((offset, min(end, size) - offset))
-        flags.append(flag)
-        labels += label
-    bad.refuse()
+    with BadLines(source.idx) as bad:
+        listed = _listed_offsets(source.idx, size, storage, bad) if source.idx else None
+        pending = iter(sorted(listed or ()))
+        end = 0
+        while (offset := end if listed is None else next(pending, size)) < size:
+            try:
+                if offset < end:
+                    raise ValueError("it lies inside the record before")
+                parts, end = _parts(read_at, offset, size)
+                flag, label = _labels(read_at, parts)
+                if source.detection:
+                    boxes.append(parse_detection(np.frombuffer(label, "<f4")))
+            except ValueError as error:
+                fault = f"{source.rec} has no sound record at byte {offset}: {error}"
+                if listed is None:  # Nothing tells where the next begins.
+                    raise DataError(f"{fault}; pack it again") from None
+                remedy = "check that the two belong together, or pack it again"
+                bad.add(listed[offset], f"{fault}; {remedy}")
+                continue
+            spans.extend((offset, min(end, size) - offset))
+            flags.append(flag)
+            labels += label
     if not flags:
         raise DataError(f"{source.idx or source.rec} holds no records")
     table, values = np.array(spans).reshape(-1, 2), np.frombuffer(labels, "<f4")
@@ -107,10 +108,10 @@ def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) ->
     return index | label_index(values, np.maximum(flags, 1), scalar=not any(flags))
 
 
-def _listed_offsets(idx: str, size: int, storage: Storage) -> dict[int, int]:
+def _listed_offsets(idx: str, size: int, storage: Storage, bad: BadLines) -> dict[int, int]:
     """The line of each offset."""
     lines: dict[int, int] = {}
-    for number, line in storage.lines(idx, bad := BadLines(idx)):
+    for number, line in storage.lines(idx, bad):
         words = line.split()
         if len(words) != 2 or not words[1].isdecimal() or len(words[1]) > 30:
             problem = f"{line[:60]!r} is not a key and an offset, separated by a tab"

@@ -28,6 +28,7 @@ _LASTING = (
     errno.ENAMETOOLONG,
 )
 _DEEPEST = 32
+_UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -63,18 +64,19 @@ class Storage:
     def lines(self, path: str, bad: BadLines | None = None) -> Iterator[tuple[int, str]]:
         """The lines of a text file that are not blank, stripped, each with its number.
 
-        At its end, it refuses the file if any was bad, or if the caller has added any to `bad`.
+        Those that are not UTF-8 go to `bad`, or with none given are raised at the end.
         """
-        bad = bad or BadLines(path)
-        with io.TextIOWrapper(self.stream(path), "utf-8-sig", "surrogateescape") as file:
+        with (
+            contextlib.nullcontext(bad) if bad else BadLines(path) as faults,
+            io.TextIOWrapper(self.stream(path), "utf-8-sig", "surrogateescape") as file,
+        ):
             for number, line in enumerate(file, 1):
                 if "\0" in line or not (line.isascii() or _is_utf8(line)):
-                    bad.add(number, "this is not UTF-8; save it as UTF-8")
-                    if "\0" in line and number == 1:  # UTF-16, or no text: all the rest is too.
+                    faults.add(number, "this is not UTF-8; save it as UTF-8")
+                    if number == 1 and line.startswith(_UTF_16_MARKS):  # So is all the rest.
                         break
                 elif stripped := line.strip():
                     yield number, stripped
-        bad.refuse()
 
     def matches(self, pattern: str) -> list[str]:
         """The sorted files that match a glob. Any other path stands for itself."""
