@@ -4,6 +4,8 @@ PYTHON ?= python3
 MXNET_PYTHON ?= python3.11
 VENVS := .venvs
 BIN := $(VENVS)/test/bin
+# Tests and benchmarks start many processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-deploy image lint chaos bench stubs gpu-wheels test-gpu bench-gpu
 
@@ -11,7 +13,12 @@ run: $(VENVS)/run/.ready
 	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
 
 test: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -m "not alone" --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -m alone
+endif
 	$(VENVS)/mxnet/bin/pytest tests/gluon
 
 # Needs root, iproute2 and dnsmasq, for hosts in network namespaces.

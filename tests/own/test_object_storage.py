@@ -180,6 +180,7 @@ def test_a_block_wise_order_is_local_unbiased_and_never_changes():
     assert ids_at(order, 0, 1650, np.arange(4)).tolist() == [489, 1410, 700, 437]
 
 
+@pytest.mark.alone
 def test_slow_storage_is_named_as_the_cause(s3, load, monkeypatch, caplog):
     _, _, relay, address = s3
     loader = load(fl.Pipeline(sources.ImageFolder(f"{URL}/folder"), AUGMENT), 8, address=address)

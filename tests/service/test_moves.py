@@ -194,6 +194,7 @@ def test_a_ranks_own_host_comes_first(servers, load, monkeypatch):
     ]
 
 
+@pytest.mark.alone
 def test_a_slow_worker_sheds_its_steps(servers, load, tmp_path):
     slow_disk = (
         "import os, time\nreal = os.pread\nos.pread = lambda *a: (time.sleep(0.3), real(*a))[1]\n"

@@ -14,6 +14,7 @@ from seaweed import Relay
 from support import encode, forever, text_file, wait_until, write_files
 
 ops = fl.ops
+pytestmark = pytest.mark.alone
 
 
 def bottleneck_of(loader):
