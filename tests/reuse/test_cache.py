@@ -55,7 +55,8 @@ def test_batches_are_the_same_with_a_cache(cached, load, tmp_path):
     boxes = fl.Pipeline(coco_file(tmp_path, [[(1, 2, 20, 20)]] * 3), [ops.RandomIoUCrop()])
     for data, pipeline in [*((root, each) for each in PIPELINES), (boxes, None)]:
         ours = load(data, 4, pipeline, address=address, on_error="skip")
-        assert epochs(ours) == epochs(load(data, 4, pipeline, on_error="skip"))
+        # The first few epochs are in work together, and so may all miss.
+        assert epochs(ours, 20) == epochs(load(data, 4, pipeline, on_error="skip"), 20)
     wait_until(lambda: totals(address, "cache_hits") > 3 * totals(address, "cache_misses") / 2)
 
 

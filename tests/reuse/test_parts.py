@@ -135,15 +135,34 @@ def test_another_worker_makes_the_part_of_one_that_fails(servers, load, photos, 
     agree(500)
 
 
-def test_a_slow_worker_does_not_set_the_pace(servers, load, photos, tmp_path):
-    slow = "import os, time\nreal = os.pread\nos.pread = lambda *a: (time.sleep(2e-3), real(*a))[1]"
-    (tmp_path / "sitecustomize.py").write_text(slow)
+def patched(folder, code):
+    """The environment of a worker that runs this code first."""
+    (folder / "sitecustomize.py").write_text(f"import os, time\n{code}")
+    return {"PYTHONPATH": str(folder)}
+
+
+@pytest.mark.alone
+def test_a_slow_disk_does_not_set_the_pace_even_while_caches_fill(servers, load, folder, tmp_path):
+    env = patched(
+        tmp_path, "real = os.pread\nos.pread = lambda *a: (time.sleep(0.05), real(*a))[1]"
+    )
     coordinator = servers.coordinator()
-    servers.worker(coordinator, "slow", cache_of(COUNT // 2), env={"PYTHONPATH": str(tmp_path)})
-    servers.worker(coordinator, "fast", cache_of(COUNT // 2))
-    loader = load(photos, 12, address=coordinator.address)
-    assert steps(forever(loader), 2000) == steps(forever(load(photos, 12)), 2000)
-    assert 0 < loader.stats()["workers"]["slow"]["steps"] < 1000
+    servers.worker(coordinator, "slow", cache_of(1000), env=env)
+    servers.worker(coordinator, "fast", cache_of(1000))
+    loader = load(2400, 16, address=coordinator.address)
+    assert steps(forever(loader), 300) == steps(forever(load(2400, 16)), 300)
+    assert loader.stats()["workers"].get("slow", {"steps": 0})["steps"] < 75
+
+
+@pytest.mark.alone
+def test_a_worker_that_is_slow_to_fill_its_cache_keeps_its_parts(servers, load, photos, tmp_path):
+    code = "from feedline_server.worker import caching as c\nreal = c.decode_to_keep\n"
+    env = patched(tmp_path, code + "c.decode_to_keep = lambda a: (time.sleep(0.02), real(a))[1]")
+    coordinator = servers.coordinator()
+    servers.worker(coordinator, "cold", cache_of(COUNT // 2 + 10), env=env)
+    servers.worker(coordinator, "warm", cache_of(COUNT // 2 + 10))
+    batches = forever(load(photos, 12, address=coordinator.address))
+    wait_until(lambda: share_of_hits(coordinator.address, batches) > 0.8)
 
 
 @pytest.mark.parametrize("entries", [2, 2 * COUNT])
@@ -156,13 +175,11 @@ def test_batches_stay_whole_where_parts_would_gain_nothing(servers, load, photos
 def test_workers_that_disagree_on_homes_give_an_error_and_no_wrong_batch(
     servers, load, photos, tmp_path
 ):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import zlib\nreal = zlib.crc32\n"
-        "zlib.crc32 = lambda data, *rest: real(data, *rest) ^ (data in (b'old', b'new'))"
-    )
+    code = "import zlib\nreal = zlib.crc32\n"
+    env = patched(tmp_path, code + "zlib.crc32 = lambda *a: real(*a) ^ (a[0] in (b'old', b'new'))")
     coordinator = servers.coordinator()
     servers.worker(coordinator, "old", cache_of(COUNT // 2))
-    servers.worker(coordinator, "new", cache_of(COUNT // 2), env={"PYTHONPATH": str(tmp_path)})
+    servers.worker(coordinator, "new", cache_of(COUNT // 2), env=env)
     ours, theirs = forever(load(photos, 12, address=coordinator.address)), forever(load(photos, 12))
     with pytest.raises(fl.FeedlineError, match="from new, old do not add up"):
         for _ in range(20_000):

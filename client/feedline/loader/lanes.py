@@ -19,8 +19,11 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
 _SLOW_FACTOR, _SLOW_MARGIN_SECONDS, _PROBE_SECONDS = 3.0, 0.1, 3.0
 # A step that was kept comes at once, which must not make every other look late.
 _KEEPING_MARGIN_SECONDS = 2.0
+# Away from its home a part costs several times the work, which would make others late in turn.
+_HOME_SLOW_FACTOR = 10.0
 # Parts cost the trainer a copy, so they must promise this much more of the data set from caches.
 _LEAST_GAIN = 0.1
+_MOST_EXCUSED = 0.9
 
 
 @dataclass(eq=False)
@@ -36,6 +39,9 @@ class Lane:
     round_trip: float = math.inf
     keeps_steps: bool = False
     cacheable_share: float | None = None
+    # The share of its time that counts as lateness. A worker that fills its cache is slow to
+    # decode, and would never finish if it lost its parts for that.
+    unexcused: float = 1.0
     failure: FeedlineError | None = None
     retry_at: float = 0.0
     retry_seconds: float = _FIRST_RETRY_SECONDS
@@ -46,12 +52,15 @@ class Lane:
 
     def lateness(self, now: float) -> float:
         oldest = now - next(iter(self.sent.values()), now)
-        return max(oldest, self.round_trip if self.round_trip < math.inf else 0.0)
+        return self.unexcused * max(oldest, self.round_trip if self.round_trip < math.inf else 0.0)
 
     def answered(self, answer: Answer, arrived: float | None) -> float:
         """Returns the Ask's round trip."""
         sent = self.sent.pop(answer.ask_id)
         seconds = answer.timing.elapsed if arrived is None else arrived - sent
+        timing = answer.timing
+        decoding = timing.decode / (timing.read + timing.decode + timing.augment or 1.0)
+        self.unexcused = 1 - min(decoding, _MOST_EXCUSED) if answer.fills_cache else 1.0
         known = self.round_trip < math.inf
         self.round_trip = (self.round_trip + seconds) / 2 if known else seconds
         self.credit, self.keeps_steps = answer.credit, answer.keeps_steps
@@ -158,8 +167,8 @@ class Lanes:
         alike = len({worker.host == self._host for worker in workers}) == 1
         known = [each.cacheable_share for each in self._usable if each.cacheable_share is not None]
         if alike and known and all(worker.has_cache for worker in workers):
-            share = sum(known) / len(known)
-            if min(share * len(workers), 1.0) - share >= _LEAST_GAIN:
+            together = sum(min(share * len(workers), 1.0) for share in known) / len(known)
+            if together - max(known) >= _LEAST_GAIN:
                 self.homes = sorted(worker.name for worker in workers)
 
     def prompt(self, now: float) -> dict[str, Lane]:
@@ -170,7 +179,7 @@ class Lanes:
     def overdue_after(self) -> float:
         best = min((lane.round_trip for lane in self._usable), default=math.inf)
         margin = _KEEPING_MARGIN_SECONDS if self._keep else _SLOW_MARGIN_SECONDS
-        return _SLOW_FACTOR * best + margin
+        return (_HOME_SLOW_FACTOR if self.homes else _SLOW_FACTOR) * best + margin
 
     @property
     def _keep(self) -> bool:

@@ -183,9 +183,10 @@ class Prefetcher:
                 if not home.has_room:
                     return
                 lane, count = home, min(count, self._run_steps - cursor.step % self._run_steps)
-            parts = [pb.Part(homes=lanes.homes, index=n) for n in range(len(lanes.homes))]
+            homes = lanes.homes if (shards := self._shards_at(cursor)) else []
+            parts = [pb.Part(homes=homes, index=index) for index in range(len(homes))]
             requests = [Request(next(self._ids), part) for part in parts or (None,)]
-            self._runs.append(run := Run(cursor, count, self._shards_at(cursor), requests))
+            self._runs.append(run := Run(cursor, count, shards, requests))
             self._tail, room = cursor.advanced(count), room - len(requests)
             if parts:
                 self._place(run, prompt, now)
@@ -198,14 +199,14 @@ class Prefetcher:
         """Sends what it can of a run. A part waits for its home, unless that is late or gone."""
         for request in run.requests:
             if request.waits(now):
-                part = None if request.trouble else request.part
-                lane = (part and prompt.get(part.homes[part.index])) or self._lanes.choose(now)
+                home = None if request.trouble else prompt.get(request.home or "")
+                lane = home or self._lanes.choose(now)
                 if lane and lane.has_room:
                     self._send(run, request, lane, now)
 
     def _employ_idle(self, prompt: dict[str, Lane], now: float) -> None:
         """A worker that is far ahead takes the least urgent part that waits for another."""
-        # One that keeps steps may be busy with another job's, or has a cache to fill with its own.
+        # One that shares steps among jobs only looks idle: it may be making them for another.
         if idle := [lane for lane in prompt.values() if not (lane.sent or lane.keeps_steps)]:
             waiting = [(run, each) for run, each in self._requests() if each.waits(now)]
             for lane, (run, request) in zip(idle, reversed(waiting), strict=False):
@@ -215,7 +216,8 @@ class Prefetcher:
         """Asks a second worker for what the trainer waits for, if the first is late."""
         for request in self._awaited():
             if request.lanes and not request.suspect:
-                late = now - request.lanes[-1].sent[request.id] > self._lanes.overdue_after()
+                last = request.lanes[-1]
+                late = last.unexcused * (now - last.sent[request.id]) > self._lanes.overdue_after()
                 if late and (lane := self._lanes.choose(now, request.id)):
                     self._send(self._runs[0], request, lane, now)
 
@@ -230,6 +232,7 @@ class Prefetcher:
             num_shards=self._spec.num_shards,
             shards=run.shards,
             part=request.part,
+            stands_in=request.home not in (None, lane.worker.name),
             keep_failed_rows=steps.last_batch == "pad",
             # Until the cause of a crash is known, another epoch's step may hold the same sample.
             suspect=any(

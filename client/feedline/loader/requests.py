@@ -47,6 +47,10 @@ class Request:
     reply: Reply | None = None
 
     @property
+    def home(self) -> str | None:
+        return None if self.part is None else self.part.homes[self.part.index]
+
+    @property
     def is_unsent(self) -> bool:
         return not (self.reply or self.lanes)
 

@@ -244,6 +244,7 @@ class Ask(google.protobuf.message.Message):
     RELEASED_SEGMENTS_FIELD_NUMBER: builtins.int
     RETIRED_SEGMENTS_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
+    STANDS_IN_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -251,6 +252,8 @@ class Ask(google.protobuf.message.Message):
     """A sample that fails leaves a blank row that is not valid, in place of no row."""
     suspect: builtins.bool
     """A worker died with this Ask in hand: try each image in a child process first."""
+    stands_in: builtins.bool
+    """The part's home is another worker, so this one keeps none of it."""
     @property
     def order(self) -> global___Order: ...
     @property
@@ -292,9 +295,10 @@ class Ask(google.protobuf.message.Message):
         released_segments: collections.abc.Iterable[builtins.int] | None = ...,
         retired_segments: collections.abc.Iterable[builtins.int] | None = ...,
         part: global___Part | None = ...,
+        stands_in: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
 global___Ask = Ask
 
@@ -389,6 +393,7 @@ class Answer(google.protobuf.message.Message):
     KEEPS_STEPS_FIELD_NUMBER: builtins.int
     BEST_SIZE_FIELD_NUMBER: builtins.int
     CACHEABLE_SHARE_FIELD_NUMBER: builtins.int
+    FILLS_CACHE_FIELD_NUMBER: builtins.int
     ask_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -398,8 +403,7 @@ class Answer(google.protobuf.message.Message):
     """How many Asks the client may have unanswered."""
     keeps_steps: builtins.bool
     """The worker keeps what it makes of these steps, for another job or a later epoch. So a client
-    with several workers should choose among them by the step's number, or by the part, and allow
-    that what is not yet kept takes far longer.
+    with several workers should choose among them by the step's number.
     """
     best_size: builtins.int
     """If not 0, an Ask for several steps should come to no more bytes than this, or the stream's
@@ -407,6 +411,8 @@ class Answer(google.protobuf.message.Message):
     """
     cacheable_share: builtins.float
     """About what share of the data set the worker's cache can hold. It may be over 1."""
+    fills_cache: builtins.bool
+    """It decoded whole images for its cache meanwhile, which it will not have to do again."""
     @property
     def error(self) -> global___Error:
         """If set, there is no batch."""
@@ -441,9 +447,10 @@ class Answer(google.protobuf.message.Message):
         keeps_steps: builtins.bool = ...,
         best_size: builtins.int = ...,
         cacheable_share: builtins.float = ...,
+        fills_cache: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
 
 global___Answer = Answer
 

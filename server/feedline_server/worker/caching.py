@@ -7,6 +7,7 @@ error, and no entry can be stale.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -30,6 +31,8 @@ _FIXED_OPS = ("resize", "center_crop", "crop", "pad", "normalize", "truncate")
 _RESULTS_GRACE_SECONDS = 3600.0
 # An image that is this worker's to make comes again within two epochs.
 _PATIENCE_EPOCHS = 3
+# Of the Ask that this thread is making.
+_stands_in = contextvars.ContextVar("stands_in", default=False)
 
 
 def is_fixed(pipeline: pb.Pipeline) -> bool:
@@ -74,15 +77,18 @@ class Caching:
         def make_and_advise(ask: Ask, allocate: Allocate) -> tuple[Answer, Array]:
             self.shelf.patience = _PATIENCE_EPOCHS * size / max(len(ask.part.homes), 1)
             admissions = self.shelf.admissions
+            _stands_in.set(ask.stands_in)
             answer, buffer = make(ask, allocate)
             answer.cacheable_share = self.cache.room_for(self.shelf) / size
             # In a fixed order, each epoch's step holds the same samples.
             answer.keeps_steps |= not ask.order.shuffle
-            # A worker is slow while it fills its cache, and must not lose its parts for that.
-            answer.keeps_steps |= ask.HasField("part") and self.shelf.admissions > admissions
+            answer.fills_cache = self.shelf.admissions > admissions
             return answer, buffer
 
         return make_and_advise
+
+    def _reserve(self, key: Hashable, size: int) -> bool:
+        return not _stands_in.get() and self.cache.reserve(self.shelf, key, size)
 
     def _render(self, work: Rendering, images: list[Encoded | None], run: Run) -> None:
         self.inner.render(part := replace(work, images=images), run)
@@ -106,7 +112,7 @@ class _Decoded(Caching):
         for row, image, key in _files(work):
             if (pixels := self.cache.find(self.shelf, key)) is not None:
                 images[row] = inspect(pixels)
-            elif self.cache.reserve(self.shelf, key, 3 * image.width * image.height):
+            elif self._reserve(key, 3 * image.width * image.height):
                 to_keep.append(partial(keep, row, image, key))
         run(to_keep)
         self._render(work, images, run)
@@ -137,5 +143,5 @@ class _Results(Caching):
             outs[row][:] = result
         work.count_time(0, time.perf_counter() - began)
         for row, name in missed.items():
-            if row not in work.failures and self.cache.reserve(self.shelf, name, len(outs[row])):
+            if row not in work.failures and self._reserve(name, len(outs[row])):
                 self.cache.fill(self.shelf, name, outs[row].copy())
