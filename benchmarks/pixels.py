@@ -21,7 +21,8 @@ warp, regions = scene.passes[0], scene.passes[0].regions()
 crops = regions.tolist()
 marked = [image._replace(marks=marks_of(image.data)) for image in images]
 decoded = [decode.decode_upright(*pair).copy() for pair in zip(images, crops, strict=True)]
-fixed = LEVELS.values.ravel(), LEVELS.fill_of(warp), False, np.empty(3 * SIDE * SIDE, np.uint8)
+out = np.empty(3 * SIDE * SIDE, np.uint8)
+fixed = LEVELS.values.ravel(), LEVELS.moments, LEVELS.fill_of(warp), False, out
 resizer, target = peer.Resizer(), peer.ImageData(SIDE, SIDE, peer.PixelType.U8x3)
 bilinear = peer.ResizeOptions(peer.ResizeAlg.convolution(peer.FilterType.bilinear))
 sources = [

@@ -85,6 +85,17 @@ def test_normalize_and_padding_on_either_side_of_it(pictures, dtype, layout):
         )
 
 
+@pytest.mark.parametrize("width", [7, 8, 9, 64])
+@pytest.mark.parametrize(("mean", "std"), [(MEAN, STD), ((0.485,), (1e-3,)), ((0,), (1,))])
+def test_every_level_is_normalized_to_the_bit_in_both_layouts(tmp_path, width, mean, std):
+    levels = np.resize(np.arange(256, dtype=np.uint8), (256, width, 3))
+    source = source_of(tmp_path, [encode(levels, "PNG")])
+    expected = (levels / np.float32(255) - np.float32(mean)) / np.float32(std)
+    for layout, axes in (("CHW", (2, 0, 1)), ("HWC", (0, 1, 2))):
+        (ours,) = images_of(source, [fl.ops.Normalize(mean, std, "float32", layout)])
+        assert ours.tobytes() == expected.transpose(axes).tobytes()
+
+
 @pytest.mark.parametrize("size", [(500, 333), (40, 400), (3, 2)])
 def test_random_resized_crops_are_drawn_as_torchvisions(size):
     torch.manual_seed(0)

@@ -29,11 +29,17 @@ class Finish:
     planar: bool = False
 
     @cached_property
+    def moments(self) -> Array:
+        """Each channel's mean, and below them its deviation. No rows unless it normalizes."""
+        rows = () if self.mean is None else (self.mean, self.std)
+        return np.array([np.broadcast_to(row, 3) for row in rows], np.float32).reshape(-1, 3)
+
+    @cached_property
     def values(self) -> Array:
-        """Shape `(3, 256)`: each channel's value for each level. Every backend uses this table."""
+        """Shape `(3, 256)`: each channel's value for each level. Every backend gives these."""
         levels: Array = np.tile(np.arange(256, dtype=np.float32), (3, 1))
         if self.mean is not None:
-            mean, std = (np.array(each, np.float32)[:, None] for each in (self.mean, self.std))
+            mean, std = self.moments[:, :, None]
             levels = (levels / np.float32(255) - mean) / std
         return levels.astype(self.dtype)
 

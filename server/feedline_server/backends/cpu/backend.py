@@ -23,9 +23,8 @@ _IMAGES_PER_TASK = 8
 
 class _Pass(NamedTuple):
     table: Array
-    values: Array
-    fill: Array
-    planar: bool
+    # The kernel's `values`, `moments`, `fill` and `planar`.
+    style: tuple[Array, Array, Array, bool]
     touches: list[Touch]
 
 
@@ -36,10 +35,9 @@ class CpuBackend:
         warps, passes = work.scene.passes, []
         for warp in warps:
             finish = work.scene.finish if warp is warps[-1] else LEVELS
-            values, fill = finish.values.ravel(), finish.fill_of(warp)
-            passes.append(
-                _Pass(warp.table, values.view("u1"), fill.view("u1"), finish.planar, warp.touches)
-            )
+            values, fill = finish.values.ravel().view("u1"), finish.fill_of(warp).view("u1")
+            style = values, finish.moments, fill, finish.planar
+            passes.append(_Pass(warp.table, style, warp.touches))
         render = partial(_render, work, warps[0].regions(), passes)
         rows, count = work.rows, _IMAGES_PER_TASK
         run([partial(render, rows[first : first + count]) for first in range(0, len(rows), count)])
@@ -61,15 +59,15 @@ def _render(work: Rendering, regions: Array, passes: list[_Pass], rows: list[int
             continue
         finally:
             decoding += time.perf_counter()
-        for table, values, fill, planar, touches in passes[:-1]:
+        for table, style, touches in passes[:-1]:
             width, height = table[row, SIZE : SIZE + 2]
             between = np.empty(3 * width * height, np.uint8)
-            warp_image(pixels, x, y, region, table[row], values, fill, planar, between)
+            warp_image(pixels, x, y, region, table[row], *style, between)
             for kinds, amounts, size in touches:
                 touch_image(between, width, height, kinds[row], amounts[row], np.array(size))
             pixels, x, y = between.reshape(height, width, 3), 0, 0
             region = np.array([0, 0, width, height])
-        table, values, fill, planar, _ = passes[-1]
+        table, style, _ = passes[-1]
         out = work.out[work.offsets[row] : work.offsets[row + 1]]
-        warp_image(pixels, x, y, region, table[row], values, fill, planar, out)
+        warp_image(pixels, x, y, region, table[row], *style, out)
     work.count_time(decoding, time.perf_counter() - began - decoding)

@@ -12,10 +12,13 @@ from feedline.fields import Array
 from feedline_server.backends.cpu.vectors import (
     ROWS,
     RUN,
+    SPAN,
     add,
     copy,
+    load_normalized,
     load_pixels,
     load_run,
+    prefetch,
     scale,
     store_pixels,
     store_run,
@@ -46,6 +49,7 @@ def warp_image(
     region: Array,
     warp: Array,
     values: Array,
+    moments: Array,
     fill: Array,
     planar: bool,
     out: Array,
@@ -54,7 +58,7 @@ def warp_image(
 
     `image` is RGB, and has the input's `region` at `left` and `top`. `warp` is a row of a warp's
     table. `values` (each channel's item for each level), `fill` and `out` are the bytes of items of
-    size 1, 2 or 4.
+    size 1, 2 or 4. `moments` has the means and deviations that `values` came from, if any.
     """
     pitch = 3 * image.shape[1]
     pixels = image.ravel()[top * pitch + 3 * left :]
@@ -71,8 +75,9 @@ def warp_image(
     lefts, _, across = _taps(warp, region, _X)
     tops, counts, down = _taps(warp, region, _Y)
     resizes = across.shape[1] > 1 or down.shape[1] > 1
-    # Both have slack, as a pixel is loaded and stored with a fourth lane.
-    blended_stride, levels_stride = 3 * region[2] + 1, 3 * width + 1
+    calculates = planar and item == 4 and len(moments) > 0 and width >= SPAN
+    # Both have slack, as loads and stores reach a lane or two past the last pixel.
+    blended_stride, levels_stride = 3 * region[2] + 1, 3 * width + 2
     blended = np.zeros(ROWS * blended_stride if resizes else 0, np.float32)
     levels = np.empty(ROWS * levels_stride, np.uint8)
     for first in range(0, height, ROWS):
@@ -100,6 +105,8 @@ def warp_image(
             at = (warp[AT + _Y] + first + row) * warp[SIZE + _X] + warp[AT + _X]
             if item == 1:
                 copy(out, 3 * at, levels, start, 3 * width)
+            elif calculates:
+                _normalize(levels, start, width, moments, out.view(np.float32), at)
             elif item == 2:
                 line = levels[start : start + 3 * width]
                 _look_up(line, values.view(np.uint16), planar, out.view(np.uint16), at)
@@ -180,6 +187,9 @@ def _blend_rows(
             index += pitch
             run = add(run, scale(load_run(pixels, index), weights[np.uintp(y), np.uintp(tap)]))
         store_run(out, at + x, run)
+        # A cached image comes from main memory, in rows too short for the processor to foresee.
+        prefetch(pixels, index + 4 * pitch)
+        prefetch(pixels, index + 5 * pitch)
 
 
 @compiled
@@ -202,6 +212,16 @@ def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -
         return
     for x in range(len(lefts)):
         copy(out, at + 3 * x, pixels, start + 3 * lefts[x], 3)
+
+
+@compiled
+def _normalize(levels: Array, start: int, width: int, moments: Array, out: Array, at: int) -> None:
+    """Gives what `_look_up` would for planar float32, and sooner."""
+    for channel in range(3):
+        mean, std, line = moments[0, channel], moments[1, channel], channel * (len(out) // 3) + at
+        for begin in range(0, width, SPAN):
+            x = min(begin, width - SPAN)
+            store_run(out, line + x, load_normalized(levels, start + 3 * x + channel, mean, std))
 
 
 @compiled

@@ -18,6 +18,8 @@ from feedline_server.compiled import intrinsic
 RUN = 32
 # Rows whose pixels are blended at once. Each pixel takes four lanes, the last of them unused.
 ROWS = 4
+# Pixels that are normalized at once.
+SPAN = 8
 
 _FLOAT, _BYTE, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(32)
 
@@ -44,6 +46,11 @@ def _pointer(
 def _lanes(builder: Any, first: Any, second: Any, indices: Any) -> Any:
     mask = list(indices)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(mask)), mask))
+
+
+def _each(builder: Any, number: Any, vector_type: Any) -> Any:
+    first = builder.insert_element(ir.Constant(vector_type, ir.Undefined), number, _INT(0))
+    return _lanes(builder, first, first, [0] * vector_type.count)
 
 
 @intrinsic
@@ -110,11 +117,28 @@ def store_pixels(_: Any, levels: Any, index: Any, stride: Any, pixels: Any) -> A
 
 
 @intrinsic
+def load_normalized(_: Any, levels: Any, index: Any, mean: Any, std: Any) -> Any:
+    """Every third of 3 * SPAN bytes, by the same float32 operations as `Finish.values`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, at, centre, spread = arguments
+        pointer = _pointer(context, builder, levels, array, at, ir.VectorType(_BYTE, 3 * SPAN))
+        pixels = builder.load(pointer, align=1)
+        channel = _lanes(builder, pixels, pixels, range(0, 3 * SPAN, 3))
+        whole = builder.zext(channel, ir.VectorType(_INT, SPAN))
+        floats = builder.sitofp(whole, ir.VectorType(_FLOAT, SPAN))
+        shares = builder.fdiv(floats, ir.Constant(floats.type, 255.0))
+        centred = builder.fsub(shares, _each(builder, centre, floats.type))
+        return builder.fdiv(centred, _each(builder, spread, floats.type))
+
+    return _Floats(SPAN)(levels, types.intp, types.float32, types.float32), emit
+
+
+@intrinsic
 def scale(_: Any, vector: Any, weight: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value, factor = arguments
-        first = builder.insert_element(ir.Constant(value.type, ir.Undefined), factor, _INT(0))
-        return builder.fmul(value, _lanes(builder, first, first, [0] * vector.lanes))
+        return builder.fmul(value, _each(builder, factor, value.type))
 
     return vector(vector, types.float32), emit
 
@@ -125,6 +149,19 @@ def add(_: Any, first: Any, second: Any) -> Any:
         return builder.fadd(*arguments)
 
     return first(first, second), emit
+
+
+@intrinsic
+def prefetch(_: Any, levels: Any, index: Any) -> Any:
+    """Asks for a byte's cache line. It never faults, wherever that lies."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _pointer(context, builder, levels, arguments[0], arguments[1], _BYTE)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [pointer, _INT(0), _INT(3), _INT(1)])  # To read, to keep, data.
+
+    return types.void(levels, types.intp), emit
 
 
 @intrinsic
