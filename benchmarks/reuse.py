@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import re
 import socket
@@ -11,10 +12,11 @@ import tempfile
 import threading
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import simplejpeg
 from PIL import Image
 
 import feedline as fl
@@ -75,6 +77,26 @@ def two_servers(what, ours, theirs):
             for source, *flags in (ours, theirs)
         )
         compare(what, lambda: rate(first), lambda: rate(second))
+
+
+def decoding_rate(_):
+    files = itertools.cycle(Path(name).read_bytes() for name, _ in photographs(PHOTOS))
+    began, images = time.perf_counter(), 0
+    while time.perf_counter() - began < SECONDS:
+        simplejpeg.decode_jpeg(next(files))
+        images += 1
+    return images / (time.perf_counter() - began)
+
+
+def two_cores():
+    """What a second core is worth on this machine, to programs that share nothing."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+
+        def total(processes):
+            return sum(pool.map(decoding_rate, range(processes)))
+
+        total(2)
+        compare("Two processes of libjpeg-turbo against one", lambda: total(2), lambda: total(1))
 
 
 def sweep(source, workers):
@@ -215,6 +237,7 @@ def main():
         sweep(small, 1)
         sweep(small, 2)
         two_servers("Two threads against one", (small, "--threads=2"), (small, "--threads=1"))
+        two_cores()
         two_servers("180,000 samples against 18,000", (large,), (small,))
         two_servers(
             "Validation, cached against not", (validation, "--cache-bytes=1GB"), (validation,)
