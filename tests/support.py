@@ -132,6 +132,18 @@ def has_ended(process):
         return True
 
 
+def patched(folder, code):
+    """The variables of a process that runs this code first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
+
+
+def slow_disk(seconds):
+    """Code for `patched`, which delays each read."""
+    delayed = f"lambda *a: (time.sleep({seconds}), real(*a))[1]"
+    return f"import os, time\nreal = os.pread\nos.pread = {delayed}"
+
+
 def command(*arguments, **variables):
     words, environment = [*COMMAND, *map(str, arguments)], os.environ | variables
     return subprocess.run(words, capture_output=True, text=True, timeout=120, env=environment)

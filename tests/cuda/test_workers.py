@@ -13,7 +13,7 @@ from feedline.loader import loader as loader_module
 from feedline.loader.upload import Uploader
 from feedline.torch import DataLoader
 from feedline_server.backends.cuda import findings
-from support import COMMAND, forever, summary, wait_until
+from support import COMMAND, forever, patched, summary, wait_until
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 LARGE = [fl.ops.RandomResizedCrop(224), fl.ops.Normalize(0.5, 0.5)]
@@ -40,9 +40,7 @@ if sys.orig_argv[-1].endswith("worker.process") or "serve" in sys.orig_argv:
 
 
 def test_a_worker_runs_on_each_card_and_a_fatal_error_restarts_it(servers, load, shim, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(TWO_CARDS)
-    path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
-    server = servers.serve("--device", "auto", env={"PYTHONPATH": path, "SHIM": shim})
+    server = servers.serve("--device", "auto", env=patched(tmp_path, TWO_CARDS) | {"SHIM": shim})
     with fl.Admin(server.address) as admin:
         wait_until(lambda: [w["report"]["device"] for w in admin.workers()] == ["cuda:0", "cuda:1"])
     expected = list(itertools.islice(forever(load(26, 4, address=server.address)), 400))

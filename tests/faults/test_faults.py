@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import feedline as fl
-from support import encode, forever, image_folder, picture, summary, wait_until
+from support import encode, forever, image_folder, patched, picture, summary, wait_until
 
 both_transports = pytest.mark.parametrize("transport", ["shm", "grpc"])
 
@@ -202,10 +202,9 @@ PngImagePlugin.PngImageFile.load = load
 
 
 def test_a_sample_that_crashes_the_decoder_is_found(servers, load, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(CRASHING_DECODER)
     data = image_folder(tmp_path / "data", 60)
     (data / "c1" / "00030.jpg").write_bytes(encode(picture(0), "PNG"))
-    server = servers.serve("--workers", 3, env={"PYTHONPATH": str(tmp_path)})
+    server = servers.serve("--workers", 3, env=patched(tmp_path, CRASHING_DECODER))
 
     def workers_lost():
         return (tmp_path / "crashes").read_text().count("worker")

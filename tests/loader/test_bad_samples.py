@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import feedline as fl
-from support import AUGMENT, image_folder, summary
+from support import AUGMENT, image_folder, patched, summary
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_name_with_control_codes_stays_text(load, damaged):
 
 def test_a_passing_fault_of_storage_is_retried_and_never_skipped(load, servers, tmp_path):
     # A worker whose reads fail for as long as a file exists.
-    (tmp_path / "sitecustomize.py").write_text(
+    flaky_disk = (
         "import errno, os\n"
         "real = os.pread\n"
         "def pread(*arguments):\n"
@@ -88,7 +88,7 @@ def test_a_passing_fault_of_storage_is_retried_and_never_skipped(load, servers, 
         "    return real(*arguments)\n"
         "os.pread = pread\n"
     )
-    server = servers.serve(env={"PYTHONPATH": str(tmp_path)})
+    server = servers.serve(env=patched(tmp_path, flaky_disk))
     (tmp_path / "outage").touch()
     batches = iter(load(8, 2, address=server.address, on_error="skip", timeout=2))
     with pytest.raises(fl.WaitTimeoutError, match="Input/output error"):

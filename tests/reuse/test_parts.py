@@ -17,8 +17,10 @@ from support import (
     coco_file,
     encode,
     forever,
+    patched,
     picture,
     share_of_hits,
+    slow_disk,
     summary,
     totals,
     wait_until,
@@ -135,17 +137,9 @@ def test_another_worker_makes_the_part_of_one_that_fails(servers, load, photos, 
     agree(500)
 
 
-def patched(folder, code):
-    """The environment of a worker that runs this code first."""
-    (folder / "sitecustomize.py").write_text(f"import os, time\n{code}")
-    return {"PYTHONPATH": str(folder)}
-
-
 @pytest.mark.alone
 def test_a_slow_disk_does_not_set_the_pace_even_while_caches_fill(servers, load, folder, tmp_path):
-    env = patched(
-        tmp_path, "real = os.pread\nos.pread = lambda *a: (time.sleep(0.05), real(*a))[1]"
-    )
+    env = patched(tmp_path, slow_disk(0.05))
     coordinator = servers.coordinator()
     servers.worker(coordinator, "slow", cache_of(1000), env=env)
     servers.worker(coordinator, "fast", cache_of(1000))
@@ -156,7 +150,7 @@ def test_a_slow_disk_does_not_set_the_pace_even_while_caches_fill(servers, load,
 
 @pytest.mark.alone
 def test_a_worker_that_is_slow_to_fill_its_cache_keeps_its_parts(servers, load, photos, tmp_path):
-    code = "from feedline_server.worker import caching as c\nreal = c.decode_to_keep\n"
+    code = "import time\nfrom feedline_server.worker import caching as c\nreal = c.decode_to_keep\n"
     env = patched(tmp_path, code + "c.decode_to_keep = lambda a: (time.sleep(0.02), real(a))[1]")
     coordinator = servers.coordinator()
     servers.worker(coordinator, "cold", cache_of(COUNT // 2 + 10), env=env)

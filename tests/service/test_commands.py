@@ -20,6 +20,7 @@ from support import (
     encode,
     forever,
     has_ended,
+    patched,
     picture,
     record,
     summary,
@@ -152,8 +153,8 @@ def test_threads_follow_the_cgroups_quota(servers, tmp_path):
     ("flags", "threads"), [((), [5, 6, 6]), (("--cache-bytes=1GB",), [17]), (("--threads=9",), [9])]
 )
 def test_many_cores_get_several_processes(servers, load, tmp_path, flags, threads):
-    (tmp_path / "sitecustomize.py").write_text("import joblib; joblib.cpu_count = lambda: 17")
-    server = servers.serve(*flags, env={"PYTHONPATH": str(tmp_path)})
+    env = patched(tmp_path, "import joblib; joblib.cpu_count = lambda: 17")
+    server = servers.serve(*flags, env=env)
     assert list(map(summary, load(26, 4, address=server.address))) == list(
         map(summary, load(26, 4))
     )

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import feedline as fl
-from support import forever, summary, wait_until
+from support import forever, patched, slow_disk, summary, wait_until
 
 
 @pytest.fixture
@@ -196,12 +196,8 @@ def test_a_ranks_own_host_comes_first(servers, load, monkeypatch):
 
 @pytest.mark.alone
 def test_a_slow_worker_sheds_its_steps(servers, load, tmp_path):
-    slow_disk = (
-        "import os, time\nreal = os.pread\nos.pread = lambda *a: (time.sleep(0.3), real(*a))[1]\n"
-    )
-    (tmp_path / "sitecustomize.py").write_text(slow_disk)
     coordinator = servers.coordinator()
-    servers.worker(coordinator, "a-slow", env={"PYTHONPATH": str(tmp_path)})
+    servers.worker(coordinator, "a-slow", env=patched(tmp_path, slow_disk(0.3)))
     servers.worker(coordinator, "fast")
     loader = load(34, 4, address=coordinator.address)
     expected = list(map(summary, itertools.islice(forever(load(34, 4)), 500)))

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from support import (
     command,
     encode,
     image_folder,
+    patched,
     picture,
     record,
     shared,
@@ -93,9 +93,7 @@ import os, PIL.Image
 original = PIL.Image.open
 PIL.Image.open = lambda f, **o: os.abort() if f.getvalue() == b"POISON" else original(f, **o)
 """
-    (tmp_path / "sitecustomize.py").write_text(hook)
-    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
-    line, _ = command("check", tmp_path / "set", PYTHONPATH=path).stdout.splitlines()
+    line, _ = command("check", tmp_path / "set", **patched(tmp_path, hook)).stdout.splitlines()
     assert "c1/x.jpg (sample 27): it crashes" in line
 
 
