@@ -217,3 +217,39 @@ def test_a_sample_that_crashes_the_decoder_is_found(servers, load, tmp_path):
         assert workers_lost() == lost <= 3
     with pytest.raises(fl.SampleError, match=r"00030\.jpg.*crashes"):
         list(load(data, 4, address=server.address))
+
+
+DIES_ONCE_IN_THE_HANDOVER = """
+import os, pathlib, threading
+from feedline_server.worker.handover import Handover
+from feedline.wire import local
+real, mark = Handover.ticket, pathlib.Path(__file__).with_name("died")
+
+def ticket(self, attach):
+    if not mark.exists():
+        mark.touch()
+        # As in a kill, but the Unix socket is sure to go before the gRPC connection.
+        threading.Timer(0.2, os._exit, [1]).start()
+        attach = local.Pipe.close
+        if {before_the_connection}:
+            self.address += b"gone"
+    return real(self, attach)
+
+Handover.ticket = ticket
+"""
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_a_worker_that_dies_handing_over_its_memory_is_waited_for(servers, load, tmp_path, before):
+    code = DIES_ONCE_IN_THE_HANDOVER.format(before_the_connection=before)
+    server = servers.serve(env=patched(tmp_path, code))
+    ours = load(26, 4, address=server.address, transport="shm")
+    assert list(map(summary, ours)) == list(map(summary, load(26, 4)))
+    assert (tmp_path / "died").exists()
+
+
+def test_memory_that_stays_out_of_reach_is_an_error(servers, load, tmp_path):
+    code = DIES_ONCE_IN_THE_HANDOVER.format(before_the_connection=True)
+    server = servers.serve(env=patched(tmp_path, code + "os._exit = lambda status: None"))
+    with pytest.raises(fl.SpecError, match="cannot reach the memory"):
+        list(load(26, 4, address=server.address, transport="shm"))

@@ -23,6 +23,7 @@ from feedline.wire import frames, limits, local, status
 
 _REDEEM_SECONDS = 5.0
 _JOIN_SECONDS = 2.0
+_DYING_SECONDS = 2.0
 
 
 class Event(NamedTuple):
@@ -166,9 +167,7 @@ class Link:
         except OSError as error:
             if not self._needs_shared_memory:
                 return
-            if self._call.is_active() and not isinstance(
-                error, TimeoutError | ConnectionResetError
-            ):
+            if not isinstance(error, TimeoutError | ConnectionResetError) and self._stays_open():
                 raise SpecError(
                     f'transport="shm" cannot reach the memory of worker {self.worker.name} on '
                     f'{self.worker.host} ({error}); use transport="auto"'
@@ -177,6 +176,11 @@ class Link:
         # The gRPC stream's keepalive is what notices a frozen worker.
         if not self._call.add_callback(pipe.shut_down):
             pipe.shut_down()
+
+    def _stays_open(self) -> bool:
+        """A killed worker's Unix socket may be gone before gRPC has seen its stream end."""
+        ended = threading.Event()
+        return self._call.add_callback(ended.set) and not ended.wait(_DYING_SECONDS)
 
     def _read_remote(self, message: bytes) -> Event:
         answer = pb.ReadResponse.FromString(message).answer

@@ -55,7 +55,7 @@ class Pipe:
             connection.connect(address)
             connection.sendall(ticket)
             if not connection.recv(1):
-                raise ConnectionRefusedError("the worker did not accept the ticket")
+                raise ConnectionResetError("the worker did not accept the ticket")
             connection.settimeout(None)
             on_failure.pop_all()
         return cls(connection)
