@@ -49,8 +49,9 @@ def test_a_slow_network(servers, load):
 def test_one_line_ends_an_epoch_only_if_it_starved(servers, load, caplog, trainer_seconds):
     server = servers.serve("--allow-module=users_code", "--threads=1")
     loader = load(26, 2, [ops.Map("users_code:dawdle")], address=server.address, job="j")
-    for _ in loader:
-        time.sleep(trainer_seconds)
+    for batch in loader:
+        # A long first step, since the next Asks hold several steps and may be made in any order.
+        time.sleep(trainer_seconds * (5 if batch.step == 0 else 1))
     if trainer_seconds:
         assert (caplog.messages, loader.stats()["verdict"]) == ([], None)
         return
