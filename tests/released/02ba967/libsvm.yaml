@@ -1,0 +1,4 @@
+version: 1
+source:
+  lib_svm: {path: data/a.svm}
+ops: []

@@ -1,0 +1,4 @@
+version: 1
+source:
+  image_folder: {root: data/folder}
+ops: []

@@ -1,0 +1,62 @@
+"""What a release delivered and stored, as tests/recording.py recorded it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import feedline as fl
+from direct import reader_of
+from feedline_server.coordinator import etcd
+from recording import open_loader, outside_pipelines, stored_part, two_epochs
+from support import Servers
+
+RELEASE = Path(__file__).parent / "02ba967"
+RECORDED = json.loads((RELEASE / "recorded.json").read_text())
+
+
+@pytest.fixture(scope="module", params=["cpu"])
+def address(request):
+    servers = Servers("/")
+    request.addfinalizer(servers.close)
+    return servers.serve("--device", request.param, "--allow-module=users_code").address
+
+
+@pytest.mark.parametrize("name", RECORDED["pipelines"])
+def test_a_pipeline_file_and_its_checkpoint_give_the_same_bytes(address, name):
+    pipeline, recorded = fl.Pipeline.load(RELEASE / f"{name}.yaml"), RECORDED["pipelines"][name]
+    with open_loader(pipeline, address) as loader:
+        assert two_epochs(loader) == recorded["batches"]
+    with open_loader(pipeline, address, 3) as loader:
+        loader.load_state_dict(recorded["checkpoint"])
+        assert two_epochs(loader) == recorded["resumed"]
+
+
+@pytest.mark.parametrize("name", RECORDED["outside"])
+def test_real_data_gives_the_same_bytes(address, name):
+    with open_loader(outside_pipelines()[name], address, 32) as loader:
+        assert two_epochs(loader) == RECORDED["outside"][name]
+
+
+def test_the_seek_index_is_used_and_gives_the_same_bytes(address, tmp_path):
+    source = fl.sources.ImageFolder(shutil.copytree(RELEASE / "data/folder", tmp_path / "set"))
+    (folder := reader_of(source).seeks.folder).mkdir(parents=True)
+    shutil.copy(RELEASE / "000000.index", folder)
+    pipeline = fl.Pipeline(source, fl.Pipeline.load(RELEASE / "training.yaml").ops)
+    with open_loader(pipeline, address) as loader:
+        assert two_epochs(loader) == RECORDED["pipelines"]["training"]["batches"]
+
+
+def test_the_coordinators_state_opens(servers, state):
+    if etcd.is_url(state):
+        cluster = etcd.Etcd(state, etcd.Access())
+        # The leader's key went with its lease.
+        keys = {key: value for key, value in RECORDED["etcd keys"].items() if key != "leader"}
+        puts = [etcd.put(cluster.prefix + key, bytes.fromhex(value)) for key, value in keys.items()]
+        cluster.call("kv/txn", {"success": puts})
+    else:
+        shutil.copy(RELEASE / "coordinator.sqlite", state)
+    with fl.Admin(servers.coordinator("--state", state).address) as admin:
+        recorded = RECORDED["etcd" if etcd.is_url(state) else "sqlite"]
+        assert stored_part(admin.assignment("j")) == recorded
