@@ -41,7 +41,7 @@ CMD ["--help"]
 
 # CUDA's libraries come as wheels, and the container runtime brings the driver.
 FROM runtime AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=build-cuda /opt/feedline /opt/feedline
 
 FROM runtime AS cpu

@@ -7,7 +7,7 @@ BIN := $(VENVS)/test/bin
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-deploy image lint chaos bench stubs gpu-wheels test-gpu bench-gpu
+.PHONY: run test test-deploy image lint chaos bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
 
 run: $(VENVS)/run/.ready
 	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
@@ -40,6 +40,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 		$(VENVS)/seaweedfs/.installed $(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/pixels.py
+	$(BIN)/python benchmarks/gpu_host.py
 	$(BIN)/python benchmarks/reuse.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
@@ -51,23 +52,33 @@ chaos: $(VENVS)/test/.ready
 	CHAOS_FAULTS=$(or $(FAULTS),250) $(BIN)/pytest -s --timeout=0 tests/faults/test_chaos.py
 
 # The GPU targets use $(PYTHON) and what it has: see docs/gpu.md. These wheels add the rest.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PROCESSOR ?= x86_64
 gpu-wheels:
-	$(PYTHON) -m pip download --quiet --no-deps --dest .gpu-wheels --requirement requirements/gpu.txt
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .gpu-wheels \
+		--implementation cp --python-version $(GPU_PYTHON_VERSION) \
+		$(foreach n,_2_28 _2_27 _2_17 2014 _2_12,--platform manylinux$(n)_$(GPU_PROCESSOR)) \
+		--requirement requirements/gpu.txt
 
-GPU_PATH = PYTHONPATH="$(CURDIR)/client:$(CURDIR)/server:$(abspath $(VENVS))/gpu"
-$(VENVS)/gpu/.ready: requirements/gpu.txt
-	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $< \
-		$(if $(wildcard .gpu-wheels),--no-index --find-links .gpu-wheels)
+$(VENVS)/gpu/.ready: $(wildcard .gpu-wheels/*.whl)
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(if $^,$(PYTHON) -m pip install --quiet --no-deps --no-index --target $(@D) $^)
 	touch $@
 
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)/client:$(CURDIR)/server:$(abspath \
+	$(VENVS))/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+
 test-gpu: $(VENVS)/gpu/.ready
-	$(GPU_PATH) $(PYTHON) -m feedline_server doctor
-	REQUIRE_GPU=1 $(GPU_PATH) $(PYTHON) -m pytest -m gpu tests/cuda
-	REQUIRE_GPU=1 $(GPU_PATH) compute-sanitizer --error-exitcode 1 $(PYTHON) \
-		-m pytest -m gpu tests/cuda/test_backend.py
+	$(PYTHON) -m feedline_server doctor
+	REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu tests/cuda $(ARGS)
 
 bench-gpu: $(VENVS)/gpu/.ready
-	$(GPU_PATH) $(PYTHON) benchmarks/gpu.py $(ARGS)
+	$(PYTHON) -m feedline_server doctor
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
+
+rehearse-gpu: $(VENVS)/test/.ready
+	tests/stand_in/rehearse $(abspath $(BIN))/python
 
 stubs: $(VENVS)/proto/.ready
 	PATH="$(abspath $(VENVS)/proto/bin):$$PATH" python -m grpc_tools.protoc -Iproto \

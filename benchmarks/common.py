@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PHOTOS = ROOT.parent / "shared" / "data" / "photos"
-BATCH, SIDE = 64, 224
+BATCH, SIDE = int(os.environ.get("BENCH_BATCH", 64)), 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # A trainer that does nothing is always starved.
 logging.getLogger("feedline").setLevel(logging.ERROR)
@@ -19,11 +20,37 @@ logging.getLogger("feedline").setLevel(logging.ERROR)
 
 def photographs(root):
     """Each file, with its label."""
-    folders = sorted(path for path in Path(root).iterdir() if path.is_dir())
+    folders = sorted(path for path in Path(root).resolve().iterdir() if path.is_dir())
     found = [(str(p), n) for n, folder in enumerate(folders) for p in sorted(folder.glob("*.jp*g"))]
     if not found:
         sys.exit(f"{root} has no CLASS/*.jpg files; pass --data")
     return found
+
+
+def subsampled(root, folder):
+    """A copy of the photographs as cameras and the web have them: 4:2:0, at quality 90."""
+    from PIL import Image
+
+    for name, label in photographs(root):
+        (place := Path(folder, f"{label:04}")).mkdir(parents=True, exist_ok=True)
+        Image.open(name).save(place / Path(name).name, quality=90, subsampling="4:2:0")
+    return folder
+
+
+def made_up_photographs(folder, count):
+    """Of ImageNet's usual size, in 4:4:4. As in nature, detail weakens with its frequency."""
+    import numpy as np
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    frequency = np.hypot(np.fft.fftfreq(375)[:, None], np.fft.rfftfreq(500)) + 0.004
+    for number in range(count):
+        waves = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(3, 375, 500))) / frequency**1.4)
+        planes = (128 + waves / waves.std() * [[[55]], [[14]], [[14]]]).clip(0, 255)
+        image = Image.merge("YCbCr", [Image.fromarray(each) for each in planes.astype(np.uint8)])
+        (place := Path(folder, str(number % 4))).mkdir(parents=True, exist_ok=True)
+        image.save(place / f"{number}.jpg", quality=92, subsampling="4:4:4")
+    return folder
 
 
 def training_pipeline(source, dtype):
@@ -39,19 +66,33 @@ def write_list(files, folder):
     return out.name
 
 
-def planned(files):
-    """The files in memory, and the crops that the training pipeline draws for them."""
+def crops_of(images):
+    """The scene that the training pipeline draws for a table of images."""
     import numpy as np
 
     import feedline as fl
-    from feedline_server.backends.headers import inspect
     from feedline_server.geometry import draws, ops, scene
 
-    images = [inspect(Path(name).read_bytes()) for name, _ in files]
-    crops = scene.Scene(np.array([image.upright_size for image in images]))
+    crops = scene.Scene(images.upright_sizes)
     pipeline = training_pipeline(fl.sources.ImageFolder(ROOT), "uint8").to_proto()
-    ops.apply(pipeline.ops, crops, draws.Draws(0, 0, np.arange(len(images))))
-    return images, crops
+    ops.apply(pipeline.ops, crops, draws.Draws(0, 0, np.arange(len(images.table))))
+    return crops
+
+
+def planned(files, indexed=False):
+    """The files in memory, and their crops."""
+    import numpy as np
+
+    from feedline_server.backends.images import ADDRESS, LENGTH, inspect
+    from feedline_server.backends.jpeg.marks import marks_of
+    from feedline_server.readers.seeks import Marks
+
+    images, _ = inspect([Path(name).read_bytes() for name, _ in files])
+    if indexed:
+        marks, offsets = marks_of(images.table[:, ADDRESS], images.table[:, LENGTH])
+        spans = np.column_stack([marks.ctypes.data + 8 * offsets[:-1], np.diff(offsets)])
+        images.put_marks(slice(None), Marks(spans, marks))
+    return images, crops_of(images)
 
 
 def index(path):

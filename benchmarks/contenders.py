@@ -9,6 +9,7 @@ import itertools
 import os
 import random
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,20 +31,55 @@ REPEATS = 100
 LEAST_SECONDS = 2.0
 
 
-def feedline(files, dtype, folder, worker_device="cpu", device="cpu", aid=""):
+def feedline_pipeline(files, dtype, folder, worker_device, aid):
+    """Also sets up the private server that will run it. `aid` is "index", "marks" or "cache"."""
     import feedline as fl
 
     listed = write_list(files, folder)
     os.environ["FEEDLINE_DEVICE"] = worker_device
     os.environ["FEEDLINE_INDEX_DIR"] = f"{listed}.indexes"
     os.environ["FEEDLINE_CACHE_BYTES"] = "16GB" if aid == "cache" else "0"
+    os.environ["FEEDLINE_MARKS_BYTES"] = "1GiB" if aid == "marks" else "0"
     if aid == "index":
         index(listed)
-    pipeline = training_pipeline(fl.sources.ImageList(listed), dtype)
+    return training_pipeline(fl.sources.ImageList(listed), dtype)
+
+
+def feedline(files, dtype, folder, worker_device="cpu", device="cpu", aid=""):
+    import feedline as fl
+
+    pipeline = feedline_pipeline(files, dtype, folder, worker_device, aid)
     with fl.Loader(pipeline, BATCH, last_batch="drop", device=device) as loader:
         while True:
             for batch in loader:
                 yield batch["image"]
+
+
+def resnet_50(files, dtype, folder, worker_device=""):
+    """Trains on the card: from Feedline, or with no device on a batch that is already there."""
+    import torch
+    import torchvision
+
+    from feedline.torch import DataLoader
+
+    if worker_device:
+        pipeline = feedline_pipeline(files, "uint8", folder, worker_device, "index")
+        loader = DataLoader(pipeline, BATCH, last_batch="drop", device="cuda")
+    else:
+        image = torch.randint(256, (BATCH, SIDE, SIDE, 3), dtype=torch.uint8, device="cuda")
+        loader = [{"image": image, "label": torch.randint(9, (BATCH,), device="cuda")}]
+    torch.backends.cudnn.benchmark = True
+    model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
+    while True:
+        for batch in loader:
+            with torch.autocast("cuda", torch.bfloat16):
+                scores = model(batch["image"].permute(0, 3, 1, 2).bfloat16() / 64 - 2)
+                loss = torch.nn.functional.cross_entropy(scores, batch["label"].long())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss
 
 
 def dali(files, dtype, folder, device="cpu", extra_threads=0):
@@ -98,45 +134,59 @@ def torchvision_gpu(files, dtype, folder):
         yield batch
 
 
-def decode_only(files, dtype, folder):
-    """The limit: nvImageCodec on crops of the same sizes, from memory, into reused images."""
+def nvimagecodec(files, dtype, folder, threads="1", fancy="1"):
+    """Its decoding alone, of crops of the same sizes, from memory, into reused images."""
     import cupy
+    from nvidia import nvimgcodec as codec
 
-    from feedline_server.backends import codec
-
-    images, scene = planned(files[: 10 * BATCH])
-    regions = scene.passes[0].regions().tolist()
+    images, scene = planned(files[: 4 * BATCH])
+    files = list(map(images.file, range(4 * BATCH)))
     streams = [
-        codec.region_stream(i.data, region) for i, region in zip(images, regions, strict=True)
+        codec.CodeStream(file).get_sub_code_stream(region=codec.Region(y, x, y + height, x + width))
+        for file, (x, y, width, height) in zip(
+            files, scene.passes[0].regions().tolist(), strict=True
+        )
     ]
-    decoder, reused = codec.library().Decoder(options=codec.OPTIONS), {}
-    for first in itertools.cycle(range(0, len(streams), BATCH)):
-        batch = streams[first : first + BATCH]
-        reused[first] = decoder.decode(batch, images=reused.get(first), params=codec.parameters())
-        cupy.cuda.Device().synchronize()
-        yield reused[first]
+    options = f":fancy_upsampling={fancy} :enable_roi_fancy_upsampling={fancy}"
+    own, parameters = threading.local(), codec.DecodeParams(apply_exif_orientation=False)
+
+    def decode(first):
+        if not vars(own):
+            own.decoder, own.reused = codec.Decoder(options=options), {}
+            own.stream = cupy.cuda.Stream(non_blocking=True)
+        given = {
+            "images": own.reused.get(first),
+            "params": parameters,
+            "cuda_stream": own.stream.ptr,
+        }
+        own.reused[first] = own.decoder.decode(streams[first : first + BATCH], **given)
+        own.stream.synchronize()
+        assert all(each is not None for each in own.reused[first])
+
+    return _on_threads(decode, len(streams), int(threads))
 
 
 def decode_on_cpu(files, dtype, folder, aid=""):
     """The limit: Feedline's decoding of the crops alone, from memory, with nothing delivered."""
-    from feedline_server.backends.decode import decode_around
-    from feedline_server.backends.jpeg.marks import marks_of
+    from feedline_server.backends.decode import decode_stored
 
-    images, scene = planned(files[: 32 * BATCH])
-    if aid:
-        images = [image._replace(marks=marks_of(image.data)) for image in images]
-    crops = list(zip(images, scene.passes[0].regions().tolist(), strict=True))
-    firsts = itertools.cycle(range(0, len(crops), BATCH))
+    images, scene = planned(files[: 32 * BATCH], bool(aid))
+    regions = scene.passes[0].regions().copy("C")
 
     def decode(first):
-        for image, region in crops[first : first + BATCH]:
-            decode_around(image, region)
+        for row in range(first, first + BATCH):
+            decode_stored(images, row, regions[row])
 
-    with ThreadPoolExecutor(CORES) as pool:
-        ahead = collections.deque(pool.submit(decode, next(firsts)) for _ in range(2 * CORES))
+    return _on_threads(decode, len(regions), CORES)
+
+
+def _on_threads(make_batch, images, threads):
+    firsts = itertools.cycle(range(0, images, BATCH))
+    with ThreadPoolExecutor(threads) as pool:
+        ahead = collections.deque(pool.submit(make_batch, next(firsts)) for _ in range(2 * threads))
         while True:
             yield ahead.popleft().result()
-            ahead.append(pool.submit(decode, next(firsts)))
+            ahead.append(pool.submit(make_batch, next(firsts)))
 
 
 def spdl(files, dtype, folder):

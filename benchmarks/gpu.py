@@ -2,37 +2,92 @@
 
 import argparse
 import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
 
-from common import PHOTOS, ROOT
-from images import compare
+from common import PHOTOS, ROOT, made_up_photographs, photographs, subsampled
+from images import exit_if_any_failed, print_rates, take_turns
 
-CONTENDERS = {
-    "Feedline, to the GPU": ("feedline", "cuda", "cuda"),
-    "Feedline, to host memory": ("feedline", "cuda", "cpu"),
-    "torchvision": ("torchvision_gpu",),
-    "nvImageCodec, decode only": ("decode_only",),
+# The type that each gives, and the function of contenders.py with its arguments.
+FEEDLINE = {
+    "Feedline, indexed": ("uint8", "feedline", "cuda:0", "cuda", "index"),
+    "Feedline, with kept marks": ("uint8", "feedline", "cuda:0", "cuda", "marks"),
+    "Feedline, cold": ("uint8", "feedline", "cuda:0", "cuda"),
+    "Feedline, indexed, float32": ("float32", "feedline", "cuda:0", "cuda", "index"),
+    "Feedline, indexed, to host memory": ("uint8", "feedline", "cuda:0", "cpu", "index"),
+    "Feedline's CPU workers, indexed": ("uint8", "feedline", "cpu", "cuda", "index"),
 }
+PEERS = {
+    "torchvision": ("uint8", "torchvision_gpu"),
+    "nvImageCodec's decoding alone": ("uint8", "nvimagecodec"),
+    "nvImageCodec's decoding alone, 3 threads": ("uint8", "nvimagecodec", "3"),
+    "nvImageCodec's decoding alone, 3 threads, chroma repeated": (
+        "uint8",
+        "nvimagecodec",
+        "3",
+        "0",
+    ),
+    "DALI": ("uint8", "dali", "mixed"),
+}
+TRAINING = {
+    "ResNet-50 on a batch that stays on the card": ("uint8", "resnet_50"),
+    "ResNet-50 fed by Feedline": ("uint8", "resnet_50", "cuda:0"),
+}
+# `make rehearse-gpu` puts the stand-in for CuPy on the path.
+IS_REHEARSAL = "stand_in" in os.environ.get("PYTHONPATH", "")
+
+
+def reason_to_skip(name):
+    if IS_REHEARSAL and name not in FEEDLINE:
+        return "its GPU calls need a card"
+    for peer, module in {"DALI": "nvidia.dali", "nvImageCodec": "nvidia.nvimgcodec"}.items():
+        if name.startswith(peer) and not importlib.util.find_spec(module):
+            return "it is not installed"
+    return None
+
+
+def compare(title, contenders, data, flags, *peers):
+    print(f"\n{title}: median (range) of {flags.rounds} rounds\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        script, commands = [sys.executable, ROOT / "benchmarks/contenders.py", data, folder], {}
+        for name, arguments in contenders.items():
+            if reason := reason_to_skip(name):
+                print(f"Skipped {name}: {reason}")
+            elif any(word in name for word in flags.only):
+                commands[name] = [*script, *arguments]
+        if not commands:
+            return
+        rates, _ = take_turns(commands, flags.rounds, *((1, 1) if IS_REHEARSAL else (24, 24)))
+    if IS_REHEARSAL:
+        print(*(f"Ran {name} on the stand-in, which has no GPU's rate" for name in rates), sep="\n")
+    else:
+        print_rates(rates, *peers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="a folder of CLASS/*.jpg; by default real or made-up ones")
+    parser.add_argument("--rounds", type=int, default=1 if IS_REHEARSAL else 3)
+    parser.add_argument("--only", nargs="+", default=[""], help="words from contenders' names")
+    flags = parser.parse_args()
+    os.environ["BENCH_BATCH"] = "8" if IS_REHEARSAL else "256"
+    if not IS_REHEARSAL:
+        subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        data = flags.data or (PHOTOS if PHOTOS.exists() else None)
+        given = data or made_up_photographs(f"{folder}/made", 4 if IS_REHEARSAL else 200)
+        for title, each in {
+            "The photographs" if data else "Made-up photographs": given,
+            "Their copies in 4:2:0": subsampled(given, f"{folder}/subsampled"),
+        }.items():
+            sizes = [os.path.getsize(name) for name, _ in photographs(each)]
+            title += f", {sum(sizes) / len(sizes) / 1000:.0f} KB each"
+            compare(title, FEEDLINE | PEERS, each, flags, "torchvision", "nvImageCodec", "DALI")
+        compare("Training on the same card", TRAINING, given, flags, "ResNet-50 on")
+    exit_if_any_failed()
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default=PHOTOS, help="a folder of CLASS/*.jpg")
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
-    subprocess.run(["nvidia-smi", "--list-gpus"], check=True)
-    if importlib.util.find_spec("nvidia.dali"):
-        CONTENDERS["DALI"] = ("dali", "mixed")
-    for dtype in ("uint8", "float32"):
-        print(f"\n{dtype}: median (range) of {flags.rounds} rounds\n")
-        with tempfile.TemporaryDirectory() as folder:
-            script = [
-                sys.executable,
-                ROOT / "benchmarks" / "contenders.py",
-                flags.data,
-                folder,
-                dtype,
-            ]
-            commands = {name: [*script, *arguments] for name, arguments in CONTENDERS.items()}
-            compare(commands, flags.rounds, unmeasured=40, measured=200)
+    main()

@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import statistics
 import subprocess
+import sys
 import tempfile
 
-from common import PHOTOS, ROOT, spread, wait_until_quiet
+from common import PHOTOS, ROOT, spread, subsampled, wait_until_quiet
 
 # The environment under .venvs/, and the function of contenders.py with its arguments.
 CONTENDERS = {
@@ -22,10 +23,13 @@ CONTENDERS = {
     "tf.data": ("peers", "tf_data"),
     "SPDL": ("peers", "spdl"),
 }
+# The type that each gives. The last is for a copy of the photographs with subsampled chroma.
+WORK = {"uint8": "uint8", "float32": "float32", "4:2:0": "uint8"}
+FAILED = []
 
 
-def compare(commands, rounds, unmeasured, measured):
-    """Prints a table, and gives the rates. Ratios are taken round by round."""
+def take_turns(commands, rounds, unmeasured, measured):
+    """Each contender's rate in each round, and the first one's CPU seconds for a batch."""
     results = {name: [] for name in commands}
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -33,24 +37,31 @@ def compare(commands, rounds, unmeasured, measured):
             n: stack.enter_context(subprocess.Popen(c, **pipes)) for n, c in commands.items()
         }
         for count in [1] + [measured] * rounds:
-            for name, process in running.items():
+            for name, process in list(running.items()):
                 wait_until_quiet()
                 print(unmeasured, count, file=process.stdin)
                 results[name].append([float(word) for word in process.stdout.readline().split()])
+                if not results[name][-1]:  # The others' figures are still worth having.
+                    FAILED.append(name)
+                    del running[name], results[name]
     rates = {name: [rate for rate, _ in each[1:]] for name, each in results.items()}
-    ours = next(iter(rates))
-    dali = max(
-        (n for n in rates if n.startswith("DALI")),
-        key=lambda n: statistics.median(rates[n]),
-        default=ours,
-    )
-    print(f"| Loader | Images/s | Against {dali} |\n|---|---|---|")
-    for name, theirs in rates.items():
-        ratios = [a / b for a, b in zip(theirs, rates[dali], strict=True)]
-        print(f"| {name} | {spread(theirs)} | {spread(ratios, '{:.2f}')} |")
-    cpu = [1000 * seconds for _, seconds in results[ours][1:]]
-    print(f"\nThe trainer's CPU time for a batch, ms: {spread(cpu, '{:.2f}')}", flush=True)
-    return rates
+    return rates, [seconds for _, seconds in next(iter(results.values()), [])[1:]]
+
+
+def print_rates(rates, *peers):
+    """With ratios to the best of each peer's settings that ran, taken round by round."""
+    settings = ([name for name in rates if name.startswith(peer)] for peer in peers)
+    best = [max(each, key=lambda n: statistics.median(rates[n])) for each in settings if each]
+    print("| Loader | Images/s |", *(f"Against {name} |" for name in best))
+    print("|---" * (2 + len(best)) + "|")
+    for name, own in rates.items():
+        ratios = ([a / b for a, b in zip(own, rates[peer], strict=True)] for peer in best)
+        print(f"| {name} | {spread(own)} |", *(f"{spread(each, '{:.2f}')} |" for each in ratios))
+
+
+def exit_if_any_failed():
+    if FAILED:
+        sys.exit(f"These failed, and are missing above: {'; '.join(FAILED)}")
 
 
 def draw(rates_by_type, path):
@@ -58,7 +69,7 @@ def draw(rates_by_type, path):
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, panels = pyplot.subplots(
-        1, 2, figsize=(9, 3.8), sharex=True, sharey=True, layout="tight"
+        1, len(rates_by_type), figsize=(11, 3.8), sharex=True, sharey=True, layout="tight"
     )
     first = next(iter(rates_by_type.values()))
     names = sorted(first, key=lambda name: statistics.median(first[name]))
@@ -83,11 +94,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--chart", help="an image file to draw the rates in")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     flags, rates = parser.parse_args(), {}
-    for dtype in ("uint8", "float32"):
-        print(f"\n{dtype}: median (range) of {flags.rounds} rounds\n")
+    for work in flags.work:
+        print(f"\n{work}: median (range) of {flags.rounds} rounds\n")
         with tempfile.TemporaryDirectory() as folder:
-            script = [ROOT / "benchmarks" / "contenders.py", flags.data, folder, dtype]
+            data = subsampled(flags.data, f"{folder}/data") if work == "4:2:0" else flags.data
+            script = [ROOT / "benchmarks" / "contenders.py", data, folder, WORK[work]]
             commands = {
                 name: [ROOT / ".venvs" / environment / "bin" / "python", *script, *arguments]
                 for name, (environment, *arguments) in CONTENDERS.items()
@@ -95,9 +108,13 @@ def main():
             }
             if "SPDL" in commands:  # It brings no FFmpeg of its own.
                 commands["SPDL"][:0] = ["env", f"LD_LIBRARY_PATH={ROOT}/.venvs/ffmpeg/lib"]
-            rates[dtype] = compare(commands, flags.rounds, unmeasured=16, measured=32)
+            rates[work], cpu = take_turns(commands, flags.rounds, unmeasured=16, measured=32)
+        print_rates(rates[work], "DALI")
+        milliseconds = spread([1000 * each for each in cpu], "{:.2f}")
+        print(f"\nThe trainer's CPU time for a batch, ms: {milliseconds}", flush=True)
     if flags.chart:
         draw(rates, flags.chart)
+    exit_if_any_failed()
 
 
 if __name__ == "__main__":

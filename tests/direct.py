@@ -25,11 +25,14 @@ def reader_of(source, roots=("/",)):
     return open_reader(fl.Pipeline(source).to_proto().source, Storage(map(str, roots)))
 
 
+def tools_of(backend):
+    return Tools(backend, run_in_turn, Sandbox(), Runner(Policy(), 1))
+
+
 def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None):
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
     reader = reader_of(source)
-    tools = Tools(backend or CpuBackend(), run_in_turn, Sandbox(), Runner(Policy(), 1))
-    recipe = Recipe(fl.Pipeline(source, ops).to_proto(), reader, tools)
+    recipe = Recipe(fl.Pipeline(source, ops).to_proto(), reader, tools_of(backend or CpuBackend()))
     bounds = bounds or [0, reader.size]
     ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
     # Not zeros, so that a pixel that nothing wrote shows.

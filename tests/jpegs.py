@@ -7,14 +7,19 @@ import numpy as np
 import simplejpeg
 
 from feedline_server.backends import decode, libraries
-from feedline_server.backends.headers import BadImageError, inspect
-from feedline_server.backends.jpeg import decoder, opening
+from feedline_server.backends.cuda import gather
+from feedline_server.backends.images import FORM, HEIGHT, WIDTH, inspect
+from feedline_server.backends.jpeg import opening
 from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.backends.jpeg.splice import cut
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.seeks import Marks
+from handmade import handmade_jpeg
 from support import encode, picture
 
 
 def any_jpeg(rng, largest=150):
+    if rng.random() < 0.15:
+        return handmade_jpeg(rng)
     width, height = rng.integers(1, largest, 2)
     # Hard edges give large DC differences, and noise gives long codes and full blocks.
     patches = rng.integers(0, 2, (height // 8 + 1, width // 8 + 1, 3)).repeat(8, 0).repeat(8, 1)
@@ -47,7 +52,7 @@ def any_region(rng, width, height):
     )
     if rng.random() < 0.3:
         right, bottom = width - 1, height - 1
-    return left, top, right + 1 - left, bottom + 1 - top
+    return np.array([left, top, right + 1 - left, bottom + 1 - top])
 
 
 def damaged(rng, data):
@@ -70,48 +75,69 @@ def damaged(rng, data):
     return bytes(data)
 
 
-def outcome(image, region):
+def marks_in(data):
+    blobs = Blobs.of([data])
+    return marks_of(blobs.addresses, blobs.sizes)[0]
+
+
+def image_of(data, marks=None):
+    """A table of one image, which is absent if its header is bad."""
+    images, _ = inspect([data])
+    if marks is not None:
+        images.put_marks([0], Marks(np.array([[marks.ctypes.data, len(marks)]]), marks))
+    return images
+
+
+def natively(data, region, marks=None):
+    """A stored region's pixels by Feedline's own decoder, or None."""
+    return decode.decode_natively(image_of(data, marks), 0, np.array(region))
+
+
+def outcome(way, images, region):
     try:
-        return decode.decode_upright(image, region).tobytes()
-    except BadImageError:
+        return way(images, 0, region).tobytes()
+    except libraries.BadImageError:
         return None
+
+
+def gather_for_a_gpu(images, region):
+    (jpeg,), _ = gather.measure(images.table, region[None])
+    if jpeg[gather.RUNS]:
+        size = gather.CODES_BYTES + gather.RUN_BYTES * jpeg[gather.RUNS] + 4 * jpeg[gather.WORDS]
+        room = opening.room_for(len(images.file(0)))
+        gather.gather_jpegs(images.table, jpeg[None], np.empty(size, np.uint8), *room)
 
 
 def fuzz(rounds, seed):
     """No damage may take an index out of range, or make one way to decode differ from another."""
     rng, seen = np.random.default_rng(seed), collections.Counter()
     # So that each buffer is as small as it may be.
-    opening._SCRATCH_FILE_BYTES = decoder._SCRATCH_BYTES = 0
+    opening._SCRATCH_FILE_BYTES = libraries._SCRATCH_BYTES = -1
     for number in range(rounds):
         if number % 20 == 0:
             sound = any_jpeg(rng, 90)
-            size, old_marks = inspect(sound).upright_size, marks_of(sound)
+            size, old_marks = image_of(sound).upright_sizes[0], marks_in(sound)
         data = damaged(rng, sound)
-        marks = marks_of(data)
-        wild = np.frombuffer(
-            damaged(rng, old_marks.tobytes() + bytes(64))[:800].ljust(800), np.int64
-        )
+        marks, noise = marks_in(data), damaged(rng, old_marks.tobytes() + bytes(64)).ljust(8000)
+        wild = np.frombuffer(noise[: rng.choice([old_marks.nbytes, 800])], np.int64)
         for file, given in ((data, marks), (data, old_marks), (data, wild), (sound, wild)):
-            for function in (cut, decoder.decode_region):
-                function(file, any_region(rng, *size), given)
-        try:
-            image = inspect(data)
-        except BadImageError:
+            natively(file, any_region(rng, *size), given)
+            gather_for_a_gpu(image_of(file, given), any_region(rng, *size))
+        images = image_of(data)
+        stored = images.table[0, WIDTH : HEIGHT + 1]
+        if not images.table[0, FORM] or stored.prod() > 1 << 20:
             continue
-        if image.width * image.height > 1 << 20:
-            continue
-        x, y, width, height = region = any_region(rng, *image.upright_size)
-        cold = outcome(image, region)
-        is_ours = image.is_plain_jpeg and decoder.decode_region(data, region, None)
+        x, y, width, height = region = any_region(rng, *stored)
+        cold = outcome(decode.decode_stored, images, region)
+        is_ours = natively(data, region) is not None
         seen["decoded" if is_ours else "declined"] += 1
-        theirs = np.empty((height, width, 3), np.uint8)
-        if is_ours and image.orientation == 1 and libraries._decode_by_codec(image, region, theirs):
+        if is_ours and (theirs := outcome(decode.decode_declined, images, region)):
             seen["compared"] += 1
-            assert theirs.tobytes() == cold, (number, region)
+            assert theirs == cold, (number, region)
         if len(marks):
             seen["marked"] += 1
-            assert outcome(image._replace(marks=marks), region) == cold, (number, region)
-        if (kept := decode.decode_to_keep(image)) is not None:
+            assert outcome(decode.decode_stored, image_of(data, marks), region) == cold, number
+        if (kept := decode.decode_to_keep(images, 0)) is not None:
             seen["kept"] += 1
             assert kept[y : y + height, x : x + width].tobytes() == cold, (number, region)
     return seen

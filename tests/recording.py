@@ -180,7 +180,7 @@ def _leave_a_job(servers, state, pipeline):
 
 def stored_part(assignment):
     shards = [[each["samples"], each["rank"], each["pinned"]] for each in assignment["shards"]]
-    return {"shards": shards, "moves": assignment["moves"]}
+    return json.loads(json.dumps({"shards": shards, "moves": assignment["moves"]}))
 
 
 def main(root, scratch):

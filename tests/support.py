@@ -138,10 +138,25 @@ def patched(folder, code):
     return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
 
 
+def before_each_read(condition):
+    """Code for `patched`. Each local read, compiled or not, fails if the expression holds."""
+    return f"""
+import ctypes, errno, os, time
+from feedline_server.native import LIBC
+
+def pread(*arguments, real=os.pread):
+    if {condition}:
+        raise OSError(errno.EIO, "Input/output error")
+    return real(*arguments)
+
+kind = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, *[ctypes.c_ssize_t] * 3)
+in_c = kind(("pread", LIBC))
+os.pread, LIBC.pread = pread, kind(lambda *arguments: -1 if {condition} else in_c(*arguments))
+"""
+
+
 def slow_disk(seconds):
-    """Code for `patched`, which delays each read."""
-    delayed = f"lambda *a: (time.sleep({seconds}), real(*a))[1]"
-    return f"import os, time\nreal = os.pread\nos.pread = {delayed}"
+    return before_each_read(f"time.sleep({seconds})")
 
 
 def command(*arguments, **variables):
@@ -154,6 +169,15 @@ def run_python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def torchrun(ranks, *arguments, **variables):
+    """Gives what the ranks printed."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    words = [sys.executable, *launch, f"--nproc-per-node={ranks}", *map(str, arguments)]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 class Server:

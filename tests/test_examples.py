@@ -5,7 +5,7 @@ import zipfile
 
 import torch
 
-from support import ROOT, tinted_folder
+from support import ROOT, tinted_folder, torchrun
 
 
 def run(*arguments):
@@ -14,11 +14,8 @@ def run(*arguments):
     return done.stdout
 
 
-def torchrun(ranks, *arguments):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return run(
-        *launch, f"--nproc-per-node={ranks}", ROOT / "examples/torch_classifier.py", *arguments
-    )
+def classify(ranks, *arguments):
+    return torchrun(ranks, ROOT / "examples/torch_classifier.py", *arguments)
 
 
 def test_the_demo_streams_to_two_ranks():
@@ -27,12 +24,12 @@ def test_the_demo_streams_to_two_ranks():
 
 def test_two_ranks_learn_and_three_resume_them_to_the_same_weights(tmp_path, server, monkeypatch):
     data, unbroken, resumed = tinted_folder(tmp_path / "data"), tmp_path / "a.pt", tmp_path / "b.pt"
-    printed = torchrun(2, data, "--checkpoint", unbroken)
+    printed = classify(2, data, "--checkpoint", unbroken)
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.9
     monkeypatch.setenv("FEEDLINE_ADDRESS", server.address)
-    torchrun(2, data, "--checkpoint", resumed, "--stop-after=10")
+    classify(2, data, "--checkpoint", resumed, "--stop-after=10")
     assert torch.load(resumed)["loader"]["step"] == 3
-    torchrun(3, data, "--checkpoint", resumed)
+    classify(3, data, "--checkpoint", resumed)
     torch.testing.assert_close(
         torch.load(resumed)["model"], torch.load(unbroken)["model"], atol=1e-5, rtol=0
     )

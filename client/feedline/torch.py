@@ -58,8 +58,9 @@ class _TorchUploader(Uploader):
         return torch.cuda.current_stream(self._stream.device).record_event()
 
     def _copy(self, pairs: list[tuple[Any, Array]], after: Any) -> None:
+        torch.cuda.set_stream(self._stream)  # For good, so that this thread never uses card 0.
         # Tensors that the trainer made in inference mode can be written only in that mode.
-        with torch.cuda.stream(self._stream), torch.inference_mode():
+        with torch.inference_mode():
             self._stream.wait_event(after)
             for target, source in pairs:
                 target.copy_(torch.from_numpy(source), non_blocking=True)

@@ -47,8 +47,10 @@ workers:
     enabled: false
     resource: nvidia.com/gpu
     memoryMiB: 1024
-    # Added to the memory limit, for CUDA's libraries.
+    # These two are added to the memory limit. The first is for CUDA and its staging buffers.
     hostMiB: 1024
+    # For the seek marks of JPEGs that have no index. They take about 5% of the files' size.
+    marksMiB: 1024
   # Folders and s3:// prefixes that trainers may read.
   dataRoots: [/data]
   # A claim to mount, read-only, at /data. Use `volumes` for anything else.

@@ -1,11 +1,12 @@
+import gc
 import os
 import shutil
 
 import pytest
 
+import stand_in
 from feedline_server.backends.choose import choose_backend
 from feedline_server.backends.cuda import findings
-from host_lane import Card, build_shim
 
 
 @pytest.fixture(autouse=True)
@@ -16,21 +17,30 @@ def _needs_a_gpu(request):
         (pytest.fail if os.environ.get("REQUIRE_GPU") else pytest.skip)(fault)
 
 
-@pytest.fixture(scope="session")
-def shim(tmp_path_factory):
+@pytest.fixture
+def machine(monkeypatch):
+    """Puts this process on a fresh stand-in with two cards."""
+    from stand_in import api, machine
+
     if not shutil.which("g++"):
-        pytest.skip("running the kernel on the CPU needs g++")
-    return build_shim(tmp_path_factory.mktemp("shim"))
+        pytest.skip("running the kernels on the CPU needs g++")
+    api.install(fresh := machine.Machine(), monkeypatch.setattr)
+    monkeypatch.setattr(findings, "driver", lambda: findings.Driver(13, 2))
+    yield fresh
+    api.forget_streams()
+    gc.collect()  # So that what is pinned is unpinned by the stand-in.
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def card(request):
+    """The same tests run on the stand-in and on a GPU. Gives the variables for other processes."""
+    if request.param == "gpu":
+        return {}
+    request.getfixturevalue("machine")
+    return stand_in.environment()
 
 
 @pytest.fixture
-def card(shim):
-    return Card(shim)
-
-
-@pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
-def backend(request):
-    """The same tests run through the shim and, where there is one, on a GPU."""
-    if request.param == "gpu":
-        return choose_backend("cuda", 2 << 30, 4)
-    return request.getfixturevalue("card").backend()
+def backend(card):
+    yield (made := choose_backend("cuda", 4 << 30, 1 << 30))
+    vars(made).clear()  # pytest holds on to it until the stand-in has gone.

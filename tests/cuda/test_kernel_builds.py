@@ -1,32 +1,14 @@
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+import stand_in
 from feedline_server.backends.cuda import cubins
-from feedline_server.backends.cuda.launch import KERNELS
-from host_lane import build_shim
-
-# Each image alone, so that each of its buffers ends where its allocation does.
-EACH_ALONE = """
-import pathlib, runpy, sys
-from direct import make
-from feedline_server.backends.cuda import cubins
-from host_lane import Card
-from feedline_server.backends.cuda import launch
-tests = runpy.run_path(sys.argv[1])
-root, backend = pathlib.Path(sys.argv[2]), Card(sys.argv[3]).backend()
-if sys.argv[4] == "planted":
-    table = launch.image_table
-    launch.image_table = lambda w, r, inputs, o: table(w, r, inputs + [3, 0, 0], o)
-sizes = [*tests["SIZES"], (5000, 3000)]
-for source, count in [(tests["lossless"](root / "a", sizes), 7), (tests["mixed"](root / "b"), 13)]:
-    for pipeline in tests["PIPELINES"].values():
-        for last in [], [tests["ops"].Normalize(0.5, 0.5, "float16")]:
-            for n in range(count if last or pipeline else 6):
-                make(source, pipeline + last, backend, bounds=[n, n + 1])
-"""
+from feedline_server.backends.cuda.source import KERNELS
+from support import ROOT
 
 
 def test_the_kernels_compile_for_each_architecture(tmp_path, monkeypatch):
@@ -37,16 +19,74 @@ def test_the_kernels_compile_for_each_architecture(tmp_path, monkeypatch):
         assert all(f".text.{name}".encode() in cubin for name in KERNELS)
 
 
-@pytest.mark.parametrize("fault", ["none", "planted"])
-def test_address_sanitizer_finds_only_a_planted_fault(shim, tmp_path, fault):
-    library = build_shim(tmp_path, "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover")
+def sanitized(code):
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = os.path.join(os.path.dirname(__file__), "test_backend.py")
-    command = [sys.executable, "-c", EACH_ALONE, tests, tmp_path, library, fault]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode == 0) == (fault == "none"), done.stderr
-    assert ("heap-buffer-overflow" in done.stderr) == (fault == "planted")
+    command = [sys.executable, "-c", f"import kernel_fuzz\n{code}"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.usefixtures("machine")
+def test_fuzzing_under_address_sanitizer():
+    done = sanitized(f"kernel_fuzz.main({os.environ.get('KERNEL_FUZZ_ROUNDS', 60)})")
+    assert done.returncode == 0, done.stderr[-5000:]
+    counts = dict(word.split("=") for word in done.stdout.split())
+    assert len(counts) == 6 and min(map(int, counts.values())) > 100, counts
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize(
+    ("sound", "planted"),
+    [
+        ("smaller(position >> 5, last_word)", "position >> 5"),
+        ("FOR_EACH(number, image[RUNS])", "FOR_EACH(number, image[RUNS] + 64)"),
+    ],
+    ids=["unbounded bits", "too many runs"],
+)
+def test_address_sanitizer_finds_a_planted_fault(sound, planted):
+    done = sanitized(
+        "from feedline_server.backends.cuda import source\n"
+        f"text = source.kernel_source().replace({sound!r}, {planted!r})\n"
+        "source.kernel_source = lambda: text\n"
+        "kernel_fuzz.main(60)"
+    )
+    assert "ERROR: AddressSanitizer" in done.stderr, done.stderr[-3000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(stand_in.is_active(), reason="compute-sanitizer needs a card")
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    def checked(*arguments):
+        command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", sys.executable]
+        return subprocess.run([*command, *arguments], capture_output=True, text=True, cwd=ROOT)
+
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    if (trial := checked("-c", "import cupy; cupy.ones(9).get()")).returncode:
+        pytest.skip(f"compute-sanitizer refuses this card: {trial.stdout[:300]}")
+    done = checked("-m", "pytest", "-q", "-m", "gpu", "tests/cuda/test_backend.py")
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-5000:]
+
+
+@pytest.mark.usefixtures("machine")
+def test_an_images_build_compiles_all_that_a_gpu_worker_starts_with():
+    script = """
+import gc, numba, runpy
+from feedline_server.backends.choose import choose_backend
+
+def compiled():
+    found = [each for each in gc.get_objects() if type(each) is numba.core.registry.CPUDispatcher]
+    return {(each.__name__, types) for each in found for types in each.signatures}
+
+runpy.run_module("feedline_server.batching.warm", run_name="__main__")
+built = compiled()
+choose_backend("cuda", 1 << 30, 1 << 20)
+print(len(built) > 10, compiled() - built)
+"""
+    environment = os.environ | stand_in.environment()
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed == "True set()\n"

@@ -1,55 +1,35 @@
-"""GPU workers and GPU trainers, through the real service."""
+"""GPU workers, through the real service."""
 
 import itertools
 import os
+import re
 import subprocess
 
-import numpy as np
 import pytest
 
 import feedline as fl
-from direct import difference
-from feedline.loader import loader as loader_module
-from feedline.loader.upload import Uploader
-from feedline.torch import DataLoader
+import stand_in
 from feedline_server.backends.cuda import findings
-from support import COMMAND, forever, patched, summary, wait_until
+from support import COMMAND, ROOT, forever, shared, summary, tinted_folder, torchrun, wait_until
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 LARGE = [fl.ops.RandomResizedCrop(224), fl.ops.Normalize(0.5, 0.5)]
-# Gives the server two cards, which are the shim. A kernel fails once if the file "fail" exists.
-TWO_CARDS = """
-import os, sys, types
-if sys.orig_argv[-1].endswith("worker.process") or "serve" in sys.orig_argv:
-    from feedline_server.backends.cuda import findings, lane
-    import host_lane
-    findings.driver, findings.first_fault = lambda: findings.Driver(13, 2), lambda driver: None
-
-    class Lane(host_lane.HostLane):
-        def launch(self, *arguments):
-            try:
-                os.remove(os.path.join(os.path.dirname(__file__), "fail"))
-            except FileNotFoundError:
-                return super().launch(*arguments)
-            raise lane.DeviceFailedError("an illegal address")
-
-    sys.modules["feedline_server.backends.cuda.device"] = types.SimpleNamespace(
-        Device=lambda *arguments, **named: host_lane.Card(os.environ["SHIM"]), DeviceLane=Lane
-    )
-"""
 
 
-def test_a_worker_runs_on_each_card_and_a_fatal_error_restarts_it(servers, load, shim, tmp_path):
-    server = servers.serve("--device", "auto", env=patched(tmp_path, TWO_CARDS) | {"SHIM": shim})
+def first(count, batches):
+    return list(map(summary, itertools.islice(batches, count)))
+
+
+@pytest.mark.usefixtures("machine")
+def test_a_worker_runs_on_each_card_and_a_fatal_error_restarts_it(servers, load, tmp_path):
+    variables = stand_in.environment() | {"STAND_IN_FAILS_IF": str(tmp_path / "fail")}
+    server = servers.serve("--device", "auto", env=variables)
     with fl.Admin(server.address) as admin:
         wait_until(lambda: [w["report"]["device"] for w in admin.workers()] == ["cuda:0", "cuda:1"])
-    expected = list(itertools.islice(forever(load(26, 4, address=server.address)), 400))
-    for ours, theirs in zip(expected[:7], load(26, 4), strict=True):
-        assert difference(ours["image"], theirs["image"]).max() <= 1
     before = set(server.children())
     (tmp_path / "fail").touch()
-    again = itertools.islice(forever(load(26, 4, address=server.address)), 400)
-    assert list(map(summary, again)) == list(map(summary, expected))
+    ours, theirs = forever(load(26, 4, address=server.address)), forever(load(26, 4))
+    assert first(400, ours) == first(400, theirs)
     wait_until(lambda: len(set(server.children()) - before) == 1)
 
 
@@ -64,8 +44,7 @@ def test_with_no_gpu_cuda_exits_and_auto_says_so(servers, tmp_path, capfd):
     assert "cpu            works" in doctor and "uses the CPU" in doctor
 
 
-CUDA_13 = "cupy-cuda13x nvidia-nvimgcodec-cu13 nvidia-nvjpeg"
-CUDA_12 = "cupy-cuda12x nvidia-nvimgcodec-cu12 nvidia-nvjpeg-cu12"
+CUDA_13, CUDA_12 = "cupy-cuda13x", "cupy-cuda12x"
 
 
 @pytest.mark.parametrize(
@@ -75,10 +54,9 @@ CUDA_12 = "cupy-cuda12x nvidia-nvimgcodec-cu12 nvidia-nvjpeg-cu12"
         ((13, 1), CUDA_12, None),
         ((11, 1), CUDA_12, "upgrade"),
         ((13, 0), CUDA_13, "CUDA_VISIBLE_DEVICES"),
-        ((13, 1), "nvidia-nvimgcodec-cu13", '"cuda13" extra'),
-        ((13, 1), "cupy-cuda13x nvidia-nvimgcodec-cu13", '"cuda13" extra'),
+        ((13, 1), "", '"cuda13" extra'),
         ((12, 1), CUDA_13, "wrong extra: run `pip uninstall cupy-cuda13x"),
-        ((12, 1), f"{CUDA_12} nvidia-nvimgcodec-cu13", 'and not "server"'),
+        ((13, 1), f"{CUDA_12} {CUDA_13}", "wrong extra: run `pip uninstall cupy-cuda12x"),
     ],
 )
 def test_the_remedy_fits_the_machine(driver, packages, remedy):
@@ -87,65 +65,24 @@ def test_the_remedy_fits_the_machine(driver, packages, remedy):
     assert remedy in remedies[0] if remedy else not remedies
 
 
-def test_copying_a_step_ahead_keeps_every_rule_of_the_stream(load, monkeypatch):
-    begun = []
-
-    class HostUploader(Uploader):
-        _empty_like = staticmethod(np.empty_like)
-
-        def _mark(self):
-            begun.append(None)
-
-        def _copy(self, pairs, after):
-            for target, source in pairs:
-                target[...] = source
-
-    monkeypatch.setattr(loader_module, "CupyUploader", lambda device: HostUploader())
-    ahead, plain = load(26, 4, [], device="cuda"), load(26, 4, [])
-    batches = forever(ahead)
-    wait_until(lambda: next(batches) and len(begun) == ahead.stats()["batches"] + 1)
-    for loader in (ahead, plain):
-        loader.set_epoch(2, step=3)
-    for _ in range(3):
-        assert list(map(summary, ahead)) == list(map(summary, plain))
-        assert ahead.state_dict() == plain.state_dict()
-
-
-@pytest.mark.skipif(bool(findings.driver()), reason="this machine has a driver")
-@pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
-def test_a_trainer_with_no_gpu_is_told(load, kind):
-    with pytest.raises(fl.SpecError, match="needs a GPU"):
-        next(iter(load(9, 4, kind=kind, device="cuda")))
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("transport", "memory"), [("shm", "1GiB"), ("grpc", "1GiB"), ("shm", "8MB")]
 )
-def test_a_gpu_worker_gives_the_same_bytes_across_a_kill(servers, load, transport, memory):
-    server = servers.serve("--device=cuda:0", "--gpu-memory", memory)
-    options = {"address": server.address, "transport": transport}
-    expected = list(itertools.islice(forever(load(100, 32, LARGE, **options)), 60))
-    for ours, theirs in zip(expected[:4], load(100, 32, LARGE), strict=True):
-        assert difference(ours["image"], theirs["image"]).mean() <= 2 / 255 / 0.5
-    batches = forever(load(100, 32, LARGE, **options))
-    head = [summary(next(batches))]
+def test_a_gpu_worker_gives_the_cpus_bytes_across_a_kill(card, servers, load, transport, memory):
+    server = servers.serve("--device=cuda:0", "--gpu-memory", memory, env=card)
+    batches = forever(load(40, 16, LARGE, address=server.address, transport=transport))
+    head = first(3, batches)
     server.children()[0].kill()
-    assert head + list(map(summary, itertools.islice(batches, 59))) == list(map(summary, expected))
+    assert head + first(17, batches) == first(20, forever(load(40, 16, LARGE)))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
-@pytest.mark.parametrize("ops", [LARGE, []])
-def test_a_trainer_gets_its_batches_on_the_card_even_while_it_lags(load, kind, ops):
-    import torch
-
-    busy, sums = torch.ones(4096, 4096, device="cuda"), []
-    for batch in itertools.islice(forever(load(26, 4, ops, kind=kind, device="cuda")), 50):
-        busy = busy @ busy / 4096  # So that the sum runs long after the batch was dropped.
-        image = torch.from_dlpack(batch["image"][-1])
-        assert image.is_cuda
-        sums.append(image.double().sum())
-    plain = itertools.islice(forever(load(26, 4, ops)), 50)
-    expected = [batch["image"][-1].sum(dtype=np.float64) for batch in plain]
-    np.testing.assert_allclose([each.item() for each in sums], expected, rtol=1e-9, atol=1e-6)
+@pytest.mark.parametrize("photographs", ["made up", "real"])
+def test_the_classifier_learns_through_gpu_workers(card, servers, tmp_path, photographs):
+    data = shared("photos") if photographs == "real" else tinted_folder(tmp_path)
+    address = servers.serve("--device=cuda:0", "--data-root", data, env=card).address
+    script = ROOT / "examples/torch_classifier.py"
+    printed = torchrun(1, script, data, FEEDLINE_ADDRESS=address)
+    accuracies = list(map(float, re.findall(r"accuracy (\S+)", printed)))
+    assert accuracies[-1] > accuracies[0] + 0.1, printed
+    with fl.Admin(address) as admin:
+        assert [worker["report"]["device"] for worker in admin.workers()] == ["cuda:0"]

@@ -134,8 +134,9 @@ def test_each_flag_exists_and_memory_covers_the_budgets(manifests):
         assert given.keys() <= set(flags.values())
         if name == "worker":
             sizes = [given["--buffer-bytes"], given.get("--cache-bytes", "0"), "1GiB"]
+            sizes += [given["--marks-bytes"], "1GiB"] if given.get("--device") == "cuda" else []
             limit = humanfriendly.parse_size(container["resources"]["limits"]["memory"] + "B")
-            assert 0 <= limit - sum(map(humanfriendly.parse_size, sizes)) <= 1 << 30
+            assert limit == sum(map(humanfriendly.parse_size, sizes))
 
 
 def test_both_containers_of_the_gpu_job_claim_one_card():

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import feedline as fl
-from support import AUGMENT, image_folder, patched, summary
+from support import AUGMENT, before_each_read, image_folder, patched, summary
 
 
 @pytest.fixture
@@ -79,15 +79,7 @@ def test_a_name_with_control_codes_stays_text(load, damaged):
 
 def test_a_passing_fault_of_storage_is_retried_and_never_skipped(load, servers, tmp_path):
     # A worker whose reads fail for as long as a file exists.
-    flaky_disk = (
-        "import errno, os\n"
-        "real = os.pread\n"
-        "def pread(*arguments):\n"
-        f"    if os.path.exists({str(tmp_path / 'outage')!r}):\n"
-        "        raise OSError(errno.EIO, 'Input/output error')\n"
-        "    return real(*arguments)\n"
-        "os.pread = pread\n"
-    )
+    flaky_disk = before_each_read(f"os.path.exists({str(tmp_path / 'outage')!r})")
     server = servers.serve(env=patched(tmp_path, flaky_disk))
     (tmp_path / "outage").touch()
     batches = iter(load(8, 2, address=server.address, on_error="skip", timeout=2))

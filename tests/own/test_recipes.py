@@ -9,7 +9,8 @@ from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
 from direct import difference, images_of, make, source_of
-from feedline_server.backends import decode
+from feedline_server.backends.cpu.backend import CpuBackend
+from feedline_server.backends.images import BASELINE
 from support import encode, picture
 
 ops = fl.ops
@@ -92,8 +93,12 @@ def test_random_apply_is_all_or_nothing_and_decides_the_form(copies):
 
 
 def test_views_differ_and_share_one_decode(tmp_path, monkeypatch):
-    decodes, real = [], decode.decode_region
-    monkeypatch.setattr(decode, "decode_region", lambda *given: decodes.append(1) or real(*given))
+    def render(backend, work, run):
+        decodes.extend(work.images.rows_of(BASELINE))
+        real(backend, work, run)
+
+    decodes, real = [], CpuBackend.render
+    monkeypatch.setattr(CpuBackend, "render", render)
     source = source_of(tmp_path, [encode(picture(0)), b"", encode(picture(1))])
     view = [ops.RandomResizedCrop(8), ops.RandomApply([ops.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)]
     got, failures = make(

@@ -2,12 +2,12 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 import feedline as fl
 from direct import difference, images_of, make, source_of, upright
-from feedline_server.backends import codec
-from support import encode, picture, shared
+from feedline_server.backends.libraries import open_with_pillow, rgb_of
+from support import ROOT, encode, picture, shared
 
 
 def test_every_odd_image_comes_out_as_in_pillow(tmp_path):
@@ -26,14 +26,12 @@ def test_photographs_are_within_a_level_of_pillow():
         assert difference(image, Image.open(path).resize((224, 224), Image.BILINEAR)).mean() < 0.3
 
 
-@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF", "JPEG with no region decoder"])
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF", "JPEG progressive"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_crop_is_upright_on_every_path(tmp_path, monkeypatch, form, orientation):
-    if " " in form:
-        monkeypatch.setattr(codec, "library", lambda: None)
+def test_a_crop_is_upright_on_every_path(tmp_path, form, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    data = encode(picture(0, 61, 47), form.split()[0], exif=exif)
+    data = encode(picture(0, 61, 47), form.split()[0], exif=exif, progressive=" " in form)
     (crop,) = images_of(source_of(tmp_path, [data]), [fl.ops.Crop(3, 18, 29, 20)])
     assert difference(crop, upright(data).crop((3, 18, 32, 38))).max() == 0
 
@@ -100,3 +98,11 @@ def test_damaged_headers_fail_or_decode_but_never_raise(tmp_path):
     columns, failures = make(source_of(tmp_path, files), [fl.ops.CenterCrop(8)])
     assert failures
     assert sorted([*failures, *columns[".ids"]]) == list(range(400))
+
+
+def test_pillow_decodes_an_arithmetic_jpeg_that_is_longer_than_one_of_its_reads():
+    data = (ROOT / "tests/released/02ba967/data/folder/jpeg/19.jpg").read_bytes()
+    assert b"\xff\xc9" in data
+    comment = bytes(ImageFile.MAXBLOCK - len(data) + 50)
+    longer = data[:2] + b"\xff\xfe" + struct.pack(">H", len(comment) + 2) + comment + data[2:]
+    assert difference(rgb_of(open_with_pillow(longer)), upright(data)).max() == 0

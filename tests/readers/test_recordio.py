@@ -48,7 +48,9 @@ def with_idx(rec, text):
     ],
 )
 def test_ids_follow_the_file_however_the_idx_was_saved(rec, text):
-    assert with_idx(rec, text).read(np.arange(3)).images == [b"payload0", b"payload1", b"payload2"]
+    assert list(with_idx(rec, text).read(np.arange(3)).images) == [
+        b"payload%d" % n for n in range(3)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
+import stand_in
 from direct import reader_of
 from feedline_server.coordinator import etcd
 from recording import open_loader, outside_pipelines, stored_part, two_epochs
@@ -16,11 +17,12 @@ RELEASE = Path(__file__).parent / "02ba967"
 RECORDED = json.loads((RELEASE / "recorded.json").read_text())
 
 
-@pytest.fixture(scope="module", params=["cpu"])
+@pytest.fixture(scope="module", params=["cpu", "cuda:0"])
 def address(request):
     servers = Servers("/")
     request.addfinalizer(servers.close)
-    return servers.serve("--device", request.param, "--allow-module=users_code").address
+    flags = "--device", request.param, "--allow-module=users_code"
+    return servers.serve(*flags, env=stand_in.environment()).address
 
 
 @pytest.mark.parametrize("name", RECORDED["pipelines"])

@@ -119,7 +119,7 @@ def test_room_is_taken_only_from_the_idle_and_from_those_over_their_share():
     cache = Cache(12_000)
     with cache.shelf("train", 0) as train:
         assert stock(cache, train, 99) == 12
-        assert all(cache.find(train, key) is not None for key in range(12))
+        assert cache.find(train, range(12))[0].all()
         with cache.shelf("validation", 3600) as validation:
             assert (stock(cache, validation, 4), stock(cache, train, 99)) == (4, 8)
         assert stock(cache, train, 99) == 8
@@ -134,9 +134,8 @@ def test_an_image_that_is_long_unwanted_gives_way():
     with cache.shelf("train", 0) as shelf:
         shelf.patience = 10
         stock(cache, shelf, 4)
-        for key in [0, 1] * 5:
-            cache.find(shelf, key)
+        cache.find(shelf, [0, 1] * 5)
         assert not cache.reserve(shelf, "new", 600)
-        cache.find(shelf, 2)
+        cache.find(shelf, [2])
         assert [cache.reserve(shelf, key, 600) for key in ("new", "newer")] == [True, False]
         assert set(shelf.entries) == {0, 1, 2, "new"}

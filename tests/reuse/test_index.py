@@ -55,7 +55,7 @@ def photographs(tmp_path):
 def marked(source):
     reader = reader_of(source)
     ids = np.arange(reader.size)
-    return [marks is not None for marks in reader.draw(ids, ids, None, Timing()).marks]
+    return (reader.draw(ids, ids, None, Timing()).marks.spans[:, 1] > 0).tolist()
 
 
 def pixels(source):

@@ -81,11 +81,12 @@ class CupyUploader(Uploader):
             return self._cupy.cuda.get_current_stream().record()
 
     def _copy(self, pairs: list[tuple[Any, Array]], after: Any) -> None:
-        with self._device:
-            self._stream.wait_event(after)
-            for target, source in pairs:
-                target.set(source, self._stream)
-            self._stream.synchronize()
+        # For good. Going back to this thread's first card would make a context on card 0.
+        self._device.use()
+        self._stream.wait_event(after)
+        for target, source in pairs:
+            target.set(source, self._stream)
+        self._stream.synchronize()
 
 
 def card_of(device: str) -> int | None:

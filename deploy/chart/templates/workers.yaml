@@ -2,7 +2,7 @@
 {{- $labels := include "feedline.labels" (list . "worker") }}
 {{- $own := .Values.workers }}
 {{- $gpu := $own.gpu.enabled }}
-{{- $memory := add $own.bufferMiB $own.cacheMiB $own.otherMiB (ternary $own.gpu.hostMiB 0 $gpu) }}
+{{- $memory := add $own.bufferMiB $own.cacheMiB $own.otherMiB (ternary (add $own.gpu.hostMiB $own.gpu.marksMiB) 0 $gpu) }}
 {{- if and (eq (join "," $own.dataRoots) "/data") (not $own.dataClaim) (not $own.volumeMounts) }}
 {{- $own = merge (dict "emptyData" true) $own }}
 {{- end }}
@@ -47,6 +47,7 @@ spec:
             - --cache-bytes={{ int $own.cacheMiB }}MiB
             {{- if $gpu }}
             - --gpu-memory={{ int $own.gpu.memoryMiB }}MiB
+            - --marks-bytes={{ int $own.gpu.marksMiB }}MiB
             {{- end }}
             {{- range $own.dataRoots }}
             - {{ printf "--data-root=%s" . | quote }}

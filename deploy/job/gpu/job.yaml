@@ -13,11 +13,12 @@ spec:
           env:
             - {name: FEEDLINE_DEVICE, value: cuda}
             - {name: FEEDLINE_GPU_MEMORY, value: 1GiB}
+            - {name: FEEDLINE_MARKS_BYTES, value: 1GiB}
           resources:
             claims: [{name: card}]
-            # 1Gi more, for CUDA's libraries.
-            requests: {cpu: "4", memory: 4Gi}
-            limits: {memory: 4Gi}
+            # 2Gi more: one for CUDA and its staging buffers, and one for the kept marks.
+            requests: {cpu: "4", memory: 5Gi}
+            limits: {memory: 5Gi}
       containers:
         - name: trainer
           resources:

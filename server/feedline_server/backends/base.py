@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from feedline.fields import Array
-from feedline_server.backends.headers import Encoded
+from feedline_server.backends.images import BASELINE, OTHER_FILE, PIXELS, Images
 from feedline_server.geometry.scene import Scene
 from feedline_server.readers.base import Run as Run
 
@@ -17,8 +18,8 @@ from feedline_server.readers.base import Run as Run
 class Rendering:
     """The images of one batch, and the place where their pixels go."""
 
-    # None for a sample that is not to be made. Its part of `out` may be left holding anything.
-    images: Sequence[Encoded | None]
+    # An absent image's part of `out` may be left holding anything. No backend changes these.
+    images: Images
     scene: Scene
     # Bytes. Image i goes to out[offsets[i]:offsets[i + 1]].
     out: Array
@@ -30,13 +31,23 @@ class Rendering:
     _counting: threading.Lock = field(default_factory=threading.Lock)
 
     @property
-    def rows(self) -> list[int]:
-        return [row for row, image in enumerate(self.images) if image is not None]
+    def rows(self) -> Array:
+        return self.images.rows_of(PIXELS, BASELINE, OTHER_FILE)
+
+    def render_by(self, backend: Backend, images: Images, run: Run) -> None:
+        """Has a backend make these in place of its own images."""
+        backend.render(part := replace(self, images=images), run)
+        self.count_time(part.decode_seconds, part.augment_seconds)
 
     def count_time(self, decode: float, augment: float) -> None:
         with self._counting:
             self.decode_seconds += decode
             self.augment_seconds += augment
+
+
+def in_tasks(work: Callable[[Array], None], rows: Array, count: int) -> list[Callable[[], None]]:
+    """A task for each `count` rows."""
+    return [partial(work, rows[first : first + count]) for first in range(0, len(rows), count)]
 
 
 class Backend(Protocol):

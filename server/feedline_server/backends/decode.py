@@ -1,65 +1,109 @@
-"""Decodes a region of any image on the CPU, to RGB."""
+"""Decodes regions of a batch's images on the CPU. Every way to a region gives the same pixels."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.backends.headers import BadImageError, Encoded
-from feedline_server.backends.jpeg.decoder import decode_region
-from feedline_server.backends.libraries import complaint_about, decode_by_library
-from feedline_server.backends.orientation import Region, stored_region, upright_steps
+from feedline_server.backends.images import (
+    BASELINE,
+    FORM,
+    HEIGHT,
+    LENGTH,
+    ORIENTATION,
+    PIXELS,
+    WIDTH,
+    Images,
+    file_of,
+    marks_in,
+    pixels_of,
+)
+from feedline_server.backends.jpeg.decoder import decode_region, memory_for
+from feedline_server.backends.jpeg.opening import Room, room_for
+from feedline_server.backends.libraries import (
+    BadImageError,
+    complaint_about,
+    decode_by_library,
+    scratch,
+)
+from feedline_server.backends.orientation import turned
+from feedline_server.compiled import compiled, inner
 
 
-def decode_around(image: Encoded, region: Region) -> tuple[Array, int, int]:
-    """Upright pixels that hold a region of the upright image, and its corner in them.
-
-    Like those of the next two, they hold until this thread's next call.
-    """
-    if image.orientation == 1:
-        return _around_stored(image, region)
-    return _turned(decode_stored(image, stored_region(image, region)), image.orientation), 0, 0
+def scratch_for(images: Array, regions: Array) -> tuple[Array, ...]:
+    """This thread's memory and Room, enough for any of these rows of a table."""
+    is_baseline = images[:, FORM] == BASELINE
+    memory = scratch(memory_for(regions).max(initial=0, where=is_baseline))
+    return memory, *room_for(images[:, LENGTH].max(initial=0, where=is_baseline))
 
 
-def decode_upright(image: Encoded, region: Region) -> Array:
-    pixels, x, y = decode_around(image, region)
-    return pixels[y : y + region[3], x : x + region[2]]
+@inner
+def stored_pixels(image: Array, region: Array, memory: Array, room: Room) -> tuple[Array, int]:
+    """A stored region and its pitch, which is 0 if only a library can decode it."""
+    if image[FORM] == PIXELS:
+        return pixels_of(image, region), image[LENGTH]
+    if image[FORM] != BASELINE:
+        return memory, 0
+    start, pitch = decode_region(file_of(image), marks_in(image), region, memory, room)
+    return memory[max(start, 0) :], pitch
 
 
-def decode_stored(image: Encoded, region: Region) -> Array:
-    pixels, x, y = _around_stored(image, region)
-    return pixels[y : y + region[3], x : x + region[2]]
+def decode_stored(images: Images, row: int, region: Array) -> Array:
+    """Like those of the next two, its pixels hold until this thread next decodes."""
+    pixels = decode_natively(images, row, region)
+    return decode_declined(images, row, region) if pixels is None else pixels
 
 
-def _around_stored(image: Encoded, region: Region) -> tuple[Array, int, int]:
-    """Every way to a region gives the same pixels."""
-    if isinstance(image.data, np.ndarray):
-        return image.data, *region[:2]
-    if image.is_plain_jpeg and (rows := decode_region(image.data, region, image.marks)):
-        return *rows, 0
-    return decode_by_library(image, region)
-
-
-def decode_to_keep(image: Encoded) -> Array | None:
-    """The whole upright image, in memory of its own. None if it is damaged, as a region of it
-    might then decode to something else."""
-    whole = (0, 0, image.width, image.height)
-    if image.is_plain_jpeg and (rows := decode_region(image.data, whole, None)):
-        pixels = rows[0][:, : image.width]
-    elif image.is_plain_jpeg and not image.is_progressive and complaint_about(image.data):
+def decode_natively(images: Images, row: int, region: Array) -> Array | None:
+    """By Feedline's own decoder, which declines what is unusual or damaged."""
+    if images.table[row, FORM] != BASELINE:
         return None
-    else:
+    memory, *room = scratch_for(images.table[row, None], region[None])
+    start, pitch = _decode_one(images.table[row], region, memory, *room)
+    shape = region[3], region[2], 3
+    return np.ndarray(shape, np.uint8, memory, start, (pitch, 3, 1)) if start >= 0 else None
+
+
+def decode_declined(images: Images, row: int, region: Array) -> Array:
+    width, height = images.table[row, WIDTH : HEIGHT + 1].tolist()
+    return decode_by_library(images.file(row), (width, height), tuple(region.tolist()))
+
+
+def decode_whole(images: Images, row: int) -> Array:
+    """The upright image, in memory of its own."""
+    return _upright_copy(images, row, decode_stored(images, row, _whole(images, row)))
+
+
+def decode_to_keep(images: Images, row: int) -> Array | None:
+    """As `decode_whole`. None if it is damaged, as a region might then decode to something else."""
+    whole = _whole(images, row)
+    if (pixels := decode_natively(images, row, whole)) is None:
+        if images.table[row, FORM] == BASELINE and complaint_about(images.file(row)):
+            return None
         try:
-            pixels = decode_stored(image, whole)
+            pixels = decode_declined(images, row, whole)
         except BadImageError:
             return None
-    return pixels.copy() if image.orientation == 1 else _turned(pixels, image.orientation)
+    return _upright_copy(images, row, pixels)
 
 
-def _turned(pixels: Array, orientation: int) -> Array:
-    height, width, _ = pixels.shape
-    start, step_x, step_y = upright_steps(orientation, width, height, 3 * width)
-    shape = (width, height) if orientation > 4 else (height, width)
-    # As items of three bytes, which NumPy copies several times faster than three items.
-    turned = np.ndarray(shape, "V3", np.ascontiguousarray(pixels), start, (step_y, step_x))
-    return turned.copy().view(np.uint8).reshape(*shape, 3)
+def _whole(images: Images, row: int) -> Array:
+    return np.array([0, 0, *images.table[row, WIDTH : HEIGHT + 1]])
+
+
+def _upright_copy(images: Images, row: int, stored: Array) -> Array:
+    orientation, (height, width, _) = images.table[row, ORIENTATION], stored.shape
+    if orientation == 1:
+        return stored.copy()
+    pixels = _turn(stored.flatten(), _whole(images, row), orientation)
+    return pixels.reshape((width, height, 3) if orientation > 4 else stored.shape)
+
+
+@compiled
+def _decode_one(image: Array, region: Array, memory: Array, *room: Array) -> tuple[int, int]:
+    return decode_region(file_of(image), marks_in(image), region, memory, Room(*room))
+
+
+@compiled
+def _turn(pixels: Array, whole: Array, orientation: int) -> Array:
+    return turned(pixels, 3 * whole[2], whole, orientation)[0]

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import ImageOps
 
 from feedline.fields import Array
-from feedline_server.backends.headers import BadImageError, inspect, open_with_pillow
+from feedline_server.backends.headers import header_by_pillow
+from feedline_server.backends.libraries import BadImageError, open_with_pillow
 from feedline_server.geometry.nearest import OUTSIDE, picks
 from feedline_server.geometry.scene import Scene
 
@@ -29,7 +30,8 @@ def render_mask(data: bytes | Array, scene: Scene, row: int, ignore: int, out: A
 
 def _decode(data: bytes, size: tuple[int, ...]) -> Array:
     try:
-        if (found := inspect(data).upright_size) != size:
+        width, height, orientation = header_by_pillow(data)
+        if (found := (height, width) if orientation > 4 else (width, height)) != size:
             raise ValueError(
                 f"it is {found[0]} by {found[1]}, and the image {size[0]} by {size[1]}"
             )

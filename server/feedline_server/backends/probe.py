@@ -10,11 +10,13 @@ from PIL import Image
 
 from feedline.fields import Array
 from feedline_server.backends.base import Backend, Rendering
-from feedline_server.backends.headers import inspect
-from feedline_server.backends.jpeg.marks import marks_of
+from feedline_server.backends.images import Images, inspect
+from feedline_server.geometry import touch
 from feedline_server.geometry.scene import Scene
 
 _SIDE = 48
+# The first two are JPEGs, with and without chroma subsampling.
+PROBED_JPEGS = 2
 
 
 def run_in_turn(tasks: Sequence[Callable[[], None]]) -> None:
@@ -22,21 +24,27 @@ def run_in_turn(tasks: Sequence[Callable[[], None]]) -> None:
         task()
 
 
-def render_probe(backend: Backend, indexed: bool = False) -> Array:
-    """Crops, resizes and flips a JPEG with and without chroma subsampling."""
+def probe_images() -> Images:
     y, x = np.mgrid[:160, :200]
     waves = [np.sin(x / 9), np.cos(y / 7), np.sin((x + y) / 13)]
-    picture = Image.fromarray((127 + 100 * np.stack(waves, axis=2)).astype(np.uint8))
-    images = []
+    pixels = (127 + 100 * np.stack(waves, axis=2)).astype(np.uint8)
+    files = []
     for subsampling in ("4:4:4", "4:2:0"):
-        picture.save(stream := io.BytesIO(), "JPEG", quality=90, subsampling=subsampling)
-        data = stream.getvalue()
-        images.append(inspect(data, marks_of(data) if indexed else None))
-    scene = Scene(np.array([image.upright_size for image in images]))
+        Image.fromarray(pixels).save(stream := io.BytesIO(), "JPEG", subsampling=subsampling)
+        files.append(stream.getvalue())
+    return inspect([*files, pixels])[0]
+
+
+def render_probe(backend: Backend) -> Array:
+    """Crops, resizes, flips and recolours, so that every kernel has a part in it."""
+    images = probe_images()
+    scene = Scene(images.upright_sizes)
     scene.reframe(np.array([37, 21]), np.array([131, 101]))
     scene.resize(np.array([_SIDE, _SIDE]))
-    scene.flip(np.array([False, True]))
-    out = np.zeros((len(images), _SIDE, _SIDE, 3), np.uint8)
-    offsets = np.arange(len(images) + 1) * out[0].size
+    scene.flip(np.array([False, True, False]))
+    kinds = np.array([touch.CONTRAST, touch.BLUR, touch.HUE])
+    scene.touch(touch.Touch(kinds, np.array([1.2, 0.8, 0.1]), (3, 3)))
+    out = np.zeros((len(kinds), _SIDE, _SIDE, 3), np.uint8)
+    offsets = np.arange(len(kinds) + 1) * out[0].size
     backend.render(Rendering(images, scene, out.ravel(), offsets), run_in_turn)
     return out

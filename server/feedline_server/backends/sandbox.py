@@ -13,8 +13,8 @@ import threading
 from multiprocessing.connection import Connection
 
 from feedline.errors import UnavailableError
-from feedline_server.backends.headers import BadImageError, inspect
-from feedline_server.backends.libraries import decode_by_library
+from feedline.wire import limits
+from feedline_server.backends.libraries import decode_sound_jpeg, open_with_pillow, rgb_of
 from feedline_server.helpers import Helper, HelperEndedError
 
 _IDLE_SECONDS = 30.0
@@ -40,15 +40,21 @@ class Sandbox:
         return None
 
 
+def _try_decoders(data: bytes) -> None:
+    with contextlib.suppress(Exception):  # The worker will report any error that it survives.
+        if decode_sound_jpeg(data) is None:
+            with open_with_pillow(data) as image:
+                if image.width * image.height <= limits.PIXELS:
+                    rgb_of(image)
+
+
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = Connection(os.dup(0))
     with contextlib.suppress(EOFError, OSError):
         parent.recv()
         while parent.poll(_IDLE_SECONDS):
-            with contextlib.suppress(BadImageError):
-                image = inspect(parent.recv())
-                decode_by_library(image, (0, 0, image.width, image.height))
+            _try_decoders(parent.recv())
             parent.send(None)
 
 

@@ -13,7 +13,8 @@ from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire.layout import Blank
 from feedline_server.backends.base import Backend, Rendering, Run
-from feedline_server.backends.headers import BadImageError, Encoded, inspect
+from feedline_server.backends.images import inspect
+from feedline_server.backends.libraries import BadImageError
 from feedline_server.backends.masks import render_mask
 from feedline_server.geometry import ops
 from feedline_server.geometry.boxes import Boxes
@@ -36,13 +37,13 @@ class Pictures:
         ignore: int,
     ) -> None:
         self.name = name
-        self.failures = dict(samples.failures)
         self._kinds = kinds
         self._ignore = ignore
         self._samples = samples
-        self._images = [self._inspect(row, data) for row, data in enumerate(samples.images or ())]
-        upright = [image.upright_size if image else (1, 1) for image in self._images]
-        sizes = np.array(upright, np.int64).reshape(-1, 2)
+        self._images, self.failures = inspect(samples.images or (), samples.failures)
+        if samples.marks is not None:
+            self._images.put_marks(slice(None), samples.marks)
+        sizes = self._images.upright_sizes
         self.scene = scene = Scene(sizes, self._boxes(sizes))
         if samples.frames is not None:
             frames = samples.frames
@@ -97,12 +98,12 @@ class Pictures:
         failures, image = self.failures, columns[self.name]
         out = (image.values if isinstance(image, Ragged) else image).reshape(-1).view(np.uint8)
         offsets = offsets_of(self._sizes.prod(axis=1)) * 3 * self.scene.finish.dtype.itemsize
-        usable = [None if row in failures else each for row, each in enumerate(self._images)]
-        work = Rendering(usable, self.scene, out, offsets)
+        work = Rendering(self._images.without(list(failures)), self.scene, out, offsets)
         backend.render(work, run)
         if self._samples.masks is not None:
             masks, outs = self._samples.masks, columns["mask"]
-            run([partial(self._render_mask, work, row, masks[row], outs[row]) for row in work.rows])
+            rows = work.rows.tolist()
+            run([partial(self._render_mask, work, row, masks[row], outs[row]) for row in rows])
         failures.update(work.failures)
         return work
 
@@ -113,14 +114,6 @@ class Pictures:
         except BadImageError as error:
             work.failures.setdefault(row, str(error))
         work.count_time(time.perf_counter() - began, 0)
-
-    def _inspect(self, row: int, data: bytes | Array) -> Encoded | None:
-        failures, marks = self.failures, self._samples.marks
-        try:
-            return None if row in failures else inspect(data, marks[row] if marks else None)
-        except BadImageError as error:
-            failures[row] = str(error)
-            return None
 
     def _boxes(self, sizes: Array) -> Boxes | None:
         column = self._samples.columns.get("boxes")

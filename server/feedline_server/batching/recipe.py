@@ -13,7 +13,7 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range
-from feedline_server.backends.headers import BadImageError, inspect
+from feedline_server.backends.images import inspect
 from feedline_server.batching.stages import Plan, Stages, Tools
 from feedline_server.geometry.draws import Draws
 from feedline_server.plan.buckets import Buckets
@@ -128,9 +128,6 @@ def _read_sizes(reader: Reader) -> index.Index:
     sizes = np.ones((reader.size, 2), np.int64)
     for first in range(0, reader.size, _HEADERS_AT_ONCE):
         ids = np.arange(first, min(first + _HEADERS_AT_ONCE, reader.size))
-        for sample_id, data in zip(ids, reader.read(ids).images or (), strict=True):
-            try:
-                sizes[sample_id] = inspect(data).upright_size
-            except BadImageError:  # It will be reported at its own step.
-                continue
+        # A bad image will be reported at its own step.
+        sizes[ids] = inspect(reader.read(ids).images or ())[0].upright_sizes
     return {"sizes": sizes}

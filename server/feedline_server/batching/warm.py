@@ -5,24 +5,51 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1.worker_pb2 import Order
-from feedline_server.backends.choose import choose_backend
-from feedline_server.backends.cpu.touch import touch_image
+from feedline_server.backends.cpu.backend import CpuBackend
+from feedline_server.backends.cpu.touch import gaussians
+from feedline_server.backends.cuda import gather
+from feedline_server.backends.decode import decode_whole
+from feedline_server.backends.headers import header_by_pillow
+from feedline_server.backends.images import ORIENTATION
 from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.backends.jpeg.splice import cut
+from feedline_server.backends.jpeg.opening import room_for
+from feedline_server.backends.probe import probe_images, render_probe
 from feedline_server.geometry.boxes import Boxes
+from feedline_server.native import copy_words
 from feedline_server.plan.order import ids_at
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.bulk import Paths, Reads, read_in_bulk
+from feedline_server.readers.seeks import SeekIndex
+
+_NONE, _NO_PAIRS = np.empty(0, np.int64), np.empty((0, 2), np.int64)
 
 
 def warm_up() -> None:
-    """All that the backend's probe does not."""
+    """All that a worker needs beyond its backend's probe."""
     ids_at(Order(shuffle=True), 0, 2, np.arange(2))
     no_boxes, sizes = Boxes(np.empty(0), np.zeros(1, np.int64)), np.ones((1, 2), np.int64)
     no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1, np.ones(1, bool))
-    touch_image(np.zeros(3, np.uint8), 1, 1, 0, 1.0, np.ones(2, np.int64))
+    read_in_bulk(Reads(Paths.of([]), _NONE, _NO_PAIRS, _NO_PAIRS), ["/"], Blobs(_NONE))
+    copy_words(_NONE, _NO_PAIRS)
+    SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
+    images = probe_images()
+    images.keys(_NONE)
+    header_by_pillow(images.file(0))
+    images.table[0, ORIENTATION] = 2
+    decode_whole(images, 0)
+
+
+def _warm_up_gathering() -> None:
+    """What a GPU worker runs on the host. Its probe does this, but that needs a card."""
+    no_images, no_regions = probe_images().table[:0], np.empty((0, 4), np.int64)
+    no_jpegs, no_staging = gather.measure(no_images, no_regions)[0], np.empty(0, np.uint8)
+    gather.gather_jpegs(no_images, no_jpegs, no_staging, *room_for(0))
+    gather.gather_pixels(no_images, no_regions, _NONE, no_staging)
+    gaussians(3, np.ones(1))
 
 
 if __name__ == "__main__":
-    choose_backend("cpu", 0, 1)
+    render_probe(CpuBackend())
     warm_up()
-    marks_of(b"")
-    cut(b"", (0, 0, 1, 1), np.frombuffer(bytes(8), np.int64))
+    marks_of(_NONE, _NONE)
+    _warm_up_gathering()

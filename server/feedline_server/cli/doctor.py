@@ -26,7 +26,7 @@ def doctor() -> None:
     say("libraries", ", ".join(f"{n} {packages.get(n)}" for n in ("grpcio", "numba", "pillow")))
     say("threads", str(running.available_threads()))
     say("shared memory", "yes" if local.SUPPORTED else "no; batches travel over gRPC")
-    choose_backend("cpu", 0, 1)
+    choose_backend("cpu", 0, 0)
     say("cpu", "works")
     examined = findings.examine(driver, packages)
     for each in examined:
@@ -36,7 +36,7 @@ def doctor() -> None:
         return
     for device in (f"cuda:{number}" for number in range(driver.gpus)):
         try:
-            choose_backend(device, DEFAULT_GPU_MEMORY, 1)
+            choose_backend(device, DEFAULT_GPU_MEMORY, 0)
             say(device, "works, and its probe matches the CPU")
         except feedline.FeedlineError as error:
             say(device, str(error))

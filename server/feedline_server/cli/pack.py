@@ -47,8 +47,9 @@ def pack(
 ) -> None:
     """Pack a folder of classes, or a .lst, into OUTPUT.rec and OUTPUT.idx."""
     # Slow, and only needed here.
-    from feedline_server.backends.decode import decode_upright
-    from feedline_server.backends.headers import BadImageError, inspect
+    from feedline_server.backends.decode import decode_whole
+    from feedline_server.backends.images import inspect_one
+    from feedline_server.backends.libraries import BadImageError
     from feedline_server.readers import image_list, open_reader, recordio
     from feedline_server.readers.storage import Storage, as_data_errors
 
@@ -85,9 +86,9 @@ def pack(
         try:
             if samples.failures or not samples.images:
                 raise BadImageError(samples.failures[0])
-            image = inspect(data := bytes(samples.images[0]))
+            image = inspect_one(data := bytes(samples.images[0]))
             if resize:
-                pixels = Image.fromarray(decode_upright(image, (0, 0, *image.upright_size)))
+                pixels = Image.fromarray(decode_whole(image, 0))
                 size = [resize * side // min(pixels.size) for side in pixels.size]
                 small = pixels.resize((size[0], size[1]), Image.Resampling.BILINEAR)
                 small.save(stream := io.BytesIO(), "JPEG", quality=quality)

@@ -112,7 +112,14 @@ _worker_flags = together(
     ),
     flag(
         "--gpu-memory",
-        "The most that each worker's pool takes of its card.",
+        "The most that each worker's batches take of its card.",
+        type=size,
+        default="1GiB",
+        metavar="SIZE",
+    ),
+    flag(
+        "--marks-bytes",
+        "Host memory in which each GPU worker keeps the seek marks of unindexed JPEGs. 0 is off.",
         type=size,
         default="1GiB",
         metavar="SIZE",
@@ -244,6 +251,7 @@ def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int
         threads=flags["threads"] or -(-running.available_threads() // count),
         device=flags["device"],
         gpu_memory=flags["gpu_memory"],
+        marks_bytes=flags["marks_bytes"],
         cache_bytes=flags["cache_bytes"],
         disk_cache_bytes=flags["disk_cache_bytes"],
         code=Policy(flags["allow_module"]),

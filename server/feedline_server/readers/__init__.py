@@ -41,5 +41,5 @@ def open_reader(source: pb.Source, storage: Storage) -> Reader:
         reader = _OPENERS[type(member)](member, storage)
         if reader.read(np.empty(0, np.int64)).images is not None:
             place = member.ListFields()[0][1]  # Every source's first field is its path.
-            reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp)
+            reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp, reader.size)
     return reader

@@ -15,9 +15,10 @@ from numpy.typing import DTypeLike
 from feedline.errors import SpecError
 from feedline.fields import Array, Column, Ragged, offsets_of
 from feedline.v1.worker_pb2 import Timing
+from feedline_server.readers.blobs import Blobs
 
 if TYPE_CHECKING:
-    from feedline_server.readers.seeks import SeekIndex
+    from feedline_server.readers.seeks import Marks, SeekIndex
 
 # Runs tasks on the worker's threads, and returns once all have ended.
 Run = Callable[[Sequence[Callable[[], None]]], None]
@@ -31,8 +32,8 @@ class Samples:
     images: Sequence[bytes | Array] | None
     columns: dict[str, Column]
     masks: Sequence[bytes | Array] | None = None
-    # Each image's, from the seek index.
-    marks: Sequence[Array | None] | None = None
+    # From the seek index.
+    marks: Marks | None = None
     # The width and height that all the images are known to have.
     fixed_size: tuple[int, int] | None = None
     # The width and height of the image that the boxes describe. 0: whatever it has.
@@ -74,7 +75,7 @@ class Reader(abc.ABC):
         """Reads for a batch. A source that runs users' code uses the seeds and the threads."""
         began, samples = time.perf_counter(), self.read(ids)
         timing.read += time.perf_counter() - began
-        if self.seeks is not None and samples.images:
+        if self.seeks is not None and isinstance(samples.images, Blobs):
             samples.marks = self.seeks.marks_for(ids, samples.images)
         return samples
 

@@ -11,6 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from feedline.errors import DataError, UnavailableError
+from feedline.fields import Array
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.bulk import Reads, read_in_bulk
 from feedline_server.readers.store import MISSING, Version, changed, outside
 
 MISSING_ERRORS = (errno.ENOENT, errno.ENOTDIR)
@@ -77,6 +80,10 @@ class Disk:
         if any(len(part) != size for part, (_, size) in zip(parts, spans, strict=True)):
             raise UnavailableError(f"a read of {path} came back short")
         return parts
+
+    def read_in_bulk(self, reads: Reads, blobs: Blobs) -> Array:
+        """Gives whether each was made. `read` names the fault of any that was not."""
+        return read_in_bulk(reads, ["/"] if self._unrestricted else self._roots, blobs)
 
     def _version_if_any(self, path: str) -> Version:
         try:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from feedline.fields import Array, offsets_of
+from feedline.fields import Array
 from feedline.wire import limits
-from feedline.wire.layout import check_size
 from feedline_server.readers.base import Samples, digest
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.bulk import Paths, Reads
 from feedline_server.readers.index import Index
 from feedline_server.readers.labels import LabelledImages
 from feedline_server.readers.storage import Storage
@@ -18,39 +20,31 @@ from feedline_server.readers.store import MISSING, Version
 
 
 def table_of(paths: Sequence[str], versions: Sequence[Version]) -> Index:
-    # One block of bytes takes a fraction of the memory of a million strings.
-    encoded = [os.fsencode(path) for path in paths]
-    return {
-        "paths": np.frombuffer(b"".join(encoded), np.uint8),
-        "path_offsets": offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded))),
-        "versions": np.array(versions, np.int64),
-    }
+    _, names, offsets = Paths.of(paths)
+    return {"paths": names, "path_offsets": offsets, "versions": np.array(versions, np.int64)}
 
 
 class Files:
     def __init__(self, storage: Storage, root: str, table: Index) -> None:
         self._storage = storage
         self._root = root
-        self._prefix = os.path.join(root, "")
-        self._paths, self._offsets = table["paths"].data, table["path_offsets"]
+        self._paths = Paths(os.path.join(root, ""), table["paths"], table["path_offsets"])
         self._versions = table["versions"]
         self.count = len(self._versions)
         # What a copy has too, and what it does not.
-        self.contents: tuple[Array, ...] = table["paths"], self._offsets, self._versions[:, 0]
+        self.contents: tuple[Array, ...] = *self._paths[1:], self._versions[:, 0]
         self.times = self._versions[:, 1]
 
     def path(self, number: int) -> str:
-        path = os.fsdecode(bytes(self._paths[self._offsets[number] : self._offsets[number + 1]]))
-        return path if path.startswith("/") else self._prefix + path
+        return self._paths.path(number)
 
-    def read(self, ids: Array) -> tuple[list[bytes], dict[int, str]]:
+    def read(self, ids: Array) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
-        sizes = self._versions[ids, 0]
-        check_size(sizes[sizes <= limits.SAMPLE_BYTES].sum())
+        versions = self._versions[ids]
         failures: dict[int, str] = {}
 
         def read(row: int) -> bytes:
-            version = Version._make(versions[row])
+            version = Version._make(versions[row].tolist())
             if version == MISSING:
                 failures[row] = "there is no such file"
             elif version.size > limits.SAMPLE_BYTES:
@@ -62,8 +56,13 @@ class Files:
                     failures[row] = "the worker has no permission to read it"
             return b""
 
-        versions = self._versions[ids].tolist()
-        return self._storage.each(self._root, read, range(len(ids))), failures
+        # No file has a negative size, so `read` gets those that are too large or missing.
+        sizes = np.where(versions[:, 0] > limits.SAMPLE_BYTES, -1, versions[:, 0])
+        wanted = np.column_stack([sizes, versions[:, 1]])
+        spans = np.column_stack([np.zeros_like(sizes), sizes.clip(0)])
+        rest = partial(self._storage.each, self._root, read)
+        reads = Reads(self._paths, ids, wanted, spans)
+        return self._storage.read_batch(self._root, reads, rest), failures
 
 
 class ImageFiles(LabelledImages):

@@ -12,6 +12,7 @@ from feedline.errors import DataChangedError, DataError, printable
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.readers import listing
+from feedline_server.readers.blobs import Blobs
 from feedline_server.readers.image_files import Files, ImageFiles, table_of
 from feedline_server.readers.index import Index
 from feedline_server.readers.storage import Storage
@@ -34,7 +35,7 @@ class _Listed(Files):
         super().__init__(storage, source.root, table)
         self._source = source
 
-    def read(self, ids: Array) -> tuple[list[bytes], dict[int, str]]:
+    def read(self, ids: Array) -> tuple[Blobs, dict[int, str]]:
         try:
             return super().read(ids)
         except DataChangedError as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
 from feedline_server.readers.base import Reader, Samples, run_lengths, runs, typed_labels
+from feedline_server.readers.blobs import Blobs
 from feedline_server.readers.index import Index
 
 
@@ -60,7 +61,7 @@ class LabelledImages(Reader):
     def lengths(self, name: str, ids: Array) -> Array:
         return run_lengths(self._index["offsets"], ids)
 
-    def _labelled(self, ids: Array, images: list[bytes]) -> Samples:
+    def _labelled(self, ids: Array, images: Blobs) -> Samples:
         index = self._index
         samples = Samples(images, {}, relative_boxes=index.get("relative_boxes", False))
         if "offsets" in index:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from braceexpand import braceexpand
 
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array, offsets_of
+from feedline_server.native import copy_words
 from feedline_server.readers.base import Reader, digest
 from feedline_server.readers.index import Index, indexed
 from feedline_server.readers.storage import Storage
@@ -41,10 +42,31 @@ class ManyFiles(Reader):
         self.fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
         self.stamp = digest(np.array(self._versions))
 
-    def _places(self, ids: Array) -> list[tuple[int, int]]:
+    def _files_and_rows(self, ids: Array) -> tuple[Array, Array]:
         """Each sample's file, and its number in that file."""
         files = np.searchsorted(self._firsts, ids, "right") - 1
-        return list(zip(files.tolist(), (ids - self._firsts[files]).tolist(), strict=True))
+        return files, ids - self._firsts[files]
+
+    def _places(self, ids: Array) -> list[tuple[int, int]]:
+        files, rows = self._files_and_rows(ids)
+        return list(zip(files.tolist(), rows.tolist(), strict=True))
+
+
+class RowsByFile:
+    """An array of int64 for each file. They are not joined, as processes share an index's pages."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self._arrays = [np.ascontiguousarray(each, np.int64) for each in arrays]
+        self._addresses = np.array([each.ctypes.data for each in self._arrays])
+        self._lengths = np.array([len(each) for each in self._arrays])
+
+    def take(self, files: Array, rows: Array) -> Array:
+        if ((rows < 0) | (rows >= self._lengths[files])).any():
+            raise IndexError("an index has fewer rows than its file has samples")
+        taken = np.empty((len(rows), *self._arrays[0].shape[1:]), np.int64)
+        width = math.prod(taken.shape[1:])
+        copy_words(self._addresses[files] + 8 * width * rows, taken.reshape(len(rows), width))
+        return taken
 
 
 def _expanded(pattern: str) -> list[str]:

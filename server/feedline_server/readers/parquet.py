@@ -14,6 +14,7 @@ from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.readers.base import Samples, digest, ragged_of
+from feedline_server.readers.blobs import Blobs
 from feedline_server.readers.index import Index
 from feedline_server.readers.many_files import ManyFiles
 from feedline_server.readers.storage import Storage
@@ -51,7 +52,7 @@ class ParquetReader(ManyFiles):
             if form == "dense":
                 samples.columns[name] = np.array(items, dtype).reshape(-1, *shape)
             elif form == "image" and name == self.image_field:
-                samples.images = [item.tobytes() for item in items]
+                samples.images = Blobs.of(items)
             else:
                 samples.columns[name] = ragged_of(items, dtype, 1 + len(shape))
             for place, (file, row) in enumerate(places):

@@ -17,9 +17,10 @@ from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline.wire.layout import check_size
 from feedline_server.readers.bad_lines import BadLines
 from feedline_server.readers.base import Samples, digest
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.bulk import Paths, Reads
 from feedline_server.readers.index import Index, indexed
 from feedline_server.readers.labels import (
     LabelledImages,
@@ -29,7 +30,8 @@ from feedline_server.readers.labels import (
 )
 from feedline_server.readers.storage import Storage
 
-_MAGIC = struct.pack("<I", 0xCED7230A)
+_MAGIC_NUMBER = 0xCED7230A
+_MAGIC = struct.pack("<I", _MAGIC_NUMBER)
 _PART = struct.Struct("<4sI")
 _HEADER = struct.Struct("<IfQQ")
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
@@ -68,9 +70,15 @@ class RecordIOReader(LabelledImages):
         return f"{self._path}, record {sample_id} at byte {self._spans[sample_id, 0]}"
 
     def read(self, ids: Array) -> Samples:
-        check_size(self._spans[ids, 1].sum())
-        records = self._storage.read(self._path, self._version, self._spans[ids].tolist())
-        return self._labelled(ids, [_payload(record) for record in records])
+        spans, storage = self._spans[ids], self._storage
+
+        def read_rest(rows: list[int]) -> list[bytes]:
+            return storage.read(self._path, self._version, spans[rows].tolist())
+
+        versions = np.tile(self._version, (len(ids), 1))
+        reads = Reads(Paths.of([self._path]), np.zeros(len(ids), np.int64), versions, spans)
+        _keep_payloads(records := storage.read_batch(self._path, reads, read_rest))
+        return self._labelled(ids, records)
 
 
 def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) -> Index:
@@ -167,6 +175,22 @@ def _labels(read_at: _ReadAt, parts: list[tuple[int, int]]) -> tuple[int, bytes]
     if len(labels) < 4 * flag:
         raise ValueError(f"it is too short for the {flag} labels that its header counts")
     return flag, labels
+
+
+def _keep_payloads(records: Blobs) -> None:
+    """Narrows each record to its payload. Nearly all have one part, and need no copy."""
+    # The magic number, the part's flag and length, and the header's flag.
+    magic, word, labels = records.memory[records.starts[:, None] + np.arange(12)].view("<u4").T
+    end, start = (
+        _PART.size + word.astype(np.int64),
+        _PART.size + _HEADER.size + 4 * labels.astype(np.int64),
+    )
+    is_whole = (magic == _MAGIC_NUMBER) & (word >> 29 == _WHOLE) & (start <= end)
+    is_whole &= end <= records.sizes
+    for row in np.flatnonzero(~is_whole).tolist():
+        records.put(row, _payload(records[row]))
+    records.starts = records.starts + start * is_whole
+    records.sizes = np.where(is_whole, end - start, records.sizes)
 
 
 def _payload(record: bytes) -> bytes:

@@ -12,8 +12,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
 
+import numpy as np
+
 from feedline.errors import DataError, UnavailableError
+from feedline.wire.layout import check_size
 from feedline_server.readers.bad_lines import BadLines
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.bulk import Reads
 from feedline_server.readers.disk import MISSING_ERRORS, Disk
 from feedline_server.readers.objects import SCHEME, Objects
 from feedline_server.readers.store import Store, Version
@@ -52,6 +57,19 @@ class Storage:
 
     def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
         return self.at(path).read(path, version, spans)
+
+    def read_batch(
+        self, path: str, reads: Reads, read_rest: Callable[[list[int]], list[bytes]]
+    ) -> Blobs:
+        """All at once if `path` is local. `read_rest` gets the rows that were not read that way."""
+        check_size(reads.spans[:, 1].sum())
+        blobs = Blobs(reads.spans[:, 1])
+        is_local = not path.startswith(SCHEME)
+        done = self._disk.read_in_bulk(reads, blobs) if is_local else np.zeros(len(blobs), bool)
+        if rest := np.flatnonzero(~done).tolist():
+            for row, data in zip(rest, read_rest(rest), strict=True):
+                blobs.put(row, data)
+        return blobs
 
     def each(
         self, path: str, read: Callable[[_Item], _Result], items: Iterable[_Item]

@@ -12,13 +12,14 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.fields import Array, offsets_of
+from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.layout import check_size
-from feedline_server.readers.base import Samples, digest, ragged_of
+from feedline_server.readers.base import Samples, digest
+from feedline_server.readers.blobs import Blobs
+from feedline_server.readers.bulk import Paths, Reads
 from feedline_server.readers.image_folder import IMAGE_SUFFIXES
 from feedline_server.readers.index import Index
-from feedline_server.readers.many_files import ManyFiles
+from feedline_server.readers.many_files import ManyFiles, RowsByFile
 from feedline_server.readers.storage import Storage
 
 # The webdataset library's rules: the key ends at the last component's first dot.
@@ -43,37 +44,40 @@ class WebDatasetReader(ManyFiles):
         )
         # For each field and tar, each sample's offset and size, or its number if it is a class.
         self._found = {
-            name: [self._find(file, name, extensions) for file in range(len(self._paths))]
+            name: RowsByFile(
+                [self._find(file, name, extensions) for file in range(len(self._paths))]
+            )
             for name, extensions in self._fields.items()
         }
+        self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
 
     def name(self, sample_id: int) -> str:
         return self._name(*self._places(np.array([sample_id]))[0])
 
     def read(self, ids: Array) -> Samples:
-        places, samples = self._places(ids), Samples(None, {})
-
-        def fetch(wanted: tuple[int, list[int]]) -> bytes:
-            file, span = wanted
-            return self._storage.read(self._paths[file], self._versions[file], [span])[0]
-
-        for name, found in self._found.items():
-            if found[0].ndim == 1:
-                samples.columns[name] = np.array([found[f][row] for f, row in places], np.int64)
-                continue
-            wanted = [(file, found[file][row].tolist()) for file, row in places]
-            check_size(sum(size for _, (_, size) in wanted))
-            members = self._storage.each(self._paths[0], fetch, wanted)
-            if name == "image":
-                samples.images = members
+        samples, (files, rows) = Samples(None, {}), self._files_and_rows(ids)
+        for name, by_file in self._found.items():
+            if (found := by_file.take(files, rows)).ndim == 1:
+                samples.columns[name] = found
+            elif name == "image":
+                samples.images = self._read_members(files, found)
             else:
-                samples.columns[name] = ragged_of(
-                    [np.frombuffer(m, np.uint8) for m in members], np.uint8, 1
-                )
+                members = self._read_members(files, found)
+                samples.columns[name] = Ragged(members.memory, members.sizes[:, None])
         return samples
 
     def lengths(self, name: str, ids: Array) -> Array:
-        return np.array([self._found[name][file][row, 1] for file, row in self._places(ids)])
+        return self._found[name].take(*self._files_and_rows(ids))[:, 1]
+
+    def _read_members(self, files: Array, spans: Array) -> Blobs:
+        storage, (paths, versions) = self._storage, self._tars
+
+        def fetch(row: int) -> bytes:
+            file = files[row]
+            return storage.read(self._paths[file], self._versions[file], [spans[row].tolist()])[0]
+
+        rest = partial(storage.each, self._paths[0], fetch)
+        return storage.read_batch(self._paths[0], Reads(paths, files, versions[files], spans), rest)
 
     def _name(self, file: int, row: int) -> str:
         index = self._indexes[file]

@@ -12,9 +12,9 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.backends.jpeg.opening import NO_MARKS
 from feedline_server.readers import image_folder, listing
 from feedline_server.readers.base import Reader
+from feedline_server.readers.blobs import Blobs
 from feedline_server.readers.objects import SCHEME, reading_ahead
 from feedline_server.readers.seeks import IDS_PER_FILE, SeekIndex
 from feedline_server.readers.storage import Storage, as_data_errors
@@ -50,12 +50,11 @@ def build_seeks(
 
     def mark(ids: Array) -> list[tuple[Array, int]]:
         with as_data_errors(), reading_ahead(True):
-            images = reader.read(ids).images or [b""] * len(ids)
+            images = reader.read(ids).images
+        assert isinstance(images, Blobs)
+        marks, offsets = marks_of(images.addresses, images.sizes)
         advance(len(ids))
-        return [
-            seeks.entry(each, marks_of(each)) if isinstance(each, bytes) else (NO_MARKS, 0)
-            for each in images
-        ]
+        return list(map(seeks.entry, images, np.split(marks, offsets[1:-1])))
 
     marked = kept = 0
     firsts = range(0, reader.size, IDS_PER_FILE)

@@ -18,8 +18,10 @@ from feedline.v1.worker_pb2 import Order
 from feedline.wire import layout, limits
 from feedline_server.backends.base import Rendering, Run
 from feedline_server.backends.cpu.backend import CpuBackend
-from feedline_server.backends.decode import decode_around
-from feedline_server.backends.headers import BadImageError
+from feedline_server.backends.decode import decode_stored
+from feedline_server.backends.images import BASELINE, OTHER_FILE
+from feedline_server.backends.libraries import BadImageError
+from feedline_server.backends.orientation import stored_regions
 from feedline_server.batching.stages import ops_on_files
 from feedline_server.readers.storage import as_data_errors
 from feedline_server.tools.workbench import Workbench, make
@@ -31,10 +33,10 @@ class DecodeOnly(CpuBackend):
     """Decodes what the ops need of each image, and writes nothing."""
 
     def render(self, work: Rendering, run: Run) -> None:
-        for image, region in zip(work.images, work.scene.passes[0].regions(), strict=True):
+        regions = stored_regions(work.images, work.scene.passes[0].regions())
+        for row in work.images.rows_of(BASELINE, OTHER_FILE).tolist():
             with contextlib.suppress(BadImageError):
-                if image is not None:
-                    decode_around(image, region.tolist())
+                decode_stored(work.images, row, regions[row])
 
 
 def in_process(

@@ -26,7 +26,7 @@ from PIL import Image
 
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
-from feedline_server.backends.headers import rgb_of
+from feedline_server.backends.libraries import rgb_of
 from feedline_server.usercode.policy import Call, Policy
 
 _IDLE_SECONDS = 60.0

@@ -12,8 +12,10 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from feedline.fields import Array
 
@@ -28,6 +30,7 @@ class _Entry:
     wanted: int
     # None while it is being made, or if it turned out not to be worth keeping.
     array: Array | None = None
+    address: int = 0
 
 
 @dataclass(eq=False)
@@ -70,16 +73,21 @@ class Cache:
                 shelf.users, shelf.left = shelf.users - 1, time.monotonic()
                 self._shelves = {n: s for n, s in self._shelves.items() if s.users or s.entries}
 
-    def find(self, shelf: Shelf, key: Hashable) -> Array | None:
+    def find(self, shelf: Shelf, keys: Sequence[Hashable]) -> tuple[Array, list[Array]]:
+        """The address of each key's array, or 0, and the arrays that were found."""
         with self._lock:
-            shelf.lookups += 1
-            if entry := shelf.entries.get(key):
-                entry.wanted = shelf.lookups
-                shelf.entries.move_to_end(key)
-            found = entry.array if entry else None
-            self.hits += found is not None
-            self.misses += found is None
-            return found
+            shelf.lookups += len(keys)
+            addresses, arrays = np.zeros(len(keys), np.int64), []
+            for place, entry in enumerate(map(shelf.entries.get, keys)):
+                if entry:
+                    entry.wanted = shelf.lookups
+                    shelf.entries.move_to_end(keys[place])
+                    if entry.array is not None:
+                        addresses[place] = entry.address
+                        arrays.append(entry.array)
+            self.hits += len(arrays)
+            self.misses += len(keys) - len(arrays)
+            return addresses, arrays
 
     def reserve(self, shelf: Shelf, key: Hashable, size: int) -> bool:
         """Whether the caller should make the entry, and then `fill` it."""
@@ -106,6 +114,7 @@ class Cache:
                 size = _ENTRY_BYTES + (0 if array is None else array.nbytes)
                 self._resize(shelf, size - entry.size)
                 entry.array, entry.size = array, size
+                entry.address = 0 if array is None else array.ctypes.data
 
     def room_for(self, shelf: Shelf) -> float:
         """About how many entries it can come to hold, to judge by those that it has."""

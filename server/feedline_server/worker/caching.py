@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import time
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.backends.base import Backend, Rendering, Run
 from feedline_server.backends.decode import decode_to_keep
-from feedline_server.backends.headers import Encoded, inspect
+from feedline_server.backends.images import BASELINE, OTHER_FILE
 from feedline_server.batching.stages import Allocate, ops_on_files
 from feedline_server.worker.cache import Cache, Shelf
 from feedline_server.worker.stream import Make
@@ -51,14 +51,8 @@ def cached(
     elif backend.device == "cpu":
         with cache.shelf(fingerprint, 0.0) as shelf:
             yield _Decoded(backend, backend.device, cache, shelf)
-    else:  # A GPU decodes to other bytes than the CPU, and faster than they could be sent to it.
+    else:  # A GPU decodes a JPEG sooner than its pixels could be sent to it.
         yield backend
-
-
-def _files(work: Rendering) -> Iterator[tuple[int, Encoded, bytes]]:
-    for row, image in enumerate(work.images):
-        if image is not None and isinstance(image.data, bytes):
-            yield row, image, xxhash.xxh3_128_digest(image.data)
 
 
 @dataclass
@@ -90,32 +84,28 @@ class Caching:
     def _reserve(self, key: Hashable, size: int) -> bool:
         return not _stands_in.get() and self.cache.reserve(self.shelf, key, size)
 
-    def _render(self, work: Rendering, images: list[Encoded | None], run: Run) -> None:
-        self.inner.render(part := replace(work, images=images), run)
-        work.count_time(part.decode_seconds, part.augment_seconds)
-
 
 class _Decoded(Caching):
     """Keeps whole images, so that each epoch augments afresh."""
 
     def render(self, work: Rendering, run: Run) -> None:
-        def keep(row: int, image: Encoded, key: bytes) -> None:
+        def keep(place: int) -> None:
             began, pixels = time.perf_counter(), None
             try:
-                if (pixels := decode_to_keep(image)) is not None:
-                    images[row] = inspect(pixels)
+                if (pixels := decode_to_keep(images, rows[place])) is not None:
+                    addresses[place] = pixels.ctypes.data
+                    arrays.append(pixels)
             finally:
-                self.cache.fill(self.shelf, key, pixels)
+                self.cache.fill(self.shelf, keys[place], pixels)
                 work.count_time(time.perf_counter() - began, 0)
 
-        images, to_keep = list(work.images), []
-        for row, image, key in _files(work):
-            if (pixels := self.cache.find(self.shelf, key)) is not None:
-                images[row] = inspect(pixels)
-            elif self._reserve(key, 3 * image.width * image.height):
-                to_keep.append(partial(keep, row, image, key))
-        run(to_keep)
-        self._render(work, images, run)
+        images, rows = work.images.without([]), work.images.rows_of(BASELINE, OTHER_FILE)
+        addresses, arrays = self.cache.find(self.shelf, keys := images.keys(rows))
+        sizes = (3 * images.upright_sizes[rows].prod(axis=1)).tolist()
+        missed = np.flatnonzero(addresses == 0).tolist()
+        run([partial(keep, n) for n in missed if self._reserve(keys[n], sizes[n])])
+        images.put_upright(rows[addresses != 0], addresses[addresses != 0], arrays)
+        work.render_by(self.inner, images, run)
 
 
 class _Results(Caching):
@@ -128,20 +118,19 @@ class _Results(Caching):
             return
         style = repr([finish, *((each.fill, each.fill_is_normalized) for each in passes)]).encode()
         tables = np.hstack([each.table for each in passes])
-        outs = np.split(work.out, work.offsets[1:])
-        images, found = list(work.images), {}
-        missed: dict[int, Hashable] = {}
-        for row, _, content in _files(work):
-            key = xxhash.xxh3_128_digest(content + tables[row].tobytes() + style)
-            if (result := self.cache.find(self.shelf, key)) is None:
-                missed[row] = key
-            else:
-                found[row], images[row] = result, None
-        self._render(work, images, run)
+        rows, offsets = work.images.rows_of(BASELINE, OTHER_FILE), work.offsets.tolist()
+        keys = [
+            xxhash.xxh3_128_digest(content + table.tobytes() + style)
+            for content, table in zip(work.images.keys(rows), tables[rows], strict=True)
+        ]
+        addresses, results = self.cache.find(self.shelf, keys)
+        work.render_by(self.inner, work.images.without(found := rows[addresses != 0]), run)
         began = time.perf_counter()
-        for row, result in found.items():  # Only now, as a backend may write over rows it skips.
-            outs[row][:] = result
+        # Only now, as a backend may write over the rows that it skips.
+        for row, result in zip(found.tolist(), results, strict=True):
+            work.out[offsets[row] : offsets[row + 1]] = result
         work.count_time(0, time.perf_counter() - began)
-        for row, name in missed.items():
-            if row not in work.failures and self._reserve(name, len(outs[row])):
-                self.cache.fill(self.shelf, name, outs[row].copy())
+        for place in np.flatnonzero(addresses == 0).tolist():
+            made = work.out[offsets[rows[place]] : offsets[rows[place] + 1]]
+            if rows[place] not in work.failures and self._reserve(keys[place], len(made)):
+                self.cache.fill(self.shelf, keys[place], made.copy())

@@ -71,7 +71,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     sandbox = Sandbox()
     if settings.is_restart:  # The first steps that it is asked for will be suspect.
         threading.Thread(target=sandbox.crash_of, args=(b"",), daemon=True).start()
-    backend = choose_backend(settings.device, settings.gpu_memory, settings.threads)
+    backend = choose_backend(settings.device, settings.gpu_memory, settings.marks_bytes)
     warm_up()
     service = WorkerService(settings, backend, sandbox)
     handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")

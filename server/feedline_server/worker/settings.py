@@ -30,6 +30,7 @@ class WorkerSettings:
     advertise: str | None = None
     device: str = "auto"
     gpu_memory: int = DEFAULT_GPU_MEMORY
+    marks_bytes: int = 1 << 30
     buffer_bytes: int = DEFAULT_BUFFER_BYTES
     cache_bytes: int = 0
     disk_cache_bytes: int = 4 << 30

@@ -4,70 +4,53 @@ from __future__ import annotations
 
 import time
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.backends.base import Rendering, Run
-from feedline_server.backends.cpu.kernel import warp_image
-from feedline_server.backends.cpu.touch import touch_image
-from feedline_server.backends.decode import decode_around
-from feedline_server.backends.headers import BadImageError
-from feedline_server.geometry.scene import LEVELS
-from feedline_server.geometry.touch import Touch
-from feedline_server.geometry.warp import SIZE
+from feedline_server.backends.base import Rendering, Run, in_tasks
+from feedline_server.backends.cpu.chain import Chain, make_images
+from feedline_server.backends.decode import decode_declined, scratch_for
+from feedline_server.backends.images import Images
+from feedline_server.backends.libraries import BadImageError
+from feedline_server.backends.orientation import stored_regions
 
 _IMAGES_PER_TASK = 8
-
-
-class _Pass(NamedTuple):
-    table: Array
-    # The kernel's `values`, `moments`, `fill` and `planar`.
-    style: tuple[Array, Array, Array, bool]
-    touches: list[Touch]
 
 
 class CpuBackend:
     device = "cpu"
 
     def render(self, work: Rendering, run: Run) -> None:
-        warps, passes = work.scene.passes, []
-        for warp in warps:
-            finish = work.scene.finish if warp is warps[-1] else LEVELS
-            values, fill = finish.values.ravel().view("u1"), finish.fill_of(warp).view("u1")
-            style = values, finish.moments, fill, finish.planar
-            passes.append(_Pass(warp.table, style, warp.touches))
-        render = partial(_render, work, warps[0].regions(), passes)
-        rows, count = work.rows, _IMAGES_PER_TASK
-        run([partial(render, rows[first : first + count]) for first in range(0, len(rows), count)])
+        chain, images = Chain.of(work.scene), work.images.without([])
+        stored, declined = stored_regions(images, chain.regions), np.zeros(len(images.table), bool)
+        render = partial(_render, work, images, stored, chain, declined)
+        run(in_tasks(render, work.rows, _IMAGES_PER_TASK))
 
     def batches_to_fill(self, threads: int, samples: int) -> int:
         return -(-threads * _IMAGES_PER_TASK // max(samples, 1))
 
 
-def _render(work: Rendering, regions: Array, passes: list[_Pass], rows: list[int]) -> None:
-    decoding, began = 0.0, time.perf_counter()
-    for row in rows:
-        image, region = work.images[row], regions[row]
-        assert image is not None
+def _render(
+    work: Rendering, images: Images, stored: Array, chain: Chain, declined: Array, rows: Array
+) -> None:
+    def make(chosen: Array) -> float:
+        return make_images(
+            images.table, stored, chosen, chain, work.out, work.offsets, declined, *scratch
+        )
+
+    began, scratch = time.perf_counter(), scratch_for(images.table[rows], stored[rows])
+    decoding = make(rows)
+    for row in rows[declined[rows]].tolist():
         decoding -= time.perf_counter()
         try:
-            pixels, x, y = decode_around(image, region.tolist())
+            pixels = decode_declined(images, row, stored[row])
         except BadImageError as error:
             work.failures[row] = str(error)
             continue
         finally:
             decoding += time.perf_counter()
-        for table, style, touches in passes[:-1]:
-            width, height = table[row, SIZE : SIZE + 2]
-            between = np.empty(3 * width * height, np.uint8)
-            warp_image(pixels, x, y, region, table[row], *style, between)
-            for kinds, amounts, size in touches:
-                touch_image(between, width, height, kinds[row], amounts[row], np.array(size))
-            pixels, x, y = between.reshape(height, width, 3), 0, 0
-            region = np.array([0, 0, width, height])
-        table, style, _ = passes[-1]
-        out = work.out[work.offsets[row] : work.offsets[row + 1]]
-        warp_image(pixels, x, y, region, table[row], *style, out)
+        # Through a table of no owners, so that each image is let go before the next is decoded.
+        Images(images.table, []).put_region(row, pixels, *stored[row, :2])
+        decoding += make(np.array([row]))
     work.count_time(decoding, time.perf_counter() - began - decoding)

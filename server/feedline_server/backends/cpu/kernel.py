@@ -14,7 +14,6 @@ from feedline_server.backends.cpu.vectors import (
     RUN,
     SPAN,
     add,
-    copy,
     load_normalized,
     load_pixels,
     load_run,
@@ -23,7 +22,7 @@ from feedline_server.backends.cpu.vectors import (
     store_pixels,
     store_run,
 )
-from feedline_server.compiled import compiled
+from feedline_server.compiled import inner
 from feedline_server.geometry.warp import (
     AT,
     CUBIC,
@@ -37,15 +36,15 @@ from feedline_server.geometry.warp import (
     WINDOW,
     WINDOW_SIZE,
 )
+from feedline_server.native import copy
 
 _X, _Y = 0, 1
 
 
-@compiled
+@inner
 def warp_image(
-    image: Array,
-    left: int,
-    top: int,
+    pixels: Array,
+    pitch: int,
     region: Array,
     warp: Array,
     values: Array,
@@ -56,13 +55,11 @@ def warp_image(
 ) -> None:
     """Writes one image.
 
-    `image` is RGB, and has the input's `region` at `left` and `top`. `warp` is a row of a warp's
-    table. `values` (each channel's item for each level), `fill` and `out` are the bytes of items of
-    size 1, 2 or 4. `moments` has the means and deviations that `values` came from, if any.
+    `pixels` is the input's `region` as RGB, with `pitch` bytes to a row. `warp` is a row of a
+    warp's table. `values` (each channel's item for each level), `fill` and `out` are the bytes of
+    items of size 1, 2 or 4. `moments` has the means and deviations that `values` came from, if any.
     """
-    pitch = 3 * image.shape[1]
-    pixels = image.ravel()[top * pitch + 3 * left :]
-    fits = 0 <= left <= image.shape[1] - region[2] and 0 <= top <= image.shape[0] - region[3]
+    fits = 3 * region[2] <= pitch and (region[3] - 1) * pitch + 3 * region[2] <= len(pixels)
     item = len(fill) // 3
     width, height = warp[WINDOW_SIZE + _X], warp[WINDOW_SIZE + _Y]
     area = warp[SIZE + _X] * warp[SIZE + _Y]
@@ -122,7 +119,7 @@ def warp_image(
                 copy(out, at + pixel * x, fill, pixel * plane, pixel)
 
 
-@compiled
+@inner
 def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
     """For each output along an axis: its first input, how many it uses, and their weights.
 
@@ -151,7 +148,7 @@ def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
     return starts, counts, weights
 
 
-@compiled
+@inner
 def _filter(distance: float, cubic: bool) -> float:
     if not cubic:
         return 1 - distance
@@ -160,7 +157,7 @@ def _filter(distance: float, cubic: bool) -> float:
     return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
 
 
-@compiled
+@inner
 def _blend_rows(
     pixels: Array,
     pitch: int,
@@ -192,7 +189,7 @@ def _blend_rows(
         prefetch(pixels, index + 5 * pitch)
 
 
-@compiled
+@inner
 def _blend_columns(
     rows: Array, stride: int, lefts: Array, weights: Array, out: Array, out_stride: int
 ) -> None:
@@ -205,7 +202,7 @@ def _blend_columns(
         store_pixels(out, 3 * x, out_stride, total)
 
 
-@compiled
+@inner
 def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -> None:
     if lefts[-1] - lefts[0] == len(lefts) - 1 and (len(lefts) < 2 or lefts[1] > lefts[0]):
         copy(out, at, pixels, start + 3 * lefts[0], 3 * len(lefts))
@@ -214,7 +211,7 @@ def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -
         copy(out, at + 3 * x, pixels, start + 3 * lefts[x], 3)
 
 
-@compiled
+@inner
 def _normalize(levels: Array, start: int, width: int, moments: Array, out: Array, at: int) -> None:
     """Gives what `_look_up` would for planar float32, and sooner."""
     for channel in range(3):
@@ -224,7 +221,7 @@ def _normalize(levels: Array, start: int, width: int, moments: Array, out: Array
             store_run(out, line + x, load_normalized(levels, start + 3 * x + channel, mean, std))
 
 
-@compiled
+@inner
 def _look_up(line: Array, values: Array, planar: bool, out: Array, at: int) -> None:
     # Unsigned indices spare Numba's test for negative ones.
     plane, step = (len(out) // 3, 1) if planar else (1, 3)
@@ -236,7 +233,7 @@ def _look_up(line: Array, values: Array, planar: bool, out: Array, at: int) -> N
             ]
 
 
-@compiled
+@inner
 def _paint(out: Array, fill: Array, planar: bool) -> None:
     parts = 3 if planar else 1
     length, seed = len(out) // parts, len(fill) // parts

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.compiled import compiled
+from feedline_server.compiled import compiled, inner
 from feedline_server.geometry.touch import BLUR, BRIGHTNESS, CONTRAST, GREY, HUE, SATURATION
 
 _F = np.float32
 
 
-@compiled
+@inner
 def touch_image(
     pixels: Array, width: int, height: int, kind: int, amount: float, size: Array
 ) -> None:
@@ -37,12 +37,12 @@ def touch_image(
             pixels[at] = _level(_F(pixels[at]) * factor + other)
 
 
-@compiled
+@inner
 def _level(value: np.float32) -> np.uint8:
     return np.uint8(max(0, min(255, int(np.int32(value)))))
 
 
-@compiled
+@inner
 def _grey(pixels: Array, at: int) -> np.float32:
     red, green, blue = (
         _F(pixels[np.uintp(at)]),
@@ -52,7 +52,7 @@ def _grey(pixels: Array, at: int) -> np.float32:
     return _F(np.int32(red * _F(0.2989) + green * _F(0.587) + blue * _F(0.114)))
 
 
-@compiled
+@inner
 def _turn_hue(pixels: Array, at: np.uintp, turn: np.float32) -> None:
     red, green, blue = _F(pixels[at]), _F(pixels[at + np.uintp(1)]), _F(pixels[at + np.uintp(2)])
     high = np.maximum(red, np.maximum(green, blue))
@@ -73,7 +73,7 @@ def _turn_hue(pixels: Array, at: np.uintp, turn: np.float32) -> None:
         pixels[at + np.uintp(channel)] = _level((high - spread * share) * _F(255.999 / 255))
 
 
-@compiled
+@inner
 def _gaussian(size: int, sigma: float) -> Array:
     weights = np.empty(size, np.float32)
     for tap in range(size):
@@ -85,13 +85,24 @@ def _gaussian(size: int, sigma: float) -> Array:
 
 
 @compiled
+def gaussians(size: int, sigmas: Array) -> Array:
+    """A blur's weights along one axis for each sigma, so that another backend can use the same."""
+    weights = np.empty((len(sigmas), size), np.float32)
+    for row in range(len(sigmas)):
+        own = _gaussian(size, sigmas[row])
+        for tap in range(size):
+            weights[row, tap] = own[tap]
+    return weights
+
+
+@inner
 def _reflected(index: int, size: int) -> int:
     period = max(2 * size - 2, 1)
     index = abs(index) % period
     return index if index < size else period - index
 
 
-@compiled
+@inner
 def _blur(pixels: Array, width: int, height: int, sigma: float, size: Array) -> None:
     across, down = _gaussian(size[0], sigma), _gaussian(size[1], sigma)
     original, length, margin = pixels.copy(), 3 * width, size[0] // 2

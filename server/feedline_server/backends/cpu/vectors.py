@@ -162,20 +162,3 @@ def prefetch(_: Any, levels: Any, index: Any) -> Any:
         builder.call(hint, [pointer, _INT(0), _INT(3), _INT(1)])  # To read, to keep, data.
 
     return types.void(levels, types.intp), emit
-
-
-@intrinsic
-def copy(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
-    """Copies bytes. Numba's slice assignment is several times slower."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        to = _pointer(context, builder, target, arguments[0], arguments[1], _BYTE)
-        cgutils.raw_memcpy(
-            builder,
-            to,
-            _pointer(context, builder, source, arguments[2], arguments[3], _BYTE),
-            arguments[4],
-            1,
-        )
-
-    return types.void(target, types.intp, source, types.intp, types.intp), emit

@@ -1,1 +1,1 @@
-"""Pixels on a GPU. Only device.py touches one, so all else is tested without."""
+"""Pixels on a GPU, with the CPU backend's bytes. Only device.py calls CuPy."""

@@ -6,9 +6,9 @@ import hashlib
 import os
 from pathlib import Path
 
-from feedline_server.backends.cuda import launch
+from feedline_server.backends.cuda.source import kernel_source
 
-# Unfused, as on the CPU: the colour ops truncate, so a last bit can show.
+# No multiplication is fused with an addition, as none is on the CPU.
 OPTIONS = ("--fmad=false",)
 
 
@@ -16,7 +16,7 @@ def path_for(architecture: str) -> Path | None:
     """Named after the source, so that no other release's kernels are ever loaded."""
     if not (folder := os.environ.get("FEEDLINE_CUBIN_DIR")):
         return None
-    source = hashlib.sha256(launch.kernel_source().encode()).hexdigest()[:16]
+    source = hashlib.sha256(kernel_source().encode()).hexdigest()[:16]
     return Path(folder, f"{source}-sm_{architecture}.cubin")
 
 
@@ -26,7 +26,7 @@ def _compile_all() -> None:
     for architecture in map(str, nvrtc.getSupportedArchs()):
         path = path_for(architecture)
         assert path is not None, "FEEDLINE_CUBIN_DIR is not set"
-        program = nvrtc.createProgram(launch.kernel_source(), "kernels.cu", [], [])
+        program = nvrtc.createProgram(kernel_source(), "kernels.cu", [], [])
         # CuPy flushes denormals when it compiles.
         options = [*OPTIONS, "-ftz=true", f"--gpu-architecture=sm_{architecture}"]
         nvrtc.compileProgram(program, options)

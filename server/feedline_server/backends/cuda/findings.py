@@ -52,29 +52,18 @@ def examine(found: Driver | None, packages: dict[str, str]) -> list[Finding]:
     builds = [major for major in _MAJORS if f"cupy-cuda{major}x" in packages]
     major = builds[0] if len(builds) == 1 and builds[0] <= best else best
     install = f'install Feedline with its "cuda{major}" extra'
-    if major == 12:
-        install += ', and not "server"'
-
-    def package(subject: str, wanted: str, *rivals: str) -> Finding:
-        if wrong := [name for name in rivals if name in packages]:
-            # Rival builds overwrite each other's files, so both must go.
-            remedy = (
-                f"wrong extra: run `pip uninstall {' '.join([*wrong, wanted])}`, then {install}"
-            )
-            return Finding(subject, " and ".join(wrong), remedy)
-        if wanted not in packages:
-            return Finding(subject, f"no {subject}", install)
-        return Finding(subject, f"{wanted} {packages[wanted]}")
-
-    other = sum(_MAJORS) - major
+    wanted, rival = f"cupy-cuda{major}x", f"cupy-cuda{sum(_MAJORS) - major}x"
+    if rival in packages:
+        # The two builds overwrite each other's files, so both must go.
+        remedy = f"wrong extra: run `pip uninstall {rival} {wanted}`, then {install}"
+        cupy = Finding("CuPy", rival, remedy)
+    elif wanted in packages:
+        cupy = Finding("CuPy", f"{wanted} {packages[wanted]}")
+    else:
+        cupy = Finding("CuPy", "no CuPy", install)
     visible = None if found.gpus else "check CUDA_VISIBLE_DEVICES and nvidia-smi"
-    return [
-        Finding("driver", f"for CUDA {found.major}"),
-        Finding("GPUs", f"{found.gpus or 'no GPU is'} visible", visible),
-        package("CuPy", f"cupy-cuda{major}x", f"cupy-cuda{other}x"),
-        package("nvImageCodec", f"nvidia-nvimgcodec-cu{major}", f"nvidia-nvimgcodec-cu{other}"),
-        package("nvJPEG", "nvidia-nvjpeg-cu12" if major == 12 else "nvidia-nvjpeg"),
-    ]
+    gpus = Finding("GPUs", f"{found.gpus or 'no GPU is'} visible", visible)
+    return [Finding("driver", f"for CUDA {found.major}"), gpus, cupy]
 
 
 def first_fault(found: Driver | None) -> str | None:

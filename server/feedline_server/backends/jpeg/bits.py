@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.backends.jpeg.words import RUN, copy_until_ff, load, store
+from feedline_server.backends.jpeg.words import RUN, copy_until_ff, load
 from feedline_server.compiled import inlined, lean
 
 _U = np.uint64
-_FIRST_RESTART, END_OF_IMAGE = 0xD0, 0xD9
+_FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 
 
 @inlined
@@ -17,22 +17,6 @@ def peek(data: Array, position: int) -> np.uint64:
     """At least 57 bits from a bit position on, the first highest."""
     word: np.uint64 = load(data, position >> 3)
     return word << _U(position & 7)
-
-
-@inlined
-def put(out: Array, position: int, word: np.uint64) -> None:
-    """Writes the highest 57 bits or more, and keeps those before the position."""
-    used = _U(position & 7)
-    kept = _U(out[_U(position >> 3)]) & (_U(0xFF00) >> used) & _U(0xFF)
-    store(out, position >> 3, kept << _U(56) | word >> used)
-
-
-@inlined
-def copy_bits(out: Array, at: int, data: Array, position: int, count: int) -> None:
-    """Touches up to 8 bytes past the end of both."""
-    put(out, at, peek(data, position))
-    for done in range(56 - (at & 7), count, 56):
-        store(out, (at + done) >> 3, peek(data, position + done))
 
 
 @lean
@@ -59,28 +43,9 @@ def unstuff(data: Array, start: int, enough: int, out: Array, restarts: Array) -
         elif data[at + 1] == _FIRST_RESTART + count % 8 and count < len(restarts):
             restarts[count] = size
             count += 1
+        elif data[at + 1] == 0xFF and at + 2 < len(data) and data[at + 2]:
+            at -= 1  # Any number of 0xFF may come before a marker.
         else:
-            return (size if data[at + 1] == END_OF_IMAGE else -1), count
+            return (size if data[at + 1] == _END_OF_IMAGE else -1), count
         at += 2
     return (size if size > enough else -1), count
-
-
-@lean
-def stuff(data: Array, size: int, out: Array, start: int) -> int:
-    """Gives the end of what it wrote, or -1 if that and two more bytes do not fit.
-
-    `data` has RUN bytes to spare.
-    """
-    at, end = 0, start
-    while at < size:
-        if end + RUN + 4 > len(out):
-            return -1
-        plain = copy_until_ff(out, end, data, at)
-        if plain == RUN and at + RUN <= size:
-            at, end = at + RUN, end + RUN
-        elif at + plain < size:
-            out[end + plain + 1] = 0
-            at, end = at + plain + 1, end + plain + 2
-        else:
-            return end + size - at
-    return end

@@ -7,6 +7,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.backends.jpeg import frame as f
 from feedline_server.backends.jpeg.bits import peek
+from feedline_server.backends.jpeg.frame import ZIGZAG
 from feedline_server.backends.jpeg.huffman import LARGEST_AC, symbol_at
 from feedline_server.backends.jpeg.walk import POSITION, PREDICTOR_RANGE, Scan, dc_at, value_of
 from feedline_server.compiled import inlined, lean, signed
@@ -18,24 +19,16 @@ _LOOK = 11
 LOOK_SIZE = 1 << _LOOK
 # In place of the number of coefficients: the block ends, or the code is too long to be here.
 _ENDS, _LONG = 64, 65
-# Each coefficient's place in the block, by its place in the file.
-_ZIGZAG = np.array(
-    sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8)),
-    np.uint8,
-)
 
 
 @lean
-def build_looks(data: Array, frame: Array, looks: Array) -> bool:
+def build_looks(data: Array, frame: Array, looks: Array) -> None:
     """For each component, with its steps of quantization. The Huffman tables must be sound."""
     for component in range(frame[f.COMPONENTS]):
-        look, number = looks[component], signed(data[frame[f.FRAME_AT] + 8 + 3 * component])
-        if number > 3 or not frame[f.STEPS_AT + number]:
-            return False
+        look = looks[component]
         for index in range(64):
-            look[LOOK_SIZE + signed(_ZIGZAG[index])] = data[frame[f.STEPS_AT + number] + index]
+            look[LOOK_SIZE + signed(ZIGZAG[index])] = f.step_of(data, frame, component, index)
         _build_look(data, frame[f.TABLE_AT + frame[f.AC_OF + component]], look)
-    return True
 
 
 @lean
@@ -72,7 +65,7 @@ def read_block(scan: Scan, component: int, look: Array, place: Array, block: Arr
         entry = signed(look[word >> _U(64 - _LOOK)])
         while last + (entry >> 8 & 255) < 63:
             last, position = last + (entry >> 8 & 255), position + (entry & 63)
-            block[_ZIGZAG[_U(last)]] = signed(word >> _U(-entry & 63)) + (entry >> 16)
+            block[ZIGZAG[_U(last)]] = signed(word >> _U(-entry & 63)) + (entry >> 16)
             # By the word before, so that loading the next is not waited for.
             entry = signed(look[word << _U(entry & 63) >> _U(64 - _LOOK)])
             word = peek(scan.bits, position)
@@ -87,6 +80,6 @@ def read_block(scan: Scan, component: int, look: Array, place: Array, block: Arr
             break
         if not entry or size > LARGEST_AC or last > 63:
             return False
-        block[_ZIGZAG[last]] = value_of(word, entry >> 8, size)
+        block[ZIGZAG[last]] = value_of(word, entry >> 8, size)
     place[POSITION] = position
     return True

@@ -2,102 +2,67 @@
 
 from __future__ import annotations
 
-import threading
-
 import numpy as np
 
 from feedline.fields import Array
 from feedline_server.backends.jpeg import frame as f
 from feedline_server.backends.jpeg.blocks import LOOK_SIZE, build_looks, read_block
-from feedline_server.backends.jpeg.opening import NARROWEST, NO_MARKS, find_box, open_scan, room_for
+from feedline_server.backends.jpeg.huffman import build_tables
+from feedline_server.backends.jpeg.opening import Room, find_box, open_scan
 from feedline_server.backends.jpeg.transform import PIXELS, inverse_dct, to_rgb, upsample
 from feedline_server.backends.jpeg.walk import POSITION, Scan, limit_of, restart, seek, walk
-from feedline_server.backends.orientation import Region
-from feedline_server.compiled import compiled, lean
+from feedline_server.compiled import inlined, lean
 
-# A region's MCUs reach at most 16 pixels past each of its sides.
-_SLACK = 32
-_SCRATCH_BYTES = 16 << 20
-
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.memory = np.empty(_SCRATCH_BYTES, np.uint8)
-        # For each component: its AC codes, and then its steps of quantization.
-        self.looks = np.empty((3, LOOK_SIZE + 64), np.int32)
-        self.block = np.empty(64, np.int16)
+_U = np.uintp
+# A region's MCUs reach at most 32 pixels past each of its sides.
+_SLACK = 64
 
 
-_state = _ThreadState()
+def memory_for(regions: Array) -> Array:
+    """The bytes that suffice to decode each region."""
+    pitch, height = regions[:, 2] + _SLACK + 2 * PIXELS, regions[:, 3]
+    sizes: Array = 3 * pitch * (2 * height + _SLACK + 1)
+    return sizes
 
 
-def decode_region(data: bytes, region: Region, marks: Array | None) -> tuple[Array, int] | None:
-    """The region's rows, as RGB that holds until this thread's next call, and where it begins in
-    them. It takes grey, and YCbCr at 4:4:4, 4:2:2 or 4:2:0."""
-    if (room := room_for(data)) is None:
-        return None
-    _, _, width, height = region
-    pitch = -(-(width + _SLACK) // PIXELS) * PIXELS
-    # The RGB, three planes, and two rows of upsampled chroma. A plane's rows have a margin.
-    size = 3 * height * pitch + (3 * (height + _SLACK) + 3) * (pitch + PIXELS)
-    state = _state
-    memory = state.memory if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
-    file, marks = np.frombuffer(data, np.uint8), NO_MARKS if marks is None else marks
-    left = _decode(file, *region, marks, pitch, memory, state.looks, state.block, *room)
-    return (np.ndarray((height, pitch, 3), np.uint8, memory), left) if left >= 0 else None
+@lean
+def decode_region(
+    data: Array, marks: Array, region: Array, memory: Array, room: Room
+) -> tuple[int, int]:
+    """Puts RGB in `memory`. Gives the place of the region's corner there, and the bytes to a row.
 
-
-@compiled
-def _decode(
-    data: Array,
-    x: int,
-    y: int,
-    width: int,
-    height: int,
-    marks: Array,
-    pitch: int,
-    memory: Array,
-    looks: Array,
-    block: Array,
-    room: Array,
-    lists: Array,
-    numbers: Array,
-    tables: Array,
-) -> int:
-    frame, box = numbers[0], numbers[4]
-    if not (f.read_frame(data, frame) and find_box(frame, x, y, width, height, box)):
-        return -1
-    across, down = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT]
-    if frame[f.NOT_YCC] or not down <= across <= 16 or frame[f.WIDTH] < NARROWEST:
-        return -1
-    stop = (box[3] - 1) * frame[f.ACROSS] + box[2]
-    end, count = open_scan(data, frame, stop, marks, room[0], lists[0], tables)
-    if end < 0 or not build_looks(data, frame, looks):
-        return -1
-    scan = Scan(data, frame, tables, room[0], end, lists[0][:count])
+    The place is -1 if the file is damaged, or not of the kind that `read_frame` takes.
+    """
+    frame, box = room.frame, room.box
+    if not (f.read_frame(data, frame) and find_box(frame, region, box)):
+        return -1, 0
+    end, count = open_scan(data, (box[3] - 1) * frame[f.ACROSS] + box[2], marks, room)
+    if end < 0 or not build_tables(data, frame, room.tables):
+        return -1, 0
+    build_looks(data, frame, room.looks)
+    across, down, height = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT], region[3]
+    pitch = -(-(box[2] - box[0]) * across // PIXELS) * PIXELS
+    # After the RGB come three planes and two rows of upsampled chroma. Their rows have a margin.
     planes, stride = memory[3 * height * pitch :], pitch + PIXELS
-    plane = stride * (height + _SLACK)
-    if not _fill_planes(scan, box, marks, numbers[1], looks, block, planes, stride, plane):
-        return -1
-    left, top = x - box[0] * across, y - box[1] * down
-    _convert(frame, box, left + width, top, height, planes, stride, plane, memory, pitch)
-    return int(left)
+    plane = stride * (box[3] - box[1]) * down
+    if len(planes) < 3 * (plane + stride):
+        return -1, 0
+    scan = Scan(data, frame, room.tables, room.bits, end, room.restarts[:count])
+    if not _fill_planes(scan, marks, room, planes, stride, plane):
+        return -1, 0
+    left, top = region[0] - box[0] * across, region[1] - box[1] * down
+    _convert(frame, box, left + region[2], top, height, planes, stride, plane, memory, pitch)
+    return 3 * left, 3 * pitch
 
 
 @lean
 def _fill_planes(
-    scan: Scan,
-    box: Array,
-    marks: Array,
-    place: Array,
-    looks: Array,
-    block: Array,
-    planes: Array,
-    stride: int,
-    plane: int,
+    scan: Scan, marks: Array, room: Room, planes: Array, stride: int, plane: int
 ) -> bool:
     """Component c's first sample goes at `stride + c * plane`."""
-    frame, luma, passed = scan.frame, scan.frame[f.LUMA_BLOCKS], 0
+    frame, box, place, block, passed = scan.frame, room.box, room.place, room.block, 0
+    luma_width, luma_height = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT]
+    chroma_width, chroma_height = luma_width // frame[f.RATIO_X], luma_height // frame[f.RATIO_Y]
     place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 0
     for index in range(64):
         block[index] = 0
@@ -111,17 +76,18 @@ def _fill_planes(
         for column in range(box[2] - box[0]):
             if frame[f.INTERVAL] and not restart(scan, first + column, place):
                 return False
-            for number in range(luma + frame[f.COMPONENTS] - 1):
-                component = max(number - luma + 1, 0)
-                x, y, look = 8 * column, 8 * row, looks[component]
-                if component == 0:
-                    x = column * frame[f.MCU_WIDTH] + 8 * (number & 1)
-                    y = row * frame[f.MCU_HEIGHT] + 8 * (number >> 1)
-                if not read_block(scan, component, look, place, block):
-                    return False
-                at = component * plane + (1 + y) * stride + x
-                if not inverse_dct(block, look[LOOK_SIZE:], planes, at, stride):
-                    return False
+            for component in range(frame[f.COMPONENTS]):
+                width = chroma_width if component else luma_width
+                height = chroma_height if component else luma_height
+                corner = component * plane + (1 + row * height) * stride + column * width
+                look, x, y = room.looks[component], 0, 0
+                while y < height:
+                    if not read_block(scan, component, look, place, block):
+                        return False
+                    at = corner + y * stride + x
+                    if not inverse_dct(block, look[LOOK_SIZE:], planes, at, stride):
+                        return False
+                    x, y = (x + 8, y) if x + 8 < width else (0, y + 8)
             if place[POSITION] > limit_of(scan, first + column):
                 return False
     return True
@@ -140,25 +106,60 @@ def _convert(
     out: Array,
     pitch: int,
 ) -> None:
-    is_grey = frame[f.COMPONENTS] == 1
-    is_narrow, is_short = frame[f.MCU_WIDTH] > 8, frame[f.MCU_HEIGHT] > 8
-    # The chroma that is truly the image's. Past it, its edge is repeated.
-    columns = min(8 * box[2], (frame[f.WIDTH] + 1) // 2) - 8 * box[0]
-    rows = min(8 * box[3], (frame[f.HEIGHT] + 1) // 2) - 8 * box[1]
+    """As libjpeg does, it blends chroma that is halved, and repeats any that is sparser."""
+    ratio_x, ratio_y, is_grey = frame[f.RATIO_X], frame[f.RATIO_Y], frame[f.COMPONENTS] == 1
+    blends, is_sparse = ratio_x <= 2 and ratio_y <= 2, ratio_x * ratio_y > 1
+    columns, rows = _true_chroma(frame, box, 0), _true_chroma(frame, box, 1)
     spare = 3 * plane + stride
     for index in range(2 * stride if is_grey else 0):
         planes[spare + index] = 128
     for y in range(top, top + height):
-        near = y >> 1 if is_short else y
-        far = max(0, min(near + 2 * (y & 1) - 1, rows - 1)) if is_short else near
-        for component in range(1, 3 if is_narrow else 0):
+        near = y // ratio_y
+        far = max(0, min(near + 2 * (y & 1) - 1, rows - 1)) if ratio_y == 2 else near
+        for component in range(1, 3 if is_sparse else 0):
             a, b = component * plane + (1 + near) * stride, component * plane + (1 + far) * stride
-            planes[a - 1], planes[a + columns] = planes[a], planes[a + columns - 1]
-            planes[b - 1], planes[b + columns] = planes[b], planes[b + columns - 1]
-            for x in range(0, right, PIXELS):
-                to = spare + (component - 1) * stride + x
-                upsample(planes, a + (x >> 1), b + (x >> 1), is_short, to)
-        luma = (1 + y) * stride
-        blue, step = (spare, stride) if is_grey or is_narrow else (luma + plane, plane)
-        for x in range(0, right, PIXELS):
-            to_rgb(planes, luma + x, blue + x, blue + step + x, out, 3 * ((y - top) * pitch + x))
+            to = spare + (component - 1) * stride
+            if not blends:
+                _repeat(planes, a, to, ratio_x, right)
+            elif ratio_x == 1:
+                _blend_rows(planes[a:], planes[b:], 1 + (y & 1), planes[to : to + right])
+            else:
+                planes[a - 1], planes[a + columns] = planes[a], planes[a + columns - 1]
+                planes[b - 1], planes[b + columns] = planes[b], planes[b + columns - 1]
+                for x in range(0, right, PIXELS):
+                    upsample(planes, a + (x >> 1), b + (x >> 1), ratio_y == 2, to + x)
+        luma, line = (1 + y) * stride, 3 * (y - top) * pitch
+        blue, step = (spare, stride) if is_grey or is_sparse else (luma + plane, plane)
+        if frame[f.IS_RGB]:
+            _interleave(
+                planes[luma : luma + right], planes[blue:], planes[blue + step :], out[line:]
+            )
+        for x in range(0, 0 if frame[f.IS_RGB] else right, PIXELS):
+            to_rgb(planes, luma + x, blue + x, blue + step + x, out, line + 3 * x)
+
+
+@inlined
+def _true_chroma(frame: Array, box: Array, axis: int) -> int:
+    """How many of the box's chroma samples are truly the image's. Past them, the edge repeats."""
+    ratio = frame[f.RATIO_X + axis]
+    unit = frame[f.MCU_WIDTH + axis] // ratio
+    return int(min(unit * box[2 + axis], -(-frame[f.WIDTH + axis] // ratio)) - unit * box[axis])
+
+
+@lean
+def _repeat(planes: Array, start: int, to: int, ratio: int, count: int) -> None:
+    for phase in range(ratio):
+        for x in range(-(-count // ratio)):
+            planes[_U(to + ratio * x + phase)] = planes[_U(start + x)]
+
+
+@lean
+def _blend_rows(near: Array, far: Array, bias: int, out: Array) -> None:
+    for x in range(len(out)):
+        out[x] = (3 * near[x] + far[x] + bias) >> 2
+
+
+@lean
+def _interleave(red: Array, green: Array, blue: Array, out: Array) -> None:
+    for x in range(len(red)):
+        out[_U(3 * x)], out[_U(3 * x + 1)], out[_U(3 * x + 2)] = red[x], green[x], blue[x]

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from feedline.fields import Array
 from feedline_server.compiled import inlined, lean, signed
 
 # An MCU is the blocks of all components that cover one patch of the image.
 WIDTH, HEIGHT, COMPONENTS, MCU_WIDTH, MCU_HEIGHT, ACROSS, DOWN = range(7)
-LUMA_BLOCKS = 7  # Of an MCU. Each other component has one.
-INTERVAL = 8  # MCUs between restarts, or 0.
-FRAME_AT, SCAN_HEADER_AT, SCAN_AT = 9, 10, 11
-DC_OF, AC_OF = 12, 15  # Each component's tables, numbered 0 to 3 and 4 to 7.
-TABLE_AT = 18  # Where each of those has its counts of codes, or 0.
-STEPS_AT = 26  # Where each of four tables of quantization has its 8-bit steps, or 0.
-NOT_YCC = 30  # Whether a decoder may take its three components for other than YCbCr.
-FRAME_SIZE = 31
+LUMA_BLOCKS, CHROMA_BLOCKS = 7, 8  # Of an MCU. Both chroma components have the same number.
+RATIO_X, RATIO_Y = 9, 10  # Pixels to a sample of chroma.
+INTERVAL = 11  # MCUs between restarts, or 0.
+FRAME_AT, SCAN_AT = 12, 13
+IS_RGB = 14  # Whether its three components need no conversion.
+DC_OF, AC_OF = 15, 18  # Each component's tables, numbered 0 to 3 and 4 to 7.
+TABLE_AT = 21  # Where each of those has its counts of codes, or 0.
+STEPS_AT = 29  # Where each of four tables of quantization begins, or 0.
+FRAME_SIZE = 33
 
-BASELINE, EXTENDED, HUFFMAN, SCAN, QUANTIZATION, RESTARTS = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
-JFIF, ADOBE, _COMMENT = 0xE0, 0xEE, 0xFE
-_LONGEST_SIDE = 65500  # As in libjpeg.
-_LUMA_SAMPLINGS = (0x11, 0x21, 0x12, 0x22, 0x41)
+_BASELINE, _EXTENDED, _HUFFMAN, _SCAN = 0xC0, 0xC1, 0xC4, 0xDA
+_QUANTIZATION, _RESTARTS, _JFIF, _ADOBE, _COMMENT = 0xDB, 0xDD, 0xE0, 0xEE, 0xFE
+# As in libjpeg.
+_LONGEST_SIDE, MOST_BLOCKS = 65500, 10
+# libjpeg upsamples the chroma of a narrower image in another way.
+_NARROWEST = 5
+LARGEST_FILE = (1 << 25) - 1
+# Each coefficient's place in the block, by its place in the file.
+ZIGZAG = np.array(
+    sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8)),
+    np.uint8,
+)
 
 
 @inlined
@@ -27,39 +38,76 @@ def number_at(data: Array, at: int) -> int:
     return signed(data[at]) << 8 | signed(data[at + 1])
 
 
+@inlined
+def begins_with(data: Array, at: int, count: int, text: int) -> bool:
+    """`text` is `count` bytes, the first highest."""
+    found = 0
+    for index in range(at, min(at + count, len(data))):
+        found = found << 8 | signed(data[index])
+    return at + count <= len(data) and found == text
+
+
+@inlined
+def component_of(frame: Array, block: int) -> int:
+    """Of an MCU's block."""
+    luma = frame[LUMA_BLOCKS]
+    return int(block >= luma) + int(block >= luma + frame[CHROMA_BLOCKS])
+
+
+@inlined
+def step_of(data: Array, frame: Array, component: int, index: int) -> int:
+    """The step of quantization of a block's coefficient, by its place in the file."""
+    at = frame[STEPS_AT + signed(data[frame[FRAME_AT] + 8 + 3 * component])]
+    return number_at(data, at + 1 + 2 * index) if data[at] >> 4 else signed(data[at + 1 + index])
+
+
 @lean
 def read_frame(data: Array, frame: Array) -> bool:
-    """Whether it is a JPEG of 8 bits whose first scan has all of one or three components."""
+    """Whether Feedline's decoders take it: 8 bits, and one scan of one or three components."""
     for field in range(FRAME_SIZE):
         frame[field] = 0
-    if len(data) < 2 or number_at(data, 0) != 0xFFD8:
+    if not 2 <= len(data) <= LARGEST_FILE or number_at(data, 0) != 0xFFD8:
         return False
-    at = 2
+    at, is_jfif, transform = 2, False, -1
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker, body, end = data[at + 1], at + 4, at + 2 + number_at(data, at + 2)
         if not body <= end <= len(data):
             return False
-        if marker in (BASELINE, EXTENDED):
+        if marker in (_BASELINE, _EXTENDED):
             if frame[FRAME_AT] or not _read_sizes(data, body, end, frame):
                 return False
-        elif marker == HUFFMAN:
+        elif marker == _HUFFMAN:
             if not _find_tables(data, body, end, frame):
                 return False
-        elif marker == QUANTIZATION:
+        elif marker == _QUANTIZATION:
             if not _find_steps(data, body, end, frame):
                 return False
-        elif marker == ADOBE:
-            frame[NOT_YCC] |= end < body + 12 or data[body + 11] != 1
-        elif marker == RESTARTS and end == body + 2:
+        elif marker == _JFIF:
+            is_jfif |= end >= body + 14 and begins_with(data, body, 5, 0x4A46494600)  # "JFIF"
+        elif marker == _ADOBE:
+            if end >= body + 12 and begins_with(data, body, 5, 0x41646F6265):  # "Adobe"
+                transform = signed(data[body + 11])
+        elif marker == _RESTARTS and end == body + 2:
             frame[INTERVAL] = number_at(data, body)
-        elif marker == SCAN:
-            frame[SCAN_HEADER_AT], frame[SCAN_AT] = at, end
-            frame[NOT_YCC] &= frame[COMPONENTS] == 3
-            return frame[FRAME_AT] != 0 and _read_scan_header(data, body, end, frame)
-        elif marker != _COMMENT and marker & 0xF0 != JFIF:
+        elif marker == _SCAN:
+            if not (frame[FRAME_AT] and _read_scan_header(data, body, end, frame)):
+                return False
+            frame[SCAN_AT] = end
+            frame[IS_RGB] = not is_jfif and _is_rgb(data, frame, transform)
+            return True
+        elif marker != _COMMENT and marker & 0xF0 != _JFIF:
             return False
         at = end
     return False
+
+
+@lean
+def _is_rgb(data: Array, frame: Array, transform: int) -> bool:
+    """libjpeg's guess: by Adobe's segment, or with none by the components' names."""
+    if frame[COMPONENTS] != 3 or transform >= 0:
+        return bool(frame[COMPONENTS] == 3 and transform == 0)
+    names = frame[FRAME_AT] + 6
+    return bool(data[names] == 0x52 and data[names + 3] == 0x47 and data[names + 6] == 0x42)
 
 
 @lean
@@ -67,23 +115,33 @@ def _read_sizes(data: Array, at: int, end: int, frame: Array) -> bool:
     count = signed(data[at + 5]) if at + 6 <= end else 0
     if count not in (1, 3) or end != at + 6 + 3 * count or data[at] != 8:
         return False
-    sampling = signed(data[at + 7])
-    if sampling not in _LUMA_SAMPLINGS:
+    across, down = signed(data[at + 7]) >> 4, signed(data[at + 7]) & 15
+    if not (1 <= across <= 4 and 1 <= down <= 4):
         return False
-    if count == 1:
-        sampling = 0x11  # A scan of one component is not interleaved, whatever it states.
-    elif data[at + 10] != 0x11 or data[at + 13] != 0x11:
+    if count == 1:  # A scan of one component is not interleaved, whatever it states.
+        across = down = frame[RATIO_X] = frame[RATIO_Y] = 1
+    elif not _read_chroma(data, at, across, down, frame):
         return False
-    elif data[at + 9] in (data[at + 6], data[at + 12]) or data[at + 6] == data[at + 12]:
-        return False  # Decoders differ on components with one name.
     frame[FRAME_AT], frame[COMPONENTS] = at, count
     frame[HEIGHT], frame[WIDTH] = number_at(data, at + 1), number_at(data, at + 3)
-    frame[MCU_WIDTH], frame[MCU_HEIGHT] = 8 * (sampling >> 4), 8 * (sampling & 15)
-    frame[LUMA_BLOCKS] = (sampling >> 4) * (sampling & 15)
+    frame[MCU_WIDTH], frame[MCU_HEIGHT], frame[LUMA_BLOCKS] = 8 * across, 8 * down, across * down
     frame[ACROSS] = -(-frame[WIDTH] // frame[MCU_WIDTH])
     frame[DOWN] = -(-frame[HEIGHT] // frame[MCU_HEIGHT])
-    frame[NOT_YCC] |= data[at + 6] == 0x52  # The R of components that are named R, G and B.
-    return bool(0 < frame[WIDTH] <= _LONGEST_SIDE and 0 < frame[HEIGHT] <= _LONGEST_SIDE)
+    return bool(_NARROWEST <= frame[WIDTH] <= _LONGEST_SIDE and 0 < frame[HEIGHT] <= _LONGEST_SIDE)
+
+
+@lean
+def _read_chroma(data: Array, at: int, luma_across: int, luma_down: int, frame: Array) -> bool:
+    if data[at + 9] in (data[at + 6], data[at + 12]) or data[at + 6] == data[at + 12]:
+        return False  # Decoders differ on components with one name.
+    across, down = signed(data[at + 10]) >> 4, signed(data[at + 10]) & 15
+    if data[at + 13] != data[at + 10] or not (across and down):
+        return False
+    if luma_across % across or luma_down % down:
+        return False
+    frame[RATIO_X], frame[RATIO_Y] = luma_across // across, luma_down // down
+    frame[CHROMA_BLOCKS] = across * down
+    return luma_across * luma_down + 2 * across * down <= MOST_BLOCKS
 
 
 @lean
@@ -92,7 +150,7 @@ def _find_steps(data: Array, at: int, end: int, frame: Array) -> bool:
         kind = signed(data[at])
         if kind & 0xEC:
             return False
-        frame[STEPS_AT + (kind & 3)] = at + 1 if kind < 16 else 0
+        frame[STEPS_AT + (kind & 3)] = at
         at += 65 if kind < 16 else 129
     return at == end
 
@@ -121,6 +179,9 @@ def _read_scan_header(data: Array, at: int, end: int, frame: Array) -> bool:
             return False
         dc, ac = tables >> 4, 4 + (tables & 3)
         frame[DC_OF + component], frame[AC_OF + component] = dc, ac
+        steps = signed(data[frame[FRAME_AT] + 8 + 3 * component])
+        if steps > 3 or not frame[STEPS_AT + steps]:
+            return False
         if not (frame[TABLE_AT + dc] and frame[TABLE_AT + ac]):
             return False
     return bool(data[end - 3] == 0 and data[end - 2] == 63 and data[end - 1] == 0)

@@ -16,8 +16,7 @@ LEAP_BITS = 12
 # codes that end within them take | how many coefficients they cover << 6.
 _LEAPS = 1 << _LOOK
 LEAPS = _LEAPS + (1 << LEAP_BITS)
-CODES = LEAPS + (1 << LEAP_BITS)  # A DC table's code for each category, and then their lengths.
-TABLE_SIZE = CODES + 32
+TABLE_SIZE = LEAPS + (1 << LEAP_BITS)
 # Added to a leap's coefficients: it ends the block, or it cannot be taken.
 ENDS, _STUCK = 512, 256
 CATEGORIES = 12
@@ -61,10 +60,7 @@ def _long_symbol(data: Array, at: int, word: np.uint64) -> int:
 
 @lean
 def _build_singles(data: Array, at: int, table: Array, is_dc: bool) -> bool:
-    """A DC table also gets codes of 16 bits, where there is room, for categories that it lacks."""
     for index in range(1 << _LOOK):
-        table[index] = 0
-    for index in range(CODES, TABLE_SIZE):
         table[index] = 0
     code, place = 0, at + 16
     for length in range(1, 17):
@@ -76,13 +72,7 @@ def _build_singles(data: Array, at: int, table: Array, is_dc: bool) -> bool:
             if length <= _LOOK:
                 for index in range(code << (_LOOK - length), (code + 1) << (_LOOK - length)):
                     table[index] = length << 8 | symbol
-            if is_dc:
-                table[CODES + symbol], table[CODES + 16 + symbol] = code, length
             code, place = code + 1, place + 1
-    for category in range(CATEGORIES if is_dc else 0):
-        if not table[CODES + 16 + category] and code < 0xFFFF:
-            table[CODES + category], table[CODES + 16 + category] = code, 16 | 32  # 32: added.
-            code += 1
     return True
 
 

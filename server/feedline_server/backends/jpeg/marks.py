@@ -1,40 +1,55 @@
-"""An image's entry in the seek index."""
+"""Walks whole JPEGs, which vets them and gives their entries in the seek index."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from feedline.fields import Array
+from feedline.fields import Array, offsets_of
 from feedline_server.backends.jpeg import frame as f
-from feedline_server.backends.jpeg.opening import NO_MARKS, open_scan, room_for
+from feedline_server.backends.jpeg.huffman import build_tables
+from feedline_server.backends.jpeg.opening import Room, open_scan, room_for
 from feedline_server.backends.jpeg.walk import POSITION, Scan, mark_of, walk
-from feedline_server.compiled import compiled
+from feedline_server.compiled import compiled, lean
+from feedline_server.native import bytes_at
 
 # An image's marks take at most this share of its size.
 _SHARE = 0.05
 
 
-def marks_of(data: bytes) -> Array:
-    """A stride and the mark of every such MCU after the first, or nothing unless all is sound."""
-    if (room := room_for(data)) is None:
-        return NO_MARKS
-    count = _mark(np.frombuffer(data, np.uint8), NO_MARKS, *room)
-    return np.frombuffer(room.lists[1, :count].tobytes(), np.int64)
+def marks_of(addresses: Array, sizes: Array, fewest: int = 0) -> tuple[Array, Array]:
+    """All the files' marks, and their offsets.
+
+    A file's are a stride and the mark of every such MCU after the first. It has none unless all is
+    sound, nor if it is too small to afford one and `fewest` is 0.
+    """
+    # Less the stride, and an index's own two numbers.
+    most = np.maximum((_SHARE * np.minimum(sizes, f.LARGEST_FILE) / 8).astype(np.int64) - 3, fewest)
+    marks, counts = np.empty(most.sum() + len(most) + 1, np.int64), np.empty_like(most)
+    files = np.column_stack([addresses, sizes, most])
+    _mark_each(files, marks, counts, *room_for(sizes.max(initial=0)))
+    offsets = offsets_of(counts)
+    return marks[: offsets[-1]], offsets
 
 
 @compiled
-def _mark(
-    data: Array, none: Array, room: Array, lists: Array, numbers: Array, tables: Array
-) -> int:
-    frame, place, marks = numbers[0], numbers[1], lists[1]
-    most = int(_SHARE * len(data) / 8) - 3  # The stride, and an index's own two numbers.
-    if most < 1 or not f.read_frame(data, frame):
+def _mark_each(files: Array, marks: Array, counts: Array, *scratch: Array) -> None:
+    room, used = Room(*scratch), 0
+    for row in range(len(files)):
+        data = bytes_at(files[row, 0], files[row, 1])
+        counts[row] = _mark(data, files[row, 2], marks[used:], room)
+        used += counts[row]
+
+
+@lean
+def _mark(data: Array, most: int, marks: Array, room: Room) -> int:
+    frame, place = room.frame, room.place
+    if most < 1 or not (f.read_frame(data, frame) and build_tables(data, frame, room.tables)):
         return 0
     mcus, interval = frame[f.ACROSS] * frame[f.DOWN], frame[f.INTERVAL]
-    end, count = open_scan(data, frame, mcus, none, room[0], lists[0], tables)
+    end, count = open_scan(data, mcus, marks[:0], room)
     if end < 0 or count != ((mcus - 1) // interval if interval else 0):
         return 0
-    scan = Scan(data, frame, tables, room[0], end, lists[0][:count])
+    scan = Scan(data, frame, room.tables, room.bits, end, room.restarts[:count])
     marks[0] = stride = -(-mcus // most)
     place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 0
     for mcu in range(0, mcus, stride):

@@ -14,21 +14,23 @@ from feedline.fields import Array
 from feedline_server.backends.jpeg.bits import peek
 from feedline_server.backends.jpeg.frame import (
     AC_OF,
-    COMPONENTS,
+    CHROMA_BLOCKS,
     DC_OF,
     INTERVAL,
     LUMA_BLOCKS,
+    MOST_BLOCKS,
     TABLE_AT,
+    component_of,
 )
 from feedline_server.backends.jpeg.huffman import ENDS, LEAP_BITS, LEAPS, symbol_at
 from feedline_server.compiled import inlined, lean, signed
 
 _U = np.uint64
 POSITION = 3  # After the predictors.
-LARGEST_FILE = (1 << 25) - 1
-# Bytes that must follow a scan's bits, as an MCU is 6 blocks of 64 codes of 31 bits at the most.
-# It also covers what a cut's header can grow by.
-MARGIN = 2048
+# Bytes that must follow a scan's bits, as a block is 64 codes of 31 bits at the most.
+MARGIN = 256 * MOST_BLOCKS
+# The mark of a scan's start, whose place in a list of marks holds their stride.
+FIRST_MARK = 0x800800800
 PREDICTOR_RANGE = 2048
 
 
@@ -84,13 +86,6 @@ def _past_ac(scan: Scan, component: int, position: int) -> int:
 
 
 @inlined
-def past_block(scan: Scan, component: int, position: int) -> tuple[int, int]:
-    """As `dc_at`, but the position is after the whole block."""
-    difference, position = dc_at(scan, component, position)
-    return difference, _past_ac(scan, component, position) if position >= 0 else -1
-
-
-@inlined
 def limit_of(scan: Scan, mcu: int) -> int:
     """The position of the marker that an MCU must end before, even if that one is a stray."""
     number = mcu // scan.frame[INTERVAL] if scan.frame[INTERVAL] else 0
@@ -112,14 +107,15 @@ def restart(scan: Scan, mcu: int, place: Array) -> bool:
 @lean
 def walk(scan: Scan, mcu: int, stop: int, place: Array) -> bool:
     """Moves `place` from one MCU to a later one. False if what lies between is damaged."""
-    luma, components = scan.frame[LUMA_BLOCKS], scan.frame[COMPONENTS]
+    blocks = scan.frame[LUMA_BLOCKS] + 2 * scan.frame[CHROMA_BLOCKS]
     for each in range(mcu, stop):
         if scan.frame[INTERVAL] and not restart(scan, each, place):
             return False
         position = place[POSITION]
-        for block in range(luma + components - 1):
-            component = max(block - luma + 1, 0)
-            difference, position = past_block(scan, component, position)
+        for block in range(blocks):
+            component = component_of(scan.frame, block)
+            difference, position = dc_at(scan, component, position)
+            position = _past_ac(scan, component, position) if position >= 0 else -1
             place[component] += difference
             if position < 0 or not -PREDICTOR_RANGE <= place[component] < PREDICTOR_RANGE:
                 return False
@@ -147,7 +143,7 @@ def seek(scan: Scan, mcu: int, marks: Array, place: Array) -> bool:
     """Sets `place` to an MCU's, from the mark before it. `marks` begins with their stride."""
     stride = marks[0]
     number = min(mcu // stride, len(marks) - 1)
-    mark = marks[number] if number else 0x800800800
+    mark = marks[number] if number else FIRST_MARK
     for component in range(3):
         place[component] = (mark >> (24 - 12 * component) & 0xFFF) - PREDICTOR_RANGE
     place[POSITION] = position_of(mark)

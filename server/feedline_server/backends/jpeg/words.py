@@ -1,4 +1,4 @@
-"""Loads and stores of many bytes at once, which Numba lacks. They obey its bounds checking."""
+"""Loads and copies of many bytes at once, which Numba lacks. They obey its bounds checking."""
 
 from __future__ import annotations
 
@@ -39,16 +39,6 @@ def load(_: Any, data: Any, index: Any) -> Any:
         return _big_endian(builder, builder.load(pointer, align=1))
 
     return types.uint64(data, types.intp), emit
-
-
-@intrinsic
-def store(_: Any, data: Any, index: Any, word: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, at, value = arguments
-        pointer = pointer_to(context, builder, data, array, at, _WORD, 8)
-        builder.store(_big_endian(builder, value), pointer, align=1)
-
-    return types.void(data, types.intp, types.uint64), emit
 
 
 @intrinsic

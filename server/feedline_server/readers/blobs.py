@@ -1,0 +1,73 @@
+"""The files or records of a batch, in one block of memory."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.fields import Array, offsets_of
+
+# Blocks are used again, up to this much in all, as fresh pages would triple the cost of a read.
+KEPT_BYTES = 256 << 20
+_SMALLEST_KEPT = 1 << 20
+_kept: collections.deque[Array] = collections.deque()
+
+
+class Blobs(Sequence[bytes]):
+    """Compiled code reads them in place. Indexing gives a copy of one."""
+
+    def __init__(self, sizes: Array) -> None:
+        """With room for these sizes, and nothing in it yet."""
+        offsets = offsets_of(sizes)
+        self.memory = _block(int(offsets[-1]))
+        self.starts, self.sizes = offsets[:-1], np.diff(offsets)
+
+    @classmethod
+    def of(cls, items: Sequence[bytes | Array]) -> Blobs:
+        blobs = cls(np.fromiter(map(len, items), np.int64, len(items)))
+        for row in np.flatnonzero(blobs.sizes).tolist():
+            blobs.put(row, items[row])
+        return blobs
+
+    @property
+    def addresses(self) -> Array:
+        addresses: Array = self.memory.ctypes.data + self.starts
+        return addresses
+
+    def put(self, row: int, data: bytes | Array) -> None:
+        """It may be shorter than the row's room, and no longer."""
+        self._view(row)[: len(data)] = np.frombuffer(data, np.uint8)
+        self.sizes[row] = len(data)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._view(row).tobytes()
+
+    def _view(self, row: int) -> Array:
+        return self.memory[self.starts[row] :][: self.sizes[row]]
+
+
+def _block(size: int) -> Array:
+    if size < _SMALLEST_KEPT:
+        return np.empty(size, np.uint8)
+    memory = None
+    with contextlib.suppress(IndexError):
+        memory = _kept.pop()
+    if memory is None or len(memory) < size:
+        memory = np.empty(size + size // 4, np.uint8)
+    # Through a memoryview, so that views refer to this block and not to `memory`.
+    block = np.frombuffer(memory.data, np.uint8, size)
+    weakref.finalize(block, _keep, memory).atexit = False
+    return block
+
+
+def _keep(memory: Array) -> None:
+    if len(memory) + sum(map(len, _kept.copy())) <= KEPT_BYTES:
+        _kept.append(memory)
