@@ -18,11 +18,19 @@ if importlib.util.find_spec("hypothesis"):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
+_SETTINGS = (
+    "FEEDLINE_",
+    "SLURM_",
+    "OMPI_",
+    "DMLC_",
+    "PMI_",
+    "AWS_",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_",
+)
 for name in list(os.environ):
-    if name.startswith(("FEEDLINE_", "SLURM_", "OMPI_", "DMLC_", "PMI_", "AWS_")) or name in (
-        "RANK",
-        "WORLD_SIZE",
-    ):
+    if name.startswith(_SETTINGS):
         del os.environ[name]
 # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -43,7 +51,7 @@ def _private_indexes(tmp_path_factory):
 def server(tmp_path_factory):
     """One `feedline serve`, for the tests that do it no harm."""
     with contextlib.closing(Servers(tmp_path_factory.getbasetemp())) as servers:
-        yield servers.serve()
+        yield servers.serve("--allow-module=users_code")
 
 
 @pytest.fixture

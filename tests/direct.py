@@ -1,6 +1,7 @@
 """Batches and readers with no service around them."""
 
 import io
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -9,11 +10,11 @@ import feedline as fl
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline_server.backends.cpu.backend import CpuBackend
-from feedline_server.backends.probe import run_in_turn
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.make import make_batch
 from feedline_server.batching.recipe import Recipe
 from feedline_server.batching.stages import Tools
+from feedline_server.context import Context
 from feedline_server.readers import open_reader
 from feedline_server.readers.storage import Storage
 from feedline_server.usercode.policy import Policy
@@ -26,17 +27,22 @@ def reader_of(source, roots=("/",)):
 
 
 def tools_of(backend):
-    return Tools(backend, run_in_turn, Sandbox(), Runner(Policy(), 1))
+    return Tools(backend, Sandbox(), Runner(Policy(), 1))
 
 
-def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None):
+def recipe_of(source, ops=(), backend=None):
+    pipeline, tools = fl.Pipeline(source, ops).to_proto(), tools_of(backend or CpuBackend())
+    return Recipe(pipeline, reader_of(source), tools, Context())
+
+
+def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None):
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
-    reader = reader_of(source)
-    recipe = Recipe(fl.Pipeline(source, ops).to_proto(), reader, tools_of(backend or CpuBackend()))
-    bounds = bounds or [0, reader.size]
+    recipe = recipe_of(source, ops, backend)
+    bounds = bounds or [0, recipe.reader.size]
     ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
     # Not zeros, so that a pixel that nothing wrote shows.
-    answer, buffer = make_batch(recipe, ask, lambda size: np.full(size, 0xAB, np.uint8))
+    allocate = partial(np.full, fill_value=0xAB, dtype=np.uint8)
+    answer, buffer = make_batch(recipe, ask, allocate, context or Context())
     failures = {failure.sample_id: failure.reason for failure in answer.failures}
     return layout.unpack(buffer, answer.columns), failures
 

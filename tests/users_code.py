@@ -1,7 +1,9 @@
 """What a user might write, for the workers to import."""
 
+import itertools
 import os
 import random
+import signal
 import time
 from os import getcwd  # noqa: F401
 
@@ -84,3 +86,60 @@ def to_centres(sample, rng):
     boxes = sample["boxes"]
     centres = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
     return sample | {"boxes": centres}
+
+
+def note(folder, word):
+    """Leaves a line for the test, which ends with this process's number."""
+    with open(f"{folder}/notes", "a") as notes:
+        print(word, os.getpid(), file=notes)
+
+
+def leave_a_daemon(folder):
+    """A grandchild in a session of its own, which outlives its parent and ignores SIGTERM."""
+    if not (child := os.fork()):
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if daemon := os.fork():
+            with open(f"{folder}/notes", "a") as notes:
+                print("daemon", daemon, file=notes)
+            os._exit(0)
+        time.sleep(1e6)
+    os.waitpid(child, 0)
+
+
+class Troubled:
+    """Sample `at` does `how`. It is none of those that are tried at the start."""
+
+    def __init__(self, folder, how="", at=1, seconds=0.0, size=100):
+        self.folder, self.how, self.at, self.seconds, self.size = folder, how, at, seconds, size
+        note(folder, "factory")
+        if how == "never loads":
+            time.sleep(1e6)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        note(self.folder, f"sample-{index}")
+        time.sleep(self.seconds)
+        if index == self.at and self.how:
+            leave_a_daemon(self.folder)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            TROUBLES[self.how]()
+        return {"x": np.array([index])}
+
+
+TROUBLES = {
+    "sleeps": lambda: time.sleep(1e6),
+    "holds the GIL": lambda: sum(itertools.count()),
+    "stops": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "crashes": os.abort,
+    "debugs": lambda: breakpoint(),
+    "reads a line": input,
+}
+
+
+def hang_on_label_1(sample, rng):
+    if sample["label"] == 1:
+        time.sleep(1e6)
+    return sample

@@ -5,6 +5,7 @@ are internal.
 """
 
 from feedline import ops, sources
+from feedline._version import __version__ as __version__
 from feedline.admin import Admin
 from feedline.batch import Batch
 from feedline.errors import (
@@ -26,8 +27,6 @@ from feedline.fields import Csr, Ragged
 from feedline.loader.loader import Loader
 from feedline.pipeline import Pipeline
 from feedline.wire.auth import Tls
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AccessError",

@@ -83,7 +83,9 @@ class Parser:
             return self._pipeline(top)
         except SpecError:
             raise
-        except (OSError, ValueError, RecursionError, self._yaml.YAMLError) as error:
+        except RecursionError:
+            raise SpecError(f"{self._path} is nested too deep, or holds itself") from None
+        except (OSError, ValueError, self._yaml.YAMLError) as error:
             raise SpecError(
                 f"cannot read the pipeline {self._path}: {' '.join(str(error).split())}"
             ) from None

@@ -11,6 +11,7 @@ from typing import Any
 from feedline._builder import Builder, several, target_of
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2
+from feedline.wire.spec import check_nesting
 
 __all__ = [
     "CenterCrop",
@@ -225,7 +226,7 @@ class RandomApply(Op):
 
     def __init__(self, ops: Sequence[Op], p: float = 0.5) -> None:
         self._ops = several(ops)
-        super().__init__(ops=_messages(self._ops), p=p)
+        super().__init__(ops=_inner_messages(self._ops), p=p)
 
     def _written(self) -> dict[str, Any]:
         return super()._written() | {"ops": self._ops}
@@ -241,7 +242,8 @@ class Views(Op):
         if not isinstance(views, Mapping):
             raise SpecError("Views takes a dict from each view's name to its ops")
         self._views = {name: several(ops) for name, ops in views.items()}
-        super().__init__(views=[{"name": n, "ops": _messages(o)} for n, o in self._views.items()])
+        named = [{"name": name, "ops": _inner_messages(ops)} for name, ops in self._views.items()]
+        super().__init__(views=named)
 
     def _written(self) -> dict[str, Any]:
         return {"views": self._views}
@@ -255,6 +257,11 @@ class Map(Op):
 
     def __init__(self, function: str | Callable[..., Any], ragged: Sequence[str] = ()) -> None:
         super().__init__(function=target_of(function), ragged=several(ragged))
+
+
+def _inner_messages(ops: Sequence[Op]) -> list[Any]:
+    check_nesting(messages := _messages(ops))
+    return messages
 
 
 def _messages(ops: Sequence[Op]) -> list[Any]:

@@ -1,12 +1,14 @@
-"""A child process that answers requests, for work that may crash."""
+"""Child processes that answer requests, for work that may crash or hang."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,45 +16,81 @@ from feedline.wire import child
 
 
 class HelperEndedError(Exception):
-    """The same request ended the process twice. The message says how."""
+    """The message says how the process ended."""
+
+
+class ChildProcess:
+    """One run of a module, under a keeper. The module gets `greeting` from `parent_connection`."""
+
+    def __init__(
+        self,
+        module: str,
+        greeting: object,
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            for end in (self._socket, theirs):  # Images pass in a few writes, not hundreds.
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+            self._process = subprocess.Popen(
+                child.command("feedline_server.keeper", module),
+                stdin=theirs.fileno(),
+                env=environment,
+                pass_fds=descriptors,
+            )
+        # So that one that ends itself when idle is no zombie meanwhile.
+        threading.Thread(target=self._process.wait, name="reaper", daemon=True).start()
+        self.connection = Connection(os.dup(self._socket.fileno()))
+        with contextlib.suppress(OSError):
+            self.connection.send(greeting)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.returncode is not None
+
+    def end(self) -> None:
+        """From any thread, without waiting. Whoever uses the connection then gets an error."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> str:
+        """Ends it, with all its descendants, and says how it ended."""
+        self.end()
+        self.connection.close()
+        self._socket.close()
+        status = self._process.wait()
+        return str(signal.strsignal(-status)) if status < 0 else f"exit status {status}"
 
 
 class Helper:
-    """For one thread at a time. It starts when needed, and the child may end itself when idle.
+    """For one thread at a time. It starts when needed, and the child may end itself when idle."""
 
-    The child's descriptor 0 is a Connection, on which `greeting` comes first.
-    """
-
-    def __init__(
-        self, module: str, greeting: object, environment: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, module: str, greeting: object) -> None:
         self._module = module
         self._greeting = greeting
-        self._environment = environment
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._child: ChildProcess | None = None
 
     def ask(self, request: object, timeout: float | None = None) -> Any:
         # A single death may be the idle limit's doing, or an operator's.
         for _ in range(2):
-            process, connection = self._child = self._child or self._start()
+            running = self._child = self._child or ChildProcess(self._module, self._greeting)
             with contextlib.suppress(EOFError, OSError):
-                connection.send(request)
-                if connection.poll(timeout):
-                    return connection.recv()
-                process.kill()
-            self._child = None
-            connection.close()
-            status = process.wait()
-        raise HelperEndedError(signal.strsignal(-status) if status < 0 else f"exit status {status}")
+                running.connection.send(request)
+                if running.connection.poll(timeout):
+                    return running.connection.recv()
+            self._child, how = None, running.close()
+        raise HelperEndedError(how)
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            for end in (ours, theirs):  # Images pass in a few writes, not hundreds.
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            command = child.command(self._module)
-            process = subprocess.Popen(command, stdin=theirs.fileno(), env=self._environment)
-        connection = Connection(ours.detach())
-        with contextlib.suppress(OSError):
-            connection.send(self._greeting)
-        return process, connection
+    def close(self) -> None:
+        running, self._child = self._child, None
+        if running is not None:
+            running.close()
+
+
+def parent_connection() -> Connection[Any, Any]:
+    """In the child. Its standard input is then empty, so no code can read the requests from it."""
+    connection: Connection[Any, Any] = Connection(os.dup(0))
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return connection

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from feedline.errors import SpecError
 from feedline.wire import channel
+from feedline.wire.names import parse_unnamed
 from feedline_server.coordinator import status
 from feedline_server.coordinator.records import Job, State
 from feedline_server.coordinator.replica import Replica
@@ -23,8 +23,6 @@ from feedline_server.supervisor import Supervised
 # Jobs beyond this many share one label, so that users cannot make series without end.
 JOB_LABELS = 50
 _OTHERS = "(others)"
-# What a Loader with no job name adds to its script's.
-_UNNAMED = re.compile(r"-[0-9a-f]{8}-rank\d+$")
 _STAGES = ("storage", "decode", "augment")
 _CAUSES = (*_STAGES, "transport", "outage")
 
@@ -43,6 +41,9 @@ _WORKER_GAUGES = {
     "streams": "Ranks that it serves.",
     "buffer_bytes": "Memory of outgoing batches.",
     "cache_bytes": "Memory of the cache.",
+    "working_bytes": "Memory of the files and pixels that batches have in hand.",
+    "jobs": "Jobs that it serves.",
+    "code_processes": "Processes that run jobs' own code.",
     "draining": "Whether it is drained or stopping.",
 }
 
@@ -104,11 +105,15 @@ def _of_workers(children: Sequence[Supervised]) -> Iterator[Metric]:
     restarts = CounterMetricFamily(
         "feedline_worker_restarts", "Times that the process was started again.", labels=["process"]
     )
+    refused = GaugeMetricFamily(
+        "feedline_worker_refused_jobs", "Jobs that it could not serve lately.", labels=["process"]
+    )
     for (process, report), child in zip(reports.items(), children, strict=True):
         restarts.add_metric([process], child.restarts)
+        refused.add_metric([process], len(report.refusals))
         for stage in _STAGES:
             stages.add_metric([process, stage], report.stage_seconds[stage])
-    yield from (stages, restarts)
+    yield from (stages, restarts, refused)
 
 
 def _of_state(state: State) -> Iterator[Metric]:
@@ -146,7 +151,7 @@ def _of_state(state: State) -> Iterator[Metric]:
 def _labelled(state: State) -> dict[str, list[Job]]:
     groups: dict[str, list[Job]] = {}
     for name, job in state.jobs.items():  # The oldest first, so that their series go on.
-        label = _UNNAMED.sub("", name)
+        label, _ = parse_unnamed(name) or (name, 0)
         has_room = label in groups or len(groups) < JOB_LABELS
         groups.setdefault(label if has_room else _OTHERS, []).append(job)
     return groups

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import shutil
@@ -10,6 +11,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from feedline.errors import FeedlineError
+from feedline.loader.launcher import HostShare
 from feedline.wire.auth import Gate
 from feedline_server import logs, running, sizes
 from feedline_server.coordinator.replica import CoordinatorSettings
@@ -19,8 +21,7 @@ from feedline_server.worker.settings import WorkerSettings, processes_for
 
 def main(
     folder: str,
-    local_rank: int,
-    local_ranks: int,
+    share: HostShare,
     path: list[str],
     script: str | None,
     argv: list[str],
@@ -28,10 +29,13 @@ def main(
     level = os.environ.get("FEEDLINE_LOG_LEVEL", "warning")
     logs.configure(level)
     # The host's other ranks each have a server too.
-    share = -(-running.available_threads() // local_ranks)
-    threads = os.environ.get("FEEDLINE_THREADS", str(share))
+    cores = running.available_threads()
+    own = min(cores, share.cores or -(-cores // share.sharers))
+    threads = os.environ.get("FEEDLINE_THREADS", str(own))
     if not threads.isdecimal() or not int(threads):
         sys.exit(f"feedline: FEEDLINE_THREADS={threads!r} is not a positive whole number")
+    with contextlib.suppress(OSError):
+        os.write(0, str(int(threads)).encode())
     device = os.environ.get("FEEDLINE_DEVICE", "auto")
     address = f"unix:{folder}/server"
     worker = WorkerSettings(
@@ -45,7 +49,9 @@ def main(
         threads=int(threads),
         name="private",
         # Each rank of a host takes the card of its number.
-        device=f"{device}:{local_rank}" if device == "auto" else device,
+        device=f"{device}:{share.local_rank}" if device == "auto" else device,
+        marks_bytes=_size("FEEDLINE_MARKS_BYTES", "1GiB"),
+        is_private=True,
         log_level=level,
     )
     try:

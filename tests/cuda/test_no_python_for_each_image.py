@@ -14,6 +14,7 @@ from feedline_server.backends.cpu import backend as cpu
 from feedline_server.backends.cuda import kept_marks, part
 from feedline_server.batching.make import make_batch
 from feedline_server.batching.recipe import Recipe
+from feedline_server.context import Context
 from feedline_server.tools.indexing import build_seeks
 from support import encode, picture, record, tar_file, write_files
 
@@ -35,10 +36,10 @@ def lines_run(recipe, size):
         return count
 
     lines, ask = [], Ask(bounds=[0, size], num_shards=1, shards=[0])
-    make_batch(recipe, ask, lambda size: np.empty(size, np.uint8))
+    make_batch(recipe, ask, lambda size: np.empty(size, np.uint8), Context())
     sys.settrace(count)
     try:
-        make_batch(recipe, ask, lambda size: np.empty(size, np.uint8))
+        make_batch(recipe, ask, lambda size: np.empty(size, np.uint8), Context())
     finally:
         sys.settrace(None)
     return len(lines)
@@ -59,5 +60,5 @@ def test_twelve_times_the_images_run_no_more_lines(
         build_seeks(reader, reader.seeks, 1, lambda _: None)
     backend = choose_backend(device, 1 << 30, (1 << 30) * (marks == "kept"))
     pipeline = fl.Pipeline(source, TRAINING).to_proto()
-    recipe = Recipe(pipeline, reader_of(source), tools_of(backend))
+    recipe = Recipe(pipeline, reader_of(source), tools_of(backend), Context())
     assert abs(lines_run(recipe, 120) - lines_run(recipe, 10)) < 50

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 import feedline as fl
-from feedline.loader.launcher import resolve_rank
 from support import has_ended, run_python, wait_until
 
 START = """
@@ -41,7 +40,7 @@ def use():
 def held():
     return threading.active_count(), me.num_fds(), len(me.children())
 use()
-wait_until(lambda: held()[::2] == (1, 0))
+wait_until(lambda: held()[::2] == (1, 1))
 before = held()
 for _ in range(2):
     use()
@@ -158,31 +157,6 @@ for each in me.children(recursive=True):
 assert head + [summary(batch) for batch in itertools.islice(batches, 89)] == expected
 """
     run_python(START + code, folder(26), int(number), cwd=tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ("", (0, 1)),
-        ("RANK=1 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=2", (1, 4)),
-        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3", (2, 3)),
-        ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=2", (1, 2)),
-        ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1)),
-        ("DMLC_TASK_ID=1 DMLC_NUM_WORKER=2", (1, 2)),
-        ("WORLD_SIZE=2", "WORLD_SIZE is set but RANK is not"),
-        ("DMLC_NUM_WORKER=2", "DMLC_NUM_WORKER is set but"),
-        ("RANK=x WORLD_SIZE=2", "not a whole number"),
-        ("RANK=2 WORLD_SIZE=2", "not one of the 2 ranks"),
-    ],
-)
-def test_the_rank_comes_from_the_launcher(monkeypatch, variables, expected):
-    for each in variables.split():
-        monkeypatch.setenv(*each.split("="))
-    if isinstance(expected, str):
-        with pytest.raises(fl.SpecError, match=expected):
-            resolve_rank(None, None)
-    else:
-        assert resolve_rank(None, None) == expected
 
 
 @pytest.mark.parametrize(

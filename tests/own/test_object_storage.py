@@ -54,8 +54,9 @@ def s3(tmp_path_factory):
         client, relay, variables = stack.enter_context(s3_server(tmp_path_factory.mktemp("weed")))
         for name, value in variables.items():
             patch.setenv(name, value)
-        for path in filter(lambda path: path.is_file(), root.rglob("*")):
-            client.put(f"set/{path.relative_to(root)}", path)
+        files = filter(lambda path: path.is_file(), root.rglob("*"))
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(lambda path: client.put(f"set/{path.relative_to(root)}", path), files))
         servers = stack.enter_context(contextlib.closing(Servers(URL)))
         yield root, client, relay, servers.serve("--disk-cache-bytes=0").address
 
@@ -98,7 +99,7 @@ def test_an_outage_in_mid_epoch_is_waited_out(s3, load):
 
 
 def test_a_listing_has_all_its_pages(s3):
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(32) as pool:
         list(pool.map(lambda n: s3[1].put(f"many/a/{n}.jpg", b"x"), range(1100)))
     assert reader_of(sources.ImageFolder("s3://data/many"), ["s3://"]).size == 1100
 

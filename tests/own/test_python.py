@@ -112,14 +112,16 @@ def test_a_shape_that_varies_unseen_names_the_remedy(private):
         len(private(Dataset("nowhere:make"), 1))
 
 
-def test_a_shared_worker_runs_only_what_it_allows(servers, load):
-    address = servers.serve("--allow-module", "users_code").address
-    assert len(load(fl.Pipeline(Dataset("users_code:Numbers", size=4)), 2, address=address)) == 2
+def test_a_shared_worker_runs_only_what_it_allows(load):
+    assert len(load(fl.Pipeline(Dataset("users_code:Numbers", size=4)), 2)) == 2
     for target in ("users_code_too:Numbers", "users_code:getcwd"):
         with pytest.raises(fl.AccessError, match="--allow-module"):
-            len(load(fl.Pipeline(Dataset(target)), 2, address=address))
+            len(load(fl.Pipeline(Dataset(target)), 2))
+
+
+def test_by_default_a_shared_worker_runs_no_code(servers, load):
     with pytest.raises(fl.AccessError, match="--allow-module users_code"):
-        len(load(9, 2, [ops.Map("users_code:same")]))
+        len(load(9, 2, [ops.Map("users_code:same")], address=servers.serve().address))
 
 
 SCRIPT = """

@@ -115,8 +115,3 @@ def test_views_differ_and_share_one_decode(tmp_path, monkeypatch):
 def test_an_order_that_cannot_work_is_named(copies):
     with pytest.raises(fl.SpecError, match="before Normalize"):
         make(copies, [ops.Normalize(0, 1), ops.RandomGrayscale()])
-    nested = ops.RandomFlip()
-    for _ in range(9):
-        nested = ops.RandomApply([nested])
-    with pytest.raises(fl.SpecError, match="nested over 8"):
-        fl.Pipeline(copies, [nested])

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image, ImageFile
 
 import feedline as fl
-from direct import difference, images_of, make, source_of, upright
+from direct import difference, images_of, make, recipe_of, source_of, upright
 from feedline_server.backends.libraries import open_with_pillow, rgb_of
+from feedline_server.tools import scan
 from support import ROOT, encode, picture, shared
 
 
@@ -106,3 +107,18 @@ def test_pillow_decodes_an_arithmetic_jpeg_that_is_longer_than_one_of_its_reads(
     comment = bytes(ImageFile.MAXBLOCK - len(data) + 50)
     longer = data[:2] + b"\xff\xfe" + struct.pack(">H", len(comment) + 2) + comment + data[2:]
     assert difference(rgb_of(open_with_pillow(longer)), upright(data)).max() == 0
+
+
+def test_a_stray_marker_has_one_outcome_for_every_crop_and_check_lists_it(tmp_path):
+    good = encode(picture(0, 96, 160), quality=95)
+    at = next(n for n in range(len(good) * 6 // 10, len(good)) if 0xFF not in good[n - 1 : n + 3])
+    codes = range(1, 0xFF)
+    source = source_of(tmp_path, [good[:at] + bytes([0xFF, n]) + good[at + 2 :] for n in codes])
+    whole, failures = make(source)
+    assert codes.index(0x47) in failures
+    for top in (0, 72, 144):
+        crops, same = make(source, [fl.ops.Crop(8, top, 16, 16)])
+        assert same.keys() == failures.keys()
+        for crop, image in zip(crops["image"], whole["image"], strict=True):
+            assert difference(crop, image[top : top + 16, 8:24]).max() == 0
+    assert len(scan._examine(recipe_of(source), range(len(codes)))) == len(codes)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
+from feedline_server.context import Context
 from feedline_server.worker.sharing import Sharing
 from support import coco_file, forever, image_folder, summary, totals, wait_until, write_files
 
@@ -82,7 +83,7 @@ def test_a_stalled_or_closed_job_holds_no_other_back(servers, load):
 
 
 def counting(made, size=1):
-    def make(ask, allocate):
+    def make(ask, allocate, context):
         made.extend(ask.bounds[:-1])
         values = np.repeat(np.array(ask.bounds[:-1])[:, None] + 1000 * ask.epoch, size, axis=1)
         packed = layout.pack({"x": values}, allocate)
@@ -94,7 +95,7 @@ def counting(made, size=1):
 
 def ask_for(make, first, count=1, epoch=0):
     ask = pb.Ask(epoch=epoch, bounds=range(first, first + count + 1))
-    answer, buffer = make(ask, lambda size: np.empty(size, np.uint8))
+    answer, buffer = make(ask, lambda size: np.empty(size, np.uint8), Context())
     return layout.unpack(buffer, answer.columns)["x"][:, 0].tolist()
 
 
@@ -126,7 +127,7 @@ def test_a_slow_job_is_owed_only_so_much_and_the_others_still_share():
 def test_a_makers_failure_is_not_that_of_the_job_that_waits_for_it():
     sharing, making, waiting = Sharing(1 << 20), threading.Event(), threading.Event()
 
-    def failing(ask, allocate):
+    def failing(ask, allocate, context):
         making.set()
         waiting.wait()
         raise MemoryError

@@ -2,8 +2,6 @@ import contextlib
 import itertools
 import subprocess
 import threading
-import time
-from functools import partial
 
 import grpc
 import pytest
@@ -12,7 +10,6 @@ import trustme
 import feedline as fl
 from feedline.v1 import worker_pb2, worker_pb2_grpc
 from feedline.wire import limits
-from feedline_server.worker.pool import FairPool
 from support import AUGMENT, COMMAND, forever
 
 TOKENS = ["--token", "t", "--worker-token", "w", "--admin-token", "a"]
@@ -112,20 +109,3 @@ def test_one_job_cannot_take_all_of_a_workers_streams(servers, load, folder):
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
             next(read(requests()))
         assert len(list(itertools.islice(forever(other), 9))) == 9
-
-
-def test_a_job_with_a_backlog_does_not_hold_up_another():
-    pool, ran, queued = FairPool(1), [], threading.Event()
-
-    def task(job):
-        queued.set()
-        time.sleep(0.002)  # The work itself, which is what the pool shares.
-        ran.append(job)
-
-    backlog = threading.Thread(target=pool.run, args=("greedy", [partial(task, "greedy")] * 500))
-    backlog.start()
-    queued.wait()
-    pool.run("modest", [partial(task, "modest")] * 5)
-    backlog.join()
-    turns = [place for place, job in enumerate(ran) if job == "modest"]
-    assert turns[-1] < 400

@@ -1,7 +1,9 @@
-"""The private server: a child process that the Loaders of one trainer process share."""
+"""The private server: a child process that a trainer's Loaders share, until the trainer ends."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -14,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import ClassVar
 
 from feedline.errors import FeedlineError
-from feedline.loader.launcher import local_ranks
+from feedline.loader.launcher import host_share
 from feedline.wire import child
 
 # A socket's path holds about 100 bytes.
@@ -40,12 +42,16 @@ class PrivateServer:
         self._folder = tempfile.mkdtemp(prefix="feedline-", dir=None if short else "/tmp")
         self.address = f"unix:{self._folder}/server"
         self._users = 0
+        self._threads: int | None = None
         self._start()
 
     @classmethod
     def acquire(cls) -> PrivateServer:
         with cls._lock:
-            path = tuple(map(os.path.abspath, sys.path))
+            for server in list(cls._shared.values()):
+                if not server._users and server._is_outdated():
+                    server._stop()
+            path = _module_path()
             server = cls._shared[path] = cls._shared.get(path) or cls(path)
             server._users += 1
             return server
@@ -53,9 +59,19 @@ class PrivateServer:
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            if self._users:
-                return
-            self._shared.pop(self._path, None)
+
+    def threads(self) -> int:
+        """How many its workers have. Only once it has served."""
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            self._threads = self._threads or int(self._lifeline.recv(64, socket.MSG_DONTWAIT))
+        return self._threads or 0
+
+    def _is_outdated(self) -> bool:
+        """Whether a server that started now would differ, in its settings or in what code sees."""
+        return self._process.poll() is not None or self._surroundings != _surroundings()
+
+    def _stop(self) -> None:
+        self._shared.pop(self._path, None)
         self._lifeline.close()
         try:
             self._process.wait(_STOP_SECONDS)
@@ -78,8 +94,8 @@ class PrivateServer:
             self._start()
 
     def _start(self) -> None:
-        local_rank, local_count = local_ranks()
-        settings = {"folder": self._folder, "local_rank": local_rank, "local_ranks": local_count}
+        self._surroundings, self.share = _surroundings(), host_share()
+        settings: dict[str, object] = {"folder": self._folder, "share": self.share}
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         settings |= {
             "path": self._path,
@@ -98,10 +114,26 @@ class PrivateServer:
             connection.send(settings)
 
     @classmethod
+    def _stop_all(cls) -> None:
+        for server in list(cls._shared.values()):
+            server._users = 0
+            server._stop()
+
+    @classmethod
     def _forget_in_child(cls) -> None:
         cls._lock = threading.RLock()
         while cls._shared:
             cls._shared.popitem()[1]._lifeline.close()  # Or the server would outlive the trainer.
 
 
+def _module_path() -> tuple[str, ...]:
+    return tuple(map(os.path.abspath, sys.path))
+
+
+def _surroundings() -> tuple[object, ...]:
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return _module_path(), dict(os.environ), os.getcwd(), list(sys.argv), cores, host_share()
+
+
 os.register_at_fork(after_in_child=PrivateServer._forget_in_child)
+atexit.register(PrivateServer._stop_all)

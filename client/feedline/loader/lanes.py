@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from feedline.errors import FeedlineError, LimitError, UnavailableError
+from feedline.errors import FeedlineError, UnavailableError
 from feedline.loader.inbox import Inbox
 from feedline.loader.link import Link
 from feedline.v1.coordinator_pb2 import Endpoint
@@ -24,6 +24,8 @@ _HOME_SLOW_FACTOR = 10.0
 # Parts cost the trainer a copy, so they must promise this much more of the data set from caches.
 _LEAST_GAIN = 0.1
 _MOST_EXCUSED = 0.9
+# Trying again may cost a worker that has refused a scan of the data set.
+_REFUSED_SECONDS = 10.0
 
 
 @dataclass(eq=False)
@@ -47,6 +49,11 @@ class Lane:
     retry_seconds: float = _FIRST_RETRY_SECONDS
 
     @property
+    def refuses(self) -> bool:
+        """Whether it has failed in a way that waiting will not mend."""
+        return self.failure is not None and not isinstance(self.failure, UnavailableError)
+
+    @property
     def has_room(self) -> bool:
         return len(self.sent) < self.credit
 
@@ -58,20 +65,22 @@ class Lane:
         """Returns the Ask's round trip."""
         sent = self.sent.pop(answer.ask_id)
         seconds = answer.timing.elapsed if arrived is None else arrived - sent
-        timing = answer.timing
+        timing, self.credit = answer.timing, answer.credit
+        if answer.HasField("error"):  # As for a cancelled Ask, whose time says nothing.
+            return seconds
         decoding = timing.decode / (timing.read + timing.decode + timing.augment or 1.0)
         self.unexcused = 1 - min(decoding, _MOST_EXCUSED) if answer.fills_cache else 1.0
         known = self.round_trip < math.inf
         self.round_trip = (self.round_trip + seconds) / 2 if known else seconds
-        self.credit, self.keeps_steps = answer.credit, answer.keeps_steps
-        if not answer.HasField("error"):
-            self.cacheable_share = answer.cacheable_share
+        self.keeps_steps, self.cacheable_share = answer.keeps_steps, answer.cacheable_share
         self.retry_seconds = _FIRST_RETRY_SECONDS
         return seconds
 
 
 class Lanes:
     def __init__(self, open_link: Callable[[Endpoint], Link], inbox: Inbox) -> None:
+        # The names of those that have opened a stream for this Loader.
+        self.proven: set[str] = set()
         self._inbox = inbox
         self._open_link = open_link
         self._host = host_name()
@@ -119,7 +128,7 @@ class Lanes:
     def fail(self, lane: Lane, failure: FeedlineError, now: float) -> None:
         self._close(lane)
         lane.failure = failure
-        lane.retry_at = now + lane.retry_seconds
+        lane.retry_at = now + (_REFUSED_SECONDS if lane.refuses else lane.retry_seconds)
         lane.retry_seconds = min(2 * lane.retry_seconds, _LONGEST_RETRY_SECONDS)
         self._usable, self._settled_on = [each for each in self._usable if each is not lane], None
 
@@ -185,16 +194,33 @@ class Lanes:
     def _keep(self) -> bool:
         return any(lane.keeps_steps for lane in self._usable)
 
-    def lasting_failure(self) -> FeedlineError | None:
-        """A refusal that waiting will not mend. It is raised once, and then tried afresh."""
+    def refusal(self, workers: Sequence[Endpoint], is_last_chance: bool) -> FeedlineError | None:
+        """Why none of these will serve, if so. It is raised once, and they are then tried afresh.
+
+        Strangers that refuse are not believed at once, as the one that served may be restarting.
+        """
+        lanes = [self._lanes.get((worker.name, worker.address)) for worker in workers]
+        refusing = [lane for lane in lanes if lane and lane.refuses]
+        if self._usable or not refusing or len(refusing) < len(lanes):
+            return None
+        proven = [lane for lane in refusing if lane.worker.name in self.proven]
+        if self.proven and not (proven or is_last_chance):
+            return None
+        failure = (proven or refusing)[0].failure
+        for lane in refusing:
+            lane.failure, lane.retry_at = None, 0.0
+        return failure
+
+    def has_other_than(self, lane: Lane) -> bool:
+        return any(each is not lane for each in self._usable)
+
+    def links(self) -> list[Link]:
+        return [lane.link for lane in self._lanes.values() if lane.link]
+
+    def cancel_all(self) -> None:
         for lane in self._lanes.values():
-            failure = lane.failure
-            if failure is None or isinstance(failure, UnavailableError):
-                continue
-            if not (isinstance(failure, LimitError) and self._usable):
-                lane.failure = None
-                return failure
-        return None
+            if lane.link is not None:
+                lane.link.cancel(list(lane.sent))
 
     def trouble(self) -> str:
         states = [

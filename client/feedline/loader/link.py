@@ -61,6 +61,10 @@ class Link:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._requests.put(pb.ReadRequest(open=opening).SerializeToString())
         self._channel = service.connect_to(worker)
+        self._service = service
+        self._can_cancel = False
+        # Why the worker's shared memory is out of reach, if it was asked for.
+        self.memory_trouble = ""
         self._metadata = service.credentials.metadata
         self._call: Any = None
         self._thread = threading.Thread(target=self._run, name="feedline-link", daemon=True)
@@ -81,6 +85,14 @@ class Link:
         ask.retired_segments.extend(retired)
         with contextlib.suppress(OSError):
             self._pipe.send(ask.SerializeToString())
+
+    def cancel(self, ask_ids: list[int]) -> None:
+        if ask_ids and self._can_cancel:
+            self.send(pb.Ask(cancelled=ask_ids))
+
+    def explain(self) -> Any:
+        """Begins a call that tells what the worker is doing for this Loader."""
+        return self._service.explain(self._channel)
 
     def fileno(self) -> int:
         """Of the local socket, or -1."""
@@ -136,6 +148,7 @@ class Link:
                 self._hang_up()
             opened = pb.ReadResponse.FromString(next(self._call, b"")).opened
             if opened.stamp:
+                self._can_cancel = bool(opened.version)
                 self._attach(opened)
                 self._post(Event(self, opened, None, time.monotonic()))
                 if self._pipe is not None:
@@ -166,6 +179,8 @@ class Link:
             pipe = self._pipe = local.Pipe.redeem(opened.socket, opened.ticket, _REDEEM_SECONDS)
         except OSError as error:
             if not self._needs_shared_memory:
+                is_dying = isinstance(error, TimeoutError | ConnectionError)
+                self.memory_trouble = "" if is_dying else str(error)
                 return
             if not isinstance(error, TimeoutError | ConnectionResetError) and self._stays_open():
                 raise SpecError(

@@ -6,7 +6,6 @@ waits for the coordinator only to join, and at a fence.
 
 from __future__ import annotations
 
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from feedline.errors import FeedlineError, UnavailableError, WaitTimeoutError
+from feedline.errors import FeedlineError, JobError, UnavailableError, WaitTimeoutError
 from feedline.loader.cursor import Cursor
 from feedline.loader.ownership import Ownership
 from feedline.loader.service import Service
@@ -24,7 +23,7 @@ from feedline.wire.channel import host_name
 
 _REPORT_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
-_LEAVE_SECONDS = 1.0
+_LEAVE_SECONDS = _START_SECONDS = 1.0
 
 
 class Membership:
@@ -38,7 +37,7 @@ class Membership:
     ) -> None:
         self._service = service
         self._join = pb.Join(
-            job=job, spec=spec, rank=rank, session=secrets.token_hex(16), host=host_name()
+            job=job, spec=spec, rank=rank, session=service.caller.session, host=host_name()
         )
         self._progress = progress
         self._changed = threading.Condition()
@@ -90,6 +89,20 @@ class Membership:
             ownership.deliver(point, (following.epoch, following.position, following.step))
             return True
 
+    def check_start(self, start: pb.Start) -> None:
+        """Raises if another rank began elsewhere. With no coordinator, training goes on."""
+        start.job, start.rank, start.session = self._join.job, self._join.rank, self._join.session
+        if self.trouble:
+            return
+        try:
+            metadata = self._service.credentials.metadata
+            self._service.coordinator.CheckStart(start, timeout=_START_SECONDS, metadata=metadata)
+        except grpc.RpcError as error:
+            if isinstance(failure := status.from_rpc(error), JobError):
+                raise failure from None
+        except ValueError:  # The channel was closed under the call.
+            self.check()
+
     def note_crashing(self, *sample_ids: int) -> None:
         with self._changed:
             known = sorted(self.crashing_ids.union(sample_ids))
@@ -132,8 +145,7 @@ class Membership:
         except grpc.RpcError as error:
             raise status.from_rpc(error) from None
         except ValueError:  # The channel was closed under the call.
-            if not self._closed.is_set():
-                raise
+            raise UnavailableError("the connection was closed") from None
         finally:
             if self._call is not None:
                 self._call.cancel()

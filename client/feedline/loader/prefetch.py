@@ -7,12 +7,14 @@ its cursor and shards are those that were asked for, so no fault can reorder or 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.errors import FeedlineError, UnavailableError, WaitTimeoutError
+from feedline.errors import AccessError, DataError, FeedlineError, UnavailableError, printable
 from feedline.loader.cursor import Cursor
 from feedline.loader.inbox import Inbox
 from feedline.loader.lanes import Lane, Lanes
@@ -22,9 +24,13 @@ from feedline.loader.memory import Buffers
 from feedline.loader.requests import Delivery, Reply, Request, Run
 from feedline.loader.service import Service
 from feedline.loader.stats import Stats
+from feedline.loader.waiting import Wait
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
 from feedline.wire import limits, status
+from feedline.wire.channel import host_name
+
+_log = logging.getLogger("feedline")
 
 
 class _Bundle(NamedTuple):
@@ -66,6 +72,7 @@ class Prefetcher:
         self._merged = Buffers()
         self._ids = itertools.count(1)
         self._bundle_steps = 1
+        self._warned: set[tuple[str, str]] = set()
         self._run_steps = max(1, _RUN_SAMPLES * spec.world_size // spec.global_batch_size)
         # In order: steps that are ready, those asked for, and the first not yet asked for.
         self._ready: collections.deque[Delivery] = collections.deque()
@@ -80,7 +87,9 @@ class Prefetcher:
         if cursor != self._head or (queued and queued[0].shards != shards):
             self._ready.clear()
             self._runs.clear()
-            self._tail = cursor
+            self._lanes.cancel_all()
+            # One step comes soonest, and is all that a peek will take.
+            self._tail, self._bundle_steps = cursor, 1
         self._head = None  # If this call is interrupted, the next one starts afresh.
         if not self._ready:
             self._open(self._wait_for_first(cursor, timeout))
@@ -122,37 +131,45 @@ class Prefetcher:
             stamp=self._service.stamps.get(worker.host, ""),
             shared_memory=self._transport != "grpc",
             global_batch_size=self._spec.global_batch_size,
+            caller=self._service.caller,
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 
     def _wait_for_first(self, cursor: Cursor, timeout: float) -> Run:
-        deadline, looked = time.monotonic() + timeout, False
         while event := self._inbox.next(0):
             self._handle(event)
+        if not (self._runs and self._runs[0].replies):
+            with contextlib.closing(Wait(timeout, self._spec.on_error == "skip")) as wait:
+                self._wait_for_reply(cursor, wait)
+        first = self._runs.popleft()
+        self._dispatch(time.monotonic())
+        return first
+
+    def _wait_for_reply(self, cursor: Cursor, wait: Wait) -> None:
+        membership, looked = self._membership, False
         while not (self._runs and self._runs[0].replies):
-            self._membership.check()
-            if failure := self._lanes.lasting_failure():
-                raise failure
-            now = time.monotonic()
-            if now >= deadline:
+            membership.check()
+            now, is_over = time.monotonic(), wait.is_over
+            if not self._lanes.any_open and (
+                refusal := self._lanes.refusal([*membership.workers, *membership.standby], is_over)
+            ):
+                raise refusal
+            if is_over:
                 trouble = next((each.trouble for each in self._awaited() if each.trouble), "")
-                raise WaitTimeoutError(
-                    f"waited {timeout:g} s for a worker to make step {cursor.step} of epoch "
-                    f"{cursor.epoch}: {trouble or self._lanes.trouble()}"
-                )
+                awaited = f"a worker to make step {cursor.step} of epoch {cursor.epoch}"
+                raise wait.error(awaited, trouble or self._lanes.trouble())
             calm = self._lanes.calm and any(each.lanes for each in self._awaited())
             if looked or not calm:
                 self._dispatch(now)
                 self._hedge(now)
             looked, poll = True, _CALM_POLL_SECONDS if calm else _POLL_SECONDS
-            event = self._inbox.next(min(poll, deadline - now))
+            event = self._inbox.next(max(0.0, min(poll, wait.interval, wait.deadline - now)))
             if not self._lanes.any_open:
                 self._stats.count_unserved(time.monotonic() - now)
             if event:
                 self._handle(event)
-        first = self._runs.popleft()
-        self._dispatch(time.monotonic())
-        return first
+            else:
+                wait.ask(lambda: [link.explain() for link in self._lanes.links()])
 
     def _awaited(self) -> list[Request]:
         """What the next step still lacks."""
@@ -253,9 +270,16 @@ class Prefetcher:
             return
         if isinstance(what, pb.Opened):
             lane.is_open, lane.failure = True, None
+            self._lanes.proven.add(lane.worker.name)
             self._service.stamps.setdefault(lane.worker.host, what.stamp)
             if event.link.transport == "shm":
                 self._inbox.watch(event.link)
+            elif self._transport == "auto" and lane.worker.host == host_name():
+                self._warn_once(
+                    lane,
+                    "is on this host, but sends batches by gRPC, which is slower",
+                    event.link.memory_trouble,
+                )
         elif isinstance(what, FeedlineError):
             self._lose(lane, what, suspect=True)
         elif what.ask_id == 0:
@@ -279,6 +303,13 @@ class Prefetcher:
             else:
                 self._runs.append(run)
         self._lanes.fail(lane, failure, time.monotonic())
+        if lane.refuses and self._lanes.any_open:
+            self._warn_once(lane, "cannot serve this job, and is left out", str(failure))
+
+    def _warn_once(self, lane: Lane, what: str, cause: str) -> None:
+        if cause and (lane.worker.name, what) not in self._warned:
+            self._warned.add((lane.worker.name, what))
+            _log.warning("Feedline: worker %s %s: %s", printable(lane.worker.name), what, cause)
 
     def _accept(self, lane: Lane, answer: pb.Answer, event: Event) -> None:
         round_trip = lane.answered(answer, event.time)
@@ -294,6 +325,9 @@ class Prefetcher:
         elif isinstance(error := status.from_message(answer.error), UnavailableError):
             request.trouble = f"worker {lane.worker.name}: {error}"
             request.due = time.monotonic() + _RETRY_SECONDS
+            return
+        elif isinstance(error, AccessError | DataError) and self._lanes.has_other_than(lane):
+            self._lose(lane, error, suspect=False)  # The fault may be in its copy of the data.
             return
         assert event.buffer is not None
         request.reply = Reply(answer, event.buffer, event.link)

@@ -14,7 +14,7 @@ from feedline.fields import Array, Column
 from feedline.loader.cursor import Cursor
 from feedline.loader.lanes import Lane
 from feedline.loader.link import Link
-from feedline.loader.memory import Buffers
+from feedline.loader.memory import Buffers, detach_small
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, rows, shards, status
 
@@ -95,6 +95,7 @@ class Run:
             expected = shards.positions_in(self.bounds, self.shards, num_shards)
             columns = _merge(replies, failures, expected, memory)
             failures.sort(key=lambda failure: failure.position)
+        columns = detach_small(columns)
         if self.count == 1:
             return [Delivery(columns, failures, self.shards)]
         sizes = map(sum, zip(*(each.answer.rows for each in replies), strict=True))

@@ -1,15 +1,19 @@
-"""The way to a coordinator: one at an address, or the private server."""
+"""The way to a coordinator, at an address or on the private server, and to its workers."""
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
 
-from feedline.errors import UnavailableError, WaitTimeoutError
+from feedline.errors import FeedlineError, UnavailableError
 from feedline.loader.embedded import PrivateServer
+from feedline.loader.waiting import Wait
 from feedline.v1 import coordinator_pb2, coordinator_pb2_grpc, pipeline_pb2, worker_pb2
+from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.v1.worker_pb2_grpc import WorkerStub
 from feedline.wire import status
 from feedline.wire.auth import Credentials
@@ -17,18 +21,24 @@ from feedline.wire.channel import connect, host_name, resolve
 from feedline.wire.replicas import Replicas
 
 _RETRY_SECONDS = 0.03
+_EXPLAIN_SECONDS, _LEAVE_SECONDS = 2.0, 0.5
 
 
 class Service:
-    def __init__(self, address: str | None, credentials: Credentials) -> None:
-        self._private = None
+    def __init__(
+        self, address: str | None, credentials: Credentials, caller: worker_pb2.Caller
+    ) -> None:
+        self.private = None
         if address is None:
-            self._private = PrivateServer.acquire()
-            address, credentials = self._private.address, Credentials()
+            self.private = PrivateServer.acquire()
+            address, credentials = self.private.address, Credentials()
         self.address = address
         self.credentials = credentials
+        self.caller = caller
         # For each host, the times of the data set's files when this Loader first saw them.
         self.stamps: dict[str, str] = {}
+        # The worker that described the pipeline, and so keeps it open for this Loader.
+        self.describer: Endpoint | None = None
         self.replicas = Replicas(address, credentials)
 
     @property
@@ -36,54 +46,91 @@ class Service:
         return coordinator_pb2_grpc.CoordinatorStub(self.replicas.channel)
 
     def keep_running(self) -> None:
-        if self._private is not None:
-            self._private.keep_running()
+        if self.private is not None:
+            self.private.keep_running()
 
-    def connect_to(self, worker: coordinator_pb2.Endpoint) -> grpc.Channel:
-        return connect(resolve(worker.address, self.replicas.address), self.credentials)
+    def connect_to(self, worker: Endpoint) -> grpc.Channel:
+        address = resolve(worker.address, self.replicas.address)
+        return connect(address, self.credentials, worker.tls_name)
 
-    def describe(self, pipeline: pipeline_pb2.Pipeline, timeout: float) -> worker_pb2.Description:
-        """Asks the nearest worker that answers, waiting for the service to come up."""
-        deadline = time.monotonic() + timeout
-        waited_for = f"the coordinator at {self.address}"
-        while time.monotonic() < deadline:
+    def explain(self, channel: grpc.Channel) -> Any:
+        """Begins the call."""
+        method, metadata = WorkerStub(channel).Explain, self.credentials.metadata
+        return method.future(self.caller, timeout=_EXPLAIN_SECONDS, metadata=metadata)
+
+    def describe(self, pipeline: pipeline_pb2.Pipeline, wait: Wait) -> worker_pb2.Description:
+        """Asks the nearest worker that can serve it, waiting for the service to come up."""
+        awaited, trouble = f"the coordinator at {self.address}", "it has not answered"
+        while not wait.is_over:
             self.keep_running()
             try:
-                request = coordinator_pb2.FindWorkersRequest(host=host_name())
-                workers = self._call(self.coordinator.FindWorkers, request, deadline).workers
+                found = self._find_workers(wait)
             except UnavailableError as error:
                 self.replicas.try_next()
-                if time.monotonic() < deadline:
-                    waited_for = f"the coordinator at {self.address}: {error}"
+                if not wait.is_over:
+                    awaited, trouble = f"the coordinator at {self.address}", str(error)
             else:
-                waited_for = f"a worker: the coordinator at {self.address} has none that serves"
-                for worker in workers:
+                if found.workers:
                     try:
-                        return self._describe_at(worker, pipeline, deadline)
+                        return self._describe_at_any(found.workers, pipeline, wait)
                     except UnavailableError as error:
-                        waited_for = f"worker {worker.name} to open the data set: {error}"
+                        awaited, trouble = "a worker to open the data set", str(error)
+                else:
+                    awaited = "a worker"
+                    trouble = f"the coordinator at {self.address} has none that serves"
+                    wait.hear(found.starting)
             time.sleep(_RETRY_SECONDS)
-        raise WaitTimeoutError(f"waited {timeout:g} s for {waited_for}")
+        raise wait.error(awaited, trouble)
 
     def close(self) -> None:
+        if self.describer is not None:
+            with self.connect_to(self.describer) as channel, contextlib.suppress(grpc.RpcError):
+                metadata = self.credentials.metadata
+                WorkerStub(channel).Leave(self.caller, timeout=_LEAVE_SECONDS, metadata=metadata)
         self.replicas.close()
-        if self._private is not None:
-            self._private.release()
+        if self.private is not None:
+            self.private.release()
 
-    def _describe_at(
-        self, worker: coordinator_pb2.Endpoint, pipeline: pipeline_pb2.Pipeline, deadline: float
-    ) -> worker_pb2.Description:
-        with self.connect_to(worker) as channel:
-            request = worker_pb2.DescribeRequest(pipeline=pipeline)
-            reply: worker_pb2.Description = self._call(
-                WorkerStub(channel).Describe, request, deadline
-            )
-            self.stamps[worker.host] = reply.stamp
-            return reply
-
-    def _call(self, method: Any, request: Any, deadline: float) -> Any:
+    def _find_workers(self, wait: Wait) -> coordinator_pb2.FindWorkersResponse:
         try:
-            timeout = max(0.0, deadline - time.monotonic())
-            return method(request, timeout=timeout, metadata=self.credentials.metadata)
+            return self.coordinator.FindWorkers(
+                coordinator_pb2.FindWorkersRequest(host=host_name()),
+                timeout=max(0.0, wait.deadline - time.monotonic()),
+                metadata=self.credentials.metadata,
+            )
         except grpc.RpcError as error:
             raise status.from_rpc(error) from None
+
+    def _describe_at_any(
+        self, workers: Sequence[Endpoint], pipeline: pipeline_pb2.Pipeline, wait: Wait
+    ) -> worker_pb2.Description:
+        """A refusal may be one worker's own fault, so it is raised only if they all refuse."""
+        errors: list[tuple[str, FeedlineError]] = []
+        for worker in workers:
+            try:
+                return self._describe_at(worker, pipeline, wait)
+            except FeedlineError as error:
+                errors.append((worker.name, error))
+            if wait.is_over:
+                break
+        if any(isinstance(error, UnavailableError) for _, error in errors):
+            raise UnavailableError("; ".join(f"worker {name}: {error}" for name, error in errors))
+        raise errors[0][1]
+
+    def _describe_at(
+        self, worker: Endpoint, pipeline: pipeline_pb2.Pipeline, wait: Wait
+    ) -> worker_pb2.Description:
+        request = worker_pb2.DescribeRequest(pipeline=pipeline, caller=self.caller)
+        with self.connect_to(worker) as channel:
+            call = WorkerStub(channel).Describe.future(request, metadata=self.credentials.metadata)
+            while not wait.is_over:
+                try:
+                    reply: worker_pb2.Description = call.result(_RETRY_SECONDS)
+                except grpc.FutureTimeoutError:
+                    wait.ask(lambda: [self.explain(channel)])
+                except grpc.RpcError as error:
+                    raise status.from_rpc(error) from None
+                else:
+                    self.stamps[worker.host], self.describer = reply.stamp, worker
+                    return reply
+        raise UnavailableError("it has not answered")

@@ -6,32 +6,54 @@ import contextlib
 import logging
 import os
 import secrets
-import sys
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 
+from feedline._version import __version__
 from feedline.batch import Batch
 from feedline.errors import FeedlineError, SampleError, SpecError, printable
 from feedline.fields import Array
 from feedline.loader.cursor import Cursor, Order, Schedule
-from feedline.loader.launcher import resolve_rank
+from feedline.loader.launcher import Rank, resolve_rank
 from feedline.loader.membership import Membership
 from feedline.loader.options import Options
 from feedline.loader.padding import Padder, check_bucket_by
 from feedline.loader.prefetch import Prefetcher
 from feedline.loader.requests import Delivery
 from feedline.loader.service import Service
+from feedline.loader.start import StartCheck
 from feedline.loader.stats import Stats
 from feedline.loader.steps import Steps
-from feedline.wire import child, layout
+from feedline.loader.waiting import Wait
+from feedline.v1.worker_pb2 import Caller
+from feedline.wire import child, layout, names
 
 _log = logging.getLogger("feedline")
 # By default an epoch may skip 1% of a rank's samples, or this many if that is more.
 _FEW_SKIPS = 16
+# The processes whose first Loader has been logged. A forked child has a first one of its own.
+_introduced: set[int] = set()
+
+
+def _introduce(resolved: Rank, service: Service) -> None:
+    if os.getpid() in _introduced:
+        return
+    _introduced.add(os.getpid())
+    workers = f"it reads from the workers of {printable(service.address)}"
+    if private := service.private:
+        source = "FEEDLINE_THREADS" if "FEEDLINE_THREADS" in os.environ else private.share.source
+        count = private.threads()
+        workers = f"its private server has {count} thread{'s' * (count != 1)}, from {source}"
+    # srun sets the same variables for tasks that have nothing to do with each other.
+    is_doubtful = resolved.world_size > 1 and resolved.source.startswith("SLURM_")
+    _log.log(
+        logging.WARNING if is_doubtful else logging.INFO,
+        "Feedline: this process is rank %d of %d, from %s; %s.",
+        *(resolved.rank, resolved.world_size, resolved.source, workers),
+    )
 
 
 class Session:
@@ -46,15 +68,25 @@ class Session:
         self._pid = os.getpid()
         self._skipped: set[int] = set()
         self._skipped_epoch = -1
-        self.rank, self.world_size = resolve_rank(options.rank, options.world_size)
-        # A random name keeps unnamed runs apart, whatever they have in common.
-        script = printable(Path(sys.argv[0]).stem if sys.argv else "")[:40].lstrip("-")
-        self.job = options.job or f"{script or 'python'}-{secrets.token_hex(4)}-rank{self.rank}"
+        self._resolved = resolved = resolve_rank(options.rank, options.world_size)
+        self.rank, self.world_size = resolved.rank, resolved.world_size
+        if resolved.doubt:
+            warnings.warn(resolved.doubt, stacklevel=4)
+        self.job = options.job or names.unnamed(self.rank)
+        caller = Caller(
+            job=self.job,
+            rank=self.rank,
+            session=secrets.token_hex(16),
+            version=__version__,
+            timeout=options.timeout,
+        )
         spec = options.job_spec(self.world_size)
         with contextlib.ExitStack() as parts:
-            service = Service(options.address, options.credentials)
+            service = Service(options.address, options.credentials, caller)
             parts.callback(service.close)
-            self.description = service.describe(spec.pipeline, options.timeout)
+            with contextlib.closing(Wait(options.timeout, spec.on_error == "skip")) as wait:
+                self.description = service.describe(spec.pipeline, wait)
+            _introduce(resolved, service)
             spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
             for warning in self.description.warnings:
                 warnings.warn(printable(warning), stacklevel=4)
@@ -78,6 +110,9 @@ class Session:
             self._membership = Membership(service, self.job, spec, self.rank, stats.progress)
             parts.callback(self._membership.close)
             self._membership.wait_until_joined(options.timeout)
+            self._start_check = StartCheck(
+                self._membership, bool(options.job) and self.world_size > 1
+            )
             self._prefetcher = Prefetcher(
                 service, self._membership, self.job, spec, options.transport, stats
             )
@@ -99,13 +134,15 @@ class Session:
             )
 
     def check_rank(self) -> None:
-        """Catches a Loader that was used before the process group began."""
-        options = self._options
-        if self.world_size == 1 and resolve_rank(options.rank, options.world_size)[1] > 1:
+        """Catches a Loader that was used before its process had the rank that it has now."""
+        now = resolve_rank(self._options.rank, self._options.world_size)
+        # A process group that has been destroyed leaves no rank, and that changes nothing.
+        if now.world_size > 1 and now[:2] != self._resolved[:2]:
             raise SpecError(
-                "this Loader was first used before its process had a rank, and would give every "
-                "rank all the samples; use it only after init_process_group(), or pass rank= "
-                "and world_size="
+                "this Loader was first used before its process had a rank, or its present one: "
+                f"as rank {self.rank} of {self.world_size}, and {now.source} now gives rank "
+                f"{now.rank} of {now.world_size}. It would lose or repeat samples; use it only "
+                "after init_process_group(), or pass rank= and world_size="
             )
 
     def take(self, cursor: Cursor, following: Cursor) -> Delivery:
@@ -117,6 +154,7 @@ class Session:
         timeout = self._options.timeout
         self._stats.begin_wait()
         try:
+            self._start_check.before(cursor)
             while True:
                 delivery = self._prefetcher.take(cursor, following, timeout)
                 if self._membership.claim(cursor, following, delivery.shards, timeout):
@@ -131,6 +169,7 @@ class Session:
             self._stats.end_wait()
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
+        self._start_check.after(following)
         self._stats.batches += 1
         self._stats.samples += int(np.count_nonzero(cast(Array, delivery.columns[layout.VALID])))
         return delivery
@@ -157,8 +196,8 @@ class Session:
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
         weight = samples * self.world_size / planned
-        # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         fields = self._padder.apply(fields)
+        # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
 
     def _skip_or_raise(self, cursor: Cursor, delivery: Delivery) -> None:

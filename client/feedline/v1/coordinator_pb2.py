@@ -12,10 +12,11 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from feedline.v1 import activity_pb2 as feedline_dot_v1_dot_activity__pb2
 from feedline.v1 import pipeline_pb2 as feedline_dot_v1_dot_pipeline__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66\x65\x65\x64line/v1/coordinator.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1a\x66\x65\x65\x64line/v1/pipeline.proto\"\"\n\x12\x46indWorkersRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\"=\n\x13\x46indWorkersResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.feedline.v1.Endpoint\"J\n\x08\x45ndpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x11\n\thas_cache\x18\x04 \x01(\x08\"\xb1\x02\n\x07JobSpec\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.feedline.v1.Pipeline\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\x19\n\x11global_batch_size\x18\x03 \x01(\x04\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0f\n\x07shuffle\x18\x05 \x01(\x08\x12\x12\n\nlast_batch\x18\x06 \x01(\t\x12\x10\n\x08sharding\x18\x07 \x01(\t\x12\x12\n\nnum_shards\x18\x08 \x01(\r\x12\x16\n\x0emax_batch_size\x18\t \x01(\x04\x12\x10\n\x08on_error\x18\n \x01(\t\x12\x0c\n\x04size\x18\x0b \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0c \x01(\t\x12\x11\n\tbucket_by\x18\r \x01(\t\x12\x15\n\rshuffle_block\x18\x0e \x01(\x04\"6\n\x05Place\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\x04\"\x84\x01\n\x04Move\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.feedline.v1.Place\x12+\n\x05ranks\x18\x02 \x03(\x0b\x32\x1c.feedline.v1.Move.RanksEntry\x1a,\n\nRanksEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"E\n\x05\x46\x65nce\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12!\n\x05place\x18\x03 \x01(\x0b\x32\x12.feedline.v1.Place\"\x9a\x01\n\x04Join\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.feedline.v1.JobSpec\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x12\n\ngeneration\x18\x06 \x01(\x04\x12 \n\x05moves\x18\x07 \x03(\x0b\x32\x11.feedline.v1.Move\"\xa0\x01\n\nRankReport\x12\x1f\n\x04join\x18\x01 \x01(\x0b\x32\x11.feedline.v1.Join\x12!\n\x05\x66\x65nce\x18\x02 \x01(\x0b\x32\x12.feedline.v1.Fence\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.feedline.v1.Progress\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\x12\x14\n\x0c\x63rashing_ids\x18\x05 \x03(\x04\"\xa6\x02\n\x08Progress\x12 \n\x04next\x18\x01 \x01(\x0b\x32\x12.feedline.v1.Place\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x0f\n\x07skipped\x18\x03 \x01(\x04\x12\x16\n\x0ewaited_seconds\x18\x04 \x01(\x01\x12\x1a\n\x12samples_per_second\x18\x05 \x01(\x01\x12\x15\n\rwaiting_share\x18\x06 \x01(\x01\x12\x41\n\x0fsteps_by_worker\x18\x07 \x03(\x0b\x32(.feedline.v1.Progress.StepsByWorkerEntry\x12\x12\n\nbottleneck\x18\x08 \x01(\t\x1a\x34\n\x12StepsByWorkerEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xc9\x01\n\x08RankView\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12 \n\x05moves\x18\x02 \x03(\x0b\x32\x11.feedline.v1.Move\x12!\n\x05\x66\x65nce\x18\x03 \x01(\x0b\x32\x12.feedline.v1.Fence\x12&\n\x07workers\x18\x04 \x03(\x0b\x32\x15.feedline.v1.Endpoint\x12&\n\x07standby\x18\x05 \x03(\x0b\x32\x15.feedline.v1.Endpoint\x12\x14\n\x0c\x63rashing_ids\x18\x06 \x03(\x04\"\xe4\x03\n\x0cWorkerReport\x12\'\n\x08\x65ndpoint\x18\x01 \x01(\x0b\x32\x15.feedline.v1.Endpoint\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x0f\n\x07streams\x18\x04 \x01(\r\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0f\n\x07samples\x18\x06 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x07 \x01(\x01\x12\x14\n\x0c\x62uffer_bytes\x18\x08 \x01(\x04\x12\x12\n\nsent_bytes\x18\t \x01(\x04\x12\x16\n\x0e\x66\x61iled_samples\x18\n \x01(\x04\x12\x42\n\rstage_seconds\x18\x0b \x03(\x0b\x32+.feedline.v1.WorkerReport.StageSecondsEntry\x12\x14\n\x0c\x62usy_seconds\x18\x0c \x01(\x01\x12\x12\n\nbusy_share\x18\r \x01(\x01\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0e \x01(\x04\x12\x12\n\ncache_hits\x18\x0f \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_misses\x18\x10 \x01(\x04\x12\x16\n\x0eshared_samples\x18\x11 \x01(\x04\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x1d\n\x0cWorkerOrders\x12\r\n\x05\x64rain\x18\x01 \x01(\x08\x32\xe3\x01\n\x0b\x43oordinator\x12P\n\x0b\x46indWorkers\x12\x1f.feedline.v1.FindWorkersRequest\x1a .feedline.v1.FindWorkersResponse\x12<\n\x06\x41ttend\x12\x17.feedline.v1.RankReport\x1a\x15.feedline.v1.RankView(\x01\x30\x01\x12\x44\n\x08Register\x12\x19.feedline.v1.WorkerReport\x1a\x19.feedline.v1.WorkerOrders(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66\x65\x65\x64line/v1/coordinator.proto\x12\x0b\x66\x65\x65\x64line.v1\x1a\x1a\x66\x65\x65\x64line/v1/activity.proto\x1a\x1a\x66\x65\x65\x64line/v1/pipeline.proto\"\x07\n\x05Noted\"H\n\x0c\x41nnouncement\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\'\n\x08\x61\x63tivity\x18\x02 \x01(\x0b\x32\x15.feedline.v1.Activity\"v\n\x05Start\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0f\n\x07session\x18\x03 \x01(\t\x12!\n\x05place\x18\x04 \x01(\x0b\x32\x12.feedline.v1.Place\x12\r\n\x05order\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61tches\x18\x06 \x01(\r\"\"\n\x12\x46indWorkersRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\"f\n\x13\x46indWorkersResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.feedline.v1.Endpoint\x12\'\n\x08starting\x18\x02 \x03(\x0b\x32\x15.feedline.v1.Activity\"\\\n\x08\x45ndpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x11\n\thas_cache\x18\x04 \x01(\x08\x12\x10\n\x08tls_name\x18\x05 \x01(\t\"\xb1\x02\n\x07JobSpec\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.feedline.v1.Pipeline\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\x19\n\x11global_batch_size\x18\x03 \x01(\x04\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0f\n\x07shuffle\x18\x05 \x01(\x08\x12\x12\n\nlast_batch\x18\x06 \x01(\t\x12\x10\n\x08sharding\x18\x07 \x01(\t\x12\x12\n\nnum_shards\x18\x08 \x01(\r\x12\x16\n\x0emax_batch_size\x18\t \x01(\x04\x12\x10\n\x08on_error\x18\n \x01(\t\x12\x0c\n\x04size\x18\x0b \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0c \x01(\t\x12\x11\n\tbucket_by\x18\r \x01(\t\x12\x15\n\rshuffle_block\x18\x0e \x01(\x04\"6\n\x05Place\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\x04\"\x84\x01\n\x04Move\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.feedline.v1.Place\x12+\n\x05ranks\x18\x02 \x03(\x0b\x32\x1c.feedline.v1.Move.RanksEntry\x1a,\n\nRanksEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"E\n\x05\x46\x65nce\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12!\n\x05place\x18\x03 \x01(\x0b\x32\x12.feedline.v1.Place\"\x9a\x01\n\x04Join\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.feedline.v1.JobSpec\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x12\n\ngeneration\x18\x06 \x01(\x04\x12 \n\x05moves\x18\x07 \x03(\x0b\x32\x11.feedline.v1.Move\"\xa0\x01\n\nRankReport\x12\x1f\n\x04join\x18\x01 \x01(\x0b\x32\x11.feedline.v1.Join\x12!\n\x05\x66\x65nce\x18\x02 \x01(\x0b\x32\x12.feedline.v1.Fence\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.feedline.v1.Progress\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\x12\x14\n\x0c\x63rashing_ids\x18\x05 \x03(\x04\"\xa6\x02\n\x08Progress\x12 \n\x04next\x18\x01 \x01(\x0b\x32\x12.feedline.v1.Place\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x0f\n\x07skipped\x18\x03 \x01(\x04\x12\x16\n\x0ewaited_seconds\x18\x04 \x01(\x01\x12\x1a\n\x12samples_per_second\x18\x05 \x01(\x01\x12\x15\n\rwaiting_share\x18\x06 \x01(\x01\x12\x41\n\x0fsteps_by_worker\x18\x07 \x03(\x0b\x32(.feedline.v1.Progress.StepsByWorkerEntry\x12\x12\n\nbottleneck\x18\x08 \x01(\t\x1a\x34\n\x12StepsByWorkerEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xc9\x01\n\x08RankView\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12 \n\x05moves\x18\x02 \x03(\x0b\x32\x11.feedline.v1.Move\x12!\n\x05\x66\x65nce\x18\x03 \x01(\x0b\x32\x12.feedline.v1.Fence\x12&\n\x07workers\x18\x04 \x03(\x0b\x32\x15.feedline.v1.Endpoint\x12&\n\x07standby\x18\x05 \x03(\x0b\x32\x15.feedline.v1.Endpoint\x12\x14\n\x0c\x63rashing_ids\x18\x06 \x03(\x04\"\xc9\x04\n\x0cWorkerReport\x12\'\n\x08\x65ndpoint\x18\x01 \x01(\x0b\x32\x15.feedline.v1.Endpoint\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12\x0f\n\x07streams\x18\x04 \x01(\r\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0f\n\x07samples\x18\x06 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x07 \x01(\x01\x12\x14\n\x0c\x62uffer_bytes\x18\x08 \x01(\x04\x12\x12\n\nsent_bytes\x18\t \x01(\x04\x12\x16\n\x0e\x66\x61iled_samples\x18\n \x01(\x04\x12\x42\n\rstage_seconds\x18\x0b \x03(\x0b\x32+.feedline.v1.WorkerReport.StageSecondsEntry\x12\x14\n\x0c\x62usy_seconds\x18\x0c \x01(\x01\x12\x12\n\nbusy_share\x18\r \x01(\x01\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x0e \x01(\x04\x12\x12\n\ncache_hits\x18\x0f \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_misses\x18\x10 \x01(\x04\x12\x16\n\x0eshared_samples\x18\x11 \x01(\x04\x12&\n\x08refusals\x18\x12 \x03(\x0b\x32\x14.feedline.v1.Refusal\x12\x0c\n\x04jobs\x18\x13 \x01(\r\x12\x16\n\x0e\x63ode_processes\x18\x14 \x01(\r\x12\x15\n\rworking_bytes\x18\x15 \x01(\x04\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"&\n\x07Refusal\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x1d\n\x0cWorkerOrders\x12\r\n\x05\x64rain\x18\x01 \x01(\x08\x32\xd4\x02\n\x0b\x43oordinator\x12P\n\x0b\x46indWorkers\x12\x1f.feedline.v1.FindWorkersRequest\x1a .feedline.v1.FindWorkersResponse\x12<\n\x06\x41ttend\x12\x17.feedline.v1.RankReport\x1a\x15.feedline.v1.RankView(\x01\x30\x01\x12\x44\n\x08Register\x12\x19.feedline.v1.WorkerReport\x1a\x19.feedline.v1.WorkerOrders(\x01\x30\x01\x12\x39\n\x08\x41nnounce\x12\x19.feedline.v1.Announcement\x1a\x12.feedline.v1.Noted\x12\x34\n\nCheckStart\x12\x12.feedline.v1.Start\x1a\x12.feedline.v1.Notedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,38 +29,46 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PROGRESS_STEPSBYWORKERENTRY']._serialized_options = b'8\001'
   _globals['_WORKERREPORT_STAGESECONDSENTRY']._options = None
   _globals['_WORKERREPORT_STAGESECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_FINDWORKERSREQUEST']._serialized_start=74
-  _globals['_FINDWORKERSREQUEST']._serialized_end=108
-  _globals['_FINDWORKERSRESPONSE']._serialized_start=110
-  _globals['_FINDWORKERSRESPONSE']._serialized_end=171
-  _globals['_ENDPOINT']._serialized_start=173
-  _globals['_ENDPOINT']._serialized_end=247
-  _globals['_JOBSPEC']._serialized_start=250
-  _globals['_JOBSPEC']._serialized_end=555
-  _globals['_PLACE']._serialized_start=557
-  _globals['_PLACE']._serialized_end=611
-  _globals['_MOVE']._serialized_start=614
-  _globals['_MOVE']._serialized_end=746
-  _globals['_MOVE_RANKSENTRY']._serialized_start=702
-  _globals['_MOVE_RANKSENTRY']._serialized_end=746
-  _globals['_FENCE']._serialized_start=748
-  _globals['_FENCE']._serialized_end=817
-  _globals['_JOIN']._serialized_start=820
-  _globals['_JOIN']._serialized_end=974
-  _globals['_RANKREPORT']._serialized_start=977
-  _globals['_RANKREPORT']._serialized_end=1137
-  _globals['_PROGRESS']._serialized_start=1140
-  _globals['_PROGRESS']._serialized_end=1434
-  _globals['_PROGRESS_STEPSBYWORKERENTRY']._serialized_start=1382
-  _globals['_PROGRESS_STEPSBYWORKERENTRY']._serialized_end=1434
-  _globals['_RANKVIEW']._serialized_start=1437
-  _globals['_RANKVIEW']._serialized_end=1638
-  _globals['_WORKERREPORT']._serialized_start=1641
-  _globals['_WORKERREPORT']._serialized_end=2125
-  _globals['_WORKERREPORT_STAGESECONDSENTRY']._serialized_start=2074
-  _globals['_WORKERREPORT_STAGESECONDSENTRY']._serialized_end=2125
-  _globals['_WORKERORDERS']._serialized_start=2127
-  _globals['_WORKERORDERS']._serialized_end=2156
-  _globals['_COORDINATOR']._serialized_start=2159
-  _globals['_COORDINATOR']._serialized_end=2386
+  _globals['_NOTED']._serialized_start=102
+  _globals['_NOTED']._serialized_end=109
+  _globals['_ANNOUNCEMENT']._serialized_start=111
+  _globals['_ANNOUNCEMENT']._serialized_end=183
+  _globals['_START']._serialized_start=185
+  _globals['_START']._serialized_end=303
+  _globals['_FINDWORKERSREQUEST']._serialized_start=305
+  _globals['_FINDWORKERSREQUEST']._serialized_end=339
+  _globals['_FINDWORKERSRESPONSE']._serialized_start=341
+  _globals['_FINDWORKERSRESPONSE']._serialized_end=443
+  _globals['_ENDPOINT']._serialized_start=445
+  _globals['_ENDPOINT']._serialized_end=537
+  _globals['_JOBSPEC']._serialized_start=540
+  _globals['_JOBSPEC']._serialized_end=845
+  _globals['_PLACE']._serialized_start=847
+  _globals['_PLACE']._serialized_end=901
+  _globals['_MOVE']._serialized_start=904
+  _globals['_MOVE']._serialized_end=1036
+  _globals['_MOVE_RANKSENTRY']._serialized_start=992
+  _globals['_MOVE_RANKSENTRY']._serialized_end=1036
+  _globals['_FENCE']._serialized_start=1038
+  _globals['_FENCE']._serialized_end=1107
+  _globals['_JOIN']._serialized_start=1110
+  _globals['_JOIN']._serialized_end=1264
+  _globals['_RANKREPORT']._serialized_start=1267
+  _globals['_RANKREPORT']._serialized_end=1427
+  _globals['_PROGRESS']._serialized_start=1430
+  _globals['_PROGRESS']._serialized_end=1724
+  _globals['_PROGRESS_STEPSBYWORKERENTRY']._serialized_start=1672
+  _globals['_PROGRESS_STEPSBYWORKERENTRY']._serialized_end=1724
+  _globals['_RANKVIEW']._serialized_start=1727
+  _globals['_RANKVIEW']._serialized_end=1928
+  _globals['_WORKERREPORT']._serialized_start=1931
+  _globals['_WORKERREPORT']._serialized_end=2516
+  _globals['_WORKERREPORT_STAGESECONDSENTRY']._serialized_start=2465
+  _globals['_WORKERREPORT_STAGESECONDSENTRY']._serialized_end=2516
+  _globals['_REFUSAL']._serialized_start=2518
+  _globals['_REFUSAL']._serialized_end=2556
+  _globals['_WORKERORDERS']._serialized_start=2558
+  _globals['_WORKERORDERS']._serialized_end=2587
+  _globals['_COORDINATOR']._serialized_start=2590
+  _globals['_COORDINATOR']._serialized_end=2930
 # @@protoc_insertion_point(module_scope)

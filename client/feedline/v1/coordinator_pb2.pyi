@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import feedline.v1.activity_pb2
 import feedline.v1.pipeline_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -12,6 +13,71 @@ import google.protobuf.message
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class Noted(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Noted = Noted
+
+@typing.final
+class Announcement(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROCESS_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    process: builtins.str
+    """Tells the workers apart."""
+    @property
+    def activity(self) -> feedline.v1.activity_pb2.Activity: ...
+    def __init__(
+        self,
+        *,
+        process: builtins.str = ...,
+        activity: feedline.v1.activity_pb2.Activity | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["activity", b"activity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "process", b"process"]) -> None: ...
+
+global___Announcement = Announcement
+
+@typing.final
+class Start(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    BATCHES_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    rank: builtins.int
+    session: builtins.str
+    order: builtins.str
+    """Identifies the epoch's order, which a checkpoint may have brought."""
+    batches: builtins.int
+    """How many consecutive batches it has taken from there, with the one that it is about to."""
+    @property
+    def place(self) -> global___Place: ...
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        rank: builtins.int = ...,
+        session: builtins.str = ...,
+        place: global___Place | None = ...,
+        order: builtins.str = ...,
+        batches: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["place", b"place"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "job", b"job", "order", b"order", "place", b"place", "rank", b"rank", "session", b"session"]) -> None: ...
+
+global___Start = Start
 
 @typing.final
 class FindWorkersRequest(google.protobuf.message.Message):
@@ -33,14 +99,20 @@ class FindWorkersResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKERS_FIELD_NUMBER: builtins.int
+    STARTING_FIELD_NUMBER: builtins.int
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Endpoint]: ...
+    @property
+    def starting(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[feedline.v1.activity_pb2.Activity]:
+        """What workers that have not registered yet are doing."""
+
     def __init__(
         self,
         *,
         workers: collections.abc.Iterable[global___Endpoint] | None = ...,
+        starting: collections.abc.Iterable[feedline.v1.activity_pb2.Activity] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["starting", b"starting", "workers", b"workers"]) -> None: ...
 
 global___FindWorkersResponse = FindWorkersResponse
 
@@ -52,11 +124,14 @@ class Endpoint(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     HAS_CACHE_FIELD_NUMBER: builtins.int
+    TLS_NAME_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """":PORT" stands for that port on the coordinator's host."""
     host: builtins.str
     has_cache: builtins.bool
+    tls_name: builtins.str
+    """If set, the name that its certificate must have, in place of its address."""
     def __init__(
         self,
         *,
@@ -64,8 +139,9 @@ class Endpoint(google.protobuf.message.Message):
         address: builtins.str = ...,
         host: builtins.str = ...,
         has_cache: builtins.bool = ...,
+        tls_name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "has_cache", b"has_cache", "host", b"host", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "has_cache", b"has_cache", "host", b"host", "name", b"name", "tls_name", b"tls_name"]) -> None: ...
 
 global___Endpoint = Endpoint
 
@@ -436,6 +512,10 @@ class WorkerReport(google.protobuf.message.Message):
     CACHE_HITS_FIELD_NUMBER: builtins.int
     CACHE_MISSES_FIELD_NUMBER: builtins.int
     SHARED_SAMPLES_FIELD_NUMBER: builtins.int
+    REFUSALS_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    CODE_PROCESSES_FIELD_NUMBER: builtins.int
+    WORKING_BYTES_FIELD_NUMBER: builtins.int
     device: builtins.str
     threads: builtins.int
     streams: builtins.int
@@ -456,10 +536,20 @@ class WorkerReport(google.protobuf.message.Message):
     cache_misses: builtins.int
     shared_samples: builtins.int
     """Of `samples`, those that were made for another job."""
+    jobs: builtins.int
+    """The jobs that it serves, the processes that run their own code, and the memory of the files and
+    pixels that it has in hand.
+    """
+    code_processes: builtins.int
+    working_bytes: builtins.int
     @property
     def endpoint(self) -> global___Endpoint: ...
     @property
     def stage_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
+    @property
+    def refusals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Refusal]:
+        """The jobs that it could not serve in the last minute."""
+
     def __init__(
         self,
         *,
@@ -480,11 +570,33 @@ class WorkerReport(google.protobuf.message.Message):
         cache_hits: builtins.int = ...,
         cache_misses: builtins.int = ...,
         shared_samples: builtins.int = ...,
+        refusals: collections.abc.Iterable[global___Refusal] | None = ...,
+        jobs: builtins.int = ...,
+        code_processes: builtins.int = ...,
+        working_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["endpoint", b"endpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buffer_bytes", b"buffer_bytes", "busy_seconds", b"busy_seconds", "busy_share", b"busy_share", "cache_bytes", b"cache_bytes", "cache_hits", b"cache_hits", "cache_misses", b"cache_misses", "device", b"device", "draining", b"draining", "endpoint", b"endpoint", "failed_samples", b"failed_samples", "samples", b"samples", "samples_per_second", b"samples_per_second", "sent_bytes", b"sent_bytes", "shared_samples", b"shared_samples", "stage_seconds", b"stage_seconds", "streams", b"streams", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_bytes", b"buffer_bytes", "busy_seconds", b"busy_seconds", "busy_share", b"busy_share", "cache_bytes", b"cache_bytes", "cache_hits", b"cache_hits", "cache_misses", b"cache_misses", "code_processes", b"code_processes", "device", b"device", "draining", b"draining", "endpoint", b"endpoint", "failed_samples", b"failed_samples", "jobs", b"jobs", "refusals", b"refusals", "samples", b"samples", "samples_per_second", b"samples_per_second", "sent_bytes", b"sent_bytes", "shared_samples", b"shared_samples", "stage_seconds", b"stage_seconds", "streams", b"streams", "threads", b"threads", "working_bytes", b"working_bytes"]) -> None: ...
 
 global___WorkerReport = WorkerReport
+
+@typing.final
+class Refusal(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "reason", b"reason"]) -> None: ...
+
+global___Refusal = Refusal
 
 @typing.final
 class WorkerOrders(google.protobuf.message.Message):

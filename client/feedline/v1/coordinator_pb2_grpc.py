@@ -30,6 +30,16 @@ class CoordinatorStub(object):
                 request_serializer=feedline_dot_v1_dot_coordinator__pb2.WorkerReport.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_coordinator__pb2.WorkerOrders.FromString,
                 )
+        self.Announce = channel.unary_unary(
+                '/feedline.v1.Coordinator/Announce',
+                request_serializer=feedline_dot_v1_dot_coordinator__pb2.Announcement.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_coordinator__pb2.Noted.FromString,
+                )
+        self.CheckStart = channel.unary_unary(
+                '/feedline.v1.Coordinator/CheckStart',
+                request_serializer=feedline_dot_v1_dot_coordinator__pb2.Start.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_coordinator__pb2.Noted.FromString,
+                )
 
 
 class CoordinatorServicer(object):
@@ -62,6 +72,22 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Announce(self, request, context):
+        """Says why a worker cannot register yet. FindWorkers passes it on for a few seconds. Needs the
+        worker credential.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckStart(self, request, context):
+        """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+        means that another rank began elsewhere, and that rank's Attend then ends in the same way.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinatorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +105,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Register,
                     request_deserializer=feedline_dot_v1_dot_coordinator__pb2.WorkerReport.FromString,
                     response_serializer=feedline_dot_v1_dot_coordinator__pb2.WorkerOrders.SerializeToString,
+            ),
+            'Announce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Announce,
+                    request_deserializer=feedline_dot_v1_dot_coordinator__pb2.Announcement.FromString,
+                    response_serializer=feedline_dot_v1_dot_coordinator__pb2.Noted.SerializeToString,
+            ),
+            'CheckStart': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckStart,
+                    request_deserializer=feedline_dot_v1_dot_coordinator__pb2.Start.FromString,
+                    response_serializer=feedline_dot_v1_dot_coordinator__pb2.Noted.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -139,5 +175,39 @@ class Coordinator(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/feedline.v1.Coordinator/Register',
             feedline_dot_v1_dot_coordinator__pb2.WorkerReport.SerializeToString,
             feedline_dot_v1_dot_coordinator__pb2.WorkerOrders.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Announce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.Coordinator/Announce',
+            feedline_dot_v1_dot_coordinator__pb2.Announcement.SerializeToString,
+            feedline_dot_v1_dot_coordinator__pb2.Noted.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckStart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.Coordinator/CheckStart',
+            feedline_dot_v1_dot_coordinator__pb2.Start.SerializeToString,
+            feedline_dot_v1_dot_coordinator__pb2.Noted.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

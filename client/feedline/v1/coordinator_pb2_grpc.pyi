@@ -46,6 +46,22 @@ class CoordinatorStub:
     or is silent for 6 seconds. Registering again is harmless. Needs the worker credential.
     """
 
+    Announce: grpc.UnaryUnaryMultiCallable[
+        feedline.v1.coordinator_pb2.Announcement,
+        feedline.v1.coordinator_pb2.Noted,
+    ]
+    """Says why a worker cannot register yet. FindWorkers passes it on for a few seconds. Needs the
+    worker credential.
+    """
+
+    CheckStart: grpc.UnaryUnaryMultiCallable[
+        feedline.v1.coordinator_pb2.Start,
+        feedline.v1.coordinator_pb2.Noted,
+    ]
+    """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+    means that another rank began elsewhere, and that rank's Attend then ends in the same way.
+    """
+
 class CoordinatorAsyncStub:
     """Says which rank consumes each shard and which workers serve it. No batch passes through it."""
 
@@ -72,6 +88,22 @@ class CoordinatorAsyncStub:
     ]
     """A worker's membership of the pool. It gets shards from its first report until the stream ends
     or is silent for 6 seconds. Registering again is harmless. Needs the worker credential.
+    """
+
+    Announce: grpc.aio.UnaryUnaryMultiCallable[
+        feedline.v1.coordinator_pb2.Announcement,
+        feedline.v1.coordinator_pb2.Noted,
+    ]
+    """Says why a worker cannot register yet. FindWorkers passes it on for a few seconds. Needs the
+    worker credential.
+    """
+
+    CheckStart: grpc.aio.UnaryUnaryMultiCallable[
+        feedline.v1.coordinator_pb2.Start,
+        feedline.v1.coordinator_pb2.Noted,
+    ]
+    """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+    means that another rank began elsewhere, and that rank's Attend then ends in the same way.
     """
 
 class CoordinatorServicer(metaclass=abc.ABCMeta):
@@ -106,6 +138,26 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[feedline.v1.coordinator_pb2.WorkerOrders], collections.abc.AsyncIterator[feedline.v1.coordinator_pb2.WorkerOrders]]:
         """A worker's membership of the pool. It gets shards from its first report until the stream ends
         or is silent for 6 seconds. Registering again is harmless. Needs the worker credential.
+        """
+
+    @abc.abstractmethod
+    def Announce(
+        self,
+        request: feedline.v1.coordinator_pb2.Announcement,
+        context: _ServicerContext,
+    ) -> typing.Union[feedline.v1.coordinator_pb2.Noted, collections.abc.Awaitable[feedline.v1.coordinator_pb2.Noted]]:
+        """Says why a worker cannot register yet. FindWorkers passes it on for a few seconds. Needs the
+        worker credential.
+        """
+
+    @abc.abstractmethod
+    def CheckStart(
+        self,
+        request: feedline.v1.coordinator_pb2.Start,
+        context: _ServicerContext,
+    ) -> typing.Union[feedline.v1.coordinator_pb2.Noted, collections.abc.Awaitable[feedline.v1.coordinator_pb2.Noted]]:
+        """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+        means that another rank began elsewhere, and that rank's Attend then ends in the same way.
         """
 
 def add_CoordinatorServicer_to_server(servicer: CoordinatorServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

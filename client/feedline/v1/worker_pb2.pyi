@@ -5,6 +5,7 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import feedline.v1.activity_pb2
 import feedline.v1.pipeline_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -38,19 +39,81 @@ FORM_CSR: Form.ValueType  # 2
 global___Form = Form
 
 @typing.final
+class Caller(google.protobuf.message.Message):
+    """The Loader that makes a call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    rank: builtins.int
+    session: builtins.str
+    """Random, and the same for the life of a Loader."""
+    version: builtins.str
+    """Of Feedline."""
+    timeout: builtins.float
+    """The Loader's, in seconds. The deadline of users' code is no shorter."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        rank: builtins.int = ...,
+        session: builtins.str = ...,
+        version: builtins.str = ...,
+        timeout: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "rank", b"rank", "session", b"session", "timeout", b"timeout", "version", b"version"]) -> None: ...
+
+global___Caller = Caller
+
+@typing.final
+class Explanation(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTIVITIES_FIELD_NUMBER: builtins.int
+    @property
+    def activities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[feedline.v1.activity_pb2.Activity]: ...
+    def __init__(
+        self,
+        *,
+        activities: collections.abc.Iterable[feedline.v1.activity_pb2.Activity] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activities", b"activities"]) -> None: ...
+
+global___Explanation = Explanation
+
+@typing.final
+class Left(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Left = Left
+
+@typing.final
 class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PIPELINE_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
+    @property
+    def caller(self) -> global___Caller: ...
     def __init__(
         self,
         *,
         pipeline: feedline.v1.pipeline_pb2.Pipeline | None = ...,
+        caller: global___Caller | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -160,6 +223,7 @@ class Open(google.protobuf.message.Message):
     STAMP_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -171,6 +235,8 @@ class Open(google.protobuf.message.Message):
     """Of the job. Streams that differ in it have no step in common, and so share none."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
+    @property
+    def caller(self) -> global___Caller: ...
     def __init__(
         self,
         *,
@@ -180,9 +246,10 @@ class Open(google.protobuf.message.Message):
         stamp: builtins.str = ...,
         shared_memory: builtins.bool = ...,
         global_batch_size: builtins.int = ...,
+        caller: global___Caller | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "pipeline", b"pipeline", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "pipeline", b"pipeline", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 
@@ -245,6 +312,7 @@ class Ask(google.protobuf.message.Message):
     RETIRED_SEGMENTS_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     STANDS_IN_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -280,6 +348,12 @@ class Ask(google.protobuf.message.Message):
     def part(self) -> global___Part:
         """If set, only these of the samples. The Answer then has a third column, of their positions."""
 
+    @property
+    def cancelled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Earlier Asks that are no longer wanted. Each still gets its Answer, which may be an error. An
+        Ask with these and no bounds asks for nothing, and gets none.
+        """
+
     def __init__(
         self,
         *,
@@ -296,9 +370,10 @@ class Ask(google.protobuf.message.Message):
         retired_segments: collections.abc.Iterable[builtins.int] | None = ...,
         part: global___Part | None = ...,
         stands_in: builtins.bool = ...,
+        cancelled: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
 global___Ask = Ask
 
@@ -358,6 +433,7 @@ class Opened(google.protobuf.message.Message):
     STAMP_FIELD_NUMBER: builtins.int
     SOCKET_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     stamp: builtins.str
     """Identifies the times of the data set's files on this host."""
     socket: builtins.bytes
@@ -365,14 +441,17 @@ class Opened(google.protobuf.message.Message):
     socket for as long as this stream lasts.
     """
     ticket: builtins.bytes
+    version: builtins.str
+    """Of Feedline. A worker that gives none knows no `Ask.cancelled`."""
     def __init__(
         self,
         *,
         stamp: builtins.str = ...,
         socket: builtins.bytes = ...,
         ticket: builtins.bytes = ...,
+        version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["socket", b"socket", "stamp", b"stamp", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["socket", b"socket", "stamp", b"stamp", "ticket", b"ticket", "version", b"version"]) -> None: ...
 
 global___Opened = Opened
 

@@ -7,6 +7,8 @@ from feedline.v1 import worker_pb2 as feedline_dot_v1_dot_worker__pb2
 
 class WorkerStub(object):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
+
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
     """
 
     def __init__(self, channel):
@@ -25,14 +27,27 @@ class WorkerStub(object):
                 request_serializer=feedline_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_worker__pb2.ReadResponse.FromString,
                 )
+        self.Explain = channel.unary_unary(
+                '/feedline.v1.Worker/Explain',
+                request_serializer=feedline_dot_v1_dot_worker__pb2.Caller.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_worker__pb2.Explanation.FromString,
+                )
+        self.Leave = channel.unary_unary(
+                '/feedline.v1.Worker/Leave',
+                request_serializer=feedline_dot_v1_dot_worker__pb2.Caller.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_worker__pb2.Left.FromString,
+                )
 
 
 class WorkerServicer(object):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
+
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
     """
 
     def Describe(self, request, context):
-        """Opens the data set as it is now and tells what the pipeline delivers. Changes nothing.
+        """Opens the data set as it is now and tells what the pipeline delivers. The worker keeps it
+        open for the caller until its Read or its Leave, or for a minute.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -45,6 +60,20 @@ class WorkerServicer(object):
         The same Open and Ask give the same bytes from any worker with the same backend, at any time.
         After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
         the Open gives DATA_LOSS, never other samples.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Explain(self, request, context):
+        """Tells what the caller's other calls are waiting for. It answers at once, and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """Lets go of what Describe kept for the caller. Calling it again is harmless.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -63,6 +92,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=feedline_dot_v1_dot_worker__pb2.ReadRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_worker__pb2.ReadResponse.SerializeToString,
             ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=feedline_dot_v1_dot_worker__pb2.Caller.FromString,
+                    response_serializer=feedline_dot_v1_dot_worker__pb2.Explanation.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=feedline_dot_v1_dot_worker__pb2.Caller.FromString,
+                    response_serializer=feedline_dot_v1_dot_worker__pb2.Left.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'feedline.v1.Worker', rpc_method_handlers)
@@ -72,6 +111,8 @@ def add_WorkerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Worker(object):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
+
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
     """
 
     @staticmethod
@@ -105,5 +146,39 @@ class Worker(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/feedline.v1.Worker/Read',
             feedline_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
             feedline_dot_v1_dot_worker__pb2.ReadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.Worker/Explain',
+            feedline_dot_v1_dot_worker__pb2.Caller.SerializeToString,
+            feedline_dot_v1_dot_worker__pb2.Explanation.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.Worker/Leave',
+            feedline_dot_v1_dot_worker__pb2.Caller.SerializeToString,
+            feedline_dot_v1_dot_worker__pb2.Left.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

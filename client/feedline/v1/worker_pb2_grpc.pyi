@@ -18,14 +18,19 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class WorkerStub:
-    """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream."""
+    """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
+
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Describe: grpc.UnaryUnaryMultiCallable[
         feedline.v1.worker_pb2.DescribeRequest,
         feedline.v1.worker_pb2.Description,
     ]
-    """Opens the data set as it is now and tells what the pipeline delivers. Changes nothing."""
+    """Opens the data set as it is now and tells what the pipeline delivers. The worker keeps it
+    open for the caller until its Read or its Leave, or for a minute.
+    """
 
     Read: grpc.StreamStreamMultiCallable[
         feedline.v1.worker_pb2.ReadRequest,
@@ -39,14 +44,31 @@ class WorkerStub:
     the Open gives DATA_LOSS, never other samples.
     """
 
+    Explain: grpc.UnaryUnaryMultiCallable[
+        feedline.v1.worker_pb2.Caller,
+        feedline.v1.worker_pb2.Explanation,
+    ]
+    """Tells what the caller's other calls are waiting for. It answers at once, and changes nothing."""
+
+    Leave: grpc.UnaryUnaryMultiCallable[
+        feedline.v1.worker_pb2.Caller,
+        feedline.v1.worker_pb2.Left,
+    ]
+    """Lets go of what Describe kept for the caller. Calling it again is harmless."""
+
 class WorkerAsyncStub:
-    """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream."""
+    """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
+
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         feedline.v1.worker_pb2.DescribeRequest,
         feedline.v1.worker_pb2.Description,
     ]
-    """Opens the data set as it is now and tells what the pipeline delivers. Changes nothing."""
+    """Opens the data set as it is now and tells what the pipeline delivers. The worker keeps it
+    open for the caller until its Read or its Leave, or for a minute.
+    """
 
     Read: grpc.aio.StreamStreamMultiCallable[
         feedline.v1.worker_pb2.ReadRequest,
@@ -60,8 +82,23 @@ class WorkerAsyncStub:
     the Open gives DATA_LOSS, never other samples.
     """
 
+    Explain: grpc.aio.UnaryUnaryMultiCallable[
+        feedline.v1.worker_pb2.Caller,
+        feedline.v1.worker_pb2.Explanation,
+    ]
+    """Tells what the caller's other calls are waiting for. It answers at once, and changes nothing."""
+
+    Leave: grpc.aio.UnaryUnaryMultiCallable[
+        feedline.v1.worker_pb2.Caller,
+        feedline.v1.worker_pb2.Left,
+    ]
+    """Lets go of what Describe kept for the caller. Calling it again is harmless."""
+
 class WorkerServicer(metaclass=abc.ABCMeta):
-    """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream."""
+    """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
+
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    """
 
     @abc.abstractmethod
     def Describe(
@@ -69,7 +106,9 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         request: feedline.v1.worker_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> typing.Union[feedline.v1.worker_pb2.Description, collections.abc.Awaitable[feedline.v1.worker_pb2.Description]]:
-        """Opens the data set as it is now and tells what the pipeline delivers. Changes nothing."""
+        """Opens the data set as it is now and tells what the pipeline delivers. The worker keeps it
+        open for the caller until its Read or its Leave, or for a minute.
+        """
 
     @abc.abstractmethod
     def Read(
@@ -84,5 +123,21 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
         the Open gives DATA_LOSS, never other samples.
         """
+
+    @abc.abstractmethod
+    def Explain(
+        self,
+        request: feedline.v1.worker_pb2.Caller,
+        context: _ServicerContext,
+    ) -> typing.Union[feedline.v1.worker_pb2.Explanation, collections.abc.Awaitable[feedline.v1.worker_pb2.Explanation]]:
+        """Tells what the caller's other calls are waiting for. It answers at once, and changes nothing."""
+
+    @abc.abstractmethod
+    def Leave(
+        self,
+        request: feedline.v1.worker_pb2.Caller,
+        context: _ServicerContext,
+    ) -> typing.Union[feedline.v1.worker_pb2.Left, collections.abc.Awaitable[feedline.v1.worker_pb2.Left]]:
+        """Lets go of what Describe kept for the caller. Calling it again is harmless."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

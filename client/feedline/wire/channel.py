@@ -91,7 +91,8 @@ def resolve(worker: str, coordinator: str) -> str:
     return ("localhost" if unix_path(coordinator) else split(coordinator)[0]) + worker
 
 
-def connect(address: str, credentials: Credentials) -> grpc.Channel:
+def connect(address: str, credentials: Credentials, tls_name: str = "") -> grpc.Channel:
+    """With `tls_name`, the server's certificate must have that name in place of the address's."""
     if not isinstance(address, str):
         raise SpecError(f"{address!r} is not an address; use host:port or unix:PATH")
     if not unix_path(address):
@@ -100,4 +101,5 @@ def connect(address: str, credentials: Credentials) -> grpc.Channel:
     tls = credentials.for_channel()
     if tls is None:
         return grpc.insecure_channel(address, _CLIENT)
-    return grpc.secure_channel(address, tls, _CLIENT)
+    named = [("grpc.ssl_target_name_override", tls_name)] if tls_name else []
+    return grpc.secure_channel(address, tls, [*_CLIENT, *named])

@@ -13,5 +13,5 @@ _RUN = (
 )
 
 
-def command(module: str) -> list[str]:
-    return [sys.executable, "-c", _RUN, module]
+def command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-c", _RUN, *arguments, module]

@@ -26,5 +26,8 @@ JOBS = 10_000
 WORKERS = 10_000
 STREAMS_PER_WORKER = 512
 STREAMS_PER_JOB = 384
+# Of a worker: jobs with a Dataset or a Map, and data sets that are being indexed.
+JOBS_WITH_CODE = 128
+INDEXERS = 16
 MOVES_PER_JOB = 10_000
 CRASHING_IDS = 1_000

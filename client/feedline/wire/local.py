@@ -7,27 +7,34 @@ it cannot give SIGBUS in either process.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
 import socket
 import struct
+import sys
 import threading
 
 from feedline.fields import Array
 
-SUPPORTED = hasattr(os, "memfd_create")
+# Through the C library, as a Python that was built for old systems, such as conda's, lacks these.
+_LIBC = ctypes.CDLL(None, use_errno=True)
+SUPPORTED = sys.platform == "linux" and hasattr(_LIBC, "memfd_create")
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _NO_MORE_SEALS, _NO_SHRINKING, _NO_GROWING = 1033, 1, 2, 4
 TICKET_BYTES = 32
 _LENGTH = struct.Struct("<I")
 
 
 def create_segment(size: int) -> tuple[int, mmap.mmap]:
     """Returns a descriptor, which the caller sends and closes, and a mapping of its memory."""
-    descriptor = os.memfd_create("feedline", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = _LIBC.memfd_create(b"feedline", _CLOSE_ON_EXEC | _ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.posix_fallocate(descriptor, 0, size)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING | _NO_GROWING | _NO_MORE_SEALS)
         return descriptor, map_segment(descriptor)
     except OSError:
         os.close(descriptor)

@@ -22,6 +22,11 @@ def check_pipeline(pipeline: pb.Pipeline) -> None:
         check_member(member_of(wrapper))
 
 
+def check_nesting(ops: Sequence[pb.Op]) -> None:
+    """Of those that are about to go inside another op. Protobuf cannot copy any depth."""
+    _count(ops, 1)
+
+
 def _count(ops: Sequence[pb.Op], depth: int) -> int:
     if ops and depth > limits.NESTING:
         raise SpecError(f"the ops are nested over {limits.NESTING} deep")

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
 from feedline.fields import Array
 from feedline_server.backends.images import BASELINE, OTHER_FILE, PIXELS, Images
+from feedline_server.context import LargeTask
 from feedline_server.geometry.scene import Scene
-from feedline_server.readers.base import Run as Run
+
+_LARGE_BYTES = 12 << 20
+# Runs tasks on the worker's threads, and returns once all have ended.
+Run = Callable[[Sequence[Callable[[], None]]], None]
 
 
 @dataclass
@@ -48,6 +52,19 @@ class Rendering:
 def in_tasks(work: Callable[[Array], None], rows: Array, count: int) -> list[Callable[[], None]]:
     """A task for each `count` rows."""
     return [partial(work, rows[first : first + count]) for first in range(0, len(rows), count)]
+
+
+def in_decoding_tasks(
+    work: Callable[[Array], None], rows: Array, scratch_bytes: Array, count: int
+) -> list[Callable[[], None]]:
+    """As `in_tasks`, but a large image has a task to itself, which states its scratch.
+
+    So no task keeps a thread from other jobs for long, and the pool can bound the scratch in use.
+    """
+    is_large = scratch_bytes > _LARGE_BYTES
+    large = zip(rows[is_large, None], scratch_bytes[is_large].tolist(), strict=True)
+    tasks: list[Callable[[], None]] = [LargeTask(partial(work, row), size) for row, size in large]
+    return tasks + in_tasks(work, rows[~is_large], count)
 
 
 class Backend(Protocol):

@@ -29,6 +29,18 @@ from feedline_server.backends.libraries import (
 from feedline_server.backends.orientation import turned
 from feedline_server.compiled import compiled, inner
 
+# Pillow keeps 4 bytes for a pixel, of the image, its crop and their conversion, and then copies.
+LIBRARY_BYTES_PER_PIXEL = 16
+
+
+def scratch_bytes(images: Array, regions: Array) -> Array:
+    """The most memory that decoding and turning each of these stored regions takes."""
+    form, whole = images[:, FORM], images[:, WIDTH] * images[:, HEIGHT]
+    turning = 3 * regions[:, 2] * regions[:, 3] * (images[:, ORIENTATION] > 1)
+    by_library = np.where(form == PIXELS, 0, LIBRARY_BYTES_PER_PIXEL * whole)
+    sizes: Array = turning + np.where(form == BASELINE, memory_for(regions), by_library)
+    return sizes
+
 
 def scratch_for(images: Array, regions: Array) -> tuple[Array, ...]:
     """This thread's memory and Room, enough for any of these rows of a table."""

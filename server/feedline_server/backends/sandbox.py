@@ -7,21 +7,20 @@ add over a second to what each worker's death costs.
 from __future__ import annotations
 
 import contextlib
-import os
-import signal
 import threading
-from multiprocessing.connection import Connection
 
 from feedline.errors import UnavailableError
 from feedline.wire import limits
 from feedline_server.backends.libraries import decode_sound_jpeg, open_with_pillow, rgb_of
-from feedline_server.helpers import Helper, HelperEndedError
+from feedline_server.helpers import Helper, HelperEndedError, parent_connection
 
 _IDLE_SECONDS = 30.0
 _HANG_SECONDS = 60.0
 
 
 class Sandbox:
+    """Each job has its own, as one image may hang it for minutes."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._helper = Helper(__name__, None)
@@ -39,6 +38,12 @@ class Sandbox:
                 return f"it crashes or hangs the decoder ({error})"
         return None
 
+    def close(self) -> None:
+        """One that is still trying an image ends by itself, once it has been idle for a while."""
+        if self._lock.acquire(blocking=False):
+            self._helper.close()
+            self._lock.release()
+
 
 def _try_decoders(data: bytes) -> None:
     with contextlib.suppress(Exception):  # The worker will report any error that it survives.
@@ -49,8 +54,7 @@ def _try_decoders(data: bytes) -> None:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = Connection(os.dup(0))
+    parent = parent_connection()
     with contextlib.suppress(EOFError, OSError):
         parent.recv()
         while parent.poll(_IDLE_SECONDS):

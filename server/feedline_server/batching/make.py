@@ -12,9 +12,11 @@ from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
+from feedline.wire.rows import gather
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.recipe import Recipe
 from feedline_server.batching.stages import Allocate
+from feedline_server.context import Context
 from feedline_server.geometry.draws import Draws
 from feedline_server.plan.homes import homes_of
 from feedline_server.readers.base import Samples
@@ -22,26 +24,50 @@ from feedline_server.readers.objects import reading_ahead
 from feedline_server.readers.storage import as_data_errors
 
 
-def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
+def make_batch(
+    recipe: Recipe, ask: pb.Ask, allocate: Allocate, context: Context
+) -> tuple[pb.Answer, Array]:
     """The bytes are in the last buffer that `allocate` gave. Any earlier one is no longer used."""
-    reader, tools, timing = recipe.reader, recipe.tools, pb.Timing()
+    reader, timing = recipe.reader, pb.Timing()
     ends = _step_ends(ask, recipe)
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
-    with as_data_errors(), reading_ahead(bool(ask.order.shuffle_block) or not ask.order.shuffle):
-        ids = recipe.ids_at(ask.order, ask.epoch, positions)
-        if ask.HasField("part"):
-            is_in = homes_of(ids, ask.part.homes) == ask.part.index
-            ids, positions, ends = ids[is_in], positions[is_in], offsets_of(is_in)[ends]
-        draws = Draws(ask.order.seed, ask.epoch, ids)
-        samples = reader.draw(ids, draws.words(1)[:, 0], tools.run, timing)
-
-    crashes = _crashes(ask, ids, samples, tools.sandbox)
-    samples.failures.update(crashes)
-    plan = recipe.stages.plan(samples, draws, timing)
-    rows = {layout.IDS: ids, layout.VALID: positions < reader.size}
+    with as_data_errors():
+        ids = recipe.ids_at(ask.order, ask.epoch, positions, context)
     if ask.HasField("part"):
-        rows[layout.POSITIONS] = positions
-    packed, failures = plan.render(rows, tools, allocate, timing), plan.failures
+        is_in = homes_of(ids, ask.part.homes) == ask.part.index
+        ids, positions, ends = ids[is_in], positions[is_in], offsets_of(is_in)[ends]
+    labels = {layout.IDS: ids, layout.VALID: positions < reader.size}
+    if ask.HasField("part"):
+        labels[layout.POSITIONS] = positions
+    pieces: list[layout.Packed] = []
+    failures: dict[int, str] = {}
+    crashes: set[int] = set()
+
+    def make_slice(rows: slice) -> None:
+        draws = Draws(ask.order.seed, ask.epoch, ids[rows])
+        with (
+            as_data_errors(),
+            reading_ahead(bool(ask.order.shuffle_block) or not ask.order.shuffle),
+        ):
+            samples = reader.draw(draws.ids, draws.words(1)[:, 0], context, timing)
+        crashed = _crashes(ask, draws.ids, samples, recipe.tools.sandbox, context)
+        samples.failures.update(crashed)
+        plan = recipe.stages.plan(samples, draws, context, timing)
+        own = {name: column[rows] for name, column in labels.items()}
+        room = allocate if len(draws.ids) == len(ids) else allocate_piece
+        pieces.append(plan.render(own, recipe.tools.backend, context.run, room, timing))
+        failures.update({rows.start + row: reason for row, reason in plan.failures.items()})
+        crashes.update(rows.start + row for row in crashed)
+
+    def allocate_piece(size: int) -> Array:
+        layout.check_size(size + sum(len(each.buffer) for each in pieces))
+        return np.empty(size, np.uint8)
+
+    if recipe.is_costly:
+        recipe.in_slices(ids, context, make_slice)
+    else:
+        make_slice(slice(0, len(ids)))
+    packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     answer = pb.Answer(timing=timing)
     kept = np.ones(len(ids), bool)
@@ -65,6 +91,12 @@ def make_batch(recipe: Recipe, ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answ
     return answer, packed.buffer
 
 
+def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:
+    columns = [layout.unpack(*each) for each in pieces]
+    counts = [len(each[layout.IDS]) for each in columns]
+    return gather(columns, np.split(np.arange(sum(counts)), np.cumsum(counts[:-1])), allocate)
+
+
 def _step_ends(ask: pb.Ask, recipe: Recipe) -> Array:
     """Checks the Ask before any work, and returns the row at which each step ends."""
     check_range("the number of steps", len(ask.bounds) - 1, 1, limits.STEPS_PER_ASK)
@@ -85,11 +117,14 @@ def _step_ends(ask: pb.Ask, recipe: Recipe) -> Array:
     return ends
 
 
-def _crashes(ask: pb.Ask, ids: Array, samples: Samples, sandbox: Sandbox) -> dict[int, str]:
+def _crashes(
+    ask: pb.Ask, ids: Array, samples: Samples, sandbox: Sandbox, context: Context
+) -> dict[int, str]:
     known = np.flatnonzero(np.isin(ids, ask.crashing_ids)).tolist() if ask.crashing_ids else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
     for encoded in (samples.images, samples.masks) if ask.suspect else ():
         for row, data in enumerate(encoded or ()):
+            context.check()
             if row not in crashes and isinstance(data, bytes) and (crash := sandbox.crash_of(data)):
                 crashes[row] = crash
     return crashes

@@ -12,7 +12,8 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire.layout import Blank
-from feedline_server.backends.base import Backend, Rendering, Run
+from feedline_server.backends.base import Backend, Rendering, Run, in_decoding_tasks
+from feedline_server.backends.decode import LIBRARY_BYTES_PER_PIXEL
 from feedline_server.backends.images import inspect
 from feedline_server.backends.libraries import BadImageError
 from feedline_server.backends.masks import render_mask
@@ -102,17 +103,21 @@ class Pictures:
         backend.render(work, run)
         if self._samples.masks is not None:
             masks, outs = self._samples.masks, columns["mask"]
-            rows = work.rows.tolist()
-            run([partial(self._render_mask, work, row, masks[row], outs[row]) for row in rows])
+            areas = self.scene.original_sizes[work.rows].prod(axis=1)
+            render = partial(self._render_masks, work, masks, outs)
+            run(in_decoding_tasks(render, work.rows, LIBRARY_BYTES_PER_PIXEL * areas, 1))
         failures.update(work.failures)
         return work
 
-    def _render_mask(self, work: Rendering, row: int, data: bytes | Array, out: Array) -> None:
+    def _render_masks(
+        self, work: Rendering, masks: Sequence[bytes | Array], outs: Any, rows: Array
+    ) -> None:
         began = time.perf_counter()
-        try:
-            render_mask(data, self.scene, row, self._ignore, out)
-        except BadImageError as error:
-            work.failures.setdefault(row, str(error))
+        for row in rows.tolist():
+            try:
+                render_mask(masks[row], self.scene, row, self._ignore, outs[row])
+            except BadImageError as error:
+                work.failures.setdefault(row, str(error))
         work.count_time(time.perf_counter() - began, 0)
 
     def _boxes(self, sizes: Array) -> Boxes | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import threading
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -13,39 +15,57 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range
+from feedline.wire.layout import check_size
+from feedline_server.activity import Activity
 from feedline_server.backends.images import inspect
-from feedline_server.batching.stages import Plan, Stages, Tools
+from feedline_server.batching.stages import (
+    SLICE_BYTES,
+    MapForms,
+    Plan,
+    Stages,
+    TooLargeError,
+    Tools,
+)
+from feedline_server.context import Context, on_own_thread
 from feedline_server.geometry.draws import Draws
 from feedline_server.plan.buckets import Buckets
 from feedline_server.plan.order import ids_at
-from feedline_server.readers import index, open_reader
+from feedline_server.readers import index
 from feedline_server.readers.base import Reader
-from feedline_server.readers.storage import Storage, as_data_errors
+from feedline_server.readers.storage import as_data_errors
 from feedline_server.usercode.dataset import DatasetReader
 from feedline_server.usercode.forms import probe_ids
-from feedline_server.usercode.runner import Runner
 
-_HEADERS_AT_ONCE = 64
-
-
-def open_source(source: pipeline_pb2.Source, storage: Storage, runner: Runner) -> Reader:
-    if source.HasField("dataset"):
-        return DatasetReader(source.dataset, runner)
-    return open_reader(source, storage)
+_HEADERS_AT_ONCE, _BYTES_AT_ONCE = 64, 16 << 20
 
 
 class Recipe:
-    def __init__(self, pipeline: pipeline_pb2.Pipeline, reader: Reader, tools: Tools) -> None:
+    """`forms` are those of an earlier Recipe of the same pipeline, which spares trying its Maps."""
+
+    def __init__(
+        self,
+        pipeline: pipeline_pb2.Pipeline,
+        reader: Reader,
+        tools: Tools,
+        context: Context,
+        forms: MapForms | None = None,
+    ) -> None:
         self.reader = reader
         self.tools = tools
         self.stages = Stages(pipeline.ops, reader, tools)
         self._buckets: dict[bytes, Buckets] = {}
-        # Even a batch of no samples has every field's form, and meets every error of the ops'
-        # order. Only users' functions have to be tried.
-        ids = probe_ids(reader.size) if self.stages.runs_users_code else np.empty(0, np.int64)
+        self._image_sizes: Array | None = None
+        self._measuring = threading.Lock()
+        self._measured = Activity()
+        if forms:
+            self.stages.forms = forms
+        else:
+            self.stages.learn_forms(partial(self._on_probes, context), context)
+        # Even a batch of no samples has every field's form, and meets any error of the ops' order.
+        ids = np.empty(0, np.int64)
         with as_data_errors():
             samples = reader.read(ids)
-            plan = self.stages.plan(samples, Draws(0, 0, ids), pb.Timing())
+        plan = self.stages.plan(samples, Draws(0, 0, ids), context, pb.Timing())
         self.has_images = samples.images is not None
         # Whether a sample takes far longer to make than to copy.
         self.is_costly = (
@@ -65,7 +85,24 @@ class Recipe:
             warnings=map(printable, reader.warnings),
         )
 
-    def ids_at(self, order: pb.Order, epoch: int, positions: Array) -> Array:
+    def in_slices(self, ids: Array, context: Context, work: Callable[[slice], None]) -> None:
+        """Calls `work` for runs of these samples in turn, each within the context's memory."""
+        stored, first = self.reader.bytes_in_hand(ids), 0
+        check_size(int(stored.sum()))
+        while True:
+            needs = np.cumsum(stored[first:] + self.stages.held_bytes)
+            least, whole = needs[[0, -1]].tolist() if len(needs) else (0, 0)
+            with context.memory(max(least, min(whole, SLICE_BYTES)), least) as granted:
+                stop = first + int(np.searchsorted(needs, granted, "right"))
+                with contextlib.suppress(TooLargeError):
+                    work(slice(first, stop))
+                    first = stop
+            if first == len(ids):
+                return
+
+    def ids_at(
+        self, order: pb.Order, epoch: int, positions: Array, context: Context | None = None
+    ) -> Array:
         if not order.bucket_by:
             return ids_at(order, epoch, self.reader.size, positions)
         key = order.SerializeToString()
@@ -78,13 +115,20 @@ class Recipe:
                     f"this pipeline has no ragged field {order.bucket_by!r} to bucket by"
                 )
             buckets = Buckets(order, self.reader.size, partial(self._measure, field))
+            if field.kind in ("image", "mask"):
+                self._measure_images(context or Context())
             # A resumed epoch and the next may differ, so two are enough.
             self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
         return buckets.ids_at(epoch, positions)
 
+    def _on_probes(self, context: Context, work: Callable[[Array], None]) -> None:
+        ids = probe_ids(self.reader.size)
+        self.in_slices(ids, context, lambda rows: work(ids[rows]))
+
     def _measure(self, field: pb.Field, ids: Array) -> tuple[Array, Array]:
         # As stored, so that changing the ops cannot change the order under a checkpoint.
         if field.kind in ("image", "mask"):
+            assert self._image_sizes is not None
             width, height = self._image_sizes[ids].T
             return width / height, np.maximum(width / height, height / width)
         if self.stages.runs_users_code:
@@ -92,13 +136,22 @@ class Recipe:
         lengths = self.reader.lengths(field.name, ids)
         return lengths, lengths
 
-    @functools.cached_property
-    def _image_sizes(self) -> Array:
-        reader = self.reader
-        if (sizes := reader.known_sizes()) is None:
-            identity = ["image sizes", reader.name(0), reader.fingerprint]
-            sizes = index.cached(identity, reader.stamp, partial(_read_sizes, reader))["sizes"]
-        return sizes
+    def _measure_images(self, context: Context) -> None:
+        """It may read the whole data set. That goes on, and is kept, after a cancellation."""
+        reader, activity = self.reader, self._measured
+
+        def measure() -> None:
+            with self._measuring, as_data_errors():
+                if self._image_sizes is None:
+                    self._image_sizes = reader.known_sizes()
+                if self._image_sizes is None:
+                    identity = ["image sizes", reader.name(0), reader.fingerprint]
+                    build = partial(_read_sizes, reader, activity)
+                    self._image_sizes = index.cached(identity, reader.stamp, build, activity)[
+                        "sizes"
+                    ]
+
+        context.result_of(on_own_thread(measure), activity)
 
     def _field(self, name: str, plan: Plan) -> pb.Field:
         column, form = plan.columns[name], pb.FORM_DENSE
@@ -124,10 +177,13 @@ class Recipe:
         return pb.Field(name=name, kind=kind, form=form, dtype=dtype.name, shape=shape, fill=fill)
 
 
-def _read_sizes(reader: Reader) -> index.Index:
-    sizes = np.ones((reader.size, 2), np.int64)
-    for first in range(0, reader.size, _HEADERS_AT_ONCE):
-        ids = np.arange(first, min(first + _HEADERS_AT_ONCE, reader.size))
-        # A bad image will be reported at its own step.
-        sizes[ids] = inspect(reader.read(ids).images or ())[0].upright_sizes
+def _read_sizes(reader: Reader, activity: Activity) -> index.Index:
+    sizes, first = np.ones((reader.size, 2), np.int64), 0
+    with activity.stage("measuring the images, to bucket them", reader.size, "images"):
+        while len(ids := np.arange(first, min(first + _HEADERS_AT_ONCE, reader.size))):
+            ids = ids[: 1 + np.searchsorted(np.cumsum(reader.bytes_in_hand(ids)), _BYTES_AT_ONCE)]
+            # A bad image will be reported at its own step.
+            sizes[ids] = inspect(reader.read(ids).images or ())[0].upright_sizes
+            activity.advance(len(ids), "images")
+            first += len(ids)
     return {"sizes": sizes}

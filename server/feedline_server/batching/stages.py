@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -19,20 +20,29 @@ from feedline.wire.arguments import member_of
 from feedline_server.backends.base import Backend, Run
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.pictures import Pictures
+from feedline_server.context import Context
 from feedline_server.geometry.draws import Draws
 from feedline_server.geometry.ops import Placed
 from feedline_server.readers.base import Reader, Samples
-from feedline_server.usercode.forms import KINDS, Forms
+from feedline_server.readers.storage import as_data_errors
+from feedline_server.usercode.forms import COPIES, KINDS, Forms
 from feedline_server.usercode.policy import Call
-from feedline_server.usercode.runner import Runner
+from feedline_server.usercode.runner import Outcome, Runner, bytes_of, hollow
 
 Allocate = Callable[[int], Array]
+# The forms that each Map gives, by its place among the ops.
+MapForms = dict[int, Forms]
+# About the most that one batch has in hand at once. A larger one is made in slices.
+SLICE_BYTES = 128 << 20
+
+
+class TooLargeError(Exception):
+    """These samples would take too much memory together. `Stages.held_bytes` now tells how much."""
 
 
 @dataclass(frozen=True)
 class Tools:
     backend: Backend
-    run: Run
     sandbox: Sandbox
     runner: Runner
 
@@ -46,11 +56,16 @@ class Plan:
     failures: dict[int, str]
 
     def render(
-        self, extra: dict[str, Array], tools: Tools, allocate: Allocate, timing: Timing
+        self,
+        extra: dict[str, Array],
+        backend: Backend,
+        run: Run,
+        allocate: Allocate,
+        timing: Timing,
     ) -> layout.Packed:
         packed = layout.pack(extra | self.columns, allocate)
         for each in self.pictures:
-            work = each.render(layout.unpack(*packed), tools.backend, tools.run)
+            work = each.render(layout.unpack(*packed), backend, run)
             self.failures.update(each.failures)
             timing.decode += work.decode_seconds
             timing.augment += work.augment_seconds
@@ -62,31 +77,75 @@ class Stages:
         self._ops = [member_of(op) for op in ops]
         self._reader = reader
         self._tools = tools
-        # By the op's place. The first batch, which is the recipe's probe, decides them.
-        self._forms: dict[int, Forms] = {}
+        self.forms: MapForms = {}
         self.kinds = KINDS | dict(reader.kinds)
+        # What a sample has lately taken between stages.
+        self.held_bytes = 0
+        breaks = [op for op in self._ops if isinstance(op, pb.Map | pb.Views)]
+        if any(isinstance(op, pb.Views) for op in breaks[:-1]):
+            raise SpecError("Map and Views cannot follow Views")
 
     @property
     def runs_users_code(self) -> bool:
         return any(isinstance(op, pb.Map) for op in self._ops)
 
-    def plan(self, samples: Samples, draws: Draws, timing: Timing) -> Plan:
-        name = self._reader.image_field
-        pending: list[Placed] = []
+    def plan(self, samples: Samples, draws: Draws, context: Context, timing: Timing) -> Plan:
+        stop = next(
+            (place for place, op in enumerate(self._ops) if isinstance(op, pb.Views)),
+            len(self._ops),
+        )
+        plan = self._plan_up_to(stop, samples, draws, context, timing)
+        if stop == len(self._ops):
+            return plan
+        rest = [(each, draws.at(n)) for n, each in enumerate(self._ops) if n > stop]
+        return self._views(self._ops[stop], plan, draws.at(stop), rest, context, timing)
+
+    def learn_forms(
+        self, in_slices: Callable[[Callable[[Array], None]], None], context: Context
+    ) -> None:
+        """Tries each Map on the samples whose ids `in_slices` passes to its argument."""
         for place, op in enumerate(self._ops):
             if isinstance(op, pb.Map):
-                done = self._finish(self._plan(samples, name, pending, timing), timing)
-                samples, pending = self._map(op, place, *done, draws, timing), []
-            elif isinstance(op, pb.Views):
-                rest = [(each, draws.at(n)) for n, each in enumerate(self._ops) if n > place]
-                return self._views(
-                    op,
-                    self._plan(samples, name, pending, timing),
-                    name,
-                    draws.at(place),
-                    rest,
-                    timing,
-                )
+                outcomes: list[Outcome] = []
+                untouched: list[set[str]] = []
+                in_slices(partial(self._try_map, place, outcomes, untouched, context))
+                ragged = [*op.ragged, *(set.intersection(*untouched) if untouched else ())]
+                self.forms[place] = Forms(op.function, outcomes, ragged, self._reader.image_field)
+
+    def _try_map(
+        self,
+        place: int,
+        outcomes: list[Outcome],
+        untouched: list[set[str]],
+        context: Context,
+        ids: Array,
+    ) -> None:
+        draws, timing = Draws(0, 0, ids), Timing()
+        with as_data_errors():
+            samples = self._reader.draw(ids, np.zeros_like(ids), context, timing)
+        plan = self._plan_up_to(place, samples, draws, context, timing)
+        columns, failures = self._finish(plan, len(ids), context, timing)
+        made = self._map(place, columns, failures, draws, context, timing)
+        outcomes += map(hollow, made)
+        # What was ragged and was left alone stays so, whatever the probe happened to hold.
+        ragged = {name: each for name, each in columns.items() if isinstance(each, Ragged)}
+        untouched += [
+            {n for n, column in ragged.items() if n in each and each[n].shape == column[row].shape}
+            for row, each in enumerate(made)
+            if not isinstance(each, str)
+        ]
+
+    def _plan_up_to(
+        self, stop: int, samples: Samples, draws: Draws, context: Context, timing: Timing
+    ) -> Plan:
+        name = self._reader.image_field
+        pending: list[Placed] = []
+        for place, op in enumerate(self._ops[:stop]):
+            if isinstance(op, pb.Map):
+                plan = self._plan(samples, name, pending, timing)
+                columns, failures = self._finish(plan, len(draws.ids), context, timing)
+                outcomes = self._map(place, columns, failures, draws, context, timing)
+                samples, pending = self.forms[place].collate(outcomes, failures), []
             else:
                 pending.append((op, draws.at(place)))
         return self._plan(samples, name, pending, timing)
@@ -110,63 +169,63 @@ class Stages:
         timing.augment += time.perf_counter() - began
         return plan
 
-    def _finish(self, plan: Plan, timing: Timing) -> tuple[dict[str, Any], dict[int, str]]:
+    def _finish(
+        self, plan: Plan, rows: int, context: Context, timing: Timing
+    ) -> tuple[dict[str, Any], dict[int, str]]:
         """Makes a stage's columns in memory, for the next stage."""
-        packed = plan.render({}, self._tools, lambda size: np.empty(size, np.uint8), timing)
+
+        def allocate(size: int) -> Array:
+            self._note_held(size, rows)
+            if rows > 1 and COPIES * size > 1.5 * SLICE_BYTES:
+                raise TooLargeError
+            return np.empty(size, np.uint8)
+
+        packed = plan.render({}, self._tools.backend, context.run, allocate, timing)
         return layout.unpack(*packed), plan.failures
+
+    def _note_held(self, size: int, rows: int) -> None:
+        if rows:
+            self.held_bytes = max(COPIES * size // rows, int(0.9 * self.held_bytes))
 
     def _map(
         self,
-        op: pb.Map,
         place: int,
         columns: dict[str, Any],
         failures: dict[int, str],
         draws: Draws,
+        context: Context,
         timing: Timing,
-    ) -> Samples:
+    ) -> list[Outcome]:
+        def name_of(number: int) -> str:
+            sample_id = int(draws.ids[rows[number]])
+            return f"{self._reader.name(sample_id)} (sample {sample_id})"
+
         if any(isinstance(column, Csr) for column in columns.values()):
             raise SpecError("Map cannot take a sparse field")
         rows = [row for row in range(len(draws.ids)) if row not in failures]
         items = [{name: column[row] for name, column in columns.items()} for row in rows]
-        seeds = draws.at(place).words(1)[rows, 0]
-        made, seconds = self._tools.runner.map(Call(op.function), items, seeds, self._tools.run)
+        call, seeds = Call(self._ops[place].function), draws.at(place).words(1)[rows, 0]
+        made, seconds = self._tools.runner.map(call, items, seeds, name_of, context)
         timing.augment += seconds
+        self._note_held(bytes_of(made), len(made))
         by_row = {**failures, **dict(zip(rows, made, strict=True))}
-        outcomes = [by_row[row] for row in range(len(draws.ids))]
-        if place not in self._forms:
-            # What was ragged and was left alone stays so, whatever the probe happened to hold.
-            untouched = [
-                name
-                for name, column in columns.items()
-                if isinstance(column, Ragged)
-                and all(
-                    isinstance(o, str) or (name in o and o[name].shape == i[name].shape)
-                    for i, o in zip(items, made, strict=True)
-                )
-                and any(not isinstance(o, str) for o in made)
-            ]
-            self._forms[place] = Forms(
-                op.function, outcomes, [*op.ragged, *untouched], self._reader.image_field
-            )
-        return self._forms[place].collate(outcomes, failures)
+        return [by_row[row] for row in range(len(draws.ids))]
 
     def _views(
         self,
         op: pb.Views,
         shared: Plan,
-        name: str,
         draws: Draws,
         rest: list[Placed],
+        context: Context,
         timing: Timing,
     ) -> Plan:
         if not shared.pictures or {"boxes", "mask"} & shared.columns.keys():
             raise SpecError("Views needs images, with no boxes or masks")
-        if any(isinstance(each, pb.Map | pb.Views) for each, _ in rest):
-            raise SpecError("Map and Views cannot follow Views")
         if shared.pictures[0].scene.finish.mean is not None:
             raise SpecError("Normalize must come inside or after Views")
-        columns, failures = self._finish(shared, timing)
-        pixels = Samples(list(columns.pop(name)), {}, failures=failures)
+        columns, failures = self._finish(shared, len(draws.ids), context, timing)
+        pixels = Samples(list(columns.pop(self._reader.image_field)), {}, failures=failures)
         pixels.fixed_size = shared.pictures[0].scene.fixed_size
         plan = Plan({}, [], failures)
         for number, view in enumerate(op.views):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1.worker_pb2 import Order
+from feedline_server.activity import shown
 from feedline_server.backends.cpu.backend import CpuBackend
 from feedline_server.backends.cpu.touch import gaussians
 from feedline_server.backends.cuda import gather
@@ -15,6 +16,7 @@ from feedline_server.backends.jpeg.marks import marks_of
 from feedline_server.backends.jpeg.opening import room_for
 from feedline_server.backends.probe import probe_images, render_probe
 from feedline_server.geometry.boxes import Boxes
+from feedline_server.kernel_cache import TURN, compiling_together
 from feedline_server.native import copy_words
 from feedline_server.plan.order import ids_at
 from feedline_server.readers.blobs import Blobs
@@ -22,6 +24,14 @@ from feedline_server.readers.bulk import Paths, Reads, read_in_bulk
 from feedline_server.readers.seeks import SeekIndex
 
 _NONE, _NO_PAIRS = np.empty(0, np.int64), np.empty((0, 2), np.int64)
+
+
+def warm_up_command() -> None:
+    """For a command that handles images, so that its threads and children need not compile."""
+    with shown(TURN.activity), compiling_together():
+        render_probe(CpuBackend())
+        warm_up()
+        marks_of(_NONE, _NONE)
 
 
 def warm_up() -> None:
@@ -49,7 +59,5 @@ def _warm_up_gathering() -> None:
 
 
 if __name__ == "__main__":
-    render_probe(CpuBackend())
-    warm_up()
-    marks_of(_NONE, _NONE)
+    warm_up_command()
     _warm_up_gathering()

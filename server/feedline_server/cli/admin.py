@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, RenderableType
 
 from feedline import Admin
 from feedline.errors import printable
@@ -66,8 +65,8 @@ def _subcommand(show: Callable[[Any], None]) -> Callable[[Callable[..., Any]], c
     return decorate
 
 
-def _print(table: Table) -> None:
-    Console(width=10_000).print(table)
+def _print(shown: RenderableType) -> None:
+    Console(width=10_000).print(shown)
 
 
 def _show_jobs(jobs: list[dict[str, Any]]) -> None:
@@ -76,6 +75,8 @@ def _show_jobs(jobs: list[dict[str, Any]]) -> None:
 
 def _show_workers(workers: list[dict[str, Any]]) -> None:
     _print(tables.of_workers(workers))
+    for refusal in tables.refusals_of(workers):
+        _print(refusal)
 
 
 def _show_assignment(assignment: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
     from feedline_server.tools import rates, workbench  # Slow, and only needed here.
 
     message, threads = pipeline.to_proto(), flags["threads"]
-    allocator.keep_freed_memory(threads)
+    allocator.keep_freed_memory()
     opened = workbench.Workbench(message.source, threads)
     recipe = opened.recipe(message)
     warn(recipe.reader.warnings)

@@ -23,7 +23,7 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     """
     from feedline_server.tools import indexing, workbench  # Slow, and only needed here.
 
-    allocator.keep_freed_memory(threads)
+    allocator.keep_freed_memory()
     source = pipeline.to_proto().source
     try:
         indexing.save_listing(source)

@@ -13,7 +13,7 @@ import click
 from feedline.errors import SpecError
 from feedline.wire import channel
 from feedline.wire.arguments import check_name
-from feedline.wire.auth import Credentials, Gate, Role
+from feedline.wire.auth import Credentials, Gate, Role, Tls
 from feedline.wire.replicas import addresses_in
 from feedline_server import listening, logs, running
 from feedline_server.backends import devices
@@ -131,7 +131,7 @@ _worker_flags = together(
     ),
     flag(
         "--buffer-bytes",
-        "Memory for outgoing batches, in each worker.",
+        "Memory for batches, in each worker. It takes at most this, its cache, and 1 GiB more.",
         type=size,
         default="2GiB",
         metavar="SIZE",
@@ -196,6 +196,12 @@ def coordinator(**flags: Any) -> None:
 )
 @flag("--listen", f"{_ADDRESS_HELP} Port 0 is any.", default="127.0.0.1:0", metavar="ADDR")
 @flag("--advertise", "Where trainers reach it, if not at --listen.", metavar="ADDR")
+@flag("--tls-name", "The name in its certificate, if that does not name its address.")
+@flag(
+    "--coordinator-ca",
+    "The authority that signed the coordinator's certificate, where TLS is not mutual.",
+    type=click.Path(exists=True, dir_okay=False),
+)
 @flag("--name", "What operators call it. By default its host and port.")
 @_worker_flags
 @_common_flags
@@ -204,13 +210,15 @@ def worker(**flags: Any) -> None:
     gate = _gate(flags)
     if gate.tokens and not ("trainer" in gate.tokens or gate.mutual_tls):
         raise SpecError("a worker with --worker-token also needs the trainers' --token")
-    if flags["name"] is not None:
-        check_name("--name", flags["name"])
+    for name in ("name", "tls_name"):
+        if flags[name] is not None:
+            check_name(f"--{name.replace('_', '-')}", flags[name])
     remote = not all(map(channel.is_local, addresses_in(flags["coordinator"])))
     if channel.is_local(flags["advertise"] or flags["listen"]) and remote:
         _log.warning("only this host's trainers can reach %s", flags["listen"])
     settings = _worker_settings(flags, gate, flags["coordinator"], 1)
-    settings = replace(settings, name=flags["name"], advertise=flags["advertise"])
+    settings = replace(settings, name=flags["name"], advertise=_bracketed(flags["advertise"]))
+    settings = replace(settings, tls_name=flags["tls_name"] or "")
     # Each process has a port and a name, so with either given there can be only one.
     parts = (
         1
@@ -218,6 +226,14 @@ def worker(**flags: Any) -> None:
         else _parts(flags)
     )
     _run(flags, None, lambda _: [settings.divided(number, parts) for number in range(parts)])
+
+
+def _bracketed(address: str | None) -> str | None:
+    """A manifest writes $(POD_IP):7461, whether that is IPv4 or IPv6."""
+    if not address or channel.unix_path(address) is not None:
+        return address
+    host, port = channel.split(address)
+    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else address
 
 
 def _parts(flags: dict[str, Any]) -> int:
@@ -242,7 +258,9 @@ def _coordinator_settings(flags: dict[str, Any], gate: Gate) -> CoordinatorSetti
 
 def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int) -> WorkerSettings:
     tls = gate.tls
-    if tls is not None and tls.ca is None:
+    if authority := flags.get("coordinator_ca"):
+        tls = replace(tls or Tls(), ca=authority)
+    elif tls is not None and tls.ca is None:
         tls = replace(tls, ca=tls.cert)  # With no authority, the two ends share a certificate.
     return WorkerSettings(
         coordinator=address,

@@ -95,6 +95,15 @@ def of_workers(workers: Sequence[Record], width: int | None = None) -> Table:
     )
 
 
+def refusals_of(workers: Sequence[Record]) -> list[Text]:
+    """A line for each job that a worker could not serve lately."""
+    return [
+        Text(printable(f"{worker['name']} cannot serve {each['job']}: {each['reason']}"))
+        for worker in workers
+        for each in worker["report"]["refusals"]
+    ]
+
+
 def _savings(report: Record) -> tuple[str, str, str]:
     """The shares are of all that it has done since it started."""
     looked_for = report["cache_hits"] + report["cache_misses"]

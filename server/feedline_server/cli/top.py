@@ -18,6 +18,7 @@ from feedline_server.cli.admin import connected, connection_flags
 
 # The title, and each table's heading and margins.
 _FRAME_LINES = 10
+_MOST_REFUSALS = 3
 
 
 @click.command()
@@ -56,7 +57,11 @@ def _screen(
         f"{printable(address)} at {time.strftime('%H:%M:%S')}   jobs {len(jobs)}   "
         f"ranks {len(ranks)}   workers {len(workers)}   samples/s {rate:.0f}"
     )
-    room = len(jobs) + len(ranks) + len(workers) if height is None else height - _FRAME_LINES
+    refusals = tables.refusals_of(workers)[: height and _MOST_REFUSALS]
+    for line in refusals if width else ():
+        line.truncate(width or 0, overflow="ellipsis")
+    room = len(jobs) + len(ranks) + len(workers)
+    room = room if height is None else height - _FRAME_LINES - len(refusals)
     job_rows = max(room // 4, room - len(ranks) - len(workers), 1)
     room -= min(job_rows, len(jobs))
     worker_rows = max(room // 2, room - len(ranks), 1)
@@ -72,4 +77,4 @@ def _screen(
         (tables.of_workers(workers[:worker_rows], width), len(workers), worker_rows),
     ):
         parts += ["", shown, *[f"and {count - rows} more"] * (count > rows)]
-    return Group(*parts)
+    return Group(*parts, *refusals)

@@ -15,7 +15,7 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
 from feedline.wire import limits, spec
 from feedline.wire.arguments import check_name, check_range
-from feedline_server.coordinator import moves, placement
+from feedline_server.coordinator import moves, placement, starts
 from feedline_server.coordinator.records import Fact, Job, Seat, State, removal, revised
 
 # How long a job outlives its last rank. A silent rank may only be cut off, and still training.
@@ -53,7 +53,10 @@ def join(
     before = job.seats.get(request.rank) if job and not any(f.deleted for f in facts) else None
     if before is not None:
         seat.takeovers = before.record.takeovers + (before.record.session != request.session)
+    is_newcomer = before is None or before.record.session != request.session
     state.commit([*facts, Fact(Record(seat=seat))], now)
+    if is_newcomer and not request.generation:
+        starts.seat_newcomer(state.jobs[request.job], request.rank, replaces=before is not None)
     seats = state.jobs[request.job].seats
     seats[request.rank].connection, seats[request.rank].heard = connection, now
     state.to_tell.add((request.job, request.rank))
@@ -91,7 +94,9 @@ def disconnect(state: State, request: pb.Join, connection: object, now: float) -
 
 def view(state: State, request: pb.Join, connection: object, held: pb.Fence) -> pb.RankView:
     """`held` is the fence that the rank had when it joined."""
-    job, _ = _seat_of(state, request, connection)
+    job, seat = _seat_of(state, request, connection)
+    if seat.conflict:
+        raise JobError(seat.conflict)
     fence = None
     if job.pending and request.rank in job.pending.fence.ranks:
         fence = job.pending.fence

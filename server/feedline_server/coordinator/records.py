@@ -42,6 +42,11 @@ class Seat:
     # stand-in, as its rank may be alive.
     connection: object | None = field(default_factory=object)
     progress: pb.Progress = field(default_factory=pb.Progress)
+    # Ranks that were launched together have the same. None for one that joined a running job.
+    launch: int | None = None
+    start: pb.Start | None = None
+    # Why the rank must stop, if it began elsewhere than another.
+    conflict: str = ""
 
     def state(self, now: float) -> str:
         if self.record.left:
@@ -74,6 +79,7 @@ class Job:
     owners: list[int] = field(default_factory=list)
     shards: list[list[int]] = field(default_factory=list)
     hosts: set[str] = field(default_factory=set)
+    launch: int = 0
 
 
 @dataclass

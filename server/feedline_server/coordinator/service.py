@@ -12,12 +12,14 @@ from typing import Any
 
 from feedline.errors import SpecError, UnavailableError
 from feedline.v1 import coordinator_pb2 as pb
+from feedline.v1.activity_pb2 import Activity
 from feedline.wire import channel
-from feedline_server.coordinator import placement, ranks, workers
+from feedline_server.coordinator import placement, ranks, starts, workers
 from feedline_server.coordinator.hub import Hub
 
 _log = logging.getLogger(__name__)
 _WORKERS_FOUND = 8
+_ANNOUNCED_SECONDS = 3.0
 # Polled, since waking every worker's stream at each rank's report would cost far more.
 _ORDERS_SECONDS = 0.2
 
@@ -25,12 +27,27 @@ _ORDERS_SECONDS = 0.2
 class CoordinatorService:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
+        # By process: what it last announced, and when.
+        self._starting: dict[str, tuple[Activity, float]] = {}
 
     async def FindWorkers(self, request: pb.FindWorkersRequest, context: Any) -> Any:
         async with self._hub.call("trainer", context):
             found = placement.serving(self._hub.state)
             found.sort(key=lambda worker: worker.host != request.host)
-            return pb.FindWorkersResponse(workers=found[:_WORKERS_FOUND])
+            starting = [activity for activity, _ in self._still_starting().values()]
+            return pb.FindWorkersResponse(workers=found[:_WORKERS_FOUND], starting=starting)
+
+    async def Announce(self, request: pb.Announcement, context: Any) -> Any:
+        async with self._hub.call("worker", context):
+            self._starting = self._still_starting()
+            if request.process in self._starting or len(self._starting) < _WORKERS_FOUND:
+                self._starting[request.process] = request.activity, time.monotonic()
+            return pb.Noted()
+
+    async def CheckStart(self, request: pb.Start, context: Any) -> Any:
+        async with self._hub.call("trainer", context):
+            starts.check(self._hub.state, request)
+            return pb.Noted()
 
     async def Attend(self, reports: AsyncIterator[pb.RankReport], context: Any) -> None:
         hub, reports = self._hub, aiter(reports)
@@ -74,6 +91,10 @@ class CoordinatorService:
                 _log_event("worker_gone", "worker %(worker)r has gone", about)
                 with contextlib.suppress(UnavailableError):  # A restart keeps its workers.
                     workers.disconnect(hub.state, name, connection, time.monotonic())
+
+    def _still_starting(self) -> dict[str, tuple[Activity, float]]:
+        since = time.monotonic() - _ANNOUNCED_SECONDS
+        return {process: each for process, each in self._starting.items() if each[1] > since}
 
     async def _join(self, join: pb.Join, connection: object) -> None:
         since = time.monotonic()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import hashlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,13 +15,11 @@ from numpy.typing import DTypeLike
 from feedline.errors import SpecError
 from feedline.fields import Array, Column, Ragged, offsets_of
 from feedline.v1.worker_pb2 import Timing
+from feedline_server.context import Context
 from feedline_server.readers.blobs import Blobs
 
 if TYPE_CHECKING:
     from feedline_server.readers.seeks import Marks, SeekIndex
-
-# Runs tasks on the worker's threads, and returns once all have ended.
-Run = Callable[[Sequence[Callable[[], None]]], None]
 
 
 @dataclass
@@ -53,8 +51,8 @@ class Reader(abc.ABC):
     fingerprint: str
     # Differs once any file's time does.
     stamp: str
-    # Whether two readers with the same fingerprint and stamp are sure to give the same samples.
-    sees_changes = True
+    # Differs for each opening of a source whose changes the fingerprint and stamp cannot show.
+    opening = ""
     classes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     # For the fields that are not plain, and those that are padded with other than 0.
@@ -71,13 +69,17 @@ class Reader(abc.ABC):
     def name(self, sample_id: int) -> str:
         """The file or record, for messages."""
 
-    def draw(self, ids: Array, seeds: Array, run: Run, timing: Timing) -> Samples:
-        """Reads for a batch. A source that runs users' code uses the seeds and the threads."""
+    def draw(self, ids: Array, seeds: Array, context: Context, timing: Timing) -> Samples:
+        """Reads for a batch. A source that runs users' code uses the seeds and the context."""
         began, samples = time.perf_counter(), self.read(ids)
         timing.read += time.perf_counter() - began
         if self.seeks is not None and isinstance(samples.images, Blobs):
             samples.marks = self.seeks.marks_for(ids, samples.images)
         return samples
+
+    def bytes_in_hand(self, ids: Array) -> Array:
+        """The memory that reading each sample takes, where the source has images."""
+        return np.zeros(len(ids), np.int64)
 
     def lengths(self, name: str, ids: Array) -> Array:
         """The first dimension of a ragged field other than an image, without reading it."""

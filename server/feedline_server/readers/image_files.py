@@ -38,6 +38,11 @@ class Files:
     def path(self, number: int) -> str:
         return self._paths.path(number)
 
+    def sizes(self, ids: Array) -> Array:
+        """0 for those that `read` will fail."""
+        sizes = self._versions[ids, 0]
+        return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
+
     def read(self, ids: Array) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
         versions = self._versions[ids]
@@ -79,6 +84,9 @@ class ImageFiles(LabelledImages):
 
     def name(self, sample_id: int) -> str:
         return self._files.path(sample_id)
+
+    def bytes_in_hand(self, ids: Array) -> Array:
+        return self._files.sizes(ids)
 
     def read(self, ids: Array) -> Samples:
         images, failures = self._files.read(ids)

@@ -47,7 +47,8 @@ class _Listed(Files):
 
 def open_image_folder(source: pb.ImageFolder, storage: Storage) -> ImageFiles:
     saved = listing.load(source, storage)
-    found = saved or scan(source, storage)
+    with storage.activity.stage(f"listing {source.root}", unit="files"):
+        found = saved or scan(source, storage)
     files = _Listed(storage, source, found) if saved else Files(storage, source.root, found)
     return ImageFiles(files, {"label": found["label"]}, found["classes"], found["warnings"])
 
@@ -110,7 +111,9 @@ def _entries(
     path = os.path.join(root, folder) if folder else root
     with contextlib.suppress(OSError):  # First, so that a change during the listing shows.
         states[folder] = listing.state_of(path)
-    return storage.at(path).entries(path, lambda name: name.lower() not in _LITTER)
+    folders, files = storage.at(path).entries(path, lambda name: name.lower() not in _LITTER)
+    storage.activity.advance(len(files), "files")
+    return folders, files
 
 
 def _walk(

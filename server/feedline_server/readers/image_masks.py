@@ -39,6 +39,10 @@ class ImageMasksReader(Reader):
     def name(self, sample_id: int) -> str:
         return f"{self._images.path(sample_id)} with {self._masks.path(sample_id)}"
 
+    def bytes_in_hand(self, ids: Array) -> Array:
+        sizes: Array = self._images.sizes(ids) + self._masks.sizes(ids)
+        return sizes
+
     def read(self, ids: Array) -> Samples:
         (images, failures), (masks, mask_failures) = self._images.read(ids), self._masks.read(ids)
         return Samples(images, {}, masks, mask_dtype=self._dtype, failures=mask_failures | failures)

@@ -7,22 +7,21 @@ The file is a line of JSON, then the arrays that it describes, each at a multipl
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import json
 import logging
-import mmap
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from feedline.errors import UnavailableError
 from feedline.fields import Array
+from feedline_server.activity import Activity, once_on_host
 from feedline_server.readers.base import digest
+from feedline_server.readers.mapping import contents_of
 from feedline_server.readers.storage import Storage
 from feedline_server.readers.store import cache_folder
 
@@ -34,6 +33,10 @@ _log = logging.getLogger(__name__)
 
 # Arrays, and values that JSON can hold.
 Index = dict[str, Any]
+
+
+class LongBuildError(Exception):
+    """The caller did not allow for this much indexing."""
 
 
 def indexed(
@@ -49,7 +52,8 @@ def indexed(
         # The collector's passes over millions of new objects would make this worse than linear.
         gc.disable()
         try:
-            index = build()
+            with storage.activity.stage(f"indexing {paths[0]}", before[0][0], "bytes"):
+                index = build()
         finally:
             gc.enable()
         if identify() != (names, before):
@@ -58,18 +62,26 @@ def indexed(
 
     # This opens each file, so an index never stands in for the right to read.
     names, before = identify()
-    if sum(size for size, *_ in before) < _SMALLEST_INDEXED:
+    if (size := sum(size for size, *_ in before)) < _SMALLEST_INDEXED:
         return build_unchanged()
-    return cached([names, options], before, build_unchanged)
+
+    def build_if_short() -> Index:
+        storage.indexable_bytes -= size
+        if storage.indexable_bytes < 0:
+            raise LongBuildError
+        return build_unchanged()
+
+    return cached([names, options], before, build_if_short, storage.activity)
 
 
-def cached(identity: object, state: object, build: Callable[[], Index]) -> Index:
+def cached(
+    identity: object, state: object, build: Callable[[], Index], activity: Activity
+) -> Index:
     """One file for each identity, which a new state replaces."""
     path = cache_folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # Saving will fail too, and say so.
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+    if (index := _if_current(path, state, warn=False)) is not None:
+        return index
+    with once_on_host(path.with_suffix(".lock"), activity):
         if (index := _if_current(path, state)) is not None:
             return index
         index = build()
@@ -111,12 +123,12 @@ def _bytes_of(array: Array) -> memoryview:
 def load(path: Path, verify: bool = True) -> tuple[Any, Index]:
     """The state and the index. ValueError means that the file is damaged, or of another format."""
     with open(path, "rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        line, mapping = file.readline(), contents_of(file.fileno())
     try:
-        header = json.loads(line := mapping.readline())
+        header = json.loads(line)
         if header["version"] != FORMAT_VERSION:
             raise ValueError("it has another format")
-        if verify and zlib.crc32(memoryview(mapping)[:-4]).to_bytes(4, "little") != mapping[-4:]:
+        if verify and zlib.crc32(mapping[:-4]).to_bytes(4, "little") != mapping[-4:]:
             raise ValueError("its checksum is wrong")
         index, end = dict(header["values"]), len(line)
         for name, (dtype, shape) in header["arrays"].items():
@@ -128,12 +140,13 @@ def load(path: Path, verify: bool = True) -> tuple[Any, Index]:
         raise ValueError("it is cut short, or its header is wrong") from None
 
 
-def _if_current(path: Path, state: object) -> Index | None:
+def _if_current(path: Path, state: object, warn: bool = True) -> Index | None:
     try:
         found, index = load(path)
     except OSError:
         return None
     except ValueError as error:
-        _log.warning("the index %s is damaged (%s), and is built again", path, error)
+        if warn:
+            _log.warning("the index %s is damaged (%s), and is built again", path, error)
         return None
     return index if found == state else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import re
@@ -13,6 +14,7 @@ from braceexpand import braceexpand
 
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array, offsets_of
+from feedline.wire import limits
 from feedline_server.native import copy_words
 from feedline_server.readers.base import Reader, digest
 from feedline_server.readers.index import Index, indexed
@@ -34,13 +36,31 @@ class ManyFiles(Reader):
         if len(set(self._paths)) < len(self._paths):
             raise SpecError(f"{pattern} names a file twice, which would repeat its samples")
         self._versions = storage.each(pattern, storage.version, self._paths)
-        self._indexes = [indexed(storage, [p], options, partial(build, p)) for p in self._paths]
+        self._indexes = []
+        with contextlib.ExitStack() as stack:
+            if len(self._paths) > 1:
+                stage = storage.activity.stage(f"indexing {pattern}", len(self._paths), "files")
+                stack.enter_context(stage)
+            for path in self._paths:
+                self._indexes.append(indexed(storage, [path], options, partial(build, path)))
+                storage.activity.advance(1, "files")
         self._firsts = offsets_of(np.array([index["count"] for index in self._indexes]))
         self.size = int(self._firsts[-1])
         if not self.size:
             raise DataError(f"{pattern} holds no samples")
         self.fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
         self.stamp = digest(np.array(self._versions))
+
+    def _warn_of_oversize(self, sizes_in: Callable[[Index], Array | int]) -> None:
+        large = [np.flatnonzero(sizes_in(index) > limits.SAMPLE_BYTES) for index in self._indexes]
+        ids = np.concatenate(
+            [first + rows for first, rows in zip(self._firsts, large, strict=False)]
+        )
+        if len(ids):
+            self.warnings = [
+                f"{len(ids)} of the samples, such as {self.name(ids[0])}, are over the limit of "
+                f"{limits.SAMPLE_BYTES} bytes. They are delivered, but may exhaust a worker"
+            ]
 
     def _files_and_rows(self, ids: Array) -> tuple[Array, Array]:
         """Each sample's file, and its number in that file."""

@@ -1,24 +1,21 @@
-"""S3 and its like, through obstore, with a bounded cache on the local disk."""
+"""S3 and its like, as a store of files."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import datetime
-import errno
 import functools
 import io
-import logging
 import os
-import sqlite3
-import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
-from feedline.errors import AccessError, DataError, UnavailableError, needed
-from feedline_server.readers.store import MISSING, Version, cache_folder, changed, outside
+from feedline.errors import UnavailableError
+from feedline_server.readers.object_cache import ObjectCache
+from feedline_server.readers.s3 import explained, open_bucket
+from feedline_server.readers.store import MISSING, Version, changed, outside
 
 SCHEME = "s3://"
 _by_chunks = contextvars.ContextVar("by_chunks", default=False)
@@ -26,7 +23,6 @@ _in_pool = contextvars.ContextVar("in_pool", default=False)
 
 _REQUESTS_AT_ONCE = 64
 _CHUNK = 4 << 20
-_log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -46,9 +42,11 @@ class Objects:
         self._roots = tuple(os.path.join(root, "") for root in roots)
         self._cache_bytes = cache_bytes
         self._requests = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "s3")
-        self._bucket = functools.lru_cache(64)(_open_bucket)
-        # So that one request fetches a chunk that many samples wait for.
-        self._fetching = [threading.Lock() for _ in range(1024)]
+        self._bucket = functools.lru_cache(64)(open_bucket)
+        self._cache = ObjectCache(cache_bytes)
+
+    def with_own_connections(self) -> Objects:
+        return Objects(self._roots, self._cache_bytes)
 
     def concurrently(
         self, read: Callable[[_Item], _Result], items: Iterable[_Item]
@@ -64,8 +62,14 @@ class Objects:
         return list(self._requests.map(lambda item: context.copy().run(task, item), items))
 
     def version(self, path: str) -> Version:
-        with self._request(path) as (bucket, key):
-            return _version_of(bucket.head(key))
+        try:
+            with self._request(path) as (bucket, key):
+                return _version_of(bucket.head(key))
+        except UnavailableError as error:
+            if "400 Bad Request" in str(error):  # Only the answer to a GET has the reason.
+                with self._request(path) as (bucket, key):
+                    bucket.get(key, options={"range": (0, 1)})
+            raise
 
     def versions(self, paths: Sequence[str]) -> list[Version]:
         # A listing gives a thousand for the price of one.
@@ -91,7 +95,7 @@ class Objects:
         return io.BufferedReader(_Seekable(fetch, version.size), _CHUNK)
 
     def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
-        by_chunks = _by_chunks.get() and self._cache is not None
+        by_chunks = _by_chunks.get() and self._cache.is_on
         # For each range to fetch, the pieces that are wanted of it: whose, from where, how long.
         pieces: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for number, (offset, size) in enumerate(spans):
@@ -104,7 +108,10 @@ class Objects:
                 pieces.setdefault((start, length), []).append((number, skip, count))
 
         def cut(whole: tuple[int, int]) -> list[bytes]:
-            return self._pieces(path, version, *whole, [piece[1:] for piece in pieces[whole]])
+            start, length = whole
+            key = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}"
+            fetch = functools.partial(self._fetch, path, version, start, length)
+            return self._cache.pieces(key, length, [piece[1:] for piece in pieces[whole]], fetch)
 
         ranges = sorted(pieces)
         found = self.concurrently(cut, ranges) if len(ranges) > 1 else list(map(cut, ranges))
@@ -113,37 +120,6 @@ class Objects:
             for (number, _, _), data in zip(pieces[whole], datas, strict=True):
                 parts[number].append(data)
         return [b"".join(each) for each in parts]
-
-    @functools.cached_property
-    def _cache(self) -> Any:
-        if not self._cache_bytes:
-            return None
-        library = needed("diskcache", "s3", "an s3:// path")
-        try:
-            cache_folder().mkdir(0o700, parents=True, exist_ok=True)
-            folder = cache_folder() / "objects"
-            return library.FanoutCache(folder, 4, timeout=1, size_limit=self._cache_bytes)
-        except (OSError, sqlite3.Error) as error:
-            _log.warning("objects are not cached (%s); set FEEDLINE_INDEX_DIR to a folder", error)
-            return None
-
-    def _pieces(
-        self, path: str, version: Version, start: int, length: int, wanted: list[tuple[int, int]]
-    ) -> list[bytes]:
-        """The bytes at each offset and size, within a range that is fetched and kept whole."""
-        key, cache = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}", self._cache
-        with contextlib.ExitStack() as stack:
-            if cache is not None:
-                stack.enter_context(self._fetching[hash(key) % len(self._fetching)])
-                if (file := cache.get(key, read=True)) is not None:
-                    descriptor = stack.enter_context(file).fileno()
-                    if os.fstat(descriptor).st_size == length:  # A power cut may have cut it.
-                        return [os.pread(descriptor, count, skip) for skip, count in wanted]
-            data = self._fetch(path, version, start, length)
-            if cache is not None:
-                with contextlib.suppress(OSError):  # A full disk only costs speed.
-                    cache.set(key, io.BytesIO(data), read=True)
-            return [data[skip : skip + count] for skip, count in wanted]
 
     def _fetch(self, path: str, version: Version, offset: int, size: int) -> bytes:
         if not size:
@@ -179,30 +155,8 @@ class Objects:
         parts = [part for part in parts if part not in ("", ".")]
         if ".." in parts or not f"{SCHEME}{'/'.join([name, *parts])}/".startswith(self._roots):
             raise outside(path, self._roots)
-        errors = needed("obstore.exceptions", "s3", "an s3:// path")
-        try:
+        with explained(path):
             yield self._bucket(name), "/".join(parts)
-        except (FileNotFoundError, errors.NotFoundError):
-            raise FileNotFoundError(errno.ENOENT, "No such object", path) from None
-        except (errors.BaseError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            # A failed listing has no type of its own, only the server's reply.
-            denied = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError)
-            if denied or "403 Forbidden" in cause:
-                raise AccessError(
-                    f"{path}: access is denied; check the worker's AWS_ variables"
-                ) from None
-            if isinstance(error, ValueError | errors.InvalidPathError) or "404 Not Found" in cause:
-                raise DataError(f"cannot read {path}: {cause}") from None
-            raise UnavailableError(f"cannot read {path}: {cause}") from None
-
-
-def _open_bucket(name: str) -> Any:
-    """Credentials, region and endpoint come from the usual AWS_ variables."""
-    # Brief, as the Loader retries a whole step for as long as its timeout allows.
-    retries = {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=10)}
-    store = needed("obstore.store", "s3", "an s3:// path")
-    return store.S3Store(name, retry_config=retries, client_options={"allow_http": True})
 
 
 def _version_of(meta: Any) -> Version:
@@ -219,6 +173,9 @@ class _Seekable(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._place
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._place = offset + (0, self._place, self._size)[whence]

@@ -37,10 +37,16 @@ class ParquetReader(ManyFiles):
         images = [name for name, (form, *_) in self._forms.items() if form == "image"]
         self.image_field = "image" if "image" in images or not images else images[0]
         self.classes = first["classes"]
+        self._warn_of_oversize(self._ragged_bytes)
 
     def name(self, sample_id: int) -> str:
         ((file, row),) = self._places(np.array([sample_id]))
         return f"{self._paths[file]}, row {row}"
+
+    def bytes_in_hand(self, ids: Array) -> Array:
+        if self._forms.get(self.image_field, [""])[0] != "image":
+            return super().bytes_in_hand(ids)
+        return self.lengths(self.image_field, ids).astype(np.int64)
 
     def read(self, ids: Array) -> Samples:
         places, samples = self._places(ids), Samples(None, {})
@@ -62,6 +68,10 @@ class ParquetReader(ManyFiles):
 
     def lengths(self, name: str, ids: Array) -> Array:
         return np.array([len(_item(self._indexes[f], name, row)) for f, row in self._places(ids)])
+
+    def _ragged_bytes(self, index: Index) -> Array | int:
+        ragged = [name for name in self._forms if f"offsets {name}" in index]
+        return sum(np.diff(index[f"offsets {n}"]) * index[f"values {n}"][:1].nbytes for n in ragged)
 
 
 def _item(index: Index, name: str, row: int) -> Array:

@@ -69,6 +69,10 @@ class RecordIOReader(LabelledImages):
     def name(self, sample_id: int) -> str:
         return f"{self._path}, record {sample_id} at byte {self._spans[sample_id, 0]}"
 
+    def bytes_in_hand(self, ids: Array) -> Array:
+        sizes: Array = self._spans[ids, 1]
+        return sizes
+
     def read(self, ids: Array) -> Samples:
         spans, storage = self._spans[ids], self._storage
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import fnmatch
 import functools
 import glob
 import io
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar, cast
 
 import numpy as np
 
 from feedline.errors import DataError, UnavailableError
 from feedline.wire.layout import check_size
+from feedline_server.activity import Activity
 from feedline_server.readers.bad_lines import BadLines
 from feedline_server.readers.blobs import Blobs
 from feedline_server.readers.bulk import Reads
@@ -45,6 +48,17 @@ class Storage:
         self._objects = Objects(
             [root for root in roots if root.startswith(SCHEME)], disk_cache_bytes
         )
+        # Of the opening of a source.
+        self.activity = Activity()
+        # How many more bytes of files may be indexed. Past that, `indexed` raises LongBuildError.
+        self.indexable_bytes = math.inf
+
+    def for_source(self, activity: Activity, indexable_bytes: float = math.inf) -> Storage:
+        """With threads and connections of its own, so that a slow source holds no other up."""
+        own = copy.copy(self)
+        own._objects = self._objects.with_own_connections()
+        own.activity, own.indexable_bytes = activity, indexable_bytes
+        return own
 
     def at(self, path: str) -> Store:
         return self._objects if path.startswith(SCHEME) else self._disk
@@ -53,7 +67,9 @@ class Storage:
         return self.at(path).version(path)
 
     def stream(self, path: str) -> BinaryIO:
-        return self.at(path).stream(path)
+        file = self.at(path).stream(path)
+        self.activity.follow(cast(io.BufferedReader, file).raw.tell)
+        return file
 
     def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
         return self.at(path).read(path, version, spans)

@@ -80,8 +80,9 @@ def _build(source: pb.TextLines, storage: Storage) -> Index:
 def _vocabulary(path: str, storage: Storage) -> list[str]:
     """The commonest first, and then by spelling, so the lines' order makes no difference."""
     counts: collections.Counter[str] = collections.Counter()
-    for _, line in storage.lines(path):
-        counts.update(line.split())
+    with storage.activity.called(f"counting the words of {path}"):
+        for _, line in storage.lines(path):
+            counts.update(line.split())
     words = sorted(counts.keys() - {_PAD, _UNKNOWN}, key=lambda word: (-counts[word], word))
     return [_PAD, _UNKNOWN, *words]
 

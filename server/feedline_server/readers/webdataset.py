@@ -50,9 +50,16 @@ class WebDatasetReader(ManyFiles):
             for name, extensions in self._fields.items()
         }
         self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
+        self._warn_of_oversize(
+            lambda index: sum(index[f"spans {e}"][:, 1].clip(0) for e in index["extensions"])
+        )
 
     def name(self, sample_id: int) -> str:
         return self._name(*self._places(np.array([sample_id]))[0])
+
+    def bytes_in_hand(self, ids: Array) -> Array:
+        found = [by_file.take(*self._files_and_rows(ids)) for by_file in self._found.values()]
+        return sum((each[:, 1] for each in found if each.ndim > 1), np.zeros(len(ids), np.int64))
 
     def read(self, ids: Array) -> Samples:
         samples, (files, rows) = Samples(None, {}), self._files_and_rows(ids)

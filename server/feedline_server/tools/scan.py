@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
-import signal
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +16,7 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
 from feedline_server.backends.libraries import complaint_about
 from feedline_server.batching.recipe import Recipe
-from feedline_server.helpers import Helper, HelperEndedError
+from feedline_server.helpers import Helper, HelperEndedError, parent_connection
 from feedline_server.readers.storage import as_data_errors
 from feedline_server.tools.workbench import Workbench, make
 
@@ -91,8 +88,7 @@ def _damage(data: object) -> str | None:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent, recipe = Connection(os.dup(0)), None
+    parent, recipe = parent_connection(), None
     with contextlib.suppress(EOFError, OSError):
         serialized, sys.path[:] = parent.recv()
         pipeline = pipeline_pb2.Pipeline.FromString(serialized)

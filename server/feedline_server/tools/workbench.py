@@ -11,14 +11,19 @@ import numpy as np
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
+from feedline_server.activity import Activity, shown
 from feedline_server.backends.base import Backend
 from feedline_server.backends.cpu.backend import CpuBackend
-from feedline_server.backends.probe import run_in_turn
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.make import make_batch
-from feedline_server.batching.recipe import Recipe, open_source
+from feedline_server.batching.recipe import Recipe
 from feedline_server.batching.stages import Tools
+from feedline_server.batching.warm import warm_up_command
+from feedline_server.context import Context
+from feedline_server.readers import open_reader
+from feedline_server.readers.base import Reader
 from feedline_server.readers.storage import Storage
+from feedline_server.usercode.dataset import DatasetReader
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 
@@ -31,11 +36,19 @@ class Workbench:
         self._runner = Runner(
             Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
         )
-        self.reader = open_source(source, Storage(["/", "s3://"]), self._runner)
+        self.reader: Reader
+        if source.HasField("dataset"):
+            self.reader = DatasetReader(source.dataset, self._runner, Context())
+            return
+        (activity := Activity("opening the data set")).watch_this_thread()
+        with shown(activity):
+            self.reader = open_reader(source, Storage(["/", "s3://"]).for_source(activity))
+        if self.reader.seeks is not None:
+            warm_up_command()
 
     def recipe(self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None) -> Recipe:
-        tools = Tools(backend or CpuBackend(), run_in_turn, Sandbox(), self._runner)
-        return Recipe(pipeline, self.reader, tools)
+        tools = Tools(backend or CpuBackend(), Sandbox(), self._runner)
+        return Recipe(pipeline, self.reader, tools, Context())
 
 
 def make(
@@ -43,5 +56,5 @@ def make(
 ) -> tuple[pb.Answer, dict[str, Any]]:
     bounds = [positions.start, positions.stop]
     ask = pb.Ask(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
-    answer, buffer = make_batch(recipe, ask, lambda size: np.empty(size, np.uint8))
+    answer, buffer = make_batch(recipe, ask, lambda size: np.empty(size, np.uint8), Context())
     return answer, layout.unpack(buffer, answer.columns)

@@ -12,13 +12,11 @@ import importlib
 import json
 import os
 import random
-import signal
 import sys
 import traceback
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -27,6 +25,7 @@ from PIL import Image
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
 from feedline_server.backends.libraries import rgb_of
+from feedline_server.helpers import parent_connection
 from feedline_server.usercode.policy import Call, Policy
 
 _IDLE_SECONDS = 60.0
@@ -50,9 +49,12 @@ def _script(path: str) -> types.ModuleType:
     return module
 
 
-@functools.lru_cache(8)
 def _load(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
     """The function or data set, and the objects near it that keep generators of their own."""
+    return (_function if call.arguments is None else _data_set)(call, policy)
+
+
+def _load_afresh(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
     name, _, attribute = call.target.partition(":")
     try:
         _seed(0, [])
@@ -74,6 +76,11 @@ def _load(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
         torch.set_num_threads(1)
     own = [each for key, each in vars(module).items() if not key.startswith("__")]
     return found, list({id(each): each for each in _self_seeding([found, *own], 4)}.values())
+
+
+_function = functools.cache(_load_afresh)
+# A job has two only while its ranks replace their Loaders.
+_data_set = functools.lru_cache(2)(_load_afresh)
 
 
 def _self_seeding(things: list[Any], depth: int) -> Iterator[Any]:
@@ -143,9 +150,10 @@ def _fields(item: Any) -> dict[str, Any]:
     return {str(name): _array(name, value) for name, value in item.items()}
 
 
-def _run(call: Call, policy: Policy, item: Any, seed: int) -> dict[str, Any] | str:
+def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[str, Any] | str:
     """A sample's fields, or why there are none."""
     found, own = _load(call, policy)
+    os.write(begun, b".")
     try:
         _seed(seed, own)
         if call.arguments is not None:
@@ -162,12 +170,20 @@ def _run(call: Call, policy: Policy, item: Any, seed: int) -> dict[str, Any] | s
         return f"{call.target} raised an exception:\n{traceback.format_exc()}"
 
 
+def _refuse_breakpoint(*_: object, **__: object) -> None:
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        raise RuntimeError("breakpoint() has no terminal in a worker; call the code directly")
+
+
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ[LOADING_USERS_CODE] = "1"
-    parent = Connection(os.dup(0))
+    if os.environ.get("PYTHONBREAKPOINT", "") in ("", "0"):
+        sys.breakpointhook = _refuse_breakpoint
+    parent = parent_connection()
     with contextlib.suppress(EOFError, OSError):
-        policy = parent.recv()
+        # A byte goes to `begun` before each sample, so that the worker knows which one hangs.
+        policy, begun = parent.recv()
+        parent.send(os.getpid())
         if policy.path:
             sys.path[:], sys.argv[:] = policy.path, policy.argv
         while parent.poll(_IDLE_SECONDS):
@@ -179,10 +195,12 @@ def _serve() -> None:
                     named = classes if isinstance(classes, Iterable) else ()
                     parent.send((len(found), list(map(str, named))))
                 else:
-                    parent.send([_run(call, policy, *each) for each in items])
+                    parent.send([_run(call, policy, begun, *each) for each in items])
             except FeedlineError as error:
                 parent.send(error)
+            sys.stdout.flush()  # It may be killed at any time from now on.
 
 
 if __name__ == "__main__":
     _serve()
+    os._exit(0)  # Users' threads and exit handlers must not keep an idle process alive.

@@ -11,9 +11,11 @@ from feedline.errors import DataError, SpecError
 from feedline.fields import Array
 from feedline.wire.layout import check_size
 from feedline_server.readers.base import Samples, ragged_of
-from feedline_server.usercode.runner import Outcome
+from feedline_server.usercode.runner import Outcome, bytes_of
 
 _PROBES = 16
+# Of a sample that passes through users' code, the most that the worker has in hand at once.
+COPIES = 3
 # Fields with these names follow the geometry of later ops, and vary in length by their nature.
 KINDS = {
     "boxes": "boxes",
@@ -80,7 +82,7 @@ class Forms:
             if fault := outcome if isinstance(outcome, str) else self._fault(outcome):
                 failures.setdefault(row, fault)
             rows.append({} if row in failures or isinstance(outcome, str) else outcome)
-        check_size(sum(array.nbytes for each in rows for array in each.values()))
+        check_size(bytes_of(rows))
         for name, (dtype, shape) in self._forms.items():
             blank = np.zeros([max(side, 0) for side in shape], dtype)
             arrays = [

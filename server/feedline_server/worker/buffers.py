@@ -41,6 +41,7 @@ class Buffers:
         self._free: list[Buffer] = []
         self._lent: dict[int, Buffer] = {}
         self._dropped: list[int] = []
+        self._is_closed = False
         self.bytes = 0
 
     def take(self, size: int, shared: bool) -> Buffer:
@@ -76,7 +77,11 @@ class Buffers:
 
     def put_back(self, buffer: Buffer, wants_shared: bool = False) -> None:
         with self._lock:
-            if self.bytes > self._share() or (wants_shared and not buffer.segment):
+            if (
+                self._is_closed
+                or self.bytes > self._share()
+                or (wants_shared and not buffer.segment)
+            ):
                 self._discard(buffer)
             else:
                 self._free.append(buffer)
@@ -95,9 +100,14 @@ class Buffers:
             dropped, self._dropped = self._dropped, []
             return dropped
 
-    def close(self) -> None:
-        """Only once no batch is in work."""
+    def trim(self) -> None:
         with self._lock:
+            while self._free and self.bytes > self._share():
+                self._discard(self._free.pop())
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
             while self._free:
                 self._discard(self._free.pop())
             self._lent.clear()

@@ -116,6 +116,13 @@ class Cache:
                 entry.array, entry.size = array, size
                 entry.address = 0 if array is None else array.ctypes.data
 
+    def abandon(self, shelf: Shelf, keys: Sequence[Hashable]) -> None:
+        """Gives up reservations that will not be filled, so that they can be made again."""
+        with self._lock:
+            for key in keys:
+                if entry := shelf.entries.pop(key, None):
+                    self._resize(shelf, -entry.size)
+
     def room_for(self, shelf: Shelf) -> float:
         """About how many entries it can come to hold, to judge by those that it has."""
         with self._lock:

@@ -11,7 +11,6 @@ import contextvars
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -19,10 +18,11 @@ import xxhash
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
-from feedline_server.backends.base import Backend, Rendering, Run
-from feedline_server.backends.decode import decode_to_keep
+from feedline_server.backends.base import Backend, Rendering, Run, in_decoding_tasks
+from feedline_server.backends.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
 from feedline_server.backends.images import BASELINE, OTHER_FILE
 from feedline_server.batching.stages import Allocate, ops_on_files
+from feedline_server.context import CancelledError, Context
 from feedline_server.worker.cache import Cache, Shelf
 from feedline_server.worker.stream import Make
 
@@ -68,11 +68,11 @@ class Caching:
     def around(self, make: Make, size: int) -> Make:
         """For a `make` that uses this backend. Its Answers say where Asks had best go."""
 
-        def make_and_advise(ask: Ask, allocate: Allocate) -> tuple[Answer, Array]:
+        def make_and_advise(ask: Ask, allocate: Allocate, context: Context) -> tuple[Answer, Array]:
             self.shelf.patience = _PATIENCE_EPOCHS * size / max(len(ask.part.homes), 1)
             admissions = self.shelf.admissions
             _stands_in.set(ask.stands_in)
-            answer, buffer = make(ask, allocate)
+            answer, buffer = make(ask, allocate, context)
             answer.cacheable_share = self.cache.room_for(self.shelf) / size
             # In a fixed order, each epoch's step holds the same samples.
             answer.keeps_steps |= not ask.order.shuffle
@@ -91,6 +91,7 @@ class _Decoded(Caching):
     def render(self, work: Rendering, run: Run) -> None:
         def keep(place: int) -> None:
             began, pixels = time.perf_counter(), None
+            tried.add(place)
             try:
                 if (pixels := decode_to_keep(images, rows[place])) is not None:
                     addresses[place] = pixels.ctypes.data
@@ -99,11 +100,18 @@ class _Decoded(Caching):
                 self.cache.fill(self.shelf, keys[place], pixels)
                 work.count_time(time.perf_counter() - began, 0)
 
+        tried: set[int] = set()
         images, rows = work.images.without([]), work.images.rows_of(BASELINE, OTHER_FILE)
         addresses, arrays = self.cache.find(self.shelf, keys := images.keys(rows))
         sizes = (3 * images.upright_sizes[rows].prod(axis=1)).tolist()
         missed = np.flatnonzero(addresses == 0).tolist()
-        run([partial(keep, n) for n in missed if self._reserve(keys[n], sizes[n])])
+        wanted = np.array([n for n in missed if self._reserve(keys[n], sizes[n])], np.int64)
+        scratch = LIBRARY_BYTES_PER_PIXEL * np.array(sizes, np.int64)[wanted] // 3
+        try:
+            run(in_decoding_tasks(lambda places: keep(places[0]), wanted, scratch, 1))
+        except CancelledError:
+            self.cache.abandon(self.shelf, [keys[place] for place in wanted if place not in tried])
+            raise
         images.put_upright(rows[addresses != 0], addresses[addresses != 0], arrays)
         work.render_by(self.inner, images, run)
 

@@ -1,65 +1,126 @@
-"""The data sets that a worker has open, shared by the streams that read them."""
+"""The data sets that a worker has open. Each stays open for as long as a caller holds it."""
 
 from __future__ import annotations
 
-import collections
+import os
 import threading
 import time
 import weakref
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from feedline.errors import DataChangedError
-from feedline.v1 import pipeline_pb2
-from feedline_server.batching.recipe import open_source
+from feedline.errors import DataChangedError, UnavailableError
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline_server.activity import Activity
+from feedline_server.context import Context, on_own_thread
+from feedline_server.readers import open_reader
 from feedline_server.readers.base import Reader
+from feedline_server.readers.index import LongBuildError
 from feedline_server.readers.storage import Storage
-from feedline_server.usercode.runner import Runner
+from feedline_server.readers.store import cache_folder
+from feedline_server.worker import indexer
+from feedline_server.worker.settings import WorkerSettings
 
-# How many stay open with no stream, as between a trainer's Describe and its Read.
-_KEPT = 8
+# Indexing more than this would take longer than starting a process for it.
+_INDEXED_IN_PLACE_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
-class _Entry:
-    opening: threading.Lock = field(default_factory=threading.Lock)
-    reader: Reader | None = None
-    began: float = 0.0
+class _Opening:
+    began: float = field(default_factory=time.monotonic)
+    activity: Activity = field(default_factory=lambda: Activity("opening the data set"))
+    future: Future[Reader] = field(init=False)
 
 
 class Library:
-    def __init__(self, storage: Storage, runner: Runner) -> None:
-        self._runner = runner
-        self._storage = storage
+    """An opening has its own thread, and goes on if its callers leave, so a retry can join it."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._storage = Storage(settings.data_roots, settings.disk_cache_bytes)
+        self._access = indexer.Access(settings.data_roots, settings.log_level, settings.log_format)
         self._lock = threading.Lock()
-        self._entries: weakref.WeakValueDictionary[bytes, _Entry] = weakref.WeakValueDictionary()
-        self._recent: collections.deque[_Entry] = collections.deque(maxlen=_KEPT)
+        self._openings: dict[bytes, _Opening] = {}
+        # The latest of each source.
+        self._readers: weakref.WeakValueDictionary[bytes, Reader] = weakref.WeakValueDictionary()
+        self._indexers = threading.Semaphore(limits.INDEXERS)
 
-    def as_it_is_now(self, source: pipeline_pb2.Source) -> Reader:
+    def latest(self, source: pb.Source) -> Reader | None:
+        return self._readers.get(_key(source))
+
+    def remember(self, source: pb.Source, reader: Reader) -> None:
+        self._readers[_key(source)] = reader
+
+    def as_it_is_now(self, source: pb.Source, context: Context) -> Reader:
         """Ranks that ask together share one scan, but never one that began before they asked."""
-        return self._open(source, not_before=time.monotonic())
-
-    def as_it_was(self, source: pipeline_pb2.Source, fingerprint: str, stamp: str) -> Reader:
-        def matches(reader: Reader) -> bool:
-            return reader.fingerprint == fingerprint and stamp in ("", reader.stamp)
-
         asked = time.monotonic()
-        reader = self._open(source, not_before=0.0 if stamp else asked)
-        if not matches(reader) and not matches(reader := self._open(source, not_before=asked)):
-            raise DataChangedError(
-                f"the data set that holds {reader.name(0)} is not the one that the job began "
-                "with: files have changed, or this worker has another copy. Restore it, or start "
-                "a new Loader on the new data"
-            )
+        while True:
+            opening = self._opening_of(source)
+            try:
+                reader = context.result_of(opening.future, opening.activity)
+            except Exception:
+                if opening.began >= asked or not opening.future.done():
+                    raise
+            else:
+                if opening.began >= asked:
+                    return reader
+
+    def as_it_was(
+        self, source: pb.Source, fingerprint: str, stamp: str, context: Context
+    ) -> Reader:
+        reader = self.latest(source) if stamp else None
+        if reader is None or not matches(reader, fingerprint, stamp):
+            check_matches(reader := self.as_it_is_now(source, context), fingerprint, stamp)
         return reader
 
-    def _open(self, source: pipeline_pb2.Source, not_before: float) -> Reader:
+    def _opening_of(self, source: pb.Source) -> _Opening:
         with self._lock:
-            entry = self._entries.setdefault(source.SerializeToString(deterministic=True), _Entry())
-            if entry in self._recent:
-                self._recent.remove(entry)
-            self._recent.append(entry)
-        with entry.opening:
-            if entry.reader is None or entry.began < not_before:
-                entry.reader, entry.began = None, time.monotonic()
-                entry.reader = open_source(source, self._storage, self._runner)
-            return entry.reader
+            if (opening := self._openings.get(_key(source))) is None:
+                if len(self._openings) >= limits.STREAMS_PER_WORKER:
+                    raise UnavailableError("it is opening as many data sets as it can")
+                opening = self._openings[_key(source)] = _Opening()
+                activity = opening.activity
+                opening.future = on_own_thread(lambda: self._open(source, activity))
+            return opening
+
+    def _open(self, source: pb.Source, activity: Activity) -> Reader:
+        activity.watch_this_thread()
+        try:
+            try:
+                storage = self._storage.for_source(activity, _INDEXED_IN_PLACE_BYTES)
+                reader = open_reader(source, storage)
+            except LongBuildError:
+                self._index_elsewhere(source, activity)
+                reader = open_reader(source, self._storage.for_source(activity))
+            self.remember(source, reader)
+            return reader
+        finally:
+            with self._lock:
+                del self._openings[_key(source)]
+
+    def _index_elsewhere(self, source: pb.Source, activity: Activity) -> None:
+        if not os.access(cache_folder(), os.W_OK):  # The child would have nowhere to leave it.
+            return
+        if not self._indexers.acquire(blocking=False):
+            raise UnavailableError("it is indexing as many data sets as it can")
+        try:
+            indexer.build(source, self._access, activity)
+        finally:
+            self._indexers.release()
+
+
+def matches(reader: Reader, fingerprint: str, stamp: str) -> bool:
+    return reader.fingerprint == fingerprint and stamp in ("", reader.stamp)
+
+
+def check_matches(reader: Reader, fingerprint: str, stamp: str) -> None:
+    if not matches(reader, fingerprint, stamp):
+        raise DataChangedError(
+            f"the data set that holds {reader.name(0)} is not the one that the job began "
+            "with: files have changed, or this worker has another copy. Restore it, or start "
+            "a new Loader on the new data"
+        )
+
+
+def _key(source: pb.Source) -> bytes:
+    return source.SerializeToString(deterministic=True)

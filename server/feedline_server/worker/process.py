@@ -18,9 +18,9 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -33,14 +33,16 @@ from feedline_server import allocator, listening, logs
 from feedline_server.backends.choose import choose_backend
 from feedline_server.backends.sandbox import Sandbox
 from feedline_server.batching.warm import warm_up
-from feedline_server.worker.registration import Registration
+from feedline_server.context import on_own_thread
+from feedline_server.kernel_cache import TURN, compiling_together
+from feedline_server.worker.registration import Registration, announced
 from feedline_server.worker.service import SERVICE_NAME, WorkerService
 from feedline_server.worker.settings import WorkerSettings
 
 _log = logging.getLogger("feedline_server.worker")
 _WIND_DOWN_SECONDS = 5.0
-# Beside the streams: for Describe, health and reflection.
-_SPARE_HANDLERS = 128
+# Beside the streams: for Describe, Explain, health and reflection.
+_SPARE_HANDLERS = 1024
 
 
 class _Supervisor:
@@ -66,17 +68,29 @@ class _Supervisor:
             os._exit(0)
 
 
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """A pool would keep the threads of its busiest moment for good, with their memory."""
+
+    def submit(self, call: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        return on_own_thread(partial(call, *arguments, **named), "rpc")
+
+
 def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     settings = supervisor.settings
     sandbox = Sandbox()
     if settings.is_restart:  # The first steps that it is asked for will be suspect.
         threading.Thread(target=sandbox.crash_of, args=(b"",), daemon=True).start()
-    backend = choose_backend(settings.device, settings.gpu_memory, settings.marks_bytes)
-    warm_up()
+    with announced(settings, TURN.activity), compiling_together():
+        backend = choose_backend(settings.device, settings.gpu_memory, settings.marks_bytes)
+        warm_up()
     service = WorkerService(settings, backend, sandbox)
-    handlers = ThreadPoolExecutor(limits.STREAMS_PER_WORKER + _SPARE_HANDLERS, "rpc")
     options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]
-    server = grpc.server(handlers, [service.handler()], options=options)
+    server = grpc.server(
+        _ThreadForEachCall(),
+        [service.handler()],
+        options=options,
+        maximum_concurrent_rpcs=limits.STREAMS_PER_WORKER + _SPARE_HANDLERS,
+    )
     checks = health.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -92,6 +106,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     name = settings.name or f"{host}-{os.path.basename(address.rpartition(':')[2])}"
     endpoint = Endpoint(name=name, address=settings.advertise or address, host=host)
     endpoint.has_cache = settings.cache_bytes > 0
+    endpoint.tls_name = settings.tls_name
     identity = WorkerReport(endpoint=endpoint, device=backend.device)
     supervisor.report = service.report
     _log.info("worker %s is on %s: %s, %d threads", name, address, backend.device, settings.threads)
@@ -100,6 +115,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     registration = Registration(settings, identity, service, registered, supervisor.give_up)
 
     stop.wait()
+    registration.is_stopping = True
     checks.enter_graceful_shutdown()
     service.refuse_streams("it is stopping")
     registration.report_now()
@@ -109,6 +125,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
 
 def main() -> NoReturn:
     gc.disable()  # Until it is ready: starting makes many objects, and no garbage.
+    allocator.keep_freed_memory()
     stop = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
@@ -117,7 +134,6 @@ def main() -> NoReturn:
     sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
     logs.configure(supervisor.settings.log_level, supervisor.settings.log_format)
     listening.allow_many_descriptors()
-    allocator.keep_freed_memory(supervisor.settings.threads)
     try:
         _serve(supervisor, stop)
     except FeedlineError as error:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,17 +13,43 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from feedline.errors import FeedlineError, RefusedError, UnavailableError
+from feedline.v1 import activity_pb2
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.coordinator_pb2_grpc import CoordinatorStub
-from feedline.wire import status
+from feedline.wire import channel, status
 from feedline.wire.replicas import Replicas
+from feedline_server.activity import Activity, reported, shown
 from feedline_server.worker.service import WorkerService
 from feedline_server.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
 _REPORT_SECONDS, _DRAINING_REPORT_SECONDS = 1.0, 0.1
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS, _QUIET_SECONDS = 0.05, 2.0
 _DRAINED = "it is drained"
+
+
+@contextlib.contextmanager
+def announced(settings: WorkerSettings, activity: Activity) -> Iterator[None]:
+    """Tells trainers that wait for a worker, and the operator, what this one is doing first."""
+
+    def announce(now: activity_pb2.Activity) -> None:
+        if not now.what:
+            return
+        message = pb.Announcement(process=f"{channel.host_name()}-{os.getpid()}", activity=now)
+        try:
+            CoordinatorStub(replicas.channel).Announce(
+                message, timeout=1.0, metadata=settings.credentials.metadata
+            )
+        except grpc.RpcError:
+            replicas.try_next()
+
+    with contextlib.ExitStack() as stack:
+        replicas = Replicas(settings.coordinator, settings.credentials)
+        stack.callback(replicas.close)
+        stack.enter_context(reported(activity, announce))
+        if not settings.is_private:  # Its trainer shows it.
+            stack.enter_context(shown(activity))
+        yield
 
 
 class Registration:
@@ -40,6 +69,8 @@ class Registration:
         self._wake = threading.Event()
         self._trouble = ""
         self._was_registered = False
+        self._failing_since = math.inf
+        self.is_stopping = False
         threading.Thread(target=self._run, name="registration", daemon=True).start()
 
     def report_now(self) -> None:
@@ -48,7 +79,6 @@ class Registration:
     def _run(self) -> None:
         settings = self._settings
         replicas = Replicas(settings.coordinator, settings.credentials)
-        began = time.monotonic()
         while True:
             ended = threading.Event()
             try:
@@ -64,7 +94,9 @@ class Registration:
                 if not (passing or self._was_registered):
                     self._give_up(type(error)(f"the coordinator refuses this worker: {error}"))
                     return
-                if type(error).__name__ != self._trouble and time.monotonic() - began > 2:
+                self._failing_since = min(self._failing_since, time.monotonic())
+                is_lasting = time.monotonic() - self._failing_since > _QUIET_SECONDS
+                if is_lasting and type(error).__name__ != self._trouble and not self.is_stopping:
                     self._trouble = type(error).__name__
                     _log.warning("cannot register at %s, retrying: %s", settings.coordinator, error)
             finally:
@@ -72,7 +104,7 @@ class Registration:
             time.sleep(_RETRY_SECONDS)
 
     def _obey(self, orders: pb.WorkerOrders) -> None:
-        self._trouble, self._was_registered = "", True
+        self._trouble, self._was_registered, self._failing_since = "", True, math.inf
         self._on_registered()
         if self._service.refusal in (None, _DRAINED):  # A worker that is stopping stays so.
             self._service.refuse_streams(_DRAINED if orders.drain else None)

@@ -4,81 +4,93 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import logging
+import secrets
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 import grpc
 
+import feedline
 from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError
-from feedline.fields import Array
+from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import limits, local, spec, status
 from feedline.wire.arguments import check_name
+from feedline_server import allocator
 from feedline_server.backends.base import Backend
 from feedline_server.backends.sandbox import Sandbox
-from feedline_server.batching.make import make_batch
-from feedline_server.batching.recipe import Recipe
-from feedline_server.batching.stages import Allocate, Tools
-from feedline_server.readers.base import Reader
-from feedline_server.readers.storage import Storage
-from feedline_server.usercode.runner import Runner
-from feedline_server.worker import caching
-from feedline_server.worker.cache import Cache
+from feedline_server.batching.stages import Allocate
+from feedline_server.context import Context
+from feedline_server.readers import blobs
+from feedline_server.worker import requests
 from feedline_server.worker.handover import Handover
-from feedline_server.worker.library import Library
-from feedline_server.worker.pool import FairPool
+from feedline_server.worker.memory import Budgets
+from feedline_server.worker.recipes import Recipes
+from feedline_server.worker.refusals import Refusals
 from feedline_server.worker.settings import WorkerSettings
-from feedline_server.worker.sharing import Sharing
-from feedline_server.worker.stream import Make, Stream
-from feedline_server.worker.totals import Totals
+from feedline_server.worker.stream import Made, Stream
+from feedline_server.worker.tenants import Tenant, Tenants
+from feedline_server.worker.visits import Visits
 
 _log = logging.getLogger(__name__)
 SERVICE_NAME = "feedline.v1.Worker"
-# While jobs share steps, this part of the buffers' budget holds those.
-_SHARING_PART = 4
+# While jobs share steps, this part of the outgoing batches' budget holds those.
+_SHARING_PART = 3
+_TIDY_SECONDS = 0.5
 
 
 class WorkerService:
     def __init__(self, settings: WorkerSettings, backend: Backend, sandbox: Sandbox) -> None:
         self._settings = settings
         self._backend = backend
-        self._runner = Runner(settings.code, settings.threads)
-        self._library = Library(
-            Storage(settings.data_roots, settings.disk_cache_bytes), self._runner
-        )
-        self._pool = FairPool(settings.threads)
-        self._cache = Cache(settings.cache_bytes)
-        self._sharing = Sharing(settings.buffer_bytes // _SHARING_PART)
-        self._sandbox = sandbox
+        self._budgets = Budgets.of(settings.buffer_bytes)
+        self._recipes = Recipes(settings, backend, self._budgets.outgoing // _SHARING_PART)
+        self._tenants = Tenants(settings, self._budgets, sandbox)
+        self._visits = Visits()
+        # A private server's trainer raises the same error, on the same terminal.
+        self._refusals = Refusals(logging.DEBUG if settings.is_private else logging.WARNING)
         self._handover = Handover() if local.SUPPORTED else None
         self._changed = threading.Condition()
-        self._streams: set[Stream] = set()
+        self._streams: frozenset[Stream] = frozenset()
         self._streams_of: collections.Counter[str] = collections.Counter()
         # Why new streams are refused, if they are.
         self.refusal: str | None = None
-        self._totals = Totals()
+        threading.Thread(target=self._keep_tidy, name="tidy", daemon=True).start()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        # Not the generated one: Read gives bytes that are already serialized.
+        # Not the generated one: requests are checked as they are parsed, and Read gives bytes.
+        unary = grpc.unary_unary_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
-            "Describe": grpc.unary_unary_rpc_method_handler(
-                self._describe, pb.DescribeRequest.FromString, pb.Description.SerializeToString
-            ),
-            "Read": grpc.stream_stream_rpc_method_handler(self._read, pb.ReadRequest.FromString),
+            "Describe": unary(self._describe, None, pb.Description.SerializeToString),
+            "Explain": unary(self._explain, pb.Caller.FromString, pb.Explanation.SerializeToString),
+            "Leave": unary(self._leave, pb.Caller.FromString, pb.Left.SerializeToString),
+            "Read": grpc.stream_stream_rpc_method_handler(self._read),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     def report(self) -> WorkerReport:
-        report = WorkerReport(threads=self._settings.threads, busy_seconds=self._pool.busy_seconds)
-        with self._changed:
-            report.streams, report.draining = len(self._streams), self.refusal is not None
-            report.buffer_bytes = sum(stream.buffers.bytes for stream in self._streams)
-        report.cache_bytes, report.shared_samples = self._cache.bytes, self._sharing.shared_samples
-        report.cache_hits, report.cache_misses = self._cache.hits, self._cache.misses
-        self._totals.add_to(report)
+        tenants, cache, streams = self._tenants, self._recipes.cache, self._streams
+        report = WorkerReport(
+            threads=self._settings.threads,
+            busy_seconds=tenants.pool.busy_seconds,
+            streams=len(streams),
+            draining=self.refusal is not None,
+            buffer_bytes=sum(stream.buffers.bytes for stream in streams),
+            cache_bytes=cache.bytes,
+            cache_hits=cache.hits,
+            cache_misses=cache.misses,
+            shared_samples=self._recipes.sharing.shared_samples,
+            refusals=self._refusals.recent(),
+            jobs=len(tenants.all),
+            code_processes=sum(each.runner.process_count for each in tenants.all),
+            working_bytes=tenants.memory.bytes,
+        )
+        self._recipes.totals.add_to(report)
         return report
 
     def refuse_streams(self, reason: str | None) -> None:
@@ -92,81 +104,98 @@ class WorkerService:
         with self._changed:
             self._changed.wait_for(lambda: not self._streams, timeout)
 
-    def _describe(
-        self, request: pb.DescribeRequest, context: grpc.ServicerContext
-    ) -> pb.Description:
-        with self._guarded(context):
-            spec.check_pipeline(request.pipeline)
-            reader = self._library.as_it_is_now(request.pipeline.source)
-            return Recipe(request.pipeline, reader, self._tools("", self._backend)).describe()
+    def _describe(self, message: bytes, call: grpc.ServicerContext) -> pb.Description:
+        with self._guarded(call), contextlib.ExitStack() as held:
+            request = requests.parsed(pb.DescribeRequest, message)
+            pipeline, caller = request.pipeline, request.caller
+            job = caller.job or f"unknown-{secrets.token_hex(4)}"
+            with self._noting_refusal(job), contextlib.ExitStack() as during:
+                requests.check_known(request, caller)
+                spec.check_pipeline(pipeline)
+                # With no name, the job's Read could not be given its processes.
+                tenant = (held if caller.job else during).enter_context(
+                    self._tenants.holding(job, pipeline)
+                )
+                context = during.enter_context(self._context(tenant, caller, call))
+                recipe = self._recipes.as_it_is_now(pipeline, tenant, caller, context)
+                context.check()
+            self._visits.keep(_key_of(caller, pipeline), recipe.reader, held.pop_all())
+            return recipe.describe()
 
-    def _read(
-        self, requests: Iterator[pb.ReadRequest], context: grpc.ServicerContext
-    ) -> Iterator[bytes]:
-        with self._guarded(context), contextlib.ExitStack() as stack:
-            first = next(requests, None)
-            if first is None or not first.HasField("open"):
+    def _explain(self, caller: pb.Caller, call: grpc.ServicerContext) -> pb.Explanation:
+        with self._guarded(call):
+            check_name("session", caller.session)
+            return pb.Explanation(activities=self._visits.activities(caller.session))
+
+    def _leave(self, caller: pb.Caller, call: grpc.ServicerContext) -> pb.Left:
+        with self._guarded(call):
+            self._visits.let_go(caller.session)
+            return pb.Left()
+
+    def _read(self, messages: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
+        with self._guarded(call), contextlib.ExitStack() as stack:
+            first = requests.parsed(pb.ReadRequest, next(messages, b""))
+            if not first.HasField("open"):
                 raise SpecError("a Read stream must begin with an Open")
-            job, pipeline = first.open.job, first.open.pipeline
-            check_name("job", job)
-            spec.check_pipeline(pipeline)
-            self._check_room(job)
-            reader = self._library.as_it_was(
-                pipeline.source, first.open.fingerprint, first.open.stamp
-            )
-            stream = Stream(
-                job,
-                stack.enter_context(self._maker(first.open, reader)),
-                partial(self._backend.batches_to_fill, self._settings.threads),
-                partial(self._share, job),
-            )
-            stack.enter_context(self._admitted(stream))
-            if not context.add_callback(stream.end):
+            opening = first.open
+            check_name("job", opening.job)
+            with self._noting_refusal(opening.job):
+                requests.check_known(first, opening.caller)
+                spec.check_pipeline(opening.pipeline)
+                stream, stamp = self._open_stream(opening, call, stack)
+            if not call.add_callback(stream.end):
                 return
-            opened = pb.Opened(stamp=reader.stamp)
-            if first.open.shared_memory and self._handover is not None:
+            opened = pb.Opened(stamp=stamp, version=feedline.__version__)
+            if opening.shared_memory and self._handover is not None:
                 opened.socket = self._handover.address
                 opened.ticket = stack.enter_context(self._handover.ticket(stream.attach))
             yield pb.ReadResponse(opened=opened).SerializeToString()
-            yield from stream.responses(requests)
+            yield from stream.responses(pb.ReadRequest.FromString(each).ask for each in messages)
 
-    def _tools(self, job: str, backend: Backend) -> Tools:
-        return Tools(backend, partial(self._pool.run, job), self._sandbox, self._runner)
+    def _open_stream(
+        self, opening: pb.Open, call: grpc.ServicerContext, stack: contextlib.ExitStack
+    ) -> tuple[Stream, str]:
+        job, caller = opening.job, opening.caller
+        self._check_room(job)
+        tenant = stack.enter_context(self._tenants.holding(job, opening.pipeline))
+        with self._context(tenant, caller, call) as context:
+            reader = self._recipes.as_it_was(opening, tenant, context)
+            self._visits.let_go(_key_of(caller, opening.pipeline))
+            make = stack.enter_context(self._recipes.maker(opening, reader, tenant, context))
+
+        def make_for_caller(ask: pb.Ask, allocate: Allocate, context: Context) -> Made:
+            with self._noting_refusal(job), self._visits.during(caller.session, tenant, context):
+                requests.check_known(ask, caller)
+                return make(ask, allocate, context)
+
+        stream: Stream = Stream(
+            job,
+            make_for_caller,
+            partial(self._tenants.context, tenant, caller),
+            partial(self._backend.batches_to_fill, self._settings.threads),
+            self._settings.threads,
+            lambda: self._share(tenant, stream),
+        )
+        stack.enter_context(self._admitted(stream, tenant))
+        return stream, reader.stamp
 
     @contextlib.contextmanager
-    def _maker(self, opening: pb.Open, reader: Reader) -> Iterator[Make]:
-        """Makes a stream's batches, by way of other jobs' and of the cache."""
-        pipeline, backend = opening.pipeline, self._backend
+    def _context(
+        self, tenant: Tenant, caller: pb.Caller, call: grpc.ServicerContext
+    ) -> Iterator[Context]:
+        """For the work of opening, which is cancelled if the caller hangs up."""
+        context = self._tenants.context(tenant, caller)
+        if not call.add_callback(context.cancel):
+            context.cancel()
+        with self._visits.during(caller.session, tenant, context):
+            yield context
 
-        def make_afresh(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
-            self._pool.begin_batch()
-            answer, buffer = make_batch(recipe, ask, allocate)
-            self._totals.count_work(answer.timing)
-            return answer, buffer
-
-        def make_counted(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
-            answer, buffer = make(ask, allocate)
-            self._totals.count_answer(answer)
-            return answer, buffer
-
-        with contextlib.ExitStack() as stack:
-            if self._settings.cache_bytes:
-                cached = caching.cached(backend, self._cache, pipeline, reader.fingerprint)
-                backend = stack.enter_context(cached)
-            recipe = Recipe(pipeline, reader, self._tools(opening.job, backend))
-            make: Make = make_afresh
-            if recipe.is_costly:
-                same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
-                data = (reader.fingerprint, reader.stamp) if reader.sees_changes else reader
-                make = stack.enter_context(self._sharing.among((*same, data), make))
-            if recipe.has_images and isinstance(backend, caching.Caching):
-                make = backend.around(make, reader.size)
-            yield make_counted
-
-    def _share(self, job: str) -> int:
-        """Equal among jobs, and then among a job's streams."""
-        budget = self._settings.buffer_bytes - self._sharing.reserved_bytes
-        return budget // max(len(self._streams_of) * self._streams_of[job], 1)
+    def _share(self, tenant: Tenant, stream: Stream) -> int:
+        """Equal among jobs and then among a job's streams, but never what others still hold."""
+        budget = self._budgets.outgoing - self._recipes.sharing.reserved_bytes
+        jobs = sum(each.streams > 0 for each in self._tenants.all)
+        others = sum(each.buffers.bytes for each in self._streams if each is not stream)
+        return max(0, min(budget // max(jobs * tenant.streams, 1), budget - others))
 
     def _check_room(self, job: str) -> None:
         if self.refusal:
@@ -177,28 +206,68 @@ class WorkerService:
             raise LimitError(f"a worker takes {limits.STREAMS_PER_JOB} ranks of a job; add workers")
 
     @contextlib.contextmanager
-    def _admitted(self, stream: Stream) -> Iterator[None]:
+    def _admitted(self, stream: Stream, tenant: Tenant) -> Iterator[None]:
         with self._changed:
             self._check_room(stream.job)
-            self._streams.add(stream)
+            self._streams |= {stream}
             self._streams_of[stream.job] += 1
+            tenant.streams += 1
         try:
             yield
         finally:
             stream.close()
             with self._changed:
-                self._streams.remove(stream)
+                self._streams -= {stream}
                 self._streams_of -= collections.Counter([stream.job])
+                tenant.streams -= 1
                 self._changed.notify_all()
 
+    def _keep_tidy(self) -> None:
+        seen, due = 0, 0
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            self._visits.expire()
+            self._trim()
+            if seen != self._tenants.departures:
+                # Twice, as a job's threads may still have been holding its memory the first time.
+                seen, due = self._tenants.departures, 2
+            if due:
+                due -= 1
+                gc.collect()
+                if not self._tenants.all:
+                    blobs.drop_kept()
+                    self._tenants.pool.renew_threads()
+                allocator.return_freed_memory()
+
+    def _trim(self) -> None:
+        """Shares shrink as jobs arrive, and an idle job would not notice."""
+        for tenant in self._tenants.all:
+            tenant.runner.trim()
+        for stream in self._streams:
+            stream.buffers.trim()
+
     @contextlib.contextmanager
-    def _guarded(self, context: grpc.ServicerContext) -> Iterator[None]:
+    def _noting_refusal(self, job: str) -> Iterator[None]:
         try:
-            self._settings.gate.admit("trainer", context)
+            yield
+        except FeedlineError as error:
+            if not isinstance(error, UnavailableError):
+                self._refusals.add(job, error)
+            raise
+
+    @contextlib.contextmanager
+    def _guarded(self, call: grpc.ServicerContext) -> Iterator[None]:
+        try:
+            self._settings.gate.admit("trainer", call)
             yield
         except grpc.RpcError:
             raise
         except Exception as error:
             if not isinstance(error, FeedlineError):
                 _log.exception("a call failed")
-            context.abort(*status.for_abort(error))
+            call.abort(*status.for_abort(error))
+
+
+def _key_of(caller: pb.Caller, pipeline: pipeline_pb2.Pipeline) -> Hashable:
+    """A released client has no session, and is known by its source."""
+    return caller.session or pipeline.source.SerializeToString(deterministic=True)

@@ -38,6 +38,9 @@ class WorkerSettings:
     gate: Gate = field(default_factory=Gate)
     # For registering with the coordinator.
     credentials: Credentials = field(default_factory=Credentials)
+    # What trainers check its certificate against, if not its address.
+    tls_name: str = ""
+    is_private: bool = False
     is_restart: bool = False
     log_level: str = "info"
     log_format: str = "text"

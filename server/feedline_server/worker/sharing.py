@@ -23,6 +23,7 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 from feedline_server.batching.join import Step, join
 from feedline_server.batching.stages import Allocate
+from feedline_server.context import POLL_SECONDS, Context
 from feedline_server.worker.stream import Make
 
 # The most of the budget that one stream can be owed, so that a slow one leaves room for the rest.
@@ -73,10 +74,12 @@ class Sharing:
         """Gives a stream's `make`, shared with those that name the same recipe."""
         member = _Member()
 
-        def make_shared(ask: pb.Ask, allocate: Allocate) -> tuple[pb.Answer, Array]:
+        def make_shared(
+            ask: pb.Ask, allocate: Allocate, context: Context
+        ) -> tuple[pb.Answer, Array]:
             if ask.suspect or not 1 < len(ask.bounds) <= limits.STEPS_PER_ASK + 1:
-                return make(ask, allocate)
-            answer, buffer = self._answer(member, recipe, make, ask, allocate)
+                return make(ask, allocate, context)
+            answer, buffer = self._answer(member, recipe, make, ask, allocate, context)
             member.step_bytes = answer.size // len(answer.rows)
             return answer, buffer
 
@@ -91,21 +94,27 @@ class Sharing:
                 self._settle()
 
     def _answer(
-        self, member: _Member, recipe: Hashable, make: Make, ask: pb.Ask, allocate: Allocate
+        self,
+        member: _Member,
+        recipe: Hashable,
+        make: Make,
+        ask: pb.Ask,
+        allocate: Allocate,
+        context: Context,
     ) -> tuple[pb.Answer, Array]:
         with self._lock:
             others = self._place(member, recipe, ask)
             steps, own, is_owed = self._claim(member, others, ask)
         if len(own) == 1 and own[0].ask.bounds == ask.bounds and not is_owed:
-            answer, buffer = make(ask, allocate)
+            answer, buffer = make(ask, allocate, context)
         else:
             try:
                 for piece in own:  # Before any wait, so that waits cannot form a ring.
-                    self._make(piece, make)
+                    self._make(piece, make, context)
             finally:
                 for piece in own:
                     piece.ended.set()
-            answer, buffer = join([self._step(*each, make) for each in steps], allocate)
+            answer, buffer = join([self._step(*each, make, context) for each in steps], allocate)
             rows = zip(answer.rows, steps, strict=True)
             with self._lock:
                 self.shared_samples += sum(n for n, (piece, _) in rows if piece not in own)
@@ -163,26 +172,28 @@ class Sharing:
                     each.owed[span], taken = (piece, number), True
         return taken
 
-    def _make(self, piece: _Piece, make: Make) -> None:
+    def _make(self, piece: _Piece, make: Make, context: Context) -> None:
         def allocate(size: int) -> Array:
             with contextlib.suppress(IndexError):
                 if size <= len(spare := self._spare.pop()) <= 4 * size:
                     return spare[:size]
             return np.empty(size, np.uint8)[:]
 
-        piece.made = _, buffer = make(piece.ask, allocate)
+        piece.made = _, buffer = make(piece.ask, allocate, context)
         assert isinstance(buffer.base, np.ndarray)
         piece.size = len(buffer.base)
         # Whoever reads the buffer holds the piece.
         weakref.finalize(piece, self._spare.append, buffer.base)
 
-    def _step(self, piece: _Piece, number: int, make: Make) -> Step:
-        piece.ended.wait()
+    def _step(self, piece: _Piece, number: int, make: Make, context: Context) -> Step:
+        given_up_at = time.monotonic() + _IDLE_SECONDS
+        while not piece.ended.wait(POLL_SECONDS) and time.monotonic() < given_up_at:
+            context.check()
         if piece.made is not None:
             return Step(*piece.made, number)
-        # Its maker failed, which is not this stream's failure.
+        # Its maker has failed, hangs or was cancelled, and none of that is this stream's fault.
         ask = _essence(piece.ask, piece.ask.bounds[number : number + 2], piece.ask.epoch)
-        return Step(*make(ask, lambda size: np.empty(size, np.uint8)), 0)
+        return Step(*make(ask, lambda size: np.empty(size, np.uint8), context), 0)
 
     def _settle(self) -> None:
         works = [each.work for each in self._members if each.work is not None]

@@ -8,14 +8,17 @@ from functools import partial
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.backends.base import Rendering, Run, in_tasks
+from feedline_server.backends.base import Rendering, Run, in_decoding_tasks
 from feedline_server.backends.cpu.chain import Chain, make_images
-from feedline_server.backends.decode import decode_declined, scratch_for
+from feedline_server.backends.decode import decode_declined, scratch_bytes, scratch_for
 from feedline_server.backends.images import Images
 from feedline_server.backends.libraries import BadImageError
 from feedline_server.backends.orientation import stored_regions
+from feedline_server.geometry.warp import SIZE
 
 _IMAGES_PER_TASK = 8
+# For a pixel: two images in RGB, and a blur's floats.
+_BYTES_BETWEEN_PASSES = 18
 
 
 class CpuBackend:
@@ -25,7 +28,11 @@ class CpuBackend:
         chain, images = Chain.of(work.scene), work.images.without([])
         stored, declined = stored_regions(images, chain.regions), np.zeros(len(images.table), bool)
         render = partial(_render, work, images, stored, chain, declined)
-        run(in_tasks(render, work.rows, _IMAGES_PER_TASK))
+        between = _BYTES_BETWEEN_PASSES * chain.warps[:-1, :, SIZE : SIZE + 2].prod(axis=2).max(
+            0, initial=0
+        )
+        sizes = (scratch_bytes(images.table, stored) + between)[work.rows]
+        run(in_decoding_tasks(render, work.rows, sizes, _IMAGES_PER_TASK))
 
     def batches_to_fill(self, threads: int, samples: int) -> int:
         return -(-threads * _IMAGES_PER_TASK // max(samples, 1))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.backends.base import Rendering, Run, in_tasks
+from feedline_server.backends.base import Rendering, Run, in_decoding_tasks, in_tasks
 from feedline_server.backends.cuda import gather
 from feedline_server.backends.cuda.program import Program
 from feedline_server.backends.cuda.touches import add_touch
 from feedline_server.backends.cuda.warps import add_warp
-from feedline_server.backends.decode import decode_stored
+from feedline_server.backends.decode import decode_stored, scratch_bytes
 from feedline_server.backends.images import FORM, LENGTH, PIXELS, Images
 from feedline_server.backends.jpeg import frame
 from feedline_server.backends.jpeg.opening import room_for
@@ -64,7 +64,9 @@ class Part:
                     self._images.put_region(place, pixels.copy(), *self._stored[place, :2])
             self._work.count_time(time.perf_counter() - began, 0)
 
-        run(in_tasks(decode, self._undecoded(), _DECODED_PER_TASK))
+        places = self._undecoded()
+        sizes = scratch_bytes(self._images.table[places], self._stored[places])
+        run(in_decoding_tasks(decode, places, sizes, _DECODED_PER_TASK))
 
     def render(self, lane: Lane, run: Run) -> tuple[Array, int]:
         """Gives the rows that it could not make, and how many JPEGs the GPU decoded."""

@@ -1,0 +1,3 @@
+"""The version of the client and the server, which are released together."""
+
+__version__ = "0.2.0"

@@ -1,0 +1,140 @@
+"""The jobs on a worker. Each has an equal share of it, and what it has goes when it does."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from feedline.errors import LimitError
+from feedline.v1 import pipeline_pb2
+from feedline.v1.worker_pb2 import Caller
+from feedline.wire import limits
+from feedline.wire.names import parse_unnamed
+from feedline_server.backends.sandbox import Sandbox
+from feedline_server.batching.stages import MapForms
+from feedline_server.context import Context
+from feedline_server.usercode.dataset import DatasetReader
+from feedline_server.usercode.runner import Runner
+from feedline_server.worker.memory import Budgets, MemoryInHand
+from feedline_server.worker.pool import Account, FairPool
+from feedline_server.worker.settings import WorkerSettings
+
+# For each thread, the processes that all the jobs' own code may have. Each job may always have one.
+_CODE_PROCESSES_PER_THREAD = 4
+_SHORTEST_DEADLINE_SECONDS = 30.0
+
+
+class Tenant:
+    """A job's ranks on this worker."""
+
+    def __init__(self, runner: Runner, sandbox: Sandbox, runs_code: bool) -> None:
+        self.runner = runner
+        self.sandbox = sandbox
+        self.runs_code = runs_code
+        self.account = Account()
+        self.holders = self.streams = 0
+        # For a job with no name, the name that each of its ranks made up.
+        self.names: dict[int, str] = {}
+        # Its `Dataset`, and the session of each rank that has been told of that opening.
+        self.data_set: DatasetReader | None = None
+        self.sessions: dict[int, str] = {}
+        self.opening = threading.Lock()
+        self.forms: dict[Hashable, MapForms] = {}
+
+
+class Tenants:
+    def __init__(self, settings: WorkerSettings, budgets: Budgets, sandbox: Sandbox) -> None:
+        """`sandbox` goes to the first job, and may have been started already."""
+        self._settings = settings
+        self._sandboxes = itertools.chain([sandbox], iter(Sandbox, None))
+        self.pool = FairPool(settings.threads, budgets.scratch)
+        self.memory = MemoryInHand(budgets.in_hand)
+        self._lock = threading.Lock()
+        self._by_key: dict[Hashable, list[Tenant]] = {}
+        self.all: frozenset[Tenant] = frozenset()
+        self._turns = itertools.count()
+        # How many have gone.
+        self.departures = 0
+
+    @contextlib.contextmanager
+    def holding(self, job: str, pipeline: pipeline_pb2.Pipeline) -> Iterator[Tenant]:
+        """The ranks of a job with no name never meet, so they are known by script and pipeline."""
+        script, rank = parse_unnamed(job) or (job, -1)
+        key = script, rank < 0, pipeline.SerializeToString(deterministic=True)
+        with self._lock:
+            alike = self._by_key.get(key, [])
+            known = (each for each in alike if each.names.get(rank) == job)
+            lacking = (each for each in reversed(alike) if rank not in each.names)
+            if (tenant := next(itertools.chain(known, lacking), None)) is None:
+                self._by_key[key] = [*alike, tenant := self._new(pipeline)]
+            tenant.names[rank] = job
+            tenant.holders += 1
+        try:
+            yield tenant
+        finally:
+            self._release(key, tenant)
+
+    def context(self, tenant: Tenant, caller: Caller) -> JobContext:
+        context = JobContext(self, tenant, next(self._turns))
+        if caller.timeout > 0:
+            context.deadline_seconds = max(caller.timeout, _SHORTEST_DEADLINE_SECONDS)
+        return context
+
+    def _new(self, pipeline: pipeline_pb2.Pipeline) -> Tenant:
+        runs_code = pipeline.source.HasField("dataset") or any(
+            op.HasField("map") for op in pipeline.ops
+        )
+        if runs_code and self._running_code() >= limits.JOBS_WITH_CODE:
+            raise LimitError(
+                f"a worker takes {limits.JOBS_WITH_CODE} jobs with code of their own; add workers"
+            )
+        runner = Runner(self._settings.code, self._settings.threads, self._code_allowance)
+        self.all |= {tenant := Tenant(runner, next(self._sandboxes), runs_code)}
+        return tenant
+
+    def _release(self, key: Hashable, tenant: Tenant) -> None:
+        with self._lock:
+            tenant.holders -= 1
+            if tenant.holders:
+                return
+            self.all -= {tenant}
+            self._by_key[key].remove(tenant)
+            if not self._by_key[key]:
+                del self._by_key[key]
+            self.departures += 1
+        tenant.runner.close()
+        tenant.sandbox.close()
+
+    def _running_code(self) -> int:
+        return sum(each.runs_code for each in self.all)
+
+    def _code_allowance(self) -> int:
+        total = _CODE_PROCESSES_PER_THREAD * self._settings.threads
+        return max(1, total // max(self._running_code(), 1))
+
+
+class JobContext(Context):
+    """For one request of a job. Those with an earlier turn go first."""
+
+    def __init__(self, tenants: Tenants, tenant: Tenant, turn: int) -> None:
+        super().__init__()
+        self._pool, self._memory = tenants.pool, tenants.memory
+        self._account, self._turn = tenant.account, turn
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._pool.drop(self._account, self._turn)
+
+    def run(self, tasks: Sequence[Callable[[], None]]) -> None:
+        self._pool.run(self._account, self._turn, tasks, self.cancelled)
+
+    def charge(self, cpu_seconds: float) -> None:
+        self._pool.charge(self._account, cpu_seconds)
+
+    def is_ahead(self) -> bool:
+        return self._pool.is_ahead(self._account)
+
+    def memory(self, wanted: int, least: int) -> contextlib.AbstractContextManager[int]:
+        return self._memory.lease(self._account, self._turn, wanted, least, self.cancelled)
