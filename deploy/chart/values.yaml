@@ -10,6 +10,13 @@ image:
 # Give your own where the chart is only rendered, as by Argo CD, or each rendering has new tokens.
 existingSecret: ""
 
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager makes. The certificate needs one name,
+  # RELEASE-coordinator.NAMESPACE, which the workers answer to as well. Pods read it as they start.
+  secret: ""
+  # Every caller then needs a certificate from that authority, so this one must allow client auth.
+  mutual: false
+
 logLevel: info
 
 coordinator:
@@ -56,7 +63,8 @@ workers:
   # A claim to mount, read-only, at /data. Use `volumes` for anything else.
   dataClaim: ""
   # A claim for the indexes, which all workers then share. Fill it by `feedline index` in any one.
-  # The cache of S3 goes there too, and is best turned off on a network file system.
+  # The cache of S3 goes there too, and is best turned off on a network file system. It sets the
+  # pod's fsGroup, which changes the group of every claim in `volumes` that is not readOnly.
   indexClaim: ""
   volumes: []
   volumeMounts: []

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from programs import running
-from support import COMMAND, ip, wait_until
+from support import COMMAND, ip, wait_until, write_files
 
 GATEWAY = "10.78.0.1"
 PROBE = """
@@ -39,7 +39,7 @@ class Cluster:
         ip("-n", self._node, f"address add {GATEWAY}/24 dev switch")
         ip("-n", self._node, "link set switch up")
         dns = ["dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"]
-        dns += ["--local=/#/", f"--addn-hosts={self._names}"]
+        dns += ["--local=/#/", "--log-queries", f"--addn-hosts={self._names}"]
         self._dns = stack.enter_context(running([*self.on_node, *dns], folder / "dns.log"))
         wait_until(lambda: f"read {self._names}" in (folder / "dns.log").read_text())
 
@@ -55,7 +55,16 @@ class Cluster:
         self._dns.send_signal(signal.SIGHUP)
         fields = {f"metadata.annotations['{k}']": v for k, v in (annotations or {}).items()}
         spec = workload["spec"]["template"]["spec"]
-        return Pod(self, spec, namespace, address, fields | {"metadata.name": name})
+        return Pod(
+            self,
+            spec,
+            namespace,
+            address,
+            fields | {"metadata.name": name, "status.podIP": address},
+        )
+
+    def lookups(self, name):
+        return (self.folder / "dns.log").read_text().count(f"query[A] {name} ")
 
     def _namespace(self, name):
         name = f"feedline-{os.getpid()}-{name}"
@@ -82,7 +91,7 @@ class Pod:
         words = container.get("command", COMMAND) + container.get("args", [])
         words = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], word) for word in words]
         for path, folder in self._mounts().items():
-            words = [re.sub(f"(^|=){path}$", rf"\g<1>{folder}", word) for word in words]
+            words = [re.sub(f"(^|=){path}(?=/|$)", rf"\g<1>{folder}", word) for word in words]
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         environment = os.environ | {"PATH": path, "FEEDLINE_LOG_FORMAT": "json"} | variables
         started = running(
@@ -118,6 +127,10 @@ class Pod:
             for volume in self._spec["volumes"]
             if "persistentVolumeClaim" in volume
         }
+        for volume in filter(lambda volume: "secret" in volume, self._spec["volumes"]):
+            name = volume["secret"]["secretName"]
+            files = self._cluster.secrets[name]
+            claims[volume["name"]] = write_files(self._cluster.folder / name, files)
         mounts = [m for each in self.containers.values() for m in each.get("volumeMounts", ())]
         return {m["mountPath"]: claims[m["name"]] for m in mounts if m["name"] in claims}
 

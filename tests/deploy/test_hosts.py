@@ -6,9 +6,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import trustme
 
 from deploy import rendering
 from deploy.kubelet import GATEWAY, Cluster
@@ -131,3 +133,60 @@ def test_the_charts_pool_and_replicas(cluster, ranks):
     assert [each["name"] for each in json.loads(workers)] == ["worker-2", "worker-3"]
     assert training.finish(ranks(2, 26, 4)) == [[f"worker-{n}=grpc" for n in range(4)]] * 2
     assert events(standby, "coordinator").count("elected") == 1
+
+
+READ_ONE_EPOCH = """
+import sys, feedline as fl
+from support import AUGMENT, summary
+pipeline = fl.Pipeline(fl.sources.ImageFolder(sys.argv[1]), AUGMENT)
+print(*map(summary, fl.Loader(pipeline, 4, timeout=float(sys.argv[2]))))
+"""
+
+
+@pytest.mark.parametrize("mutual", [False, True])
+def test_the_chart_with_tls_from_a_secret(cluster, load, mutual):
+    authority, service, folder = trustme.CA(), "pool-coordinator.default", cluster.folder
+    pool = authority.issue_cert(service)
+    values = {"workers": {"dataClaim": "training-data", "cpus": 1}}
+    manifests = rendering.chart(values | {"tls": {"secret": "pool-tls", "mutual": mutual}})
+    cluster.secrets["pool-tokens"] = {"token": "t", "worker-token": "w", "admin-token": "a"}
+    cluster.secrets["pool-tls"] = {
+        "ca.crt": authority.cert_pem.bytes(),
+        "tls.crt": pool.cert_chain_pems[0].bytes(),
+        "tls.key": pool.private_key_pem.bytes(),
+    }
+    for component, *domains in (("coordinator", service), ("worker",)):
+        pod = cluster.pod(named(manifests, "Deployment", f"pool-{component}"), component, *domains)
+        pod.start(component).wait_ready(component)
+    trainer = cluster.pod(named(rendering.job("base"), "Job", "train"), "trainer")
+    trustme.CA().cert_pem.write_to_path(folder / "stranger")
+    authority.issue_cert("trainer").private_key_and_cert_chain_pem.write_to_path(folder / "own")
+
+    def read(timeout, **tls):
+        variables = {"ADDRESS": f"{service}:7460", "TOKEN": "t"}
+        variables |= {f"TLS_{name}": str(folder / file) for name, file in tls.items()}
+        command = [sys.executable, "-c", READ_ONE_EPOCH, cluster.claims["training-data"], timeout]
+        environment = os.environ | {f"FEEDLINE_{name}": value for name, value in variables.items()}
+        done = subprocess.run([*trainer.inside, *command], env=environment, capture_output=True)
+        return done.stdout.decode().strip()
+
+    own = {"CERT": "own", "KEY": "own"} if mutual else {}
+    assert read("60", CA="pool-tls/ca.crt", **own) == " ".join(map(str, map(summary, load(26, 4))))
+    assert not read("1", CA="stranger", **own)
+    assert not (read("1", CA="pool-tls/ca.crt") if mutual else read("1"))
+
+
+def test_a_worker_soon_finds_a_coordinator_whose_name_was_absent(cluster):
+    manifests = rendering.chart({"workers": {"dataClaim": "training-data", "cpus": 1}})
+    cluster.secrets["pool-tokens"] = {"token": "t", "worker-token": "w", "admin-token": "a"}
+    worker = cluster.pod(named(manifests, "Deployment", "pool-worker"), "worker").start("worker")
+
+    # gRPC's resolver waits 1.6 times as long after each failure, and would not ask this often.
+    wait_until(lambda: cluster.lookups("pool-coordinator.default") >= 12, 60)
+    deployment = named(manifests, "Deployment", "pool-coordinator")
+    coordinator = cluster.pod(deployment, "coordinator", "pool-coordinator.default")
+    coordinator.start("coordinator")
+    worker.wait_ready("worker")
+    admin = [*coordinator.inside, *COMMAND, "admin", "--token=a", "workers", "--json"]
+    (listed,) = json.loads(subprocess.check_output(admin))
+    assert listed["report"]["endpoint"]["address"] == f"{worker.address}:7461"

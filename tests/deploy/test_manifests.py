@@ -21,6 +21,7 @@ CHARTS = {
     "default": {},
     "replicas": {
         "existingSecret": "mine",
+        "tls": {"secret": "certificate"},
         "coordinator": {
             "replicas": 3,
             "etcd": {"url": "etcds://a,b/x", "tlsSecret": "etcd", "userSecret": "u"},
@@ -46,6 +47,7 @@ CHARTS = {
             "maxUnavailable": "25%",
         },
         "networkPolicy": {"enabled": False},
+        "tls": {"secret": "certificate", "mutual": True},
     },
 }
 
@@ -129,7 +131,9 @@ def test_each_flag_exists_and_memory_covers_the_budgets(manifests):
         given = dict(argument.split("=", 1) for argument in arguments)
         flags["FEEDLINE_INDEX_DIR"] = "it has no flag"
         given |= {
-            flags[e["name"]]: e.get("value") for e in container["env"] if e["name"] != "POD_NAME"
+            flags[e["name"]]: e.get("value")
+            for e in container["env"]
+            if not e["name"].startswith("POD_")
         }
         assert given.keys() <= set(flags.values())
         if name == "worker":
@@ -143,6 +147,28 @@ def test_both_containers_of_the_gpu_job_claim_one_card():
     pod = rendering.named(rendering.job("gpu"), "Job", "train")["spec"]["template"]["spec"]
     claims = [each["resources"]["claims"] for each in pod["initContainers"] + pod["containers"]]
     assert claims == [[{"name": pod["resourceClaims"][0]["name"]}]] * 2
+
+
+@pytest.mark.parametrize("variant", ["base", "gpu"])
+def test_a_sidecars_restarts_do_not_count_against_the_job(variant):
+    # The Job controller sums the containers' restarts only under OnFailure.
+    job = rendering.named(rendering.job(variant), "Job", "train")["spec"]
+    pod = job["template"]["spec"]
+    assert (pod["restartPolicy"], pod["initContainers"][0]["restartPolicy"]) == ("Never", "Always")
+    assert job["backoffLimitPerIndex"] > 0
+
+
+@pytest.mark.parametrize(
+    ("workers", "group"),
+    [
+        ({}, None),
+        ({"indexClaim": "indexes"}, 65532),
+        ({"indexClaim": "indexes", "podSecurityContext": {"fsGroup": 7}}, 7),
+    ],
+)
+def test_workers_can_write_to_a_new_index_claim(workers, group):
+    pool = rendering.named(rendering.chart({"workers": workers}), "Deployment", "pool-worker")
+    assert pool["spec"]["template"]["spec"]["securityContext"].get("fsGroup") == group
 
 
 def test_an_upgrade_keeps_the_tokens(cluster):
@@ -164,6 +190,7 @@ def test_an_upgrade_keeps_the_tokens(cluster):
         ({"coordinator": {"replicas": 2}}, "needs coordinator.etcd.url"),
         ({"workers": {"cpus": "500m"}}, "cpus"),
         ({"workers": {"replica": 3}}, "replica"),
+        ({"tls": {"mutual": True}}, "needs tls.secret"),
     ],
 )
 def test_wrong_values_are_refused(values, message):

@@ -7,6 +7,26 @@
 {{ .Values.existingSecret | default (printf "%s-tokens" (include "feedline.name" .)) }}
 {{- end }}
 
+{{- define "feedline.host" -}}
+{{ include "feedline.name" . }}-coordinator.{{ .Release.Namespace }}
+{{- end }}
+
+{{/* A release that is upgraded with --reuse-values has no `tls`. */}}
+{{- define "feedline.tlsSecret" -}}
+{{- if and (.Values.tls).mutual (not (.Values.tls).secret) }}
+{{- fail "tls.mutual needs tls.secret" }}
+{{- end }}
+{{- (.Values.tls).secret | default "" }}
+{{- end }}
+
+{{- define "feedline.tlsFlags" -}}
+- --tls-cert=/tls/tls.crt
+- --tls-key=/tls/tls.key
+{{- if .Values.tls.mutual }}
+- --tls-ca=/tls/ca.crt
+{{- end }}
+{{- end }}
+
 {{/* These take a list of the top context and a component, a token's name, or a component's values. */}}
 {{- define "feedline.labels" -}}
 app.kubernetes.io/name: feedline

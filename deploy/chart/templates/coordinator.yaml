@@ -1,6 +1,7 @@
 {{- $name := printf "%s-coordinator" (include "feedline.name" .) }}
 {{- $labels := include "feedline.labels" (list . "coordinator") }}
 {{- $own := .Values.coordinator }}
+{{- $tls := include "feedline.tlsSecret" . }}
 {{- $replicated := gt (int $own.replicas) 1 }}
 {{- if and $replicated (not $own.etcd.url) }}
 {{- fail "coordinator.replicas over 1 needs coordinator.etcd.url, where they elect a leader" }}
@@ -43,6 +44,9 @@ spec:
           args:
             - coordinator
             - --listen=:7460
+            {{- if $tls }}
+            {{- include "feedline.tlsFlags" . | nindent 12 }}
+            {{- end }}
             {{- if $own.etcd.url }}
             - {{ printf "--state=%s" $own.etcd.url | quote }}
             {{- else if $own.persistence.enabled }}
@@ -69,6 +73,9 @@ spec:
           {{- include "feedline.container" . | nindent 10 }}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
+            {{- if $tls }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
             {{- if $own.persistence.enabled }}
             - {name: state, mountPath: /state}
             {{- end }}
@@ -77,6 +84,10 @@ spec:
             {{- end }}
       volumes:
         - {name: scratch, emptyDir: {}}
+        {{- with $tls }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         {{- if $own.persistence.enabled }}
         - name: state
           persistentVolumeClaim: {claimName: {{ $name }}}

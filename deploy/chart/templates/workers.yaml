@@ -2,6 +2,9 @@
 {{- $labels := include "feedline.labels" (list . "worker") }}
 {{- $own := .Values.workers }}
 {{- $gpu := $own.gpu.enabled }}
+{{- $tls := include "feedline.tlsSecret" . }}
+{{- /* A new volume belongs to root. */}}
+{{- $writable := ternary (dict) (dict "fsGroup" 65532 "fsGroupChangePolicy" "OnRootMismatch") (empty $own.indexClaim) }}
 {{- $memory := add $own.bufferMiB $own.cacheMiB $own.otherMiB (ternary (add $own.gpu.hostMiB $own.gpu.marksMiB) 0 $gpu) }}
 {{- if and (eq (join "," $own.dataRoots) "/data") (not $own.dataClaim) (not $own.volumeMounts) }}
 {{- $own = merge (dict "emptyData" true) $own }}
@@ -27,7 +30,7 @@ spec:
     spec:
       {{- include "feedline.pod" (list . $own) | nindent 6 }}
       serviceAccountName: {{ $own.serviceAccountName | default "default" | quote }}
-      securityContext: {{ toJson $own.podSecurityContext }}
+      securityContext: {{ toJson (mergeOverwrite $writable ($own.podSecurityContext | default dict)) }}
       {{- with $own.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -38,9 +41,16 @@ spec:
           image: "{{ .Values.image.repository }}:{{ ternary .Values.image.cudaTag .Values.image.tag $gpu }}"
           args:
             - worker
-            - --coordinator={{ include "feedline.name" . }}-coordinator.{{ .Release.Namespace }}:7460
+            - --coordinator={{ include "feedline.host" . }}:7460
             - --listen=:7461
+            # Behind a mesh's proxy, the coordinator does not see the pod's own address.
+            - --advertise=$(POD_IP):7461
             - --name=$(POD_NAME)
+            {{- if $tls }}
+            {{- include "feedline.tlsFlags" . | nindent 12 }}
+            - --tls-name={{ include "feedline.host" . }}
+            - --coordinator-ca=/tls/ca.crt
+            {{- end }}
             - --device={{ ternary "cuda" "cpu" $gpu }}
             - --threads={{ int $own.cpus }}
             - --buffer-bytes={{ int $own.bufferMiB }}MiB
@@ -58,6 +68,8 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             {{- include "feedline.env" . | nindent 12 }}
             {{- if $own.indexClaim }}
             - {name: FEEDLINE_INDEX_DIR, value: /indexes}
@@ -82,6 +94,9 @@ spec:
           {{- include "feedline.container" . | nindent 10 }}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
+            {{- if $tls }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
             {{- if or $own.dataClaim $own.emptyData }}
             - {name: data, mountPath: /data, readOnly: true}
             {{- end }}
@@ -93,6 +108,10 @@ spec:
             {{- end }}
       volumes:
         - {name: scratch, emptyDir: {}}
+        {{- with $tls }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
         {{- if $own.dataClaim }}
         - name: data
           persistentVolumeClaim: {claimName: {{ quote $own.dataClaim }}, readOnly: true}

@@ -17,10 +17,16 @@ spec:
   # These two and --nnodes are the number of ranks.
   completions: 2
   parallelism: 2
+  # A failed trainer gets a new pod, this many times. When one has no try left, the Job ends.
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 0
+  # Never two pods of one rank at once.
+  podReplacementPolicy: Failed
   template:
     spec:
       subdomain: train
-      restartPolicy: OnFailure
+      # With OnFailure, each restart of a sidecar would count as a failure of the Job.
+      restartPolicy: Never
       automountServiceAccountToken: false
       # Those variables could pass for Feedline's own.
       enableServiceLinks: false
@@ -33,10 +39,14 @@ spec:
             - worker
             - --coordinator=train-coordinator:7460
             - --listen=:7461
+            # Behind a mesh's proxy, the coordinator does not see the pod's own address.
+            - --advertise=$(POD_IP):7461
             - --health-listen=:7470
             - --metrics-listen=0.0.0.0:9460
             - --data-root=/data
           env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - {name: FEEDLINE_DEVICE, value: cpu}
             - {name: FEEDLINE_BUFFER_BYTES, value: 2GiB}
             - name: FEEDLINE_THREADS
