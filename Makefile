@@ -37,7 +37,7 @@ lint: $(VENVS)/test/.ready
 	$(BIN)/lint-imports
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
-		$(VENVS)/seaweedfs/.installed $(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
+		$(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/gpu_host.py
@@ -45,6 +45,8 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/own_data.py
+	$(BIN)/python benchmarks/object_store.py
+	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py
 

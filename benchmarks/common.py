@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import contextlib
+import itertools
 import logging
 import os
 import socket
@@ -8,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -107,6 +109,22 @@ def wait_until_quiet():
     for _ in range(50):
         if psutil.cpu_percent(0.2) < 25:
             return
+
+
+def race(name, ours, theirs, batch_size, batches, rounds):
+    streams = [itertools.chain.from_iterable(itertools.repeat(each)) for each in (ours, theirs)]
+    rates = [[], []]
+    for _ in range(rounds + 1):
+        for stream, measured in zip(streams, rates, strict=True):
+            wait_until_quiet()
+            sum(1 for _ in itertools.islice(stream, batches // 2))  # Uses up what was prefetched.
+            began = time.perf_counter()
+            sum(1 for _ in itertools.islice(stream, batches))
+            measured.append(batches * batch_size / (time.perf_counter() - began))
+    leads = [a / b for a, b in zip(*rates, strict=True)][1:]
+    print(
+        f"| {name} | {spread(rates[0][1:])} | {spread(rates[1][1:])} | {spread(leads, '{:.2f}')} |"
+    )
 
 
 def spread(values, form="{:,.0f}"):

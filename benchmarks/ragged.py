@@ -1,7 +1,6 @@
 """Bucketing, text and detection against torch's DataLoader, and the time to open a source."""
 
 import argparse
-import itertools
 import json
 import os
 import tempfile
@@ -15,11 +14,10 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import ROOT, spread
+from common import ROOT, race
 from feedline.torch import DataLoader
 from feedline_server.readers import open_reader
 from feedline_server.readers.storage import Storage
-from images import wait_until_quiet
 
 DATA = ROOT.parent / "shared" / "data"
 SENTENCES = DATA / "text" / "wikitext2_test_sentences.txt"
@@ -51,22 +49,6 @@ def bucketing():
         ("sorted, batches in order", batches),
     ]:
         show(name, [dealt[n : n + RANKS] for n in range(0, len(dealt) - RANKS + 1, RANKS)])
-
-
-def race(name, ours, theirs, batch_size, batches, rounds):
-    streams = [itertools.chain.from_iterable(itertools.repeat(each)) for each in (ours, theirs)]
-    rates = [[], []]
-    for _ in range(rounds + 1):
-        for stream, measured in zip(streams, rates, strict=True):
-            wait_until_quiet()
-            sum(1 for _ in itertools.islice(stream, batches // 2))  # Uses up what was prefetched.
-            began = time.perf_counter()
-            sum(1 for _ in itertools.islice(stream, batches))
-            measured.append(batches * batch_size / (time.perf_counter() - began))
-    leads = [a / b for a, b in zip(*rates, strict=True)][1:]
-    print(
-        f"| {name} | {spread(rates[0][1:])} | {spread(rates[1][1:])} | {spread(leads, '{:.2f}')} |"
-    )
 
 
 def peer(samples, batch_size, collate):
