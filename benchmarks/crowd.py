@@ -81,9 +81,8 @@ class Bench:
 
 
 def pairs(bench, words):
-    print(
-        "| Beside | Its rate, of that alone | Longest wait, s | Most memory, MB |\n|---|---|---|---|"
-    )
+    print("| Beside | Its rate, of that alone | Longest wait, s | Most memory, MB |")
+    print("|---|---|---|---|")
     groups = {kind: [kind] for kind in guests.KINDS} | {
         "six jobs": ["4K photographs, batch 64"] * 6
     }

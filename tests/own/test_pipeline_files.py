@@ -72,7 +72,7 @@ def test_version_1_as_people_save_it(tmp_path, text):
         ("random_flip", "random_flip: {p: }", "line 6: .*it needs a value"),
         ("version: 1", "version: 2", "line 1: .*upgrade"),
         ("224", "[224", "line 5"),
-        ("224", "&a [*a]", "cannot read"),
+        ("224", "&a [*a]", "holds itself"),
     ],
 )
 def test_a_mistake_names_its_line(tmp_path, old, new, message):
