@@ -1,6 +1,7 @@
 import gzip
 import json
 import sys
+import tarfile
 
 import numpy as np
 import pyarrow as pa
@@ -99,6 +100,19 @@ def test_a_missing_field_or_a_cut_tar_is_an_error_naming_it(tar):
             reader_of(sources.WebDataset(tar))
     with pytest.raises(fl.SpecError, match="names over"):
         reader_of(sources.WebDataset("/{0..99999999999}.tar"))
+
+
+def test_a_sample_over_the_limit_is_named_as_its_tar_opens(tmp_path):
+    large = tarfile.TarInfo("large.bin")
+    large.size = (1 << 30) + tarfile.BLOCKSIZE
+    with open(tmp_path / "a.tar", "wb") as file:
+        file.write(large.tobuf())
+        file.seek(large.size, 1)  # A hole, which takes no room on the disk.
+        file.write(tar_file(tmp_path / "rest", {"small.bin": b"1"}).read_bytes())
+    reader = reader_of(sources.WebDataset(tmp_path / "a.tar", {"data": "bin"}))
+    (warning,) = reader.warnings
+    assert reader.size == 2
+    assert warning.startswith(f"1 of the samples, such as {tmp_path}/a.tar, key large, are over")
 
 
 def test_parquet_columns_across_files_and_row_groups(tmp_path):
