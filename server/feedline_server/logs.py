@@ -12,7 +12,7 @@ def configure(level: str, form: str = "text") -> None:
     handler = logging.StreamHandler()
     if form == "json":
         names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
-        fields = ["levelname", "name", "process", "message"]
+        fields = "%(levelname)s %(name)s %(process)d %(message)s"
         handler.setFormatter(JsonFormatter(fields, rename_fields=names, timestamp="time"))
     logging.basicConfig(
         format="%(asctime)s feedline[%(process)d] %(levelname)s %(message)s", handlers=[handler]

@@ -13,7 +13,7 @@ import click
 import feedline as fl
 from feedline.errors import DataError, printable
 from feedline_server import allocator
-from feedline_server.cli.options import flag, json_flag, threads_flag
+from feedline_server.cli.options import flag, json_flag, parsed_by, threads_flag
 from feedline_server.cli.target import on_pipeline, warn
 
 _ROWS = {
@@ -36,7 +36,7 @@ def _rate(text: str) -> float:
 @on_pipeline
 @click.option(
     "--trainer-rate",
-    type=_rate,
+    type=parsed_by(_rate),
     metavar="RATE",
     multiple=True,
     default=(1000, 5000, 20000),

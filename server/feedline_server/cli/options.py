@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,19 @@ def flag(name: str, help: str, **settings: Any) -> Decorator:
     settings = {"envvar": variable, "show_envvar": True, **settings}
     # Or FEEDLINE_WORKER_TOKEN would also be the --token of `feedline worker`.
     return click.option(name, help=help, allow_from_autoenv=False, **settings)
+
+
+def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's type. Older versions of click would drop the reason that a ValueError gives."""
+
+    @functools.wraps(parse)
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
 
 
 def together(*flags: Decorator) -> Decorator:
