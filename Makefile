@@ -7,19 +7,54 @@ BIN := $(VENVS)/test/bin
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-deploy image lint chaos bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
+.PHONY: run test test-slow test-all test-installs test-deploy coverage image lint chaos bench stubs \
+	gpu-wheels test-gpu bench-gpu rehearse-gpu
 
 run: $(VENVS)/run/.ready
 	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
 
-test: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready
-ifdef ARGS
-	$(BIN)/pytest $(ARGS)
-else
-	$(BIN)/pytest -m "not alone" --numprocesses auto --maxprocesses 4 --dist worksteal
+# Tests spend much of their time waiting for other processes, so two cores keep three busy.
+TOGETHER := --numprocesses 3 --dist worksteal
+QUICK := -m "not slow and not alone"
+
+test: $(VENVS)/test/.compiled
+	$(BIN)/pytest $(or $(ARGS),$(QUICK) $(TOGETHER))
+
+test-slow: $(VENVS)/test/.compiled $(VENVS)/mxnet/.ready
+	$(BIN)/pytest -m "slow and not alone" $(TOGETHER)
 	$(BIN)/pytest -m alone
-endif
 	$(VENVS)/mxnet/bin/pytest tests/gluon
+
+test-all: test test-slow
+
+# The lines that `make test` runs, and then those that `make test-all` does.
+coverage: export MEASURED := $(CURDIR)
+coverage: export COVERAGE_RCFILE := $(CURDIR)/tests/coverage.ini
+coverage: $(VENVS)/test/.compiled
+	$(BIN)/coverage erase
+	for tests in test test-slow; do \
+		COVERAGE_PROCESS_START=$$COVERAGE_RCFILE PYTHONPATH=$(CURDIR)/tests $(MAKE) -i $$tests; \
+		$(BIN)/coverage combine --quiet --append; $(BIN)/coverage report | tail -1; \
+	done
+
+# The lowest versions that pyproject.toml allows, and the latest on conda-forge's Python 3.12.
+test-installs: test-on-oldest test-on-newest
+PROGRAMS_oldest := python=3.10 uv
+PROGRAMS_newest := python=3.12 uv
+RESOLUTION_oldest := lowest-direct
+RESOLUTION_newest := highest
+# None of these needs a framework.
+WITHOUT_TORCH := $(addprefix tests/,fields/test_text.py loader/test_bad_samples.py \
+	loader/test_epochs.py own/test_formats.py own/test_object_faults.py own/test_pipeline_files.py \
+	pixels/test_decoding.py readers/test_recordio.py released reuse service tools)
+
+.PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
+test-on-%: export UV_PYTHON = $(VENVS)/$*/bin/python
+test-on-%: $(VENVS)/%/.installed
+	$(<D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,etcd,parquet,s3,text]'
+	$(<D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
+	$(UV_PYTHON) -m feedline_server.batching.warm
+	$(UV_PYTHON) -m pytest --quiet $(QUICK) $(WITHOUT_TORCH)
 
 # Needs root, iproute2 and dnsmasq, for hosts in network namespaces.
 test-deploy: $(VENVS)/test/.ready $(VENVS)/etcd/.installed $(VENVS)/cluster/.installed
@@ -87,7 +122,7 @@ stubs: $(VENVS)/proto/.ready
 		--python_out=client --grpc_python_out=client --mypy_out=quiet:client \
 		--mypy_grpc_out=quiet:client proto/feedline/v1/*.proto
 
-# Programs from conda-forge. `make test` skips what needs the first two if they are absent.
+# Programs from conda-forge. The tests skip what needs the first two if they are absent.
 PROGRAMS_seaweedfs := seaweedfs
 PROGRAMS_etcd := etcd
 PROGRAMS_cluster := kubernetes-server kubernetes-client kubernetes-helm docker-compose prometheus
@@ -95,6 +130,10 @@ PROGRAMS_ffmpeg := ffmpeg
 PROGRAMS_buildah := buildah
 $(VENVS)/%/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge $(PROGRAMS_$*)
+	touch $@
+
+$(VENVS)/test/.compiled: $(VENVS)/test/.ready
+	$(BIN)/python -m feedline_server.batching.warm
 	touch $@
 
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)

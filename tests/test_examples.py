@@ -3,6 +3,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 import torch
 
 from support import ROOT, tinted_folder, torchrun
@@ -18,10 +19,12 @@ def classify(ranks, *arguments):
     return torchrun(ranks, ROOT / "examples/torch_classifier.py", *arguments)
 
 
+@pytest.mark.slow
 def test_the_demo_streams_to_two_ranks():
     assert "rank 1: 500 images (50.0%)" in run(ROOT / "examples/stream.py", "--epochs=2")
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_and_three_resume_them_to_the_same_weights(tmp_path, server, monkeypatch):
     data, unbroken, resumed = tinted_folder(tmp_path / "data"), tmp_path / "a.pt", tmp_path / "b.pt"
     printed = classify(2, data, "--checkpoint", unbroken)
@@ -47,6 +50,7 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     assert sources <= set(zipfile.ZipFile(wheel).namelist())
 
 
+@pytest.mark.slow
 def test_lightning_advances_epochs_and_resumes_where_it_stopped(
     tmp_path, server, folder, monkeypatch
 ):

@@ -44,16 +44,19 @@ def walked(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
 def test_tiny_and_thin_images(backend, tmp_path, name):
     assert_same(lossless(tmp_path), PIPELINES[name], backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
 def test_what_the_cpu_decodes_joins_the_batch_in_its_place(backend, tmp_path, name):
     assert decoded_by(backend, mixed(tmp_path), PIPELINES[name]) == 9
 
 
+@pytest.mark.slow
 def test_a_very_large_image(backend, tmp_path):
     large = np.tile(picture(0, 900, 400), (10, 10, 1))
     source = source_of(tmp_path, [encode(large), encode(picture(0))])
@@ -62,6 +65,7 @@ def test_a_very_large_image(backend, tmp_path):
     assert [decoded_by(backend, source, each) for each in pipelines] == [2, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("layout", ["CHW", "HWC"])
 @pytest.mark.parametrize("last", [[], [ops.RandomCrop(9, padding=9, fill=-3.5)]])
@@ -84,6 +88,7 @@ def test_what_encoders_write(backend, tmp_path):
     assert min(decoded_by(backend, source, each) for each in ([], ANY_CROP, TRAINING)) > 350
 
 
+@pytest.mark.slow
 def test_a_damaged_jpeg_has_the_cpus_outcome(backend, tmp_path):
     rng = np.random.default_rng(1)
     sound = [jpegs.any_jpeg(rng, 90) for _ in range(40)]
@@ -99,6 +104,7 @@ def test_values_that_no_picture_has_are_left_to_the_cpu(backend, tmp_path):
     assert decoded_by(backend, source_of(tmp_path, [sound, harsh, sound]), []) == 2
 
 
+@pytest.mark.slow
 def test_real_images(backend, tmp_path):
     odd = source_of(tmp_path, [path.read_bytes() for path in shared("odd_images").iterdir()])
     assert_same(odd, [ops.RandomResizedCrop(96)], backend)
@@ -116,6 +122,7 @@ def test_boxes_and_masks(backend, tmp_path):
         assert_same(source, [ops.RandomZoomOut(), crop, *rest], backend)
 
 
+@pytest.mark.slow
 def test_many_threads_share_the_lanes(backend, tmp_path):
     source = photographs(tmp_path, 24)
     with ThreadPoolExecutor(8) as pool:

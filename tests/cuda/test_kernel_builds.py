@@ -11,6 +11,7 @@ from feedline_server.backends.cuda.source import KERNELS
 from support import ROOT
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_each_architecture(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CUBIN_DIR", str(tmp_path))
     subprocess.run([sys.executable, "-m", cubins.__name__], check=True)
@@ -29,6 +30,7 @@ def sanitized(code):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("machine")
 def test_fuzzing_under_address_sanitizer():
     done = sanitized(f"kernel_fuzz.main({os.environ.get('KERNEL_FUZZ_ROUNDS', 60)})")
@@ -37,6 +39,7 @@ def test_fuzzing_under_address_sanitizer():
     assert len(counts) == 6 and min(map(int, counts.values())) > 100, counts
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("machine")
 @pytest.mark.parametrize(
     ("sound", "planted"),
@@ -72,6 +75,7 @@ def test_compute_sanitizer_finds_nothing(tool):
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-5000:]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("machine")
 def test_an_images_build_compiles_all_that_a_gpu_worker_starts_with():
     script = """

@@ -45,6 +45,7 @@ def lines_run(recipe, size):
     return len(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.parametrize("marks", ["none", "kept", "indexed"])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

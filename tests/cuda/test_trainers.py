@@ -25,6 +25,7 @@ def lagging_copies(loader, count):
     return [each.get().tobytes() if hasattr(each, "get") else each.tobytes() for each in copies]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ops", [LARGE, []])
 def test_batches_are_whole_and_stay_so_while_the_card_lags(card, load, ops):
     on_card = load(26, 4, ops, device="cuda")
@@ -32,6 +33,7 @@ def test_batches_are_whole_and_stay_so_while_the_card_lags(card, load, ops):
     assert lagging_copies(on_card, 30) == lagging_copies(load(26, 4, ops), 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", ["synchronize", "wait_event"])
 def test_a_planted_missing_wait_is_caught(machine, load, monkeypatch, missing):
     def uploader(self, device):

@@ -20,6 +20,7 @@ def first(count, batches):
     return list(map(summary, itertools.islice(batches, count)))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("machine")
 def test_a_worker_runs_on_each_card_and_a_fatal_error_restarts_it(servers, load, tmp_path):
     variables = stand_in.environment() | {"STAND_IN_FAILS_IF": str(tmp_path / "fail")}
@@ -33,6 +34,7 @@ def test_a_worker_runs_on_each_card_and_a_fatal_error_restarts_it(servers, load,
     wait_until(lambda: len(set(server.children()) - before) == 1)
 
 
+@pytest.mark.slow
 def test_with_no_gpu_cuda_exits_and_auto_says_so(servers, tmp_path, capfd):
     flags = ["serve", "--listen=127.0.0.1:0", "--data-root", tmp_path, "--device=cuda"]
     refused = subprocess.run([*COMMAND, *flags], env=NO_GPU, capture_output=True, text=True)
@@ -65,6 +67,7 @@ def test_the_remedy_fits_the_machine(driver, packages, remedy):
     assert remedy in remedies[0] if remedy else not remedies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transport", "memory"), [("shm", "1GiB"), ("grpc", "1GiB"), ("shm", "8MB")]
 )
@@ -76,6 +79,7 @@ def test_a_gpu_worker_gives_the_cpus_bytes_across_a_kill(card, servers, load, tr
     assert head + first(17, batches) == first(20, forever(load(40, 16, LARGE)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("photographs", ["made up", "real"])
 def test_the_classifier_learns_through_gpu_workers(card, servers, tmp_path, photographs):
     data = shared("photos") if photographs == "real" else tinted_folder(tmp_path)

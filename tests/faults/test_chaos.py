@@ -127,6 +127,7 @@ class Chaos:
 
 
 # With a third of the data set in each cache, batches come in parts.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "cache"), [("sqlite", "0"), ("etcd", "110KB")], indirect=["state"]
 )

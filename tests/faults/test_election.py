@@ -43,6 +43,7 @@ def states(admin):
         return [rank["state"] for job in admin.jobs() for rank in job["ranks"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "suspend", "terminate"])
 def test_another_replica_takes_over_with_every_move(servers, ranks, etcd_url, fault):
     (health,), addresses = free_ports(1), [f"127.0.0.1:{port}" for port in free_ports(2)]
@@ -119,6 +120,7 @@ def test_a_write_whose_answer_is_lost_counts_once_and_cannot_come_back(etcd_url,
         assert (len(sent), store.read()) == (3, [job(2)[0].record])
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_etcd_is_frozen(servers, checked, tmp_path):
     with etcd_server(tmp_path) as (process, address):
         # The first member is one that is down.
@@ -153,6 +155,7 @@ def test_etcd_under_mutual_tls(servers, tmp_path):
             election.stand(Etcd(url, Access(fl.Tls(ca))))
 
 
+@pytest.mark.slow
 def test_etcd_with_users(servers, tmp_path):
     with etcd_server(tmp_path) as (_, address):
         cluster = Etcd(url := f"etcd://{address}", Access())
@@ -171,6 +174,7 @@ def test_etcd_with_users(servers, tmp_path):
             assert admin.drain("w")["state"] == "draining"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["redis://127.0.0.1", "etcd://", "etcd://127.0.0.1:port", "down"])
 def test_a_wrong_state_is_one_line(state):
     state = state.replace("down", f"etcd://127.0.0.1:{free_ports(1)[0]}")

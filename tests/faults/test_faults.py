@@ -14,6 +14,7 @@ from support import encode, forever, image_folder, patched, picture, summary, wa
 both_transports = pytest.mark.parametrize("transport", ["shm", "grpc"])
 
 
+@pytest.mark.slow
 @both_transports
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 def test_one_of_two_workers_is_lost(servers, checked, transport, number):
@@ -24,6 +25,7 @@ def test_one_of_two_workers_is_lost(servers, checked, transport, number):
     go_on(150)
 
 
+@pytest.mark.slow
 @both_transports
 def test_the_only_worker_is_restarted_with_the_coordinator_down(servers, checked, transport):
     coordinator = servers.coordinator()
@@ -36,6 +38,7 @@ def test_the_only_worker_is_restarted_with_the_coordinator_down(servers, checked
     go_on()
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_dropped_and_returns(servers, checked):
     server = servers.serve()
     _, go_on = checked(server.address)
@@ -49,6 +52,7 @@ def test_a_frozen_worker_is_dropped_and_returns(servers, checked):
     go_on()
 
 
+@pytest.mark.slow
 def test_with_no_worker_the_loader_says_what_it_waited_for(servers, load):
     coordinator = servers.coordinator()
     loader = load(26, 4, address=coordinator.address, timeout=1.5)
@@ -79,6 +83,7 @@ def test_the_sidecar_restarts_while_the_trainer_holds_batches(
     assert all(summary(batch) == before for batch, before in held)
 
 
+@pytest.mark.slow
 def test_data_that_changed_during_a_restart_is_an_error(servers, load, tmp_path):
     server = servers.serve()
     batches = forever(load(image_folder(tmp_path, 8), 4, address=server.address))
@@ -95,6 +100,7 @@ def live_ranks(admin):
         return [r["rank"] for job in admin.jobs() for r in job["ranks"] if r["progress"]["samples"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "keeps_state"),
     [("sqlite", True), ("etcd", True), ("sqlite", False)],
@@ -144,6 +150,7 @@ sys.stdin.read()
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coordinator_dies", [False, True])
 def test_a_move_that_is_cut_short_changes_nothing(servers, load, folder, state, coordinator_dies):
     coordinator = servers.coordinator("--state", state)
@@ -174,6 +181,7 @@ def test_a_move_that_is_cut_short_changes_nothing(servers, load, folder, state, 
         assert admin.assignment("j") == before
 
 
+@pytest.mark.slow
 def test_a_dead_trainers_memory_and_job_are_reclaimed(servers, folder):
     server = servers.serve()
     (worker,) = server.children()
@@ -201,6 +209,7 @@ PngImagePlugin.PngImageFile.load = load
 """
 
 
+@pytest.mark.slow
 def test_a_sample_that_crashes_the_decoder_is_found(servers, load, tmp_path):
     data = image_folder(tmp_path / "data", 60)
     (data / "c1" / "00030.jpg").write_bytes(encode(picture(0), "PNG"))
@@ -239,6 +248,7 @@ Handover.ticket = ticket
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [True, False])
 def test_a_worker_that_dies_handing_over_its_memory_is_waited_for(servers, load, tmp_path, before):
     code = DIES_ONCE_IN_THE_HANDOVER.format(before_the_connection=before)
@@ -248,6 +258,7 @@ def test_a_worker_that_dies_handing_over_its_memory_is_waited_for(servers, load,
     assert (tmp_path / "died").exists()
 
 
+@pytest.mark.slow
 def test_memory_that_stays_out_of_reach_is_an_error(servers, load, tmp_path):
     code = DIES_ONCE_IN_THE_HANDOVER.format(before_the_connection=True)
     server = servers.serve(env=patched(tmp_path, code + "os._exit = lambda status: None"))

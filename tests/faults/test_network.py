@@ -39,6 +39,7 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
+@pytest.mark.slow
 def test_the_network_is_cut_and_healed(hosts, servers, folder, load):
     on_server, on_trainer = (["ip", "netns", "exec", name] for name in hosts)
     tokens = ["--token", "t", "--admin-token", "a"]

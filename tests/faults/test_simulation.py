@@ -184,6 +184,7 @@ def simulate(seeds=300):
     return [Simulation(seed).run() for seed in range(seeds)]
 
 
+@pytest.mark.slow
 def test_each_position_has_exactly_one_owner():
     runs = simulate()
     assert sum(run.made for run in runs) > 1000

@@ -67,6 +67,7 @@ def test_coco_goes_through_ops_as_in_torchvision(ours, theirs):
         assert got["original_size"][row].tolist() == [entry["height"], entry["width"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [(ops.RandomIoUCrop(), v2.RandomIoUCrop()), (ops.RandomZoomOut(), v2.RandomZoomOut())],

@@ -14,6 +14,7 @@ def dense(root, data, **options):
     return got["features"].to_scipy().toarray().tolist(), got["label"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("name", ["heart_scale", "agaricus.txt.test"])
 def test_values_are_scikit_learns_in_scipy_and_torch(load, name):

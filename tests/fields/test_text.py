@@ -6,7 +6,6 @@ import pytest
 
 import feedline as fl
 from direct import make, reader_of
-from feedline.torch import DataLoader
 from feedline_server.readers import text_lines
 from support import shared, text_file
 
@@ -68,11 +67,12 @@ def test_a_hugging_face_tokenizer(load, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(document | {"added_tokens": []}))
     source = text(tmp_path, "\n".join(lines), tokenizer=tmp_path / "tokenizer.json")
     assert tokens(source) == expected
-    (batch,) = load(fl.Pipeline(source), 2, shuffle=False, padded=True, kind=DataLoader)
-    assert batch["tokens"].tolist() == [expected[0], [5, 2, 2, 2, 2, 2]]
-    assert batch["tokens_lengths"].tolist() == list(map(len, expected))
     with pytest.raises(fl.DataError, match="not a Hugging Face"):
         tokens(fl.sources.TextLines(tmp_path / "a.txt", tmp_path / "a.txt"))
+    kind = pytest.importorskip("feedline.torch").DataLoader
+    (batch,) = load(fl.Pipeline(source), 2, shuffle=False, padded=True, kind=kind)
+    assert batch["tokens"].tolist() == [expected[0], [5, 2, 2, 2, 2, 2]]
+    assert batch["tokens_lengths"].tolist() == list(map(len, expected))
 
 
 def test_truncate_and_ops_that_do_not_fit(tmp_path):

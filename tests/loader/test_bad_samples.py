@@ -77,6 +77,7 @@ def test_a_name_with_control_codes_stays_text(load, damaged):
     assert str(caught.value).isprintable()
 
 
+@pytest.mark.slow
 def test_a_passing_fault_of_storage_is_retried_and_never_skipped(load, servers, tmp_path):
     # A worker whose reads fail for as long as a file exists.
     flaky_disk = before_each_read(f"os.path.exists({str(tmp_path / 'outage')!r})")

@@ -43,6 +43,7 @@ def test_a_77_mb_batch_of_5_mb_samples_is_delivered(load, tmp_path, transport):
     assert all((image == pixels).all() for image in batch["image"])
 
 
+@pytest.mark.slow
 def test_a_small_budget_bounds_the_worker_and_changes_nothing(load, servers):
     server = servers.serve("--buffer-bytes", "2MB")
     loader = load(26, 2, LARGE, address=server.address)
@@ -68,6 +69,7 @@ def test_a_closed_loader_leaves_no_shared_memory_in_either_process(load, server)
     wait_until(lambda: not segments(server.children()[0]))
 
 
+@pytest.mark.slow
 def test_the_next_epoch_is_made_before_this_one_ends(load, servers):
     server = servers.serve()
     batches = iter(load(8, 4, address=server.address))

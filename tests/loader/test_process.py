@@ -28,6 +28,7 @@ def test_importing_loads_no_codec_compiler_or_framework():
     assert not heavy & set(run_python(code).stdout.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
 def test_broken_loops_and_dropped_loaders_leak_nothing(folder, transport):
     code = """
@@ -49,6 +50,7 @@ wait_until(lambda: all(now <= then for now, then in zip(held(), before)))
     assert run_python(START + code, folder(26), transport).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_its_batch_and_does_the_parent_no_harm(folder):
     code = """
 loader = fl.Loader(pipeline, 2)
@@ -75,6 +77,7 @@ assert head + tail == [summary(each) for each in again]
     run_python(START + code, folder(26))
 
 
+@pytest.mark.slow
 def test_a_loader_made_before_a_fork_works_in_each_child(folder):
     code = """
 import multiprocessing
@@ -88,6 +91,7 @@ with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
     assert run_python(START + code, folder(26)).stdout == "[26, 26]\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_as_a_stream_opens_does_not_hang(folder):
     code = """
 start = threading.Thread.start
@@ -111,6 +115,7 @@ for number in range(3):
     run_python(START + code, folder(26))
 
 
+@pytest.mark.slow
 def test_training_can_go_on_after_ctrl_c_with_no_wrong_batch(folder):
     code = """
 expected = {s[:2]: s for s in map(summary, itertools.islice(forever(fl.Loader(pipeline, 2)), 13))}
@@ -129,6 +134,7 @@ for attempt in range(40):
     run_python(START + code.replace("for attempt", "len(loader)\nfor attempt"), folder(26))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_the_private_server_is_its_users_alone_and_dies_with_the_trainer(folder, number):
     code = START + "for _ in forever(fl.Loader(pipeline, 2)): print(flush=True); time.sleep(0.01)"
@@ -145,6 +151,7 @@ def test_the_private_server_is_its_users_alone_and_dies_with_the_trainer(folder,
     wait_until(lambda: all(map(has_ended, family)) and not os.path.exists(private))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_private_server_that_is_ended_comes_back(folder, number, tmp_path):
     (tmp_path / "sqlite3.py").write_text("raise SystemExit(1)")

@@ -124,6 +124,7 @@ def test_a_server_that_falls_silent_is_an_outage(mock, monkeypatch):
         storage.read(url, storage.version(url), [(0, len(DATA))])
 
 
+@pytest.mark.slow
 def test_a_sources_connections_and_cache_take_few_descriptors_and_give_them_back(mock):
     def descriptors():
         gc.collect()  # As a worker does when a job has gone.

@@ -61,6 +61,7 @@ def s3(tmp_path_factory):
         yield root, client, relay, servers.serve("--disk-cache-bytes=0").address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pipeline_of",
     [
@@ -155,6 +156,7 @@ def test_samples_that_cross_chunks_come_whole(s3):
             ]
 
 
+@pytest.mark.slow
 def test_a_block_wise_shuffle_needs_few_requests_and_resumes(s3, servers, load):
     root, _, relay, _ = s3
     address = servers.serve("--data-root", URL).address

@@ -25,6 +25,7 @@ def private(load):
     )
 
 
+@pytest.mark.slow
 def test_global_generators_are_seeded_for_each_sample(private):
     def draws(batch_size):
         loader = private(Dataset(users_code.Numbers, size=20), batch_size)
@@ -35,6 +36,7 @@ def test_global_generators_are_seeded_for_each_sample(private):
     assert len(np.unique(draws(3))) == 80
 
 
+@pytest.mark.slow
 def test_a_torchvision_dataset_is_dense_and_reproducible(private, folder):
     source = Dataset("users_code:torchvision_folder", root=folder(9))
     (one,), (again,), (other,) = (
@@ -69,6 +71,7 @@ def test_boxes_pass_through_a_map_and_follow_later_ops(private, tmp_path):
     assert summary(mapped) == summary(plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"),
     [("raise", r"(?s)Traceback.*users_code.py.*a missing thing"), ("exit", "exit status 3")],
@@ -142,6 +145,7 @@ if GUARD:
 """
 
 
+@pytest.mark.slow
 def test_albumentations_in_the_trainers_own_script(tmp_path, folder):
     def run(guard):
         (tmp_path / "train.py").write_text(SCRIPT.replace("GUARD", guard))

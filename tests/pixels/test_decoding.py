@@ -37,6 +37,7 @@ def test_a_crop_is_upright_on_every_path(tmp_path, form, orientation):
     assert difference(crop, upright(data).crop((3, 18, 32, 38))).max() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
 def test_a_region_equals_the_crop_of_a_whole_decode(tmp_path, subsampling, progressive):

@@ -36,6 +36,7 @@ def compare(files, rng, crops):
     return [counts[name] / crops / len(files) for name in ("cold", "marked")]
 
 
+@pytest.mark.slow
 def test_any_crop_subsampling_and_restart_interval():
     rng = np.random.default_rng(0)
     cold, marked = compare([jpegs.any_jpeg(rng) for _ in range(900)], rng, 8)
@@ -43,6 +44,7 @@ def test_any_crop_subsampling_and_restart_interval():
     assert cold == marked > 0.9
 
 
+@pytest.mark.slow
 def test_any_sampling_and_huffman_tables():
     rng = np.random.default_rng(0)
     assert compare([handmade_jpeg(rng) for _ in range(300)], rng, 8) == [1, 1]
@@ -81,6 +83,7 @@ def test_others_are_declined(data):
     assert (len(marks_in(data)), natively(data, (90, 90, 9, 9))) == (0, None)
 
 
+@pytest.mark.slow
 def test_fuzzing_with_bounds_checks(tmp_path):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, jpegs.__file__, os.environ.get("FUZZ_ROUNDS", "10000")]

@@ -17,7 +17,7 @@ RELEASE = Path(__file__).parent / "02ba967"
 RECORDED = json.loads((RELEASE / "recorded.json").read_text())
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda:0"])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.slow)])
 def address(request):
     servers = Servers("/")
     request.addfinalizer(servers.close)
@@ -35,6 +35,7 @@ def test_a_pipeline_file_and_its_checkpoint_give_the_same_bytes(address, name):
         assert two_epochs(loader) == recorded["resumed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORDED["outside"])
 def test_real_data_gives_the_same_bytes(address, name):
     with open_loader(outside_pipelines()[name], address, 32) as loader:
@@ -50,6 +51,7 @@ def test_the_seek_index_is_used_and_gives_the_same_bytes(address, tmp_path):
         assert two_epochs(loader) == RECORDED["pipelines"]["training"]["batches"]
 
 
+@pytest.mark.slow
 def test_the_coordinators_state_opens(servers, state):
     if etcd.is_url(state):
         cluster = etcd.Etcd(state, etcd.Access())

@@ -44,6 +44,7 @@ def cached(servers):
     return lambda size, *flags: servers.serve(f"--cache-bytes={size}", *flags).address
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_with_a_cache(cached, load, tmp_path):
     files = {f"a/{n}.jpg": encode(picture(n, 90 + n, 70), subsampling=n % 3) for n in range(9)}
     files |= {"b/bad.jpg": b"no", "b/png.png": encode(picture(0), "PNG")}
@@ -60,6 +61,7 @@ def test_batches_are_the_same_with_a_cache(cached, load, tmp_path):
     wait_until(lambda: totals(address, "cache_hits") > 3 * totals(address, "cache_misses") / 2)
 
 
+@pytest.mark.slow
 def test_odd_images_are_the_same_with_a_cache(cached, load, tmp_path):
     write_files(tmp_path, {f"a/{p.name}": p.read_bytes() for p in shared("odd_images").iterdir()})
     assert epochs(load(tmp_path, 4, address=cached("1GB")), 9) == epochs(load(tmp_path, 4), 9)

@@ -66,6 +66,7 @@ def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["folder", "rec", "tar"])
 def test_it_changes_no_batch_and_no_data(photographs, form):
     files = [data for _, data in sorted(contents(photographs).items())]
@@ -85,6 +86,7 @@ def test_it_changes_no_batch_and_no_data(photographs, form):
     assert (pixels(kind(path)), contents(photographs)) == before
 
 
+@pytest.mark.slow
 def test_a_worker_finds_it_and_it_is_small(servers, load, indexes):
     photos, ops = shared("photos"), [fl.ops.RandomResizedCrop(64)]
     before = list(
@@ -120,6 +122,7 @@ def test_a_changed_image_is_not_cut_by_its_old_marks(photographs, caplog):
     assert "stale or damaged, and is ignored there; run `feedline index`" in caplog.text
 
 
+@pytest.mark.slow
 def test_any_damage_is_ignored_with_a_warning(photographs, caplog):
     source = fl.sources.ImageFolder(photographs)
     expected = make(source, AUGMENT)[0]["image"]

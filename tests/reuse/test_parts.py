@@ -89,6 +89,7 @@ def test_parts_come_to_the_same_batches(servers, load, tmp_path):
         ours.close()
 
 
+@pytest.mark.slow
 def test_the_first_bad_sample_of_a_batch_is_the_one_raised(servers, load, photos):
     write_files(photos, {f"a/{n}.jpg": b"no" for n in range(0, COUNT, 3)})
 
@@ -105,6 +106,7 @@ def test_the_first_bad_sample_of_a_batch_is_the_one_raised(servers, load, photos
     assert sum(each["steps"] for each in ours.stats()["workers"].values()) > 50
 
 
+@pytest.mark.slow
 def test_caches_add_up_over_ranks_and_again_when_a_worker_is_added(servers, ranks, photos):
     coordinator = servers.coordinator()
     for name in "ab":
@@ -117,6 +119,7 @@ def test_caches_add_up_over_ranks_and_again_when_a_worker_is_added(servers, rank
     wait_until(lambda: share_of_hits(coordinator.address, batches) > 0.82)
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_its_parts(servers, load, photos):
     address = servers.serve(cache_of(COUNT // 2), "--workers=2").address
     loaders = [load(photos, 24, address=address) for _ in range(3)]
@@ -128,6 +131,7 @@ def test_a_sweep_shares_its_parts(servers, load, photos):
     wait_until(lambda: totals(address, "shared_samples") > totals(address, "samples") / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_another_worker_makes_the_part_of_one_that_fails(servers, load, photos, fault):
     server = servers.serve(cache_of(COUNT // 3), "--workers=3")
@@ -159,6 +163,7 @@ def test_a_worker_that_is_slow_to_fill_its_cache_keeps_its_parts(servers, load, 
     wait_until(lambda: share_of_hits(coordinator.address, batches) > 0.8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entries", [2, 2 * COUNT])
 def test_batches_stay_whole_where_parts_would_gain_nothing(servers, load, photos, entries):
     loader = load(photos, 12, address=servers.serve(cache_of(entries), "--workers=2").address)
@@ -166,6 +171,7 @@ def test_batches_stay_whole_where_parts_would_gain_nothing(servers, load, photos
     assert len(loader.stats()["workers"]) == 2 and not is_divided(loader)
 
 
+@pytest.mark.slow
 def test_workers_that_disagree_on_homes_give_an_error_and_no_wrong_batch(
     servers, load, photos, tmp_path
 ):

@@ -27,6 +27,7 @@ def in_step(loaders, steps):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_sweep_makes_most_steps_once(servers, load, workers):
     address = servers.serve(f"--workers={workers}").address
@@ -37,6 +38,7 @@ def test_a_sweep_makes_most_steps_once(servers, load, workers):
     assert totals(address, "shared_samples") > 0.65 * totals(address, "samples")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_batch", ["partial", "pad"])
 def test_ragged_fields_and_bad_samples_are_shared_whole(servers, load, tmp_path, last_batch):
     source = coco_file(tmp_path, [[(1, 2, 20, 20)] * (n % 3) for n in range(23)])
@@ -49,6 +51,7 @@ def test_ragged_fields_and_bad_samples_are_shared_whole(servers, load, tmp_path,
     wait_until(lambda: totals(address, "shared_samples"))
 
 
+@pytest.mark.slow
 def test_jobs_that_differ_in_anything_get_their_own(servers, load, tmp_path):
     address = servers.serve().address
     other = write_files(
@@ -62,6 +65,7 @@ def test_jobs_that_differ_in_anything_get_their_own(servers, load, tmp_path):
     assert together == [in_step([load(**job)], 30)[0] for job in jobs]
 
 
+@pytest.mark.slow
 def test_a_dataset_that_was_loaded_from_other_data_is_not_shared(servers, load, tmp_path):
     address, streams = servers.serve("--allow-module=users_code", "--threads=1").address, []
     pipeline = fl.Pipeline(fl.sources.Dataset("users_code:table", path=f"{tmp_path}/a.npy"))
@@ -72,6 +76,7 @@ def test_a_dataset_that_was_loaded_from_other_data_is_not_shared(servers, load, 
     assert {tuple(next(each)["x"].max() for each in streams) for _ in range(400)} == {(1, 2)}
 
 
+@pytest.mark.slow
 def test_a_stalled_or_closed_job_holds_no_other_back(servers, load):
     address = servers.serve("--buffer-bytes=1MB").address
     stalled, closed, running = (load(26, 4, address=address) for _ in range(3))

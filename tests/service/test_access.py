@@ -15,6 +15,7 @@ from support import AUGMENT, COMMAND, forever
 TOKENS = ["--token", "t", "--worker-token", "w", "--admin-token", "a"]
 
 
+@pytest.mark.slow
 def test_each_role_needs_its_own_token(servers, load, tmp_path):
     coordinator = servers.coordinator(*TOKENS)
     servers.worker(coordinator, "good", *TOKENS[:4])
@@ -58,6 +59,7 @@ def test_a_trainers_token_alone_admits_no_admin(servers, load):
         admin.jobs()
 
 
+@pytest.mark.slow
 def test_mutual_tls_takes_roles_from_certificates(servers, load, tmp_path):
     ours = trustme.CA()
     ours.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
@@ -86,6 +88,7 @@ def test_a_spec_cannot_read_outside_the_data_root(servers, load, tmp_path, folde
             len(load(path, 3, address=server.address))
 
 
+@pytest.mark.slow
 def test_one_job_cannot_take_all_of_a_workers_streams(servers, load, folder):
     server = servers.serve()
     other = load(9, 3, address=server.address)

@@ -61,6 +61,7 @@ def test_generated_stubs_alone_can_read_a_batch(server, folder, load):
     assert (columns["image"] == next(iter(load(9, 4, shuffle=False)))["image"]).all()
 
 
+@pytest.mark.slow
 def test_each_command_stops_cleanly_on_sigterm_while_in_use(servers, load, tmp_path, state, capfd):
     coordinator = servers.coordinator("--state", state)
     worker, both = servers.worker(coordinator, "w"), servers.serve(listen=f"unix:{tmp_path}/s")
@@ -74,6 +75,7 @@ def test_each_command_stops_cleanly_on_sigterm_while_in_use(servers, load, tmp_p
     assert "Traceback" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_four_workers_give_the_bytes_of_one_and_all_take_part(servers, load, tmp_path):
     (tmp_path / "a.rec").write_bytes(b"".join(record(encode(picture(n)), n) for n in range(50)))
     pipeline = fl.Pipeline(fl.sources.RecordIO(tmp_path / "a.rec"), AUGMENT)
@@ -91,6 +93,7 @@ def test_four_workers_give_the_bytes_of_one_and_all_take_part(servers, load, tmp
     wait_until(compare_an_epoch)
 
 
+@pytest.mark.slow
 def test_admin_prints_tables_and_json(server, load):
     loader = load(26, 2, job="[bold]x", num_shards=2)
     next(iter(loader))
@@ -125,6 +128,7 @@ def test_a_mistake_gives_one_line(server, tmp_path, arguments, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_second_server_cannot_take_a_socket_or_a_state(servers, tmp_path):
     first = servers.coordinator("--state", tmp_path, listen=f"unix:{tmp_path}/s")
     assert "another server" in command("coordinator", "--listen", first.address).stderr
@@ -149,6 +153,7 @@ def test_threads_follow_the_cgroups_quota(servers, tmp_path):
         assert wait_until(lambda: admin.workers()[0]["report"]["threads"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "threads"), [((), [5, 6, 6]), (("--cache-bytes=1GB",), [17]), (("--threads=9",), [9])]
 )
@@ -162,6 +167,7 @@ def test_many_cores_get_several_processes(servers, load, tmp_path, flags, thread
         assert [worker["report"]["threads"] for worker in admin.workers()] == threads
 
 
+@pytest.mark.slow
 def test_so_does_the_private_server(load, monkeypatch):
     monkeypatch.setenv("FEEDLINE_THREADS", "9")
     batches = forever(loader := load(26, 4, address=None))

@@ -86,6 +86,7 @@ def test_a_factory_that_hangs_is_ended_with_its_job(load, tmp_path):
     wait_until(lambda: all_ended(notes(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "cause"),
     [("crashes", "Aborted"), ("debugs", r"breakpoint\(\)"), ("reads a line", "EOFError")],
@@ -98,6 +99,7 @@ def test_code_that_forks_and_then_fails_is_a_bad_sample(load, tmp_path, how, cau
     wait_until(lambda: all_ended(notes(tmp_path)))
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_one_sample_and_the_others_are_made(tmp_path):
     runner, context = Runner(Policy(None), 1), Context()
     call = Call("users_code:Troubled", f'{{"folder": "{tmp_path}", "how": "sleeps"}}')
@@ -141,6 +143,7 @@ def test_storage_that_hangs_holds_up_only_its_own_jobs(servers, load, tmp_path):
     assert epochs(load(26, 4, address=address)) == epochs(load(26, 4))
 
 
+@pytest.mark.slow
 def test_a_jump_cancels_what_was_prefetched_and_keeps_the_stream(load, tmp_path):
     loader = load(troubled(tmp_path, seconds=0.06, size=10_000), 8)
     for epoch in range(6):
@@ -153,6 +156,7 @@ def test_a_jump_cancels_what_was_prefetched_and_keeps_the_stream(load, tmp_path)
     assert len(notes(tmp_path, "sample")) < 16 + 6 * 8 * 2
 
 
+@pytest.mark.slow
 def test_a_factory_runs_once_in_each_child_however_many_jobs_and_ranks(load, ranks, tmp_path):
     folders = [write_files(tmp_path / str(n), {"notes": b""}) for n in range(4)]
     jobs = [ranks(2, troubled(each), 5) for each in folders]
@@ -185,6 +189,7 @@ def test_thousands_of_files_take_few_descriptors_and_give_them_back(servers, loa
     wait_until(lambda: not any(each.path.endswith(".index") for each in worker.memory_maps()))
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_serve_is_left_out_and_the_operator_is_told(
     servers, load, tmp_path, caplog
 ):

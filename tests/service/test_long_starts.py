@@ -122,6 +122,7 @@ def install(tmp_path):
     return package, variables | {"PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
 
 
+@pytest.mark.slow
 def test_one_process_compiles_for_all_and_again_when_an_imported_constant_changes(install):
     package, variables = install
     command = [sys.executable, "-c", USE_KERNEL]

@@ -91,6 +91,7 @@ def test_jobs_show_each_ranks_progress_and_end_with_their_ranks(ranks, admin, jo
     wait_until(lambda: not progress())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "field"),
     [
@@ -153,6 +154,7 @@ def served_by(loader, batches, steps=300):
     return {name for name, now in loader.stats()["workers"].items() if now != before.get(name)}
 
 
+@pytest.mark.slow
 def test_workers_join_are_pinned_and_drain(servers, load):
     coordinator = servers.coordinator()
     servers.worker(coordinator, "a")
@@ -175,6 +177,7 @@ def test_workers_join_are_pinned_and_drain(servers, load):
         wait_until(lambda: served_by(loader, batches) == {"a", "b"})
 
 
+@pytest.mark.slow
 def test_a_ranks_own_host_comes_first(servers, load, monkeypatch):
     coordinator = servers.coordinator()
     starting = [

@@ -38,6 +38,7 @@ def worker(server):
         yield channel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_released_client_gets_the_same_batches(server, ranks, folder, tmp_path, release):
     archive = subprocess.run(["git", "archive", release, "client"], cwd=ROOT, capture_output=True)

@@ -35,6 +35,7 @@ def sheet_of(pipeline, folder, *flags):
     return np.asarray(Image.open(folder / "p.png"))[GAP:, GAP:]
 
 
+@pytest.mark.slow
 def test_check_lists_each_bad_sample_with_its_cause(tmp_path):
     good = encode(picture(0, 200, 200))
     garbled = good[:1500] + good[3000:]
@@ -49,6 +50,7 @@ def test_check_lists_each_bad_sample_with_its_cause(tmp_path):
     assert command("check", tmp_path / "c0").returncode == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "numbers"),
     [
@@ -76,6 +78,7 @@ def test_check_lists_each_malformed_line(tmp_path, name, content, numbers):
     assert [each["sample"] for each in listed] == places
 
 
+@pytest.mark.slow
 def test_check_runs_a_pipelines_ops_and_code(folder, tmp_path):
     fl.Pipeline(fl.sources.ImageFolder(folder(9)), [ops.RandomCrop(25)]).save(tmp_path / "a.json")
     numbers = fl.sources.Dataset("users_code:Numbers", size=40, fails=33, how="exit")
@@ -86,6 +89,7 @@ def test_check_runs_a_pipelines_ops_and_code(folder, tmp_path):
         assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_check_outlives_a_sample_that_kills_it(tmp_path):
     write_files(image_folder(tmp_path / "set", 40), {"c1/x.jpg": b"POISON"})
     hook = """
@@ -105,6 +109,7 @@ def test_preview_shows_the_loaders_own_pixels(folder, load, tmp_path):
         assert (sheet[:16, number * (16 + GAP) :][:, :16] == image).all()
 
 
+@pytest.mark.slow
 def test_preview_draws_boxes_and_masks_where_the_ops_put_them(tmp_path):
     black = encode(np.zeros((60, 100, 3), np.uint8))
     flipped = [ops.RandomFlip(1)]
@@ -119,6 +124,7 @@ def test_preview_draws_boxes_and_masks_where_the_ops_put_them(tmp_path):
     assert (tinted == (mask[:, ::-1] > 0)).all()
 
 
+@pytest.mark.slow
 def test_bench_gives_each_stage_and_the_workers_needed(folder, tmp_path):
     flags = ("--seconds=0.2", "--trainer-rate=1e6", "--json")
     result = json.loads(command("bench", folder(26), *flags).stdout)
@@ -130,6 +136,7 @@ def test_bench_gives_each_stage_and_the_workers_needed(folder, tmp_path):
     assert "decode" not in command("bench", tmp_path / "a.txt", *flags).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "kind"),
     [
@@ -142,6 +149,7 @@ def test_a_real_data_set_is_known_by_its_path(name, flags, kind):
     assert command("check", shared(name), *flags).stdout.endswith(f"{kind} samples are good\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -162,6 +170,7 @@ def test_a_mistake_is_one_line(tmp_path, arguments, message):
     assert done.returncode and message in line
 
 
+@pytest.mark.slow
 def test_flags_have_help_and_variables(folder, tmp_path):
     for each in [*feedline.commands.values(), *feedline.commands["admin"].commands.values()]:
         options = [option for option in each.params if option.param_type_name == "option"]

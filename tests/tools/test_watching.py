@@ -7,6 +7,7 @@ import signal
 import subprocess
 import urllib.request
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from feedline_server.metrics import JOB_LABELS
@@ -49,6 +50,7 @@ def test_each_line_of_a_json_log_is_an_object(servers, load, capfd):
     assert [line["job"] for line in lines if line.get("event") == "rank_joined"] == [ODD_NAME]
 
 
+@pytest.mark.slow
 def test_top_shows_names_as_text_and_outlives_the_coordinator(servers, load):
     server = servers.serve(env={"FEEDLINE_HOST": "feedline-worker-7d9f8b6c5d-x2k4p"})
     next(iter(load(26, 4, address=server.address, job=ODD_NAME)))
