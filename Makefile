@@ -30,10 +30,11 @@ test-all: test test-slow
 # The lines that `make test` runs, and then those that `make test-all` does.
 coverage: export MEASURED := $(CURDIR)
 coverage: export COVERAGE_RCFILE := $(CURDIR)/tests/coverage.ini
+coverage: export PYTHONPATH := $(CURDIR)/tests
 coverage: $(VENVS)/test/.compiled
 	$(BIN)/coverage erase
 	for tests in test test-slow; do \
-		COVERAGE_PROCESS_START=$$COVERAGE_RCFILE PYTHONPATH=$(CURDIR)/tests $(MAKE) -i $$tests; \
+		COVERAGE_PROCESS_START=$$COVERAGE_RCFILE $(MAKE) -i $$tests; \
 		$(BIN)/coverage combine --quiet --append; $(BIN)/coverage report | tail -1; \
 	done
 
