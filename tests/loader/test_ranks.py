@@ -60,6 +60,28 @@ def test_the_rank_comes_from_the_launcher(launch, variables, expected):
         assert resolve_rank(None, None)[:2] == expected
 
 
+@pytest.mark.parametrize(
+    ("variables", "doubt"),
+    [
+        (f"{STEP} SLURM_PROCID=3 RANK=0 WORLD_SIZE=4", "SLURM_PROCID .* give rank 3 of 4"),
+        ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 RANK=0 WORLD_SIZE=2", "give rank 3 of 8"),
+        (f"{JOB} SLURM_PROCID=0 SLURM_STEP_ID=-5 RANK=0 WORLD_SIZE=8", "not under srun"),
+        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "HOROVOD_SIZE=2, .*all the samples"),
+        ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=4", "LOCAL_WORLD_SIZE=4"),
+        ("PMIX_RANK=2", "PMIX_RANK=2"),
+        # Set in each task, and torchrun under srun or in a batch script.
+        (f"{STEP} SLURM_PROCID=3 RANK=3 WORLD_SIZE=4", "^$"),
+        (f"{STEP} SLURM_PROCID=3 RANK=7 WORLD_SIZE=8 LOCAL_RANK=1", "^$"),
+        (f"{JOB} SLURM_PROCID=0 SLURM_STEP_ID=-5 RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", "^$"),
+        ("LOCAL_RANK=0", "^$"),
+    ],
+)
+def test_variables_that_disagree_get_a_warning_until_arguments_settle_it(launch, variables, doubt):
+    launch(variables)
+    assert re.search(doubt, resolve_rank(None, None).doubt)
+    assert not resolve_rank(0, 2).doubt
+
+
 def test_in_sruns_shell_a_loader_gets_all_the_data_and_says_so(launch, load):
     launch(f"{PTY} SLURM_PROCID=0")
     with pytest.warns(UserWarning, match="srun --pty"):
@@ -113,13 +135,34 @@ def test_ranks_that_begin_at_different_places_get_a_job_error(ranks, load, tmp_p
         in_step(loaders, 2)
 
 
-def test_a_peek_before_the_checkpoint_is_loaded_is_no_conflict(ranks, load, tmp_path):
+@pytest.mark.parametrize("peeked", [(1, 1), (2, 2), (5, 5), (3, 0), (0, 3)])
+def test_a_peek_does_not_hide_a_checkpoint_on_one_rank(ranks, load, tmp_path, peeked):
+    (saved := load(100, 4)).set_epoch(2, 3)
+    loaders = ranks(2, 100, 2, job=tmp_path.name)
+    for loader, steps in zip(loaders, peeked, strict=True):
+        in_step([loader], steps)
+    loaders[0].load_state_dict(saved.state_dict())
+    with pytest.raises(fl.JobError, match="load_state_dict"):
+        in_step(loaders, 8)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 9])
+def test_ranks_that_leave_each_epoch_early_may_be_apart_in_time(ranks, tmp_path, steps):
+    loaders, epochs = ranks(2, 100, 2, job=tmp_path.name), []
+    for rank, epoch in [(0, 0), (1, 0), (0, 1), (0, 2), (1, 1), (1, 2), (1, 3), (0, 3)]:
+        loaders[rank].set_epoch(epoch)
+        epochs.append(in_step([loaders[rank]], steps)[-1][0])
+    assert sorted(epochs) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("peeked", [1, 2, 3, 9])
+def test_a_peek_before_the_checkpoint_is_loaded_is_no_conflict(ranks, load, tmp_path, peeked):
     (saved := load(100, 4)).set_epoch(2, 3)
     loaders, unnamed = ranks(2, 100, 2, job=tmp_path.name), ranks(2, 100, 2)
-    next(iter(loaders[0]))
+    in_step(loaders[:1], peeked)
     for loader in loaders + unnamed:
         loader.load_state_dict(saved.state_dict())
-    assert in_step(loaders) == in_step(unnamed)
+    assert in_step(loaders[::-1]) == in_step(unnamed[::-1])
 
 
 def test_a_rank_that_replaces_another_begins_where_that_was(ranks, load, tmp_path):

@@ -30,6 +30,15 @@ _LOCAL_VARIABLES = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
+# Other launchers' variables, each with the value above which it shows that there are several ranks.
+_SIGNS_OF_RANKS = {
+    "HOROVOD_SIZE": 1,
+    "MV2_COMM_WORLD_SIZE": 1,
+    "LOCAL_WORLD_SIZE": 1,
+    "LOCAL_RANK": 0,
+    "PMIX_RANK": 0,
+}
+_REMEDY = "pass rank= and world_size="
 
 
 class Rank(NamedTuple):
@@ -61,7 +70,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
         launched = _from_torch() or _from_environment()
         if launched is None and (rank, world_size) != (None, None):
             raise SpecError("pass both rank and world_size, or neither")
-        found = launched or Rank(0, 1, "the absence of a launcher", _doubt_of_shell())
+        found = launched or Rank(0, 1, "the absence of a launcher", _doubt_of_being_alone())
         rank = found.rank if rank is None else rank
         world_size = found.world_size if world_size is None else world_size
     if not 0 <= rank < world_size:
@@ -130,7 +139,8 @@ def _from_environment() -> Rank | None:
         present -= {"PMI_RANK", "PMI_SIZE"}  # With no mpiexec, they are the shell's, from srun.
     for pair in _VARIABLES:
         if present.issuperset(pair):
-            return Rank(_number(pair[0]), _number(pair[1]), " and ".join(pair))
+            found = Rank(_number(pair[0]), _number(pair[1]), " and ".join(pair))
+            return found._replace(doubt=_doubt_of_export(found, present) if "RANK" in pair else "")
         if present.intersection(pair) and not any(
             present.issuperset(other) for other in _VARIABLES if set(other) & set(pair)
         ):
@@ -141,13 +151,39 @@ def _from_environment() -> Rank | None:
     return None
 
 
-def _doubt_of_shell() -> str:
+def _doubt_of_export(found: Rank, present: set[str]) -> str:
+    """A script may export RANK once for all its tasks. Launchers that set it set LOCAL_RANK too."""
+    if "LOCAL_RANK" in os.environ:
+        return ""
+    taken = f"this process is taken as rank {found.rank} of {found.world_size}, from {found.source}"
+    for pair in _VARIABLES[1:]:
+        if present.issuperset(pair):
+            rank, size = map(whole_number, pair)
+            if (size or 1) == 1 or (rank, size) == found[:2]:
+                break
+            return (
+                f"{taken}, but {' and '.join(pair)} give rank {rank} of {size}. If every task has "
+                f"the same RANK, samples are lost and repeated: set it in each task, or {_REMEDY}"
+            )
+    if slurm.is_lone_script() and found.rank == 0 and found.world_size > 1:
+        return (
+            f"{taken}, in a Slurm script and not under srun. If no other rank runs, it gets only "
+            f"its own part of the samples: start it with srun, or {_REMEDY}"
+        )
+    return ""
+
+
+def _doubt_of_being_alone() -> str:
+    remedy = f"gets all the samples; if it is one of several ranks, {_REMEDY}"
+    for name, alone in _SIGNS_OF_RANKS.items():
+        if (value := whole_number(name) or 0) > alone:
+            return f"{name}={value}, but nothing gives this process a rank, so it {remedy}"
     tasks = whole_number("SLURM_STEP_NUM_TASKS") or whole_number("SLURM_NTASKS") or 1
     if tasks == 1 or slurm.is_lone_script() or not slurm.may_be_lone_shell():
         return ""
     return (
-        f"this process seems to run alone, in the shell of `srun --pty` with {tasks} tasks, so it "
-        "gets all the samples; if it is one of several ranks, pass rank= and world_size="
+        f"this process seems to run alone, in the shell of `srun --pty` with {tasks} tasks, "
+        f"so it {remedy}"
     )
 
 

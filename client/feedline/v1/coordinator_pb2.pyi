@@ -55,6 +55,7 @@ class Start(google.protobuf.message.Message):
     PLACE_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     job: builtins.str
     rank: builtins.int
     session: builtins.str
@@ -64,6 +65,10 @@ class Start(google.protobuf.message.Message):
     """How many consecutive batches it has taken from there, with the one that it is about to."""
     @property
     def place(self) -> global___Place: ...
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Start]:
+        """Where it began before it jumped here, and how many batches it took from each of those places."""
+
     def __init__(
         self,
         *,
@@ -73,9 +78,10 @@ class Start(google.protobuf.message.Message):
         place: global___Place | None = ...,
         order: builtins.str = ...,
         batches: builtins.int = ...,
+        earlier: collections.abc.Iterable[global___Start] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["place", b"place"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "job", b"job", "order", b"order", "place", b"place", "rank", b"rank", "session", b"session"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "earlier", b"earlier", "job", b"job", "order", b"order", "place", b"place", "rank", b"rank", "session", b"session"]) -> None: ...
 
 global___Start = Start
 

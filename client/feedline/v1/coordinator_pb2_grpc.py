@@ -81,7 +81,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CheckStart(self, request, context):
-        """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+        """Tells where a rank began to consume, a few times over its first batches. FAILED_PRECONDITION
         means that another rank began elsewhere, and that rank's Attend then ends in the same way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

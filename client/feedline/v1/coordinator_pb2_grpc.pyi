@@ -58,7 +58,7 @@ class CoordinatorStub:
         feedline.v1.coordinator_pb2.Start,
         feedline.v1.coordinator_pb2.Noted,
     ]
-    """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+    """Tells where a rank began to consume, a few times over its first batches. FAILED_PRECONDITION
     means that another rank began elsewhere, and that rank's Attend then ends in the same way.
     """
 
@@ -102,7 +102,7 @@ class CoordinatorAsyncStub:
         feedline.v1.coordinator_pb2.Start,
         feedline.v1.coordinator_pb2.Noted,
     ]
-    """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+    """Tells where a rank began to consume, a few times over its first batches. FAILED_PRECONDITION
     means that another rank began elsewhere, and that rank's Attend then ends in the same way.
     """
 
@@ -156,7 +156,7 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         request: feedline.v1.coordinator_pb2.Start,
         context: _ServicerContext,
     ) -> typing.Union[feedline.v1.coordinator_pb2.Noted, collections.abc.Awaitable[feedline.v1.coordinator_pb2.Noted]]:
-        """Tells where a rank began to consume, at each of its first three batches. FAILED_PRECONDITION
+        """Tells where a rank began to consume, a few times over its first batches. FAILED_PRECONDITION
         means that another rank began elsewhere, and that rank's Attend then ends in the same way.
         """
 

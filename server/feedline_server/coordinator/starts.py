@@ -9,8 +9,8 @@ from feedline.errors import JobError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline_server.coordinator.records import Job, State
 
-# Between two ranks. Fewer may be a peek at a batch, before a checkpoint is loaded.
-_FEWEST_BATCHES = 4
+# A rank can be one batch ahead of another that it trains with, so one batch proves nothing.
+_FEWEST_BATCHES = 2
 
 
 def seat_newcomer(job: Job, rank: int, replaces: bool) -> None:
@@ -32,12 +32,20 @@ def check(state: State, start: pb.Start) -> None:
     seat.start = start
     peers = [each for each in job.seats.values() if each.launch == seat.launch]
     for other in (each.start for each in peers if each.start and not seat.conflict):
-        if _where(other) != _where(start) and other.batches + start.batches >= _FEWEST_BATCHES:
+        if _has_parted(start, other) and _has_parted(other, start):
             for each in peers:
                 each.conflict = _explained(*sorted((start, other), key=lambda one: one.rank))
             state.tell_job(job)
     if seat.conflict:
         raise JobError(seat.conflict)
+
+
+def _has_parted(start: pb.Start, other: pb.Start) -> bool:
+    """Whether it goes on from a place where the other is not, and is not merely behind that."""
+    if _where(start) == _where(other):
+        return False
+    taken_there = (each.batches for each in other.earlier if _where(each) == _where(start))
+    return start.batches >= max(taken_there, default=0) + _FEWEST_BATCHES
 
 
 def _where(start: pb.Start) -> tuple[int, int, str]:
