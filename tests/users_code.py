@@ -4,6 +4,8 @@ import itertools
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from os import getcwd  # noqa: F401
 
@@ -37,6 +39,10 @@ def table(path):
 
 def pictures(size):
     return [(Image.fromarray(picture(n, 20 + n, 30)), n) for n in range(size)]
+
+
+def large_pictures(size):
+    return [{"image": np.zeros((2160, 3840, 3), np.uint8)}] * size
 
 
 def torchvision_folder(root):
@@ -136,6 +142,9 @@ TROUBLES = {
     "crashes": os.abort,
     "debugs": lambda: breakpoint(),
     "reads a line": input,
+    "forks": lambda: os.fork() and os.wait(),
+    "forks and raises": lambda: os.wait() if os.fork() else os.execvp("no-such-tool", ["tool"]),
+    "spins in a child": lambda: subprocess.run([sys.executable, "-c", "while True: pass"]),
 }
 
 

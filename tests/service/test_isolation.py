@@ -1,7 +1,11 @@
 """Whatever one job does on a worker, the others go on, and what it had comes back."""
 
+import contextlib
 import itertools
+import logging
+import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -11,6 +15,7 @@ import feedline as fl
 from feedline_server.context import Context
 from feedline_server.usercode.policy import Call, Policy
 from feedline_server.usercode.runner import Runner
+from feedline_server.worker.refusals import Refusals
 from support import (
     AUGMENT,
     before_each_read,
@@ -49,6 +54,17 @@ def all_ended(numbers):
     return all(map(is_gone, set(numbers)))
 
 
+def times_out_on(loader, cause):
+    """On a busy machine, the first waits may end before the code has come as far as its hang."""
+
+    def is_named():
+        with pytest.raises(fl.WaitTimeoutError) as raised:
+            list(loader)
+        return re.search(cause, str(raised.value))
+
+    return wait_until(is_named, 60)
+
+
 def epochs(loader, count=1):
     return [summary(batch) for _ in range(count) for batch in loader]
 
@@ -62,8 +78,7 @@ def test_code_that_hangs_is_named_harms_no_other_job_and_leaves_no_process(load,
     # More of them than the worker has threads.
     stuck = [load(troubled(tmp_path, how=how), 2, shuffle=False, timeout=3) for _ in range(3)]
     for loader in stuck:
-        with pytest.raises(fl.WaitTimeoutError, match=r"Troubled\[1\] \(sample 1\)"):
-            next(iter(loader))
+        assert times_out_on(loader, r"Troubled\[1\] \(sample 1\)")
     assert epochs(load(26, 4), 2) == expected
     assert len(epochs(load(26, 4, [*AUGMENT, fl.ops.Map("users_code:invert")]))) == 7
     assert not all_ended(notes(tmp_path, "daemon"))
@@ -74,15 +89,12 @@ def test_code_that_hangs_is_named_harms_no_other_job_and_leaves_no_process(load,
 
 def test_a_map_that_hangs_names_the_file(load, folder):
     loader = load(9, 3, [fl.ops.Map("users_code:hang_on_label_1")], timeout=2)
-    with pytest.raises(fl.WaitTimeoutError, match=r"hang_on_label_1 .*c1/0000[345].jpg"):
-        list(loader)
+    assert times_out_on(loader, r"hang_on_label_1 .*c1/0000[345].jpg")
 
 
 def test_a_factory_that_hangs_is_ended_with_its_job(load, tmp_path):
     loader = load(troubled(tmp_path, how="never loads"), 2, timeout=2)
-    with pytest.raises(fl.WaitTimeoutError, match="Troubled has been loading"):
-        len(loader)
-    assert notes(tmp_path)
+    wait_until(lambda: times_out_on(loader, "Troubled has been loading") and notes(tmp_path))
     wait_until(lambda: all_ended(notes(tmp_path)))
 
 
@@ -97,6 +109,37 @@ def test_code_that_forks_and_then_fails_is_a_bad_sample(load, tmp_path, how, cau
             next(iter(loader))
         assert raised.value.sample_id == 1
     wait_until(lambda: all_ended(notes(tmp_path)))
+
+
+@pytest.mark.parametrize("how", ["forks", "forks and raises"])
+def test_a_fork_that_comes_back_from_the_code_changes_no_sample(load, tmp_path, how):
+    batches = list(load(troubled(tmp_path, how=how, size=400), 8, shuffle=False))
+    assert [n for batch in batches for n in batch["x"][:, 0]] == list(range(400))
+    assert len(notes(tmp_path, "sample-2 ")) == 1
+
+
+@pytest.mark.slow
+def test_the_time_of_a_running_subprocess_is_its_jobs(tmp_path):
+    runner, context, charges = Runner(Policy(None), 1), Context(), []
+    call = Call("users_code:Troubled", f'{{"folder": "{tmp_path}", "how": "spins in a child"}}')
+    runner.open(call, context)
+    context.charge, context.deadline_seconds = charges.append, 1e6
+    with ThreadPoolExecutor() as pool, contextlib.closing(runner):
+        pool.submit(runner.map, call, [1], np.arange(1), str, context)
+        assert wait_until(lambda: sum(charges) > 2)
+
+
+@pytest.mark.slow
+def test_a_data_set_of_large_images_is_limited_by_what_is_delivered(load):
+    source = fl.sources.Dataset("users_code:large_pictures", size=64)
+    (batch,) = load(fl.Pipeline(source, AUGMENT), 64)
+    assert batch["image"].shape == (64, 16, 16, 3)
+
+
+def test_the_operator_is_told_the_cause_of_a_traceback():
+    refusals = Refusals(logging.DEBUG)
+    refusals.add("a", fl.SpecError("cannot load a:b:\n" + "  a frame\n" * 99 + "No module a\n"))
+    assert [each.reason for each in refusals.recent()] == ["cannot load a:b: No module a"]
 
 
 @pytest.mark.slow
@@ -115,7 +158,7 @@ def test_the_deadline_ends_one_sample_and_the_others_are_made(tmp_path):
 @pytest.mark.slow
 def test_a_sample_that_hangs_can_be_skipped(load, tmp_path):
     pipeline = troubled(tmp_path, how="sleeps")
-    loader = load(pipeline, 50, shuffle=False, on_error="skip", timeout=30)
+    loader = load(pipeline, 50, shuffle=False, on_error="skip", timeout=5)
     assert [n for batch in loader for n in batch.ids] == [0, *range(2, 100)]
 
 
@@ -124,8 +167,7 @@ def test_a_sample_that_hangs_can_be_skipped(load, tmp_path):
 def test_code_that_hangs_does_not_outlive_its_server(servers, load, tmp_path, number):
     server = servers.serve("--allow-module=users_code")
     pipeline = troubled(tmp_path, how="holds the GIL")
-    with pytest.raises(fl.WaitTimeoutError):
-        list(load(pipeline, 2, shuffle=False, timeout=3, address=server.address))
+    times_out_on(load(pipeline, 2, shuffle=False, timeout=3, address=server.address), "sample 1")
     assert not all_ended(notes(tmp_path, "daemon"))
     server.process.send_signal(number)
     wait_until(lambda: all_ended(notes(tmp_path)))

@@ -45,9 +45,7 @@ class Wait:
         for each in activities:
             if each.advances and each.advances not in known:
                 self.deadline = max(self.deadline, now + self._timeout)
-            elif (
-                self._outlasts_code and not each.advances and each.seconds_left < self._timeout / 2
-            ):
+            elif self._outlasts_code and each.seconds_left > 0:
                 self.deadline = max(self.deadline, now + each.seconds_left + self._timeout)
         if advancing := [each for each in activities if each.advances]:
             self._display.show(max(advancing, key=lambda each: each.total > 0))

@@ -88,7 +88,8 @@ class Recipe:
     def in_slices(self, ids: Array, context: Context, work: Callable[[slice], None]) -> None:
         """Calls `work` for runs of these samples in turn, each within the context's memory."""
         stored, first = self.reader.bytes_in_hand(ids), 0
-        check_size(int(stored.sum()))
+        if not isinstance(self.reader, DatasetReader):  # Its sizes are only estimates.
+            check_size(int(stored.sum()))
         while True:
             needs = np.cumsum(stored[first:] + self.stages.held_bytes)
             least, whole = needs[[0, -1]].tolist() if len(needs) else (0, 0)

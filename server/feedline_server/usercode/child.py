@@ -32,6 +32,25 @@ _IDLE_SECONDS = 60.0
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
 
 
+@contextlib.contextmanager
+def _ending_copies() -> Iterator[None]:
+    """Goes around users' code. A fork that came back from it would answer the worker too."""
+    original, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == original:
+            raise
+        if isinstance(error, SystemExit):
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        else:
+            status = 1
+            traceback.print_exc()
+    finally:
+        if os.getpid() != original:
+            os._exit(status)
+
+
 def _module(name: str, policy: Policy) -> Any:
     if name != "__main__":
         return importlib.import_module(name)
@@ -57,17 +76,18 @@ def _load(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
 def _load_afresh(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
     name, _, attribute = call.target.partition(":")
     try:
-        _seed(0, [])
-        module = _module(name, policy)
-        found = getattr(module, attribute)
-        if not policy.allows(home := getattr(found, "__module__", None) or ""):
-            raise AccessError(
-                f"{call.target} comes from {home}, which --allow-module does not name"
-            )
-        if call.arguments is not None:
-            _seed(0, [])  # So that a random split is the same in every process.
-            found = found(**json.loads(call.arguments))
-            len(found)
+        with _ending_copies():
+            _seed(0, [])
+            module = _module(name, policy)
+            found = getattr(module, attribute)
+            if not policy.allows(home := getattr(found, "__module__", None) or ""):
+                raise AccessError(
+                    f"{call.target} comes from {home}, which --allow-module does not name"
+                )
+            if call.arguments is not None:
+                _seed(0, [])  # So that a random split is the same in every process.
+                found = found(**json.loads(call.arguments))
+                len(found)
     except FeedlineError:
         raise
     except (Exception, SystemExit):
@@ -155,12 +175,13 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
     found, own = _load(call, policy)
     os.write(begun, b".")
     try:
-        _seed(seed, own)
-        if call.arguments is not None:
-            return _fields(found[item])
-        if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
-            raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
-        return _fields(result)
+        with _ending_copies():
+            _seed(seed, own)
+            if call.arguments is not None:
+                return _fields(found[item])
+            if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
+                raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
+            return _fields(result)
     except Exception as error:
         if (
             isinstance(error, ConnectionError | TimeoutError)
@@ -168,6 +189,13 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
         ):
             raise UnavailableError(f"{call.target} raised {error!r}") from None
         return f"{call.target} raised an exception:\n{traceback.format_exc()}"
+
+
+def _size_and_classes(call: Call, policy: Policy) -> tuple[int, list[str]]:
+    found, _ = _load(call, policy)
+    with _ending_copies():
+        classes = getattr(found, "classes", getattr(found, "synsets", ()))
+        return len(found), list(map(str, classes if isinstance(classes, Iterable) else ()))
 
 
 def _refuse_breakpoint(*_: object, **__: object) -> None:
@@ -187,17 +215,14 @@ def _serve() -> None:
         if policy.path:
             sys.path[:], sys.argv[:] = policy.path, policy.argv
         while parent.poll(_IDLE_SECONDS):
-            call, items = parent.recv()
+            number, call, items = parent.recv()
             try:
                 if items is None:
-                    found, _ = _load(call, policy)
-                    classes = getattr(found, "classes", getattr(found, "synsets", ()))
-                    named = classes if isinstance(classes, Iterable) else ()
-                    parent.send((len(found), list(map(str, named))))
+                    parent.send((number, _size_and_classes(call, policy)))
                 else:
-                    parent.send([_run(call, policy, begun, *each) for each in items])
+                    parent.send((number, [_run(call, policy, begun, *each) for each in items]))
             except FeedlineError as error:
-                parent.send(error)
+                parent.send((number, error))
             sys.stdout.flush()  # It may be killed at any time from now on.
 
 

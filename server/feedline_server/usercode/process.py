@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -38,6 +39,16 @@ class _Slow(NamedTuple):
     deadline: float
 
 
+def _family_cpu_seconds(process: psutil.Process) -> float:
+    """With its descendants', running or ended. psutil would scan the whole host to find them."""
+    seconds = sum(process.cpu_times()[:4])
+    with contextlib.suppress(OSError, psutil.Error):
+        for listing in Path(f"/proc/{process.pid}/task").glob("*/children"):
+            for child in listing.read_text().split():
+                seconds += _family_cpu_seconds(psutil.Process(int(child)))
+    return seconds
+
+
 class CodeProcess:
     """For one thread at a time, except for `end` and `activity`."""
 
@@ -57,6 +68,7 @@ class CodeProcess:
         self._process: psutil.Process | None = None
         self._cpu_seconds = self._measured_at = 0.0
         self._place = -1
+        self._requests = 0
         self._slow: _Slow | None = None
         self.has_answered = False
 
@@ -68,15 +80,17 @@ class CodeProcess:
         self, call: Call, items: list[Any] | None, name_of: Callable[[int], str], context: Context
     ) -> Any:
         connection, is_overdue = self._child.connection, False
-        self._place = -1
+        self._place, self._requests = -1, self._requests + 1
         try:
             with contextlib.suppress(EOFError, OSError, psutil.Error):
                 self._process = self._process or psutil.Process(connection.recv())
-                connection.send((call, items))
+                connection.send((self._requests, call, items))
                 is_overdue = not self._wait(call, name_of, context)
                 if not is_overdue:
-                    reply, self.has_answered = connection.recv(), True
-                    return reply
+                    (number, reply), self.has_answered = connection.recv(), True
+                    # The reply to another request would give these samples the wrong content.
+                    if number == self._requests:
+                        return reply
         finally:
             self._slow = None
             self._count_begun()
@@ -128,8 +142,9 @@ class CodeProcess:
             return False
         before, self._measured_at = self._cpu_seconds, now
         with contextlib.suppress(psutil.Error):
-            self._cpu_seconds = sum(self._process.cpu_times()[:4])
-        context.charge(self._cpu_seconds - before)
+            self._cpu_seconds = _family_cpu_seconds(self._process)
+        # The sum falls when a descendant is orphaned.
+        context.charge(max(0.0, self._cpu_seconds - before))
         return self._cpu_seconds > before
 
     def _pause(self, context: Context) -> None:

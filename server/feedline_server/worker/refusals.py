@@ -22,7 +22,10 @@ class Refusals:
 
     def add(self, job: str, error: Exception) -> None:
         """It is logged once, however often the job's ranks try again."""
-        job, reason = printable(job[:200]), printable(str(error)[:_LONGEST_REASON])
+        first, *rest = str(error).strip().splitlines() or [""]
+        # A traceback gives its cause on its last line.
+        reason = printable(" ".join([first, *rest[-1:]])[:_LONGEST_REASON])
+        job = printable(job[:200])
         with self._lock:
             known, _ = self._by_job.pop(job, ("", 0.0))
             self._by_job = dict([*self._by_job.items(), (job, (reason, time.monotonic()))][-_MOST:])
