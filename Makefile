@@ -27,7 +27,8 @@ test-slow: $(VENVS)/test/.compiled $(VENVS)/mxnet/.ready
 
 test-all: test test-slow
 
-# The lines that `make test` runs, and then those that `make test-all` does.
+# The lines that `make test` runs, and then those that `make test-all` does. Measuring adds a thread
+# to each process, which fails the tests that count them, so failures are ignored.
 coverage: export MEASURED := $(CURDIR)
 coverage: export COVERAGE_RCFILE := $(CURDIR)/tests/coverage.ini
 coverage: export PYTHONPATH := $(CURDIR)/tests
