@@ -136,8 +136,7 @@ def test_a_sources_connections_and_cache_take_few_descriptors_and_give_them_back
     before, storage = descriptors(), shared.for_source(Activity())
     spans = [(start, length) for start in range(30) for length in range(1, 9)]
     assert storage.read(url, version, spans) == [DATA[a : a + n] for a, n in spans]
-    # Each request has both ends of a connection here. The rest is for the cache, and for
-    # connections that were begun just before another fell idle.
-    assert descriptors() <= before + 2 * 64 + 64
+    # Each connection has both ends here. The rest is for the cache.
+    assert wait_until(lambda: descriptors() <= before + 2 * 64 + 64)
     del storage
     wait_until(lambda: descriptors() <= before)

@@ -14,14 +14,13 @@ from typing import Any, BinaryIO, TypeVar
 
 from feedline.errors import UnavailableError
 from feedline_server.readers.object_cache import ObjectCache
-from feedline_server.readers.s3 import explained, open_bucket
+from feedline_server.readers.s3 import REQUESTS_AT_ONCE, explained, open_bucket
 from feedline_server.readers.store import MISSING, Version, changed, outside
 
 SCHEME = "s3://"
 _by_chunks = contextvars.ContextVar("by_chunks", default=False)
 _in_pool = contextvars.ContextVar("in_pool", default=False)
 
-_REQUESTS_AT_ONCE = 64
 _CHUNK = 4 << 20
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -41,7 +40,7 @@ class Objects:
     def __init__(self, roots: Sequence[str], cache_bytes: int) -> None:
         self._roots = tuple(os.path.join(root, "") for root in roots)
         self._cache_bytes = cache_bytes
-        self._requests = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "s3")
+        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "s3")
         self._bucket = functools.lru_cache(64)(open_bucket)
         self._cache = ObjectCache(cache_bytes)
 

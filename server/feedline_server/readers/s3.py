@@ -20,6 +20,8 @@ from feedline.errors import (
     printable,
 )
 
+REQUESTS_AT_ONCE = 64
+
 
 def open_bucket(name: str) -> Any:
     """Credentials, region and endpoint come from the usual AWS_ variables."""
@@ -27,6 +29,8 @@ def open_bucket(name: str) -> Any:
     retries = {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=10)}
     options: dict[str, object] = {
         "allow_http": True,
+        # A request may open a connection and then use one that fell idle. Both would be kept.
+        "pool_max_idle_per_host": str(REQUESTS_AT_ONCE),
         # Only silence ends a request. By default the library gives a whole object 30 s.
         "timeout": os.environ.get("AWS_TIMEOUT") or "1day",
         "read_timeout": os.environ.get("AWS_READ_TIMEOUT") or "30s",
