@@ -54,13 +54,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Server(http.server.ThreadingHTTPServer):
+    # With the default of 5, a burst of requests leaves connections half open for many seconds.
+    request_queue_size = 1024
+
+
 @pytest.fixture
 def mock(monkeypatch):
     """Starts it, with a certificate from the authority if it is given one."""
     with contextlib.ExitStack() as stack:
 
         def start(authority=None):
-            server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            server = stack.enter_context(Server(("127.0.0.1", 0), Handler))
             server.handle_error = lambda *_: None
             if authority:
                 tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -23,6 +23,7 @@ class ObjectCache:
     def __init__(self, size: int) -> None:
         self._size = size
         self._opening: Future[bool] | None = None
+        self._opening_lock = threading.Lock()
         # The library keeps several descriptors open for each thread that has called it.
         self._threads = ThreadPoolExecutor(2, "object-cache")
         # So that one request fetches a range that many samples wait for.
@@ -30,8 +31,9 @@ class ObjectCache:
 
     @property
     def is_on(self) -> bool:
-        if self._size and self._opening is None:
-            self._opening = self._threads.submit(self._open)
+        with self._opening_lock:  # Or each thread of a first burst would open its own copy.
+            if self._size and self._opening is None:
+                self._opening = self._threads.submit(self._open)
         return self._opening is not None and self._opening.result()
 
     def pieces(
