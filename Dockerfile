@@ -26,7 +26,7 @@ ARG PIP_NO_INDEX PIP_FIND_LINKS
 ARG EXTRAS=etcd,s3
 ARG CUDA=cuda13
 RUN sh /source/image/install "$CUDA,$EXTRAS" \
-    && python -m feedline_server.backends.cuda.cubins
+    && python -m feedline_server.kernels.cuda.cubins
 
 FROM sources AS build-cpu
 ARG PIP_NO_INDEX PIP_FIND_LINKS

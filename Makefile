@@ -46,16 +46,17 @@ PROGRAMS_newest := python=3.12 uv
 RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
 # None of these needs a framework.
-WITHOUT_TORCH := $(addprefix tests/,fields/test_text.py loader/test_bad_samples.py \
-	loader/test_epochs.py own/test_formats.py own/test_object_faults.py own/test_pipeline_files.py \
-	pixels/test_decoding.py readers/test_recordio.py released reuse service tools)
+WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator loader/test_bad_samples.py \
+	loader/test_epochs.py loader/test_verdicts.py pipeline process released sources/test_formats.py \
+	sources/test_recordio.py sources/test_text_lines.py storage/test_index.py \
+	storage/test_object_faults.py tools worker)
 
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
 test-on-%: export UV_PYTHON = $(VENVS)/$*/bin/python
 test-on-%: $(VENVS)/%/.installed
-	$(<D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,etcd,parquet,s3,text]'
+	$(<D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,etcd,parquet,s3,text,tiff]'
 	$(<D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
-	$(UV_PYTHON) -m feedline_server.batching.warm
+	$(UV_PYTHON) -m feedline_server.engine.warm
 	$(UV_PYTHON) -m pytest --quiet $(QUICK) $(WITHOUT_TORCH)
 
 # Needs root, iproute2 and dnsmasq, for hosts in network namespaces.
@@ -110,7 +111,7 @@ test-gpu bench-gpu: export PYTHONPATH := $(CURDIR)/client:$(CURDIR)/server:$(abs
 
 test-gpu: $(VENVS)/gpu/.ready
 	$(PYTHON) -m feedline_server doctor
-	REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu tests/cuda $(ARGS)
+	REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu tests/kernels/cuda $(ARGS)
 
 bench-gpu: $(VENVS)/gpu/.ready
 	$(PYTHON) -m feedline_server doctor
@@ -135,7 +136,7 @@ $(VENVS)/%/.installed:
 	touch $@
 
 $(VENVS)/test/.compiled: $(VENVS)/test/.ready
-	$(BIN)/python -m feedline_server.batching.warm
+	$(BIN)/python -m feedline_server.engine.warm
 	touch $@
 
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)

@@ -69,15 +69,17 @@ def write_list(files, folder):
 
 
 def crops_of(images):
-    """The scene that the training pipeline draws for a table of images."""
+    """The geometry that the training pipeline draws for a table of images."""
     import numpy as np
 
     import feedline as fl
-    from feedline_server.geometry import draws, ops, scene
+    from feedline_server.kernels import geometry
+    from feedline_server.ops import geometric
+    from feedline_server.plan import draws
 
-    crops = scene.Scene(images.upright_sizes)
+    crops = geometry.GeometryPlan(images.upright_sizes)
     pipeline = training_pipeline(fl.sources.ImageFolder(ROOT), "uint8").to_proto()
-    ops.apply(pipeline.ops, crops, draws.Draws(0, 0, np.arange(len(images.table))))
+    geometric.apply(pipeline.ops, crops, draws.Draws(0, 0, np.arange(len(images.table))))
     return crops
 
 
@@ -85,9 +87,9 @@ def planned(files, indexed=False):
     """The files in memory, and their crops."""
     import numpy as np
 
-    from feedline_server.backends.images import ADDRESS, LENGTH, inspect
-    from feedline_server.backends.jpeg.marks import marks_of
-    from feedline_server.readers.seeks import Marks
+    from feedline_server.codecs.images import ADDRESS, LENGTH, inspect
+    from feedline_server.codecs.jpeg.marks import marks_of
+    from feedline_server.storage.seeks import Marks
 
     images, _ = inspect([Path(name).read_bytes() for name, _ in files])
     if indexed:

@@ -139,12 +139,12 @@ def nvimagecodec(files, dtype, folder, threads="1", fancy="1"):
     import cupy
     from nvidia import nvimgcodec as codec
 
-    images, scene = planned(files[: 4 * BATCH])
+    images, geometry = planned(files[: 4 * BATCH])
     files = list(map(images.file, range(4 * BATCH)))
     streams = [
         codec.CodeStream(file).get_sub_code_stream(region=codec.Region(y, x, y + height, x + width))
         for file, (x, y, width, height) in zip(
-            files, scene.passes[0].regions().tolist(), strict=True
+            files, geometry.passes[0].regions().tolist(), strict=True
         )
     ]
     options = f":fancy_upsampling={fancy} :enable_roi_fancy_upsampling={fancy}"
@@ -168,10 +168,10 @@ def nvimagecodec(files, dtype, folder, threads="1", fancy="1"):
 
 def decode_on_cpu(files, dtype, folder, aid=""):
     """The limit: Feedline's decoding of the crops alone, from memory, with nothing delivered."""
-    from feedline_server.backends.decode import decode_stored
+    from feedline_server.codecs.decode import decode_stored
 
-    images, scene = planned(files[: 32 * BATCH], bool(aid))
-    regions = scene.passes[0].regions().copy("C")
+    images, geometry = planned(files[: 32 * BATCH], bool(aid))
+    regions = geometry.passes[0].regions().copy("C")
 
     def decode(first):
         for row in range(first, first + BATCH):

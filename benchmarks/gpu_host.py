@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from common import PHOTOS, SIDE, crops_of, photographs, spread, subsampled
-from feedline_server.backends.base import Rendering
-from feedline_server.backends.cpu.backend import CpuBackend
-from feedline_server.backends.cuda.backend import CudaBackend
-from feedline_server.backends.images import inspect
-from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.backends.probe import run_in_turn
-from feedline_server.readers.blobs import Blobs
-from feedline_server.readers.seeks import SeekIndex
+from feedline_server.codecs.images import inspect
+from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.kernels.backend import Rendering
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.kernels.cuda.backend import CudaBackend
+from feedline_server.kernels.probe import run_in_turn
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.seeks import SeekIndex
 
 BATCH, BATCHES, ROUNDS = 256, 4, 7
 

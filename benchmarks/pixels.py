@@ -11,15 +11,15 @@ import simplejpeg
 from nvidia import nvimgcodec as codec
 
 from common import PHOTOS, SIDE, photographs, planned, spread
-from feedline_server.backends.cpu.kernel import warp_image
-from feedline_server.backends.decode import decode_stored
-from feedline_server.backends.images import ADDRESS, LENGTH, MARK_COUNT
-from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.geometry.scene import LEVELS
+from feedline_server.codecs.decode import decode_stored
+from feedline_server.codecs.images import ADDRESS, LENGTH, MARK_COUNT
+from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.kernels.cpu.kernel import warp_image
+from feedline_server.kernels.geometry import LEVELS
 
-images, scene = planned(photographs(PHOTOS) * 3)
+images, geometry = planned(photographs(PHOTOS) * 3)
 marked, _ = planned(photographs(PHOTOS) * 3, indexed=True)
-warp, regions, table = scene.passes[0], scene.passes[0].regions().copy("C"), images.table
+warp, regions, table = geometry.passes[0], geometry.passes[0].regions().copy("C"), images.table
 files = list(map(images.file, range(len(table))))
 decoded = [decode_stored(images, n, region).copy() for n, region in enumerate(regions)]
 out = np.empty(3 * SIDE * SIDE, np.uint8)

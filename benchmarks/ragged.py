@@ -16,8 +16,8 @@ from torchvision.transforms import v2
 import feedline as fl
 from common import ROOT, race
 from feedline.torch import DataLoader
-from feedline_server.readers import open_reader
-from feedline_server.readers.storage import Storage
+from feedline_server.sources import open_reader
+from feedline_server.storage.storage import Storage
 
 DATA = ROOT.parent / "shared" / "data"
 SENTENCES = DATA / "text" / "wikitext2_test_sentences.txt"

@@ -26,8 +26,8 @@ BATCHES = 40
 def serve_without_work(coordinator):
     """A real worker whose backend leaves the pixels as they are, and a bare stream beside it."""
     from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
-    from feedline_server.backends.cpu.backend import CpuBackend
-    from feedline_server.backends.sandbox import Sandbox
+    from feedline_server.codecs.sandbox import Sandbox
+    from feedline_server.kernels.cpu.backend import CpuBackend
     from feedline_server.worker.registration import Registration
     from feedline_server.worker.service import WorkerService
     from feedline_server.worker.settings import WorkerSettings

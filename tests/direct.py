@@ -9,14 +9,14 @@ from PIL import Image, ImageOps
 import feedline as fl
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
-from feedline_server.backends.cpu.backend import CpuBackend
-from feedline_server.backends.sandbox import Sandbox
-from feedline_server.batching.make import make_batch
-from feedline_server.batching.recipe import Recipe
-from feedline_server.batching.stages import Tools
-from feedline_server.context import Context
-from feedline_server.readers import open_reader
-from feedline_server.readers.storage import Storage
+from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.engine.execute import make_batch
+from feedline_server.engine.stages import Tools
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.sources import open_reader
+from feedline_server.storage.storage import Storage
+from feedline_server.system.context import Context
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 from support import write_files
@@ -30,19 +30,19 @@ def tools_of(backend):
     return Tools(backend, Sandbox(), Runner(Policy(), 1))
 
 
-def recipe_of(source, ops=(), backend=None):
+def compiled_of(source, ops=(), backend=None):
     pipeline, tools = fl.Pipeline(source, ops).to_proto(), tools_of(backend or CpuBackend())
-    return Recipe(pipeline, reader_of(source), tools, Context())
+    return CompiledPipeline(pipeline, reader_of(source), tools, Context())
 
 
 def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None):
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
-    recipe = recipe_of(source, ops, backend)
-    bounds = bounds or [0, recipe.reader.size]
+    compiled = compiled_of(source, ops, backend)
+    bounds = bounds or [0, compiled.reader.size]
     ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
     # Not zeros, so that a pixel that nothing wrote shows.
     allocate = partial(np.full, fill_value=0xAB, dtype=np.uint8)
-    answer, buffer = make_batch(recipe, ask, allocate, context or Context())
+    answer, buffer = make_batch(compiled, ask, allocate, context or Context())
     failures = {failure.sample_id: failure.reason for failure in answer.failures}
     return layout.unpack(buffer, answer.columns), failures
 

@@ -6,13 +6,13 @@ import sys
 import numpy as np
 import simplejpeg
 
-from feedline_server.backends import decode, libraries
-from feedline_server.backends.cuda import gather
-from feedline_server.backends.images import FORM, HEIGHT, WIDTH, inspect
-from feedline_server.backends.jpeg import opening
-from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.readers.blobs import Blobs
-from feedline_server.readers.seeks import Marks
+from feedline_server.codecs import decode, libraries
+from feedline_server.codecs.images import FORM, HEIGHT, WIDTH, inspect
+from feedline_server.codecs.jpeg import opening
+from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.kernels.cuda import gather
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.seeks import Marks
 from handmade import handmade_jpeg
 from support import encode, picture
 

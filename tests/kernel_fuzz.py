@@ -1,6 +1,6 @@
 """Fuzzes the kernels on the stand-in: `python kernel_fuzz.py ROUNDS [SEED]`.
 
-It needs AddressSanitizer preloaded. Each piece of a lane's memory has a poisoned gap on both sides.
+It needs AddressSanitizer preloaded. Each piece of a queue's memory has poisoned gaps around it.
 """
 
 import collections
@@ -15,8 +15,8 @@ import comparing
 import feedline as fl
 import jpegs
 from direct import make, source_of
-from feedline_server.backends.choose import choose_backend
-from feedline_server.backends.cuda import findings, gather, kept_marks, part, program
+from feedline_server.kernels.choose import choose_backend
+from feedline_server.kernels.cuda import findings, gather, kept_marks, part, program
 from stand_in import api, machine
 
 SANITIZER = ctypes.CDLL(None)

@@ -142,7 +142,7 @@ def before_each_read(condition):
     """Code for `patched`. Each local read, compiled or not, fails if the expression holds."""
     return f"""
 import ctypes, errno, os, time
-from feedline_server.native import LIBC
+from feedline_server.jit.native import LIBC
 
 def pread(*arguments, real=os.pread):
     if {condition}:

@@ -163,7 +163,7 @@ def hostUnregister(ptr):
 class RawModule:
     @like(cupy.RawModule)
     def __init__(self, code=None, *, path=None, options=()):
-        from feedline_server.backends.cuda.source import kernel_source
+        from feedline_server.kernels.cuda.source import kernel_source
 
         assert Path(path).read_bytes()[:4] == b"\x7fELF" if path else "--fmad=false" in options
         self._library = machine.build(code or kernel_source())

@@ -106,7 +106,7 @@ class PrivateServer:
         with theirs:
             # In its own session, Ctrl-C reaches only the trainer, which may want to go on.
             self._process = subprocess.Popen(
-                child.command("feedline_server.private"),
+                child.command("feedline_server.process.private"),
                 stdin=theirs.fileno(),
                 start_new_session=True,
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.loader.cursor import Cursor
 from feedline.loader.link import Link
-from feedline.loader.verdict import STAGES, Spell, delays_of
+from feedline.loader.verdict import STAGES, TimingWindow, delays_of
 from feedline.v1 import coordinator_pb2, worker_pb2
 
 _RECENT_SECONDS = 5.0
@@ -27,42 +27,42 @@ class Stats:
         self.bytes = 0
         self.stages = dict.fromkeys(STAGES, 0.0)
         # All of the training so far, and as it stood when the last epoch ended.
-        self._spell = self._at_epoch_end = Spell()
+        self._window = self._at_epoch_end = TimingWindow()
         self._last_batch: float | None = None
         self._waiting_since: float | None = None
         self._steps_by_worker: collections.Counter[str] = collections.Counter()
         self._transports: dict[str, str] = {}
         self._started = time.monotonic()
-        # The time, samples, wait and spell at recent reports.
-        self._recent = collections.deque([(self._started, 0, 0.0, self._spell)], maxlen=64)
+        # The time, samples, wait and window at recent reports.
+        self._recent = collections.deque([(self._started, 0, 0.0, self._window)], maxlen=64)
 
     def begin_wait(self) -> None:
         self._waiting_since = time.monotonic()
 
     def end_wait(self) -> None:
         now = time.monotonic()
-        (waited, spell), self._waiting_since = self._as_of(now), None
-        self.waited, self._spell, self._last_batch = waited, spell, now
+        (waited, window), self._waiting_since = self._as_of(now), None
+        self.waited, self._window, self._last_batch = waited, window, now
 
     def count_unserved(self, seconds: float) -> None:
         if self.batches:
-            self._spell = self._spell._replace(unserved=self._spell.unserved + seconds)
+            self._window = self._window._replace(unserved=self._window.unserved + seconds)
 
-    def _as_of(self, now: float) -> tuple[float, Spell]:
-        """The wait and the spell, with any wait that is still going on."""
-        waited, spell, began = self.waited, self._spell, self._waiting_since
+    def _as_of(self, now: float) -> tuple[float, TimingWindow]:
+        """The wait and the window, with any wait that is still going on."""
+        waited, window, began = self.waited, self._window, self._waiting_since
         if began is None:
-            return waited, spell
+            return waited, window
         # The first batch has nothing to overlap with, and between epochs a trainer does other work.
         if self.batches:
-            elapsed = spell.elapsed + now - (self._last_batch or began)
-            spell = spell._replace(elapsed=elapsed, waited=spell.waited + now - began)
-        return waited + now - began, spell
+            elapsed = window.elapsed + now - (self._last_batch or began)
+            window = window._replace(elapsed=elapsed, waited=window.waited + now - began)
+        return waited + now - began, window
 
     def end_epoch(self) -> str | None:
         """The verdict on it, if the trainer was starved."""
-        before, self._at_epoch_end, self._last_batch = self._at_epoch_end, self._spell, None
-        return self._spell.since(before).verdict
+        before, self._at_epoch_end, self._last_batch = self._at_epoch_end, self._window, None
+        return self._window.since(before).verdict
 
     def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> float:
         """Returns the seconds of work in it."""
@@ -73,8 +73,8 @@ class Stats:
         stages["augment"] += timing.augment
         stages["transport"] += (own := delays_of(timing, round_trip))[-1]
         if self.batches:  # The first Ask also starts whatever the workers start lazily.
-            delays = map(operator.add, self._spell.delays, own)
-            self._spell = self._spell._replace(delays=tuple(delays))
+            delays = map(operator.add, self._window.delays, own)
+            self._window = self._window._replace(delays=tuple(delays))
         return timing.read + timing.decode + timing.augment
 
     def count_steps(self, link: Link, count: int) -> None:
@@ -90,9 +90,9 @@ class Stats:
             "elapsed_seconds": time.monotonic() - self._started,
             "waited_seconds": self.waited,
             "stage_seconds": dict(self.stages),
-            "waiting_share": self._spell.waiting_share,
-            "bottleneck": self._spell.bottleneck,
-            "verdict": self._spell.verdict,
+            "waiting_share": self._window.waiting_share,
+            "bottleneck": self._window.bottleneck,
+            "verdict": self._window.verdict,
             "workers": {
                 name: {"steps": steps, "transport": self._transports[name]}
                 for name, steps in self._steps_by_worker.items()
@@ -103,9 +103,9 @@ class Stats:
         now, cursor = time.monotonic(), self.cursor
         while len(self._recent) > 1 and now - self._recent[0][0] > _RECENT_SECONDS:
             self._recent.popleft()
-        then, samples, waited, spell = self._recent[0]
-        waited_now, spell_now = self._as_of(now)
-        self._recent.append((now, self.samples, waited_now, spell_now))
+        then, samples, waited, window = self._recent[0]
+        waited_now, window_now = self._as_of(now)
+        self._recent.append((now, self.samples, waited_now, window_now))
         seconds = max(now - then, 1e-3)
         progress = coordinator_pb2.Progress(
             samples=self.samples,
@@ -114,7 +114,7 @@ class Stats:
             samples_per_second=(self.samples - samples) / seconds,
             waiting_share=max(0.0, min(1.0, (waited_now - waited) / seconds)),
             steps_by_worker=dict(self._steps_by_worker),
-            bottleneck=spell_now.since(spell).bottleneck or "",
+            bottleneck=window_now.since(window).bottleneck or "",
         )
         if cursor is not None:
             place = progress.next

@@ -33,7 +33,7 @@ def delays_of(timing: Timing, round_trip: float) -> tuple[float, ...]:
     return storage, timing.decode * share, timing.augment * share, transport
 
 
-class Spell(NamedTuple):
+class TimingWindow(NamedTuple):
     """Seconds of a stretch of training. The wait for the very first batch is left out."""
 
     elapsed: float = 0.0
@@ -42,10 +42,10 @@ class Spell(NamedTuple):
     # Of the wait, that with no worker in reach.
     unserved: float = 0.0
 
-    def since(self, earlier: Spell) -> Spell:
+    def since(self, earlier: TimingWindow) -> TimingWindow:
         delays = tuple(a - b for a, b in zip(self.delays, earlier.delays, strict=True))
         elapsed, waited = self.elapsed - earlier.elapsed, self.waited - earlier.waited
-        return Spell(elapsed, waited, delays, self.unserved - earlier.unserved)
+        return TimingWindow(elapsed, waited, delays, self.unserved - earlier.unserved)
 
     @property
     def waiting_share(self) -> float:

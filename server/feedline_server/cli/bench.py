@@ -12,9 +12,9 @@ import click
 
 import feedline as fl
 from feedline.errors import DataError, printable
-from feedline_server import allocator
 from feedline_server.cli.options import flag, json_flag, parsed_by, threads_flag
 from feedline_server.cli.target import on_pipeline, warn
+from feedline_server.system import allocator
 
 _ROWS = {
     "read": "reading alone",
@@ -52,21 +52,21 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
 
     Images that no pipeline file describes get a random resized crop to 224, and a flip.
     """
-    from feedline_server.tools import rates, workbench  # Slow, and only needed here.
+    from feedline_server.tools import local_pipeline, rates  # Slow, and only needed here.
 
     message, threads = pipeline.to_proto(), flags["threads"]
     allocator.keep_freed_memory()
-    opened = workbench.Workbench(message.source, threads)
-    recipe = opened.recipe(message)
-    warn(recipe.reader.warnings)
+    opened = local_pipeline.LocalPipeline(message.source, threads)
+    compiled = opened.compile(message)
+    warn(compiled.reader.warnings)
     warnings.simplefilter("ignore")  # The Loader would repeat those.
-    if recipe.has_images and not described:
+    if compiled.has_images and not described:
         pipeline = fl.Pipeline(
             pipeline.source, [fl.ops.RandomResizedCrop(224), fl.ops.RandomFlip()]
         )
     say = (lambda _: None) if as_json else click.echo
     ops = ", ".join(type(op).__name__ for op in pipeline.ops) or "no ops"
-    say(f"{recipe.reader.size:,} samples, {ops}, {threads} threads\n")
+    say(f"{compiled.reader.size:,} samples, {ops}, {threads} threads\n")
     measured: dict[str, float] = {}
 
     def note(stage: str, rate: float) -> None:
@@ -103,7 +103,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
             f"{need['trainer_rate']:12,.0f} samples/s: {need['workers']} workers {kind}, and "
             f"{need['gigabits_per_second']:.3g} Gbit/s if they are on other hosts"
         )
-    if recipe.reader.size < sum(measured.values()) * flags["seconds"]:
+    if compiled.reader.size < sum(measured.values()) * flags["seconds"]:
         say("\nSamples were read more than once, so a cold disk may be slower.")
     if stats["skipped"]:
         warn(["bad samples were skipped; `feedline check` lists them"])

@@ -36,21 +36,21 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     are good, 1 if any is bad or any line is malformed, and 2 if the data set cannot be scanned.
     """
     # Slow, and only needed here.
-    from feedline_server.readers.bad_lines import MOST, BadLinesError
-    from feedline_server.tools import scan, workbench
+    from feedline_server.storage.bad_lines import MOST, BadLinesError
+    from feedline_server.tools import local_pipeline, scan
 
     try:
-        bench = workbench.Workbench(pipeline.to_proto().source)
+        bench = local_pipeline.LocalPipeline(pipeline.to_proto().source)
     except BadLinesError as error:
         _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
         sys.exit(1)
-    recipe = bench.recipe(pipeline.to_proto())
-    if recipe.has_images and not described:  # So that a batch of large images takes no memory.
+    compiled = bench.compile(pipeline.to_proto())
+    if compiled.has_images and not described:  # So that a batch of large images takes no memory.
         pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
     warn(bench.reader.warnings)
     size, bad = bench.reader.size, []
     with progress_bar("checking", size) as advance:
-        for count, findings in scan.scan(pipeline.to_proto(), recipe, threads):
+        for count, findings in scan.scan(pipeline.to_proto(), compiled, threads):
             bad += findings
             for each in () if as_json else findings:
                 cause = printable(each.cause.strip().splitlines()[-1])

@@ -8,15 +8,15 @@ import click
 
 import feedline
 from feedline.wire import local
-from feedline_server import running
-from feedline_server.backends.cuda import findings
+from feedline_server.kernels.cuda import findings
+from feedline_server.process import lifecycle
 from feedline_server.worker.settings import DEFAULT_GPU_MEMORY
 
 
 @click.command()
 def doctor() -> None:
     """Show what this machine has, try each backend, and say what to install."""
-    from feedline_server.backends.choose import choose_backend  # Slow, and only needed here.
+    from feedline_server.kernels.choose import choose_backend  # Slow, and only needed here.
 
     def say(subject: str, found: str) -> None:
         click.echo(f"{subject:14} {found}")
@@ -24,7 +24,7 @@ def doctor() -> None:
     packages, driver = findings.installed(), findings.driver()
     say("Feedline", f"{feedline.__version__} on Python {platform.python_version()}")
     say("libraries", ", ".join(f"{n} {packages.get(n)}" for n in ("grpcio", "numba", "pillow")))
-    say("threads", str(running.available_threads()))
+    say("threads", str(lifecycle.available_threads()))
     say("shared memory", "yes" if local.SUPPORTED else "no; batches travel over gRPC")
     choose_backend("cpu", 0, 0)
     say("cpu", "works")

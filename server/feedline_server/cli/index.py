@@ -7,9 +7,9 @@ import humanfriendly
 
 import feedline as fl
 from feedline.errors import printable
-from feedline_server import allocator
 from feedline_server.cli.options import threads_flag
 from feedline_server.cli.target import on_pipeline, progress_bar, warn
+from feedline_server.system import allocator
 
 
 @click.command()
@@ -21,13 +21,13 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     The data is not changed, nor are the batches. The index goes in FEEDLINE_INDEX_DIR, by default
     ~/.cache/feedline, where workers find it. If this is stopped, running it again goes on.
     """
-    from feedline_server.tools import indexing, workbench  # Slow, and only needed here.
+    from feedline_server.tools import indexing, local_pipeline  # Slow, and only needed here.
 
     allocator.keep_freed_memory()
     source = pipeline.to_proto().source
     try:
         indexing.save_listing(source)
-        reader = workbench.Workbench(source).reader
+        reader = local_pipeline.LocalPipeline(source).reader
         warn(reader.warnings)
         if reader.seeks is None:
             click.echo(f"{reader.size:,} samples, and no image files to make a seek index of")

@@ -20,8 +20,8 @@ from rich.console import Console
 from rich.progress import track
 
 import feedline as fl
-from feedline_server import running
 from feedline_server.cli.target import warn
+from feedline_server.process import lifecycle
 
 _AT_ONCE = 256
 
@@ -47,11 +47,11 @@ def pack(
 ) -> None:
     """Pack a folder of classes, or a .lst, into OUTPUT.rec and OUTPUT.idx."""
     # Slow, and only needed here.
-    from feedline_server.backends.decode import decode_whole
-    from feedline_server.backends.images import inspect_one
-    from feedline_server.backends.libraries import BadImageError
-    from feedline_server.readers import image_list, open_reader, recordio
-    from feedline_server.readers.storage import Storage, as_data_errors
+    from feedline_server.codecs.decode import decode_whole
+    from feedline_server.codecs.images import inspect_one
+    from feedline_server.codecs.libraries import BadImageError
+    from feedline_server.sources import image_list, open_reader, recordio
+    from feedline_server.storage.storage import Storage, as_data_errors
 
     base = str(output or Path(source.rstrip("/")).stem).removesuffix(".rec")
     rec, idx = Path(f"{base}.rec"), Path(f"{base}.idx")
@@ -104,7 +104,7 @@ def pack(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with (
         _whole_or_absent(rec, idx) as (records, offsets),
-        ThreadPoolExecutor(running.available_threads()) as pool,
+        ThreadPoolExecutor(lifecycle.available_threads()) as pool,
     ):
         parts = np.split(order, range(_AT_ONCE, len(order), _AT_ONCE))
         made = (data for part in parts for data in pool.map(record, part.tolist()))

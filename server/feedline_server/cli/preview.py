@@ -39,19 +39,23 @@ def preview(
 
     The samples, crops and colours are those that a Loader with this seed gives first.
     """
-    from feedline_server.tools import sheet, workbench  # Slow, and only needed here.
+    from feedline_server.tools import local_pipeline, sheet  # Slow, and only needed here.
 
     message = pipeline.to_proto()
-    recipe = workbench.Workbench(message.source).recipe(message)
-    positions = range(min(count, recipe.reader.size))
-    answer, columns = workbench.make(recipe, positions, Order(seed=seed, shuffle=shuffle), epoch)
-    warn([*recipe.reader.warnings, *(f"left out {f.sample}: {f.reason}" for f in answer.failures)])
+    compiled = local_pipeline.LocalPipeline(message.source).compile(message)
+    positions = range(min(count, compiled.reader.size))
+    answer, columns = local_pipeline.make(
+        compiled, positions, Order(seed=seed, shuffle=shuffle), epoch
+    )
+    warn(
+        [*compiled.reader.warnings, *(f"left out {f.sample}: {f.reason}" for f in answer.failures)]
+    )
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
     if not described and "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS:
         warn(["these labels are long; if they hold boxes, pass --detection"])
     try:
-        sheet.contact_sheet(recipe, columns, tile).save(output, "PNG")
+        sheet.contact_sheet(compiled, columns, tile).save(output, "PNG")
     except OSError as error:
         raise click.ClickException(f"cannot write {output!r}: {error.strerror}") from None
     click.echo(f"{shown} samples in {printable(output)}")

@@ -15,8 +15,6 @@ from feedline.wire import channel
 from feedline.wire.arguments import check_name
 from feedline.wire.auth import Credentials, Gate, Role, Tls
 from feedline.wire.replicas import addresses_in
-from feedline_server import listening, logs, running
-from feedline_server.backends import devices
 from feedline_server.cli.options import (
     DEFAULT_ADDRESS,
     etcd_flags,
@@ -28,7 +26,10 @@ from feedline_server.cli.options import (
 )
 from feedline_server.coordinator.etcd import Access
 from feedline_server.coordinator.replica import CoordinatorSettings
-from feedline_server.sizes import size
+from feedline_server.kernels import devices
+from feedline_server.process import lifecycle, logs
+from feedline_server.system import listening
+from feedline_server.system.sizes import size
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings, processes_for
 
@@ -155,7 +156,7 @@ _worker_flags = together(
 @_worker_flags
 @_common_flags
 def serve(**flags: Any) -> None:
-    """Run a coordinator and its workers."""
+    """RunTasks a coordinator and its workers."""
     gate = _gate(flags)
     if gate.guarded and "worker" not in gate.tokens:
         gate = replace(gate, tokens={**gate.tokens, "worker": secrets.token_hex(16)})
@@ -181,7 +182,7 @@ def serve(**flags: Any) -> None:
 @_coordinator_flags
 @_common_flags
 def coordinator(**flags: Any) -> None:
-    """Run a coordinator, for workers to register with.
+    """RunTasks a coordinator, for workers to register with.
 
     With its state in etcd, run several: the leader alone listens, and prints that it is ready.
     """
@@ -207,7 +208,7 @@ def coordinator(**flags: Any) -> None:
 @_worker_flags
 @_common_flags
 def worker(**flags: Any) -> None:
-    """Run a worker, and restart it if it crashes."""
+    """RunTasks a worker, and restart it if it crashes."""
     gate = _gate(flags)
     if gate.tokens and not ("trainer" in gate.tokens or gate.mutual_tls):
         raise SpecError("a worker with --worker-token also needs the trainers' --token")
@@ -241,7 +242,7 @@ def _parts(flags: dict[str, Any]) -> int:
     """The processes that a CPU worker is divided into."""
     if flags["threads"]:
         return 1
-    return processes_for(running.available_threads(), flags["cache_bytes"], flags["device"])
+    return processes_for(lifecycle.available_threads(), flags["cache_bytes"], flags["device"])
 
 
 def _gate(flags: dict[str, Any]) -> Gate:
@@ -267,7 +268,7 @@ def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int
         coordinator=address,
         listen=flags["listen"],
         data_roots=flags["data_root"],
-        threads=flags["threads"] or -(-running.available_threads() // count),
+        threads=flags["threads"] or -(-lifecycle.available_threads() // count),
         device=flags["device"],
         gpu_memory=flags["gpu_memory"],
         marks_bytes=flags["marks_bytes"],
@@ -290,10 +291,10 @@ def _beside(address: str, number: int, first_port: int | None) -> str:
 
 
 def _run(
-    flags: dict[str, Any], coordinator: CoordinatorSettings | None, workers: running.Workers
+    flags: dict[str, Any], coordinator: CoordinatorSettings | None, workers: lifecycle.Workers
 ) -> None:
     def say_ready(address: str) -> None:
         click.echo(f"ready: {address or flags['coordinator']}")
 
-    watching = running.Watching(flags["health_listen"], flags["metrics_listen"])
-    running.run(coordinator, workers, say_ready, watching=watching)
+    watching = lifecycle.Watching(flags["health_listen"], flags["metrics_listen"])
+    lifecycle.run(coordinator, workers, say_ready, watching=watching)

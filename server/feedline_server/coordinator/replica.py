@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from feedline.errors import StateError, UnavailableError
 from feedline.wire.auth import Gate
-from feedline_server import listening
 from feedline_server.coordinator import election, etcd, server
 from feedline_server.coordinator.etcd_store import EtcdStore
 from feedline_server.coordinator.store import SqliteStore, Store
+from feedline_server.system import listening
 
 _log = logging.getLogger(__name__)
 _STAND_SECONDS = 0.25
@@ -64,7 +64,7 @@ class Replica:
                 await coordinator.set_healthy(self._healthy)
                 self.has_served.set()
                 self.has_started.set()
-                await coordinator.hub.run()
+                await coordinator.runtime.run()
             finally:
                 self.serving = None
 

@@ -14,11 +14,11 @@ from grpc_reflection.v1alpha import reflection
 from feedline.v1 import admin_pb2_grpc, coordinator_pb2_grpc
 from feedline.wire import channel
 from feedline.wire.auth import Gate
-from feedline_server import listening
 from feedline_server.coordinator.admin import AdminService
-from feedline_server.coordinator.hub import Hub
+from feedline_server.coordinator.runtime import CoordinatorRuntime
 from feedline_server.coordinator.service import CoordinatorService
 from feedline_server.coordinator.store import Store
+from feedline_server.system import listening
 
 _SERVICES = ("feedline.v1.Coordinator", "feedline.v1.Admin")
 # When a large job starts, its ranks all call at once. gRPC would begin to refuse them at 1,000.
@@ -31,7 +31,7 @@ _BACKLOG = [
 @dataclass
 class Coordinator:
     address: str
-    hub: Hub
+    runtime: CoordinatorRuntime
     _checks: Any
 
     async def set_healthy(self, healthy: bool) -> None:
@@ -43,22 +43,22 @@ class Coordinator:
 @contextlib.asynccontextmanager
 async def serving(listen: str, store: Store, gate: Gate) -> AsyncIterator[Coordinator]:
     """It answers calls at once, but its health is NOT_SERVING until the caller says otherwise."""
-    hub = Hub(store, gate)
+    runtime = CoordinatorRuntime(store, gate)
     server: Any = grpc.aio.server(options=[*channel.SERVER_OPTIONS, *_BACKLOG])
     coordinator_pb2_grpc.add_CoordinatorServicer_to_server(
-        cast(Any, CoordinatorService(hub)), server
+        cast(Any, CoordinatorService(runtime)), server
     )
-    admin_pb2_grpc.add_AdminServicer_to_server(cast(Any, AdminService(hub)), server)
+    admin_pb2_grpc.add_AdminServicer_to_server(cast(Any, AdminService(runtime)), server)
     checks = cast(Any, health).aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(
         [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
-    coordinator = Coordinator(listening.bind(server, listen, gate), hub, checks)
+    coordinator = Coordinator(listening.bind(server, listen, gate), runtime, checks)
     await coordinator.set_healthy(False)
     await server.start()
     try:
         yield coordinator
     finally:
-        hub.stop()
+        runtime.stop()
         await server.stop(1.0)

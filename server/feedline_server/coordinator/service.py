@@ -15,7 +15,7 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.activity_pb2 import Activity
 from feedline.wire import channel
 from feedline_server.coordinator import placement, ranks, starts, workers
-from feedline_server.coordinator.hub import Hub
+from feedline_server.coordinator.runtime import CoordinatorRuntime
 
 _log = logging.getLogger(__name__)
 _WORKERS_FOUND = 8
@@ -25,33 +25,33 @@ _ORDERS_SECONDS = 0.2
 
 
 class CoordinatorService:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, runtime: CoordinatorRuntime) -> None:
+        self._runtime = runtime
         # By process: what it last announced, and when.
         self._starting: dict[str, tuple[Activity, float]] = {}
 
     async def FindWorkers(self, request: pb.FindWorkersRequest, context: Any) -> Any:
-        async with self._hub.call("trainer", context):
-            found = placement.serving(self._hub.state)
+        async with self._runtime.call("trainer", context):
+            found = placement.serving(self._runtime.state)
             found.sort(key=lambda worker: worker.host != request.host)
             starting = [activity for activity, _ in self._still_starting().values()]
             return pb.FindWorkersResponse(workers=found[:_WORKERS_FOUND], starting=starting)
 
     async def Announce(self, request: pb.Announcement, context: Any) -> Any:
-        async with self._hub.call("worker", context):
+        async with self._runtime.call("worker", context):
             self._starting = self._still_starting()
             if request.process in self._starting or len(self._starting) < _WORKERS_FOUND:
                 self._starting[request.process] = request.activity, time.monotonic()
             return pb.Noted()
 
     async def CheckStart(self, request: pb.Start, context: Any) -> Any:
-        async with self._hub.call("trainer", context):
-            starts.check(self._hub.state, request)
+        async with self._runtime.call("trainer", context):
+            starts.check(self._runtime.state, request)
             return pb.Noted()
 
     async def Attend(self, reports: AsyncIterator[pb.RankReport], context: Any) -> None:
-        hub, reports = self._hub, aiter(reports)
-        async with hub.call("trainer", context):
+        runtime, reports = self._runtime, aiter(reports)
+        async with runtime.call("trainer", context):
             first = await anext(reports, None)
             if first is None or not first.HasField("join"):
                 raise SpecError("an Attend stream must begin with a Join")
@@ -60,27 +60,27 @@ class CoordinatorService:
             key = (join.job, join.rank)
             about = {"job": join.job, "rank": join.rank, "host": join.host}
             _log_event("rank_joined", "rank %(rank)d of job %(job)r joined from %(host)r", about)
-            hub.wakers.setdefault(key, set()).add(waker)
+            runtime.wakers.setdefault(key, set()).add(waker)
             try:
                 await _until_either(
                     self._hear_rank(first, reports, waker), self._tell_rank(first, context, waker)
                 )
             finally:
-                hub.wakers[key].remove(waker)
-                if not hub.wakers[key]:
-                    del hub.wakers[key]
-                ranks.disconnect(hub.state, join, waker, time.monotonic())
+                runtime.wakers[key].remove(waker)
+                if not runtime.wakers[key]:
+                    del runtime.wakers[key]
+                ranks.disconnect(runtime.state, join, waker, time.monotonic())
                 _log_event("rank_gone", "rank %(rank)d of job %(job)r has gone", about)
 
     async def Register(self, reports: AsyncIterator[pb.WorkerReport], context: Any) -> None:
-        hub, reports = self._hub, aiter(reports)
-        async with hub.call("worker", context):
+        runtime, reports = self._runtime, aiter(reports)
+        async with runtime.call("worker", context):
             first = await anext(reports, None)
             if first is None:
                 return
             name, connection = first.endpoint.name, object()
             first.endpoint.address = _reachable(first.endpoint.address, context.peer())
-            workers.register(hub.state, first.endpoint, connection, time.monotonic())
+            workers.register(runtime.state, first.endpoint, connection, time.monotonic())
             about = {"worker": name, "address": first.endpoint.address}
             _log_event("worker_joined", "worker %(worker)r joined at %(address)r", about)
             try:
@@ -90,7 +90,7 @@ class CoordinatorService:
             finally:
                 _log_event("worker_gone", "worker %(worker)r has gone", about)
                 with contextlib.suppress(UnavailableError):  # A restart keeps its workers.
-                    workers.disconnect(hub.state, name, connection, time.monotonic())
+                    workers.disconnect(runtime.state, name, connection, time.monotonic())
 
     def _still_starting(self) -> dict[str, tuple[Activity, float]]:
         since = time.monotonic() - _ANNOUNCED_SECONDS
@@ -100,12 +100,12 @@ class CoordinatorService:
         since = time.monotonic()
         while True:
             try:
-                ranks.join(self._hub.state, join, connection, since, time.monotonic())
+                ranks.join(self._runtime.state, join, connection, since, time.monotonic())
             except UnavailableError:
-                self._hub.check_running()
-                await self._hub.next_change()
+                self._runtime.check_running()
+                await self._runtime.next_change()
             else:
-                self._hub.announce()
+                self._runtime.announce()
                 return
 
     async def _hear_rank(
@@ -113,19 +113,19 @@ class CoordinatorService:
     ) -> None:
         report: pb.RankReport | None = first
         while report is not None:
-            ranks.report(self._hub.state, first.join, waker, report, time.monotonic())
+            ranks.report(self._runtime.state, first.join, waker, report, time.monotonic())
             if report.leaving:
                 return
             waker.set()
-            self._hub.announce()
+            self._runtime.announce()
             report = await anext(reports, None)
 
     async def _tell_rank(self, first: pb.RankReport, context: Any, waker: asyncio.Event) -> None:
         told = None
         while True:
             waker.clear()
-            self._hub.check_running()
-            view = ranks.view(self._hub.state, first.join, waker, first.fence)
+            self._runtime.check_running()
+            view = ranks.view(self._runtime.state, first.join, waker, first.fence)
             if view != told:
                 await context.write(told := view)
             await waker.wait()
@@ -136,15 +136,15 @@ class CoordinatorService:
         report: pb.WorkerReport | None = first
         while report is not None:
             workers.report(
-                self._hub.state, first.endpoint.name, connection, report, time.monotonic()
+                self._runtime.state, first.endpoint.name, connection, report, time.monotonic()
             )
-            self._hub.announce()
+            self._runtime.announce()
             report = await anext(reports, None)
 
     async def _tell_worker(self, name: str, context: Any) -> None:
         told = None
-        while worker := self._hub.state.workers.get(name):
-            self._hub.check_running()
+        while worker := self._runtime.state.workers.get(name):
+            self._runtime.check_running()
             if worker.record.drained != told:
                 told = worker.record.drained
                 await context.write(pb.WorkerOrders(drain=told))

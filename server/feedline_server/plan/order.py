@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1.worker_pb2 import Order
-from feedline_server.compiled import compiled
+from feedline_server.jit.compiled import compiled
 from feedline_server.plan.keys import GOLDEN, key_of, mix
 
 _ROUNDS = 8

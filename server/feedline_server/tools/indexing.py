@@ -11,14 +11,14 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.backends.jpeg.marks import marks_of
-from feedline_server.readers import image_folder, listing
-from feedline_server.readers.base import Reader
-from feedline_server.readers.blobs import Blobs
-from feedline_server.readers.objects import SCHEME, reading_ahead
-from feedline_server.readers.seeks import IDS_PER_FILE, SeekIndex
-from feedline_server.readers.storage import Storage, as_data_errors
-from feedline_server.readers.store import cache_folder
+from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.sources import image_folder, listing
+from feedline_server.sources.base import Reader
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.filesystem import cache_folder
+from feedline_server.storage.objects import SCHEME, reading_ahead
+from feedline_server.storage.seeks import IDS_PER_FILE, SeekIndex
+from feedline_server.storage.storage import Storage, as_data_errors
 
 _IMAGES_PER_TASK = 32
 

@@ -16,15 +16,15 @@ import feedline as fl
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
 from feedline.wire import layout, limits
-from feedline_server.backends.base import Rendering, Run
-from feedline_server.backends.cpu.backend import CpuBackend
-from feedline_server.backends.decode import decode_stored
-from feedline_server.backends.images import BASELINE, OTHER_FILE
-from feedline_server.backends.libraries import BadImageError
-from feedline_server.backends.orientation import stored_regions
-from feedline_server.batching.stages import ops_on_files
-from feedline_server.readers.storage import as_data_errors
-from feedline_server.tools.workbench import Workbench, make
+from feedline_server.codecs.decode import decode_stored
+from feedline_server.codecs.images import BASELINE, OTHER_FILE
+from feedline_server.codecs.libraries import BadImageError
+from feedline_server.codecs.orientation import stored_regions
+from feedline_server.engine.stages import ops_on_files
+from feedline_server.kernels.backend import Rendering, RunTasks
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.storage.storage import as_data_errors
+from feedline_server.tools.local_pipeline import LocalPipeline, make
 
 _SHUFFLED = Order(shuffle=True)
 
@@ -32,19 +32,19 @@ _SHUFFLED = Order(shuffle=True)
 class DecodeOnly(CpuBackend):
     """Decodes what the ops need of each image, and writes nothing."""
 
-    def render(self, work: Rendering, run: Run) -> None:
-        regions = stored_regions(work.images, work.scene.passes[0].regions())
+    def render(self, work: Rendering, run: RunTasks) -> None:
+        regions = stored_regions(work.images, work.geometry.passes[0].regions())
         for row in work.images.rows_of(BASELINE, OTHER_FILE).tolist():
             with contextlib.suppress(BadImageError):
                 decode_stored(work.images, row, regions[row])
 
 
 def in_process(
-    bench: Workbench, pipeline: fl.Pipeline, batch_size: int, seconds: float
+    bench: LocalPipeline, pipeline: fl.Pipeline, batch_size: int, seconds: float
 ) -> Iterator[tuple[str, float]]:
     """On the CPU. Each stage goes on through the epochs, so it reads what no earlier one has."""
     message, threads = pipeline.to_proto(), bench.threads
-    whole, size, steps = bench.recipe(message), bench.reader.size, itertools.count()
+    whole, size, steps = bench.compile(message), bench.reader.size, itertools.count()
 
     if not whole.is_costly:  # A Loader asks for many such steps at once.
         batch_size = min(batch_size * limits.STEPS_PER_ASK, limits.BATCH_SIZE)
@@ -72,7 +72,7 @@ def in_process(
     yield "read", rate(read)
     if whole.has_images:
         first = ops_on_files(message)
-        decoding = bench.recipe(
+        decoding = bench.compile(
             pipeline_pb2.Pipeline(source=message.source, ops=first), DecodeOnly()
         )
         yield "decode", rate(lambda positions, epoch: make(decoding, positions, _SHUFFLED, epoch))

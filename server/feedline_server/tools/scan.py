@@ -14,32 +14,32 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
-from feedline_server.backends.libraries import complaint_about
-from feedline_server.batching.recipe import Recipe
-from feedline_server.helpers import Helper, HelperEndedError, parent_connection
-from feedline_server.readers.storage import as_data_errors
-from feedline_server.tools.workbench import Workbench, make
+from feedline_server.codecs.libraries import complaint_about
+from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.storage.storage import as_data_errors
+from feedline_server.system.child_process import Helper, HelperEndedError, parent_connection
+from feedline_server.tools.local_pipeline import LocalPipeline, make
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 _HANG_SECONDS = 120.0
 _QUEUED_PER_PROCESS = 64
 
 
-class Finding(NamedTuple):
+class SampleFault(NamedTuple):
     id: int
     sample: str
     cause: str
 
 
 def scan(
-    pipeline: pipeline_pb2.Pipeline, recipe: Recipe, processes: int
-) -> Iterator[tuple[int, list[Finding]]]:
+    pipeline: pipeline_pb2.Pipeline, compiled: CompiledPipeline, processes: int
+) -> Iterator[tuple[int, list[SampleFault]]]:
     """For each run of ids, in order: its length, and what is wrong in it."""
     idle: queue.LifoQueue[Helper] = queue.LifoQueue()
     for _ in range(processes):
         idle.put(Helper("feedline_server.tools.scan", (pipeline.SerializeToString(), sys.path)))
 
-    def ask(helper: Helper, ids: range) -> list[Finding]:
+    def ask(helper: Helper, ids: range) -> list[SampleFault]:
         try:
             reply = helper.ask(ids, _HANG_SECONDS)
         except HelperEndedError as error:
@@ -48,34 +48,34 @@ def scan(
             ask(helper, range(0))
             if len(ids) == 1:
                 cause = f"it crashes or hangs the decoder ({error})"
-                return [Finding(ids[0], recipe.reader.name(ids[0]), cause)]
+                return [SampleFault(ids[0], compiled.reader.name(ids[0]), cause)]
             return [found for each in ids for found in ask(helper, range(each, each + 1))]
         if isinstance(reply, FeedlineError):
             raise reply
-        return [Finding(*each) for each in reply]
+        return [SampleFault(*each) for each in reply]
 
-    def examine(ids: range) -> tuple[int, list[Finding]]:
+    def examine(ids: range) -> tuple[int, list[SampleFault]]:
         with contextlib.ExitStack() as stack:
             stack.callback(idle.put, helper := idle.get())
             return len(ids), ask(helper, ids)
 
-    everything = range(recipe.reader.size)
-    count = _IMAGES_AT_ONCE if recipe.is_costly else _OTHERS_AT_ONCE
+    everything = range(compiled.reader.size)
+    count = _IMAGES_AT_ONCE if compiled.is_costly else _OTHERS_AT_ONCE
     with ThreadPoolExecutor(processes) as pool:
         for first in everything[:: (span := count * processes * _QUEUED_PER_PROCESS)]:
             part = everything[first : first + span]
             yield from pool.map(examine, [part[n : n + count] for n in range(0, len(part), count)])
 
 
-def _examine(recipe: Recipe, ids: range) -> list[tuple[int, str, str]]:
+def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str]]:
     causes = {}
-    if ids and recipe.has_images:
+    if ids and compiled.has_images:
         with as_data_errors():
-            images = recipe.reader.read(np.arange(ids.start, ids.stop)).images or [b""] * len(ids)
+            images = compiled.reader.read(np.arange(ids.start, ids.stop)).images or [b""] * len(ids)
         causes = {n: cause for n, data in zip(ids, images, strict=True) if (cause := _damage(data))}
-    failures = make(recipe, ids, Order())[0].failures if ids else ()
+    failures = make(compiled, ids, Order())[0].failures if ids else ()
     causes |= {failure.sample_id: failure.reason for failure in failures}
-    return [(n, recipe.reader.name(n), cause) for n, cause in sorted(causes.items())]
+    return [(n, compiled.reader.name(n), cause) for n, cause in sorted(causes.items())]
 
 
 def _damage(data: object) -> str | None:
@@ -88,15 +88,15 @@ def _damage(data: object) -> str | None:
 
 
 def _serve() -> None:
-    parent, recipe = parent_connection(), None
+    parent, compiled = parent_connection(), None
     with contextlib.suppress(EOFError, OSError):
         serialized, sys.path[:] = parent.recv()
         pipeline = pipeline_pb2.Pipeline.FromString(serialized)
         while True:
             ids = parent.recv()
             try:
-                recipe = recipe or Workbench(pipeline.source).recipe(pipeline)
-                parent.send(_examine(recipe, ids))
+                compiled = compiled or LocalPipeline(pipeline.source).compile(pipeline)
+                parent.send(_examine(compiled, ids))
             except FeedlineError as error:
                 parent.send(error)
 

@@ -12,26 +12,28 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from feedline.errors import SpecError, printable
 from feedline.fields import Array
 from feedline.wire import layout
-from feedline_server.batching.recipe import Recipe
-from feedline_server.geometry.scene import Finish
+from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.kernels.geometry import Finish
 
 _GAP, _CAPTION, _FONT_SIZE = 6, 20, 13
 _PAPER, _INK = (32, 32, 32), (235, 235, 235)
 
 
-def contact_sheet(recipe: Recipe, columns: Mapping[str, Any], side: int) -> Image.Image:
+def contact_sheet(compiled: CompiledPipeline, columns: Mapping[str, Any], side: int) -> Image.Image:
     """One tile for each image field of each sample."""
-    names = list(recipe.finishes) or [recipe.reader.image_field]
-    if names[0] not in columns or len(recipe.fields[names[0]].shape) not in (2, 3):
-        raise SpecError(f"there is no image to show among the fields {', '.join(recipe.fields)}")
+    names = list(compiled.finishes) or [compiled.reader.image_field]
+    if names[0] not in columns or len(compiled.fields[names[0]].shape) not in (2, 3):
+        raise SpecError(f"there is no image to show among the fields {', '.join(compiled.fields)}")
     tiles = []
     for row, sample_id in enumerate(columns[layout.IDS]):
         sample = {
             name: columns[name][row] for name in ("mask", "boxes", "classes") if name in columns
         }
-        label = _names(columns["label"][row], recipe.reader.classes) if "label" in columns else ""
+        label = _names(columns["label"][row], compiled.reader.classes) if "label" in columns else ""
         for name in names:
-            tile = _tile(_rgb(columns[name][row], recipe.finishes.get(name)), sample, recipe, side)
+            tile = _tile(
+                _rgb(columns[name][row], compiled.finishes.get(name)), sample, compiled, side
+            )
             tiles.append((tile, f"#{sample_id} {name + ' ' if len(names) > 1 else ''}{label}"))
     across = math.ceil(math.sqrt(len(tiles)) / len(names)) * len(names)
     width, height = side + _GAP, max(tile.height for tile, _ in tiles) + _CAPTION + _GAP
@@ -58,9 +60,11 @@ def _rgb(image: Array, finish: Finish | None) -> Array:
     return levels
 
 
-def _tile(pixels: Array, sample: Mapping[str, Array], recipe: Recipe, side: int) -> Image.Image:
+def _tile(
+    pixels: Array, sample: Mapping[str, Array], compiled: CompiledPipeline, side: int
+) -> Image.Image:
     if "mask" in sample and sample["mask"].shape == pixels.shape[:2]:
-        _tint(pixels, sample["mask"], recipe.fields["mask"].fill)
+        _tint(pixels, sample["mask"], compiled.fields["mask"].fill)
     scale = side / max(pixels.shape[:2])
     size = [max(1, round(length * scale)) for length in pixels.shape[1::-1]]
     # Enlarged pixels stay square, so that the sheet shows no detail that the model lacks.
@@ -74,7 +78,7 @@ def _tile(pixels: Array, sample: Mapping[str, Array], recipe: Recipe, side: int)
         colour = _colour(int(classes[number]) if named else 0)
         draw.rectangle((left, top, right, bottom), outline=colour, width=2)
         if named:
-            text = _names(classes[number], recipe.reader.classes)
+            text = _names(classes[number], compiled.reader.classes)
             draw.rectangle(draw.textbbox((left + 1, top), text, _font()), colour)
             draw.text((left + 1, top), text, "black", _font())
     return tile

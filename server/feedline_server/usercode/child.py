@@ -24,8 +24,8 @@ from PIL import Image
 
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
-from feedline_server.backends.libraries import rgb_of
-from feedline_server.helpers import parent_connection
+from feedline_server.codecs.libraries import rgb_of
+from feedline_server.system.child_process import parent_connection
 from feedline_server.usercode.policy import Call, Policy
 
 _IDLE_SECONDS = 60.0

@@ -11,8 +11,9 @@ from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Timing
-from feedline_server.context import Context
-from feedline_server.readers.base import Reader, Samples, digest
+from feedline_server.sources.base import Reader, Samples
+from feedline_server.storage.digest import digest
+from feedline_server.system.context import Context
 from feedline_server.usercode.forms import COPIES, Forms, probe_ids
 from feedline_server.usercode.policy import Call
 from feedline_server.usercode.runner import Outcome, Runner, bytes_of

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array
 from feedline.wire.layout import check_size
-from feedline_server.readers.base import Samples, ragged_of
+from feedline_server.sources.base import Samples, ragged_of
 from feedline_server.usercode.runner import Outcome, bytes_of
 
 _PROBES = 16

@@ -14,8 +14,8 @@ import psutil
 
 from feedline.errors import printable
 from feedline.v1.activity_pb2 import Activity
-from feedline_server.context import POLL_SECONDS, Context
-from feedline_server.helpers import ChildProcess
+from feedline_server.system.child_process import ChildProcess
+from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.usercode.policy import Call, Policy
 
 # The processes are the parallelism. Libraries' own threads would only contend.

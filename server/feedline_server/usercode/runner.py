@@ -15,7 +15,7 @@ import numpy as np
 from feedline.errors import AccessError, FeedlineError, SpecError
 from feedline.fields import Array
 from feedline.v1.activity_pb2 import Activity
-from feedline_server.context import POLL_SECONDS, CancelledError, Context
+from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
 from feedline_server.usercode.policy import Call, Policy
 from feedline_server.usercode.process import CodeEndedError, CodeProcess
 

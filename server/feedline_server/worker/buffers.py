@@ -27,7 +27,7 @@ class Buffer:
     descriptor: int | None = None
 
 
-class Buffers:
+class SharedBuffers:
     """Never waits: a step that the trainer needs must not queue behind later ones.
 
     Past the stream's share, a batch gets private memory and travels as bytes. The stream's credit

@@ -18,11 +18,11 @@ import xxhash
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
-from feedline_server.backends.base import Backend, Rendering, Run, in_decoding_tasks
-from feedline_server.backends.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
-from feedline_server.backends.images import BASELINE, OTHER_FILE
-from feedline_server.batching.stages import Allocate, ops_on_files
-from feedline_server.context import CancelledError, Context
+from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
+from feedline_server.codecs.images import BASELINE, OTHER_FILE
+from feedline_server.engine.stages import Allocate, ops_on_files
+from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
+from feedline_server.system.context import CancelledError, Context
 from feedline_server.worker.cache import Cache, Shelf
 from feedline_server.worker.stream import Make
 
@@ -88,7 +88,7 @@ class Caching:
 class _Decoded(Caching):
     """Keeps whole images, so that each epoch augments afresh."""
 
-    def render(self, work: Rendering, run: Run) -> None:
+    def render(self, work: Rendering, run: RunTasks) -> None:
         def keep(place: int) -> None:
             began, pixels = time.perf_counter(), None
             tried.add(place)
@@ -119,9 +119,9 @@ class _Decoded(Caching):
 class _Results(Caching):
     """Keeps each image's output. Its key holds all that decides that, whatever the pipeline."""
 
-    def render(self, work: Rendering, run: Run) -> None:
-        passes, finish = work.scene.passes, work.scene.finish
-        if any(each.touches for each in passes):
+    def render(self, work: Rendering, run: RunTasks) -> None:
+        passes, finish = work.geometry.passes, work.geometry.finish
+        if any(each.colour_ops for each in passes):
             self.inner.render(work, run)
             return
         style = repr([finish, *((each.fill, each.fill_is_normalized) for each in passes)]).encode()

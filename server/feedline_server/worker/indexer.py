@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import NamedTuple
 
 import psutil
 
-from feedline.errors import DataError, FeedlineError
+from feedline.errors import DataError
 from feedline.v1 import activity_pb2, pipeline_pb2, worker_pb2
 from feedline.wire import status
-from feedline_server import logs
-from feedline_server.activity import Activity, reported
-from feedline_server.helpers import ChildProcess, parent_connection
+from feedline_server.system.activity import Activity
+from feedline_server.system.child_process import ChildProcess
 
 _SILENT_SECONDS = 0.5
 
 
-class Access(NamedTuple):
+class IndexerSettings(NamedTuple):
     """What the child needs of the worker's settings."""
 
     data_roots: tuple[str, ...]
@@ -26,9 +24,9 @@ class Access(NamedTuple):
     log_format: str
 
 
-def build(source: pipeline_pb2.Source, access: Access, activity: Activity) -> None:
+def build(source: pipeline_pb2.Source, access: IndexerSettings, activity: Activity) -> None:
     """Raises what opening the source raises."""
-    child = ChildProcess("feedline_server.worker.indexer", (source.SerializeToString(), access))
+    child = ChildProcess("feedline_server.process.indexer", (source.SerializeToString(), access))
     try:
         with contextlib.suppress(EOFError, OSError, psutil.Error):
             process, cpu_seconds = psutil.Process(child.connection.recv()), 0.0
@@ -51,27 +49,3 @@ def build(source: pipeline_pb2.Source, access: Access, activity: Activity) -> No
         f"the process that indexes this data set ended ({how}); if it ran out of memory, run "
         "`feedline index` where there is more, with the worker's FEEDLINE_INDEX_DIR"
     )
-
-
-def _serve() -> None:
-    parent = parent_connection()
-    parent.send(os.getpid())
-    serialized, access = parent.recv()
-    logs.configure(access.log_level, access.log_format)
-    # Only now, so that the parent can see it advance while they load.
-    from feedline_server.readers import open_reader
-    from feedline_server.readers.storage import Storage
-
-    (activity := Activity("opening the data set")).watch_this_thread()
-    try:
-        with reported(activity, lambda now: parent.send(("activity", now.SerializeToString()))):
-            storage = Storage(access.data_roots).for_source(activity)
-            open_reader(pipeline_pb2.Source.FromString(serialized), storage)
-    except FeedlineError as error:
-        parent.send(("error", status.to_message(error).SerializeToString()))
-    else:
-        parent.send(("done", b""))
-
-
-if __name__ == "__main__":
-    _serve()

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from feedline.errors import DataChangedError, UnavailableError
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline_server.activity import Activity
-from feedline_server.context import Context, on_own_thread
-from feedline_server.readers import open_reader
-from feedline_server.readers.base import Reader
-from feedline_server.readers.index import LongBuildError
-from feedline_server.readers.storage import Storage
-from feedline_server.readers.store import cache_folder
+from feedline_server.sources import open_reader
+from feedline_server.sources.base import Reader
+from feedline_server.storage.filesystem import cache_folder
+from feedline_server.storage.index import LongBuildError
+from feedline_server.storage.storage import Storage
+from feedline_server.system.activity import Activity
+from feedline_server.system.context import Context, on_own_thread
 from feedline_server.worker import indexer
 from feedline_server.worker.settings import WorkerSettings
 
@@ -38,7 +38,9 @@ class Library:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._storage = Storage(settings.data_roots, settings.disk_cache_bytes)
-        self._access = indexer.Access(settings.data_roots, settings.log_level, settings.log_format)
+        self._access = indexer.IndexerSettings(
+            settings.data_roots, settings.log_level, settings.log_format
+        )
         self._lock = threading.Lock()
         self._openings: dict[bytes, _Opening] = {}
         # The latest of each source.

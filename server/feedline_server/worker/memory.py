@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from feedline_server.context import POLL_SECONDS, CancelledError
+from feedline_server.system.context import POLL_SECONDS, CancelledError
 
 
 class Budgets(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from feedline_server.context import CancelledError, LargeTask
+from feedline_server.system.context import CancelledError, LargeTask
 
 _Task = Callable[[], None]
 # What a job can save up while it is idle, and how far ahead one may be before it is held back.

@@ -18,7 +18,7 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.coordinator_pb2_grpc import CoordinatorStub
 from feedline.wire import channel, status
 from feedline.wire.replicas import Replicas
-from feedline_server.activity import Activity, reported, shown
+from feedline_server.system.activity import Activity, reported, shown
 from feedline_server.worker.service import WorkerService
 from feedline_server.worker.settings import WorkerSettings
 

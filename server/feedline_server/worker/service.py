@@ -21,16 +21,16 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import limits, local, spec, status
 from feedline.wire.arguments import check_name
-from feedline_server import allocator
-from feedline_server.backends.base import Backend
-from feedline_server.backends.sandbox import Sandbox
-from feedline_server.batching.stages import Allocate
-from feedline_server.context import Context
-from feedline_server.readers import blobs
+from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.engine.stages import Allocate
+from feedline_server.kernels.backend import Backend
+from feedline_server.storage import blobs
+from feedline_server.system import allocator
+from feedline_server.system.context import Context
 from feedline_server.worker import requests
 from feedline_server.worker.handover import Handover
 from feedline_server.worker.memory import Budgets
-from feedline_server.worker.recipes import Recipes
+from feedline_server.worker.pipelines import OpenPipelines
 from feedline_server.worker.refusals import Refusals
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.stream import Made, Stream
@@ -49,7 +49,7 @@ class WorkerService:
         self._settings = settings
         self._backend = backend
         self._budgets = Budgets.of(settings.buffer_bytes)
-        self._recipes = Recipes(settings, backend, self._budgets.outgoing // _SHARING_PART)
+        self._pipelines = OpenPipelines(settings, backend, self._budgets.outgoing // _SHARING_PART)
         self._tenants = Tenants(settings, self._budgets, sandbox)
         self._visits = Visits()
         # A private server's trainer raises the same error, on the same terminal.
@@ -74,7 +74,7 @@ class WorkerService:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     def report(self) -> WorkerReport:
-        tenants, cache, streams = self._tenants, self._recipes.cache, self._streams
+        tenants, cache, streams = self._tenants, self._pipelines.cache, self._streams
         report = WorkerReport(
             threads=self._settings.threads,
             busy_seconds=tenants.pool.busy_seconds,
@@ -84,13 +84,13 @@ class WorkerService:
             cache_bytes=cache.bytes,
             cache_hits=cache.hits,
             cache_misses=cache.misses,
-            shared_samples=self._recipes.sharing.shared_samples,
+            shared_samples=self._pipelines.sharing.shared_samples,
             refusals=self._refusals.recent(),
             jobs=len(tenants.all),
             code_processes=sum(each.runner.process_count for each in tenants.all),
             working_bytes=tenants.memory.bytes,
         )
-        self._recipes.totals.add_to(report)
+        self._pipelines.totals.add_to(report)
         return report
 
     def refuse_streams(self, reason: str | None) -> None:
@@ -117,10 +117,10 @@ class WorkerService:
                     self._tenants.holding(job, pipeline)
                 )
                 context = during.enter_context(self._context(tenant, caller, call))
-                recipe = self._recipes.as_it_is_now(pipeline, tenant, caller, context)
+                compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
                 context.check()
-            self._visits.keep(_key_of(caller, pipeline), recipe.reader, held.pop_all())
-            return recipe.describe()
+            self._visits.keep(_key_of(caller, pipeline), compiled.reader, held.pop_all())
+            return compiled.describe()
 
     def _explain(self, caller: pb.Caller, call: grpc.ServicerContext) -> pb.Explanation:
         with self._guarded(call):
@@ -159,9 +159,9 @@ class WorkerService:
         self._check_room(job)
         tenant = stack.enter_context(self._tenants.holding(job, opening.pipeline))
         with self._context(tenant, caller, call) as context:
-            reader = self._recipes.as_it_was(opening, tenant, context)
+            reader = self._pipelines.as_it_was(opening, tenant, context)
             self._visits.let_go(_key_of(caller, opening.pipeline))
-            make = stack.enter_context(self._recipes.maker(opening, reader, tenant, context))
+            make = stack.enter_context(self._pipelines.maker(opening, reader, tenant, context))
 
         def make_for_caller(ask: pb.Ask, allocate: Allocate, context: Context) -> Made:
             with self._noting_refusal(job), self._visits.during(caller.session, tenant, context):
@@ -192,7 +192,7 @@ class WorkerService:
 
     def _share(self, tenant: Tenant, stream: Stream) -> int:
         """Equal among jobs and then among a job's streams, but never what others still hold."""
-        budget = self._budgets.outgoing - self._recipes.sharing.reserved_bytes
+        budget = self._budgets.outgoing - self._pipelines.sharing.reserved_bytes
         jobs = sum(each.streams > 0 for each in self._tenants.all)
         others = sum(each.buffers.bytes for each in self._streams if each is not stream)
         return max(0, min(budget // max(jobs * tenant.streams, 1), budget - others))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from feedline.wire.auth import Credentials, Gate
-from feedline_server.backends import devices
+from feedline_server.kernels import devices
 from feedline_server.usercode.policy import Policy
 
 DEFAULT_BUFFER_BYTES = 2 << 30

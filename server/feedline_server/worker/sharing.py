@@ -21,9 +21,9 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
-from feedline_server.batching.join import Step, join
-from feedline_server.batching.stages import Allocate
-from feedline_server.context import POLL_SECONDS, Context
+from feedline_server.engine.join import AnswerStep, join
+from feedline_server.engine.stages import Allocate
+from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.worker.stream import Make
 
 # The most of the budget that one stream can be owed, so that a slow one leaves room for the rest.
@@ -70,8 +70,8 @@ class Sharing:
         self.shared_samples = 0
 
     @contextlib.contextmanager
-    def among(self, recipe: Hashable, make: Make) -> Iterator[Make]:
-        """Gives a stream's `make`, shared with those that name the same recipe."""
+    def among(self, compiled: Hashable, make: Make) -> Iterator[Make]:
+        """Gives a stream's `make`, shared with those that name the same compiled."""
         member = _Member()
 
         def make_shared(
@@ -79,7 +79,7 @@ class Sharing:
         ) -> tuple[pb.Answer, Array]:
             if ask.suspect or not 1 < len(ask.bounds) <= limits.STEPS_PER_ASK + 1:
                 return make(ask, allocate, context)
-            answer, buffer = self._answer(member, recipe, make, ask, allocate, context)
+            answer, buffer = self._answer(member, compiled, make, ask, allocate, context)
             member.step_bytes = answer.size // len(answer.rows)
             return answer, buffer
 
@@ -96,14 +96,14 @@ class Sharing:
     def _answer(
         self,
         member: _Member,
-        recipe: Hashable,
+        compiled: Hashable,
         make: Make,
         ask: pb.Ask,
         allocate: Allocate,
         context: Context,
     ) -> tuple[pb.Answer, Array]:
         with self._lock:
-            others = self._place(member, recipe, ask)
+            others = self._place(member, compiled, ask)
             steps, own, is_owed = self._claim(member, others, ask)
         if len(own) == 1 and own[0].ask.bounds == ask.bounds and not is_owed:
             answer, buffer = make(ask, allocate, context)
@@ -121,9 +121,9 @@ class Sharing:
         answer.keeps_steps = bool(others)
         return answer, buffer
 
-    def _place(self, member: _Member, recipe: Hashable, ask: pb.Ask) -> list[_Member]:
+    def _place(self, member: _Member, compiled: Hashable, ask: pb.Ask) -> list[_Member]:
         """Notes where a member is, and gives those with the same work."""
-        work = recipe, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
+        work = compiled, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
         member.reached, member.asked = (ask.epoch, ask.bounds[-1]), time.monotonic()
         if work != member.work:
             member.work = work
@@ -185,15 +185,15 @@ class Sharing:
         # Whoever reads the buffer holds the piece.
         weakref.finalize(piece, self._spare.append, buffer.base)
 
-    def _step(self, piece: _Piece, number: int, make: Make, context: Context) -> Step:
+    def _step(self, piece: _Piece, number: int, make: Make, context: Context) -> AnswerStep:
         given_up_at = time.monotonic() + _IDLE_SECONDS
         while not piece.ended.wait(POLL_SECONDS) and time.monotonic() < given_up_at:
             context.check()
         if piece.made is not None:
-            return Step(*piece.made, number)
+            return AnswerStep(*piece.made, number)
         # Its maker has failed, hangs or was cancelled, and none of that is this stream's fault.
         ask = _essence(piece.ask, piece.ask.bounds[number : number + 2], piece.ask.epoch)
-        return Step(*make(ask, lambda size: np.empty(size, np.uint8), context), 0)
+        return AnswerStep(*make(ask, lambda size: np.empty(size, np.uint8), context), 0)
 
     def _settle(self) -> None:
         works = [each.work for each in self._members if each.work is not None]

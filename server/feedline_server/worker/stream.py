@@ -16,9 +16,9 @@ from feedline.errors import FeedlineError, UnavailableError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import frames, limits, local, status
-from feedline_server.batching.stages import Allocate
-from feedline_server.context import Context
-from feedline_server.worker.buffers import Buffer, Buffers
+from feedline_server.engine.stages import Allocate
+from feedline_server.system.context import Context
+from feedline_server.worker.buffers import Buffer, SharedBuffers
 
 _log = logging.getLogger(__name__)
 _LARGE_BYTES = 16 << 20
@@ -42,7 +42,7 @@ class Stream:
         share: Callable[[], int],
     ) -> None:
         self.job = job
-        self.buffers = Buffers(share)
+        self.buffers = SharedBuffers(share)
         self._make = make
         self._new_context = new_context
         self._batches_to_fill = batches_to_fill

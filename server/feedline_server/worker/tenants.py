@@ -12,9 +12,9 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Caller
 from feedline.wire import limits
 from feedline.wire.names import parse_unnamed
-from feedline_server.backends.sandbox import Sandbox
-from feedline_server.batching.stages import MapForms
-from feedline_server.context import Context
+from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.engine.stages import MapForms
+from feedline_server.system.context import Context
 from feedline_server.usercode.dataset import DatasetReader
 from feedline_server.usercode.runner import Runner
 from feedline_server.worker.memory import Budgets, MemoryInHand

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from feedline.v1.activity_pb2 import Activity
 from feedline.wire import limits
-from feedline_server.context import Context
-from feedline_server.readers.base import Reader
+from feedline_server.sources.base import Reader
+from feedline_server.system.context import Context
 from feedline_server.worker.tenants import Tenant
 
 _KEPT_SECONDS = 60.0

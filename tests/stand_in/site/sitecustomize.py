@@ -21,7 +21,7 @@ def _show_two_cards(findings):
 class _AfterImport:
     @staticmethod
     def find_spec(name, path, target=None):
-        changes = {"cupy": _replace_cupy, "feedline_server.backends.cuda.findings": _show_two_cards}
+        changes = {"cupy": _replace_cupy, "feedline_server.kernels.cuda.findings": _show_two_cards}
         if name not in changes or not (
             spec := importlib.machinery.PathFinder.find_spec(name, path)
         ):

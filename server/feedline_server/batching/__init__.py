@@ -1,1 +1,0 @@
-"""From a pipeline and ids to a batch, with no gRPC."""

@@ -1,0 +1,51 @@
+"""A scan's bits, without the zero that a file has after each 0xFF."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.codecs.jpeg.words import RUN, copy_until_ff, load
+from feedline_server.jit.compiled import inlined, lean
+
+_U = np.uint64
+_FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
+
+
+@inlined
+def peek(data: Array, position: int) -> np.uint64:
+    """At least 57 bits from a bit position on, the first highest."""
+    word: np.uint64 = load(data, position >> 3)
+    return word << _U(position & 7)
+
+
+@lean
+def unstuff(data: Array, start: int, enough: int, out: Array, restarts: Array) -> tuple[int, int]:
+    """Gives the number of bytes, or -1, and of restarts, whose places go in `restarts`.
+
+    It ends at the image's end, or soon after `enough` bytes. `out` is as long as `data`.
+    """
+    at, size, count = start, 0, 0
+    while size <= enough and at + 2 <= len(data):
+        if at + RUN + 2 <= len(data):
+            plain = copy_until_ff(out, size, data, at)
+            if plain == RUN:
+                at, size = at + RUN, size + RUN
+                continue
+            at, size = at + plain, size + plain
+        elif data[at] != 0xFF:
+            out[size] = data[at]
+            at, size = at + 1, size + 1
+            continue
+        if data[at + 1] == 0:
+            out[size] = 0xFF
+            size += 1
+        elif data[at + 1] == _FIRST_RESTART + count % 8 and count < len(restarts):
+            restarts[count] = size
+            count += 1
+        elif data[at + 1] == 0xFF and at + 2 < len(data) and data[at + 2]:
+            at -= 1  # Any number of 0xFF may come before a marker.
+        else:
+            return (size if data[at + 1] == _END_OF_IMAGE else -1), count
+        at += 2
+    return (size if size > enough else -1), count

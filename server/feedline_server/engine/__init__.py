@@ -1,0 +1,1 @@
+"""Compiles a pipeline into stages, and runs them for each batch."""

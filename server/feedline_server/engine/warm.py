@@ -1,0 +1,63 @@
+"""Compiles the kernels, or loads them if that was done before. An image's build runs this file."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from feedline.v1.worker_pb2 import Order
+from feedline_server.codecs.decode import decode_whole
+from feedline_server.codecs.headers import header_by_pillow
+from feedline_server.codecs.images import ORIENTATION
+from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.codecs.jpeg.opening import room_for
+from feedline_server.jit.kernel_cache import TURN, compiling_together
+from feedline_server.jit.native import copy_words
+from feedline_server.kernels.boxes import Boxes
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.kernels.cpu.colour_ops import gaussians
+from feedline_server.kernels.cuda import gather
+from feedline_server.kernels.probe import probe_images, render_probe
+from feedline_server.plan.order import ids_at
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.bulk import Paths, Reads, read_in_bulk
+from feedline_server.storage.seeks import SeekIndex
+from feedline_server.system.activity import shown
+
+_NONE, _NO_PAIRS = np.empty(0, np.int64), np.empty((0, 2), np.int64)
+
+
+def warm_up_command() -> None:
+    """For a command that handles images, so that its threads and children need not compile."""
+    with shown(TURN.activity), compiling_together():
+        render_probe(CpuBackend())
+        warm_up()
+        marks_of(_NONE, _NONE)
+
+
+def warm_up() -> None:
+    """All that a worker needs beyond its backend's probe."""
+    ids_at(Order(shuffle=True), 0, 2, np.arange(2))
+    no_boxes, sizes = Boxes(np.empty(0), np.zeros(1, np.int64)), np.ones((1, 2), np.int64)
+    no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1, np.ones(1, bool))
+    read_in_bulk(Reads(Paths.of([]), _NONE, _NO_PAIRS, _NO_PAIRS), ["/"], Blobs(_NONE))
+    copy_words(_NONE, _NO_PAIRS)
+    SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
+    images = probe_images()
+    images.keys(_NONE)
+    header_by_pillow(images.file(0))
+    images.table[0, ORIENTATION] = 2
+    decode_whole(images, 0)
+
+
+def _warm_up_gathering() -> None:
+    """What a GPU worker runs on the host. Its probe does this, but that needs a card."""
+    no_images, no_regions = probe_images().table[:0], np.empty((0, 4), np.int64)
+    no_jpegs, no_staging = gather.measure(no_images, no_regions)[0], np.empty(0, np.uint8)
+    gather.gather_jpegs(no_images, no_jpegs, no_staging, *room_for(0))
+    gather.gather_pixels(no_images, no_regions, _NONE, no_staging)
+    gaussians(3, np.ones(1))
+
+
+if __name__ == "__main__":
+    warm_up_command()
+    _warm_up_gathering()

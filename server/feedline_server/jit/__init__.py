@@ -1,0 +1,1 @@
+"""Compiles Python functions to machine code, and keeps the result on disk."""

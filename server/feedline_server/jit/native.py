@@ -1,0 +1,91 @@
+"""What lets compiled code work on a whole batch: arrays at addresses, a clock, and C functions.
+
+An address keeps nothing alive. Each table of addresses therefore travels with its owners.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding
+from numba import types
+from numba.core import cgutils
+
+from feedline.fields import Array
+from feedline_server.jit.compiled import compiled, inner, intrinsic, lean
+
+_MONOTONIC = time.CLOCK_MONOTONIC
+
+
+def c_function(library: ctypes.CDLL, names: Sequence[str], signature: Any) -> Any:
+    """For compiled code to call: the first of `names` that the library has, or None."""
+    found = next((getattr(library, name) for name in names if hasattr(library, name)), None)
+    if found is None:
+        return None
+    # Cached code finds it by this name, wherever this process has loaded the library.
+    symbol = f"feedline_{names[-1]}"
+    binding.add_symbol(symbol, ctypes.cast(found, ctypes.c_void_p).value)
+    return types.ExternalFunction(symbol, signature)
+
+
+LIBC = ctypes.CDLL(None)
+_clock_gettime = c_function(LIBC, ["clock_gettime"], types.intc(types.intc, types.uintp))
+
+
+@intrinsic
+def _pointer(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.intp), emit
+
+
+@inner
+def bytes_at(address: int, count: int) -> Array:
+    view: Array = numba.carray(_pointer(address), count, np.uint8)
+    return view
+
+
+@inner
+def words_at(address: int, count: int) -> Array:
+    view: Array = numba.carray(_pointer(address), count, np.int64)
+    return view
+
+
+@compiled
+def copy_words(addresses: Array, out: Array) -> None:
+    """Fills each row of `out` from its address."""
+    for row in range(len(out)):
+        for column, word in enumerate(words_at(addresses[row], out.shape[1])):
+            out[row, column] = word
+
+
+@intrinsic
+def copy(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
+    """Copies bytes, several times faster than a slice assignment. It obeys bounds checking."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def pointer(kind: Any, value: Any, index: Any) -> Any:
+            array = context.make_array(kind)(context, builder, value)
+            if context.enable_boundscheck:
+                past_end = builder.add(array.nitems, index.type(1))
+                for each in (index, builder.add(index, arguments[4])):
+                    cgutils.do_boundscheck(context, builder, each, past_end)
+            return builder.bitcast(builder.gep(array.data, [index]), cgutils.voidptr_t)
+
+        to, of = pointer(target, *arguments[:2]), pointer(source, *arguments[2:4])
+        cgutils.raw_memcpy(builder, to, of, arguments[4], 1)
+
+    return types.void(target, types.intp, source, types.intp, types.intp), emit
+
+
+@lean
+def seconds(spare: Array) -> float:
+    """The monotonic clock. `spare` has room for two int64."""
+    _clock_gettime(_MONOTONIC, spare.ctypes.data)
+    return float(spare[0] + spare[1] * 1e-9)

@@ -1,0 +1,1 @@
+"""Moves and colours pixels, on the CPU or on a GPU."""

@@ -1,0 +1,78 @@
+"""What a backend is given, and what it must do."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+from feedline.fields import Array
+from feedline_server.codecs.images import BASELINE, OTHER_FILE, PIXELS, Images
+from feedline_server.kernels.geometry import GeometryPlan
+from feedline_server.system.context import LargeTask
+
+_LARGE_BYTES = 12 << 20
+# Runs tasks on the worker's threads, and returns once all have ended.
+RunTasks = Callable[[Sequence[Callable[[], None]]], None]
+
+
+@dataclass
+class Rendering:
+    """The images of one batch, and the place where their pixels go."""
+
+    # An absent image's part of `out` may be left holding anything. No backend changes these.
+    images: Images
+    geometry: GeometryPlan
+    # Bytes. Image i goes to out[offsets[i]:offsets[i + 1]].
+    out: Array
+    offsets: Array
+    # The backend adds to these.
+    failures: dict[int, str] = field(default_factory=dict)
+    decode_seconds: float = field(default=0.0, init=False)
+    augment_seconds: float = field(default=0.0, init=False)
+    _counting: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def rows(self) -> Array:
+        return self.images.rows_of(PIXELS, BASELINE, OTHER_FILE)
+
+    def render_by(self, backend: Backend, images: Images, run: RunTasks) -> None:
+        """Has a backend make these in place of its own images."""
+        backend.render(part := replace(self, images=images), run)
+        self.count_time(part.decode_seconds, part.augment_seconds)
+
+    def count_time(self, decode: float, augment: float) -> None:
+        with self._counting:
+            self.decode_seconds += decode
+            self.augment_seconds += augment
+
+
+def in_tasks(work: Callable[[Array], None], rows: Array, count: int) -> list[Callable[[], None]]:
+    """A task for each `count` rows."""
+    return [partial(work, rows[first : first + count]) for first in range(0, len(rows), count)]
+
+
+def in_decoding_tasks(
+    work: Callable[[Array], None], rows: Array, scratch_bytes: Array, count: int
+) -> list[Callable[[], None]]:
+    """As `in_tasks`, but a large image has a task to itself, which states its scratch.
+
+    So no task keeps a thread from other jobs for long, and the pool can bound the scratch in use.
+    """
+    is_large = scratch_bytes > _LARGE_BYTES
+    large = zip(rows[is_large, None], scratch_bytes[is_large].tolist(), strict=True)
+    tasks: list[Callable[[], None]] = [LargeTask(partial(work, row), size) for row, size in large]
+    return tasks + in_tasks(work, rows[~is_large], count)
+
+
+class Backend(Protocol):
+    # As `--device` spells it.
+    device: str
+
+    def render(self, work: Rendering, run: RunTasks) -> None:
+        """Writes each image, or records why it failed. Any number of threads may call this."""
+
+    def batches_to_fill(self, threads: int, samples: int) -> int:
+        """How many batches of this size keep it busy."""

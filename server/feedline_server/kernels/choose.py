@@ -1,0 +1,62 @@
+"""Picks a worker's backend, and proves that it works before any trainer depends on it."""
+
+from __future__ import annotations
+
+import logging
+
+from feedline.errors import FeedlineError, SpecError
+from feedline_server.kernels.backend import Backend
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.kernels.cuda import findings
+from feedline_server.kernels.devices import check_device
+from feedline_server.kernels.probe import PROBED_JPEGS, render_probe
+
+_log = logging.getLogger(__name__)
+
+
+def choose_backend(device: str, gpu_memory: int, marks_bytes: int) -> Backend:
+    """As a device, "auto:N" is "auto" for the N-th card, counting round if there are fewer."""
+    cpu = CpuBackend()
+    render_probe(cpu)
+    kind, _, number = check_device(device).partition(":")
+    if kind == "cpu":
+        return cpu
+    driver = findings.driver()
+    try:
+        if fault := findings.first_fault(driver):
+            raise SpecError(fault)
+        assert driver is not None
+        card = int(number or 0) % driver.gpus if kind == "auto" else int(number or 0)
+        if card >= driver.gpus:
+            raise SpecError(f"only {driver.gpus} GPUs are visible, numbered from 0")
+        return _open_card(card, gpu_memory, marks_bytes)
+    except FeedlineError as error:
+        if kind == "cuda":
+            raise SpecError(f"cannot use {device}: {error}. `feedline doctor` tells more") from None
+        # Only worth a warning where someone has set the GPU up.
+        level = logging.INFO if fault else logging.WARNING
+        _log.log(level, "using the CPU, not a GPU: %s", error)
+        return cpu
+
+
+def _open_card(number: int, gpu_memory: int, marks_bytes: int) -> Backend:
+    """The backend, once it has matched the CPU's on a probe."""
+    try:
+        from feedline_server.kernels.cuda.backend import QUEUES, CudaBackend
+        from feedline_server.kernels.cuda.device import CudaQueue, Device
+
+        device = Device(number)
+        queues = [CudaQueue(device, gpu_memory // QUEUES) for _ in range(QUEUES)]
+    except Exception as error:  # Whatever a broken installation raises.
+        raise SpecError(f"CuPy cannot start, or cannot compile the kernels: {error}") from error
+    backend = CudaBackend(f"cuda:{number}", queues, marks_bytes)
+    try:
+        pixels = render_probe(backend)
+    except Exception as error:
+        raise SpecError(f"the probe failed: {error}") from error
+    if wrong := (pixels != render_probe(CpuBackend())).sum():
+        raise SpecError(f"{wrong} of the probe's {pixels.size} bytes differ from the CPU's")
+    if backend.decoded_on_gpu < PROBED_JPEGS:
+        raise SpecError("the GPU did not decode the probe: it is full, or --gpu-memory is tiny")
+    backend.proven = True
+    return backend

@@ -1,0 +1,136 @@
+"""Some of a batch's images, which a queue makes with one copy in and a few launches."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.codecs.decode import decode_stored, scratch_bytes
+from feedline_server.codecs.images import FORM, LENGTH, PIXELS, Images
+from feedline_server.codecs.jpeg import frame
+from feedline_server.codecs.jpeg.opening import room_for
+from feedline_server.codecs.libraries import BadImageError
+from feedline_server.codecs.orientation import stored_regions
+from feedline_server.kernels.backend import Rendering, RunTasks, in_decoding_tasks, in_tasks
+from feedline_server.kernels.cuda import gather
+from feedline_server.kernels.cuda.colour_ops import add_colour_op
+from feedline_server.kernels.cuda.program import Program
+from feedline_server.kernels.cuda.warps import add_warp
+from feedline_server.kernels.geometry import LEVELS
+from feedline_server.kernels.warp import SIZE
+
+if TYPE_CHECKING:
+    from feedline_server.kernels.cuda.device import CudaQueue
+
+_GATHERED_PER_TASK = 64
+_DECODED_PER_TASK = 4
+
+
+class Part:
+    """Making one only plans it, so a part that is too large costs little."""
+
+    def __init__(self, work: Rendering, images: Images, regions: Array, rows: Array) -> None:
+        """`regions` are the whole batch's upright ones. `rows` ascend."""
+        self._work, self._rows, self.program = work, rows, Program()
+        self._images = Images(images.table[rows], images.owners.copy())
+        self._stored = stored_regions(self._images, regions[rows])
+        jpegs, inputs = gather.measure(self._images.table, self._stored)
+        is_coded, sizes = jpegs[:, gather.RUNS] > 0, 3 * self._stored[:, 2] * self._stored[:, 3]
+        # Places in the part: of the JPEGs that the GPU decodes, and of the images sent as pixels.
+        self._coded, self._plain = np.flatnonzero(is_coded), np.flatnonzero(~is_coded)
+        self._rgb = np.empty(len(rows), np.int64)
+        self._rgb[self._coded] = self.program.scratch(sizes[self._coded])
+        self._rgb[self._plain] = self.program.sent(sizes[self._plain])
+        self._jpegs = jpegs[self._coded]
+        self._jpegs_at = self._add_decoding()
+        # The rows between the part's own are copied out with them.
+        self._out = work.out[work.offsets[rows[0]] : work.offsets[rows[-1] + 1]]
+        self._out_at = int(self.program.scratch(np.array([len(self._out)]))[0])
+        inputs[:, 0] += self._rgb
+        self._add_passes(np.hstack([regions[rows], inputs]))
+
+    def decode_on_cpu(self, run: RunTasks) -> None:
+        """What the GPU cannot. A bad image stays as it is, and `render` hands it back."""
+
+        def decode(places: Array) -> None:
+            began = time.perf_counter()
+            for place in places.tolist():
+                with contextlib.suppress(BadImageError):
+                    pixels = decode_stored(self._images, place, self._stored[place])
+                    self._images.put_region(place, pixels.copy(), *self._stored[place, :2])
+            self._work.count_time(time.perf_counter() - began, 0)
+
+        places = self._undecoded()
+        sizes = scratch_bytes(self._images.table[places], self._stored[places])
+        run(in_decoding_tasks(decode, places, sizes, _DECODED_PER_TASK))
+
+    def render(self, queue: CudaQueue, run: RunTasks) -> tuple[Array, int]:
+        """Gives the rows that it could not make, and how many JPEGs the GPU decoded."""
+        program, work = self.program, self._work
+        staging, memory = queue.reserve(program.sent_bytes, program.scratch_bytes)
+        self._gather(staging, run)
+        program.stage(staging)
+        began, table = time.perf_counter(), staging[self._jpegs_at :][: self._jpegs.nbytes]
+        with queue.until_done():
+            queue.upload(memory, staging)
+            # The memory may hold another job's images, which must not go out in the gaps.
+            if self._rows[-1] - self._rows[0] >= len(self._rows):
+                queue.clear(memory + self._out_at, len(self._out))
+            for launch in program.launches:
+                queue.launch(launch, memory)
+            queue.download(self._out, memory + self._out_at)
+            queue.download(table, memory + self._jpegs_at)
+        work.count_time(0, time.perf_counter() - began)
+        is_faulty = table.view(np.int64)[gather.FAULT :: gather.COLUMNS] != 0
+        unmade = self._rows[np.concatenate([self._coded[is_faulty], self._undecoded()])]
+        for row in unmade.tolist():
+            work.out[work.offsets[row] : work.offsets[row + 1]] = 0
+        return unmade, int((~is_faulty).sum())
+
+    def _undecoded(self) -> Array:
+        places: Array = self._plain[self._images.table[self._plain, FORM] != PIXELS]
+        return places
+
+    def _add_decoding(self) -> int:
+        program, jpegs, column = self.program, self._jpegs, self._jpegs.T
+        runs, box, region = column[gather.RUNS], column[gather.BOX :], column[gather.REGION :]
+        sent = gather.CODES_BYTES + gather.RUN_BYTES * runs + 4 * column[gather.WORDS]
+        blocks = column[frame.LUMA_BLOCKS] + 2 * column[frame.CHROMA_BLOCKS]
+        column[gather.SENT], column[gather.RGB] = program.sent(sent), self._rgb[self._coded]
+        column[gather.PLANES] = program.scratch(64 * blocks * (box[2] - box[0]) * (box[3] - box[1]))
+        at = program.table(jpegs)
+        program.launch("decode_runs", at, runs)
+        program.launch("convert_colours", at, region[2] * region[3], 16)
+        return at
+
+    def _add_passes(self, inputs: Array) -> None:
+        program, rows, offsets = self.program, self._rows, self._work.offsets
+        *earlier, last = self._work.geometry.passes
+        for one_pass in earlier:
+            sizes = one_pass[SIZE][rows]
+            outputs = program.scratch(3 * sizes.prod(axis=1))
+            add_warp(program, one_pass, rows, inputs, outputs, LEVELS)
+            for colour_op in one_pass.colour_ops:
+                add_colour_op(program, colour_op, rows, sizes, outputs)
+            steps = np.full(len(rows), 3), 3 * sizes[:, 0]
+            inputs = np.column_stack([np.zeros_like(sizes), sizes, outputs, *steps])
+        outputs = self._out_at + offsets[rows] - offsets[rows[0]]
+        add_warp(program, last, rows, inputs, outputs, self._work.geometry.finish)
+
+    def _gather(self, staging: Array, run: RunTasks) -> None:
+        def jpegs(numbers: Array) -> None:
+            began, images = time.perf_counter(), self._images.table[self._coded[numbers]]
+            own = self._jpegs[numbers[0] : numbers[-1] + 1]
+            gather.gather_jpegs(images, own, staging, *room_for(images[:, LENGTH].max()))
+            self._work.count_time(time.perf_counter() - began, 0)
+
+        def pixels(places: Array) -> None:
+            images = self._images.table[places]
+            gather.gather_pixels(images, self._stored[places], self._rgb[places], staging)
+
+        tasks = in_tasks(jpegs, np.arange(len(self._coded)), _GATHERED_PER_TASK)
+        run(tasks + in_tasks(pixels, self._plain, _GATHERED_PER_TASK))

@@ -1,0 +1,50 @@
+"""A small real batch, which warms a backend up and shows whether it works."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from PIL import Image
+
+from feedline.fields import Array
+from feedline_server.codecs.images import Images, inspect
+from feedline_server.kernels import colour_op
+from feedline_server.kernels.backend import Backend, Rendering
+from feedline_server.kernels.geometry import GeometryPlan
+
+_SIDE = 48
+# The first two are JPEGs, with and without chroma subsampling.
+PROBED_JPEGS = 2
+
+
+def run_in_turn(tasks: Sequence[Callable[[], None]]) -> None:
+    for task in tasks:
+        task()
+
+
+def probe_images() -> Images:
+    y, x = np.mgrid[:160, :200]
+    waves = [np.sin(x / 9), np.cos(y / 7), np.sin((x + y) / 13)]
+    pixels = (127 + 100 * np.stack(waves, axis=2)).astype(np.uint8)
+    files = []
+    for subsampling in ("4:4:4", "4:2:0"):
+        Image.fromarray(pixels).save(stream := io.BytesIO(), "JPEG", subsampling=subsampling)
+        files.append(stream.getvalue())
+    return inspect([*files, pixels])[0]
+
+
+def render_probe(backend: Backend) -> Array:
+    """Crops, resizes, flips and recolours, so that every kernel has a part in it."""
+    images = probe_images()
+    geometry = GeometryPlan(images.upright_sizes)
+    geometry.reframe(np.array([37, 21]), np.array([131, 101]))
+    geometry.resize(np.array([_SIDE, _SIDE]))
+    geometry.flip(np.array([False, True, False]))
+    kinds = np.array([colour_op.CONTRAST, colour_op.BLUR, colour_op.HUE])
+    geometry.recolour(colour_op.ColourOp(kinds, np.array([1.2, 0.8, 0.1]), (3, 3)))
+    out = np.zeros((len(kinds), _SIDE, _SIDE, 3), np.uint8)
+    offsets = np.arange(len(kinds) + 1) * out[0].size
+    backend.render(Rendering(images, geometry, out.ravel(), offsets), run_in_turn)
+    return out

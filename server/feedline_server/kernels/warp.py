@@ -1,0 +1,89 @@
+"""One pass over the pixels: crop, resize, crop again, flip and pad, for each image of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.kernels.colour_op import ColourOp
+
+# The columns of a warp's table, each a pair for x and y:
+SOURCE = 0  # The corner of the rectangle that is resized. No pixel outside it is used.
+SOURCE_SIZE = 2
+SCALED_SIZE = 4  # What that rectangle is resized to.
+WINDOW = 6  # The corner of the part of the resized rectangle that is kept.
+WINDOW_SIZE = 8
+AT = 10  # Where the window lands in the output. The rest is fill.
+SIZE = 12  # Of the output.
+FLIP = 14  # Whether the window is mirrored.
+HOLE = 16  # The corner of a rectangle of the output that is fill, whatever is under it.
+HOLE_SIZE = 18
+CUBIC = 20  # Alone: whether the filter is bicubic.
+COLUMNS = 21
+
+Fill = tuple[float, float, float]
+
+
+def fill_of(levels: Sequence[float]) -> Fill:
+    return levels[0], levels[len(levels) // 2], levels[-1]
+
+
+class Warp:
+    """Starts as the identity. Every method takes pairs for x and y, one for all or one each."""
+
+    def __init__(self, sizes: Array) -> None:
+        self.table = np.zeros((len(sizes), COLUMNS), np.int64)
+        for column in (SOURCE_SIZE, SCALED_SIZE, WINDOW_SIZE, SIZE):
+            self[column][:] = sizes
+        # These two follow from the pipeline alone. If a batch's other images could decide where a
+        # pass ends, they would change a sample's rounding.
+        self.resized = False
+        self.fill: Fill | None = None
+        # Whether `fill` is in the units that Normalize gives, in place of levels.
+        self.fill_is_normalized = False
+        self.erased = False
+        # Whether it is still the identity, by the pipeline alone.
+        self.is_new = True
+        # Made to the output, which is then never the last pass's.
+        self.colour_ops: list[ColourOp] = []
+
+    def __getitem__(self, column: int) -> Array:
+        return self.table[:, column : column + 2]
+
+    def resize(self, sizes: Array) -> None:
+        """Only as a pass's first resize, and before any fill."""
+        self[SOURCE][:] += self[WINDOW]
+        self[SOURCE_SIZE][:] = self[WINDOW_SIZE]
+        self[WINDOW][:] = 0
+        for column in (SCALED_SIZE, WINDOW_SIZE, SIZE):
+            self[column][:] = sizes
+        self.resized = True
+
+    def reframe(self, corners: Array, sizes: Array) -> None:
+        """Keeps a rectangle of the output, which may reach outside it."""
+        at, end = self[AT], self[AT] + self[WINDOW_SIZE]
+        low, high = np.maximum(at, corners), np.minimum(end, corners + sizes)
+        visible = (high > low).all(axis=1, keepdims=True)
+        self[WINDOW][:] += np.where(self[FLIP], end - high, low - at) * visible
+        self[WINDOW_SIZE][:] = (high - low) * visible
+        self[AT][:] = (low - corners) * visible
+        self[SIZE][:] = sizes
+
+    def flip(self, chosen: Array) -> None:
+        """Mirrors the chosen images left to right."""
+        table = self.table
+        mirrored = table[:, SIZE] - table[:, AT] - table[:, WINDOW_SIZE]
+        table[:, AT] = np.where(chosen, mirrored, table[:, AT])
+        table[:, FLIP] ^= chosen
+
+    def regions(self) -> Array:
+        """The part of each input that the output needs: x, y, width and height, never empty."""
+        scale = self[SOURCE_SIZE] / self[SCALED_SIZE]
+        reach = np.where(scale == 1, 0, np.maximum(scale, 1)) * (1 + self.table[:, CUBIC, None])
+        low = np.floor(self[WINDOW] * scale - reach)
+        high = np.ceil((self[WINDOW] + self[WINDOW_SIZE]) * scale + reach)
+        low = np.clip(low, 0, self[SOURCE_SIZE] - 1)
+        high = np.clip(high, low + 1, self[SOURCE_SIZE])
+        return np.hstack([self[SOURCE] + low, high - low]).astype(np.int64)

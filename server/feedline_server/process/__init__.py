@@ -1,0 +1,1 @@
+"""Starts, supervises and observes the server's processes."""

@@ -1,0 +1,113 @@
+"""A data set with one file for each image, however the files were listed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline.wire import limits
+from feedline_server.sources.base import Samples
+from feedline_server.sources.labels import LabelledImages
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.bulk import Paths, Reads
+from feedline_server.storage.digest import digest
+from feedline_server.storage.filesystem import MISSING, Version
+from feedline_server.storage.index import Index
+from feedline_server.storage.storage import Storage
+
+
+def table_of(paths: Sequence[str], versions: Sequence[Version]) -> Index:
+    _, names, offsets = Paths.of(paths)
+    return {"paths": names, "path_offsets": offsets, "versions": np.array(versions, np.int64)}
+
+
+class Files:
+    def __init__(self, storage: Storage, root: str, table: Index) -> None:
+        self._storage = storage
+        self._root = root
+        self._paths = Paths(os.path.join(root, ""), table["paths"], table["path_offsets"])
+        self._versions = table["versions"]
+        self.count = len(self._versions)
+        # What a copy has too, and what it does not.
+        self.contents: tuple[Array, ...] = *self._paths[1:], self._versions[:, 0]
+        self.times = self._versions[:, 1]
+
+    def path(self, number: int) -> str:
+        return self._paths.path(number)
+
+    def sizes(self, ids: Array) -> Array:
+        """0 for those that `read` will fail."""
+        sizes = self._versions[ids, 0]
+        return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
+
+    def read(self, ids: Array) -> tuple[Blobs, dict[int, str]]:
+        """Each file's bytes, and the failures by row."""
+        versions = self._versions[ids]
+        failures: dict[int, str] = {}
+
+        def read(row: int) -> bytes:
+            version = Version._make(versions[row].tolist())
+            if version == MISSING:
+                failures[row] = "there is no such file"
+            elif version.size > limits.SAMPLE_BYTES:
+                failures[row] = f"it is over the limit of {limits.SAMPLE_BYTES} bytes"
+            else:
+                try:
+                    return self._storage.read(self.path(ids[row]), version, [(0, version.size)])[0]
+                except PermissionError:
+                    failures[row] = "the worker has no permission to read it"
+            return b""
+
+        # No file has a negative size, so `read` gets those that are too large or missing.
+        sizes = np.where(versions[:, 0] > limits.SAMPLE_BYTES, -1, versions[:, 0])
+        wanted = np.column_stack([sizes, versions[:, 1]])
+        spans = np.column_stack([np.zeros_like(sizes), sizes.clip(0)])
+        rest = partial(self._storage.each, self._root, read)
+        reads = Reads(self._paths, ids, wanted, spans)
+        return self._storage.read_batch(self._root, reads, rest), failures
+
+
+class ImageFiles(LabelledImages):
+    def __init__(
+        self, files: Files, index: Index, classes: Sequence[str] = (), warnings: Sequence[str] = ()
+    ) -> None:
+        self._files = files
+        self._index = index
+        self.size = files.count
+        self.classes = classes
+        self.warnings = warnings
+        self.fingerprint = digest(*files.contents, *self._label_arrays())
+        self.stamp = digest(files.times)
+
+    def name(self, sample_id: int) -> str:
+        return self._files.path(sample_id)
+
+    def bytes_in_hand(self, ids: Array) -> Array:
+        return self._files.sizes(ids)
+
+    def read(self, ids: Array) -> Samples:
+        images, failures = self._files.read(ids)
+        samples = self._labelled(ids, images)
+        samples.failures = failures
+        return samples
+
+
+def locate(storage: Storage, root: str, listed: Sequence[str]) -> tuple[Files, list[int]]:
+    """The files that a list names, and the numbers of those that do not exist."""
+
+    def versions_of(paths: Sequence[str]) -> list[Version]:
+        return storage.at(root).versions([os.path.join(root, path) for path in paths])
+
+    paths, versions = list(listed), versions_of(listed)
+    # A list that was made on Windows.
+    retried = [n for n, path in enumerate(listed) if versions[n] == MISSING and "\\" in path]
+    for number in retried:
+        paths[number] = paths[number].replace("\\", "/")
+    for number, version in zip(retried, versions_of([paths[n] for n in retried]), strict=True):
+        versions[number] = version
+    missing = [number for number, version in enumerate(versions) if version == MISSING]
+    return Files(storage, root, table_of(paths, versions)), missing

@@ -1,0 +1,103 @@
+"""LibSVM: a label, then index:value pairs, on each line. Read as scikit-learn reads it."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import math
+
+import numpy as np
+
+from feedline.errors import DataError
+from feedline.fields import Array, Csr, offsets_of
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.layout import check_size
+from feedline_server.sources.base import Samples, runs, typed_labels
+from feedline_server.sources.indexed_file import IndexedFile
+from feedline_server.storage.bad_lines import BadLines
+from feedline_server.storage.digest import digest
+from feedline_server.storage.index import Index
+from feedline_server.storage.storage import Storage
+
+_FORM = "each line must be one label, then index:value pairs with rising indices, between spaces"
+
+
+class LibSVMReader(IndexedFile):
+    def __init__(self, source: pb.LibSVM, storage: Storage) -> None:
+        super().__init__(storage, [source.path], "libsvm", lambda: _build(source.path, storage))
+        (lowest, lowest_line), (highest, highest_line) = self._index["extremes"]
+        self._first = int(not source.zero_based if source.HasField("zero_based") else lowest > 0)
+        self._width = source.num_features or max(highest + 1 - self._first, 1)
+        if lowest < self._first:
+            raise DataError(
+                f"{source.path}, line {lowest_line}: it has index 0; pass zero_based=True"
+            )
+        if highest - self._first >= self._width:
+            raise DataError(
+                f"{source.path}, line {highest_line}: index {highest} is past num_features="
+                f"{self._width}; raise that to {highest + 1 - self._first}"
+            )
+        if source.num_features and not source.HasField("zero_based") and 1 < lowest <= highest:
+            self.warnings = [
+                f"{source.path} has neither index 0 nor 1, and is taken to count from 1; "
+                "pass zero_based= to be sure that it matches your other files"
+            ]
+        self.fingerprint = digest(self.fingerprint.encode(), np.array([self._first]))
+
+    def read(self, ids: Array) -> Samples:
+        self._check_unchanged()
+        check_size(12 * self.lengths("features", ids).sum())
+        index = self._index
+        chosen, lengths = runs(index["offsets"], ids)
+        columns = index["indices"][chosen] - self._first
+        features = Csr(
+            index["values"][chosen], columns, offsets_of(lengths), (len(ids), self._width)
+        )
+        return Samples(None, {"features": features, "label": index["label"][ids]})
+
+
+def _build(path: str, storage: Storage) -> Index:
+    labels, values = array.array("d"), array.array("f")
+    indices, ends, numbers = array.array("q"), array.array("q", [0]), array.array("q")
+    with BadLines(path) as bad:
+        for number, line in storage.lines(path, bad):
+            if words := line.partition("#")[0].split():
+                try:
+                    labels.append(_parse(words, indices, values))
+                except (ValueError, OverflowError) as error:
+                    bad.add(number, f"{error}; {_FORM}")
+                ends.append(len(indices))
+                numbers.append(number)
+    if not numbers:
+        raise DataError(f"{path} has no samples")
+    index = {
+        "label": typed_labels(np.frombuffer(labels, np.float64)),
+        "offsets": np.frombuffer(ends, np.int64),
+        "indices": np.frombuffer(indices, np.int64),
+        "values": np.frombuffer(values, np.float32),
+    }
+    places = [index["indices"].argmin(), index["indices"].argmax()] if indices else []
+    extremes = [[indices[at], numbers[np.searchsorted(ends, at, "right") - 1]] for at in places]
+    return {
+        **index,
+        "fingerprint": digest(*index.values()),
+        "lines": np.frombuffer(numbers, np.int64),
+        "extremes": extremes or [[1, 0], [0, 0]],
+    }
+
+
+def _parse(words: list[str], indices: array.array[int], values: array.array[float]) -> float:
+    """Appends a line's features, and returns its label."""
+    if not math.isfinite(label := float(words[0])):
+        raise ValueError(f"the label is {label}")
+    pairs = [word.partition(":") for word in words[1:]]
+    if pairs and pairs[0][0] == "qid":
+        del pairs[0]
+    if lone := [index for index, colon, _ in pairs if not colon]:
+        raise ValueError(f"{lone[0][:40]!r} is not index:value")
+    row = [int(index) for index, _, _ in pairs]
+    if any(before >= index for before, index in itertools.pairwise([-1, *row])):
+        raise ValueError("an index is negative, repeated or out of order")
+    indices.extend(row)
+    values.extend([float(value) for _, _, value in pairs])
+    return label

@@ -1,0 +1,1 @@
+"""Reads files from disks and object stores, and keeps indexes of them."""

@@ -1,0 +1,149 @@
+"""Reads a batch's local files in one call, without the GIL.
+
+It makes the checks that `Disk.read` makes, and leaves to it any read that is not plainly sound.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+
+from feedline.fields import Array, offsets_of
+from feedline_server.jit.compiled import compiled, lean, signed
+from feedline_server.jit.native import LIBC, c_function, copy
+from feedline_server.storage.blobs import Blobs
+
+_INT, _WORD = types.intc, types.intp
+_open = c_function(LIBC, ["open"], _INT(_WORD, _INT))
+_close = c_function(LIBC, ["close"], _INT(_INT))
+_pread = c_function(LIBC, ["pread"], _WORD(_INT, _WORD, _WORD, _WORD))
+_readlink = c_function(LIBC, ["readlink"], _WORD(_WORD, _WORD, _WORD))
+# Linux alone has it. Unlike that of fstat, its result has one layout on every processor.
+_statx = c_function(LIBC, ["statx"], _INT(_INT, _WORD, _INT, _INT, _WORD))
+_EMPTY_PATH, _TYPE_TIME_AND_SIZE = 0x1000, 0x241
+_FLAGS, _REGULAR = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC, stat.S_IFREG
+_LONGEST_PATH, _SLASH = 4096, ord("/")
+_LINKS = np.frombuffer(b"/proc/self/fd/", np.uint8)
+
+
+class Paths(NamedTuple):
+    """Many paths in one block of bytes, which takes a fraction of the memory of as many strings."""
+
+    # Put before each path that is not absolute.
+    prefix: str
+    names: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, paths: Sequence[str]) -> Paths:
+        encoded = [os.fsencode(path) for path in paths]
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+        return cls("", np.frombuffer(b"".join(encoded), np.uint8), offsets_of(lengths))
+
+    def path(self, number: int) -> str:
+        path = os.fsdecode(self.names[self.offsets[number] : self.offsets[number + 1]].tobytes())
+        return path if path.startswith("/") else self.prefix + path
+
+
+class Reads(NamedTuple):
+    paths: Paths
+    # For each read: its file's number and Version, and its offset and size there.
+    files: Array
+    versions: Array
+    spans: Array
+
+
+def read_in_bulk(reads: Reads, roots: Sequence[str], blobs: Blobs) -> Array:
+    """Gives whether each read was made. Each root ends in a slash."""
+    done, paths, allowed = np.zeros(len(blobs), bool), reads.paths, Paths.of(roots)
+    if _statx is not None:
+        names = paths.offsets[reads.files], paths.offsets[reads.files + 1]
+        table = np.column_stack([*names, reads.versions, reads.spans, blobs.addresses])
+        prefix = np.frombuffer(os.fsencode(paths.prefix), np.uint8)
+        _read_each(prefix, paths.names, np.ascontiguousarray(table), *allowed[1:], done)
+    return done
+
+
+@compiled
+def _read_each(
+    prefix: Array, names: Array, table: Array, roots: Array, root_offsets: Array, done: Array
+) -> None:
+    path, status = np.empty(2 * _LONGEST_PATH, np.uint8), np.empty(33, np.int64)
+    # A root that is a slash alone, with no other, allows everything.
+    is_restricted = not (len(root_offsets) == 2 and len(roots) == 1)
+    descriptor, opened, is_allowed = -1, -1, False
+    for row in range(len(table)):
+        name, name_end, size, modified, offset, count, address = table[row]
+        if name != opened:
+            if descriptor >= 0:
+                _close(descriptor)
+            descriptor, opened = _open_file(prefix, names[name:name_end], path), name
+            is_allowed = (
+                descriptor >= 0
+                and (not is_restricted or _is_inside(descriptor, roots, root_offsets, path))
+                and _has_version(descriptor, size, modified, status)
+            )
+        done[row] = (
+            is_allowed
+            and _pread(descriptor, address, count, offset) == count
+            # Again, so that a write during the read shows too.
+            and _has_version(descriptor, size, modified, status)
+        )
+    if descriptor >= 0:
+        _close(descriptor)
+
+
+@lean
+def _open_file(prefix: Array, name: Array, path: Array) -> int:
+    start = 0 if len(name) and name[0] == _SLASH else len(prefix)
+    end = start + len(name)
+    if end >= _LONGEST_PATH:
+        return -1
+    copy(path, 0, prefix, 0, start)
+    copy(path, start, name, 0, len(name))
+    for at in range(end):
+        if not path[at]:
+            return -1
+    path[end] = 0
+    return signed(_open(path.ctypes.data, _FLAGS))
+
+
+@lean
+def _is_inside(descriptor: int, roots: Array, offsets: Array, spare: Array) -> bool:
+    """Goes by what was opened, since a link may have been swapped in."""
+    end, rest = len(_LINKS) + 1, descriptor
+    while descriptor >= 10 ** (end - len(_LINKS)):
+        end += 1
+    copy(spare, 0, _LINKS, 0, len(_LINKS))
+    for at in range(end - 1, len(_LINKS) - 1, -1):
+        spare[at], rest = 48 + rest % 10, rest // 10
+    spare[end] = 0
+    real = spare[_LONGEST_PATH:]
+    length = _readlink(spare.ctypes.data, real.ctypes.data, _LONGEST_PATH)
+    for number in range(len(offsets) - 1):
+        root, same = roots[offsets[number] : offsets[number + 1]], 0
+        while same < min(len(root), length) and root[same] == real[same]:
+            same += 1
+        if same == len(root):
+            return True
+    return False
+
+
+@lean
+def _has_version(descriptor: int, size: int, modified: int, status: Array) -> bool:
+    """And is a regular file. The word after a `struct statx` serves as the empty path."""
+    status[32], result = 0, status.ctypes.data
+    if _statx(descriptor, status[32:].ctypes.data, _EMPTY_PATH, _TYPE_TIME_AND_SIZE, result):
+        return False
+    halves, quarters = status.view(np.uint32), status.view(np.uint16)
+    return bool(
+        signed(halves[0]) & _TYPE_TIME_AND_SIZE == _TYPE_TIME_AND_SIZE
+        and signed(quarters[14]) & 0xF000 == _REGULAR
+        and status[5] == size
+        and status[14] * 1_000_000_000 + signed(halves[30]) == modified
+    )

@@ -1,0 +1,61 @@
+"""What the local disk and object storage both offer. Each call checks the data roots itself."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
+
+from feedline.errors import AccessError, DataChangedError
+
+
+class Version(NamedTuple):
+    size: int
+    # A file's time, or a hash of an object's ETag.
+    modified: int
+
+
+MISSING = Version(-1, 0)
+
+
+class FileSystem(Protocol):
+    """Faults are OSErrors, whose number tells whether they may pass."""
+
+    def version(self, path: str) -> Version:
+        """Of a file that this worker may read."""
+
+    def versions(self, paths: Sequence[str]) -> list[Version]:
+        """MISSING for those that do not exist."""
+
+    def identity(self, path: str) -> tuple[str, list[int]]:
+        """The file's one true name, and numbers that any change to it changes."""
+
+    def entries(
+        self, folder: str, wanted: Callable[[str], bool]
+    ) -> tuple[list[str], dict[str, Version]]:
+        """The wanted subfolders and files, sorted. Names that begin with a dot never are."""
+
+    def stream(self, path: str) -> BinaryIO:
+        """For reading through once."""
+
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        """The bytes at each offset and size, from a file that must still have this version."""
+
+
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FEEDLINE_INDEX_DIR") or Path(cache, "feedline"))
+
+
+def changed(path: str, how: str) -> DataChangedError:
+    return DataChangedError(
+        f"{path} {how} since the job began; restore it, or start a new Loader on the new data"
+    )
+
+
+def outside(path: str, roots: Sequence[str]) -> AccessError:
+    return AccessError(
+        f"{path} is, or links to, a place outside the worker's data roots "
+        f"({', '.join(roots) or 'it has none of this kind'}); start it with another --data-root"
+    )

@@ -1,0 +1,152 @@
+"""Indexes of data sets: built once on a host, then memory-mapped by all its workers.
+
+An index is only a cache. One that is stale, damaged or of another format is built again.
+
+The file is a line of JSON, then the arrays that it describes, each at a multiple of 64 bytes.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import logging
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import UnavailableError
+from feedline.fields import Array
+from feedline_server.storage.digest import digest
+from feedline_server.storage.filesystem import cache_folder
+from feedline_server.storage.mapping import contents_of
+from feedline_server.storage.storage import Storage
+from feedline_server.system.activity import Activity, once_on_host
+
+FORMAT_VERSION = 1
+# Sources smaller than this take less time to read again than to look up.
+_SMALLEST_INDEXED = 64 << 10
+_ALIGNMENT = 64
+_log = logging.getLogger(__name__)
+
+# Arrays, and values that JSON can hold.
+Index = dict[str, Any]
+
+
+class LongBuildError(Exception):
+    """The caller did not allow for this much indexing."""
+
+
+def indexed(
+    storage: Storage, paths: Sequence[str], options: object, build: Callable[[], Index]
+) -> Index:
+    """What `build` makes of these files. `options` is all else that it depends on."""
+
+    def identify() -> tuple[list[str], list[list[int]]]:
+        found = [storage.at(path).identity(path) for path in paths]
+        return [name for name, _ in found], [state for _, state in found]
+
+    def build_unchanged() -> Index:
+        # The collector's passes over millions of new objects would make this worse than linear.
+        gc.disable()
+        try:
+            with storage.activity.stage(f"indexing {paths[0]}", before[0][0], "bytes"):
+                index = build()
+        finally:
+            gc.enable()
+        if identify() != (names, before):
+            raise UnavailableError(f"{paths[0]} is being written to")
+        return index
+
+    # This opens each file, so an index never stands in for the right to read.
+    names, before = identify()
+    if (size := sum(size for size, *_ in before)) < _SMALLEST_INDEXED:
+        return build_unchanged()
+
+    def build_if_short() -> Index:
+        storage.indexable_bytes -= size
+        if storage.indexable_bytes < 0:
+            raise LongBuildError
+        return build_unchanged()
+
+    return cached([names, options], before, build_if_short, storage.activity)
+
+
+def cached(
+    identity: object, state: object, build: Callable[[], Index], activity: Activity
+) -> Index:
+    """One file for each identity, which a new state replaces."""
+    path = cache_folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
+    if (index := _if_current(path, state, warn=False)) is not None:
+        return index
+    with once_on_host(path.with_suffix(".lock"), activity):
+        if (index := _if_current(path, state)) is not None:
+            return index
+        index = build()
+        try:
+            save(path, state, index)
+        except OSError as error:
+            _log.warning("cannot keep an index (%s); set FEEDLINE_INDEX_DIR to a folder", error)
+            return index
+        return _if_current(path, state) or index
+
+
+def save(path: Path, state: object, index: Index) -> None:
+    arrays = {name: each for name, each in index.items() if isinstance(each, np.ndarray)}
+    header = {
+        "version": FORMAT_VERSION,
+        "state": state,
+        "values": {name: value for name, value in index.items() if name not in arrays},
+        "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()},
+    }
+    checksum, partial = 0, path.with_suffix(".partial")
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        with open(partial, "wb") as file:
+            line = memoryview(json.dumps(header).encode() + b"\n")
+            for part in (line, *map(_bytes_of, arrays.values())):
+                for data in (part, memoryview(bytes(-len(part) % _ALIGNMENT))):
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+            file.write(checksum.to_bytes(4, "little"))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.ravel().view(np.uint8).data
+
+
+def load(path: Path, verify: bool = True) -> tuple[Any, Index]:
+    """The state and the index. ValueError means that the file is damaged, or of another format."""
+    with open(path, "rb") as file:
+        line, mapping = file.readline(), contents_of(file.fileno())
+    try:
+        header = json.loads(line)
+        if header["version"] != FORMAT_VERSION:
+            raise ValueError("it has another format")
+        if verify and zlib.crc32(mapping[:-4]).to_bytes(4, "little") != mapping[-4:]:
+            raise ValueError("its checksum is wrong")
+        index, end = dict(header["values"]), len(line)
+        for name, (dtype, shape) in header["arrays"].items():
+            start = end + -end % _ALIGNMENT
+            index[name] = np.ndarray(shape, dtype, mapping, start)
+            end = start + index[name].nbytes
+        return header["state"], index
+    except (KeyError, TypeError, SyntaxError, UnicodeDecodeError):
+        raise ValueError("it is cut short, or its header is wrong") from None
+
+
+def _if_current(path: Path, state: object, warn: bool = True) -> Index | None:
+    try:
+        found, index = load(path)
+    except OSError:
+        return None
+    except ValueError as error:
+        if warn:
+            _log.warning("the index %s is damaged (%s), and is built again", path, error)
+        return None
+    return index if found == state else None

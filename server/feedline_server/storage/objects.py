@@ -1,0 +1,190 @@
+"""S3 and its like, as a store of files."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, TypeVar
+
+from feedline.errors import UnavailableError
+from feedline_server.storage.filesystem import MISSING, Version, changed, outside
+from feedline_server.storage.object_cache import ObjectCache
+from feedline_server.storage.s3 import REQUESTS_AT_ONCE, explained, open_bucket
+
+SCHEME = "s3://"
+_by_chunks = contextvars.ContextVar("by_chunks", default=False)
+_in_pool = contextvars.ContextVar("in_pool", default=False)
+
+_CHUNK = 4 << 20
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+@contextlib.contextmanager
+def reading_ahead(worthwhile: bool) -> Iterator[None]:
+    """For an order in which what lies near a sample will be wanted soon."""
+    token = _by_chunks.set(worthwhile)
+    try:
+        yield
+    finally:
+        _by_chunks.reset(token)
+
+
+class Objects:
+    def __init__(self, roots: Sequence[str], cache_bytes: int) -> None:
+        self._roots = tuple(os.path.join(root, "") for root in roots)
+        self._cache_bytes = cache_bytes
+        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "s3")
+        self._bucket = functools.lru_cache(64)(open_bucket)
+        self._cache = ObjectCache(cache_bytes)
+
+    def with_own_connections(self) -> Objects:
+        return Objects(self._roots, self._cache_bytes)
+
+    def concurrently(
+        self, read: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> list[_Result]:
+        context = contextvars.copy_context()
+
+        def task(item: _Item) -> _Result:
+            _in_pool.set(True)
+            return read(item)
+
+        if _in_pool.get():  # A task that waited for others could starve them of threads.
+            return list(map(read, items))
+        return list(self._requests.map(lambda item: context.copy().run(task, item), items))
+
+    def version(self, path: str) -> Version:
+        try:
+            with self._request(path) as (bucket, key):
+                return _version_of(bucket.head(key))
+        except UnavailableError as error:
+            if "400 Bad Request" in str(error):  # Only the answer to a GET has the reason.
+                with self._request(path) as (bucket, key):
+                    bucket.get(key, options={"range": (0, 1)})
+            raise
+
+    def versions(self, paths: Sequence[str]) -> list[Version]:
+        # A listing gives a thousand for the price of one.
+        folders = list({os.path.dirname(path) for path in paths})
+        listed = dict(zip(folders, self.concurrently(self._list, folders), strict=True))
+        return [listed[os.path.dirname(p)][1].get(os.path.basename(p), MISSING) for p in paths]
+
+    def identity(self, path: str) -> tuple[str, list[int]]:
+        return path, list(self.version(path))
+
+    def entries(
+        self, folder: str, wanted: Callable[[str], bool]
+    ) -> tuple[list[str], dict[str, Version]]:
+        folders, files = self._list(folder)
+        kept = {name for name in (*folders, *files) if name[0] != "." and wanted(name)}
+        return sorted(kept.intersection(folders)), {
+            n: files[n] for n in sorted(kept & files.keys())
+        }
+
+    def stream(self, path: str) -> BinaryIO:
+        version = self.version(path)
+        fetch = functools.partial(self._fetch, path, version)
+        return io.BufferedReader(_Seekable(fetch, version.size), _CHUNK)
+
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        by_chunks = _by_chunks.get() and self._cache.is_on
+        # For each range to fetch, the pieces that are wanted of it: whose, from where, how long.
+        pieces: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        for number, (offset, size) in enumerate(spans):
+            first, step = (
+                (offset - offset % _CHUNK, _CHUNK) if by_chunks else (offset, max(size, 1))
+            )
+            for start in range(first, offset + size, step):
+                length, skip = min(step, version.size - start), max(offset - start, 0)
+                count = min(offset + size - start, length) - skip
+                pieces.setdefault((start, length), []).append((number, skip, count))
+
+        def cut(whole: tuple[int, int]) -> list[bytes]:
+            start, length = whole
+            key = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}"
+            fetch = functools.partial(self._fetch, path, version, start, length)
+            return self._cache.pieces(key, length, [piece[1:] for piece in pieces[whole]], fetch)
+
+        ranges = sorted(pieces)
+        found = self.concurrently(cut, ranges) if len(ranges) > 1 else list(map(cut, ranges))
+        parts: list[list[bytes]] = [[] for _ in spans]
+        for whole, datas in zip(ranges, found, strict=True):
+            for (number, _, _), data in zip(pieces[whole], datas, strict=True):
+                parts[number].append(data)
+        return [b"".join(each) for each in parts]
+
+    def _fetch(self, path: str, version: Version, offset: int, size: int) -> bytes:
+        if not size:
+            return b""
+        try:
+            with self._request(path) as (bucket, key):
+                result = bucket.get(key, options={"range": (offset, offset + size)})
+                if _version_of(result.meta) != version:
+                    raise changed(path, "has changed")
+                data = bytes(result.bytes())
+        except FileNotFoundError:
+            raise changed(path, "was removed") from None
+        except UnavailableError:
+            # A range past the end of an object that has shrunk fails like an outage.
+            if self.version(path) != version:
+                raise changed(path, "has changed") from None
+            raise
+        if len(data) != size:
+            raise UnavailableError(f"a read of {path} came back short")
+        return data
+
+    def _list(self, folder: str) -> tuple[list[str], dict[str, Version]]:
+        with self._request(folder) as (bucket, key):
+            listing = bucket.list_with_delimiter(key or None)  # The library follows the pages.
+        folders = [os.path.basename(prefix) for prefix in listing["common_prefixes"]]
+        # A console makes a folder as an empty object with the folder's name.
+        files = [each for each in listing["objects"] if each["path"] != key]
+        return folders, {os.path.basename(each["path"]): _version_of(each) for each in files}
+
+    @contextlib.contextmanager
+    def _request(self, path: str) -> Iterator[tuple[Any, str]]:
+        name, *parts = path.removeprefix(SCHEME).split("/")
+        parts = [part for part in parts if part not in ("", ".")]
+        if ".." in parts or not f"{SCHEME}{'/'.join([name, *parts])}/".startswith(self._roots):
+            raise outside(path, self._roots)
+        with explained(path):
+            yield self._bucket(name), "/".join(parts)
+
+
+def _version_of(meta: Any) -> Version:
+    tag = (meta["e_tag"] or str(meta["last_modified"])).strip('"')
+    return Version(meta["size"], zlib.crc32(tag.encode()))
+
+
+class _Seekable(io.RawIOBase):
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._place = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._place
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, target: Any) -> int:
+        data = self._fetch(self._place, max(0, min(len(target), self._size - self._place)))
+        target[: len(data)] = data
+        self._place += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._place)) or b""

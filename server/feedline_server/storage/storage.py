@@ -1,0 +1,155 @@
+"""The only way that readers reach files and objects, which keeps them inside the data roots."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import errno
+import fnmatch
+import functools
+import glob
+import io
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO, TypeVar, cast
+
+import numpy as np
+
+from feedline.errors import DataError, UnavailableError
+from feedline.wire.layout import check_size
+from feedline_server.storage.bad_lines import BadLines
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.bulk import Reads
+from feedline_server.storage.disk import MISSING_ERRORS, Disk
+from feedline_server.storage.filesystem import FileSystem, Version
+from feedline_server.storage.objects import SCHEME, Objects
+from feedline_server.system.activity import Activity
+
+# Asking again will not mend these. Every other fault of I/O is taken to be passing.
+_LASTING = (
+    *MISSING_ERRORS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
+_DEEPEST = 32
+_UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Storage:
+    def __init__(self, roots: Iterable[str], disk_cache_bytes: int = 0) -> None:
+        roots = list(roots)
+        self._disk = Disk([root for root in roots if not root.startswith(SCHEME)])
+        self._objects = Objects(
+            [root for root in roots if root.startswith(SCHEME)], disk_cache_bytes
+        )
+        # Of the opening of a source.
+        self.activity = Activity()
+        # How many more bytes of files may be indexed. Past that, `indexed` raises LongBuildError.
+        self.indexable_bytes = math.inf
+
+    def for_source(self, activity: Activity, indexable_bytes: float = math.inf) -> Storage:
+        """With threads and connections of its own, so that a slow source holds no other up."""
+        own = copy.copy(self)
+        own._objects = self._objects.with_own_connections()
+        own.activity, own.indexable_bytes = activity, indexable_bytes
+        return own
+
+    def at(self, path: str) -> FileSystem:
+        return self._objects if path.startswith(SCHEME) else self._disk
+
+    def version(self, path: str) -> Version:
+        return self.at(path).version(path)
+
+    def stream(self, path: str) -> BinaryIO:
+        file = self.at(path).stream(path)
+        self.activity.follow(cast(io.BufferedReader, file).raw.tell)
+        return file
+
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        return self.at(path).read(path, version, spans)
+
+    def read_batch(
+        self, path: str, reads: Reads, read_rest: Callable[[list[int]], list[bytes]]
+    ) -> Blobs:
+        """All at once if `path` is local. `read_rest` gets the rows that were not read that way."""
+        check_size(reads.spans[:, 1].sum())
+        blobs = Blobs(reads.spans[:, 1])
+        is_local = not path.startswith(SCHEME)
+        done = self._disk.read_in_bulk(reads, blobs) if is_local else np.zeros(len(blobs), bool)
+        if rest := np.flatnonzero(~done).tolist():
+            for row, data in zip(rest, read_rest(rest), strict=True):
+                blobs.put(row, data)
+        return blobs
+
+    def each(
+        self, path: str, read: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> list[_Result]:
+        """Maps, all at once where reads of `path` mostly wait."""
+        if path.startswith(SCHEME):
+            return self._objects.concurrently(read, items)
+        return list(map(read, items))
+
+    def lines(self, path: str, bad: BadLines | None = None) -> Iterator[tuple[int, str]]:
+        """The lines of a text file that are not blank, stripped, each with its number.
+
+        Those that are not UTF-8 go to `bad`, or with none given are raised at the end.
+        """
+        with (
+            contextlib.nullcontext(bad) if bad else BadLines(path) as faults,
+            io.TextIOWrapper(self.stream(path), "utf-8-sig", "surrogateescape") as file,
+        ):
+            for number, line in enumerate(file, 1):
+                if "\0" in line or not (line.isascii() or _is_utf8(line)):
+                    faults.add(number, "this is not UTF-8; save it as UTF-8")
+                    if number == 1 and line.startswith(_UTF_16_MARKS):  # So is all the rest.
+                        break
+                elif stripped := line.strip():
+                    yield number, stripped
+
+    def matches(self, pattern: str) -> list[str]:
+        """The sorted files that match a glob. Any other path stands for itself."""
+        parts = pattern.split("/")
+        first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), None)
+        if first is None:
+            return [pattern]
+        found = ["/".join(parts[:first]) or "/"]
+        for place, part in enumerate(parts[first:], first + 1):
+            step = functools.partial(self._matching, part, wants_files=place == len(parts))
+            found = [path for folder in found for path in step(folder)]
+        return sorted(found)
+
+    def _matching(self, part: str, folder: str, wants_files: bool) -> list[str]:
+        if part == "**":
+            if folder.count("/") > _DEEPEST:
+                raise DataError(f"{folder} is over {_DEEPEST} folders deep; does a link loop?")
+            folders, files = self.at(folder).entries(folder, lambda name: True)
+            here = [os.path.join(folder, name) for name in files] if wants_files else [folder]
+            below = (
+                self._matching(part, os.path.join(folder, name), wants_files) for name in folders
+            )
+            return here + [path for each in below for path in each]
+        folders, files = self.at(folder).entries(
+            folder, lambda name: fnmatch.fnmatchcase(name, part)
+        )
+        return [os.path.join(folder, name) for name in (files if wants_files else folders)]
+
+
+@contextlib.contextmanager
+def as_data_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot read {error.filename or 'the data set'}: {error.strerror}"
+        if error.errno in _LASTING:
+            raise DataError(f"{problem}; check the path, as the worker sees it") from None
+        raise UnavailableError(problem) from None
+
+
+def _is_utf8(line: str) -> bool:
+    return not any("\udc80" <= character <= "\udcff" for character in line)

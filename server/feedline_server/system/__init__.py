@@ -1,0 +1,1 @@
+"""What every layer needs of the host: cancellation, progress, child processes and sockets."""

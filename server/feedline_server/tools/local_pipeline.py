@@ -1,0 +1,62 @@
+"""A pipeline opened in this process, with the user's own rights and no service."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from feedline.v1 import pipeline_pb2
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import layout
+from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.engine.execute import make_batch
+from feedline_server.engine.stages import Tools
+from feedline_server.engine.warm import warm_up_command
+from feedline_server.kernels.backend import Backend
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.sources import open_reader
+from feedline_server.sources.base import Reader
+from feedline_server.storage.storage import Storage
+from feedline_server.system.activity import Activity, shown
+from feedline_server.system.context import Context
+from feedline_server.usercode.dataset import DatasetReader
+from feedline_server.usercode.policy import Policy
+from feedline_server.usercode.runner import Runner
+
+
+class LocalPipeline:
+    """Each batch is made on the thread that asks for it, and `threads` may ask at once."""
+
+    def __init__(self, source: pipeline_pb2.Source, threads: int = 1) -> None:
+        self.threads = threads
+        self._runner = Runner(
+            Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
+        )
+        self.reader: Reader
+        if source.HasField("dataset"):
+            self.reader = DatasetReader(source.dataset, self._runner, Context())
+            return
+        (activity := Activity("opening the data set")).watch_this_thread()
+        with shown(activity):
+            self.reader = open_reader(source, Storage(["/", "s3://"]).for_source(activity))
+        if self.reader.seeks is not None:
+            warm_up_command()
+
+    def compile(
+        self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None
+    ) -> CompiledPipeline:
+        tools = Tools(backend or CpuBackend(), Sandbox(), self._runner)
+        return CompiledPipeline(pipeline, self.reader, tools, Context())
+
+
+def make(
+    compiled: CompiledPipeline, positions: range, order: pb.Order, epoch: int = 0
+) -> tuple[pb.Answer, dict[str, Any]]:
+    bounds = [positions.start, positions.stop]
+    ask = pb.Ask(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
+    answer, buffer = make_batch(compiled, ask, lambda size: np.empty(size, np.uint8), Context())
+    return answer, layout.unpack(buffer, answer.columns)

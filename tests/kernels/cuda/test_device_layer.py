@@ -1,0 +1,115 @@
+"""What only the stand-in can show: launches, memory, contexts, and faults that it must catch."""
+
+import mmap
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from comparing import PIPELINES, TRAINING, assert_same, mixed
+from direct import make, source_of
+from feedline_server.codecs.images import inspect
+from feedline_server.kernels.backend import Rendering
+from feedline_server.kernels.choose import choose_backend
+from feedline_server.kernels.cuda.device import CudaQueue
+from feedline_server.kernels.geometry import GeometryPlan
+from feedline_server.kernels.probe import run_in_turn
+from support import encode, picture
+
+
+def open_card(device="cuda"):
+    return choose_backend(device, 1 << 30, 1 << 30)
+
+
+def render(backend, files, out):
+    """Whole images, into a buffer of the caller's."""
+    images, _ = inspect(files)
+    offsets = np.arange(len(files) + 1) * (len(out) // len(files))
+    backend.render(Rendering(images, GeometryPlan(images.upright_sizes), out, offsets), run_in_turn)
+
+
+@pytest.mark.parametrize(("name", "passes"), [("training", 1), ("ragged", 1), ("two passes", 2)])
+def test_a_few_launches_serve_a_whole_batch(machine, tmp_path, name, passes):
+    backend = open_card()
+    machine.launches.clear()
+    make(mixed(tmp_path), PIPELINES[name], backend)
+    expected = ["decode_runs", "convert_colours", *["find_taps", "warp_pixels"] * passes]
+    assert list(machine.launches) == expected
+
+
+def test_a_worker_on_one_card_leaves_the_others_alone(machine, tmp_path):
+    assert_same(mixed(tmp_path), TRAINING, open_card("cuda:1"))
+    assert machine.contexts == {1}
+
+
+def test_memory_stays_within_the_limit(machine, tmp_path):
+    source = source_of(tmp_path, [encode(picture(n, 300, 200)) for n in range(20)])
+    machine.capacity = 4 << 20
+    assert_same(source, [], backend := choose_backend("cuda", 4 << 20, 0))
+    assert backend.decoded_on_gpu == 2 + 20 and machine.bytes_in_use <= 1 << 20
+
+
+@pytest.mark.parametrize(("capacity", "on_gpu"), [(600_000, 6), (0, 0)])
+def test_a_full_card_changes_no_byte(machine, tmp_path, caplog, capacity, on_gpu):
+    source = source_of(tmp_path, [encode(picture(n, 200, 200)) for n in range(6)])
+    backend, machine.capacity = open_card(), capacity
+    assert_same(source, [], backend)
+    assert backend.decoded_on_gpu == 2 + on_gpu
+    assert caplog.text.count("too little memory free") == 1
+
+
+def test_an_outgoing_buffer_is_pinned_for_as_long_as_it_lives(machine):
+    backend, buffer = open_card(), np.frombuffer(mmap.mmap(-1, 2 << 20), np.uint8)
+    for _ in range(2):
+        render(backend, [encode(picture(0))], buffer[64:][: 3 * 40 * 30])
+    assert machine.pinned == {buffer.ctypes.data: 2 << 20}
+    del buffer
+    assert not machine.pinned and not machine.fault
+
+
+def test_no_earlier_batch_shows_in_place_of_a_bad_image(machine):
+    backend, good = open_card(), encode(picture(0), "PNG")
+    for bad in (b"", good[:200]):
+        render(backend, [good] * 3, out := np.zeros(3 * 3600, np.uint8))
+        render(backend, [good, bad, good], out)
+        assert out.reshape(3, -1).any(axis=1).tolist() == [True, False, True]
+
+
+def test_the_probe_refuses_a_card_that_computes_wrongly_or_is_full(machine):
+    real = machine.run_kernel
+    machine.run_kernel = lambda library, name, *rest: (
+        name == "sum_greys" or real(library, name, *rest)
+    )
+    with pytest.raises(fl.SpecError, match="bytes differ from the CPU's"):
+        open_card()
+    machine.capacity = 0
+    with pytest.raises(fl.SpecError, match="it is full"):
+        open_card()
+
+
+def test_a_planted_missing_wait_is_caught(machine, monkeypatch):
+    monkeypatch.setattr(CudaQueue, "_wait", lambda queue: queue._done.record(queue._stream))
+    with pytest.raises(fl.SpecError, match="bytes differ from the CPU's"):
+        open_card()
+
+
+def test_a_planted_early_free_is_caught(machine, monkeypatch):
+    wait = CudaQueue._wait
+    monkeypatch.setattr(
+        CudaQueue, "_wait", lambda queue: (setattr(queue, "_memory", None), wait(queue))
+    )
+    with pytest.raises(fl.SpecError, match="freed before its work had run"):
+        open_card()
+
+
+def test_a_call_that_the_installed_cupy_would_refuse_is_caught(machine):
+    import cupy
+
+    for call in (
+        lambda: cupy.cuda.runtime.memsetAsync(0, 0, 8),
+        lambda: cupy.cuda.Memory(8.0),
+        lambda: cupy.RawModule(code="", options=["--fmad=false"]),
+        lambda: cupy.cuda.Event(blocking=True),
+    ):
+        with pytest.raises(TypeError):
+            call()
