@@ -73,14 +73,17 @@ def crops_of(images):
     import numpy as np
 
     import feedline as fl
-    from feedline_server.kernels import geometry
-    from feedline_server.ops import geometric
-    from feedline_server.plan import draws
+    from feedline_server.kernels.pixel_plan import PixelPlan
+    from feedline_server.ops.base import op_of
+    from feedline_server.plan.draws import Draws
+    from feedline_server.plan.geometry import GeometryPlan
+    from feedline_server.schema import file_field
 
-    crops = geometry.GeometryPlan(images.upright_sizes)
+    geometry, schema = GeometryPlan(images.upright_sizes), {"image": file_field("image", "image")}
     pipeline = training_pipeline(fl.sources.ImageFolder(ROOT), "uint8").to_proto()
-    geometric.apply(pipeline.ops, crops, draws.Draws(0, 0, np.arange(len(images.table))))
-    return crops
+    for place, op in enumerate(pipeline.ops):
+        op_of(op, schema, {}).apply(geometry, Draws(0, 0, np.arange(len(images.table)), (place,)))
+    return PixelPlan(images.upright_sizes, geometry.moves)
 
 
 def planned(files, indexed=False):
@@ -89,7 +92,7 @@ def planned(files, indexed=False):
 
     from feedline_server.codecs.images import ADDRESS, LENGTH, inspect
     from feedline_server.codecs.jpeg.marks import marks_of
-    from feedline_server.storage.seeks import Marks
+    from feedline_server.storage.blobs import Marks
 
     images, _ = inspect([Path(name).read_bytes() for name, _ in files])
     if indexed:

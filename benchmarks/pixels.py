@@ -15,7 +15,7 @@ from feedline_server.codecs.decode import decode_stored
 from feedline_server.codecs.images import ADDRESS, LENGTH, MARK_COUNT
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.kernels.cpu.kernel import warp_image
-from feedline_server.kernels.geometry import LEVELS
+from feedline_server.kernels.pixel_plan import LEVELS
 
 images, geometry = planned(photographs(PHOTOS) * 3)
 marked, _ = planned(photographs(PHOTOS) * 3, indexed=True)

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 import feedline as fl
 from common import ROOT, race
 from feedline.torch import DataLoader
-from feedline_server.sources import open_reader
+from feedline_server.engine.opening import open_reader
 from feedline_server.storage.storage import Storage
 
 DATA = ROOT.parent / "shared" / "data"

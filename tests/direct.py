@@ -10,34 +10,43 @@ import feedline as fl
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.engine.draft import Tools
 from feedline_server.engine.execute import make_batch
-from feedline_server.engine.stages import Tools
+from feedline_server.engine.opening import open_reader
+from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.sources import open_reader
+from feedline_server.kinds.base import Notices, Scope
+from feedline_server.kinds.boxes import BoxesFollower
+from feedline_server.ops.base import op_of
+from feedline_server.plan.draws import Draws
+from feedline_server.plan.geometry import GeometryPlan
+from feedline_server.schema import field_of, file_field
 from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 from support import write_files
 
+# One for all the tests, as each start of its process takes a while.
+RUNNER = Runner(Policy(("users_code",)), 1)
+
 
 def reader_of(source, roots=("/",)):
-    return open_reader(fl.Pipeline(source).to_proto().source, Storage(map(str, roots)))
+    return open_reader(fl.Pipeline(source).to_proto().source, Storage(map(str, roots)), RUNNER)
 
 
 def tools_of(backend):
-    return Tools(backend, Sandbox(), Runner(Policy(), 1))
+    return Tools(backend, Sandbox(), RUNNER)
 
 
-def compiled_of(source, ops=(), backend=None):
-    pipeline, tools = fl.Pipeline(source, ops).to_proto(), tools_of(backend or CpuBackend())
+def compiled_of(source, ops=(), backend=None, exif=True):
+    pipeline, tools = fl.Pipeline(source, ops, exif).to_proto(), tools_of(backend or CpuBackend())
     return CompiledPipeline(pipeline, reader_of(source), tools, Context())
 
 
-def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None):
+def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None, exif=True):
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
-    compiled = compiled_of(source, ops, backend)
+    compiled = compiled_of(source, ops, backend, exif)
     bounds = bounds or [0, compiled.reader.size]
     ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
     # Not zeros, so that a pixel that nothing wrote shows.
@@ -45,6 +54,17 @@ def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=Non
     answer, buffer = make_batch(compiled, ask, allocate, context or Context())
     failures = {failure.sample_id: failure.reason for failure in answer.failures}
     return layout.unpack(buffer, answer.columns), failures
+
+
+def planned(op, sizes, boxes=None):
+    """The geometry that one op draws for images of these sizes, and the boxes that follow it."""
+    schema = {"image": file_field("image", "image")}
+    scope = Scope(schema, True, {}, Notices(), False, GeometryPlan(sizes))
+    if boxes is not None:
+        schema["boxes"] = field_of("boxes", np.float64, (-1, 4), kind="boxes")
+        boxes = BoxesFollower(schema["boxes"], boxes, scope)
+    op_of(op._message, schema, {}).apply(scope.geometry, Draws(0, 0, np.arange(len(sizes))).at(0))
+    return scope.geometry, boxes and boxes.plan()
 
 
 def source_of(root, images):

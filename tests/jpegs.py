@@ -11,8 +11,7 @@ from feedline_server.codecs.images import FORM, HEIGHT, WIDTH, inspect
 from feedline_server.codecs.jpeg import opening
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.kernels.cuda import gather
-from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.seeks import Marks
+from feedline_server.storage.blobs import Blobs, Marks
 from handmade import handmade_jpeg
 from support import encode, picture
 

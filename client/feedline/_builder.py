@@ -9,7 +9,10 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from feedline.errors import SpecError
-from feedline.wire.arguments import check_member, member_of
+from feedline.wire.arguments import member_of
+
+# Every source and op, by the name of its message.
+BUILDERS: dict[str, type[Builder]] = {}
 
 
 class Builder:
@@ -17,9 +20,24 @@ class Builder:
 
     _wrapper: ClassVar[type[Message]]
 
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(("feedline.ops.", "feedline.sources.")):
+            # Pickles name a class by its module, so that must be the public one.
+            cls.__module__ = cls.__module__.rpartition(".")[0]
+            BUILDERS[cls.__name__] = cls
+
+    @staticmethod
+    def _check(message: Any, /) -> None:
+        """Raises SpecError for a wrong argument. The server calls it again, trusting no client."""
+
+    @classmethod
+    def _members(cls) -> dict[str, str]:
+        """For the name of each message in the oneof, the name of its field."""
+        members: Any = cls._wrapper.DESCRIPTOR.oneofs_by_name["kind"].fields
+        return {field.message_type.name: field.name for field in members}
+
     def __init__(self, **arguments: Any) -> None:
-        members = self._wrapper.DESCRIPTOR.fields
-        by_name = {field.message_type.name: field.name for field in members if field.message_type}
+        by_name = self._members()
         name = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in by_name)
         self._arguments = arguments
         self._message: Any = self._wrapper()
@@ -62,6 +80,14 @@ class Builder:
             member_of(self._message), as_one_line=True, use_short_repeated_primitives=True
         )
         return f"{type(self).__name__}({arguments})"
+
+
+def check_member(member: Any) -> None:
+    """Checks the arguments of one source or op."""
+    try:
+        BUILDERS[member.DESCRIPTOR.name]._check(member)
+    except SpecError as error:
+        raise SpecError(f"{member.DESCRIPTOR.name}: {error}") from None
 
 
 def several(value: Any) -> list[Any]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from feedline import ops, sources
-from feedline._builder import Builder
+from feedline import _declarations, _spec, ops, sources
+from feedline._builder import BUILDERS, Builder
 from feedline.errors import SpecError, needed
+from feedline.ops._base import messages_of
+from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 
 FORMAT_VERSION = 1
@@ -35,16 +38,20 @@ _NAMES = {"classes", "vocabulary", "columns", "fields", "ragged"}
 _MOST_NODES = 1_000_000
 
 
-def _kinds(module: Any, base: type[Builder]) -> dict[str, Any]:
-    return {
-        f.name: getattr(module, f.message_type.name)
-        for f in base._wrapper.DESCRIPTOR.fields
-        if f.message_type
+def _builders(base: type[Builder]) -> dict[str, Any]:
+    return {key: BUILDERS[name] for name, key in base._members().items()}
+
+
+def save(path: Path, source: Builder, steps: Collection[Builder], exif: bool) -> None:
+    document: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "source": _plain(source),
+        "ops": _plain(list(steps)),
     }
-
-
-def save(path: Path, source: Builder, steps: Collection[Builder]) -> None:
-    document = {"version": FORMAT_VERSION, "source": _plain(source), "ops": _plain(list(steps))}
+    if declared := _declarations.written(source._message.declared):
+        document["source"]["declare"] = _plain(declared)
+    if not exif:
+        document["exif"] = False
     if path.suffix.lower() == ".json":
         text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     else:
@@ -70,7 +77,7 @@ class Parser:
         self._yaml = needed("yaml", "yaml", "reading a pipeline file")
         self._nodes = 0
 
-    def parse(self) -> tuple[sources.Source, list[ops.Op]]:
+    def parse(self) -> tuple[sources.Source, list[ops.Op], bool]:
         try:
             if self._path.stat().st_size > 4 * limits.SPEC_BYTES:
                 raise ValueError(f"it is over {4 * limits.SPEC_BYTES} bytes")
@@ -90,8 +97,8 @@ class Parser:
                 f"cannot read the pipeline {self._path}: {' '.join(str(error).split())}"
             ) from None
 
-    def _pipeline(self, top: Any) -> tuple[sources.Source, list[ops.Op]]:
-        parts = self._mapping(top, ["version", "source", "ops"])
+    def _pipeline(self, top: Any) -> tuple[sources.Source, list[ops.Op], bool]:
+        parts = self._mapping(top, ["version", "source", "ops", "exif"])
         if "version" in parts and (version := str(parts["version"].value)) != str(FORMAT_VERSION):
             raise self._error(
                 parts["version"],
@@ -99,35 +106,63 @@ class Parser:
             )
         if "source" not in parts:
             raise self._error(top, "it has no source")
-        source = self._builder(parts["source"], _kinds(sources, sources.Source))
-        return source, self._ops(parts["ops"]) if "ops" in parts else []
+        source = self._source(parts["source"])
+        steps = self._ops(parts["ops"]) if "ops" in parts else []
+        whole = pb.Pipeline(source=source._message, ops=messages_of(steps[: limits.OPS]))
+        for place, op in enumerate(whole.ops):
+            with self._at(parts["ops"].value[place]):
+                _spec.check_units(op, whole)
+        if not isinstance(exif := "exif" not in parts or self._value(parts["exif"]), bool):
+            raise self._error(parts["exif"], "exif must be true or false")
+        return source, steps, exif
+
+    def _source(self, node: Any) -> sources.Source:
+        builders = _builders(sources.Source)
+        parts = {} if node.id == "scalar" else self._mapping(node, [*builders, "declare"])
+        declare = parts.get("declare")
+        source: sources.Source = self._builder(node, builders, "declare")
+        if declare is None:
+            return source
+        given = self._mapping(declare, ["kinds", "classes", "flip_pairs", "follows"])
+        arguments = {key: self._argument(key, each, False) for key, each in given.items()}
+        with self._at(declare):
+            return source.declare(**arguments)
 
     def _ops(self, node: Any) -> list[ops.Op]:
         if node.id != "sequence" and self._value(node) is not None:
             raise self._error(node, "ops must be a list, with a dash before each op")
         return [
-            self._builder(each, _kinds(ops, ops.Op)) for each in node.value if node.id == "sequence"
+            self._builder(each, _builders(ops.Op)) for each in node.value if node.id == "sequence"
         ]
 
-    def _builder(self, node: Any, kinds: dict[str, Any]) -> Any:
+    def _builder(self, node: Any, builders: dict[str, Any], *beside: str) -> Any:
         if node.id == "scalar":  # An op with no arguments.
-            named = {self._key(node, kinds): None}
-        elif len(named := self._mapping(node, kinds)) != 1:
+            named = {self._key(node, builders): None}
+        else:
+            named = self._mapping(node, [*builders, *beside])
+            named = {key: each for key, each in named.items() if key not in beside}
+        if len(named) != 1:
             raise self._error(node, "give one name here, with its arguments indented below it")
         ((name, given),) = named.items()
-        parameters = inspect.signature(kinds[name].__init__).parameters.values()
+        parameters = inspect.signature(builders[name].__init__).parameters.values()
         open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters)
         keys = None if open_ended else [each.name for each in parameters][1:]
         nodes: dict[str, Any] = (
             {} if given is None or given.tag.endswith(":null") else self._mapping(given, keys)
         )
-        is_source = issubclass(kinds[name], sources.Source)
+        is_source = issubclass(builders[name], sources.Source)
         arguments = {
             key: self._value(each) if open_ended else self._argument(key, each, is_source)
             for key, each in nodes.items()
         }
+        with self._at(node):
+            return builders[name](**arguments)
+
+    @contextlib.contextmanager
+    def _at(self, node: Any) -> Iterator[None]:
+        """Adds the file and the line to a wrong argument's error."""
         try:
-            return kinds[name](**arguments)
+            yield
         except (TypeError, SpecError) as error:
             raise self._error(node, str(error).replace(".__init__()", "")) from None
 
@@ -136,6 +171,9 @@ class Parser:
             return self._ops(node)
         if key == "views":
             return {name: self._ops(each) for name, each in self._mapping(node, None).items()}
+        if key in ("classes", "follows") and node.id == "mapping":
+            by_field = self._mapping(node, None).items()
+            return {name: self._argument(key, each, False) for name, each in by_field}
         if key in _NAMES and node.id == "sequence" and all(n.id == "scalar" for n in node.value):
             return [each.value for each in node.value]
         value = self._value(node)

@@ -6,27 +6,34 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from feedline import _files
+from feedline import _files, _spec
 from feedline.errors import SpecError
-from feedline.ops import Op, _messages
+from feedline.ops._base import Op, messages_of
 from feedline.sources import Source
 from feedline.v1 import pipeline_pb2
-from feedline.wire import spec
 
 __all__ = ["Pipeline"]
 
 
 class Pipeline:
-    """A description only: nothing is read until a Loader uses it."""
+    """A description only: nothing is read until a Loader uses it.
 
-    def __init__(self, source: Source, ops: Iterable[Op] = ()) -> None:
+    Images are turned upright as their files state. With `exif=False` they are left as stored.
+    """
+
+    exif = True  # For a pickle that was made before there was a choice.
+
+    def __init__(self, source: Source, ops: Iterable[Op] = (), exif: bool = True) -> None:
         if not isinstance(source, Source):
             raise SpecError(f"{source!r} is not a source; use one of feedline.sources")
         if not isinstance(ops, Iterable):
             raise SpecError(f"ops must be a list, such as [{ops!r}]")
+        if exif not in (True, False):
+            raise SpecError(f"exif must be True or False, not {exif!r}")
         self.source = source
+        self.exif = bool(exif)
         self.ops = tuple(ops)
-        spec.check_pipeline(self.to_proto())
+        _spec.check_pipeline(self.to_proto())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Pipeline:
@@ -35,17 +42,20 @@ class Pipeline:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON if the name ends in .json, and otherwise YAML."""
-        _files.save(Path(path), self.source, self.ops)
+        _files.save(Path(path), self.source, self.ops, self.exif)
 
     def to_proto(self) -> pipeline_pb2.Pipeline:
         """The message that the RPCs take."""
-        return pipeline_pb2.Pipeline(source=self.source._message, ops=_messages(self.ops))
+        return pipeline_pb2.Pipeline(
+            source=self.source._message, ops=messages_of(self.ops), ignore_exif=not self.exif
+        )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pipeline) and (self.source, self.ops) == (other.source, other.ops)
+        return isinstance(other, Pipeline) and self.to_proto() == other.to_proto()
 
     def __hash__(self) -> int:
         return hash((self.source, self.ops))
 
     def __repr__(self) -> str:
-        return f"Pipeline({self.source!r}, ops={list(self.ops)!r})"
+        exif = "" if self.exif else ", exif=False"
+        return f"Pipeline({self.source!r}, ops={list(self.ops)!r}{exif})"

@@ -8,11 +8,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import feedline as fl
-from direct import difference, make, reader_of
+from direct import difference, make, planned, reader_of
 from feedline.torch import DataLoader
-from feedline_server.kernels.boxes import Boxes
-from feedline_server.kernels.geometry import GeometryPlan
-from feedline_server.plan.draws import Draws
 from support import coco_file, encode, picture, record, shared, write_files
 
 ops = fl.ops
@@ -73,15 +70,10 @@ def test_coco_goes_through_ops_as_in_torchvision(ours, theirs):
 )
 def test_random_ops_are_drawn_as_torchvisions(ours, theirs):
     corners, count = np.array([[10, 10, 60, 70], [50, 20, 110, 50], [90, 60, 100, 75.0]]), 1500
-    geometry = GeometryPlan(
-        np.tile([120, 80], (count, 1)), Boxes(np.tile(corners, (count, 1)), np.full(count, 3))
-    )
-    geometry.apply([ours._message], geometry, Draws(0, 0, np.arange(count)))
-    sums = [
-        np.bincount(geometry.boxes.rows, column, count)
-        for column in geometry.boxes.corners.reshape(-1, 4).T
-    ]
-    got, expected = np.column_stack([geometry.sizes, geometry.boxes.counts, *sums]), []
+    boxes = fl.Ragged(np.tile(corners.ravel(), count), np.tile([3, 4], (count, 1)))
+    geometry, boxes = planned(ours, np.tile([120, 80], (count, 1)), boxes)
+    got = np.column_stack([geometry.sizes, boxes.shapes[:, 0], [each.sum(0) for each in boxes]])
+    expected = []
     torch.manual_seed(0)
     for _ in range(count):
         boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(80, 120))

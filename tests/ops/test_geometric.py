@@ -8,10 +8,8 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
-from direct import difference, images_of, make, source_of
-from feedline_server.kernels.geometry import GeometryPlan
-from feedline_server.ops import geometric
-from feedline_server.plan.draws import Draws
+from direct import difference, images_of, make, planned, source_of
+from feedline_server.kernels.pixel_plan import PixelPlan
 from support import encode, picture
 
 SIZES = [(1, 1), (1, 37), (90, 2), (33, 20), (21, 64), (150, 131)]
@@ -37,9 +35,8 @@ def pictures(tmp_path_factory):
 
 
 def tables(op, size, count=4000):
-    geometry = GeometryPlan(np.tile(size, (count, 1)))
-    geometric.apply([op._message], geometry, Draws(0, 0, np.arange(count)))
-    return geometry.passes[0].table
+    sizes = np.tile(size, (count, 1))
+    return PixelPlan(sizes, planned(op, sizes)[0].moves).passes[0].table
 
 
 @settings(max_examples=300)
@@ -162,7 +159,7 @@ def test_an_output_over_the_pixel_limit_fails_before_it_is_made(tmp_path):
         (lambda: fl.ops.Resize((50_000, 50_000)), "over the limit"),
         (lambda: fl.ops.RandomFlip(float("nan")), "p must be"),
         (lambda: fl.ops.RandomResizedCrop(8, scale=(1, 0.5)), "smallest, largest"),
-        (lambda: fl.ops.Normalize((123, 117, 104), 58), "divide"),
+        (lambda: fl.Pipeline(fl.sources.ImageFolder("a"), [fl.ops.Normalize(123, 58)]), "divide"),
         (lambda: fl.ops.Normalize(0.5, 0), "std"),
         (lambda: fl.Pipeline(fl.sources.ImageFolder("a"), [v2.Resize(8)]), "is not an op"),
         (

@@ -28,7 +28,7 @@ def check_against_the_library(pattern):
             assert (
                 columns[key][row] == int(sample[key])
                 if key == "cls"
-                else columns[key][row].tobytes() == sample[key]
+                else columns[key][row] == sample[key]
             )
 
 

@@ -12,7 +12,7 @@ from support import write_files
 
 def contents(reader):
     samples = reader.read(np.arange(reader.size))
-    return list(zip(samples.images, samples.columns["label"].tolist(), strict=True))
+    return list(zip(samples.columns["image"], samples.columns["label"].tolist(), strict=True))
 
 
 def named(root, *names):

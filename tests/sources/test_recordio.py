@@ -19,7 +19,7 @@ def test_records_are_what_mxnet_reads(name, with_idx):
     source = fl.sources.RecordIO(root / f"{name}.rec", root / f"{name}.idx" if with_idx else None)
     reader = reader_of(source)
     samples = reader.read(np.arange(reader.size))
-    hashes = [hashlib.sha256(payload).hexdigest() for payload in samples.images]
+    hashes = [hashlib.sha256(payload).hexdigest() for payload in samples.columns["image"]]
     assert hashes == [each["payload_sha256"] for each in expected]
     for label, each in zip(samples.columns["label"], expected, strict=True):
         np.testing.assert_array_equal(label, np.float32(each["label"]))
@@ -48,7 +48,7 @@ def with_idx(rec, text):
     ],
 )
 def test_ids_follow_the_file_however_the_idx_was_saved(rec, text):
-    assert list(with_idx(rec, text).read(np.arange(3)).images) == [
+    assert list(with_idx(rec, text).read(np.arange(3)).columns["image"]) == [
         b"payload%d" % n for n in range(3)
     ]
 

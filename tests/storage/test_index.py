@@ -9,7 +9,6 @@ from PIL import Image
 
 import feedline as fl
 from direct import make, reader_of
-from feedline.v1.worker_pb2 import Timing
 from feedline_server.sources import image_folder as folders
 from feedline_server.sources import listing
 from feedline_server.storage import seeks
@@ -56,7 +55,8 @@ def photographs(tmp_path):
 def marked(source):
     reader = reader_of(source)
     ids = np.arange(reader.size)
-    return (reader.draw(ids, ids, None, Timing()).marks.spans[:, 1] > 0).tolist()
+    marks = reader.seeks.marks_for(ids, reader.read(ids).columns["image"])
+    return (marks.spans[:, 1] > 0).tolist()
 
 
 def pixels(source):

@@ -12,7 +12,6 @@ import feedline as fl
 from direct import reader_of
 from feedline.v1.worker_pb2 import Order
 from feedline_server.plan.order import ids_at
-from feedline_server.storage.objects import reading_ahead
 from feedline_server.storage.storage import Storage
 from seaweed import WEED, s3_server
 from support import (
@@ -149,11 +148,10 @@ def test_samples_that_cross_chunks_come_whole(s3):
     s3[1].put("chunks", data := np.random.default_rng(1).bytes(9_000_000), max_concurrency=1)
     storage, url = Storage(["s3://"], 1 << 30), "s3://data/chunks"
     spans = [(8_999_990, 10), (4_194_000, 4_200_000), (7, 0), (5, 9), (5, 9)]
-    with reading_ahead(True):
-        for _ in range(2):
-            assert storage.read(url, storage.version(url), spans) == [
-                data[a : a + n] for a, n in spans
-            ]
+    for _ in range(2):
+        assert storage.read(url, storage.version(url), spans, ahead=True) == [
+            data[a : a + n] for a, n in spans
+        ]
 
 
 @pytest.mark.slow

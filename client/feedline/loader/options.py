@@ -8,11 +8,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from feedline import _spec
 from feedline.errors import SpecError
 from feedline.loader.padding import Padded
 from feedline.pipeline import Pipeline
 from feedline.v1.coordinator_pb2 import JobSpec
-from feedline.wire import limits, spec
+from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_name, check_range
 from feedline.wire.auth import Credentials
 
@@ -93,7 +94,7 @@ class Options:
             on_error=self.on_error,
             bucket_by=self.bucket_by or "",
         )
-        spec.check_job(job)
+        _spec.check_job(job)
         return job
 
 

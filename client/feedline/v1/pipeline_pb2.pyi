@@ -7,10 +7,53 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Kind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    KIND_UNSPECIFIED: _Kind.ValueType  # 0
+    KIND_PLAIN: _Kind.ValueType  # 1
+    KIND_IMAGE: _Kind.ValueType  # 2
+    KIND_RASTER: _Kind.ValueType  # 3
+    KIND_MASK: _Kind.ValueType  # 4
+    KIND_BOXES: _Kind.ValueType  # 5
+    KIND_PER_BOX: _Kind.ValueType  # 6
+    KIND_INSTANCE_MASKS: _Kind.ValueType  # 7
+    KIND_KEYPOINTS: _Kind.ValueType  # 8
+    KIND_CLASS: _Kind.ValueType  # 9
+    KIND_TEXT: _Kind.ValueType  # 10
+    KIND_TOKENS: _Kind.ValueType  # 11
+
+class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
+    """What a field is, which decides how it is decoded, moved and delivered."""
+
+KIND_UNSPECIFIED: Kind.ValueType  # 0
+KIND_PLAIN: Kind.ValueType  # 1
+KIND_IMAGE: Kind.ValueType  # 2
+KIND_RASTER: Kind.ValueType  # 3
+KIND_MASK: Kind.ValueType  # 4
+KIND_BOXES: Kind.ValueType  # 5
+KIND_PER_BOX: Kind.ValueType  # 6
+KIND_INSTANCE_MASKS: Kind.ValueType  # 7
+KIND_KEYPOINTS: Kind.ValueType  # 8
+KIND_CLASS: Kind.ValueType  # 9
+KIND_TEXT: Kind.ValueType  # 10
+KIND_TOKENS: Kind.ValueType  # 11
+global___Kind = Kind
 
 @typing.final
 class Pipeline(google.protobuf.message.Message):
@@ -18,6 +61,9 @@ class Pipeline(google.protobuf.message.Message):
 
     SOURCE_FIELD_NUMBER: builtins.int
     OPS_FIELD_NUMBER: builtins.int
+    IGNORE_EXIF_FIELD_NUMBER: builtins.int
+    ignore_exif: builtins.bool
+    """Leaves images as they are stored, whatever orientation their files state."""
     @property
     def source(self) -> global___Source: ...
     @property
@@ -29,11 +75,62 @@ class Pipeline(google.protobuf.message.Message):
         *,
         source: global___Source | None = ...,
         ops: collections.abc.Iterable[global___Op] | None = ...,
+        ignore_exif: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ops", b"ops", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ignore_exif", b"ignore_exif", "ops", b"ops", "source", b"source"]) -> None: ...
 
 global___Pipeline = Pipeline
+
+@typing.final
+class Declaration(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIELD_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    FLIP_PAIRS_FIELD_NUMBER: builtins.int
+    FOLLOWS_FIELD_NUMBER: builtins.int
+    field: builtins.str
+    kind: global___Kind.ValueType
+    follows: builtins.str
+    """The boxes field that it has one entry for each box of. Empty: the one that fits."""
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of each class. Empty: the sorted names that the field holds."""
+
+    @property
+    def flip_pairs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each two numbers are keypoints that change places under a flip."""
+
+    def __init__(
+        self,
+        *,
+        field: builtins.str = ...,
+        kind: global___Kind.ValueType = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
+        flip_pairs: collections.abc.Iterable[builtins.int] | None = ...,
+        follows: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "field", b"field", "flip_pairs", b"flip_pairs", "follows", b"follows", "kind", b"kind"]) -> None: ...
+
+global___Declaration = Declaration
+
+@typing.final
+class FieldNames(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
+
+global___FieldNames = FieldNames
 
 @typing.final
 class Source(google.protobuf.message.Message):
@@ -51,6 +148,7 @@ class Source(google.protobuf.message.Message):
     WEB_DATASET_FIELD_NUMBER: builtins.int
     PARQUET_FIELD_NUMBER: builtins.int
     DATASET_FIELD_NUMBER: builtins.int
+    DECLARED_FIELD_NUMBER: builtins.int
     @property
     def image_folder(self) -> global___ImageFolder: ...
     @property
@@ -71,6 +169,8 @@ class Source(google.protobuf.message.Message):
     def parquet(self) -> global___Parquet: ...
     @property
     def dataset(self) -> global___Dataset: ...
+    @property
+    def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
         *,
@@ -84,9 +184,10 @@ class Source(google.protobuf.message.Message):
         web_dataset: global___WebDataset | None = ...,
         parquet: global___Parquet | None = ...,
         dataset: global___Dataset | None = ...,
+        declared: collections.abc.Iterable[global___Declaration] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "declared", b"declared", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset"] | None: ...
 
 global___Source = Source
@@ -680,16 +781,21 @@ class Normalize(google.protobuf.message.Message):
     STD_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """"float32" or "float16"."""
     layout: builtins.str
     """"CHW" or "HWC"."""
     @property
     def mean(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """On the 0 to 1 scale."""
+        """On the 0 to 1 scale for an image, and in stored units for a raster."""
 
     @property
     def std(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: each image and raster that the numbers fit."""
+
     def __init__(
         self,
         *,
@@ -697,8 +803,9 @@ class Normalize(google.protobuf.message.Message):
         std: collections.abc.Iterable[builtins.float] | None = ...,
         dtype: builtins.str = ...,
         layout: builtins.str = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "layout", b"layout", "mean", b"mean", "std", b"std"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fields", b"fields", "layout", b"layout", "mean", b"mean", "std", b"std"]) -> None: ...
 
 global___Normalize = Normalize
 
@@ -856,16 +963,27 @@ class Map(google.protobuf.message.Message):
 
     FUNCTION_FIELD_NUMBER: builtins.int
     RAGGED_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    KINDS_FIELD_NUMBER: builtins.int
     function: builtins.str
     """"module:name" """
     @property
     def ragged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def fields(self) -> global___FieldNames:
+        """What the function is given. Unset: all."""
+
+    @property
+    def kinds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
         *,
         function: builtins.str = ...,
         ragged: collections.abc.Iterable[builtins.str] | None = ...,
+        fields: global___FieldNames | None = ...,
+        kinds: collections.abc.Iterable[global___Declaration] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["function", b"function", "ragged", b"ragged"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fields", b"fields"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "function", b"function", "kinds", b"kinds", "ragged", b"ragged"]) -> None: ...
 
 global___Map = Map

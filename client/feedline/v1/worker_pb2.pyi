@@ -168,7 +168,7 @@ class Field(google.protobuf.message.Message):
     FILL_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
-    """"image", "mask", "boxes", "per-box", "original size", "tokens" or "plain"."""
+    """A Kind as users spell it, such as "image" or "per-box"; or "original size"."""
     form: global___Form.ValueType
     dtype: builtins.str
     fill: builtins.float
@@ -473,6 +473,7 @@ class Answer(google.protobuf.message.Message):
     BEST_SIZE_FIELD_NUMBER: builtins.int
     CACHEABLE_SHARE_FIELD_NUMBER: builtins.int
     FILLS_CACHE_FIELD_NUMBER: builtins.int
+    NOTICES_FIELD_NUMBER: builtins.int
     ask_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -510,6 +511,8 @@ class Answer(google.protobuf.message.Message):
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Failure]: ...
     @property
     def timing(self) -> global___Timing: ...
+    @property
+    def notices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Notice]: ...
     def __init__(
         self,
         *,
@@ -527,11 +530,33 @@ class Answer(google.protobuf.message.Message):
         best_size: builtins.int = ...,
         cacheable_share: builtins.float = ...,
         fills_cache: builtins.bool = ...,
+        notices: collections.abc.Iterable[global___Notice] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
 
 global___Answer = Answer
+
+@typing.final
+class Notice(google.protobuf.message.Message):
+    """An oddity that shows only in a sample's own bytes, and that the trainer's user should see."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOPIC_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    topic: builtins.str
+    """A client shows one notice of each topic."""
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        topic: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text", "topic", b"topic"]) -> None: ...
+
+global___Notice = Notice
 
 @typing.final
 class Error(google.protobuf.message.Message):

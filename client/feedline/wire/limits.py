@@ -21,6 +21,11 @@ SAMPLE_BYTES = 1 << 30
 # Of an image as stored, and of each image that an op makes.
 PIXELS = 1 << 28
 SIDE = 1 << 16
+# Of a raster: its channels, and the values in all of them.
+CHANNELS = 4096
+RASTER_VALUES = 1 << 30
+# All the names that are found in one class field.
+CLASS_NAME_BYTES = 32 << 20
 
 JOBS = 10_000
 WORKERS = 10_000

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.fields import Array, Column, Ragged
+from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.wire import layout
 
 
@@ -17,10 +17,7 @@ def gather(
     places: Sequence[Array],
     allocate: Callable[[int], Array],
 ) -> layout.Packed:
-    """Copies each piece's rows to its places, which together name each row once.
-
-    No column may be sparse.
-    """
+    """Copies each piece's rows to its places, which together name each row once."""
     if any(_forms(piece) != _forms(pieces[0]) for piece in pieces):
         raise FeedlineError(
             "workers made the same pipeline with different fields or types; give them all the same "
@@ -35,16 +32,29 @@ def gather(
 
 
 def _forms(piece: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-    return [
-        (name, "ragged", column.values.dtype, column.shapes.shape[1])
-        if isinstance(column, Ragged)
-        else (name, "dense", column.dtype, column.shape[1:])
-        for name, column in piece.items()
-    ]
+    return [(name, *_form(column)) for name, column in piece.items()]
 
 
-def _room(columns: Sequence[Any], places: Sequence[Array]) -> layout.Blank | Ragged:
+def _form(column: Any) -> tuple[Any, ...]:
+    if isinstance(column, Ragged):
+        return "ragged", column.values.dtype, column.shapes.shape[1]
+    if isinstance(column, Csr):
+        return "sparse", column.data.dtype, column.shape[1]
+    return "dense", column.dtype, column.shape[1:]
+
+
+def _as_ragged(column: Csr) -> list[Ragged]:
+    return [Ragged(each, np.diff(column.indptr)[:, None]) for each in (column.data, column.indices)]
+
+
+def _room(columns: Sequence[Any], places: Sequence[Array]) -> Any:
     first = columns[0]
+    if isinstance(first, Csr):
+        data, indices = (
+            _room(each, places) for each in zip(*map(_as_ragged, columns), strict=True)
+        )
+        indptr = offsets_of(data.shapes[:, 0])
+        return Csr(data.values, indices.values, indptr, (len(data), first.shape[1]))
     if not isinstance(first, Ragged):
         return layout.Blank(first.dtype, (sum(map(len, columns)), *first.shape[1:]))
     shapes = np.concatenate([each.shapes for each in columns])[np.concatenate(places).argsort()]
@@ -53,6 +63,10 @@ def _room(columns: Sequence[Any], places: Sequence[Array]) -> layout.Blank | Rag
 
 
 def _copy(column: Any, whole: Any, rows: Array) -> None:
+    if isinstance(column, Csr):
+        for part, room in zip(_as_ragged(column), _as_ragged(whole), strict=True):
+            _copy(part, room, rows)
+        return
     if not isinstance(column, Ragged):
         whole[rows] = column
         return

@@ -58,7 +58,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
     allocator.keep_freed_memory()
     opened = local_pipeline.LocalPipeline(message.source, threads)
     compiled = opened.compile(message)
-    warn(compiled.reader.warnings)
+    warn(compiled.program.warnings)
     warnings.simplefilter("ignore")  # The Loader would repeat those.
     if compiled.has_images and not described:
         pipeline = fl.Pipeline(

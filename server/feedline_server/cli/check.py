@@ -47,7 +47,7 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     compiled = bench.compile(pipeline.to_proto())
     if compiled.has_images and not described:  # So that a batch of large images takes no memory.
         pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
-    warn(bench.reader.warnings)
+    warn(compiled.program.warnings)
     size, bad = bench.reader.size, []
     with progress_bar("checking", size) as advance:
         for count, findings in scan.scan(pipeline.to_proto(), compiled, threads):

@@ -50,7 +50,9 @@ def pack(
     from feedline_server.codecs.decode import decode_whole
     from feedline_server.codecs.images import inspect_one
     from feedline_server.codecs.libraries import BadImageError
-    from feedline_server.sources import image_list, open_reader, recordio
+    from feedline_server.engine.opening import open_reader
+    from feedline_server.kinds.base import rows_of
+    from feedline_server.sources import image_list, recordio
     from feedline_server.storage.storage import Storage, as_data_errors
 
     base = str(output or Path(source.rstrip("/")).stem).removesuffix(".rec")
@@ -84,9 +86,9 @@ def pack(
         with as_data_errors():
             samples = reader.read(np.array([number]))
         try:
-            if samples.failures or not samples.images:
+            if samples.failures:
                 raise BadImageError(samples.failures[0])
-            image = inspect_one(data := bytes(samples.images[0]))
+            image = inspect_one(data := rows_of(samples.columns["image"])[0].tobytes())
             if resize:
                 pixels = Image.fromarray(decode_whole(image, 0))
                 size = [resize * side // min(pixels.size) for side in pixels.size]

@@ -35,7 +35,7 @@ def preview(
     epoch: int,
     shuffle: bool,
 ) -> None:
-    """Draw what the model will see, with its labels, boxes and masks.
+    """Draw what the model will see, with its labels, boxes, masks and keypoints.
 
     The samples, crops and colours are those that a Loader with this seed gives first.
     """
@@ -47,15 +47,14 @@ def preview(
     answer, columns = local_pipeline.make(
         compiled, positions, Order(seed=seed, shuffle=shuffle), epoch
     )
-    warn(
-        [*compiled.reader.warnings, *(f"left out {f.sample}: {f.reason}" for f in answer.failures)]
-    )
+    warn([*compiled.program.warnings, *(notice.text for notice in answer.notices)])
+    warn([f"left out {failure.sample}: {failure.reason}" for failure in answer.failures])
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
     if not described and "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS:
         warn(["these labels are long; if they hold boxes, pass --detection"])
     try:
-        sheet.contact_sheet(compiled, columns, tile).save(output, "PNG")
+        sheet.contact_sheet(compiled.program, columns, tile).save(output, "PNG")
     except OSError as error:
         raise click.ClickException(f"cannot write {output!r}: {error.strerror}") from None
     click.echo(f"{shown} samples in {printable(output)}")

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs.headers import TRUNCATED, header_by_pillow, jpeg_header
+from feedline_server.codecs.headers import TRUNCATED, jpeg_header
 from feedline_server.codecs.jpeg.frame import FRAME_SIZE, read_frame
-from feedline_server.codecs.libraries import BadImageError
+from feedline_server.codecs.libraries import BadImageError, header_by_pillow
 from feedline_server.jit.compiled import compiled, inner
 from feedline_server.jit.hashing import keys_of
 from feedline_server.jit.native import bytes_at, words_at
-from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.seeks import Marks
+from feedline_server.storage.blobs import Blobs, Marks
 
 # The table's columns:
 FORM = 0
@@ -36,6 +35,8 @@ class Images:
     table: Array
     # Whatever the table's addresses point into.
     owners: list[object]
+    # The rows whose files hold more than 8-bit RGB can.
+    deep_rows: list[int] = field(default_factory=list)
 
     def rows_of(self, *forms: int) -> Array:
         is_chosen = np.bincount(forms, minlength=OTHER_FILE + 1)
@@ -64,8 +65,8 @@ class Images:
         return bytes((ctypes.c_char * length).from_address(address))
 
     def keys(self, rows: Array) -> list[bytes]:
-        """The hash of each of these files."""
-        return keys_of(self.table[rows, ADDRESS], self.table[rows, LENGTH])
+        """The hash of each of these files, and of the orientation that it is given."""
+        return keys_of(*self.table[rows][:, [ADDRESS, LENGTH, ORIENTATION]].T)
 
     def put_marks(self, rows: Array | slice, marks: Marks) -> None:
         self.table[rows, MARKS : MARK_COUNT + 1] = marks.spans
@@ -104,7 +105,7 @@ def pixels_of(image: Array, region: Array) -> Array:
 
 
 def inspect(
-    items: Sequence[bytes | Array], known: Mapping[int, str] | None = None
+    items: Sequence[bytes | Array], known: Mapping[int, str] | None = None, exif: bool = True
 ) -> tuple[Images, dict[int, str]]:
     """Takes files or RGB pixels. Also gives why each absent image is bad, with those `known`."""
     images, failures = Images(np.zeros((len(items), COLUMNS), np.int64), []), dict(known or {})
@@ -114,10 +115,14 @@ def inspect(
     table[:, FORM], table[:, ADDRESS], table[:, LENGTH] = OTHER_FILE, files.addresses, files.sizes
     table[list(failures), FORM] = ABSENT
     images.owners.append(files)
+    if files.marks is not None:
+        images.put_marks(slice(None), files.marks)
     _inspect_jpegs(table, np.empty(FRAME_SIZE, np.int64))
+    if not exif:
+        table[:, ORIENTATION] = table[:, ORIENTATION].clip(max=1)
     for row in np.flatnonzero((table[:, FORM] != ABSENT) & (table[:, ORIENTATION] < 1)).tolist():
         try:
-            _inspect_other(images, row, items[row])
+            _inspect_other(images, row, items[row], exif)
         except BadImageError as error:
             failures[row], table[row, FORM] = str(error), ABSENT
     areas = table[:, WIDTH] * table[:, HEIGHT].astype(np.float64)
@@ -145,11 +150,14 @@ def _inspect_jpegs(table: Array, frame: Array) -> None:
                 image[FORM] = BASELINE
 
 
-def _inspect_other(images: Images, row: int, item: bytes | Array) -> None:
+def _inspect_other(images: Images, row: int, item: bytes | Array, exif: bool) -> None:
     if images.table[row, ORIENTATION] == TRUNCATED:
         raise BadImageError("the JPEG is truncated")
     if isinstance(item, bytes):
-        images.table[row, WIDTH : ORIENTATION + 1] = header_by_pillow(item)
+        *header, is_deep = header_by_pillow(item, exif)
+        images.table[row, WIDTH : ORIENTATION + 1] = header
+        if is_deep:
+            images.deep_rows.append(row)
     elif not item.size or item.shape[2:] != (3,):
         raise BadImageError(f"its image has the shape {item.shape}, not (height, width, 3)")
     else:

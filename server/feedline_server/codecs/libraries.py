@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import threading
 
 import numpy as np
 import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from feedline.fields import Array
 from feedline.wire import limits
@@ -17,6 +19,9 @@ Image.MAX_IMAGE_PIXELS = None  # Feedline has its own limit.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
 _SCRATCH_BYTES = 16 << 20
+NPY_MAGIC, TIFF_MAGICS = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# The chunks in which a PNG can state its orientation.
+_PNG_ORIENTATIONS = (b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
 
 # x, y, width and height.
 Region = tuple[int, int, int, int]
@@ -83,13 +88,74 @@ def complaint_about(jpeg: bytes) -> str | None:
     return None
 
 
-def open_with_pillow(data: bytes) -> Image.Image:
+def open_with_pillow(data: bytes) -> ImageFile:
     Image.init()
     image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     if image.format in ("JPEG", "MPO"):
         # libjpeg cannot pause arithmetic decoding to wait for the rest of a file.
         image.decodermaxblock = len(data)
     return image
+
+
+def header_by_pillow(data: bytes, exif: bool = True) -> tuple[int, int, int, bool]:
+    """Any image's width, height and orientation, and whether it holds more than 8-bit RGB can."""
+    if not data:
+        raise BadImageError("it is empty")
+    try:
+        with open_with_pillow(data) as image:
+            is_deep = image.mode[0] in "IF" or _is_16_bit(image) or _has_fourth_band(image)
+            return *image.size, orientation_of(image, data, exif), is_deep
+    except UnidentifiedImageError:
+        if data.startswith((NPY_MAGIC, *TIFF_MAGICS)):
+            raise BadImageError(
+                'its bands or values are not those of an RGB image; `declare` it as a "raster"'
+            ) from None
+        raise BadImageError("it is not an image of a known format, or its header is cut") from None
+    except Exception as error:  # Pillow's readers raise many kinds.
+        raise BadImageError(f"its header is damaged ({error})") from None
+
+
+def orientation_of(image: Image.Image, data: bytes, exif: bool) -> int:
+    """The EXIF orientation to apply to what Pillow decodes of this file."""
+    is_turned_by_pillow = image.format == "TIFF"
+    if exif == is_turned_by_pillow:
+        return 1
+    # A PNG may state it after its pixels, so Pillow would decode them all to look for it.
+    if image.format == "PNG" and not any(chunk in data for chunk in _PNG_ORIENTATIONS):
+        return 1
+    stated = 1
+    with contextlib.suppress(Exception):  # Damaged metadata does not make the pixels bad.
+        if image.format != "PNG" or image.width * image.height <= limits.PIXELS:
+            stated = int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if is_turned_by_pillow:
+        stated = {6: 8, 8: 6}.get(stated, stated)  # Each of the others undoes itself.
+    return stated if 1 <= stated <= 8 else 1
+
+
+def loss_as_rgb(data: bytes) -> str | None:
+    """Says so if little of a deep image survives as 8-bit RGB. It decodes the image."""
+    with contextlib.suppress(Exception), open_with_pillow(data) as image:
+        if _has_fourth_band(image):
+            is_opaque = image.mode == "RGBA" and image.getchannel("A").getextrema() == (255, 255)
+            return None if is_opaque else "has a fourth band, which is dropped"
+        # Pillow gives only the high byte of a 16-bit colour.
+        scale = 257 if _is_16_bit(image) and image.mode[0] != "I" else 1
+        values = np.asarray(image)
+        low, high = scale * float(np.nanmin(values)), scale * float(np.nanmax(values))
+        white = 255 if image.mode == "F" else 65535
+        if low < 0 or high > white or high < white / 4:
+            what = "floats" if image.mode == "F" else "16-bit values"
+            return f"holds {what} from {low:g} to {high:g}, and 0 to {white} become its 256 levels"
+    return None
+
+
+def _is_16_bit(image: ImageFile) -> bool:
+    return any(";16" in str(tile.args) for tile in image.tile[:1] if image.format != "BMP")
+
+
+def _has_fourth_band(image: Image.Image) -> bool:
+    bands = getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 1)
+    return image.mode != "CMYK" and bool(bands > 3)
 
 
 def rgb_of(image: Image.Image) -> Array:

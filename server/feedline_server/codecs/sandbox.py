@@ -11,7 +11,13 @@ import threading
 
 from feedline.errors import UnavailableError
 from feedline.wire import limits
-from feedline_server.codecs.libraries import decode_sound_jpeg, open_with_pillow, rgb_of
+from feedline_server.codecs.arrays import decode_array
+from feedline_server.codecs.libraries import (
+    TIFF_MAGICS,
+    decode_sound_jpeg,
+    open_with_pillow,
+    rgb_of,
+)
 from feedline_server.system.child_process import Helper, HelperEndedError, parent_connection
 
 _IDLE_SECONDS = 30.0
@@ -51,6 +57,9 @@ def _try_decoders(data: bytes) -> None:
             with open_with_pillow(data) as image:
                 if image.width * image.height <= limits.PIXELS:
                     rgb_of(image)
+    if data.startswith(TIFF_MAGICS):
+        with contextlib.suppress(Exception):
+            decode_array(data)
 
 
 def _serve() -> None:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
+from feedline import _spec
 from feedline.errors import JobError, LimitError, SpecError, UnavailableError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
-from feedline.wire import limits, spec
+from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range
 from feedline_server.coordinator import moves, placement, starts
 from feedline_server.coordinator.records import Fact, Job, Seat, State, removal, revised
@@ -143,7 +144,7 @@ def _check(request: pb.Join) -> None:
     for what in ("job", "session", "host"):
         check_name(what, getattr(request, what))
     job = request.spec
-    spec.check_job(job)
+    _spec.check_job(job)
     check_range("rank", request.rank, 0, job.world_size - 1)
     check_range("the number of moves", len(request.moves), 0, limits.MOVES_PER_JOB)
     starts = [(move.start.epoch, move.start.position) for move in request.moves]

@@ -1,190 +1,213 @@
-"""An open data set with its ops: all that is the same for every batch."""
+"""Compiles a pipeline into stages. Whatever is wrong with it fails here, before any batch.
+
+Each stage is run on a batch of no samples as it is added. That gives the schema after it from the
+same code that will make the batches, so the two cannot disagree.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from feedline.errors import SpecError, printable
-from feedline.fields import Array, Csr, Ragged
-from feedline.v1 import pipeline_pb2
-from feedline.v1 import worker_pb2 as pb
-from feedline.wire import limits
-from feedline.wire.arguments import check_range
-from feedline.wire.layout import check_size
-from feedline_server.codecs.images import inspect
+from feedline.errors import SpecError
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.v1.worker_pb2 import Timing
+from feedline_server.engine.draft import Draft, Footprint, Tools
+from feedline_server.engine.map_fields import MapTrial, declared_by, fields_to_render, schema_after
+from feedline_server.engine.opening import seekable_field
+from feedline_server.engine.slices import in_slices
+from feedline_server.engine.source_fields import source_schema
 from feedline_server.engine.stages import (
-    SLICE_BYTES,
-    MapForms,
+    Adapt,
+    Attach,
+    Branch,
+    CallMap,
+    Convert,
+    Place,
     Plan,
-    Stages,
-    TooLargeError,
-    Tools,
+    Read,
+    Render,
+    Stage,
+    followers_in,
 )
-from feedline_server.plan.buckets import Buckets
+from feedline_server.kinds.base import KINDS, is_moved
+from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
 from feedline_server.plan.draws import Draws
-from feedline_server.plan.order import ids_at
-from feedline_server.sources.base import Reader
-from feedline_server.storage import index
-from feedline_server.storage.storage import as_data_errors
-from feedline_server.system.activity import Activity
-from feedline_server.system.context import Context, on_own_thread
-from feedline_server.usercode.dataset import DatasetReader
-from feedline_server.usercode.forms import probe_ids
-
-_HEADERS_AT_ONCE, _BYTES_AT_ONCE = 64, 16 << 20
+from feedline_server.schema import FILE, SHARES, SPARSE, Schema, listed, of_kind
+from feedline_server.sources.base import Reader, Reading
+from feedline_server.system.context import Context
+from feedline_server.usercode.forms import Forms, images_among, try_samples
+from feedline_server.usercode.policy import Call
 
 
-class CompiledPipeline:
-    """`forms` are those of an earlier compilation, which spares trying its Maps."""
+@dataclass(frozen=True)
+class Program:
+    """All that is the same for every batch. It holds nothing of a job or of a backend."""
 
+    # The first of them read the samples and their headers.
+    stages: tuple[Stage, ...]
+    reading_stages: int
+    source_schema: Schema
+    schema: Schema
+    classes: Sequence[str]
+    warnings: tuple[str, ...]
+    runs_code: bool
+    # Whether the images that are decoded from files come out alike in every epoch.
+    is_fixed: bool
+
+
+def compile_pipeline(
+    pipeline: pb.Pipeline, reader: Reader, tools: Tools, context: Context
+) -> Program:
+    def draft_of(ids: Array) -> Draft:
+        draws, reading = Draws(0, 0, ids), Reading(context=context)
+        return Draft(reader, tools, context, footprint, draws, reading, Timing())
+
+    footprint, stored = Footprint(), source_schema(pipeline, reader, context)
+    compiler = _Compiler(draft_of, draft_of(np.empty(0, np.int64)), not pipeline.ignore_exif, {})
+    seekable = seekable_field(reader)
+    compiler.add(Read(seekable if seekable in of_kind(stored, "image") else None))
+    compiler.take(stored, list(stored))
+    reading_stages = len(compiler.stages)
+    compiler.add_ops([(op, (place,)) for place, op in enumerate(pipeline.ops)])
+    for field in compiler.schema.values():
+        if field.looks_like == FILE:
+            compiler.warnings.setdefault(field.name, f"Feedline delivers {left_behind(field)}")
+    fields = [*stored.values(), *compiler.schema.values()]
+    return Program(
+        tuple(compiler.stages),
+        reading_stages,
+        stored,
+        compiler.schema,
+        next((field.classes for field in fields if field.classes), reader.classes),
+        (*reader.warnings, *compiler.warnings.values()),
+        reader.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
+        compiler.is_fixed,
+    )
+
+
+class _Compiler:
     def __init__(
-        self,
-        pipeline: pipeline_pb2.Pipeline,
-        reader: Reader,
-        tools: Tools,
-        context: Context,
-        forms: MapForms | None = None,
+        self, draft_of: Callable[[Array], Draft], trial: Draft, exif: bool, warnings: Warnings
     ) -> None:
-        self.reader = reader
-        self.tools = tools
-        self.stages = Stages(pipeline.ops, reader, tools)
-        self._buckets: dict[bytes, Buckets] = {}
-        self._image_sizes: Array | None = None
-        self._measuring = threading.Lock()
-        self._measured = Activity()
-        if forms:
-            self.stages.forms = forms
+        self._draft_of, self._trial, self._exif = draft_of, trial, exif
+        self.stages: list[Stage] = []
+        self.schema: Schema = {}
+        self.warnings = warnings
+        self.is_fixed = True
+        # The images that are still files.
+        self._encoded: set[str] = set()
+
+    def add(self, stage: Stage) -> None:
+        stage.run(self._trial)
+        last = self.stages[-1] if self.stages else None
+        if isinstance(stage, Plan) and isinstance(last, Plan):
+            self.stages[-1] = Plan(last.ops + stage.ops)
         else:
-            self.stages.learn_forms(partial(self._on_probes, context), context)
-        # Even a batch of no samples has every field's form, and meets any error of the ops' order.
-        ids = np.empty(0, np.int64)
-        with as_data_errors():
-            samples = reader.read(ids)
-        plan = self.stages.plan(samples, Draws(0, 0, ids), context, pb.Timing())
-        self.has_images = samples.images is not None
-        # Whether a sample takes far longer to make than to copy.
-        self.is_costly = (
-            self.has_images or self.stages.runs_users_code or isinstance(reader, DatasetReader)
-        )
-        self.finishes = {each.name: each.geometry.finish for each in plan.pictures}
-        self.fields = {name: self._field(name, plan) for name in plan.columns}
+            self.stages.append(stage)
 
-    def describe(self) -> pb.Description:
-        reader = self.reader
-        return pb.Description(
-            size=reader.size,
-            fields=self.fields.values(),
-            classes=reader.classes,
-            fingerprint=reader.fingerprint,
-            stamp=reader.stamp,
-            warnings=map(printable, reader.warnings),
-        )
+    def take(self, schema: Schema, new: Sequence[str], rendered: Sequence[str] = ()) -> None:
+        """Takes over fields from a source or a Map. Those `rendered` only go back to following."""
+        is_fresh = not followers_in(self._trial)
+        self.add(Adapt(tuple(schema[name] for name in new)))
+        self._encoded |= {n for n in of_kind(schema, "image") if schema[n].encoding == FILE}
+        names = [
+            name
+            for name, field in schema.items()
+            if (name in new and KINDS[field.kind].follower)
+            or (name in (*new, *rendered) and is_moved(field))
+        ]
+        if spatial_fields(schema):
+            self.add(Attach(schema, names, self._exif, is_fresh))
+        elif stranded := [name for name in schema if schema[name].encoding == SHARES]:
+            raise SpecError(f"{stranded[0]!r} needs the size of an image, among {listed(schema)}")
+        self.schema = {
+            name: field if field.encoding == SPARSE else replace(field, encoding="")
+            for name, field in schema.items()
+        }
+        self._update_schema(list(followers_in(self._trial)))
 
-    def in_slices(self, ids: Array, context: Context, work: Callable[[slice], None]) -> None:
-        """Calls `work` for runs of these samples in turn, each within the context's memory."""
-        stored, first = self.reader.bytes_in_hand(ids), 0
-        if not isinstance(self.reader, DatasetReader):  # Its sizes are only estimates.
-            check_size(int(stored.sum()))
-        while True:
-            needs = np.cumsum(stored[first:] + self.stages.held_bytes)
-            least, whole = needs[[0, -1]].tolist() if len(needs) else (0, 0)
-            with context.memory(max(least, min(whole, SLICE_BYTES)), least) as granted:
-                stop = first + int(np.searchsorted(needs, granted, "right"))
-                with contextlib.suppress(TooLargeError):
-                    work(slice(first, stop))
-                    first = stop
-            if first == len(ids):
+    def add_ops(self, ops: Sequence[tuple[pb.Op, Place]]) -> None:
+        for number, (message, place) in enumerate(ops):
+            if message.HasField("views"):
+                self._add_views(message.views, place, ops[number + 1 :])
                 return
+            if message.HasField("map"):
+                self._add_map(message.map, place)
+                continue
+            op = op_of(message, self.schema, self.warnings)
+            self.is_fixed &= not (op.is_random and self._encoded.intersection(op.fields))
+            if isinstance(op, ColumnOp):
+                self.add(Convert(op, place))
+                self.schema = self.schema | {n: op.field_after(self.schema[n]) for n in op.fields}
+            elif isinstance(op, PlannedOp) and op.fields:
+                self.add(Plan(((op, place),)))
+                self._update_schema(op.fields)
 
-    def ids_at(
-        self, order: pb.Order, epoch: int, positions: Array, context: Context | None = None
-    ) -> Array:
-        if not order.bucket_by:
-            return ids_at(order, epoch, self.reader.size, positions)
-        key = order.SerializeToString()
-        if (buckets := self._buckets.get(key)) is None:
-            check_range("bucket_ranks", order.bucket_ranks, 1, limits.WORLD_SIZE)
-            check_range("a bucketed step", order.bucket_step, order.bucket_ranks, limits.BATCH_SIZE)
-            field = self.fields.get(order.bucket_by)
-            if field is None or field.form == pb.FORM_DENSE:
-                raise SpecError(
-                    f"this pipeline has no ragged field {order.bucket_by!r} to bucket by"
-                )
-            buckets = Buckets(order, self.reader.size, partial(self._measure, field))
-            if field.kind in ("image", "mask"):
-                self._measure_images(context or Context())
-            # A resumed epoch and the next may differ, so two are enough.
-            self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
-        return buckets.ids_at(epoch, positions)
+    def _update_schema(self, names: Sequence[str]) -> None:
+        followers = followers_in(self._trial)
+        self.schema = self.schema | {name: followers[name].field_after() for name in names}
 
-    def _on_probes(self, context: Context, work: Callable[[Array], None]) -> None:
-        ids = probe_ids(self.reader.size)
-        self.in_slices(ids, context, lambda rows: work(ids[rows]))
+    def _render(self, names: Sequence[str]) -> None:
+        self.add(Render(tuple(names)))
+        self._encoded -= set(names)
 
-    def _measure(self, field: pb.Field, ids: Array) -> tuple[Array, Array]:
-        # As stored, so that changing the ops cannot change the order under a checkpoint.
-        if field.kind in ("image", "mask"):
-            assert self._image_sizes is not None
-            width, height = self._image_sizes[ids].T
-            return width / height, np.maximum(width / height, height / width)
-        if self.stages.runs_users_code:
-            raise SpecError("after a Map, only images can be bucketed")
-        lengths = self.reader.lengths(field.name, ids)
-        return lengths, lengths
+    def _add_map(self, op: pb.Map, place: Place) -> None:
+        before, reader = self.schema, self._trial.reader
+        given = list(op.fields.names) if op.HasField("fields") else list(before)
+        rendered = fields_to_render(op, given, before)
+        self._render(rendered)
+        declared = declared_by(op, given, before)
+        call = CallMap(Call(op.function, images=images_among(declared)), tuple(given), place)
+        trial = MapTrial(call, rendered, declared, self._exif)
+        outcomes = try_samples(reader.size, partial(self._try, trial), known=given)
+        forms = Forms(op.function, outcomes, [*op.ragged, *trial.still_ragged], declared)
+        schema = schema_after(op, trial, forms, outcomes, before, reader)
+        self.add(replace(call, forms=forms, order=tuple(schema)))
+        self.take(schema, list(forms.schema), rendered)
 
-    def _measure_images(self, context: Context) -> None:
-        """It may read the whole data set. That goes on, and is kept, after a cancellation."""
-        reader, activity = self.reader, self._measured
+    def _try(self, trial: MapTrial, ids: Array) -> list[Any]:
+        def try_slice(rows: slice) -> None:
+            draft = self._draft_of(ids[rows])
+            for stage in self.stages:
+                stage.run(draft)
+            outcomes.extend(trial.outcomes(draft))
 
-        def measure() -> None:
-            with self._measuring, as_data_errors():
-                if self._image_sizes is None:
-                    self._image_sizes = reader.known_sizes()
-                if self._image_sizes is None:
-                    identity = ["image sizes", reader.name(0), reader.fingerprint]
-                    build = partial(_read_sizes, reader, activity)
-                    self._image_sizes = index.cached(identity, reader.stamp, build, activity)[
-                        "sizes"
-                    ]
+        outcomes: list[Any] = []
+        in_slices(self._trial.reader, self._trial.footprint, ids, self._trial.context, try_slice)
+        return outcomes
 
-        context.result_of(on_own_thread(measure), activity)
-
-    def _field(self, name: str, plan: Plan) -> pb.Field:
-        column, form = plan.columns[name], pb.FORM_DENSE
-        pictures = next((each for each in plan.pictures if each.name == name), None)
-        kind = self.stages.kinds.get(name, "plain") if "boxes" in plan.columns else "plain"
-        if pictures is not None:
-            kind = "image"
-        elif name == "tokens" or (name == "mask" and plan.pictures):
-            kind = name
-        shape: tuple[int, ...]
-        if isinstance(column, Csr):
-            form, dtype, shape = pb.FORM_CSR, column.data.dtype, column.shape[1:]
-        elif isinstance(column, Ragged):
-            form, dtype, shape = pb.FORM_RAGGED, column.values.dtype, (-1,) * column.shapes.shape[1]
-        else:
-            dtype, shape = column.dtype, column.shape[1:]
-        if form == pb.FORM_RAGGED and kind == "boxes":
-            shape = (-1, 4)
-        elif form == pb.FORM_RAGGED and pictures is not None:
-            shape = pictures.geometry.finish.shapes(np.array([[-1, -1]]))[0].tolist()
-        spare = -1 if kind in ("boxes", "per-box") and dtype.kind in "if" else 0
-        fill = self.reader.fills.get(name, 255 if kind == "mask" and dtype.kind in "iu" else spare)
-        return pb.Field(name=name, kind=kind, form=form, dtype=dtype.name, shape=shape, fill=fill)
-
-
-def _read_sizes(reader: Reader, activity: Activity) -> index.Index:
-    sizes, first = np.ones((reader.size, 2), np.int64), 0
-    with activity.stage("measuring the images, to bucket them", reader.size, "images"):
-        while len(ids := np.arange(first, min(first + _HEADERS_AT_ONCE, reader.size))):
-            ids = ids[: 1 + np.searchsorted(np.cumsum(reader.bytes_in_hand(ids)), _BYTES_AT_ONCE)]
-            # A bad image will be reported at its own step.
-            sizes[ids] = inspect(reader.read(ids).images or ())[0].upright_sizes
-            activity.advance(len(ids), "images")
-            first += len(ids)
-    return {"sizes": sizes}
+    def _add_views(self, op: pb.Views, place: Place, later: Sequence[tuple[pb.Op, Place]]) -> None:
+        """Ops before it are shared. Those after it that act on pixels apply to each view."""
+        if any(each.HasField("map") or each.HasField("views") for each, _ in later):
+            raise SpecError("Map and Views cannot follow Views")
+        moved = [n for n, field in self.schema.items() if is_moved(field) or field.must_follow]
+        if len(moved) != 1 or not of_kind(self.schema, "image", "raster"):
+            raise SpecError(
+                f"Views needs images, with no boxes or masks, not {listed(self.schema)}"
+            )
+        if (shared := self.schema[moved[0]]).normalization is not None:
+            raise SpecError(f"Normalize must come inside or after Views, for {shared.name!r}")
+        self._render(moved)
+        others = {name: field for name, field in self.schema.items() if name != shared.name}
+        on_columns = [each for each in later if issubclass(type_of(each[0]), ColumnOp)]
+        views, fields = {}, {}
+        for number, view in enumerate(op.views):
+            if view.name in others:
+                raise SpecError(f"the view {view.name!r} has the name of a field")
+            trial = replace(self._trial, columns={view.name: self._trial.columns[shared.name]})
+            branch = _Compiler(self._draft_of, trial, self._exif, self.warnings)
+            branch.take({view.name: replace(shared, name=view.name)}, [view.name])
+            branch.schema |= others  # So that an op can warn of one that it leaves behind.
+            own = [(each, (*place, number, n)) for n, each in enumerate(view.ops)]
+            branch.add_ops(own + [(o, (*p, number)) for o, p in later if (o, p) not in on_columns])
+            views[view.name], fields[view.name] = branch.stages, branch.schema[view.name]
+        self.add(Branch(shared.name, views))
+        self.schema = fields | others
+        self.add_ops(on_columns)

@@ -1,9 +1,9 @@
-"""Makes a batch: a pure function of the compiled and the Ask."""
+"""Makes a batch: a pure function of the compiled pipeline and the Ask."""
 
 from __future__ import annotations
 
 import itertools
-import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,21 +13,34 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
 from feedline.wire.rows import gather
-from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.compile import CompiledPipeline
-from feedline_server.engine.stages import Allocate
+from feedline_server.engine.draft import Allocate, Draft
+from feedline_server.engine.pipeline import CompiledPipeline
+from feedline_server.engine.slices import in_slices
+from feedline_server.kernels.backend import Backend
+from feedline_server.kinds.base import KINDS, rows_of
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.homes import homes_of
-from feedline_server.sources.base import Samples
-from feedline_server.storage.objects import reading_ahead
+from feedline_server.schema import FILE, Schema
+from feedline_server.sources.base import Reading
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 
+# Looking for what a notice would tell of may cost a decode. Only a few batches pay that: the first
+# ones, and then one in this many.
+_INQUISITIVE_BATCHES = 16
+
 
 def make_batch(
-    compiled: CompiledPipeline, ask: pb.Ask, allocate: Allocate, context: Context
+    compiled: CompiledPipeline,
+    ask: pb.Ask,
+    allocate: Allocate,
+    context: Context,
+    backend: Backend | None = None,
 ) -> tuple[pb.Answer, Array]:
-    """The bytes are in the last buffer that `allocate` gave. Any earlier one is no longer used."""
+    """The bytes are in the last buffer that `allocate` gave. Any earlier one is no longer used.
+
+    `backend` stands in for the pipeline's own, such as to put a cache before it.
+    """
     reader, timing = compiled.reader, pb.Timing()
     ends = _step_ends(ask, compiled)
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
@@ -42,34 +55,44 @@ def make_batch(
     pieces: list[layout.Packed] = []
     failures: dict[int, str] = {}
     crashes: set[int] = set()
+    notices: dict[str, str] = {}
+    tools = replace(compiled.tools, backend=backend) if backend else compiled.tools
+    ahead = bool(ask.order.shuffle_block) or not ask.order.shuffle
+    compiled.batches = number = compiled.batches + 1
+    is_inquisitive = number < _INQUISITIVE_BATCHES or not number % _INQUISITIVE_BATCHES
 
     def make_slice(rows: slice) -> None:
-        draws = Draws(ask.order.seed, ask.epoch, ids[rows])
-        with (
-            as_data_errors(),
-            reading_ahead(bool(ask.order.shuffle_block) or not ask.order.shuffle),
-        ):
-            samples = reader.draw(draws.ids, draws.words(1)[:, 0], context, timing)
-        crashed = _crashes(ask, draws.ids, samples, compiled.tools.sandbox, context)
-        samples.failures.update(crashed)
-        plan = compiled.stages.plan(samples, draws, context, timing)
+        draws, (read, *later) = Draws(ask.order.seed, ask.epoch, ids[rows]), compiled.program.stages
+        reading = Reading(ahead, draws.words(1)[:, 0] if reader.runs_code else None, context)
+        draft = Draft(
+            reader, tools, context, compiled.footprint, draws, reading, timing, is_inquisitive
+        )
+        read.run(draft)
+        crashed = _crashes(ask, draft, compiled.program.source_schema)
+        draft.failures.update(crashed)
+        for stage in later:
+            stage.run(draft)
         own = {name: column[rows] for name, column in labels.items()}
         room = allocate if len(draws.ids) == len(ids) else allocate_piece
-        pieces.append(plan.render(own, compiled.tools.backend, context.run, room, timing))
-        failures.update({rows.start + row: reason for row, reason in plan.failures.items()})
+        pieces.append(draft.render(compiled.schema, room, own))
+        failures.update({rows.start + row: reason for row, reason in draft.failures.items()})
         crashes.update(rows.start + row for row in crashed)
+        for topic, (row, text) in draft.notices.found.items():
+            notices.setdefault(topic, f"{reader.name(int(draws.ids[row]))} {text}")
 
     def allocate_piece(size: int) -> Array:
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
         return np.empty(size, np.uint8)
 
     if compiled.is_costly:
-        compiled.in_slices(ids, context, make_slice)
+        in_slices(reader, compiled.footprint, ids, context, make_slice)
     else:
         make_slice(slice(0, len(ids)))
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     answer = pb.Answer(timing=timing)
+    for topic, text in notices.items():
+        answer.notices.add(topic=topic, text=printable(text))
     kept = np.ones(len(ids), bool)
     for row, reason in sorted(failures.items()):
         kept[row] = False
@@ -111,22 +134,21 @@ def _step_ends(ask: pb.Ask, compiled: CompiledPipeline) -> Array:
     counts = shards.count_before(ask.bounds, ask.shards, ask.num_shards)
     samples = int(counts[-1] - counts[0])
     check_range("the batch size", samples, 0, limits.BATCH_SIZE)
-    dense = [field for field in compiled.fields.values() if field.form == pb.FORM_DENSE]
-    layout.check_size(samples * sum(math.prod(f.shape) * np.dtype(f.dtype).itemsize for f in dense))
+    layout.check_size(samples * compiled.dense_bytes)
     ends: Array = counts[1:] - counts[0]
     return ends
 
 
-def _crashes(
-    ask: pb.Ask, ids: Array, samples: Samples, sandbox: Sandbox, context: Context
-) -> dict[int, str]:
+def _crashes(ask: pb.Ask, draft: Draft, schema: Schema) -> dict[int, str]:
+    ids = draft.draws.ids
     known = np.flatnonzero(np.isin(ids, ask.crashing_ids)).tolist() if ask.crashing_ids else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
-    for encoded in (samples.images, samples.masks) if ask.suspect else ():
-        for row, data in enumerate(encoded or ()):
-            context.check()
-            if row not in crashes and isinstance(data, bytes) and (crash := sandbox.crash_of(data)):
-                crashes[row] = crash
+    for name, field in schema.items() if ask.suspect else ():
+        if field.encoding == FILE and KINDS[field.kind].is_spatial:
+            for row, data in enumerate(rows_of(draft.columns[name])):
+                draft.context.check()
+                if row not in crashes and (crash := draft.tools.sandbox.crash_of(data.tobytes())):
+                    crashes[row] = crash
     return crashes
 
 
@@ -138,9 +160,14 @@ def _without(
     for name, column in columns.items():
         if isinstance(column, Ragged):
             values = column.values[np.repeat(kept, np.diff(column.offsets))]
-            empty = np.maximum(compiled.fields[name].shape, 0)
+            empty = np.maximum(compiled.schema[name].shape, 0)
             columns[name] = Ragged(values, np.where(kept[:, None], column.shapes, empty)[rows])
-        elif not isinstance(column, Csr):  # No source of those has samples that can fail.
+        elif isinstance(column, Csr):
+            lengths = np.diff(column.indptr)
+            chosen, indptr = np.repeat(kept, lengths), offsets_of((lengths * kept)[rows])
+            shape = (len(indptr) - 1, column.shape[1])
+            columns[name] = Csr(column.data[chosen], column.indices[chosen], indptr, shape)
+        else:
             if name not in (layout.IDS, layout.POSITIONS):
                 column[~kept] = 0
             columns[name] = column[rows]

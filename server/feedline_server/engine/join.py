@@ -11,7 +11,7 @@ from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline.wire.rows import gather
-from feedline_server.engine.stages import Allocate
+from feedline_server.engine.draft import Allocate
 
 
 class AnswerStep(NamedTuple):
@@ -23,7 +23,7 @@ class AnswerStep(NamedTuple):
 
 
 def join(steps: Sequence[AnswerStep], allocate: Allocate) -> tuple[pb.Answer, Array]:
-    """Copies them, and gives what making them together would have. No column may be sparse."""
+    """Copies them, and gives what making them together would have."""
     joined, parts = pb.Answer(), []
     for place, (answer, buffer, number) in enumerate(steps):
         first, rows = sum(answer.rows[:number]), answer.rows[number]
@@ -34,6 +34,7 @@ def join(steps: Sequence[AnswerStep], allocate: Allocate) -> tuple[pb.Answer, Ar
             if failure.step == number:
                 joined.failures.append(failure)
                 joined.failures[-1].step = place
+        joined.notices.extend(answer.notices)
         joined.timing.read += answer.timing.read / len(answer.rows)
         joined.timing.decode += answer.timing.decode / len(answer.rows)
         joined.timing.augment += answer.timing.augment / len(answer.rows)

@@ -1,253 +1,181 @@
-"""Takes samples through a pipeline's ops: runs of Feedline's own, and users' functions between."""
+"""The stages that a pipeline is compiled into. A batch runs them in turn, and decides nothing."""
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import SpecError
-from feedline.fields import Array, Csr, Ragged
-from feedline.v1 import pipeline_pb2 as pb
-from feedline.v1.worker_pb2 import Timing
+from feedline.fields import Array
 from feedline.wire import layout
-from feedline.wire.arguments import member_of
-from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.pictures import Pictures
-from feedline_server.kernels.backend import Backend, RunTasks
-from feedline_server.ops.geometric import Placed
-from feedline_server.plan.draws import Draws
-from feedline_server.sources.base import Reader, Samples
+from feedline_server.engine.draft import SLICE_BYTES, Draft, TooLargeError
+from feedline_server.kinds.base import KINDS, Follower, Scope
+from feedline_server.kinds.per_box import PerBoxFollower
+from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.ops.base import ColumnOp, PlannedOp
+from feedline_server.schema import Field, Schema
+from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.storage import as_data_errors
-from feedline_server.system.context import Context
-from feedline_server.usercode.forms import COPIES, KINDS, Forms
+from feedline_server.usercode.forms import COPIES, Forms
 from feedline_server.usercode.policy import Call
-from feedline_server.usercode.runner import Outcome, Runner, bytes_of, hollow
+from feedline_server.usercode.runner import Outcome, bytes_of
 
-Allocate = Callable[[int], Array]
-# The forms that each Map gives, by its place among the ops.
-MapForms = dict[int, Forms]
-# About the most that one batch has in hand at once. A larger one is made in slices.
-SLICE_BYTES = 128 << 20
+# Where an op stands among the pipeline's, and among those of any op that holds it. It keys draws.
+Place = tuple[int, ...]
 
 
-class TooLargeError(Exception):
-    """These samples would take too much memory together. `Stages.held_bytes` now tells how much."""
+class Stage(Protocol):
+    def run(self, draft: Draft) -> None: ...
 
 
 @dataclass(frozen=True)
-class Tools:
-    backend: Backend
-    sandbox: Sandbox
-    runner: Runner
+class Read:
+    """`seekable` is the field that the source's seek index is for, if that is used."""
 
+    seekable: str | None
 
-@dataclass
-class Plan:
-    """The last stage of a batch: its columns, and what will fill those that are blank."""
-
-    columns: dict[str, Any]
-    pictures: list[Pictures]
-    failures: dict[int, str]
-
-    def render(
-        self,
-        extra: dict[str, Array],
-        backend: Backend,
-        run: RunTasks,
-        allocate: Allocate,
-        timing: Timing,
-    ) -> layout.Packed:
-        packed = layout.pack(extra | self.columns, allocate)
-        for each in self.pictures:
-            work = each.render(layout.unpack(*packed), backend, run)
-            self.failures.update(each.failures)
-            timing.decode += work.decode_seconds
-            timing.augment += work.augment_seconds
-        return packed
-
-
-class Stages:
-    def __init__(self, ops: Sequence[pb.Op], reader: Reader, tools: Tools) -> None:
-        self._ops = [member_of(op) for op in ops]
-        self._reader = reader
-        self._tools = tools
-        self.forms: MapForms = {}
-        self.kinds = KINDS | dict(reader.kinds)
-        # What a sample has lately taken between stages.
-        self.held_bytes = 0
-        breaks = [op for op in self._ops if isinstance(op, pb.Map | pb.Views)]
-        if any(isinstance(op, pb.Views) for op in breaks[:-1]):
-            raise SpecError("Map and Views cannot follow Views")
-
-    @property
-    def runs_users_code(self) -> bool:
-        return any(isinstance(op, pb.Map) for op in self._ops)
-
-    def plan(self, samples: Samples, draws: Draws, context: Context, timing: Timing) -> Plan:
-        stop = next(
-            (place for place, op in enumerate(self._ops) if isinstance(op, pb.Views)),
-            len(self._ops),
-        )
-        plan = self._plan_up_to(stop, samples, draws, context, timing)
-        if stop == len(self._ops):
-            return plan
-        rest = [(each, draws.at(n)) for n, each in enumerate(self._ops) if n > stop]
-        return self._views(self._ops[stop], plan, draws.at(stop), rest, context, timing)
-
-    def learn_forms(
-        self, in_slices: Callable[[Callable[[Array], None]], None], context: Context
-    ) -> None:
-        """Tries each Map on the samples whose ids `in_slices` passes to its argument."""
-        for place, op in enumerate(self._ops):
-            if isinstance(op, pb.Map):
-                outcomes: list[Outcome] = []
-                untouched: list[set[str]] = []
-                in_slices(partial(self._try_map, place, outcomes, untouched, context))
-                ragged = [*op.ragged, *(set.intersection(*untouched) if untouched else ())]
-                self.forms[place] = Forms(op.function, outcomes, ragged, self._reader.image_field)
-
-    def _try_map(
-        self,
-        place: int,
-        outcomes: list[Outcome],
-        untouched: list[set[str]],
-        context: Context,
-        ids: Array,
-    ) -> None:
-        draws, timing = Draws(0, 0, ids), Timing()
+    def run(self, draft: Draft) -> None:
+        reader, ids, began = draft.reader, draft.draws.ids, time.perf_counter()
         with as_data_errors():
-            samples = self._reader.draw(ids, np.zeros_like(ids), context, timing)
-        plan = self._plan_up_to(place, samples, draws, context, timing)
-        columns, failures = self._finish(plan, len(ids), context, timing)
-        made = self._map(place, columns, failures, draws, context, timing)
-        outcomes += map(hollow, made)
-        # What was ragged and was left alone stays so, whatever the probe happened to hold.
-        ragged = {name: each for name, each in columns.items() if isinstance(each, Ragged)}
-        untouched += [
-            {n for n, column in ragged.items() if n in each and each[n].shape == column[row].shape}
-            for row, each in enumerate(made)
-            if not isinstance(each, str)
-        ]
+            samples = reader.read(ids, draft.reading)
+        draft.timing.decode += samples.code_seconds
+        draft.timing.read += 0 if reader.runs_code else time.perf_counter() - began
+        draft.columns, draft.failures = samples.columns, samples.failures
+        if reader.seeks is not None and self.seekable:
+            files = draft.columns[self.seekable]
+            assert isinstance(files, Blobs)
+            files.marks = reader.seeks.marks_for(ids, files)
 
-    def _plan_up_to(
-        self, stop: int, samples: Samples, draws: Draws, context: Context, timing: Timing
-    ) -> Plan:
-        name = self._reader.image_field
-        pending: list[Placed] = []
-        for place, op in enumerate(self._ops[:stop]):
-            if isinstance(op, pb.Map):
-                plan = self._plan(samples, name, pending, timing)
-                columns, failures = self._finish(plan, len(draws.ids), context, timing)
-                outcomes = self._map(place, columns, failures, draws, context, timing)
-                samples, pending = self.forms[place].collate(outcomes, failures), []
-            else:
-                pending.append((op, draws.at(place)))
-        return self._plan(samples, name, pending, timing)
 
-    def _plan(self, samples: Samples, name: str, ops: list[Placed], timing: Timing) -> Plan:
-        began, columns = time.perf_counter(), dict(samples.columns)
-        for op, _ in ops:
-            if isinstance(op, pb.Truncate):
-                columns[op.field] = _truncated(columns, op)
-            elif samples.images is None:
-                raise SpecError(
-                    f"{op.DESCRIPTOR.name} has nothing to act on in {', '.join(columns)}: "
-                    "it needs an image, as RGB uint8 HWC"
-                )
-        plan = Plan(columns, [], samples.failures)
-        if samples.images is not None:
-            visual = [each for each in ops if not isinstance(each[0], pb.Truncate)]
-            ignore = int(self._reader.fills.get("mask", 255))
-            pictures = Pictures(name, replace(samples, columns=columns), visual, self.kinds, ignore)
-            plan = Plan(pictures.columns(), [pictures], pictures.failures)
-        timing.augment += time.perf_counter() - began
-        return plan
+@dataclass(frozen=True)
+class Adapt:
+    """Has each kind convert what a source or a Map gave."""
 
-    def _finish(
-        self, plan: Plan, rows: int, context: Context, timing: Timing
-    ) -> tuple[dict[str, Any], dict[int, str]]:
-        """Makes a stage's columns in memory, for the next stage."""
+    fields: tuple[Field, ...]
 
+    def run(self, draft: Draft) -> None:
+        for field in self.fields:
+            column = draft.columns[field.name]
+            draft.columns[field.name] = KINDS[field.kind].adapt(field, column, draft.failures)
+
+
+class Attach:
+    """Reads the headers of these fields, and from here on has them follow the geometry."""
+
+    def __init__(self, schema: Schema, names: Sequence[str], exif: bool, is_fresh: bool) -> None:
+        self._schema, self._exif, self._is_fresh = schema, exif, is_fresh
+        # The first spatial field starts the geometry, which all the others need.
+        self.names = [n for n in dict.fromkeys([*spatial_fields(schema), *names]) if n in names]
+
+    def run(self, draft: Draft) -> None:
+        began = time.perf_counter()
+        if self._is_fresh or draft.scope is None:
+            draft.scope = Scope({}, self._exif, draft.failures, draft.notices, draft.is_inquisitive)
+        scope = draft.scope
+        scope.schema = self._schema
+        for name in self.names:
+            field = self._schema[name]
+            kind = KINDS[field.kind]
+            follower = (kind.follower or PerBoxFollower)(field, draft.columns[name], scope)
+            scope.followers[name] = follower
+            draft.columns[name] = follower if kind.is_moved else follower.plan()
+        draft.timing.augment += time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Draws a run of ops. It touches no pixel, so they are fused when their fields are rendered."""
+
+    ops: tuple[tuple[PlannedOp[Any], Place], ...]
+
+    def run(self, draft: Draft) -> None:
+        began = time.perf_counter()
+        assert draft.scope is not None and draft.scope.geometry is not None
+        for op, place in self.ops:
+            op.apply(draft.scope.geometry, draft.draws.at(*place))
+        draft.timing.augment += time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class Convert:
+    op: ColumnOp[Any]
+    place: Place
+
+    def run(self, draft: Draft) -> None:
+        began = time.perf_counter()
+        for name in self.op.fields:
+            draft.columns[name] = self.op.convert(draft.columns[name], draft.draws.at(*self.place))
+        draft.timing.augment += time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class Render:
+    """Makes these fields in memory, for a stage that needs their values."""
+
+    names: tuple[str, ...]
+
+    def run(self, draft: Draft) -> None:
         def allocate(size: int) -> Array:
-            self._note_held(size, rows)
+            draft.footprint.note(size, rows := len(draft.draws.ids))
             if rows > 1 and COPIES * size > 1.5 * SLICE_BYTES:
                 raise TooLargeError
             return np.empty(size, np.uint8)
 
-        packed = plan.render({}, self._tools.backend, context.run, allocate, timing)
-        return layout.unpack(*packed), plan.failures
+        draft.columns |= layout.unpack(*draft.render(self.names, allocate))
 
-    def _note_held(self, size: int, rows: int) -> None:
-        if rows:
-            self.held_bytes = max(COPIES * size // rows, int(0.9 * self.held_bytes))
 
-    def _map(
-        self,
-        place: int,
-        columns: dict[str, Any],
-        failures: dict[int, str],
-        draws: Draws,
-        context: Context,
-        timing: Timing,
-    ) -> list[Outcome]:
+@dataclass(frozen=True)
+class CallMap:
+    """Gives `names` to a user's function, and takes what it returns in their place."""
+
+    call: Call
+    names: tuple[str, ...]
+    place: Place
+    # What it returns, and the order of all the fields then. Neither is known while it is tried.
+    forms: Forms | None = None
+    order: tuple[str, ...] = ()
+
+    def run(self, draft: Draft) -> None:
+        assert self.forms is not None
+        columns = draft.columns | self.forms.collate(self.outcomes(draft), draft.failures).columns
+        draft.columns = {name: columns[name] for name in self.order}
+
+    def outcomes(self, draft: Draft) -> list[Outcome]:
         def name_of(number: int) -> str:
-            sample_id = int(draws.ids[rows[number]])
-            return f"{self._reader.name(sample_id)} (sample {sample_id})"
+            sample_id = int(ids[rows[number]])
+            return f"{draft.reader.name(sample_id)} (sample {sample_id})"
 
-        if any(isinstance(column, Csr) for column in columns.values()):
-            raise SpecError("Map cannot take a sparse field")
-        rows = [row for row in range(len(draws.ids)) if row not in failures]
-        items = [{name: column[row] for name, column in columns.items()} for row in rows]
-        call, seeds = Call(self._ops[place].function), draws.at(place).words(1)[rows, 0]
-        made, seconds = self._tools.runner.map(call, items, seeds, name_of, context)
-        timing.augment += seconds
-        self._note_held(bytes_of(made), len(made))
-        by_row = {**failures, **dict(zip(rows, made, strict=True))}
-        return [by_row[row] for row in range(len(draws.ids))]
-
-    def _views(
-        self,
-        op: pb.Views,
-        shared: Plan,
-        draws: Draws,
-        rest: list[Placed],
-        context: Context,
-        timing: Timing,
-    ) -> Plan:
-        if not shared.pictures or {"boxes", "mask"} & shared.columns.keys():
-            raise SpecError("Views needs images, with no boxes or masks")
-        if shared.pictures[0].geometry.finish.mean is not None:
-            raise SpecError("Normalize must come inside or after Views")
-        columns, failures = self._finish(shared, len(draws.ids), context, timing)
-        pixels = Samples(list(columns.pop(self._reader.image_field)), {}, failures=failures)
-        pixels.fixed_size = shared.pictures[0].geometry.fixed_size
-        plan = Plan({}, [], failures)
-        for number, view in enumerate(op.views):
-            if view.name in columns:
-                raise SpecError(f"the view {view.name!r} has the name of a field")
-            own = [(member_of(each), draws.at(number).at(n)) for n, each in enumerate(view.ops)]
-            made = self._plan(pixels, view.name, own + [(o, d.at(number)) for o, d in rest], timing)
-            plan.columns |= made.columns
-            plan.pictures += made.pictures
-        plan.columns |= columns
-        return plan
+        ids = draft.draws.ids
+        rows = [row for row in range(len(ids)) if row not in draft.failures]
+        items = [{name: draft.columns[name][row] for name in self.names} for row in rows]
+        seeds = draft.draws.at(*self.place).words(1)[rows, 0]
+        made, seconds = draft.tools.runner.map(self.call, items, seeds, name_of, draft.context)
+        draft.timing.augment += seconds
+        draft.footprint.note(bytes_of(made), len(made))
+        by_row = {**draft.failures, **dict(zip(rows, made, strict=True))}
+        return [by_row[row] for row in range(len(ids))]
 
 
-def ops_on_files(pipeline: pb.Pipeline) -> list[pb.Op]:
-    """The first stage's: those before any Map or Views."""
-    ops = pipeline.ops
-    return list(itertools.takewhile(lambda op: op.WhichOneof("kind") not in ("map", "views"), ops))
+@dataclass(frozen=True)
+class Branch:
+    """Replaces a rendered field with views of it, each of which has stages of its own."""
+
+    name: str
+    views: dict[str, list[Stage]]
+
+    def run(self, draft: Draft) -> None:
+        shared = draft.columns.pop(self.name)
+        views: dict[str, Any] = {}
+        for name, stages in self.views.items():
+            view = replace(draft, columns={name: shared})
+            for stage in stages:
+                stage.run(view)
+            views |= view.columns
+        draft.columns = views | draft.columns
 
 
-def _truncated(columns: dict[str, Any], op: pb.Truncate) -> Ragged:
-    tokens = cast(Ragged, columns.get(op.field))
-    if not isinstance(tokens, Ragged) or tokens.shapes.shape[1] != 1:
-        raise SpecError(f"Truncate needs {op.field!r} to be a ragged list; pass another field=")
-    places = np.arange(len(tokens.values)) - np.repeat(tokens.offsets[:-1], tokens.shapes[:, 0])
-    return Ragged(tokens.values[places < op.length], np.minimum(tokens.shapes, op.length))
+def followers_in(draft: Draft) -> dict[str, Follower]:
+    return {name: each for name, each in draft.columns.items() if isinstance(each, Follower)}

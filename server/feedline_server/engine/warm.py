@@ -6,15 +6,15 @@ import numpy as np
 
 from feedline.v1.worker_pb2 import Order
 from feedline_server.codecs.decode import decode_whole
-from feedline_server.codecs.headers import header_by_pillow
 from feedline_server.codecs.images import ORIENTATION
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.codecs.jpeg.opening import room_for
 from feedline_server.jit.kernel_cache import TURN, compiling_together
 from feedline_server.jit.native import copy_words
-from feedline_server.kernels.boxes import Boxes
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.kernels.cpu.colour_ops import gaussians
+from feedline_server.kernels.cpu.iou_crops import draw_crops
+from feedline_server.kernels.cpu.resample import resample
 from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images, render_probe
 from feedline_server.plan.order import ids_at
@@ -37,14 +37,14 @@ def warm_up_command() -> None:
 def warm_up() -> None:
     """All that a worker needs beyond its backend's probe."""
     ids_at(Order(shuffle=True), 0, 2, np.arange(2))
-    no_boxes, sizes = Boxes(np.empty(0), np.zeros(1, np.int64)), np.ones((1, 2), np.int64)
-    no_boxes.draw_crops(sizes, np.zeros(1, np.uint64), np.ones(4), np.ones(1), 1, np.ones(1, bool))
+    sizes, seeds = np.ones((1, 2), np.int64), np.zeros(1, np.uint64)
+    draw_crops(np.empty(0), np.zeros(1, np.int64), sizes, seeds, np.ones(4), np.ones(1), 1)
+    resample(np.zeros((1, 1, 1), np.float32), 2, 2, False)
     read_in_bulk(Reads(Paths.of([]), _NONE, _NO_PAIRS, _NO_PAIRS), ["/"], Blobs(_NONE))
     copy_words(_NONE, _NO_PAIRS)
     SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
     images = probe_images()
     images.keys(_NONE)
-    header_by_pillow(images.file(0))
     images.table[0, ORIENTATION] = 2
     decode_whole(images, 0)
 

@@ -41,10 +41,11 @@ def _hash_128(_: Any, address: Any, size: Any) -> Any:
     return types.UniTuple(_WORD, 2)(types.intp, types.intp), emit
 
 
-def keys_of(addresses: Array, sizes: Array) -> list[bytes]:
-    """The 128-bit hash of the bytes at each address."""
+def keys_of(addresses: Array, sizes: Array, salts: Array) -> list[bytes]:
+    """The 128-bit hash of the bytes at each address, which differs for each salt."""
     hashes = np.empty((len(addresses), 2), np.uint64)
     _hash_each(np.column_stack([addresses, sizes]), hashes)
+    hashes[:, 0] ^= salts.astype(np.uint64)
     keys: list[bytes] = hashes.view("V16").ravel().tolist()
     return keys
 

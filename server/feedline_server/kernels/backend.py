@@ -10,7 +10,7 @@ from typing import Protocol
 
 from feedline.fields import Array
 from feedline_server.codecs.images import BASELINE, OTHER_FILE, PIXELS, Images
-from feedline_server.kernels.geometry import GeometryPlan
+from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.system.context import LargeTask
 
 _LARGE_BYTES = 12 << 20
@@ -24,7 +24,7 @@ class Rendering:
 
     # An absent image's part of `out` may be left holding anything. No backend changes these.
     images: Images
-    geometry: GeometryPlan
+    plan: PixelPlan
     # Bytes. Image i goes to out[offsets[i]:offsets[i + 1]].
     out: Array
     offsets: Array

@@ -12,7 +12,8 @@ from feedline.fields import Array
 from feedline_server.codecs.images import Images, inspect
 from feedline_server.kernels import colour_op
 from feedline_server.kernels.backend import Backend, Rendering
-from feedline_server.kernels.geometry import GeometryPlan
+from feedline_server.kernels.pixel_plan import PixelPlan
+from feedline_server.plan.geometry import GeometryPlan
 
 _SIDE = 48
 # The first two are JPEGs, with and without chroma subsampling.
@@ -41,10 +42,11 @@ def render_probe(backend: Backend) -> Array:
     geometry = GeometryPlan(images.upright_sizes)
     geometry.reframe(np.array([37, 21]), np.array([131, 101]))
     geometry.resize(np.array([_SIDE, _SIDE]))
-    geometry.flip(np.array([False, True, False]))
+    geometry.flip(np.array([False, True, False]), axis=0)
     kinds = np.array([colour_op.CONTRAST, colour_op.BLUR, colour_op.HUE])
-    geometry.recolour(colour_op.ColourOp(kinds, np.array([1.2, 0.8, 0.1]), (3, 3)))
+    geometry.recolour(kinds, np.array([1.2, 0.8, 0.1]), (3, 3))
+    plan = PixelPlan(images.upright_sizes, geometry.moves)
     out = np.zeros((len(kinds), _SIDE, _SIDE, 3), np.uint8)
     offsets = np.arange(len(kinds) + 1) * out[0].size
-    backend.render(Rendering(images, geometry, out.ravel(), offsets), run_in_turn)
+    backend.render(Rendering(images, plan, out.ravel(), offsets), run_in_turn)
     return out

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from feedline.fields import Array
 from feedline_server.kernels.colour_op import ColourOp
+from feedline_server.plan.geometry import Fill
 
 # The columns of a warp's table, each a pair for x and y:
 SOURCE = 0  # The corner of the rectangle that is resized. No pixel outside it is used.
@@ -22,12 +21,6 @@ HOLE = 16  # The corner of a rectangle of the output that is fill, whatever is u
 HOLE_SIZE = 18
 CUBIC = 20  # Alone: whether the filter is bicubic.
 COLUMNS = 21
-
-Fill = tuple[float, float, float]
-
-
-def fill_of(levels: Sequence[float]) -> Fill:
-    return levels[0], levels[len(levels) // 2], levels[-1]
 
 
 class Warp:
@@ -71,12 +64,9 @@ class Warp:
         self[AT][:] = (low - corners) * visible
         self[SIZE][:] = sizes
 
-    def flip(self, chosen: Array) -> None:
-        """Mirrors the chosen images left to right."""
-        table = self.table
-        mirrored = table[:, SIZE] - table[:, AT] - table[:, WINDOW_SIZE]
-        table[:, AT] = np.where(chosen, mirrored, table[:, AT])
-        table[:, FLIP] ^= chosen
+    def flip(self, mirrored: Array) -> None:
+        self[AT][:] = np.where(mirrored, self[SIZE] - self[AT] - self[WINDOW_SIZE], self[AT])
+        self[FLIP][:] ^= mirrored
 
     def regions(self) -> Array:
         """The part of each input that the output needs: x, y, width and height, never empty."""

@@ -1,4 +1,4 @@
-"""What the colour ops and RandomErasing draw. The meanings are torchvision's."""
+"""Ops that change the colours of images, or erase a part of them."""
 
 from __future__ import annotations
 
@@ -6,56 +6,78 @@ import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.kernels import colour_op
-from feedline_server.kernels.geometry import GeometryPlan
-from feedline_server.kernels.warp import fill_of
+from feedline_server.ops.base import ColourOp, PlannedOp, Warnings
 from feedline_server.plan.draws import Draws, below
+from feedline_server.plan.geometry import GeometryPlan, fill_of
+from feedline_server.schema import Schema, of_kind
 
 _ERASE_ATTEMPTS = 10
 
 
-def color_jitter(op: pb.ColorJitter, geometry: GeometryPlan, draws: Draws) -> None:
-    changes = [
-        (kind, *bounds)
-        for kind, bounds, neutral in (
-            (colour_op.BRIGHTNESS, op.brightness, 1),
-            (colour_op.CONTRAST, op.contrast, 1),
-            (colour_op.SATURATION, op.saturation, 1),
-            (colour_op.HUE, op.hue, 0),
-        )
-        if list(bounds) != [neutral, neutral]
-    ]
-    kinds, least, most = np.array(changes).reshape(-1, 3).T
-    uniform = draws.uniform(8)
-    amounts = least + uniform[:, : len(changes)] * (most - least)
-    # Each image has the changes in an order of its own.
-    for chosen in np.argsort(uniform[:, 4 : 4 + len(changes)], axis=1).T:
-        geometry.recolour(
-            colour_op.ColourOp(
+class ColorJitter(ColourOp[pb.ColorJitter]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        op = self.arguments
+        changes = [
+            (kind, *bounds)
+            for kind, bounds, neutral in (
+                (colour_op.BRIGHTNESS, op.brightness, 1),
+                (colour_op.CONTRAST, op.contrast, 1),
+                (colour_op.SATURATION, op.saturation, 1),
+                (colour_op.HUE, op.hue, 0),
+            )
+            if list(bounds) != [neutral, neutral]
+        ]
+        kinds, least, most = np.array(changes).reshape(-1, 3).T
+        uniform = draws.uniform(8)
+        amounts = least + uniform[:, : len(changes)] * (most - least)
+        # Each image has the changes in an order of its own.
+        for chosen in np.argsort(uniform[:, 4 : 4 + len(changes)], axis=1).T:
+            geometry.recolour(
                 kinds[chosen].astype(np.int64), amounts[np.arange(len(chosen)), chosen]
             )
+
+
+class RandomGrayscale(ColourOp[pb.RandomGrayscale]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        uniform = draws.uniform(1)[:, 0]
+        geometry.recolour(
+            np.where(uniform < self.arguments.p, colour_op.GREY, colour_op.NOTHING), uniform
         )
 
 
-def random_grayscale(op: pb.RandomGrayscale, geometry: GeometryPlan, draws: Draws) -> None:
-    uniform = draws.uniform(1)[:, 0]
-    geometry.recolour(
-        colour_op.ColourOp(np.where(uniform < op.p, colour_op.GREY, colour_op.NOTHING), uniform)
-    )
+class GaussianBlur(ColourOp[pb.GaussianBlur]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        op = self.arguments
+        sigmas = op.sigma[0] + draws.uniform(1)[:, 0] * (op.sigma[-1] - op.sigma[0])
+        size = (op.kernel_size[0], op.kernel_size[-1])
+        geometry.recolour(np.full(len(sigmas), colour_op.BLUR), sigmas, size)
 
 
-def gaussian_blur(op: pb.GaussianBlur, geometry: GeometryPlan, draws: Draws) -> None:
-    sigmas = op.sigma[0] + draws.uniform(1)[:, 0] * (op.sigma[-1] - op.sigma[0])
-    size = (op.kernel_size[0], op.kernel_size[-1])
-    geometry.recolour(colour_op.ColourOp(np.full(len(sigmas), colour_op.BLUR), sigmas, size))
+class RandomErasing(PlannedOp[pb.RandomErasing]):
+    is_random = True
 
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        if not (names := of_kind(schema, "image") or of_kind(schema, "raster")):
+            raise self.lacks("an image or a raster", schema)
+        self.refuse_unrelated(names, schema)
+        return names
 
-def random_erasing(op: pb.RandomErasing, geometry: GeometryPlan, draws: Draws) -> None:
-    sizes, uniform = geometry.sizes, draws.uniform(2 * _ERASE_ATTEMPTS + 3)
-    (least, most), (flattest, tallest) = op.scale, op.ratio
-    areas = sizes.prod(axis=1)[:, None] * (least + uniform[:, 3::2] * (most - least))
-    ratios = flattest * (tallest / flattest) ** uniform[:, 4::2]
-    attempts = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(np.int64)
-    fits = (attempts < sizes[:, None]).all(axis=2)
-    chosen = (uniform[:, :1] < op.p) & fits.any(axis=1, keepdims=True)
-    holes = attempts[np.arange(len(sizes)), fits.argmax(axis=1)] * chosen
-    geometry.erase(below(uniform[:, 1:3], sizes - holes + 1), holes, fill_of(op.value))
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        op = self.arguments
+        sizes, uniform = geometry.sizes, draws.uniform(2 * _ERASE_ATTEMPTS + 3)
+        (least, most), (flattest, tallest) = op.scale, op.ratio
+        areas = sizes.prod(axis=1)[:, None] * (least + uniform[:, 3::2] * (most - least))
+        ratios = flattest * (tallest / flattest) ** uniform[:, 4::2]
+        attempts = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(
+            np.int64
+        )
+        fits = (attempts < sizes[:, None]).all(axis=2)
+        chosen = (uniform[:, :1] < op.p) & fits.any(axis=1, keepdims=True)
+        holes = attempts[np.arange(len(sizes)), fits.argmax(axis=1)] * chosen
+        geometry.erase(below(uniform[:, 1:3], sizes - holes + 1), holes, fill_of(op.value))

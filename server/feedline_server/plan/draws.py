@@ -19,8 +19,8 @@ class Draws:
     ids: Array
     place: tuple[int, ...] = ()
 
-    def at(self, place: int) -> Draws:
-        return Draws(self.seed, self.epoch, self.ids, (*self.place, place))
+    def at(self, *place: int) -> Draws:
+        return Draws(self.seed, self.epoch, self.ids, (*self.place, *place))
 
     def words(self, count: int) -> Array:
         """Shape `(samples, count)`, of 64 random bits each."""

@@ -18,7 +18,7 @@ def _serve() -> None:
     serialized, access = parent.recv()
     logs.configure(access.log_level, access.log_format)
     # Only now, so that the parent can see it advance while they load.
-    from feedline_server.sources import open_reader
+    from feedline_server.engine.opening import open_reader
     from feedline_server.storage.storage import Storage
 
     (activity := Activity("opening the data set")).watch_this_thread()

@@ -13,14 +13,21 @@ import numpy as np
 from feedline.errors import DataError, printable
 from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.sources.base import Samples
+from feedline_server.schema import (
+    ANNOTATED,
+    field_of,
+    schema_of,
+)
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.image_files import ImageFiles, locate
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.storage import Storage
 
 
+@opens(pb.Coco)
 class CocoReader(ImageFiles):
-    def __init__(self, source: pb.Coco, storage: Storage) -> None:
+    def __init__(self, source: pb.Coco, opening: Opening) -> None:
+        storage = opening.storage
         path = source.annotations
         index = indexed(storage, [path], "coco", lambda: _parse(path, storage))
         files, missing = locate(storage, source.images, index.pop("files"))
@@ -34,12 +41,16 @@ class CocoReader(ImageFiles):
             for n in missing[:1]
         ]
         super().__init__(files, index, index["names"], [*index["warnings"], *lost])
-        self.kinds = {**self.kinds, "original_size": "original size"}
+        self.schema |= schema_of(
+            [
+                field_of("image_id", np.int64),
+                field_of("original_size", np.int64, (2,), kind="original size", encoding=ANNOTATED),
+            ]
+        )
 
-    def read(self, ids: Array) -> Samples:
-        samples = super().read(ids)
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
+        samples = super().read(ids, reading)
         samples.columns["image_id"] = self._index["image_id"][ids]
-        samples.frames = self._index["sizes"][ids]
         samples.columns["original_size"] = self._index["sizes"][ids, ::-1]
         return samples
 

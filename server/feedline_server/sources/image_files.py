@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.sources.base import Samples
+from feedline_server.sources.base import ONE_OFF, Reading, Samples
 from feedline_server.sources.labels import LabelledImages
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads
@@ -44,7 +44,7 @@ class Files:
         sizes = self._versions[ids, 0]
         return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
 
-    def read(self, ids: Array) -> tuple[Blobs, dict[int, str]]:
+    def read(self, ids: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
         versions = self._versions[ids]
         failures: dict[int, str] = {}
@@ -57,7 +57,8 @@ class Files:
                 failures[row] = f"it is over the limit of {limits.SAMPLE_BYTES} bytes"
             else:
                 try:
-                    return self._storage.read(self.path(ids[row]), version, [(0, version.size)])[0]
+                    path, whole = self.path(ids[row]), [(0, version.size)]
+                    return self._storage.read(path, version, whole, ahead)[0]
                 except PermissionError:
                     failures[row] = "the worker has no permission to read it"
             return b""
@@ -78,6 +79,7 @@ class ImageFiles(LabelledImages):
         self._files = files
         self._index = index
         self.size = files.count
+        self.schema = self._labelled_schema()
         self.classes = classes
         self.warnings = warnings
         self.fingerprint = digest(*files.contents, *self._label_arrays())
@@ -89,8 +91,8 @@ class ImageFiles(LabelledImages):
     def bytes_in_hand(self, ids: Array) -> Array:
         return self._files.sizes(ids)
 
-    def read(self, ids: Array) -> Samples:
-        images, failures = self._files.read(ids)
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
+        images, failures = self._files.read(ids, reading.ahead)
         samples = self._labelled(ids, images)
         samples.failures = failures
         return samples

@@ -12,6 +12,7 @@ from feedline.errors import DataChangedError, DataError, printable
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.sources import listing
+from feedline_server.sources.base import Opening, opens
 from feedline_server.sources.image_files import Files, ImageFiles, table_of
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import Version
@@ -35,9 +36,9 @@ class _Listed(Files):
         super().__init__(storage, source.root, table)
         self._source = source
 
-    def read(self, ids: Array) -> tuple[Blobs, dict[int, str]]:
+    def read(self, ids: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(ids)
+            return super().read(ids, ahead)
         except DataChangedError as error:
             listing.discard(self._source)
             raise DataChangedError(
@@ -45,29 +46,40 @@ class _Listed(Files):
             ) from None
 
 
-def open_image_folder(source: pb.ImageFolder, storage: Storage) -> ImageFiles:
-    saved = listing.load(source, storage)
+def suffixes_of(name: str, opening: Opening) -> tuple[str, ...]:
+    """An array's file is a sample only for a field that is declared as what it can hold."""
+    takes_arrays = opening.is_declared(name, pb.KIND_RASTER, pb.KIND_MASK, pb.KIND_INSTANCE_MASKS)
+    return (*IMAGE_SUFFIXES, ".npy") if takes_arrays else IMAGE_SUFFIXES
+
+
+@opens(pb.ImageFolder)
+def open_image_folder(source: pb.ImageFolder, opening: Opening) -> ImageFiles:
+    storage, suffixes = opening.storage, suffixes_of("image", opening)
+    # A saved listing holds images alone.
+    saved = listing.load(source, storage) if suffixes == IMAGE_SUFFIXES else None
     with storage.activity.stage(f"listing {source.root}", unit="files"):
-        found = saved or scan(source, storage)
+        found = saved or scan(source, storage, suffixes)
     files = _Listed(storage, source, found) if saved else Files(storage, source.root, found)
     return ImageFiles(files, {"label": found["label"]}, found["classes"], found["warnings"])
 
 
-def scan(source: pb.ImageFolder, storage: Storage) -> Index:
+def scan(
+    source: pb.ImageFolder, storage: Storage, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+) -> Index:
     """Looks at every file."""
     root = source.root
     states: _States = {}
     folders, loose = _entries(root, "", storage, states)
     classes = list(source.classes) or folders
     label_of = {name: label for label, name in enumerate(classes)}
-    ignored = [name for name in loose if name.lower().endswith(IMAGE_SUFFIXES)]
+    ignored = [name for name in loose if name.lower().endswith(suffixes)]
     paths: list[str] = []
     versions: list[Version] = []
     labels: list[int] = []
     warnings = []
     for name in folders:
         before = len(paths)
-        for path, version in images_under(root, name, storage, ignored, states):
+        for path, version in images_under(root, name, storage, suffixes, ignored, states):
             paths.append(path)
             versions.append(version)
         if len(paths) > before and name not in label_of:
@@ -78,7 +90,7 @@ def scan(source: pb.ImageFolder, storage: Storage) -> Index:
     if not paths:
         raise DataError(
             f"{root} has no images in subfolders; lay it out as ROOT/CLASS/IMAGE, with names that "
-            f"end in one of {' '.join(IMAGE_SUFFIXES)}"
+            f"end in one of {' '.join(suffixes)}{remedy_for_arrays(ignored)}"
         )
     if ignored:
         warnings.append(
@@ -90,8 +102,18 @@ def scan(source: pb.ImageFolder, storage: Storage) -> Index:
     return table_of(paths, versions) | found | {"folders": states}
 
 
+def remedy_for_arrays(ignored: list[str]) -> str:
+    has_arrays = any(name.lower().endswith(".npy") for name in ignored)
+    return '; for .npy files, `declare` the field as a "raster" or a "mask"' * has_arrays
+
+
 def images_under(
-    root: str, top: str, storage: Storage, ignored: list[str], states: _States | None = None
+    root: str,
+    top: str,
+    storage: Storage,
+    suffixes: tuple[str, ...],
+    ignored: list[str],
+    states: _States | None = None,
 ) -> Iterator[tuple[str, Version]]:
     """The images at any depth, by folder and then by name. Other files are added to `ignored`."""
     for folder, files in sorted(
@@ -99,7 +121,7 @@ def images_under(
     ):
         prefix = os.path.join(folder, "")
         for name, version in files.items():
-            if name.lower().endswith(IMAGE_SUFFIXES):
+            if name.lower().endswith(suffixes):
                 yield prefix + name, version
             else:
                 ignored.append(prefix + name)

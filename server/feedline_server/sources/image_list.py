@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.sources.base import Opening, opens
 from feedline_server.sources.image_files import ImageFiles, locate
 from feedline_server.sources.labels import detection_index, label_index, parse_detection
 from feedline_server.storage.bad_lines import BadLines
@@ -20,8 +21,9 @@ from feedline_server.storage.storage import Storage
 _FORM = "each line must be an index, its labels and a path, separated by tabs"
 
 
-def open_image_list(source: pb.ImageList, storage: Storage) -> ImageFiles:
-    lst = source.lst
+@opens(pb.ImageList)
+def open_image_list(source: pb.ImageList, opening: Opening) -> ImageFiles:
+    lst, storage = source.lst, opening.storage
     index = indexed(storage, [lst], ["lst", source.detection], lambda: _build(source, storage))
     files, missing = locate(storage, source.root or os.path.dirname(lst), index.pop("files"))
     first = [f"{files.path(number)} on line {index['lines'][number]}" for number in missing[:1]]

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
-from feedline_server.sources.base import Reader, Samples, run_lengths, runs, typed_labels
+from feedline_server.schema import (
+    ANNOTATED,
+    SHARES,
+    Schema,
+    field_of,
+    file_field,
+    schema_of,
+)
+from feedline_server.sources.base import (
+    Reader,
+    Samples,
+    run_lengths,
+    runs,
+    typed_labels,
+)
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.index import Index
+
+_LABELS = ("label", "boxes", "classes", "iscrowd")
 
 
 def label_index(values: Array, counts: Array, scalar: bool) -> Index:
@@ -53,24 +68,32 @@ def detection_index(parsed: Sequence[Array]) -> Index:
 class LabelledImages(Reader):
     """Gives the fields of an index that the functions above, or the COCO reader, made."""
 
-    kinds: Mapping[str, str] = MappingProxyType(
-        {"boxes": "boxes", "classes": "per-box", "iscrowd": "per-box"}
-    )
     _index: Index
 
     def lengths(self, name: str, ids: Array) -> Array:
         return run_lengths(self._index["offsets"], ids)
 
+    def _labelled_schema(self) -> Schema:
+        index, fields = self._index, [file_field("image", "image")]
+        for name in filter(index.__contains__, _LABELS):
+            dtype, shape = index[name].dtype, index[name].shape[1:]
+            if name == "label":
+                fields.append(field_of(name, dtype, (-1,) if "offsets" in index else shape))
+            elif name == "boxes":
+                encoding = SHARES if index.get("relative_boxes") else ANNOTATED
+                fields.append(field_of(name, dtype, (-1, 4), kind="boxes", encoding=encoding))
+            else:
+                fields.append(field_of(name, dtype, (-1,), kind="per-box", follows="boxes"))
+        return schema_of(fields)
+
     def _labelled(self, ids: Array, images: Blobs) -> Samples:
-        index = self._index
-        samples = Samples(images, {}, relative_boxes=index.get("relative_boxes", False))
+        index, samples = self._index, Samples({"image": images})
         if "offsets" in index:
             chosen, lengths = runs(index["offsets"], ids)
-            for name in ("label", "boxes", "classes", "iscrowd"):
-                if name in index:
-                    values = index[name][chosen]
-                    shapes = np.column_stack([lengths, np.tile(values.shape[1:], (len(ids), 1))])
-                    samples.columns[name] = Ragged(values.ravel(), shapes.astype(np.int64))
+            for name in filter(index.__contains__, _LABELS):
+                values = index[name][chosen]
+                shapes = np.column_stack([lengths, np.tile(values.shape[1:], (len(ids), 1))])
+                samples.columns[name] = Ragged(values.ravel(), shapes.astype(np.int64))
         elif "label" in index:
             samples.columns["label"] = index["label"][ids]
         return samples

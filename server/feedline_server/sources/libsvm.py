@@ -12,7 +12,20 @@ from feedline.errors import DataError
 from feedline.fields import Array, Csr, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
-from feedline_server.sources.base import Samples, runs, typed_labels
+from feedline_server.schema import (
+    SPARSE,
+    field_of,
+    schema_of,
+)
+from feedline_server.sources.base import (
+    ONE_OFF,
+    Opening,
+    Reading,
+    Samples,
+    opens,
+    runs,
+    typed_labels,
+)
 from feedline_server.sources.indexed_file import IndexedFile
 from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.digest import digest
@@ -22,8 +35,10 @@ from feedline_server.storage.storage import Storage
 _FORM = "each line must be one label, then index:value pairs with rising indices, between spaces"
 
 
+@opens(pb.LibSVM)
 class LibSVMReader(IndexedFile):
-    def __init__(self, source: pb.LibSVM, storage: Storage) -> None:
+    def __init__(self, source: pb.LibSVM, opening: Opening) -> None:
+        storage = opening.storage
         super().__init__(storage, [source.path], "libsvm", lambda: _build(source.path, storage))
         (lowest, lowest_line), (highest, highest_line) = self._index["extremes"]
         self._first = int(not source.zero_based if source.HasField("zero_based") else lowest > 0)
@@ -43,8 +58,10 @@ class LibSVMReader(IndexedFile):
                 "pass zero_based= to be sure that it matches your other files"
             ]
         self.fingerprint = digest(self.fingerprint.encode(), np.array([self._first]))
+        features = field_of("features", np.float32, (self._width,), encoding=SPARSE)
+        self.schema = schema_of([features, field_of("label", self._index["label"].dtype)])
 
-    def read(self, ids: Array) -> Samples:
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
         self._check_unchanged()
         check_size(12 * self.lengths("features", ids).sum())
         index = self._index
@@ -53,7 +70,7 @@ class LibSVMReader(IndexedFile):
         features = Csr(
             index["values"][chosen], columns, offsets_of(lengths), (len(ids), self._width)
         )
-        return Samples(None, {"features": features, "label": index["label"][ids]})
+        return Samples({"features": features, "label": index["label"][ids]})
 
 
 def _build(path: str, storage: Storage) -> Index:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,15 @@ from feedline.errors import DataError, FeedlineError, needed
 from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
-from feedline_server.sources.base import Samples, ragged_of
+from feedline_server.schema import (
+    FILE,
+    Field,
+    field_of,
+    file_field,
+    probe_ids,
+    schema_of,
+)
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.many_files import ManyFiles
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.digest import digest
@@ -21,8 +29,10 @@ from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
 
 
+@opens(pb.Parquet)
 class ParquetReader(ManyFiles):
-    def __init__(self, source: pb.Parquet, storage: Storage) -> None:
+    def __init__(self, source: pb.Parquet, opening: Opening) -> None:
+        storage = opening.storage
         columns = list(source.columns)
         super().__init__(
             source.pattern, storage, ["parquet", columns], partial(_build, storage, columns)
@@ -36,7 +46,11 @@ class ParquetReader(ManyFiles):
                     f"{path} has other columns or types than {self._paths[0]}; pass columns="
                 )
         images = [name for name, (form, *_) in self._forms.items() if form == "image"]
-        self.image_field = "image" if "image" in images or not images else images[0]
+        image = "image" if "image" in images else next(iter(images), None)
+        self.schema = schema_of(
+            file_field(name, "image") if name == image else _field(name, *form)
+            for name, form in self._forms.items()
+        )
         self.classes = first["classes"]
         self._warn_of_oversize(self._ragged_bytes)
 
@@ -45,23 +59,37 @@ class ParquetReader(ManyFiles):
         return f"{self._paths[file]}, row {row}"
 
     def bytes_in_hand(self, ids: Array) -> Array:
-        if self._forms.get(self.image_field, [""])[0] != "image":
-            return super().bytes_in_hand(ids)
-        return self.lengths(self.image_field, ids).astype(np.int64)
+        files = [name for name, (form, *_) in self._forms.items() if form == "image"]
+        sizes = (self.lengths(name, ids).astype(np.int64) for name in files)
+        return sum(sizes, super().bytes_in_hand(ids))
 
-    def read(self, ids: Array) -> Samples:
-        places, samples = self._places(ids), Samples(None, {})
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
+        return self._read(ids, self.schema)
+
+    def read_field(self, name: str, ids: Array, reading: Reading) -> Samples:
+        return self._read(ids, [name])
+
+    def examples(self) -> list[dict[str, Array]]:
+        return [
+            {name: np.asarray(_item(self._indexes[file], name, row)) for name in self._forms}
+            for file, row in self._places(probe_ids(self.size))
+        ]
+
+    def classes_of(self, name: str) -> Sequence[str]:
+        with self._storage.stream(self._paths[0]) as stream:
+            schema = needed("pyarrow.parquet", "parquet", "Parquet").read_schema(stream)
+        feature = _features(schema).get(name)
+        return feature.get("names", ()) if isinstance(feature, dict) else ()
+
+    def _read(self, ids: Array, names: Iterable[str]) -> Samples:
+        places, samples = self._places(ids), Samples({})
         for file in {file for file, _ in places}:
             self._storage.read(self._paths[file], self._versions[file], ())
-        for name, (form, dtype, shape) in self._forms.items():
-            items = [_item(self._indexes[file], name, row) for file, row in places]
+        for name in names:
+            samples.columns[name] = items = [_item(self._indexes[f], name, n) for f, n in places]
             check_size(sum(item.nbytes for item in items))
-            if form == "dense":
-                samples.columns[name] = np.array(items, dtype).reshape(-1, *shape)
-            elif form == "image" and name == self.image_field:
-                samples.images = Blobs.of(items)
-            else:
-                samples.columns[name] = ragged_of(items, dtype, 1 + len(shape))
+            if self.schema[name].encoding == FILE:
+                samples.columns[name] = Blobs.of(items)
             for place, (file, row) in enumerate(places):
                 if self._indexes[file][f"null {name}"][row]:
                     samples.failures[place] = f"its {name} is null, or holds a null"
@@ -73,6 +101,18 @@ class ParquetReader(ManyFiles):
     def _ragged_bytes(self, index: Index) -> Array | int:
         ragged = [name for name in self._forms if f"offsets {name}" in index]
         return sum(np.diff(index[f"offsets {n}"]) * index[f"values {n}"][:1].nbytes for n in ragged)
+
+
+def _field(name: str, form: str, dtype: str, shape: list[int]) -> Field:
+    sides = shape if form == "dense" else [-1] * (1 + len(shape))
+    return field_of(name, dtype, sides, looks_like=FILE * (form == "image"))
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    """What Hugging Face's library says of each column."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features: dict[str, Any] = described.get("info", {}).get("features", {})
+    return features
 
 
 def _item(index: Index, name: str, row: int) -> Array:
@@ -96,8 +136,7 @@ def _build(storage: Storage, columns: Sequence[str], path: str) -> Index:
             if getattr(error, "errno", None):  # The storage's fault, not the file's.
                 raise
             raise DataError(f"{path} is not a sound Parquet file: {error}") from None
-    described_by = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described_by.get("info", {}).get("features", {})
+    features = _features(table.schema)
     arrays: dict[str, Array] = {}
     forms = {}
     for name in table.column_names:

@@ -17,7 +17,7 @@ from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline_server.sources.base import Samples
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.labels import (
     LabelledImages,
     detection_index,
@@ -41,8 +41,10 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _ReadAt = Callable[[int, int], bytes]
 
 
+@opens(pb.RecordIO)
 class RecordIOReader(LabelledImages):
-    def __init__(self, source: pb.RecordIO, storage: Storage) -> None:
+    def __init__(self, source: pb.RecordIO, opening: Opening) -> None:
+        storage = opening.storage
         self._path = source.rec
         self._storage = storage
         self._version = storage.version(source.rec)
@@ -59,6 +61,7 @@ class RecordIOReader(LabelledImages):
         paths = [path for path in (source.rec, source.idx) if path]
         self._index = indexed(storage, paths, ["rec", source.detection], scan)
         self._spans = self._index["spans"]
+        self.schema = self._labelled_schema()
         self.size = len(self._spans)
         self.fingerprint = self._index["fingerprint"]
         self.stamp = digest(np.array(self._version))
@@ -74,11 +77,11 @@ class RecordIOReader(LabelledImages):
         sizes: Array = self._spans[ids, 1]
         return sizes
 
-    def read(self, ids: Array) -> Samples:
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
         spans, storage = self._spans[ids], self._storage
 
         def read_rest(rows: list[int]) -> list[bytes]:
-            return storage.read(self._path, self._version, spans[rows].tolist())
+            return storage.read(self._path, self._version, spans[rows].tolist(), reading.ahead)
 
         versions = np.tile(self._version, (len(ids), 1))
         reads = Reads(Paths.of([self._path]), np.zeros(len(ids), np.int64), versions, spans)

@@ -15,7 +15,11 @@ from feedline.errors import DataError, FeedlineError, needed
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
-from feedline_server.sources.base import Samples, runs
+from feedline_server.schema import (
+    field_of,
+    schema_of,
+)
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens, runs
 from feedline_server.sources.indexed_file import IndexedFile
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
@@ -27,8 +31,10 @@ _LINES_AT_ONCE = 4096
 _Encode = Callable[[list[str]], Iterable[Sequence[int]]]
 
 
+@opens(pb.TextLines)
 class TextLinesReader(IndexedFile):
-    def __init__(self, source: pb.TextLines, storage: Storage) -> None:
+    def __init__(self, source: pb.TextLines, opening: Opening) -> None:
+        storage = opening.storage
         paths = [path for path in (source.path, source.tokenizer, source.vocabulary_of) if path]
         options = [
             "text",
@@ -37,14 +43,15 @@ class TextLinesReader(IndexedFile):
         ]
         super().__init__(storage, paths, options, lambda: _build(source, storage))
         self.classes = self._index["vocabulary"]
-        self.fills = {"tokens": self._index["pad"]}
+        tokens = field_of("tokens", np.int64, (-1,), kind="tokens", fill=self._index["pad"])
+        self.schema = schema_of([tokens])
 
-    def read(self, ids: Array) -> Samples:
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
         self._check_unchanged()
         check_size(8 * self.lengths("tokens", ids).sum())
         chosen, lengths = runs(self._index["offsets"], ids)
         tokens = self._index["tokens"][chosen].astype(np.int64)
-        return Samples(None, {"tokens": Ragged(tokens, lengths[:, None])})
+        return Samples({"tokens": Ragged(tokens, lengths[:, None])})
 
 
 def _build(source: pb.TextLines, storage: Storage) -> Index:

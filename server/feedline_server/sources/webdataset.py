@@ -7,14 +7,22 @@ import re
 import tarfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import starmap
 from typing import BinaryIO
 
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.fields import Array, Ragged, offsets_of
+from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.sources.base import Samples
+from feedline_server.schema import (
+    FILE,
+    Field,
+    field_of,
+    file_field,
+    schema_of,
+)
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.image_folder import IMAGE_SUFFIXES
 from feedline_server.sources.many_files import ManyFiles, RowsByFile
 from feedline_server.storage.blobs import Blobs
@@ -35,8 +43,10 @@ _COMPRESSED = {
 _IMAGE = ";".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
 
 
+@opens(pb.WebDataset)
 class WebDatasetReader(ManyFiles):
-    def __init__(self, source: pb.WebDataset, storage: Storage) -> None:
+    def __init__(self, source: pb.WebDataset, opening: Opening) -> None:
+        storage = opening.storage
         super().__init__(source.pattern, storage, "tar", partial(_build, storage))
         first = next(index for index in self._indexes if index["count"])
         present = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
@@ -50,6 +60,7 @@ class WebDatasetReader(ManyFiles):
             )
             for name, extensions in self._fields.items()
         }
+        self.schema = schema_of(starmap(_field, self._fields.items()))
         self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
         self._warn_of_oversize(
             lambda index: sum(index[f"spans {e}"][:, 1].clip(0) for e in index["extensions"])
@@ -62,27 +73,24 @@ class WebDatasetReader(ManyFiles):
         found = [by_file.take(*self._files_and_rows(ids)) for by_file in self._found.values()]
         return sum((each[:, 1] for each in found if each.ndim > 1), np.zeros(len(ids), np.int64))
 
-    def read(self, ids: Array) -> Samples:
-        samples, (files, rows) = Samples(None, {}), self._files_and_rows(ids)
-        for name, by_file in self._found.items():
-            if (found := by_file.take(files, rows)).ndim == 1:
-                samples.columns[name] = found
-            elif name == "image":
-                samples.images = self._read_members(files, found)
-            else:
-                members = self._read_members(files, found)
-                samples.columns[name] = Ragged(members.memory, members.sizes[:, None])
-        return samples
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
+        return Samples({name: self._column(name, ids, reading) for name in self._found})
+
+    def read_field(self, name: str, ids: Array, reading: Reading) -> Samples:
+        return Samples({name: self._column(name, ids, reading)})
 
     def lengths(self, name: str, ids: Array) -> Array:
         return self._found[name].take(*self._files_and_rows(ids))[:, 1]
 
-    def _read_members(self, files: Array, spans: Array) -> Blobs:
+    def _column(self, name: str, ids: Array, reading: Reading) -> Array | Blobs:
+        files, rows = self._files_and_rows(ids)
+        if (spans := self._found[name].take(files, rows)).ndim == 1:
+            return spans
         storage, (paths, versions) = self._storage, self._tars
 
         def fetch(row: int) -> bytes:
-            file = files[row]
-            return storage.read(self._paths[file], self._versions[file], [spans[row].tolist()])[0]
+            path, version = self._paths[files[row]], self._versions[files[row]]
+            return storage.read(path, version, [spans[row].tolist()], reading.ahead)[0]
 
         rest = partial(storage.each, self._paths[0], fetch)
         return storage.read_batch(self._paths[0], Reads(paths, files, versions[files], spans), rest)
@@ -107,6 +115,15 @@ class WebDatasetReader(ManyFiles):
             )
         classes: Array = index["classes"]
         return classes if extensions == "cls" else spans
+
+
+def _field(name: str, extensions: str) -> Field:
+    if extensions == "cls":
+        return field_of(name, np.int64)
+    if name == "image":
+        return file_field(name, "image")
+    is_media = any(f".{each}" in IMAGE_SUFFIXES for each in extensions.lower().split(";"))
+    return field_of(name, np.uint8, (-1,), looks_like=FILE * is_media)
 
 
 def _default_fields(extensions: list[str]) -> dict[str, str]:

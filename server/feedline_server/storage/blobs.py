@@ -6,7 +6,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ _SMALLEST_KEPT = 1 << 20
 _kept: collections.deque[Array] = collections.deque()
 
 
+class Marks(NamedTuple):
+    # For each image: the address of its marks, and their number, which is 0 if it has none.
+    spans: Array
+    # Whatever those addresses point into.
+    owner: object
+
+
 class Blobs(Sequence[bytes]):
     """Compiled code reads them in place. Indexing gives a copy of one."""
 
@@ -26,6 +33,7 @@ class Blobs(Sequence[bytes]):
         offsets = offsets_of(sizes)
         self.memory = _block(int(offsets[-1]))
         self.starts, self.sizes = offsets[:-1], np.diff(offsets)
+        self.marks: Marks | None = None
 
     @classmethod
     def of(cls, items: Sequence[bytes | Array]) -> Blobs:
@@ -38,6 +46,12 @@ class Blobs(Sequence[bytes]):
     def addresses(self) -> Array:
         addresses: Array = self.memory.ctypes.data + self.starts
         return addresses
+
+    def joined(self) -> Array:
+        """All their bytes, end to end. It copies them only if there are gaps."""
+        if self.sizes.sum() == len(self.memory):
+            return self.memory
+        return np.concatenate([self.memory[:0], *map(self._view, range(len(self)))])
 
     def put(self, row: int, data: bytes | Array) -> None:
         """It may be shorter than the row's room, and no longer."""

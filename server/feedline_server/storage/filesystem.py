@@ -39,8 +39,13 @@ class FileSystem(Protocol):
     def stream(self, path: str) -> BinaryIO:
         """For reading through once."""
 
-    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
-        """The bytes at each offset and size, from a file that must still have this version."""
+    def read(
+        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
+    ) -> list[bytes]:
+        """The bytes at each offset and size, from a file that must still have this version.
+
+        `ahead` says that what lies near them will be wanted soon.
+        """
 
 
 def cache_folder() -> Path:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import io
 import os
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,29 +18,19 @@ from feedline_server.storage.object_cache import ObjectCache
 from feedline_server.storage.s3 import REQUESTS_AT_ONCE, explained, open_bucket
 
 SCHEME = "s3://"
-_by_chunks = contextvars.ContextVar("by_chunks", default=False)
-_in_pool = contextvars.ContextVar("in_pool", default=False)
 
 _CHUNK = 4 << 20
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-@contextlib.contextmanager
-def reading_ahead(worthwhile: bool) -> Iterator[None]:
-    """For an order in which what lies near a sample will be wanted soon."""
-    token = _by_chunks.set(worthwhile)
-    try:
-        yield
-    finally:
-        _by_chunks.reset(token)
-
-
 class Objects:
     def __init__(self, roots: Sequence[str], cache_bytes: int) -> None:
         self._roots = tuple(os.path.join(root, "") for root in roots)
         self._cache_bytes = cache_bytes
-        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "s3")
+        self._thread = threading.local()
+        mark = functools.partial(setattr, self._thread, "is_in_pool", True)
+        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "s3", mark)
         self._bucket = functools.lru_cache(64)(open_bucket)
         self._cache = ObjectCache(cache_bytes)
 
@@ -50,15 +40,9 @@ class Objects:
     def concurrently(
         self, read: Callable[[_Item], _Result], items: Iterable[_Item]
     ) -> list[_Result]:
-        context = contextvars.copy_context()
-
-        def task(item: _Item) -> _Result:
-            _in_pool.set(True)
-            return read(item)
-
-        if _in_pool.get():  # A task that waited for others could starve them of threads.
+        if hasattr(self._thread, "is_in_pool"):  # A task that waited for others could starve them.
             return list(map(read, items))
-        return list(self._requests.map(lambda item: context.copy().run(task, item), items))
+        return list(self._requests.map(read, items))
 
     def version(self, path: str) -> Version:
         try:
@@ -93,8 +77,10 @@ class Objects:
         fetch = functools.partial(self._fetch, path, version)
         return io.BufferedReader(_Seekable(fetch, version.size), _CHUNK)
 
-    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
-        by_chunks = _by_chunks.get() and self._cache.is_on
+    def read(
+        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
+    ) -> list[bytes]:
+        by_chunks = ahead and self._cache.is_on
         # For each range to fetch, the pieces that are wanted of it: whose, from where, how long.
         pieces: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         for number, (offset, size) in enumerate(spans):

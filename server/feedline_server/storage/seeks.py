@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -23,7 +22,7 @@ from feedline_server.jit.compiled import compiled
 from feedline_server.jit.hashing import hash_64
 from feedline_server.jit.native import words_at
 from feedline_server.storage import index
-from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.blobs import Blobs, Marks
 from feedline_server.storage.filesystem import cache_folder
 
 FORMAT_VERSION = 1
@@ -34,13 +33,6 @@ _LACKING, _STALE = 1, 2
 _FAULTS = {_LACKING: "lacks some samples", _STALE: "is stale or damaged"}
 _ARRAYS = {"offsets": np.int64, "checksums": np.uint64, "marks": np.int64}
 _log = logging.getLogger(__name__)
-
-
-class Marks(NamedTuple):
-    # For each image: the address of its marks, and their number, which is 0 if it has none.
-    spans: Array
-    # Whatever those addresses point into.
-    owner: object
 
 
 def _checksum(image: bytes, marks: Array) -> int:

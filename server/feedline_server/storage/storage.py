@@ -71,8 +71,10 @@ class Storage:
         self.activity.follow(cast(io.BufferedReader, file).raw.tell)
         return file
 
-    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
-        return self.at(path).read(path, version, spans)
+    def read(
+        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
+    ) -> list[bytes]:
+        return self.at(path).read(path, version, spans, ahead)
 
     def read_batch(
         self, path: str, reads: Reads, read_rest: Callable[[list[int]], list[bytes]]

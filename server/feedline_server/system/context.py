@@ -73,12 +73,12 @@ class Context:
 
     def result_of(self, future: Future[_Result], activity: Activity | None = None) -> _Result:
         """If the context is cancelled, this raises, and leaves the future to go on."""
-        self.activity = activity
+        outer, self.activity = self.activity, activity or self.activity
         try:
             while not wait([future], POLL_SECONDS).done:
                 self.check()
         finally:
-            self.activity = None
+            self.activity = outer if activity else self.activity
         return future.result()
 
 

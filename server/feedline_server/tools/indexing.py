@@ -12,11 +12,12 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.engine.opening import seekable_field
 from feedline_server.sources import image_folder, listing
-from feedline_server.sources.base import Reader
+from feedline_server.sources.base import Reader, Reading
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import cache_folder
-from feedline_server.storage.objects import SCHEME, reading_ahead
+from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.seeks import IDS_PER_FILE, SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
 
@@ -49,14 +50,14 @@ def build_seeks(
     """Each file appears whole, so a run that is cut short loses only the one in hand."""
 
     def mark(ids: Array) -> list[tuple[Array, int]]:
-        with as_data_errors(), reading_ahead(True):
-            images = reader.read(ids).images
+        with as_data_errors():
+            images = reader.read_field(name, ids, Reading(ahead=True)).columns[name]
         assert isinstance(images, Blobs)
         marks, offsets = marks_of(images.addresses, images.sizes)
         advance(len(ids))
         return list(map(seeks.entry, images, np.split(marks, offsets[1:-1])))
 
-    marked = kept = 0
+    name, marked, kept = seekable_field(reader) or "", 0, 0
     firsts = range(0, reader.size, IDS_PER_FILE)
     cache_folder().mkdir(0o700, parents=True, exist_ok=True)
     seeks.folder.mkdir(parents=True, exist_ok=True)

@@ -12,18 +12,16 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.engine.draft import Tools
 from feedline_server.engine.execute import make_batch
-from feedline_server.engine.stages import Tools
+from feedline_server.engine.opening import open_reader
+from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.engine.warm import warm_up_command
 from feedline_server.kernels.backend import Backend
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.sources import open_reader
-from feedline_server.sources.base import Reader
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, shown
 from feedline_server.system.context import Context
-from feedline_server.usercode.dataset import DatasetReader
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 
@@ -36,13 +34,10 @@ class LocalPipeline:
         self._runner = Runner(
             Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
         )
-        self.reader: Reader
-        if source.HasField("dataset"):
-            self.reader = DatasetReader(source.dataset, self._runner, Context())
-            return
         (activity := Activity("opening the data set")).watch_this_thread()
+        storage = Storage(["/", "s3://"]).for_source(activity)
         with shown(activity):
-            self.reader = open_reader(source, Storage(["/", "s3://"]).for_source(activity))
+            self.reader = open_reader(source, storage, self._runner)
         if self.reader.seeks is not None:
             warm_up_command()
 

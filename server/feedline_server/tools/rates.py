@@ -20,7 +20,6 @@ from feedline_server.codecs.decode import decode_stored
 from feedline_server.codecs.images import BASELINE, OTHER_FILE
 from feedline_server.codecs.libraries import BadImageError
 from feedline_server.codecs.orientation import stored_regions
-from feedline_server.engine.stages import ops_on_files
 from feedline_server.kernels.backend import Rendering, RunTasks
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.storage.storage import as_data_errors
@@ -33,7 +32,7 @@ class DecodeOnly(CpuBackend):
     """Decodes what the ops need of each image, and writes nothing."""
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        regions = stored_regions(work.images, work.geometry.passes[0].regions())
+        regions = stored_regions(work.images, work.plan.passes[0].regions())
         for row in work.images.rows_of(BASELINE, OTHER_FILE).tolist():
             with contextlib.suppress(BadImageError):
                 decode_stored(work.images, row, regions[row])
@@ -71,9 +70,14 @@ def in_process(
 
     yield "read", rate(read)
     if whole.has_images:
-        first = ops_on_files(message)
+        first = itertools.takewhile(
+            lambda op: op.WhichOneof("kind") not in ("map", "views"), message.ops
+        )
         decoding = bench.compile(
-            pipeline_pb2.Pipeline(source=message.source, ops=first), DecodeOnly()
+            pipeline_pb2.Pipeline(
+                source=message.source, ops=first, ignore_exif=message.ignore_exif
+            ),
+            DecodeOnly(),
         )
         yield "decode", rate(lambda positions, epoch: make(decoding, positions, _SHUFFLED, epoch))
     if message.ops:

@@ -15,7 +15,10 @@ from feedline.errors import FeedlineError
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
 from feedline_server.codecs.libraries import complaint_about
-from feedline_server.engine.compile import CompiledPipeline
+from feedline_server.engine.pipeline import CompiledPipeline
+from feedline_server.kinds.base import rows_of
+from feedline_server.schema import FILE, of_kind
+from feedline_server.sources.base import Reading
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.child_process import Helper, HelperEndedError, parent_connection
 from feedline_server.tools.local_pipeline import LocalPipeline, make
@@ -68,19 +71,24 @@ def scan(
 
 
 def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str]]:
-    causes = {}
-    if ids and compiled.has_images:
-        with as_data_errors():
-            images = compiled.reader.read(np.arange(ids.start, ids.stop)).images or [b""] * len(ids)
-        causes = {n: cause for n, data in zip(ids, images, strict=True) if (cause := _damage(data))}
+    causes: dict[int, str] = {}
+    stored = compiled.program.source_schema
+    for name in of_kind(stored, "image") if ids else ():
+        if stored[name].encoding == FILE:
+            with as_data_errors():
+                samples = compiled.reader.read_field(name, np.array(ids), Reading())
+            files = (each.tobytes() for each in rows_of(samples.columns[name]))
+            causes |= {
+                n: cause for n, data in zip(ids, files, strict=True) if (cause := _damage(data))
+            }
     failures = make(compiled, ids, Order())[0].failures if ids else ()
     causes |= {failure.sample_id: failure.reason for failure in failures}
     return [(n, compiled.reader.name(n), cause) for n, cause in sorted(causes.items())]
 
 
-def _damage(data: object) -> str | None:
+def _damage(data: bytes) -> str | None:
     """What libjpeg only warns of, so that a Loader would deliver garbled pixels."""
-    if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8"):
+    if not data.startswith(b"\xff\xd8"):
         return None
     complaint = complaint_about(data) or ""
     is_damage = complaint.startswith(("Corrupt JPEG", "Premature end"))

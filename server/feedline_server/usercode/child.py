@@ -130,9 +130,9 @@ def _seed(seed: int, own: list[Any]) -> None:
         each.set_random_seed(seed << 8 | number & 0xFF)
 
 
-def _array(name: str, value: Any) -> Any:
+def _array(name: str, value: Any, call: Call) -> Any:
     if isinstance(value, Image.Image):
-        value = rgb_of(value) if name == "image" else value
+        value = rgb_of(value) if name in call.images else value
     elif isinstance(value, str | bytes):
         value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
     elif hasattr(value, "asnumpy"):
@@ -157,7 +157,7 @@ def _sides(value: Any) -> tuple[int, ...]:
     )
 
 
-def _fields(item: Any) -> dict[str, Any]:
+def _fields(item: Any, call: Call) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         first, *rest = item if isinstance(item, tuple | list) else [item]
         is_image = isinstance(first, Image.Image) or len(getattr(first, "shape", ())) == 3
@@ -167,7 +167,7 @@ def _fields(item: Any) -> dict[str, Any]:
             if place == 1 and is_image and _sides(value) == _sides(first):
                 name = "mask"
             item.update(value if isinstance(value, Mapping) else {name: value})
-    return {str(name): _array(name, value) for name, value in item.items()}
+    return {str(name): _array(name, value, call) for name, value in item.items()}
 
 
 def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[str, Any] | str:
@@ -178,10 +178,10 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
         with _ending_copies():
             _seed(seed, own)
             if call.arguments is not None:
-                return _fields(found[item])
+                return _fields(found[item], call)
             if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
                 raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
-            return _fields(result)
+            return _fields(result, call)
     except Exception as error:
         if (
             isinstance(error, ConnectionError | TimeoutError)

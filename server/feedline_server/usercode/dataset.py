@@ -10,33 +10,37 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.v1.worker_pb2 import Timing
-from feedline_server.sources.base import Reader, Samples
+from feedline_server.kinds.typing import declared_in
+from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
 from feedline_server.storage.digest import digest
 from feedline_server.system.context import Context
-from feedline_server.usercode.forms import COPIES, Forms, probe_ids
+from feedline_server.usercode.forms import COPIES, Forms, images_among, try_samples
 from feedline_server.usercode.policy import Call
 from feedline_server.usercode.runner import Outcome, Runner, bytes_of
 
 
+@opens(pb.Dataset)
 class DatasetReader(Reader):
-    def __init__(self, source: pb.Dataset, runner: Runner, context: Context) -> None:
-        self._runner = runner
+    runs_code = True
+
+    def __init__(self, source: pb.Dataset, opening: Opening) -> None:
+        self._runner: Runner = opening.runner
+        context, declared = opening.context or Context(), declared_in(opening.declared)
         self.opening = secrets.token_hex(8)
-        self._call = Call(source.factory, source.arguments, self.opening)
-        self.size, self.classes = runner.open(self._call, context)
+        self._call = Call(source.factory, source.arguments, self.opening, images_among(declared))
+        self.size, self.classes = self._runner.open(self._call, context)
         if not self.size:
             raise DataError(f"{source.factory} holds no samples")
         # What the code reads is out of sight, so this is all that can be known of it.
         described = (source.factory, source.arguments, str(self.size))
         self.fingerprint = self.stamp = digest(*(part.encode() for part in described))
-        ids = probe_ids(self.size)
-        probes, _ = self._map(ids, ids, context, shapes_only=True)
-        self._forms = Forms(source.factory, probes, source.ragged)
-        self._sample_bytes = bytes_of(probes) // len(probes)
+        tried = try_samples(self.size, lambda ids: self._map(ids, ids, context, True)[0])
+        self._forms = Forms(source.factory, tried, source.ragged, declared)
+        self.schema = self._forms.schema
+        self._sample_bytes = bytes_of(tried) // len(tried)
+        self._examples = [each for each in tried if not isinstance(each, str)]
 
-    def run_by(self, runner: Runner) -> DatasetReader:
-        """The same opening, in another job's processes."""
+    def for_job(self, runner: Runner) -> DatasetReader:
         twin = copy.copy(self)
         twin._runner = runner
         return twin
@@ -44,16 +48,18 @@ class DatasetReader(Reader):
     def name(self, sample_id: int) -> str:
         return f"{self._call.target}[{sample_id}]"
 
+    def examples(self) -> list[dict[str, Array]]:
+        return self._examples
+
     def bytes_in_hand(self, ids: Array) -> Array:
         return np.full(len(ids), COPIES * self._sample_bytes)
 
-    def read(self, ids: Array) -> Samples:
-        return self.draw(ids, np.zeros_like(ids), Context(), Timing())
-
-    def draw(self, ids: Array, seeds: Array, context: Context, timing: Timing) -> Samples:
-        outcomes, seconds = self._map(ids, seeds, context)
-        timing.decode += seconds
-        return self._forms.collate(outcomes, {})
+    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
+        seeds = np.zeros_like(ids) if reading.seeds is None else reading.seeds
+        outcomes, seconds = self._map(ids, seeds, reading.context or Context())
+        samples = self._forms.collate(outcomes, {})
+        samples.code_seconds = seconds
+        return samples
 
     def _map(
         self, ids: Array, seeds: Array, context: Context, shapes_only: bool = False

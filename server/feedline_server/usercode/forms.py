@@ -2,38 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array
 from feedline.wire.layout import check_size
-from feedline_server.sources.base import Samples, ragged_of
+from feedline_server.kinds.base import KINDS, holds_bytes
+from feedline_server.kinds.defaults import PER_BOX_NAMES
+from feedline_server.kinds.typing import Declared
+from feedline_server.schema import Field, Schema, probe_ids, schema_of
+from feedline_server.sources.base import Samples
 from feedline_server.usercode.runner import Outcome, bytes_of
 
-_PROBES = 16
 # Of a sample that passes through users' code, the most that the worker has in hand at once.
 COPIES = 3
-# Fields with these names follow the geometry of later ops, and vary in length by their nature.
-KINDS = {
-    "boxes": "boxes",
-    "classes": "per-box",
-    "labels": "per-box",
-    "iscrowd": "per-box",
-    "area": "per-box",
-}
+# How many samples are tried, in rounds, while a list has been empty in all of them.
+_SEARCHES = (64, 256, 1024, 4096)
 
 
-class _Form(NamedTuple):
-    dtype: np.dtype[np.generic]
-    # -1 where it varies.
-    shape: tuple[int, ...]
+def images_among(declared: Mapping[str, Declared]) -> tuple[str, ...]:
+    """The fields in which a PIL image becomes RGB."""
+    kinds = {"image": "image"} | {name: each.kind for name, each in declared.items()}
+    return tuple(name for name, kind in kinds.items() if kind == "image")
 
 
-def probe_ids(size: int) -> Array:
-    return np.unique(np.linspace(0, size - 1, _PROBES).astype(np.int64))
+def try_samples(
+    size: int, outcomes_of: Callable[[Array], list[Outcome]], known: Collection[str] = ()
+) -> list[Outcome]:
+    """Tries a few samples. An empty list has no type, so it looks further for one that is not.
+
+    `known` are the fields whose type is not in doubt.
+    """
+    probes = outcomes_of(tried := probe_ids(size))
+    for count in _SEARCHES:
+        untyped = _untyped(probes) - {"boxes", *known}
+        ids = np.setdiff1d(probe_ids(size, count), tried) if untyped else tried[:0]
+        if len(ids):
+            more, tried = outcomes_of(ids), np.union1d(tried, ids)
+            for name in sorted(untyped):
+                probes += [each for each in _good(more) if np.size(each.get(name, ()))][:1]
+    return probes
+
+
+def _good(outcomes: Sequence[Outcome]) -> list[dict[str, Array]]:
+    return [each for each in outcomes if not isinstance(each, str)]
+
+
+def _untyped(probes: Sequence[Outcome]) -> set[str]:
+    good = _good(probes)
+    empty = (
+        {name for name, array in each.items() if array.shape == (0,) and array.dtype == np.float32}
+        for each in good
+    )
+    return set.intersection(*empty) if good else set()
 
 
 class Forms:
@@ -42,87 +65,88 @@ class Forms:
         target: str,
         probes: Sequence[Outcome],
         ragged: Collection[str],
-        image_field: str = "image",
+        declared: Mapping[str, Declared],
     ) -> None:
-        self._image_field = image_field
         self._target = target
-        good = [each for each in probes if not isinstance(each, str)]
-        if not good:
+        if not (good := _good(probes)):
             raise DataError(f"every sample that was tried failed. The first: {probes[0]}")
         if unknown := [name for name in ragged if name not in good[0]]:
             raise SpecError(f"ragged names {unknown[0]!r}, but {target} gives {', '.join(good[0])}")
-        self._forms = {}
-        for name in good[0]:
-            arrays = [each[name] for each in good if name in each]
-            # An empty list tells neither its type nor its other dimensions.
-            arrays = [array for array in arrays if array.size] or arrays
-            shape = arrays[0].shape
-            if name == "boxes":
-                shape = (-1, 4)
-            elif (
-                name in ragged
-                or ("boxes" in good[0] and name in KINDS)
-                or any(a.shape != shape for a in arrays)
-            ):
-                shape = (-1,) * len(shape)
-            dtype = np.result_type(*arrays)
-            if dtype == np.float64 and all(array.dtype != dtype for array in arrays):
-                dtype = np.dtype(np.float32)  # Whole numbers among floats.
-            self._forms[name] = _Form(np.dtype(np.float32) if name == "boxes" else dtype, shape)
-        image = self._forms.get(image_field)
-        # Only then can Feedline's own ops follow.
-        self._has_pixels = bool(
-            image and image.dtype == np.uint8 and len(image.shape) == 3
-        ) and all(each[image_field].shape[-1:] == (3,) for each in good if image_field in each)
+        self._untyped = _untyped(probes)
+        by_name = {name for name in good[0] if name not in declared}
+        self._has_boxes = "boxes" in by_name
+        self._per_box = [name for name in PER_BOX_NAMES if name in by_name and self._has_boxes]
+        self.schema: Schema = schema_of(
+            self._learn(name, good, name in ragged, declared.get(name)) for name in good[0]
+        )
+
+    def _learn(
+        self, name: str, good: list[dict[str, Array]], is_ragged: bool, declared: Declared | None
+    ) -> Field:
+        if name == "boxes" and self._has_boxes:
+            return Field(name, np.dtype(np.float32), (-1, -1))
+        every = [each[name] for each in good if name in each]
+        # An empty list tells neither its type nor its other dimensions.
+        arrays = [array for array in every if array.size] or every
+        shape = arrays[0].shape
+        is_ragged |= name in self._per_box or any(array.shape != shape for array in every)
+        if declared is not None and declared.kind != "plain":
+            is_ragged |= KINDS[declared.kind].varies or holds_bytes(arrays[0])
+            is_ragged |= bool(declared.follows) or name in PER_BOX_NAMES
+        dtype = np.result_type(*arrays)
+        if dtype == np.float64 and all(array.dtype != dtype for array in arrays):
+            dtype = np.dtype(np.float32)  # Whole numbers among floats.
+        if name in self._untyped and declared and declared.kind in ("tokens", "class"):
+            dtype = np.dtype(np.int64)
+        return Field(name, dtype, (-1,) * len(shape) if is_ragged else shape)
 
     def collate(self, outcomes: Sequence[Outcome], failures: dict[int, str]) -> Samples:
-        samples = Samples(None, {}, failures=failures)
+        """Each column is a list with an array for each sample."""
         rows = []
         for row, outcome in enumerate(outcomes):
             if fault := outcome if isinstance(outcome, str) else self._fault(outcome):
                 failures.setdefault(row, fault)
             rows.append({} if row in failures or isinstance(outcome, str) else outcome)
         check_size(bytes_of(rows))
-        for name, (dtype, shape) in self._forms.items():
-            blank = np.zeros([max(side, 0) for side in shape], dtype)
-            arrays = [
-                each[name] if each and each[name].ndim == len(shape) else blank for each in rows
+        samples = Samples({}, failures)
+        for name, field in self.schema.items():
+            blank = np.zeros(np.maximum(field.shape, 0).astype(int), field.dtype)
+            samples.columns[name] = [
+                each[name] if each and each[name].ndim == blank.ndim else blank for each in rows
             ]
-            if name == self._image_field and self._has_pixels:
-                samples.images = arrays
-                samples.fixed_size = None if -1 in shape else (shape[1], shape[0])
-            elif name == "mask" and self._has_pixels and len(shape) == 2:
-                samples.masks, samples.mask_dtype = arrays, dtype.name
-            elif -1 in shape:
-                samples.columns[name] = ragged_of(arrays, dtype, len(shape))
-            else:
-                samples.columns[name] = np.array(arrays, dtype).reshape(len(arrays), *shape)
         return samples
 
     def _fault(self, fields: dict[str, Array]) -> str | None:
         """Raises for what is the pipeline's fault, which must not be skipped."""
-        if fields.keys() != self._forms.keys():
-            return f"it has the fields {list(fields)}, and others have {list(self._forms)}"
-        for name, (dtype, shape) in self._forms.items():
-            array = fields[name]
-            if (
-                name in KINDS
-                and "boxes" in fields
-                and array.ndim
-                and array.shape[:1] != fields["boxes"].shape[:1]
-            ):
-                return f"its boxes are {fields['boxes'].shape}, but its {name} {array.shape}"
-            if -1 in shape and not array.size:
-                continue
-            if array.ndim != len(shape) or any(
-                s not in (-1, n) for s, n in zip(shape, array.shape, strict=True)
-            ):
-                raise SpecError(
-                    f"{self._target} gave {name!r} the shape {array.shape}, and the samples tried "
-                    f"at the start {shape}; if its sizes vary, pass ragged=[{name!r}]"
-                )
-            if array.dtype != dtype and dtype.kind != "f" and (array.astype(dtype) != array).any():
-                raise SpecError(
-                    f"{self._target} gave {name!r} as {array.dtype}, and before as {dtype}"
-                )
+        if fields.keys() != self.schema.keys():
+            return f"it has the fields {list(fields)}, and others have {list(self.schema)}"
+        for name in self._per_box:
+            if fields[name].ndim and fields[name].shape[:1] != fields["boxes"].shape[:1]:
+                return f"its boxes are {fields['boxes'].shape}, but its {name} {fields[name].shape}"
+        for name, field in self.schema.items():
+            if fields[name].size or not field.is_ragged:
+                self._check(field, fields[name])
         return None
+
+    def _check(self, field: Field, array: Array) -> None:
+        name, dtype, shape = field.name, field.dtype, field.shape
+        if array.ndim != len(shape) or any(
+            side not in (-1, given) for side, given in zip(shape, array.shape, strict=True)
+        ):
+            raise SpecError(
+                f"{self._target} gave {name!r} the shape {array.shape}, and the samples tried "
+                f"at the start {shape}; if its sizes vary, pass ragged=[{name!r}]"
+            )
+        # A field of floats rounds what it is given. One that was only ever empty may be of ids.
+        must_be_exact = dtype.kind != "f" or (name in self._untyped and array.dtype.kind in "iu")
+        if array.dtype != dtype and must_be_exact and not _holds(dtype, array):
+            raise SpecError(
+                f"{self._target} gave {name!r} as {array.dtype}, and before as {dtype}; give it "
+                "as a NumPy array of one type in every sample, even where it is empty"
+            )
+
+
+def _holds(dtype: np.dtype[np.generic], array: Array) -> bool:
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(dtype)
+        return bool(((converted == array) & (converted.astype(array.dtype) == array)).all())

@@ -23,3 +23,5 @@ class Call(NamedTuple):
     arguments: str | None = None
     # Each opening of a data set makes it afresh.
     opening: str = ""
+    # The fields in which a PIL image becomes RGB. In any other it keeps its own values.
+    images: tuple[str, ...] = ("image",)

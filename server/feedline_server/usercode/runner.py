@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from feedline.errors import AccessError, FeedlineError, SpecError
 from feedline.fields import Array
 from feedline.v1.activity_pb2 import Activity
+from feedline_server.kinds.base import holds_bytes
+from feedline_server.schema import hollow
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
 from feedline_server.usercode.policy import Call, Policy
 from feedline_server.usercode.process import CodeEndedError, CodeProcess
@@ -83,7 +83,7 @@ class Runner:
     ) -> tuple[list[Outcome], float]:
         """Each item's fields or failure, and the seconds of work.
 
-        With `shapes_only`, the arrays have their shapes and types, and take no memory.
+        With `shapes_only`, each is as `outline_of` gives it.
         """
         self._check_allowed(call)
         pairs = list(zip(items, seeds.tolist(), strict=True))
@@ -161,7 +161,7 @@ class Runner:
                     raise SpecError(f"as it was loading, {call.target} {error}") from None
                 mapping.outcomes[places.pop(error.place)] = f"{call.target} {error}"
             else:
-                outcomes = map(hollow, made) if mapping.shapes_only else made
+                outcomes = map(outline_of, made) if mapping.shapes_only else made
                 mapping.outcomes.update(zip(places, outcomes, strict=True))
                 break
         return time.perf_counter() - began
@@ -220,7 +220,8 @@ def bytes_of(outcomes: Iterable[Outcome]) -> int:
     return sum(array.nbytes for each in made for array in each.values())
 
 
-def hollow(outcome: Outcome) -> Outcome:
+def outline_of(outcome: Outcome) -> Outcome:
+    """Keeps only the arrays' shapes and types, but all of any text or file."""
     if isinstance(outcome, str):
         return outcome
-    return {name: np.broadcast_to(np.zeros((), a.dtype), a.shape) for name, a in outcome.items()}
+    return {name: a if holds_bytes(a) else hollow(a.shape, a.dtype) for name, a in outcome.items()}

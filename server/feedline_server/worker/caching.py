@@ -7,10 +7,9 @@ error, and no entry can be stale.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import time
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -20,31 +19,28 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
 from feedline_server.codecs.images import BASELINE, OTHER_FILE
-from feedline_server.engine.stages import Allocate, ops_on_files
+from feedline_server.engine.draft import Allocate
+from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
 from feedline_server.system.context import CancelledError, Context
 from feedline_server.worker.cache import Cache, Shelf
 from feedline_server.worker.stream import Make
 
-_FIXED_OPS = ("resize", "center_crop", "crop", "pad", "normalize", "truncate")
 # Validation's Loader is often closed between its epochs.
 _RESULTS_GRACE_SECONDS = 3600.0
 # An image that is this worker's to make comes again within two epochs.
 _PATIENCE_EPOCHS = 3
-# Of the Ask that this thread is making.
-_stands_in = contextvars.ContextVar("stands_in", default=False)
-
-
-def is_fixed(pipeline: pb.Pipeline) -> bool:
-    """Whether nothing random is done to the files."""
-    return all(op.WhichOneof("kind") in _FIXED_OPS for op in ops_on_files(pipeline))
 
 
 @contextlib.contextmanager
 def cached(
-    backend: Backend, cache: Cache, pipeline: pb.Pipeline, fingerprint: str
-) -> Iterator[Backend]:
-    if is_fixed(pipeline):
+    compiled: CompiledPipeline, pipeline: pb.Pipeline, cache: Cache
+) -> Iterator[Caching | None]:
+    """Gives the backend that suits a pipeline, or None if a cache would not help it."""
+    backend, fingerprint = compiled.tools.backend, compiled.reader.fingerprint
+    if not compiled.has_images:
+        yield None
+    elif compiled.program.is_fixed:
         name = fingerprint, *(op.SerializeToString() for op in pipeline.ops)
         with cache.shelf(name, _RESULTS_GRACE_SECONDS) as shelf:
             yield _Results(backend, backend.device, cache, shelf)
@@ -52,7 +48,7 @@ def cached(
         with cache.shelf(fingerprint, 0.0) as shelf:
             yield _Decoded(backend, backend.device, cache, shelf)
     else:  # A GPU decodes a JPEG sooner than its pixels could be sent to it.
-        yield backend
+        yield None
 
 
 @dataclass
@@ -61,6 +57,14 @@ class Caching:
     device: str
     cache: Cache
     shelf: Shelf
+    admits: bool = True
+
+    def render(self, work: Rendering, run: RunTasks) -> None:
+        raise NotImplementedError
+
+    def for_ask(self, ask: Ask) -> Caching:
+        """A worker that stands in for another keeps nothing, as it will not be asked again."""
+        return replace(self, admits=False) if ask.stands_in else self
 
     def batches_to_fill(self, threads: int, samples: int) -> int:
         return self.inner.batches_to_fill(threads, samples)
@@ -71,7 +75,6 @@ class Caching:
         def make_and_advise(ask: Ask, allocate: Allocate, context: Context) -> tuple[Answer, Array]:
             self.shelf.patience = _PATIENCE_EPOCHS * size / max(len(ask.part.homes), 1)
             admissions = self.shelf.admissions
-            _stands_in.set(ask.stands_in)
             answer, buffer = make(ask, allocate, context)
             answer.cacheable_share = self.cache.room_for(self.shelf) / size
             # In a fixed order, each epoch's step holds the same samples.
@@ -82,7 +85,7 @@ class Caching:
         return make_and_advise
 
     def _reserve(self, key: Hashable, size: int) -> bool:
-        return not _stands_in.get() and self.cache.reserve(self.shelf, key, size)
+        return self.admits and self.cache.reserve(self.shelf, key, size)
 
 
 class _Decoded(Caching):
@@ -120,7 +123,7 @@ class _Results(Caching):
     """Keeps each image's output. Its key holds all that decides that, whatever the pipeline."""
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        passes, finish = work.geometry.passes, work.geometry.finish
+        passes, finish = work.plan.passes, work.plan.finish
         if any(each.colour_ops for each in passes):
             self.inner.render(work, run)
             return

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 from feedline.errors import DataChangedError, UnavailableError
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.v1.worker_pb2 import Caller
 from feedline.wire import limits
-from feedline_server.sources import open_reader
+from feedline_server.engine.opening import open_reader
 from feedline_server.sources.base import Reader
 from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.index import LongBuildError
@@ -37,7 +38,7 @@ class Library:
     """An opening has its own thread, and goes on if its callers leave, so a retry can join it."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        self._storage = Storage(settings.data_roots, settings.disk_cache_bytes)
+        self.storage = Storage(settings.data_roots, settings.disk_cache_bytes)
         self._access = indexer.IndexerSettings(
             settings.data_roots, settings.log_level, settings.log_format
         )
@@ -53,7 +54,7 @@ class Library:
     def remember(self, source: pb.Source, reader: Reader) -> None:
         self._readers[_key(source)] = reader
 
-    def as_it_is_now(self, source: pb.Source, context: Context) -> Reader:
+    def as_it_is_now(self, source: pb.Source, caller: Caller | None, context: Context) -> Reader:
         """Ranks that ask together share one scan, but never one that began before they asked."""
         asked = time.monotonic()
         while True:
@@ -72,7 +73,7 @@ class Library:
     ) -> Reader:
         reader = self.latest(source) if stamp else None
         if reader is None or not matches(reader, fingerprint, stamp):
-            check_matches(reader := self.as_it_is_now(source, context), fingerprint, stamp)
+            check_matches(reader := self.as_it_is_now(source, None, context), fingerprint, stamp)
         return reader
 
     def _opening_of(self, source: pb.Source) -> _Opening:
@@ -89,11 +90,11 @@ class Library:
         activity.watch_this_thread()
         try:
             try:
-                storage = self._storage.for_source(activity, _INDEXED_IN_PLACE_BYTES)
+                storage = self.storage.for_source(activity, _INDEXED_IN_PLACE_BYTES)
                 reader = open_reader(source, storage)
             except LongBuildError:
                 self._index_elsewhere(source, activity)
-                reader = open_reader(source, self._storage.for_source(activity))
+                reader = open_reader(source, self.storage.for_source(activity))
             self.remember(source, reader)
             return reader
         finally:

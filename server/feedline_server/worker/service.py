@@ -15,14 +15,15 @@ from functools import partial
 import grpc
 
 import feedline
+from feedline import _spec
 from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import WorkerReport
-from feedline.wire import limits, local, spec, status
+from feedline.wire import limits, local, status
 from feedline.wire.arguments import check_name
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.stages import Allocate
+from feedline_server.engine.draft import Allocate
 from feedline_server.kernels.backend import Backend
 from feedline_server.storage import blobs
 from feedline_server.system import allocator
@@ -111,7 +112,7 @@ class WorkerService:
             job = caller.job or f"unknown-{secrets.token_hex(4)}"
             with self._noting_refusal(job), contextlib.ExitStack() as during:
                 requests.check_known(request, caller)
-                spec.check_pipeline(pipeline)
+                _spec.check_pipeline(pipeline)
                 # With no name, the job's Read could not be given its processes.
                 tenant = (held if caller.job else during).enter_context(
                     self._tenants.holding(job, pipeline)
@@ -141,7 +142,7 @@ class WorkerService:
             check_name("job", opening.job)
             with self._noting_refusal(opening.job):
                 requests.check_known(first, opening.caller)
-                spec.check_pipeline(opening.pipeline)
+                _spec.check_pipeline(opening.pipeline)
                 stream, stamp = self._open_stream(opening, call, stack)
             if not call.add_callback(stream.end):
                 return

@@ -13,9 +13,10 @@ from feedline.v1.worker_pb2 import Caller
 from feedline.wire import limits
 from feedline.wire.names import parse_unnamed
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.stages import MapForms
-from feedline_server.system.context import Context
-from feedline_server.usercode.dataset import DatasetReader
+from feedline_server.engine import opening
+from feedline_server.engine.compile import Program
+from feedline_server.sources.base import Reader
+from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.usercode.runner import Runner
 from feedline_server.worker.memory import Budgets, MemoryInHand
 from feedline_server.worker.pool import Account, FairPool
@@ -37,11 +38,21 @@ class Tenant:
         self.holders = self.streams = 0
         # For a job with no name, the name that each of its ranks made up.
         self.names: dict[int, str] = {}
-        # Its `Dataset`, and the session of each rank that has been told of that opening.
-        self.data_set: DatasetReader | None = None
+        # Its source, if that runs code, and the session of each rank that was told of that opening.
+        self.reader: Reader | None = None
         self.sessions: dict[int, str] = {}
-        self.opening = threading.Lock()
-        self.forms: dict[Hashable, MapForms] = {}
+        self.programs: dict[Hashable, Program] = {}
+        self._opening = threading.Lock()
+
+    @contextlib.contextmanager
+    def opening(self, context: Context) -> Iterator[None]:
+        """One of its ranks at a time opens or compiles, and the others use what that one made."""
+        while not self._opening.acquire(timeout=POLL_SECONDS):
+            context.check()
+        try:
+            yield
+        finally:
+            self._opening.release()
 
 
 class Tenants:
@@ -83,7 +94,7 @@ class Tenants:
         return context
 
     def _new(self, pipeline: pipeline_pb2.Pipeline) -> Tenant:
-        runs_code = pipeline.source.HasField("dataset") or any(
+        runs_code = opening.runs_code(pipeline.source) or any(
             op.HasField("map") for op in pipeline.ops
         )
         if runs_code and self._running_code() >= limits.JOBS_WITH_CODE:

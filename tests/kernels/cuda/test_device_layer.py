@@ -12,7 +12,7 @@ from feedline_server.codecs.images import inspect
 from feedline_server.kernels.backend import Rendering
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cuda.device import CudaQueue
-from feedline_server.kernels.geometry import GeometryPlan
+from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kernels.probe import run_in_turn
 from support import encode, picture
 
@@ -25,7 +25,7 @@ def render(backend, files, out):
     """Whole images, into a buffer of the caller's."""
     images, _ = inspect(files)
     offsets = np.arange(len(files) + 1) * (len(out) // len(files))
-    backend.render(Rendering(images, GeometryPlan(images.upright_sizes), out, offsets), run_in_turn)
+    backend.render(Rendering(images, PixelPlan(images.upright_sizes), out, offsets), run_in_turn)
 
 
 @pytest.mark.parametrize(("name", "passes"), [("training", 1), ("ragged", 1), ("two passes", 2)])

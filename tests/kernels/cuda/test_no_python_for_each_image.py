@@ -9,8 +9,8 @@ import feedline as fl
 from comparing import TRAINING
 from direct import reader_of, source_of, tools_of
 from feedline.v1.worker_pb2 import Ask
-from feedline_server.engine.compile import CompiledPipeline
 from feedline_server.engine.execute import make_batch
+from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cpu import backend as cpu
 from feedline_server.kernels.cuda import kept_marks, part

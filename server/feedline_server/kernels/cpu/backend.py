@@ -25,7 +25,7 @@ class CpuBackend:
     device = "cpu"
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        chain, images = Chain.of(work.geometry), work.images.without([])
+        chain, images = Chain.of(work.plan), work.images.without([])
         stored, declined = stored_regions(images, chain.regions), np.zeros(len(images.table), bool)
         render = partial(_render, work, images, stored, chain, declined)
         between = _BYTES_BETWEEN_PASSES * chain.warps[:-1, :, SIZE : SIZE + 2].prod(axis=2).max(

@@ -15,12 +15,12 @@ from feedline_server.jit.compiled import compiled, inner
 from feedline_server.jit.native import seconds
 from feedline_server.kernels.cpu.colour_ops import recolour_image
 from feedline_server.kernels.cpu.kernel import warp_image
-from feedline_server.kernels.geometry import LEVELS, GeometryPlan
+from feedline_server.kernels.pixel_plan import LEVELS, PixelPlan
 from feedline_server.kernels.warp import SIZE
 
 
 class Chain(NamedTuple):
-    """A geometry as arrays."""
+    """A PixelPlan as arrays."""
 
     # By pass, and then by image.
     warps: Array
@@ -40,8 +40,8 @@ class Chain(NamedTuple):
     amounts: Array
 
     @classmethod
-    def of(cls, geometry: GeometryPlan) -> Chain:
-        passes, finish, count = geometry.passes, geometry.finish, len(geometry.original_sizes)
+    def of(cls, plan: PixelPlan) -> Chain:
+        passes, finish, count = plan.passes, plan.finish, len(plan.original_sizes)
         colour_ops = [
             (n, colour_op) for n, each in enumerate(passes) for colour_op in each.colour_ops
         ]

@@ -43,8 +43,8 @@ class CudaBackend:
         return QUEUES
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        rows, regions = work.rows, work.geometry.passes[0].regions()
-        is_for_cpu = shrinks_too_far(work.geometry)[rows]
+        rows, regions = work.rows, work.plan.passes[0].regions()
+        is_for_cpu = shrinks_too_far(work.plan)[rows]
         images, pending = work.images.without(rows[is_for_cpu]), [rows[~is_for_cpu]]
         for_cpu = [rows[is_for_cpu]]
         self.kept_marks.give_to(images, work, run)

@@ -16,7 +16,7 @@ from feedline.fields import Array, offsets_of
 from feedline_server.codecs.images import ADDRESS, BASELINE, FORM, LENGTH, MARK_COUNT, Images
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.kernels.backend import Rendering, RunTasks, in_tasks
-from feedline_server.storage.seeks import Marks
+from feedline_server.storage.blobs import Marks
 
 # What Python and the allocator add to an entry.
 _ENTRY_BYTES = 320

@@ -20,7 +20,7 @@ from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.cuda.colour_ops import add_colour_op
 from feedline_server.kernels.cuda.program import Program
 from feedline_server.kernels.cuda.warps import add_warp
-from feedline_server.kernels.geometry import LEVELS
+from feedline_server.kernels.pixel_plan import LEVELS
 from feedline_server.kernels.warp import SIZE
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Part:
 
     def _add_passes(self, inputs: Array) -> None:
         program, rows, offsets = self.program, self._rows, self._work.offsets
-        *earlier, last = self._work.geometry.passes
+        *earlier, last = self._work.plan.passes
         for one_pass in earlier:
             sizes = one_pass[SIZE][rows]
             outputs = program.scratch(3 * sizes.prod(axis=1))
@@ -119,7 +119,7 @@ class Part:
             steps = np.full(len(rows), 3), 3 * sizes[:, 0]
             inputs = np.column_stack([np.zeros_like(sizes), sizes, outputs, *steps])
         outputs = self._out_at + offsets[rows] - offsets[rows[0]]
-        add_warp(program, last, rows, inputs, outputs, self._work.geometry.finish)
+        add_warp(program, last, rows, inputs, outputs, self._work.plan.finish)
 
     def _gather(self, staging: Array, run: RunTasks) -> None:
         def jpegs(numbers: Array) -> None:

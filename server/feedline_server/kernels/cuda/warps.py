@@ -7,7 +7,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.kernels import warp
 from feedline_server.kernels.cuda.program import Program
-from feedline_server.kernels.geometry import Finish, GeometryPlan
+from feedline_server.kernels.pixel_plan import Finish, PixelPlan
 
 # An image's row of the table is its row of the warp's, and then:
 REGION = warp.COLUMNS  # The corner of the part of the input that is in memory,
@@ -22,9 +22,9 @@ OUTPUT, VALUES, ITEM_SIZE, PLANAR, COLUMNS = range(TAPS + 2, TAPS + 7)
 _INPUTS_PER_PIXEL = 1 << 16
 
 
-def shrinks_too_far(geometry: GeometryPlan) -> Array:
+def shrinks_too_far(plan: PixelPlan) -> Array:
     """For each image, whether some pass is no work for a GPU."""
-    inputs = [_most_taps(each.table).prod(axis=1) for each in geometry.passes]
+    inputs = [_most_taps(each.table).prod(axis=1) for each in plan.passes]
     too_far: Array = np.max(inputs, axis=0) > _INPUTS_PER_PIXEL
     return too_far
 

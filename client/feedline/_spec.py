@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from feedline._builder import check_member
+from feedline._declarations import check_declarations
 from feedline.errors import SpecError
+from feedline.ops import Normalize
+from feedline.ops._base import flattened
 from feedline.v1 import coordinator_pb2
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline.wire.arguments import check_member, check_range, member_of
+from feedline.wire.arguments import check_range, member_of
 
 
 def check_pipeline(pipeline: pb.Pipeline) -> None:
@@ -16,22 +18,26 @@ def check_pipeline(pipeline: pb.Pipeline) -> None:
         raise SpecError(
             f"the pipeline takes {pipeline.ByteSize()} bytes; the limit is {limits.SPEC_BYTES}"
         )
-    if (count := _count(pipeline.ops, 0)) > limits.OPS:
+    if (count := sum(1 for _ in flattened(pipeline.ops))) > limits.OPS:
         raise SpecError(f"the pipeline has {count} ops; the limit is {limits.OPS}")
     for wrapper in (pipeline.source, *pipeline.ops):
         check_member(member_of(wrapper))
+    check_declarations(pipeline.source.declared)
+    for op in pipeline.ops:
+        check_units(op, pipeline)
 
 
-def check_nesting(ops: Sequence[pb.Op]) -> None:
-    """Of those that are about to go inside another op. Protobuf cannot copy any depth."""
-    _count(ops, 1)
-
-
-def _count(ops: Sequence[pb.Op], depth: int) -> int:
-    if ops and depth > limits.NESTING:
-        raise SpecError(f"the ops are nested over {limits.NESTING} deep")
-    inner = [op.random_apply.ops for op in ops] + [v.ops for op in ops for v in op.views.views]
-    return len(ops) + sum(_count(each, depth + 1) for each in inner if each)
+def check_units(op: pb.Op, pipeline: pb.Pipeline) -> None:
+    """Where no field is a raster, a Normalize is for images. So it can be checked with no data."""
+    declared = [*pipeline.source.declared, *(d for each in pipeline.ops for d in each.map.kinds)]
+    if any(each.kind == pb.KIND_RASTER for each in declared):
+        return
+    for each in flattened([op]):
+        if each.HasField("normalize"):
+            try:
+                Normalize._check_for_images(each.normalize)
+            except SpecError as error:
+                raise SpecError(f"Normalize: {error}") from None
 
 
 def check_job(job: coordinator_pb2.JobSpec) -> None:

@@ -1,0 +1,56 @@
+"""Checks of the arguments that several sources and ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from feedline.errors import SpecError
+from feedline.wire import limits
+from feedline.wire.arguments import check_name, check_range
+
+LARGEST_FLOAT = 3e38
+
+
+def check_numbers(
+    name: str, values: Sequence[float], counts: tuple[int, ...], low: float, high: float
+) -> None:
+    if len(values) not in counts:
+        raise SpecError(f"{name} takes {' or '.join(map(str, counts))} numbers, not {len(values)}")
+    for value in values:
+        check_range(name, value, low, high)
+
+
+def check_interval(name: str, values: Sequence[float], low: float, high: float) -> None:
+    check_numbers(name, values, (2,), low, high)
+    if values[0] > values[1]:
+        raise SpecError(f"{name} must be (smallest, largest), not {tuple(values)}")
+
+
+def check_size(size: Sequence[int]) -> None:
+    check_numbers("size", size, (1, 2), 1, limits.SIDE)
+    if size[0] * size[-1] > limits.PIXELS:
+        raise SpecError(f"size {size[0]} by {size[-1]} is over the limit of {limits.PIXELS} pixels")
+
+
+def check_fill(fill: Sequence[float]) -> None:
+    check_numbers("fill", fill, (1, 3), -LARGEST_FLOAT, LARGEST_FLOAT)
+
+
+def check_paths(**paths: str) -> None:
+    """The first is required."""
+    for place, (name, path) in enumerate(paths.items()):
+        if (path or place == 0) and (not path.startswith(("/", "s3://")) or "\0" in path):
+            raise SpecError(f"{name} must be an absolute path or an s3:// URL, not {path!r}")
+
+
+def check_field_names(names: Sequence[str]) -> None:
+    for name in names:
+        check_name("a field's name", name)
+    if len(set(names)) < len(names) or any(name.startswith(".") for name in names):
+        raise SpecError("the fields' names must differ, and not begin with a dot")
+
+
+def check_target(target: str) -> None:
+    module, _, name = target.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        raise SpecError(f'{target!r} must be "module:name", of something at a module\'s top level')

@@ -1,0 +1,110 @@
+"""The arguments of `declare` and of `Map(kinds=)`, to and from their messages."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from feedline._builder import several
+from feedline._checks import check_field_names
+from feedline.errors import SpecError
+from feedline.v1 import pipeline_pb2 as pb
+
+# Each kind as users spell it.
+KIND_NAMES = {
+    number: name.removeprefix("KIND_").lower().replace("_", "-")
+    for name, number in pb.Kind.items()
+    if number != pb.KIND_UNSPECIFIED
+}
+_OF_BOXES = (pb.KIND_PER_BOX, pb.KIND_INSTANCE_MASKS, pb.KIND_KEYPOINTS, pb.KIND_CLASS)
+
+
+def declarations(
+    earlier: Iterable[pb.Declaration],
+    kinds: Mapping[str, str] | None,
+    classes: Mapping[str, Sequence[str]] | None = None,
+    flip_pairs: Mapping[str, Sequence[Sequence[int]]] | None = None,
+    follows: Mapping[str, str] | None = None,
+) -> list[pb.Declaration]:
+    """Adds to the earlier ones. A field that is named only by an option gets that option's kind."""
+    found = {each.field: copy.deepcopy(each) for each in earlier}
+    for name, spelling in _by_field("kinds", kinds):
+        if name not in found or found[name].kind != _kind(name, spelling):
+            found[name] = pb.Declaration(field=name, kind=_kind(name, spelling))
+    for name, names in _by_field("classes", classes):
+        if isinstance(names, str | set | frozenset) or not several(names) or names is None:
+            raise SpecError(f"the classes of {name!r} must be a list of names, in their order")
+        entry = found.setdefault(name, pb.Declaration(field=name, kind=pb.KIND_CLASS))
+        entry.classes[:] = map(str, several(names))
+    for name, pairs in _by_field("flip_pairs", flip_pairs):
+        entry = found.setdefault(name, pb.Declaration(field=name, kind=pb.KIND_KEYPOINTS))
+        try:
+            entry.flip_pairs[:] = [operator.index(n) for a, b in pairs for n in (a, b)]
+        except (TypeError, ValueError):
+            raise SpecError(
+                f"the flip_pairs of {name!r} must be pairs of keypoints' numbers, such as [(1, 2)]"
+            ) from None
+    for name, boxes in _by_field("follows", follows):
+        entry = found.setdefault(name, pb.Declaration(field=name, kind=pb.KIND_PER_BOX))
+        entry.follows = str(boxes)
+    check_declarations(declared := list(found.values()))
+    return declared
+
+
+def check_declarations(declared: Sequence[pb.Declaration]) -> None:
+    check_field_names([each.field for each in declared])
+    for each in declared:
+        if each.kind not in KIND_NAMES:
+            raise SpecError(f"this server does not know the kind of {each.field!r}; upgrade it")
+        for option, kinds in (
+            ("classes", [pb.KIND_CLASS]),
+            ("flip_pairs", [pb.KIND_KEYPOINTS]),
+            ("follows", _OF_BOXES),
+        ):
+            if getattr(each, option) and each.kind not in kinds:
+                raise SpecError(
+                    f"{option} names {each.field!r}, which is declared as "
+                    f"{KIND_NAMES[each.kind]}, not as {KIND_NAMES[kinds[0]]}"
+                )
+        if len(set(each.classes)) < len(each.classes):
+            raise SpecError(f"the classes of {each.field!r} name a class twice")
+        if len(set(each.flip_pairs)) < len(each.flip_pairs) or len(each.flip_pairs) % 2:
+            raise SpecError(f"in the flip_pairs of {each.field!r}, a keypoint can be in one pair")
+
+
+def written(declared: Sequence[pb.Declaration]) -> dict[str, dict[str, Any]]:
+    """The arguments of `declare` that would make these again."""
+    arguments: dict[str, dict[str, Any]] = {
+        "kinds": {each.field: KIND_NAMES[each.kind] for each in declared},
+        "classes": {each.field: list(each.classes) for each in declared if each.classes},
+        "flip_pairs": {each.field: pairs_of(each) for each in declared if each.flip_pairs},
+        "follows": {each.field: each.follows for each in declared if each.follows},
+    }
+    return {key: value for key, value in arguments.items() if value}
+
+
+def pairs_of(declaration: pb.Declaration) -> list[tuple[int, int]]:
+    return list(zip(declaration.flip_pairs[::2], declaration.flip_pairs[1::2], strict=True))
+
+
+def _by_field(option: str, given: Any) -> Iterable[tuple[str, Any]]:
+    if not isinstance(given, Mapping | None):
+        raise SpecError(f"{option} must be a dict whose keys are fields' names, not {given!r:.80}")
+    check_field_names(list(given or ()))
+    return (given or {}).items()
+
+
+def _kind(field: str, spelling: object) -> pb.Kind.ValueType:
+    name = str(spelling).lower().replace("_", "-")
+    for number, known in KIND_NAMES.items():
+        if name == known:
+            return number
+    nearest = difflib.get_close_matches(name, KIND_NAMES.values(), 1)
+    raise SpecError(
+        f"{field!r} is declared as {spelling!r:.60}, which is no kind; "
+        + "".join(f"did you mean {each!r}? " for each in nearest)
+        + f"the kinds are {', '.join(KIND_NAMES.values())}"
+    )

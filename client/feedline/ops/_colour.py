@@ -1,0 +1,138 @@
+"""Ops that change the values of pixels, and leave them in their places."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from feedline._builder import several
+from feedline._checks import (
+    LARGEST_FLOAT,
+    check_field_names,
+    check_fill,
+    check_interval,
+    check_numbers,
+)
+from feedline.errors import SpecError
+from feedline.ops._base import Floats, Ints, Op
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.arguments import check_choice, check_range
+
+__all__ = ["ColorJitter", "GaussianBlur", "Normalize", "RandomErasing", "RandomGrayscale"]
+
+
+class Normalize(Op):
+    """Gives `(pixel / 255 - mean) / std`, as "float32" or "float16", in "CHW" or "HWC" layout.
+
+    A raster is not divided by 255, so its `mean` and `std` are in stored units. It acts on
+    `fields`, or else on each image and raster that the numbers fit.
+    """
+
+    def __init__(
+        self,
+        mean: Floats,
+        std: Floats,
+        dtype: str = "float32",
+        layout: str = "CHW",
+        *,
+        fields: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(
+            mean=several(mean),
+            std=several(std),
+            dtype=dtype,
+            layout=layout,
+            fields=None if fields is None else several(fields),
+        )
+
+    @staticmethod
+    def _check(op: pb.Normalize) -> None:
+        for name, values, least in (("mean", op.mean, -LARGEST_FLOAT), ("std", op.std, 1e-30)):
+            check_range(f"the count of numbers in {name}", len(values), 1, limits.CHANNELS)
+            check_numbers(name, values, (len(values),), least, LARGEST_FLOAT)
+        check_choice("dtype", op.dtype, "float32", "float16")
+        check_choice("layout", op.layout, "CHW", "HWC")
+        check_field_names(op.fields)
+
+    @staticmethod
+    def _check_for_images(op: pb.Normalize) -> None:
+        check_numbers("mean", op.mean, (1, 3), -math.inf, math.inf)
+        if not all(abs(mean) <= 1 for mean in op.mean):
+            raise SpecError(f"mean is on the 0 to 1 scale; divide {list(op.mean)} and std by 255")
+        check_numbers("std", op.std, (1, 3), 1e-6, 1e6)
+
+
+class ColorJitter(Op):
+    """Changes these in a random order. Each is how far it may go, or the least and the most."""
+
+    def __init__(
+        self,
+        brightness: Floats = 0,
+        contrast: Floats = 0,
+        saturation: Floats = 0,
+        hue: Floats = 0,
+    ) -> None:
+        def around(neutral: float, lowest: float, value: Any) -> Any:
+            if isinstance(value, int | float):
+                return [max(neutral - value, lowest), neutral + value]
+            return several(value)
+
+        super().__init__(
+            brightness=around(1, 0, brightness),
+            contrast=around(1, 0, contrast),
+            saturation=around(1, 0, saturation),
+            hue=around(0, -1, hue),
+        )
+
+    @staticmethod
+    def _check(op: pb.ColorJitter) -> None:
+        for name in ("brightness", "contrast", "saturation"):
+            check_interval(name, getattr(op, name), 0, 1e3)
+        check_interval("hue", op.hue, -0.5, 0.5)
+
+
+class RandomGrayscale(Op):
+    """With probability `p`, makes the three channels grey."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        super().__init__(p=p)
+
+    @staticmethod
+    def _check(op: pb.RandomGrayscale) -> None:
+        check_range("p", op.p, 0, 1)
+
+
+class GaussianBlur(Op):
+    """Blurs with a random sigma. `kernel_size` is one number, or along x and y."""
+
+    def __init__(self, kernel_size: Ints, sigma: Floats = (0.1, 2.0)) -> None:
+        super().__init__(kernel_size=several(kernel_size), sigma=several(sigma))
+
+    @staticmethod
+    def _check(op: pb.GaussianBlur) -> None:
+        check_numbers("kernel_size", op.kernel_size, (1, 2), 1, 255)
+        if not all(side % 2 for side in op.kernel_size):
+            raise SpecError("kernel_size must be odd")
+        check_interval("sigma", list(op.sigma) * (2 if len(op.sigma) == 1 else 1), 1e-3, 1e6)
+
+
+class RandomErasing(Op):
+    """With probability `p`, sets a rectangle to `value`, which after Normalize is normalized."""
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: Floats = 0,
+    ) -> None:
+        super().__init__(p=p, scale=several(scale), ratio=several(ratio), value=several(value))
+
+    @staticmethod
+    def _check(op: pb.RandomErasing) -> None:
+        check_range("p", op.p, 0, 1)
+        check_interval("scale", op.scale, 0, 1)
+        check_interval("ratio", op.ratio, 1e-6, 1e6)
+        check_fill(op.value)

@@ -1,0 +1,70 @@
+"""Ops that hold other ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from feedline._builder import check_member, several
+from feedline._checks import (
+    check_field_names,
+)
+from feedline.errors import SpecError
+from feedline.ops._base import Op, check_nesting, messages_of
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.arguments import check_range, member_of
+
+__all__ = ["RandomApply", "Views"]
+
+
+class RandomApply(Op):
+    """With probability `p`, applies all of `ops`."""
+
+    def __init__(self, ops: Sequence[Op], p: float = 0.5) -> None:
+        self._ops = several(ops)
+        super().__init__(ops=_inner_messages(self._ops), p=p)
+
+    def _written(self) -> dict[str, Any]:
+        return super()._written() | {"ops": self._ops}
+
+    @staticmethod
+    def _check(op: pb.RandomApply) -> None:
+        check_range("p", op.p, 0, 1)
+        _check_nested(op.ops, pb.Normalize)
+
+
+class Views(Op):
+    """Replaces `image` with a field for each view, all from one decode.
+
+    Ops before it are shared by the views. Ops after it are applied to each, with draws of its own.
+    """
+
+    def __init__(self, views: Mapping[str, Sequence[Op]]) -> None:
+        if not isinstance(views, Mapping):
+            raise SpecError("Views takes a dict from each view's name to its ops")
+        self._views = {name: several(ops) for name, ops in views.items()}
+        named = [{"name": name, "ops": _inner_messages(ops)} for name, ops in self._views.items()]
+        super().__init__(views=named)
+
+    def _written(self) -> dict[str, Any]:
+        return {"views": self._views}
+
+    @staticmethod
+    def _check(op: pb.Views) -> None:
+        check_range("the number of views", len(op.views), 1, limits.OPS)
+        check_field_names([view.name for view in op.views])
+        for view in op.views:
+            _check_nested(view.ops)
+
+
+def _inner_messages(ops: Sequence[Op]) -> list[Any]:
+    check_nesting(messages := messages_of(ops))
+    return messages
+
+
+def _check_nested(ops: Sequence[pb.Op], *barred: type) -> None:
+    for op in map(member_of, ops):
+        if isinstance(op, (pb.Map, pb.Views, pb.Truncate, *barred)):
+            raise SpecError(f"it cannot hold {type(op).__name__}")
+        check_member(op)

@@ -1,0 +1,100 @@
+"""Sources of images, with their labels, boxes or masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from feedline._builder import several
+from feedline._checks import (
+    check_paths,
+)
+from feedline.errors import SpecError
+from feedline.sources._base import PathLike, Source, absolute
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.arguments import check_choice, check_range
+
+__all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "RecordIO"]
+
+
+class ImageFolder(Source):
+    """`image` and `label` from one subfolder for each class, in torchvision's order.
+
+    Pass the training loader's `classes` to keep its labels in a folder that lacks some.
+    """
+
+    def __init__(self, root: PathLike, classes: Sequence[str] | None = None) -> None:
+        super().__init__(root=absolute(root), classes=None if classes is None else several(classes))
+
+    @staticmethod
+    def _check(source: pb.ImageFolder) -> None:
+        check_paths(root=source.root)
+        if len(set(source.classes)) < len(source.classes):
+            raise SpecError("classes names a class twice")
+
+
+class ImageList(Source):
+    """`image` and `label` from an im2rec list: index, labels and path on each line.
+
+    Paths are relative to `root`, by default the list's folder. With `detection`, the labels are
+    MXNet's for detection, and the fields are `image`, `boxes` and `classes`.
+    """
+
+    def __init__(
+        self, lst: PathLike, root: PathLike | None = None, detection: bool = False
+    ) -> None:
+        super().__init__(lst=absolute(lst), root=absolute(root), detection=detection)
+
+    @staticmethod
+    def _check(source: pb.ImageList) -> None:
+        check_paths(lst=source.lst, root=source.root)
+
+
+class RecordIO(Source):
+    """`image` and `label` from an MXNet .rec file, in the file's order.
+
+    With `idx`, the records that it lists; without, all of them. With `detection`, the fields are
+    `image`, `boxes` and `classes`.
+    """
+
+    def __init__(self, rec: PathLike, idx: PathLike | None = None, detection: bool = False) -> None:
+        super().__init__(rec=absolute(rec), idx=absolute(idx), detection=detection)
+
+    @staticmethod
+    def _check(source: pb.RecordIO) -> None:
+        check_paths(rec=source.rec, idx=source.idx)
+
+
+class Coco(Source):
+    """`image`, `boxes`, `classes`, `iscrowd`, `image_id` and `original_size` (height and width).
+
+    Classes count from 0, in the order of the categories' ids.
+    """
+
+    def __init__(self, annotations: PathLike, images: PathLike) -> None:
+        super().__init__(annotations=absolute(annotations), images=absolute(images))
+
+    @staticmethod
+    def _check(source: pb.Coco) -> None:
+        check_paths(annotations=source.annotations)
+        check_paths(images=source.images)
+
+
+class ImageMasks(Source):
+    """`image` and `mask`, from two folders whose files have the same names but for the suffix.
+
+    Padding gives a mask the class `ignore`. `dtype` is "uint8", "int32" or "int64".
+    """
+
+    def __init__(
+        self, images: PathLike, masks: PathLike, ignore: int = 255, dtype: str = "uint8"
+    ) -> None:
+        super().__init__(images=absolute(images), masks=absolute(masks), ignore=ignore, dtype=dtype)
+
+    @staticmethod
+    def _check(source: pb.ImageMasks) -> None:
+        check_paths(images=source.images)
+        check_paths(masks=source.masks)
+        check_choice("dtype", source.dtype, "uint8", "int32", "int64")
+        if source.dtype == "uint8" and not 0 <= source.ignore <= 255:
+            raise SpecError(f'ignore={source.ignore} does not fit uint8; pass dtype="int64"')
+        check_range("ignore", source.ignore, -(1 << 31), (1 << 31) - 1)

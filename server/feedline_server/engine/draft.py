@@ -1,0 +1,80 @@
+"""A batch on its way through the stages."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.fields import Array
+from feedline.v1.worker_pb2 import Timing
+from feedline.wire import layout
+from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.kernels.backend import Backend
+from feedline_server.kinds.base import Follower, Notices, Renderer, Scope
+from feedline_server.plan.draws import Draws
+from feedline_server.sources.base import Reader, Reading
+from feedline_server.system.context import Context
+from feedline_server.usercode.forms import COPIES
+from feedline_server.usercode.runner import Runner
+
+Allocate = Callable[[int], Array]
+# About the most that one batch has in hand at once. A larger one is made in slices.
+SLICE_BYTES = 128 << 20
+
+
+class TooLargeError(Exception):
+    """These samples would take too much memory together. The Footprint now tells how much."""
+
+
+@dataclass(frozen=True)
+class Tools:
+    backend: Backend
+    sandbox: Sandbox
+    runner: Runner
+
+
+@dataclass
+class Footprint:
+    """The bytes that a sample has lately taken between stages."""
+
+    per_sample: int = 0
+
+    def note(self, size: int, rows: int) -> None:
+        if rows:
+            self.per_sample = max(COPIES * size // rows, int(0.9 * self.per_sample))
+
+
+@dataclass
+class Draft:
+    reader: Reader
+    tools: Tools
+    context: Context
+    footprint: Footprint
+    draws: Draws
+    reading: Reading
+    timing: Timing
+    # Whether to spend time looking for what a notice would tell of.
+    is_inquisitive: bool = False
+    # Each is as its kind holds it, or is a Follower, which makes its pixels only when they are due.
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    failures: dict[int, str] = dataclasses.field(default_factory=dict)
+    notices: Notices = dataclasses.field(default_factory=Notices)
+    # The fields that the next op gives one geometry.
+    scope: Scope | None = None
+
+    def render(
+        self, names: Iterable[str], allocate: Allocate, labels: dict[str, Array] | None = None
+    ) -> layout.Packed:
+        """Lays these fields out in one buffer, after the labels, and makes their pixels in it."""
+        chosen = {name: self.columns[name] for name in names}
+        followers = {name: each for name, each in chosen.items() if isinstance(each, Follower)}
+        planned = {name: follower.plan() for name, follower in followers.items()}
+        packed = layout.pack((labels or {}) | chosen | planned, allocate)
+        if followers:
+            renderer = Renderer(self.tools.backend, self.context.run, self.timing)
+            columns = layout.unpack(*packed)
+            for name, follower in followers.items():
+                follower.render(columns[name], renderer)
+        return packed

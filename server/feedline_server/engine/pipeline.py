@@ -1,0 +1,153 @@
+"""An open data set with its compiled stages, and the tools that run them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from functools import partial
+
+import numpy as np
+
+from feedline.errors import SpecError, printable
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2
+from feedline.v1 import worker_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.arguments import check_range
+from feedline_server.engine.compile import Program, compile_pipeline
+from feedline_server.engine.draft import Draft, Footprint, Tools
+from feedline_server.engine.stages import CallMap
+from feedline_server.kinds.base import KINDS
+from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.plan.buckets import Buckets
+from feedline_server.plan.draws import Draws
+from feedline_server.plan.order import ids_at
+from feedline_server.schema import SPARSE, Field, of_kind
+from feedline_server.sources.base import Reader, Reading
+from feedline_server.storage import index
+from feedline_server.storage.storage import as_data_errors
+from feedline_server.system.activity import Activity
+from feedline_server.system.context import Context, on_own_thread
+
+_HEADERS_AT_ONCE, _BYTES_AT_ONCE = 64, 16 << 20
+
+
+class CompiledPipeline:
+    """`program` is from an earlier compilation of the same pipeline, which spares another."""
+
+    def __init__(
+        self,
+        pipeline: pipeline_pb2.Pipeline,
+        reader: Reader,
+        tools: Tools,
+        context: Context,
+        program: Program | None = None,
+    ) -> None:
+        self.reader, self.tools, self.footprint = reader, tools, Footprint()
+        self.program = program or compile_pipeline(pipeline, reader, tools, context)
+        self.schema = self.program.schema
+        self.has_images = bool(of_kind(self.program.source_schema, "image"))
+        # Whether a sample takes far longer to make than to copy.
+        self.is_costly = bool(spatial_fields(self.program.source_schema)) or self.program.runs_code
+        # What each sample takes at least.
+        dense = [f for f in self.schema.values() if not f.is_ragged and f.encoding != SPARSE]
+        self.dense_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in dense)
+        # How many batches it has begun.
+        self.batches = 0
+        self._ignores_exif = pipeline.ignore_exif
+        self._buckets: dict[bytes, Buckets] = {}
+        self._image_sizes: Array | None = None
+        self._measuring = threading.Lock()
+        self._measured = Activity()
+
+    def describe(self) -> pb.Description:
+        return pb.Description(
+            size=self.reader.size,
+            fields=map(_described, self.schema.values()),
+            classes=self.program.classes,
+            fingerprint=self.reader.fingerprint,
+            stamp=self.reader.stamp,
+            warnings=map(printable, self.program.warnings),
+        )
+
+    def ids_at(
+        self, order: pb.Order, epoch: int, positions: Array, context: Context | None = None
+    ) -> Array:
+        if not order.bucket_by:
+            return ids_at(order, epoch, self.reader.size, positions)
+        key = order.SerializeToString()
+        if (buckets := self._buckets.get(key)) is None:
+            check_range("bucket_ranks", order.bucket_ranks, 1, limits.WORLD_SIZE)
+            check_range("a bucketed step", order.bucket_step, order.bucket_ranks, limits.BATCH_SIZE)
+            field = self.schema.get(order.bucket_by)
+            if field is None or not (field.is_ragged or field.encoding == SPARSE):
+                raise SpecError(
+                    f"this pipeline has no ragged field {order.bucket_by!r} to bucket by"
+                )
+            buckets = Buckets(order, self.reader.size, partial(self._measure, field))
+            if KINDS[field.kind].is_spatial:
+                self._measure_images(context or Context())
+            # A resumed epoch and the next may differ, so two are enough.
+            self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
+        return buckets.ids_at(epoch, positions)
+
+    def _measure(self, field: Field, ids: Array) -> tuple[Array, Array]:
+        # As stored, so that changing the ops cannot change the order under a checkpoint.
+        if KINDS[field.kind].is_spatial:
+            assert self._image_sizes is not None
+            width, height = self._image_sizes[ids].T
+            return width / height, np.maximum(width / height, height / width)
+        maps = [stage for stage in self.program.stages if isinstance(stage, CallMap)]
+        if any(each.forms is not None and field.name in each.forms.schema for each in maps):
+            raise SpecError("after a Map, only images can be bucketed")
+        lengths = self.reader.lengths(field.name, ids)
+        return lengths, lengths
+
+    def _measure_images(self, context: Context) -> None:
+        """It may read the whole data set. That goes on, and is kept, after a cancellation."""
+        reader, activity, stored = self.reader, self._measured, self.program.source_schema
+        if not (spatial := spatial_fields(stored)):
+            raise SpecError("the source has no images, so those of a Map cannot be bucketed")
+        identity = ["image sizes", reader.name(0), reader.fingerprint]
+        if self._ignores_exif or stored[spatial[0]].is_declared:
+            identity += [repr((self._ignores_exif, spatial[0], stored[spatial[0]].kind))]
+
+        def measure() -> None:
+            with self._measuring, as_data_errors():
+                if self._image_sizes is None:
+                    self._image_sizes = reader.known_sizes()
+                if self._image_sizes is None:
+                    found = index.cached(identity, reader.stamp, self._read_sizes, activity)
+                    self._image_sizes = found["sizes"]
+
+        context.result_of(on_own_thread(measure), activity)
+
+    def _read_sizes(self) -> index.Index:
+        reader, sizes, first = self.reader, np.ones((self.reader.size, 2), np.int64), 0
+        with self._measured.stage("measuring the images, to bucket them", reader.size, "images"):
+            while len(ids := np.arange(first, min(first + _HEADERS_AT_ONCE, reader.size))):
+                ids = ids[
+                    : 1 + np.searchsorted(np.cumsum(reader.bytes_in_hand(ids)), _BYTES_AT_ONCE)
+                ]
+                draws, timing = Draws(0, 0, ids), pb.Timing()
+                draft = Draft(reader, self.tools, Context(), Footprint(), draws, Reading(), timing)
+                # A bad image will be reported at its own step.
+                for stage in self.program.stages[: self.program.reading_stages]:
+                    stage.run(draft)
+                assert draft.scope is not None and draft.scope.geometry is not None
+                sizes[ids] = draft.scope.geometry.sizes
+                self._measured.advance(len(ids), "images")
+                first += len(ids)
+        return {"sizes": sizes}
+
+
+def _described(field: Field) -> pb.Field:
+    form = pb.FORM_RAGGED if field.is_ragged else pb.FORM_DENSE
+    return pb.Field(
+        name=field.name,
+        kind=field.kind,
+        form=pb.FORM_CSR if field.encoding == SPARSE else form,
+        dtype=field.dtype.name,
+        shape=field.shape,
+        fill=field.fill or 0,
+    )

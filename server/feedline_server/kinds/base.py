@@ -1,0 +1,168 @@
+"""What every kind offers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from feedline.fields import Array, Column, Csr, Ragged
+from feedline.v1.worker_pb2 import Timing
+from feedline.wire.layout import Blank
+from feedline_server.kernels.backend import Backend, RunTasks
+from feedline_server.plan.geometry import GeometryPlan, Move
+from feedline_server.schema import Field, Schema, Stored
+from feedline_server.storage.blobs import Blobs
+
+KINDS: dict[str, Kind] = {}
+
+
+class MisfitError(Exception):
+    """A field cannot be of a kind. The message says what that kind takes."""
+
+
+class Kind:
+    """Defining a subclass registers it under its `name`."""
+
+    name: ClassVar[str]
+    # Whether its samples have a width and a height.
+    is_spatial: ClassVar[bool] = False
+    # Whether its length varies by its nature, whatever the samples tried at the start have.
+    varies: ClassVar[bool] = False
+    # Whether it has one entry for each box: "always", "if it fits", or "" for never.
+    of_boxes: ClassVar[str] = ""
+    # What takes its column through the moves. None if they leave it alone.
+    follower: ClassVar[type[Follower] | None] = None
+    # Whether its follower has work to do after the ops, and not only when the headers are read.
+    is_moved: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            KINDS[cls.name] = cls()
+
+    def typed(self, field: Field, probes: Sequence[Array]) -> Field:
+        """Returns the field as it is delivered if no op changes it, or raises MisfitError."""
+        return field
+
+    def outline(self, data: bytes, exif: bool) -> Array | None:
+        """The shape and type that a file decodes to. None if this kind is not decoded."""
+        return None
+
+    def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+        """Converts a batch's column from what its source holds. It may add failures."""
+        return collated(field, column)
+
+    def default_fill(self, dtype: np.dtype[Any]) -> float:
+        return 0
+
+
+class Notices:
+    """Warnings that only samples' own bytes give rise to. Each topic is kept once."""
+
+    def __init__(self) -> None:
+        # For each topic: the row of a sample, and what is to be said of it.
+        self.found: dict[str, tuple[int, str]] = {}
+
+    def add(self, topic: str, row: int, text: str) -> None:
+        self.found.setdefault(topic, (row, text))
+
+
+@dataclass
+class Scope:
+    """The fields of one batch that get one geometry."""
+
+    schema: Schema
+    exif: bool
+    failures: dict[int, str]
+    notices: Notices
+    # Whether to spend time looking for what a notice would tell of.
+    is_inquisitive: bool
+    # The first spatial field starts it.
+    geometry: GeometryPlan | None = None
+    followers: dict[str, Follower] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Renderer:
+    backend: Backend
+    run: RunTasks
+    timing: Timing
+
+
+class Follower:
+    """One field of one batch. It follows the moves that are planned after it was made."""
+
+    def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
+        assert scope.geometry is not None
+        self.field, self.column, self.scope, self.geometry = field, column, scope, scope.geometry
+        self._first_move = len(self.geometry.moves)
+
+    @property
+    def moves(self) -> list[Move]:
+        later = self.geometry.moves[self._first_move :]
+        return [move for move in later if self.field.name in move.origin.fields]
+
+    def field_after(self) -> Field:
+        """Its field after the moves so far. It raises SpecError if it cannot follow them."""
+        return replace(self.field, encoding="")
+
+    def plan(self) -> Column | Blank:
+        """Returns its column, or blanks of the right shapes for `render` to fill."""
+        raise NotImplementedError
+
+    def render(self, out: Any, renderer: Renderer) -> None:
+        """Fills what `plan` left blank, which now lies in a batch's buffer."""
+
+
+def is_moved(field: Field) -> bool:
+    """Whether a crop, a resize or a flip changes it."""
+    kind = KINDS[field.kind]
+    return field.follows is not None or (kind.follower is not None and kind.is_moved)
+
+
+def collated(field: Field, column: Stored) -> Column:
+    """The column in one piece, whether it came so or a row at a time."""
+    if isinstance(column, np.ndarray | Ragged | Csr):
+        return column
+    if isinstance(column, Blobs):
+        return Ragged(column.joined(), column.sizes[:, None])
+    rows: Any = column
+    if field.is_ragged:
+        return ragged_of(rows, field.dtype, len(field.shape))
+    return np.array(rows, field.dtype).reshape(len(rows), *field.shape)
+
+
+def ragged_of(arrays: Sequence[Array], dtype: DTypeLike, ndim: int) -> Ragged:
+    """There may be no arrays, hence `dtype` and `ndim`."""
+    shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), ndim)
+    flat = [np.empty(0, dtype), *(array.ravel() for array in arrays)]
+    return Ragged(np.concatenate(flat, dtype=dtype, casting="unsafe"), shapes)
+
+
+def rows_of(column: Stored) -> list[Array]:
+    """An array for each sample. A file is an array of its bytes."""
+    rows: Any = column
+    return [np.frombuffer(r, np.uint8) if isinstance(r, bytes) else np.asarray(r) for r in rows]
+
+
+def converted_rows(
+    field: Field, column: Stored, failures: dict[int, str], convert: Callable[[Array], Array]
+) -> Ragged:
+    """Converts each sample. One for which `convert` raises ValueError fails, and is left empty."""
+    rows, empty = [], np.empty(np.maximum(field.shape, 0), field.dtype)
+    for row, values in enumerate(rows_of(column)):
+        try:
+            rows.append(convert(values) if values.size else empty)
+        except ValueError as error:
+            failures.setdefault(row, f"its {field.name} {error}")
+            rows.append(empty)
+    return ragged_of(rows, field.dtype, len(field.shape))
+
+
+def holds_bytes(field: Field | Array) -> bool:
+    """Text and files are both lists of uint8."""
+    return field.dtype == np.uint8 and len(field.shape) == 1

@@ -1,0 +1,140 @@
+"""Boxes: x0, y0, x1 and y1, in pixels of the first spatial field."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.fields import Array, Ragged, offsets_of
+from feedline_server.kinds.base import (
+    Follower,
+    Kind,
+    MisfitError,
+    Scope,
+    converted_rows,
+    holds_bytes,
+)
+from feedline_server.plan.geometry import Flip, Reframe, Resize, SpatialMove
+from feedline_server.schema import ANNOTATED, SHARES, Field, Stored
+
+
+class BoxesFollower(Follower):
+    def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
+        super().__init__(field, column, scope)
+        assert isinstance(column, Ragged)
+        # Shape (boxes, 2, 2): x0, y0, then x1, y1.
+        self._corners = column.values.astype(np.float64).reshape(-1, 2, 2)
+        self.read_counts = column.shapes[:, 0]
+        # Each box's row in the batch, and its place among the boxes that were read.
+        self._rows = np.repeat(np.arange(len(column)), self.read_counts)
+        self._kept = np.arange(len(self._rows))
+        self._followed = 0
+        if field.encoding == SHARES:
+            self._corners *= self._for_each_box(self.geometry.sizes)
+        # A user's boxes may be in any form, so they are left alone until an op moves them.
+        if field.encoding in (SHARES, ANNOTATED):
+            self._clip(self.geometry.sizes)
+        self.geometry.boxes[field.name] = self._so_far
+
+    def plan(self) -> Ragged:
+        counts = self.survivors()[1]
+        shapes = np.column_stack([counts, np.full_like(counts, 4)])
+        return Ragged(self._corners.ravel().astype(self.field.dtype), shapes)
+
+    def survivors(self) -> tuple[Array, Array]:
+        """The places of the boxes that are left after all the moves, and each sample's count."""
+        self._so_far()
+        if self._followed:  # Rounding may have taken a corner just outside.
+            self._clip(self.geometry.sizes)
+        return self._kept, self._counts()
+
+    def _so_far(self) -> tuple[Array, Array]:
+        moves = [move for move in self.moves if isinstance(move, Resize | Reframe | Flip)]
+        for move in moves[self._followed :]:
+            self._follow(move)
+        self._followed = len(moves)
+        return self._corners, self._counts()
+
+    def _follow(self, move: SpatialMove) -> None:
+        match move:
+            case Resize():
+                self._corners *= self._for_each_box(move.after / move.before)
+            case Reframe():
+                if move.drops_by_centre:
+                    centres, low = self._corners.mean(axis=1), move.corners[self._rows]
+                    high = low + move.after[self._rows]
+                    self._keep(((low < centres) & (centres < high)).all(axis=1))
+                self._corners = self._corners - self._for_each_box(move.corners)
+                self._clip(move.after)
+            case Flip():
+                opposite = self._for_each_box(move.before) - self._corners[:, ::-1]
+                mirrored = self._for_each_box(move.mirrored)
+                self._corners = np.where(mirrored, opposite, self._corners)
+
+    def _clip(self, sizes: Array) -> None:
+        self._corners = np.clip(self._corners, 0, self._for_each_box(sizes))
+        delivered = self._corners.astype(np.float32)
+        self._keep((delivered[:, 1] - delivered[:, 0]).min(axis=1) > 0)
+
+    def _keep(self, chosen: Array) -> None:
+        self._corners, self._rows = self._corners[chosen], self._rows[chosen]
+        self._kept = self._kept[chosen]
+
+    def _counts(self) -> Array:
+        return np.bincount(self._rows, minlength=len(self.read_counts))
+
+    def _for_each_box(self, pairs: Array) -> Array:
+        return pairs[self._rows, None]
+
+
+def kept_with_boxes(follower: Follower, counts: Array) -> tuple[Array, Array]:
+    """For a field with `counts[i]` entries in sample i: which are kept, and the counts then."""
+    field, scope = follower.field, follower.scope
+    boxes = scope.followers.get(field.follows or "")
+    if not isinstance(boxes, BoxesFollower):
+        return np.arange(counts.sum()), counts
+    kept, kept_counts = boxes.survivors()
+    if not (differs := counts != boxes.read_counts).any():
+        return kept, kept_counts
+    for row in np.flatnonzero(differs).tolist():
+        scope.failures.setdefault(
+            row,
+            f"its {field.name} must have one entry for each of its {field.follows}, but they have "
+            f"{counts[row]} and {boxes.read_counts[row]}",
+        )
+    rows = np.repeat(np.arange(len(counts)), kept_counts)
+    shifts = offsets_of(counts) - offsets_of(boxes.read_counts)
+    return (kept + shifts[rows])[~differs[rows]], kept_counts * ~differs
+
+
+class Boxes(Kind):
+    name = "boxes"
+    varies = True
+    follower = BoxesFollower
+
+    def typed(self, field: Field, probes: Sequence[Array]) -> Field:
+        if holds_bytes(field) or not all(map(_has_corners, probes)):
+            raise MisfitError("boxes are an array of (boxes, 4): x0, y0, x1 and y1")
+        return replace(field, dtype=np.dtype(np.float32), shape=(-1, 4))
+
+    def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+        if field.encoding:  # It comes from an index, in its final form.
+            return column
+        return converted_rows(field, column, failures, _corners_of)
+
+    def default_fill(self, dtype: np.dtype[Any]) -> float:
+        return -1 if dtype.kind in "if" else 0
+
+
+def _has_corners(values: Array) -> bool:
+    """They may also be in one flat list."""
+    return not values.size or values.shape[1:] == (4,) or (values.ndim, values.size % 4) == (1, 0)
+
+
+def _corners_of(values: Array) -> Array:
+    if not _has_corners(values):
+        raise ValueError(f"have the shape {values.shape}, not (boxes, 4)")
+    return values.reshape(-1, 4)

@@ -1,0 +1,118 @@
+"""Images: RGB uint8, decoded and moved in fused passes by the worker's backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.fields import Array, Ragged, offsets_of
+from feedline.wire.layout import Blank
+from feedline_server.codecs.images import HEIGHT, ORIENTATION, WIDTH, inspect
+from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
+from feedline_server.kernels.backend import Rendering
+from feedline_server.kernels.pixel_plan import PixelPlan
+from feedline_server.kernels.warp import SIZE
+from feedline_server.kinds.base import MisfitError, Renderer, Scope, rows_of
+from feedline_server.kinds.spatial import (
+    SpatialFollower,
+    SpatialKind,
+    normalization_in,
+    with_channels,
+)
+from feedline_server.schema import FILE, Field, Stored, hollow
+
+
+class ImageFollower(SpatialFollower):
+    def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
+        items: Any = column
+        self._images, failures = inspect(items, scope.failures, scope.exif)
+        for row, reason in failures.items():
+            named = f"its {field.name} cannot be used: " if field.is_declared else ""
+            scope.failures.setdefault(row, named + reason)
+        super().__init__(field, column, scope, self._images.upright_sizes)
+        if scope.is_inquisitive and not field.is_declared and self._images.deep_rows:
+            self._note_loss(self._images.deep_rows[0])
+
+    @property
+    def is_turned(self) -> Array:
+        turned: Array = self._images.table[:, ORIENTATION] > 1
+        return turned
+
+    @property
+    def stored_sizes(self) -> Array:
+        return self._images.table[:, WIDTH : HEIGHT + 1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        normalization = normalization_in(self.moves)
+        return normalization.dtype if normalization else self.field.dtype
+
+    def shapes_of(self, sizes: Array) -> Array:
+        return with_channels(sizes, 3, normalization_in(self.moves))
+
+    def field_after(self) -> Field:
+        PixelPlan(self.sizes, self.moves, self.field.name)  # It refuses what cannot be fused.
+        return replace(super().field_after(), normalization=normalization_in(self.moves))
+
+    def plan(self) -> Ragged | Blank:
+        blank = super().plan()
+        self._plan = PixelPlan(self.sizes, self.own_moves, self.field.name)
+        for warp in self._plan.passes[:-1]:
+            self.check_sizes(warp[SIZE])
+        return blank
+
+    def render(self, out: Any, renderer: Renderer) -> None:
+        failures = self.scope.failures
+        data = (out.values if isinstance(out, Ragged) else out).reshape(-1).view(np.uint8)
+        offsets = offsets_of(self.out_sizes.prod(axis=1)) * 3 * self._plan.finish.dtype.itemsize
+        work = Rendering(self._images.without(list(failures)), self._plan, data, offsets)
+        renderer.backend.render(work, renderer.run)
+        failures.update(work.failures)
+        renderer.timing.decode += work.decode_seconds
+        renderer.timing.augment += work.augment_seconds
+
+    def _note_loss(self, row: int) -> None:
+        if row not in self.scope.failures and (loss := loss_as_rgb(self._images.file(row))):
+            name = self.field.name
+            self.scope.notices.add(
+                f"{name} is deep",
+                row,
+                f"{loss}, as the field {name!r} is an 8-bit RGB image. To keep it whole, use "
+                f'source.declare({{{name!r}: "raster"}})',
+            )
+
+
+class Image(SpatialKind):
+    name = "image"
+    follower = ImageFollower
+
+    def typed_as(
+        self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...], probes: Sequence[Array]
+    ) -> Field:
+        if field.encoding != FILE and not (
+            dtype == np.uint8
+            and len(shape) in (2, 3)
+            and all(each.shape[2:] in ((), (1,), (3,), (4,)) for each in probes)
+        ):
+            raise MisfitError('an image is a file, or uint8 HWC; other values are a "raster"')
+        return replace(field, shape=(*(shape[:2] or (-1, -1)), 3))
+
+    def outline(self, data: bytes, exif: bool) -> Array | None:
+        width, height, orientation, _ = header_by_pillow(data, exif)
+        return hollow((width, height, 3) if orientation > 4 else (height, width, 3), np.uint8)
+
+    def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+        if field.encoding == FILE or not field.is_declared:
+            return super().adapt(field, column, failures)
+        return [_as_rgb(np.atleast_3d(values)) for values in rows_of(column)]
+
+
+def _as_rgb(values: Array) -> Array:
+    """Repeats grey, and drops alpha."""
+    channels = values.shape[2]
+    return (
+        values.repeat(3, axis=2) if channels == 1 else values[..., : 3 if channels == 4 else None]
+    )

@@ -1,0 +1,149 @@
+"""Rasters: any number of channels, in the type and the units that they are stored in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mode
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.fields import Array, Ragged
+from feedline.wire import limits
+from feedline.wire.layout import Blank
+from feedline_server.codecs.arrays import decode_array
+from feedline_server.codecs.libraries import BadImageError
+from feedline_server.kernels.cpu.resample import resample
+from feedline_server.kinds.base import MisfitError
+from feedline_server.kinds.spatial import (
+    ArrayFollower,
+    SpatialKind,
+    need_probes,
+    normalization_in,
+    with_channels,
+)
+from feedline_server.plan import geometry
+from feedline_server.plan.geometry import Erase, Fill, Reframe, SpatialMove, fail
+from feedline_server.schema import FILE, Field, of_kind
+
+
+class RasterFollower(ArrayFollower):
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        normalization = normalization_in(self.moves)
+        return normalization.dtype if normalization else self.field.dtype
+
+    @property
+    def _channels(self) -> int:
+        return self.field.shape[2]
+
+    def shapes_of(self, sizes: Array) -> Array:
+        return with_channels(sizes, self._channels, normalization_in(self.moves))
+
+    def field_after(self) -> Field:
+        is_whole = self.field.dtype.kind != "f"
+        for move in self.moves:
+            is_whole &= not isinstance(move, geometry.Normalize)
+            if isinstance(move, Reframe | Erase):
+                fill = self._fill(move.fill)
+                if len(fill) not in (1, self._channels) or (
+                    is_whole and (fill.astype(self.field.dtype) != fill).any()
+                ):
+                    raise SpecError(f"{move.origin.op} cannot fill {self.field} with {move.fill}")
+        return replace(super().field_after(), normalization=normalization_in(self.moves))
+
+    def plan(self) -> Ragged | Blank:
+        # Unlike an image, it is made at each size in between.
+        for move in self._scaled_moves()[0]:
+            if isinstance(move, SpatialMove):
+                counts = move.after.prod(axis=1, dtype=np.float64) * self._channels
+                fail(
+                    self.scope.failures,
+                    counts > limits.RASTER_VALUES,
+                    move.after,
+                    f"{move.origin.op} makes its {self.field.name} {{width}} by {{height}}, over "
+                    f"the limit of {limits.RASTER_VALUES} values",
+                )
+        return super().plan()
+
+    def check(self, values: Array) -> None:
+        if values.ndim not in (2, 3) or not values.size:
+            raise BadImageError(f"its shape is {values.shape}, not (height, width, channels)")
+        found = np.atleast_3d(values).shape[2], _delivered(values.dtype)
+        # A user's function may give whole numbers as well as floats. A file's type tells its units.
+        is_alike = found[1] == self.field.dtype or self.field.encoding != FILE
+        if found[0] != self._channels or not is_alike:
+            raise BadImageError(
+                f"it has {found[0]} channels of {found[1]}, and the samples tried at the start "
+                f"{self._channels} of {self.field.dtype}"
+            )
+
+    def decode(self, data: bytes) -> Array:
+        return decode_array(data, self.scope.exif)
+
+    def make(self, values: Array, row: int, out: Array) -> None:
+        values = np.atleast_3d(values).astype(self.field.dtype, copy=False)
+        for move in self.own_moves:
+            match move:
+                case geometry.Resize():
+                    width, height = move.after[row].tolist()
+                    values = resample(values, width, height, move.is_cubic)
+                case Reframe():
+                    fill = self._fill(move.fill)
+                    values = _reframed(values, move.corners[row], move.after[row], fill)
+                case geometry.Flip():
+                    values = np.flip(values, tuple(np.flatnonzero(move.mirrored[row, ::-1])))
+                case Erase():
+                    (x, y), (width, height) = move.corners[row], move.sizes[row]
+                    values = values.copy()
+                    values[y : y + height, x : x + width] = self._fill(move.fill)
+                case geometry.Normalize():
+                    mean, std = (np.array(each, np.float32) for each in move.normalization[:2])
+                    values = values.astype(np.float32) - mean
+                    values /= std
+        normalization = normalization_in(self.own_moves)
+        out[...] = np.moveaxis(values, 2, 0) if normalization and normalization.planar else values
+
+    def _fill(self, fill: Fill | None) -> Array:
+        """Beside an image, an op's fill is that image's colour, and a raster gets zeros."""
+        if fill is None or of_kind(self.scope.schema, "image"):
+            return np.zeros(1)
+        return np.array(fill[:1] if len(set(fill)) == 1 else fill)
+
+
+class Raster(SpatialKind):
+    name = "raster"
+    follower = RasterFollower
+
+    def typed_as(
+        self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...], probes: Sequence[Array]
+    ) -> Field:
+        need_probes(probes)
+        if not (fitting := [np.atleast_3d(each) for each in probes if each.ndim in (2, 3)]):
+            raise MisfitError("a raster is a file, or an array of (height, width, channels)")
+        channels, usual = mode((each.shape[2], _delivered(each.dtype)) for each in fitting)
+        if channels > limits.CHANNELS:
+            raise MisfitError(f"it has {channels} channels, and the limit is {limits.CHANNELS}")
+        dtype = usual if field.encoding == FILE else _delivered(dtype)
+        return replace(field, dtype=dtype, shape=(*(shape[:2] or (-1, -1)), channels))
+
+    def outline(self, data: bytes, exif: bool) -> Array | None:
+        return decode_array(data, exif, header_only=True)
+
+
+def _delivered(stored: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype({"f": "float32", "b": "uint8"}.get(stored.kind, stored.name))
+
+
+def _reframed(values: Array, corner: Array, size: Array, fill: Array) -> Array:
+    low, high = np.maximum(corner, 0), np.maximum(corner + size, 0)
+    kept = values[low[1] : high[1], low[0] : high[0]]
+    if kept.shape[1::-1] == tuple(size):
+        return kept
+    padded = np.empty((size[1], size[0], values.shape[2]), values.dtype)
+    padded[...] = fill
+    x, y = low - corner
+    padded[y : y + kept.shape[0], x : x + kept.shape[1]] = kept
+    return padded

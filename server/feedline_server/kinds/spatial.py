@@ -1,0 +1,266 @@
+"""What the kinds that have a width and a height share."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline.fields import Array, Ragged
+from feedline.wire import limits
+from feedline.wire.layout import Blank
+from feedline_server.codecs.arrays import decode_array
+from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
+from feedline_server.codecs.libraries import BadImageError
+from feedline_server.kernels.backend import in_decoding_tasks
+from feedline_server.kinds.base import (
+    KINDS,
+    Follower,
+    Kind,
+    MisfitError,
+    Renderer,
+    Scope,
+    holds_bytes,
+    rows_of,
+)
+from feedline_server.plan.geometry import GeometryPlan, Move, Normalize, SpatialMove, fail
+from feedline_server.schema import FILE, UNRELATED, Field, Normalization, Stored, hollow
+from feedline_server.storage.blobs import Blobs
+
+
+class SpatialKind(Kind):
+    """Its column stays as it was read, a file or an array for each sample, until it is rendered."""
+
+    is_spatial = True
+    # Where the height is among a stored array's axes. The width comes next.
+    height_axis: ClassVar[int] = 0
+
+    def typed(self, field: Field, probes: Sequence[Array]) -> Field:
+        if not holds_bytes(field):
+            return self.typed_as(field, field.dtype, field.shape, probes)
+        field = replace(field, encoding=FILE)
+        return self.typed_as(field, np.result_type(np.uint8, *probes), (), probes)
+
+    def typed_as(
+        self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...], probes: Sequence[Array]
+    ) -> Field:
+        """`dtype` and `shape` are those of the decoded values. For files the shape is empty."""
+        raise NotImplementedError
+
+    def outline(self, data: bytes, exif: bool) -> Array | None:
+        return decode_array(data, exif, header_only=True, all_bands=False)
+
+    def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+        if field.encoding != FILE:
+            return rows_of(column)
+        return column if isinstance(column, Blobs) else Blobs.of(rows_of(column))
+
+    def size_of(self, values: Array) -> tuple[int, int] | None:
+        sides = values.shape[self.height_axis :][:2]
+        return (sides[1], sides[0]) if len(sides) == 2 and all(sides) else None
+
+
+def need_probes(probes: Sequence[Array]) -> None:
+    if not probes:
+        raise MisfitError("none of the files that were tried is an image or a .npy array")
+
+
+class SpatialFollower(Follower):
+    """A field whose size is a whole multiple of the first one's keeps that multiple."""
+
+    def __init__(self, field: Field, column: Stored, scope: Scope, sizes: Array) -> None:
+        """`sizes` is each sample's width and height as it was read."""
+        self._stored_size = self._fixed_size_of(field)
+        is_first = scope.geometry is None
+        if is_first:
+            scope.geometry = GeometryPlan(sizes, scope.failures, self._stored_size)
+        super().__init__(field, column, scope)
+        self.sizes = sizes
+        # The first field's sizes at the start. None if this is that field.
+        self._frames = None if is_first else self.geometry.sizes
+
+    def shapes_of(self, sizes: Array) -> Array:
+        """The delivered shape for each width and height. It keeps a side of -1."""
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.field.dtype
+
+    def field_after(self) -> Field:
+        shape = self.shapes_of(np.array([self._fixed_size() or (-1, -1)]))[0].tolist()
+        return replace(self.field, encoding="", dtype=self.dtype, shape=tuple(shape))
+
+    def plan(self) -> Ragged | Blank:
+        self.own_moves, sizes = self._scaled_moves()
+        self.check_sizes(sizes)
+        if fixed := self._fixed_size():
+            self.out_sizes = np.tile(fixed, (len(sizes), 1))
+        else:
+            self.out_sizes = sizes.copy()
+            self.out_sizes[list(self.scope.failures)] = 0
+        return self._blank(fixed)
+
+    def check_sizes(self, sizes: Array) -> None:
+        """Fails the samples that would be too large to hold at these sizes."""
+        fail(
+            self.scope.failures,
+            sizes.prod(axis=1, dtype=np.float64) > limits.PIXELS,
+            sizes,
+            f"the ops make it {{width}} by {{height}}, over the limit of {limits.PIXELS} pixels",
+        )
+
+    def _blank(self, fixed: tuple[int, int] | None) -> Ragged | Blank:
+        if fixed:
+            shape = self.shapes_of(np.array([fixed]))[0].tolist()
+            return Blank(self.dtype, (len(self.sizes), *shape))
+        shapes = self.shapes_of(self.out_sizes)
+        return Ragged(Blank(self.dtype, (int(shapes.prod(axis=1).sum()),)), shapes)
+
+    def _fixed_size_of(self, field: Field) -> tuple[int, int] | None:
+        return None if field.is_ragged else (field.shape[1], field.shape[0])
+
+    def _is_bound(self) -> bool:
+        """Whether its size must fit the first field's. Two images that no op moves need not."""
+        is_free = self.field.is_declared or self.field.multiple != (1, 1)
+        return (
+            not is_free
+            or self.field.name == first_spatial(self.scope)
+            or any(isinstance(move, SpatialMove) for move in self.moves)
+        )
+
+    def _fixed_size(self) -> tuple[int, int] | None:
+        fixed, multiple = self.geometry.fixed_size, self.field.multiple
+        if self._frames is None:
+            return fixed
+        if not self._is_bound():
+            return self._stored_size
+        if fixed is None or multiple is None or multiple == UNRELATED:
+            return None
+        return fixed[0] * multiple[0], fixed[1] * multiple[1]
+
+    def _scaled_moves(self) -> tuple[list[Move], Array]:
+        """Its moves, and its sizes after them."""
+        if self._frames is None:
+            return self.moves, self.geometry.sizes
+        if not self._is_bound():
+            return self.moves, self.sizes
+        multiples = self._checked_multiples(self._frames)
+        self.sizes, moves = self._frames * multiples, self.moves
+        if (multiples != 1).any():
+            moves = [m.scaled(multiples) if isinstance(m, SpatialMove) else m for m in moves]
+        return moves, self.geometry.sizes * multiples
+
+    def _checked_multiples(self, frames: Array) -> Array:
+        name, first, failures = self.field.name, first_spatial(self.scope), self.scope.failures
+        multiples: Array = np.maximum(self.sizes // frames, 1)
+        if self.field.multiple not in (None, UNRELATED):
+            multiples[:] = self.field.multiple
+        for row in np.flatnonzero((frames * multiples != self.sizes).any(axis=1)).tolist():
+            own, wanted = (" by ".join(map(str, each[row])) for each in (self.sizes, frames))
+            if name == first:
+                problem = (
+                    f"a Map made its {name} {own}, and the fields that it was not given are for "
+                    f"{wanted}; add those to its fields="
+                )
+            else:
+                problem = f"its {name} cannot be used: it is {own}, and the {first} {wanted}"
+            failures.setdefault(row, problem)
+        multiples[list(failures)] = 1
+        return multiples
+
+
+def first_spatial(scope: Scope) -> str:
+    """The field whose size the ops' arguments, the boxes and the keypoints refer to."""
+    return next(iter(spatial_fields(scope.schema)), "")
+
+
+def spatial_fields(schema: dict[str, Field]) -> list[str]:
+    """In order, but for stacks of masks, which come last: an empty one has no size."""
+    kinds = {name: KINDS[field.kind] for name, field in schema.items()}
+    spatial = [name for name, kind in kinds.items() if kind.is_spatial]
+    return sorted(spatial, key=lambda name: kinds[name].varies)
+
+
+class ArrayFollower(SpatialFollower):
+    """For the kinds that are decoded whole and made on the CPU, whatever the backend."""
+
+    def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
+        items: Any = column
+        self.field, self.scope = field, scope
+        self._outlines = [self._outline(row, item) for row, item in enumerate(items)]
+        kind: Any = KINDS[field.kind]
+        absent = [(1, 1)] * len(items) if scope.geometry is None else scope.geometry.sizes.tolist()
+        multiple = np.maximum(field.multiple or 1, 1)
+        sizes = [
+            (values is not None and kind.size_of(values)) or multiple * size
+            for values, size in zip(self._outlines, absent, strict=True)
+        ]
+        super().__init__(field, column, scope, np.array(sizes, np.int64).reshape(-1, 2))
+
+    def check(self, values: Array) -> None:
+        """Raises BadImageError if a sample of this shape and type does not fit the field."""
+
+    def decode(self, data: bytes) -> Array:
+        return decode_array(data, self.scope.exif, all_bands=False)
+
+    def make(self, values: Array, row: int, out: Array) -> None:
+        raise NotImplementedError
+
+    def render(self, out: Any, renderer: Renderer) -> None:
+        rows = np.array([n for n in range(len(self.sizes)) if n not in self.scope.failures], int)
+        values = [max(math.prod(self._shape_at(row)), out[row].size) for row in rows.tolist()]
+        seconds: list[tuple[float, float]] = []
+        scratch = LIBRARY_BYTES_PER_PIXEL * np.array(values, np.int64)
+        renderer.run(in_decoding_tasks(partial(self._render_rows, out, seconds), rows, scratch, 2))
+        renderer.timing.decode += sum(decode for decode, _ in seconds)
+        renderer.timing.augment += sum(augment for _, augment in seconds)
+
+    def _shape_at(self, row: int) -> tuple[int, ...]:
+        outline = self._outlines[row]
+        return () if outline is None else outline.shape
+
+    def _render_rows(self, out: Any, seconds: list[tuple[float, float]], rows: Array) -> None:
+        items: Any = self.column
+        for row in rows.tolist():
+            began, item = time.perf_counter(), items[row]
+            try:
+                values = self.decode(item) if isinstance(item, bytes) else item
+                decoded = time.perf_counter()
+                self.make(values, row, out[row])
+            except BadImageError as error:
+                self._fail(row, error)
+            else:
+                seconds.append((decoded - began, time.perf_counter() - decoded))
+
+    def _outline(self, row: int, item: bytes | Array) -> Array | None:
+        if row in self.scope.failures:
+            return None
+        try:
+            kind: Any = KINDS[self.field.kind]
+            values: Array = kind.outline(item, self.scope.exif) if isinstance(item, bytes) else item
+            self.check(values)
+        except BadImageError as error:
+            self._fail(row, error)
+            return None
+        return hollow(values.shape, values.dtype)
+
+    def _fail(self, row: int, error: BadImageError) -> None:
+        self.scope.failures.setdefault(row, f"its {self.field.name} cannot be used: {error}")
+
+
+def normalization_in(moves: Sequence[Move]) -> Normalization | None:
+    return next((move.normalization for move in moves if isinstance(move, Normalize)), None)
+
+
+def with_channels(sizes: Array, channels: int, normalization: Normalization | None) -> Array:
+    """The shape of an array with these channels, for each width and height."""
+    shapes = np.full((len(sizes), 3), channels)
+    first = 1 if normalization and normalization.planar else 0
+    shapes[:, first : first + 2] = sizes[:, ::-1]
+    return shapes

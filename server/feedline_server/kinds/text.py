@@ -1,0 +1,30 @@
+"""Text: UTF-8 bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from feedline.fields import Array
+from feedline_server.kinds.base import Kind, MisfitError, converted_rows, holds_bytes
+from feedline_server.schema import Field, Stored
+
+
+class Text(Kind):
+    name = "text"
+    varies = True
+
+    def typed(self, field: Field, probes: Sequence[Array]) -> Field:
+        if not holds_bytes(field):
+            raise MisfitError("text is a string, or its UTF-8 bytes")
+        return Field(field.name, field.dtype, (-1,), self.name, is_declared=True)
+
+    def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+        return converted_rows(field, column, failures, _checked)
+
+
+def _checked(values: Array) -> Array:
+    try:
+        values.tobytes().decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"is not UTF-8 at byte {error.start}; save it as UTF-8") from None
+    return values

@@ -1,0 +1,178 @@
+"""Gives each field its kind: the declared one, else its source's, else the one its name implies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline._declarations import KIND_NAMES, pairs_of
+from feedline.errors import SpecError
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.codecs.libraries import BadImageError
+from feedline_server.kinds.base import KINDS, MisfitError, holds_bytes
+from feedline_server.kinds.defaults import PER_BOX_NAMES, by_name, with_doubts
+from feedline_server.kinds.spatial import SpatialKind, spatial_fields
+from feedline_server.schema import FILE, SPARSE, UNRELATED, Field, Probe, Schema, hollow, of_kind
+
+# In a probe: an array with the size of the fields that a Map was not given.
+FRAME = ".frame"
+_START_BYTES = 16
+
+
+class Declared(NamedTuple):
+    kind: str
+    classes: tuple[str, ...] = ()
+    flip_pairs: tuple[tuple[int, int], ...] = ()
+    follows: str = ""
+    # Whether it only carries a field's kind over a Map, which may have made it something else.
+    is_carried: bool = False
+
+
+def declared_in(messages: Sequence[pb.Declaration]) -> dict[str, Declared]:
+    return {
+        each.field: Declared(
+            KIND_NAMES[each.kind], tuple(each.classes), tuple(pairs_of(each)), each.follows
+        )
+        for each in messages
+    }
+
+
+def probe_of(sample: Mapping[str, Array], kinds: Mapping[str, str], exif: bool) -> Probe:
+    """A file that one of `kinds` decodes is given by its header, and any other by its start."""
+    probe = {}
+    for name, values in sample.items():
+        if not holds_bytes(values):
+            probe[name] = hollow(values.shape, values.dtype)
+            continue
+        with contextlib.suppress(BadImageError):  # It will be reported at its own step.
+            outline = KINDS[kinds.get(name) or "plain"].outline(values.tobytes(), exif)
+            probe[name] = (
+                values[:_START_BYTES].copy()
+                if outline is None
+                else hollow(outline.shape, outline.dtype)
+            )
+    return probe
+
+
+def typed(
+    stored: Schema,
+    declared: Mapping[str, Declared],
+    probes: Sequence[Probe],
+    origin: str,
+    kept: Schema | None = None,
+    image_name: str = "image",
+) -> Schema:
+    """Types what a source or a Map gives. `kept` are the fields that a Map was not given.
+
+    `origin` names the source or the Map, for messages.
+    """
+    if unknown := [n for n, each in declared.items() if n not in stored and not each.is_carried]:
+        raise SpecError(
+            f"{unknown[0]!r} is declared as {declared[unknown[0]].kind}, but {origin} gives the "
+            f"fields {', '.join(stored)}"
+        )
+    schema = dict(kept or {}) | stored
+    for name in filter(declared.__contains__, stored):
+        values = [probe[name] for probe in probes if name in probe]
+        is_per_box = bool(declared[name].follows) or (
+            name in PER_BOX_NAMES and "boxes" in schema and bool(stored[name].shape)
+        )
+        schema[name] = _as_declared(stored[name], declared[name], is_per_box, values, origin)
+    schema = by_name(schema, probes, image_name, may_reorder=not kept)
+    for name in stored:
+        field = schema[name]
+        follows = _boxes_for(field, schema, declared, probes)
+        fill = KINDS[field.kind].default_fill(field.dtype) if field.fill is None else field.fill
+        multiple = _multiple_of(field, schema, probes)
+        schema[name] = replace(field, follows=follows, fill=fill, multiple=multiple)
+    return with_doubts(schema, stored, probes)
+
+
+def _as_declared(
+    field: Field, declared: Declared, is_per_box: bool, probes: list[Array], origin: str
+) -> Field:
+    kind, classes, flip_pairs = declared[:3]
+    if kind == field.kind:
+        return replace(field, is_declared=True)
+    wanted = Field(
+        field.name,
+        field.dtype,
+        (-1,) if field.encoding == FILE else field.shape,
+        kind,
+        fill=field.fill if kind in ("mask", "tokens") else None,
+        classes=classes,
+        flip_pairs=flip_pairs,
+        follows="" if is_per_box and kind == "class" else None,
+        is_declared=True,
+    )
+    if field.encoding == FILE:
+        wanted = replace(wanted, dtype=np.dtype(np.uint8))
+    try:
+        if field.encoding == SPARSE:
+            raise MisfitError("a sparse field can only be plain")
+        return KINDS[kind].typed(wanted, probes)
+    except MisfitError as error:
+        if declared.is_carried:
+            is_moved = KINDS[kind].follower is not None
+            return replace(field, kind="plain", looks_like=kind * is_moved, must_follow=is_moved)
+        raise SpecError(f"{origin} gives {field}, which cannot be {kind}: {error}") from None
+
+
+def _boxes_for(
+    field: Field, schema: Schema, declared: Mapping[str, Declared], probes: Sequence[Probe]
+) -> str | None:
+    """The boxes that have as many entries. Among several, those declared last before the field."""
+    candidates, own = of_kind(schema, "boxes"), declared.get(field.name, Declared(""))
+    if own.follows and own.follows not in candidates and not own.is_carried:
+        raise SpecError(f"{field.name!r} is to follow {own.follows!r}, which is no field of boxes")
+    if own.follows in candidates:
+        return own.follows
+    need = "always" if field.follows is not None else KINDS[field.kind].of_boxes
+    if field.follows in candidates or not need:
+        return field.follows
+    order = list(declared)
+    earlier = order[: order.index(field.name)] if field.name in order else []
+    candidates.sort(key=lambda name: -earlier.index(name) if name in earlier else 1)
+    agreement = {name: _agreement(field, name, probes) for name in candidates}
+    best = max(candidates, key=agreement.__getitem__, default=None)
+    if best is None and need == "always" and field.is_declared and not own.is_carried:
+        raise SpecError(f"{field.name!r} is declared as per-box, but no field is declared as boxes")
+    return best if best and (need == "always" or agreement[best] > 0.5) else None
+
+
+def _agreement(field: Field, boxes: str, probes: Sequence[Probe]) -> float:
+    """The share of the probes in which a field has one entry for each box."""
+    lone = 2 if field.kind == "keypoints" else 0  # The dimensions of one object with no first axis.
+    agreeing = [
+        (1 if values.ndim == lone and values.size else len(values)) == probe[boxes].size // 4
+        for probe in probes
+        if (values := probe.get(field.name)) is not None and boxes in probe
+    ]
+    return sum(agreeing) / len(agreeing) if agreeing else 1
+
+
+def _multiple_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> tuple[int, int] | None:
+    kind, first = KINDS[field.kind], next(iter(spatial_fields(schema)), "")
+    if not isinstance(kind, SpatialKind) or field.name == first:
+        return 1, 1
+    first_kind = KINDS[schema[first].kind]
+    assert isinstance(first_kind, SpatialKind)
+    found: Counter[tuple[int, int]] = Counter()
+    for probe in probes:
+        frame = probe.get(FRAME, probe.get(first))
+        if frame is not None and field.name in probe:
+            own, base = kind.size_of(probe[field.name]), first_kind.size_of(frame)
+            if own and base:
+                (across, odd_x), (down, odd_y) = map(divmod, own, base)
+                found[UNRELATED if odd_x or odd_y else (across, down)] += 1
+    whole = [multiple for multiple in found if multiple != UNRELATED]
+    if not whole:
+        # A mask that is one by its name alone must fit, so each such sample fails.
+        return UNRELATED if found and (field.is_declared or field.kind != "mask") else (1, 1)
+    return whole[0] if len(whole) == 1 else None

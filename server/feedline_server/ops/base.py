@@ -1,0 +1,128 @@
+"""What every op offers."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Generic, TypeVar
+
+from feedline.errors import SpecError
+from feedline.fields import Column
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.arguments import member_of
+from feedline_server.kinds.base import is_moved
+from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.plan.draws import Draws
+from feedline_server.plan.geometry import GeometryPlan, Origin
+from feedline_server.schema import FILE, UNRELATED, Field, Schema, listed, of_kind
+
+_Message = TypeVar("_Message")
+# By the name of an op's message.
+OPS: dict[str, type[Op[Any]]] = {}
+# Each topic's text. They are shown when the pipeline is opened.
+Warnings = dict[str, str]
+
+
+class Op(Generic[_Message]):
+    """An op at its place in a pipeline. A subclass with its message's name is registered."""
+
+    # Whether a sample can come out differently in another epoch.
+    is_random: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__name__ in pb.DESCRIPTOR.message_types_by_name:
+            OPS[cls.__name__] = cls
+
+    def __init__(self, arguments: _Message, schema: Schema, warnings: Warnings) -> None:
+        self.name, self.arguments = type(self).__name__, arguments
+        self.fields = tuple(self.acts_on(schema, warnings))
+
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        """The fields that it changes. It raises SpecError if the schema does not suit it."""
+        raise NotImplementedError
+
+    def lacks(self, what: str, schema: Schema) -> SpecError:
+        return SpecError(
+            f"{self.name} has nothing to act on in {listed(schema)}: it needs {what}. "
+            "To say what a field is, use `declare` on the source, or Map(kinds=)"
+        )
+
+
+def type_of(message: pb.Op) -> type[Op[Any]]:
+    return OPS[member_of(message).DESCRIPTOR.name]
+
+
+def op_of(message: pb.Op, schema: Schema, warnings: Warnings) -> Op[Any]:
+    return type_of(message)(member_of(message), schema, warnings)
+
+
+class PlannedOp(Op[_Message]):
+    """It only adds moves to a plan, so any run of these costs as few passes as one can."""
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        """Plans a whole batch at once."""
+        raise NotImplementedError
+
+    def apply(self, geometry: GeometryPlan, draws: Draws) -> None:
+        geometry.origin = Origin(self.name, self.fields)
+        self.plan(geometry, draws)
+
+    def refuse_unrelated(self, names: list[str], schema: Schema) -> None:
+        for name in names:
+            if schema[name].multiple == UNRELATED:
+                raise SpecError(
+                    f"{self.name} cannot give {name!r} the geometry of "
+                    f"{spatial_fields(schema)[0]!r}, as its size is not a whole multiple of that "
+                    "field's. Put the smallest first, or bring them to one size in a Map"
+                )
+
+
+class GeometricOp(PlannedOp[_Message]):
+    """It moves every field that has a place in the picture."""
+
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        if not spatial_fields(schema):
+            raise self.lacks("an image, as RGB uint8 HWC, or a raster or a mask", schema)
+        self.refuse_unrelated(spatial_fields(schema), schema)
+        for field in schema.values():
+            if field.must_follow:
+                raise SpecError(
+                    f"the field {field.name!r} cannot follow {self.name}, as {field.dtype} of "
+                    f"shape {field.shape}. {how_to_declare(field)}"
+                )
+            if field.looks_like:
+                warnings.setdefault(field.name, f"{self.name} leaves {left_behind(field)}")
+        return [name for name, field in schema.items() if is_moved(field)]
+
+
+class ColourOp(PlannedOp[_Message]):
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        if not (images := of_kind(schema, "image")):
+            raise self.lacks("an image, as RGB uint8 HWC", schema)
+        return images
+
+
+class ColumnOp(Op[_Message]):
+    """It changes whole columns that have no place in the picture, such as tokens."""
+
+    def field_after(self, field: Field) -> Field:
+        return field
+
+    def convert(self, column: Column, draws: Draws) -> Column:
+        raise NotImplementedError
+
+
+def left_behind(field: Field) -> str:
+    looks = "the files of images" if field.looks_like == FILE else f'the kind "{field.looks_like}"'
+    return (
+        f"the field {field.name!r} as it is, though it looks like {looks}. {how_to_declare(field)}"
+    )
+
+
+def how_to_declare(field: Field) -> str:
+    kind = "image" if field.looks_like == FILE else field.looks_like
+    if field.kind == "class":
+        return f"To drop it with its boxes, pass follows={{{field.name!r}: ...}} to declare"
+    return (
+        f'Say what it is with source.declare({{{field.name!r}: "{kind}"}}) or Map(kinds=), or '
+        'declare it as "plain" to keep it as it is'
+    )

@@ -1,0 +1,50 @@
+"""Normalize, which is on the 0 to 1 scale for an image and in stored units for a raster."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.ops.base import PlannedOp, Warnings
+from feedline_server.plan.draws import Draws
+from feedline_server.plan.geometry import GeometryPlan
+from feedline_server.schema import Field, Normalization, Schema, of_kind
+
+
+class Normalize(PlannedOp[pb.Normalize]):
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        candidates, named = of_kind(schema, "image", "raster"), list(self.arguments.fields)
+        if wrong := [name for name in named if name not in candidates]:
+            raise self.lacks(f"{wrong[0]!r} to be an image or a raster", schema)
+        if not candidates:
+            raise self.lacks("an image, as RGB uint8 HWC, or a raster", schema)
+        misfits = {name: why for name in named or candidates if (why := self._misfit(schema[name]))}
+        fitting = [name for name in named or candidates if name not in misfits]
+        for name, why in misfits.items():
+            if named or not fitting:
+                raise SpecError(f"Normalize cannot act on {schema[name]}: {why}")
+            if schema[name].normalization is None:
+                warnings[f"normalize {name}"] = (
+                    f"Normalize leaves {schema[name]} as it is: {why}. To say which fields it is "
+                    "for, pass fields="
+                )
+        for name in fitting:
+            warnings.pop(f"normalize {name}", None)
+        return fitting
+
+    def _misfit(self, field: Field) -> str | None:
+        op = self.arguments
+        if field.normalization is not None:
+            return "a field can have only one Normalize"
+        if not {len(op.mean), len(op.std)} <= {1, field.shape[2]}:
+            return f"mean and std have {len(op.mean)} and {len(op.std)} numbers for its channels"
+        if field.kind == "image" and not all(abs(mean) <= 1 for mean in op.mean):
+            return f"its mean is on the 0 to 1 scale; divide {list(op.mean)} and std by 255"
+        return None
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        op = self.arguments
+        geometry.normalize(
+            Normalization(tuple(op.mean), tuple(op.std), np.dtype(op.dtype), op.layout == "CHW")
+        )

@@ -1,0 +1,108 @@
+"""What a pipeline knows of its samples before it reads any: their typed fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from feedline.fields import Array, Column
+
+# A column as a source holds it: as it is delivered, or as one file or one array for each row.
+Stored: TypeAlias = Column | Sequence[bytes] | Sequence[Array]
+# One sample that was tried at the start. Its arrays have their shapes and types, but no values.
+Probe: TypeAlias = dict[str, Array]
+
+# The encodings of a column that its kind has yet to work on:
+FILE = "file"  # The bytes of a PNG, a JPEG or the like.
+NAMES = "names"  # Classes as text.
+SPARSE = "sparse"  # Rows of a Csr.
+SHARES = "shares"  # Boxes in shares of the image's sides.
+ANNOTATED = "annotated"  # Boxes or sizes as an annotation file states them.
+# The multiple of a field whose size has nothing to do with the first field's.
+UNRELATED = (0, 0)
+
+
+class Normalization(NamedTuple):
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    dtype: np.dtype[Any]
+    # Whether the channels come first.
+    planar: bool
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    dtype: np.dtype[Any]
+    # The shape of one sample, with -1 where it varies.
+    shape: tuple[int, ...] = ()
+    # A source may leave it empty. Then a declaration or the field's name decides.
+    kind: str = ""
+    encoding: str = ""
+    # What it is padded with. None leaves that to its kind.
+    fill: float | None = None
+    # The boxes field that it has one entry for each box of.
+    follows: str | None = None
+    # Its width and height, as multiples of the first spatial field's. None if they vary.
+    multiple: tuple[int, int] | None = (1, 1)
+    classes: tuple[str, ...] = ()
+    # The name of each number as it is stored, if those are to be numbered again by `classes`.
+    stored_classes: tuple[str, ...] | None = None
+    flip_pairs: tuple[tuple[int, int], ...] = ()
+    normalization: Normalization | None = None
+    is_declared: bool = False
+    # The kind that a plain field seems to be of, or FILE. An op that leaves it behind warns.
+    looks_like: str = ""
+    # Whether leaving it behind is certain to be wrong, and so is an error.
+    must_follow: bool = False
+
+    @property
+    def is_ragged(self) -> bool:
+        return -1 in self.shape
+
+    @cached_property
+    def class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    def __str__(self) -> str:
+        form = "files" if self.encoding == FILE else f"{self.dtype} of shape {self.shape}"
+        return f"{self.name!r} ({self.kind + ', ' if self.kind else ''}{form})"
+
+
+# A sample's fields by name, in the order in which they are delivered.
+Schema: TypeAlias = dict[str, Field]
+
+
+def schema_of(fields: Iterable[Field]) -> Schema:
+    return {field.name: field for field in fields}
+
+
+def field_of(name: str, dtype: DTypeLike, shape: Sequence[int] = (), **more: Any) -> Field:
+    return Field(name, np.dtype(dtype), tuple(shape), **more)
+
+
+def file_field(name: str, kind: str = "", **more: Any) -> Field:
+    return field_of(name, np.uint8, (-1,), kind=kind, encoding=FILE, **more)
+
+
+def of_kind(schema: Schema, *kinds: str) -> list[str]:
+    return [name for name, field in schema.items() if field.kind in kinds]
+
+
+def listed(schema: Schema) -> str:
+    return ", ".join(map(str, schema.values())) or "no fields"
+
+
+def hollow(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """An array that has a shape and a type, and takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def probe_ids(size: int, count: int = 16) -> Array:
+    """The samples that are tried at the start. They are fixed, so every worker learns the same."""
+    return np.unique(np.linspace(0, size - 1, count).astype(np.int64))
