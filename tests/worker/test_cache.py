@@ -107,7 +107,7 @@ def test_the_private_server_takes_its_size_from_the_environment(load, monkeypatc
     monkeypatch.setitem(os.environ, "FEEDLINE_CACHE_BYTES", "10MB")
     loader = load(26, 4, address=None)
     assert epochs(loader) == epochs(load(26, 4))
-    wait_until(lambda: totals(loader._session._prefetcher._service.address, "cache_hits"))
+    wait_until(lambda: totals(loader._session._fetcher._service.address, "cache_hits"))
 
 
 def stock(cache, shelf, count):

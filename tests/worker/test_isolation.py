@@ -192,8 +192,8 @@ def test_a_jump_cancels_what_was_prefetched_and_keeps_the_stream(load, tmp_path)
         loader.set_epoch(epoch)
         next(iter(loader))
         if not epoch:
-            (first_link,) = loader._session._prefetcher._lanes.links()
-    assert loader._session._prefetcher._lanes.links() == [first_link]
+            (first_link,) = loader._session._fetcher.links()
+    assert loader._session._fetcher.links() == [first_link]
     # With nothing cancelled, the steps after each first one would be made too.
     assert len(notes(tmp_path, "sample")) < 16 + 6 * 8 * 2
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from feedline.errors import FeedlineError, UnavailableError
-from feedline.loader.inbox import Inbox
-from feedline.loader.link import Link
+from feedline.loader.machine import State, Transitions
 from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.v1.worker_pb2 import Answer
 from feedline.wire import limits
-from feedline.wire.channel import host_name
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
 # A worker this much slower than the best gets only an occasional Ask, to see if it has recovered.
 _SLOW_FACTOR, _SLOW_MARGIN_SECONDS, _PROBE_SECONDS = 3.0, 0.1, 3.0
-# A step that was kept comes at once, which must not make every other look late.
+# Cached steps return at once. Without this margin, uncached steps would all look late.
 _KEEPING_MARGIN_SECONDS = 2.0
 # Away from its home a part costs several times the work, which would make others late in turn.
 _HOME_SLOW_FACTOR = 10.0
@@ -28,12 +28,39 @@ _MOST_EXCUSED = 0.9
 _REFUSED_SECONDS = 10.0
 
 
+class LaneState(State):
+    # There is no stream. One is opened once `retry_at` has come.
+    DOWN = enum.auto()
+    OPENING = enum.auto()
+    OPEN = enum.auto()
+    # The worker is no longer assigned. It gets no more Asks, and is closed once it has answered.
+    DRAINING = enum.auto()
+
+
+LANE = Transitions(
+    {
+        LaneState.DOWN: {"connect": LaneState.OPENING, "close": LaneState.DOWN},
+        LaneState.OPENING: {"opened": LaneState.OPEN, "close": LaneState.DOWN},
+        LaneState.OPEN: {"unassign": LaneState.DRAINING, "close": LaneState.DOWN},
+        LaneState.DRAINING: {"assign": LaneState.OPEN, "close": LaneState.DOWN},
+    }
+)
+
+
+class Connect(NamedTuple):
+    lane: Lane
+
+
+class Disconnect(NamedTuple):
+    lane: Lane
+
+
 @dataclass(eq=False)
 class Lane:
+    """What a rank knows of one worker."""
+
     worker: Endpoint
-    link: Link | None = None
-    is_open: bool = False
-    wanted: bool = True
+    state: LaneState = LaneState.DOWN
     credit: int = 1
     # When each unanswered Ask was sent, oldest first.
     sent: dict[int, float] = field(default_factory=dict)
@@ -47,6 +74,9 @@ class Lane:
     failure: FeedlineError | None = None
     retry_at: float = 0.0
     retry_seconds: float = _FIRST_RETRY_SECONDS
+
+    def on(self, event: str) -> None:
+        self.state = LANE.after(self.state, event)
 
     @property
     def refuses(self) -> bool:
@@ -78,12 +108,11 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self, open_link: Callable[[Endpoint], Link], inbox: Inbox) -> None:
+    def __init__(self, host: str, command: Callable[[Connect | Disconnect], None]) -> None:
         # The names of those that have opened a stream for this Loader.
-        self.proven: set[str] = set()
-        self._inbox = inbox
-        self._open_link = open_link
-        self._host = host_name()
+        self._proven: set[str] = set()
+        self._host = host
+        self._command = command
         self._lanes: dict[tuple[str, str], Lane] = {}
         self._usable: list[Lane] = []
         # The list of workers that are all open, with no other lane beside them.
@@ -91,11 +120,13 @@ class Lanes:
         # The workers among which batches are divided, if they are.
         self.homes: list[str] = []
 
-    def of(self, link: Link) -> Lane | None:
-        for lane in self._lanes.values():
-            if lane.link is link:
-                return lane
-        return None
+    def __iter__(self) -> Iterator[Lane]:
+        return iter(self._lanes.values())
+
+    def opened(self, lane: Lane) -> None:
+        lane.on("opened")
+        lane.failure = None
+        self._proven.add(lane.worker.name)
 
     def follow(self, workers: Sequence[Endpoint], standby: Sequence[Endpoint], now: float) -> None:
         """Opens the assigned workers, and closes the others once they have answered."""
@@ -106,13 +137,17 @@ class Lanes:
             wanted |= {(worker.name, worker.address): worker for worker in standby}
         for key, worker in wanted.items():
             lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(worker))
-            if lane.link is None and now >= lane.retry_at:
-                lane.link = self._open_link(worker)
+            if lane.state is LaneState.DRAINING:
+                lane.on("assign")
+            elif lane.state is LaneState.DOWN and now >= lane.retry_at:
+                lane.on("connect")
+                self._command(Connect(lane))
         for key, lane in list(self._lanes.items()):
-            lane.wanted = key in wanted
-            if not lane.wanted and not lane.sent:
+            if key not in wanted and not lane.sent:
                 self._close(self._lanes.pop(key))
-        self._usable = [lane for lane in self._lanes.values() if lane.is_open and lane.wanted]
+            elif key not in wanted and lane.state is LaneState.OPEN:
+                lane.on("unassign")
+        self._usable = [lane for lane in self if lane.state is LaneState.OPEN]
         settled = len(self._usable) == len(self._lanes) == len(workers)
         self._settled_on = workers if settled else None
 
@@ -203,8 +238,8 @@ class Lanes:
         refusing = [lane for lane in lanes if lane and lane.refuses]
         if self._usable or not refusing or len(refusing) < len(lanes):
             return None
-        proven = [lane for lane in refusing if lane.worker.name in self.proven]
-        if self.proven and not (proven or is_last_chance):
+        proven = [lane for lane in refusing if lane.worker.name in self._proven]
+        if self._proven and not (proven or is_last_chance):
             return None
         failure = (proven or refusing)[0].failure
         for lane in refusing:
@@ -213,14 +248,6 @@ class Lanes:
 
     def has_other_than(self, lane: Lane) -> bool:
         return any(each is not lane for each in self._usable)
-
-    def links(self) -> list[Link]:
-        return [lane.link for lane in self._lanes.values() if lane.link]
-
-    def cancel_all(self) -> None:
-        for lane in self._lanes.values():
-            if lane.link is not None:
-                lane.link.cancel(list(lane.sent))
 
     def trouble(self) -> str:
         states = [
@@ -236,12 +263,11 @@ class Lanes:
             self._close(self._lanes.popitem()[1])
 
     def _close(self, lane: Lane) -> None:
-        link, lane.link, lane.is_open = lane.link, None, False
+        if lane.state is not LaneState.DOWN:
+            self._command(Disconnect(lane))
+        lane.on("close")
         lane.sent.clear()
         lane.credit, lane.round_trip = 1, math.inf
-        if link is not None:
-            self._inbox.forget(link)
-            link.close()
 
     def _preference(self, lane: Lane) -> tuple[bool, float, float]:
         return lane.worker.host != self._host, len(lane.sent) / lane.credit, lane.last_sent

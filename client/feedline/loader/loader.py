@@ -1,4 +1,4 @@
-"""The iterator in the trainer, and the rules for epochs and checkpoints."""
+"""The iterator in the trainer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
 from feedline.loader.options import Options, whole_number
 from feedline.loader.padding import Padded
-from feedline.loader.requests import Delivery
+from feedline.loader.progress import Progress
+from feedline.loader.scheduler import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.loader.upload import CupyUploader, Pending, Uploader
@@ -85,15 +86,6 @@ class BaseLoader(Generic[_Output]):
         self._stats = Stats()
         self._session: Session | None = None
         self._closed = False
-        # Where an unfinished pass began, and so where the next one begins.
-        self._pass_start: Cursor | None = None
-        # Counts passes and jumps, so that an outdated iterator can tell.
-        self._pass = 0
-        self._pass_is_fresh = False
-        self._restarts = 0
-        # Whether set_epoch named an epoch that the loaded state had just finished.
-        self._finished_already = False
-        self._resumed: Cursor | None = None
         self._ahead: tuple[Delivery, Callable[[], _Output]] | None = None
         self._uploader: Uploader | None = None
 
@@ -123,61 +115,43 @@ class BaseLoader(Generic[_Output]):
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._cursor.epoch
+        return self._progress.cursor.epoch
 
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
-        return self._connected().start.later.steps.stop
+        return self._progress.cursor.later.steps.stop
 
     def __iter__(self) -> Iterator[_Output]:
         """The rest of the epoch. After a `break`, starts again where that pass began."""
         self._connected().check_rank()
-        if self._finished_already:
-            self._finished_already = False
-            return iter(())
-        if self._pass_start is None:
-            self._pass_start = self._cursor
-        elif self._cursor != self._pass_start:
-            self._stats.cursor = self._pass_start
-            self._restarts += 1
-            if self._restarts == _RESTARTS_BEFORE_WARNING:
-                warnings.warn(
-                    f"epoch {self._pass_start.epoch} keeps starting again, with the same batches, "
-                    "because each loop leaves it early; call set_epoch() to move on, "
-                    "or keep one iterator",
-                    stacklevel=2,
-                )
-        self._pass, self._pass_is_fresh = self._pass + 1, True
-        return _Pass(self, self._pass)
+        progress = self._progress
+        is_restart, iterator = progress.would_restart, progress.iterate()
+        if is_restart and progress.restarts == _RESTARTS_BEFORE_WARNING:
+            warnings.warn(
+                f"epoch {progress.cursor.epoch} keeps starting again, with the same batches, "
+                "because each loop leaves it early; call set_epoch() to move on, "
+                "or keep one iterator",
+                stacklevel=2,
+            )
+        return iter(()) if iterator is None else _Pass(self, iterator)
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
         step = whole_number("step", step, 0, len(self) - 1)
-        resumed = self._resumed if step == 0 else None
-        # A loop that saved on an epoch's last batch knows the state by that epoch's number.
-        finished = resumed is not None and (resumed.epoch, resumed.position) == (epoch + 1, 0)
-        if resumed is not None and (finished or epoch == resumed.epoch):
-            target = resumed
-        else:
-            target, self._resumed = self._cursor.at(epoch, step), None
-        # Naming the present place must not disturb a running loop.
-        if target != self._cursor or self._pass_start not in (None, target):
-            self._jump(target)
-        self._finished_already = finished
+        self._progress.set_epoch(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:
         """What has been consumed, as small JSON that is the same on every rank at a step."""
-        return self._cursor.to_state(self._connected().description.fingerprint)
+        return self._progress.cursor.to_state(self._connected().description.fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop continue from `state`, at any world size or batch size."""
         session = self._connected()
-        cursor = self._cursor.restored(state, session.description.fingerprint)
+        cursor = session.progress.cursor.restored(state, session.description.fingerprint)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)
-        self._jump(cursor)
-        self._resumed = cursor
+        session.progress.load(cursor)
 
     def stats(self) -> dict[str, Any]:
         """Counts, where the time went, and why the trainer waited, since the Loader was made."""
@@ -224,32 +198,20 @@ class BaseLoader(Generic[_Output]):
             raise FeedlineError("this Loader is closed")
 
     @property
-    def _cursor(self) -> Cursor:
-        start = self._connected().start
-        return self._stats.cursor or start
-
-    def _jump(self, cursor: Cursor) -> None:
-        self._stats.cursor, self._restarts, self._finished_already = cursor, 0, False
-        # An iterator that has given nothing yet goes along.
-        self._pass_start = cursor if self._pass_is_fresh else None
-        self._pass += not self._pass_is_fresh
+    def _progress(self) -> Progress:
+        return self._connected().progress
 
     def _next(self, current_pass: _Pass[_Output]) -> _Output:
         self._check_open()
-        if current_pass.number != self._pass:
-            raise FeedlineError(
-                "this iterator is out of date: the Loader has since begun another loop, or jumped"
-            )
-        if self._finished_already:
-            self._finished_already, current_pass.finished = False, True
+        if (cursor := self._progress.ask(current_pass.number)) is None:
+            current_pass.finished = True
             raise StopIteration
-        cursor, self._pass_is_fresh = self._cursor, False
         following = cursor.advanced()
         if not cursor.remaining:  # A state loaded under "drop", with a larger batch.
-            self._advance(current_pass, following)
+            self._advance(current_pass, cursor, following)
             raise StopIteration
         output = self._output(cursor, following)
-        self._advance(current_pass, following)
+        self._advance(current_pass, cursor, following)
         return output
 
     def _output(self, cursor: Cursor, following: Cursor) -> _Output:
@@ -261,12 +223,11 @@ class BaseLoader(Generic[_Output]):
             self._ahead = upcoming, self._begin(session.batch_of(following, upcoming))
         return ahead[1]()
 
-    def _advance(self, current_pass: _Pass[_Output], following: Cursor) -> None:
-        if following.epoch != self._cursor.epoch:
-            self._connected().end_epoch(self._cursor.epoch)
+    def _advance(self, current_pass: _Pass[_Output], cursor: Cursor, following: Cursor) -> None:
+        if following.epoch != cursor.epoch:
+            self._connected().end_epoch(cursor.epoch)
             current_pass.finished = True
-            self._pass_start, self._resumed, self._restarts = None, None, 0
-        self._stats.cursor = following
+        self._progress.advance(following)
 
 
 class _Pass(Iterator[_Output]):

@@ -18,16 +18,17 @@ from feedline.errors import FeedlineError, SampleError, SpecError, printable
 from feedline.fields import Array
 from feedline.loader.cursor import Cursor, Order, Schedule
 from feedline.loader.launcher import Rank, resolve_rank
-from feedline.loader.membership import Membership
 from feedline.loader.options import Options
 from feedline.loader.padding import Padder, check_bucket_by
-from feedline.loader.prefetch import Prefetcher
-from feedline.loader.requests import Delivery
-from feedline.loader.service import Service
-from feedline.loader.start import StartCheck
+from feedline.loader.progress import Progress
+from feedline.loader.scheduler import Delivery
 from feedline.loader.stats import Stats
 from feedline.loader.steps import Steps
-from feedline.loader.waiting import Wait
+from feedline.loader.transport.fetcher import Fetcher
+from feedline.loader.transport.membership import Membership
+from feedline.loader.transport.service import Service
+from feedline.loader.transport.start import StartCheck
+from feedline.loader.transport.waiting import Wait
 from feedline.v1.worker_pb2 import Caller
 from feedline.wire import child, layout, names
 
@@ -68,6 +69,7 @@ class Session:
         self._pid = os.getpid()
         self._skipped: set[int] = set()
         self._skipped_epoch = -1
+        self._notices_shown = 0
         self._resolved = resolved = resolve_rank(options.rank, options.world_size)
         self.rank, self.world_size = resolved.rank, resolved.world_size
         if resolved.doubt:
@@ -106,17 +108,19 @@ class Session:
                 )
             self._padder = Padder(options.padded, self.description.fields)
             schedule = Schedule(order, steps)
-            self.start = stats.cursor = Cursor.of(0, 0, schedule, schedule)
-            self._membership = Membership(service, self.job, spec, self.rank, stats.progress)
+            self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule))
+            self._membership = Membership(
+                service, self.job, spec, self.rank, lambda: stats.report(progress.cursor)
+            )
             parts.callback(self._membership.close)
             self._membership.wait_until_joined(options.timeout)
             self._start_check = StartCheck(
                 self._membership, bool(options.job) and self.world_size > 1
             )
-            self._prefetcher = Prefetcher(
+            self._fetcher = Fetcher(
                 service, self._membership, self.job, spec, options.transport, stats
             )
-            parts.callback(self._prefetcher.close)
+            parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.
             self._parts = parts.pop_all()
 
@@ -156,17 +160,20 @@ class Session:
         try:
             self._start_check.before(cursor)
             while True:
-                delivery = self._prefetcher.take(cursor, following, timeout)
+                delivery = self._fetcher.take(cursor, following, timeout)
                 if self._membership.claim(cursor, following, delivery.shards, timeout):
                     break
         except FeedlineError:
             raise
         except BaseException:
             self._membership.check()  # Another thread may have closed the Loader under this call.
-            self._prefetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
+            self._fetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
             raise
         finally:
             self._stats.end_wait()
+        while self._notices_shown < len(notices := self._fetcher.notices):
+            self._notices_shown += 1
+            warnings.warn(printable([*notices.values()][self._notices_shown - 1]), stacklevel=5)
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
         self._start_check.after(following)
@@ -181,9 +188,9 @@ class Session:
     def peek(self) -> Delivery | None:
         """What the next `take` will most likely give. Nothing counts as consumed."""
         try:
-            return self._prefetcher.peek()
+            return self._fetcher.peek()
         except BaseException:
-            self._prefetcher.reset()
+            self._fetcher.reset()
             raise
 
     def close(self) -> None:

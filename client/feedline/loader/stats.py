@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from feedline.loader.cursor import Cursor
-from feedline.loader.link import Link
 from feedline.loader.verdict import STAGES, TimingWindow, delays_of
 from feedline.v1 import coordinator_pb2, worker_pb2
 
@@ -16,10 +15,9 @@ _RECENT_SECONDS = 5.0
 
 
 class Stats:
-    """The trainer's thread counts. The membership's thread only reads, through `progress`."""
+    """The trainer's thread counts. The membership's thread only reads, through `report`."""
 
     def __init__(self) -> None:
-        self.cursor: Cursor | None = None
         self.batches = 0
         self.samples = 0
         self.skipped = 0
@@ -64,8 +62,7 @@ class Stats:
         before, self._at_epoch_end, self._last_batch = self._at_epoch_end, self._window, None
         return self._window.since(before).verdict
 
-    def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> float:
-        """Returns the seconds of work in it."""
+    def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> None:
         timing, stages = answer.timing, self.stages
         self.bytes += answer.size
         stages["storage"] += timing.read
@@ -75,11 +72,10 @@ class Stats:
         if self.batches:  # The first Ask also starts whatever the workers start lazily.
             delays = map(operator.add, self._window.delays, own)
             self._window = self._window._replace(delays=tuple(delays))
-        return timing.read + timing.decode + timing.augment
 
-    def count_steps(self, link: Link, count: int) -> None:
-        self._steps_by_worker[link.worker.name] += count
-        self._transports[link.worker.name] = link.transport
+    def count_steps(self, worker: str, transport: str, count: int) -> None:
+        self._steps_by_worker[worker] += count
+        self._transports[worker] = transport
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -99,8 +95,8 @@ class Stats:
             },
         }
 
-    def progress(self) -> coordinator_pb2.Progress:
-        now, cursor = time.monotonic(), self.cursor
+    def report(self, cursor: Cursor) -> coordinator_pb2.Progress:
+        now = time.monotonic()
         while len(self._recent) > 1 and now - self._recent[0][0] > _RECENT_SECONDS:
             self._recent.popleft()
         then, samples, waited, window = self._recent[0]
@@ -116,7 +112,6 @@ class Stats:
             steps_by_worker=dict(self._steps_by_worker),
             bottleneck=window_now.since(window).bottleneck or "",
         )
-        if cursor is not None:
-            place = progress.next
-            place.epoch, place.position, place.step = cursor.epoch, cursor.position, cursor.step
+        place = progress.next
+        place.epoch, place.position, place.step = cursor.epoch, cursor.position, cursor.step
         return progress

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from feedline.errors import FeedlineError, UnavailableError
-from feedline.loader.embedded import PrivateServer
-from feedline.loader.waiting import Wait
+from feedline.loader.transport.embedded import PrivateServer
+from feedline.loader.transport.waiting import Wait
 from feedline.v1 import coordinator_pb2, coordinator_pb2_grpc, pipeline_pb2, worker_pb2
 from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.v1.worker_pb2_grpc import WorkerStub

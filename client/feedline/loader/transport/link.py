@@ -15,8 +15,8 @@ import grpc
 
 from feedline.errors import FeedlineError, SpecError, UnavailableError
 from feedline.fields import Array
-from feedline.loader.memory import Buffers, Segments
-from feedline.loader.service import Service
+from feedline.loader.transport.memory import PrivateBuffers, Segments
+from feedline.loader.transport.service import Service
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.wire import frames, limits, local, status
@@ -52,7 +52,7 @@ class Link:
     ) -> None:
         self.worker = worker
         self.segments = Segments()
-        self._buffers = Buffers()
+        self._buffers = PrivateBuffers()
         self._needs_shared_memory = needs_shared_memory
         self._post = post
         self._pipe: local.Pipe | None = None

@@ -98,7 +98,7 @@ class Segments:
         self._mappings.clear()
 
 
-class Buffers:
+class PrivateBuffers:
     """Private memory for batches that arrive as bytes. Reuse saves the cost of fresh pages."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from feedline.loader.cursor import Cursor
-from feedline.loader.membership import Membership
+from feedline.loader.transport.membership import Membership
 from feedline.v1.coordinator_pb2 import Place, Start
 
 # Jumps after this many batches are the program's own affair.

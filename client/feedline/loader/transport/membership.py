@@ -17,7 +17,7 @@ import grpc
 from feedline.errors import FeedlineError, JobError, UnavailableError, WaitTimeoutError, printable
 from feedline.loader.cursor import Cursor
 from feedline.loader.ownership import Ownership
-from feedline.loader.service import Service
+from feedline.loader.transport.service import Service
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.wire import limits, status
 from feedline.wire.channel import host_name

@@ -11,7 +11,7 @@ import contextlib
 import select
 import socket
 
-from feedline.loader.link import Event, Link
+from feedline.loader.transport.link import Event, Link
 
 
 class Inbox:

@@ -1,0 +1,35 @@
+"""How many steps one Ask holds."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from feedline.v1.worker_pb2 import Answer
+from feedline.wire import limits
+
+
+class _Bundle(NamedTuple):
+    """The most that one Ask holds."""
+
+    steps: int
+    seconds: float
+    size: int
+
+
+# An Ask costs each end a few hundred microseconds, so small batches travel many to an Ask. In
+# shared memory, or in parts, even large ones travel a few.
+_SMALL = _Bundle(limits.STEPS_PER_ASK, seconds=0.01, size=4 << 20)
+_LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
+
+
+def steps_after(answer: Answer, parts: int, max_batch_size: int) -> int:
+    """How many steps the next Asks should hold, going by this Answer."""
+    steps, timing = len(answer.rows), answer.timing
+    seconds = max((timing.read + timing.decode + timing.augment) / steps, 1e-6)
+    size = max(answer.size / steps, 1)
+    small = min(_SMALL.steps, _SMALL.seconds / seconds, _SMALL.size / size)
+    large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size / parts)
+    most = min(4 * steps, limits.BATCH_SIZE // max_batch_size)
+    most = min(most, int(answer.best_size // size)) if answer.best_size else most
+    best = max(small, large) if answer.segment or parts > 1 else small
+    return max(1, int(min(most, best)))

@@ -1,0 +1,141 @@
+"""Where a Loader is in its epochs: the rules for loops, jumps and checkpoints.
+
+It has no I/O and no clock. The Loader tells it what the program did, and reads the cursor.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from feedline.errors import FeedlineError
+from feedline.loader.cursor import Cursor
+from feedline.loader.machine import State, Transitions
+
+
+class Loop(State):
+    # No iterator is in use. The next one begins at the cursor.
+    BETWEEN = enum.auto()
+    # An iterator exists, but has not been asked for a batch. It goes along with a jump.
+    BEGUN = enum.auto()
+    # It has been asked. A jump outdates it, and a new one begins again where it began.
+    RUNNING = enum.auto()
+
+
+class Resume(State):
+    NONE = enum.auto()
+    # A checkpoint was loaded, and naming its epoch must not lose its position.
+    LOADED = enum.auto()
+    # The program named the epoch that the checkpoint had just finished, so one loop is empty.
+    EMPTY_LOOP_DUE = enum.auto()
+
+
+LOOP = Transitions(
+    {
+        Loop.BETWEEN: {"iterate": Loop.BEGUN, "jump": Loop.BETWEEN},
+        Loop.BEGUN: {"iterate": Loop.BEGUN, "jump": Loop.BEGUN, "ask": Loop.RUNNING},
+        Loop.RUNNING: {
+            "iterate": Loop.BEGUN,
+            "jump": Loop.BETWEEN,
+            "ask": Loop.RUNNING,
+            "end epoch": Loop.BETWEEN,
+        },
+    }
+)
+RESUME = Transitions(
+    {
+        Resume.NONE: {"load": Resume.LOADED, "name another": Resume.NONE, "end epoch": Resume.NONE},
+        Resume.LOADED: {
+            "load": Resume.LOADED,
+            "name its epoch": Resume.LOADED,
+            "name the one before": Resume.EMPTY_LOOP_DUE,
+            "name another": Resume.NONE,
+            "end epoch": Resume.NONE,
+        },
+        Resume.EMPTY_LOOP_DUE: {
+            "load": Resume.LOADED,
+            "name its epoch": Resume.LOADED,
+            "name the one before": Resume.EMPTY_LOOP_DUE,
+            "name another": Resume.NONE,
+            "loop": Resume.LOADED,
+        },
+    }
+)
+
+
+class Progress:
+    """Only the trainer's thread changes it. Any thread may read `cursor`."""
+
+    def __init__(self, start: Cursor) -> None:
+        # The next step to deliver.
+        self.cursor = start
+        self.loop, self.resume = Loop.BETWEEN, Resume.NONE
+        # How many loops in a row have begun again because the one before was left early.
+        self.restarts = 0
+        # The number of the only iterator that may be used.
+        self._iterator = 0
+        # Where the loop in use began, and where the loaded checkpoint was.
+        self._loop_start = self._checkpoint = start
+
+    @property
+    def would_restart(self) -> bool:
+        """Whether a new loop would give batches that the last one gave."""
+        is_running = self.loop is Loop.RUNNING and self.resume is not Resume.EMPTY_LOOP_DUE
+        return is_running and self.cursor != self._loop_start
+
+    def iterate(self) -> int | None:
+        """Begins a loop. Returns its iterator's number, or None if it is to be empty."""
+        if self._takes_empty_loop():
+            return None
+        if self.would_restart:
+            self.cursor, self.restarts = self._loop_start, self.restarts + 1
+        self._loop_start, self._iterator = self.cursor, self._iterator + 1
+        self.loop = LOOP.after(self.loop, "iterate")
+        return self._iterator
+
+    def ask(self, iterator: int) -> Cursor | None:
+        """Returns the step that an iterator is to deliver, or None if its loop is over."""
+        if iterator != self._iterator:
+            raise FeedlineError(
+                "this iterator is out of date: the Loader has since begun another loop, or jumped"
+            )
+        if self._takes_empty_loop():
+            return None
+        self.loop = LOOP.after(self.loop, "ask")
+        return self.cursor
+
+    def advance(self, following: Cursor) -> None:
+        """The step that `ask` gave was delivered. Until this, each `ask` gives the same one."""
+        if following.epoch != self.cursor.epoch:
+            self.loop = LOOP.after(self.loop, "end epoch")
+            self.resume, self.restarts = RESUME.after(self.resume, "end epoch"), 0
+        self.cursor = following
+
+    def load(self, checkpoint: Cursor) -> None:
+        self.resume, self._checkpoint = RESUME.after(self.resume, "load"), checkpoint
+        self._jump(checkpoint)
+
+    def set_epoch(self, epoch: int, step: int) -> None:
+        event, saved = "name another", self._checkpoint
+        if self.resume is not Resume.NONE and step == 0:
+            if epoch == saved.epoch:
+                event = "name its epoch"
+            # A loop that saved on an epoch's last batch knows the state by that epoch's number.
+            elif (epoch + 1, 0) == (saved.epoch, saved.position):
+                event = "name the one before"
+        self.resume = RESUME.after(self.resume, event)
+        target = self.cursor.at(epoch, step) if self.resume is Resume.NONE else saved
+        # Naming the present place must not disturb a loop that began there.
+        if target != self.cursor or (self.loop is not Loop.BETWEEN and target != self._loop_start):
+            self._jump(target)
+
+    def _jump(self, target: Cursor) -> None:
+        self.loop = LOOP.after(self.loop, "jump")
+        if self.loop is Loop.BETWEEN:
+            self._iterator += 1
+        self.cursor, self._loop_start, self.restarts = target, target, 0
+
+    def _takes_empty_loop(self) -> bool:
+        if self.resume is not Resume.EMPTY_LOOP_DUE:
+            return False
+        self.resume = RESUME.after(self.resume, "loop")
+        return True

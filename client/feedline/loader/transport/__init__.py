@@ -1,0 +1,1 @@
+"""The sockets, threads and clocks around the Loader's state machines."""
