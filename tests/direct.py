@@ -1,6 +1,8 @@
 """Batches and readers with no service around them."""
 
 import io
+import pickle
+import uuid
 from functools import partial
 
 import numpy as np
@@ -90,3 +92,19 @@ def difference(ours, theirs):
     theirs = np.asarray(theirs)
     assert ours.shape == theirs.shape
     return np.abs(ours.astype(np.float64) - theirs)
+
+
+def dataset(root, samples, **options):
+    """A `Dataset` of these samples."""
+    (path := root / f"{uuid.uuid4()}.pickle").write_bytes(pickle.dumps(samples))
+    return fl.sources.Dataset("users_code:pickled", path=path, **options)
+
+
+def sound(source, ops=(), **options):
+    columns, failures = make(source, ops, **options)
+    assert not failures
+    return columns
+
+
+def warnings_of(source, ops=()):
+    return "\n".join(compiled_of(source, ops).program.warnings)

@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import json
 import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -146,6 +147,13 @@ def _write_pipelines(data, scratch):
     }
 
 
+def pickled_pipeline():
+    """Its paths need not exist."""
+    views = ops.Views({"a": [ops.RandomApply(TRAINING)], "b": IMAGE_OPS["validation"]})
+    source = sources.WebDataset("/data/{0..1}.tar", ["image", "json"])
+    return fl.Pipeline(source, [ops.Map("users_code:same", ["json"]), views])
+
+
 def _record_batches(root, pipelines, address):
     for name, pipeline in pipelines.items():
         pipeline.save(path := root / f"{name}.yaml")
@@ -204,6 +212,7 @@ def main(root, scratch):
         recorded["etcd keys"] = {key.removeprefix(cluster.prefix): v.hex() for key, v in pairs}
     command("index", root / "data" / "folder").check_returncode()
     shutil.copy(next(scratch.glob("indexes/seeks/*/000000.index")), root)
+    (root / "pipeline.pickle").write_bytes(pickle.dumps(pickled_pipeline()))
     (root / "recorded.json").write_text(json.dumps(recorded, indent=1) + "\n")
 
 

@@ -48,6 +48,11 @@ def encode(pixels, form="JPEG", **options):
     return stream.getvalue()
 
 
+def npy(values):
+    np.save(stream := io.BytesIO(), values)
+    return stream.getvalue()
+
+
 def write_files(root, files):
     for name, data in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import pathlib
+import pickle
 import random
 import signal
 import subprocess
@@ -152,3 +154,32 @@ def hang_on_label_1(sample, rng):
     if sample["label"] == 1:
         time.sleep(1e6)
     return sample
+
+
+def pickled(path):
+    """The samples that a test has saved."""
+    return pickle.loads(pathlib.Path(path).read_bytes())
+
+
+def names_seen(sample, rng):
+    return sample | {"seen": " ".join(sample)}
+
+
+def halve(sample, rng):
+    return sample | {"image": sample["image"][::2, ::2]}
+
+
+def to_chw(sample, rng):
+    return sample | {"image": sample["image"].transpose(2, 0, 1) / np.float32(255)}
+
+
+def add_depth(sample, rng):
+    return sample | {"depth": sample["image"][..., 0] * np.float32(0.5)}
+
+
+def first_box(sample, rng):
+    return {name: values[:1] for name, values in sample.items()}
+
+
+def name_the_label(sample, rng):
+    return {"label": ("even", "odd")[int(sample["label"]) % 2]}

@@ -196,6 +196,8 @@ def _to_mxnet(value: Any, ctx: Any = None) -> Any:
         return mx.nd.sparse.csr_matrix(parts, value.shape, ctx, value.data.dtype)
     if value.dtype == bool:  # MXNet's operators take masks as numbers.
         value = value.astype(np.float32)
+    elif value.dtype in (np.uint16, np.int16):  # MXNet has no 16-bit whole numbers.
+        value = value.astype(np.int32)
     if value.ndim == 0:  # MXNet has no scalars.
         value = np.array([value])
     if value.size:

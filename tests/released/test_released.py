@@ -1,6 +1,7 @@
 """What a release delivered and stored, as tests/recording.py recorded it."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import feedline as fl
 import stand_in
 from direct import reader_of
 from feedline_server.coordinator import etcd
-from recording import open_loader, outside_pipelines, stored_part, two_epochs
+from recording import open_loader, outside_pipelines, pickled_pipeline, stored_part, two_epochs
 from support import Servers
 
 RELEASE = Path(__file__).parent / "02ba967"
@@ -40,6 +41,14 @@ def test_a_pipeline_file_and_its_checkpoint_give_the_same_bytes(address, name):
 def test_real_data_gives_the_same_bytes(address, name):
     with open_loader(outside_pipelines()[name], address, 32) as loader:
         assert two_epochs(loader) == RECORDED["outside"][name]
+
+
+def test_a_pickled_pipeline_is_whole(tmp_path):
+    loaded, fresh = pickle.loads((RELEASE / "pipeline.pickle").read_bytes()), pickled_pipeline()
+    loaded.save(tmp_path / "p.yaml")
+    assert loaded == fresh == fl.Pipeline.load(tmp_path / "p.yaml")
+    assert loaded.source.declare({"json": "text"}) == fresh.source.declare({"json": "text"})
+    assert b"._" not in pickle.dumps(fresh), "a pickle must name public modules alone"
 
 
 def test_the_seek_index_is_used_and_gives_the_same_bytes(address, tmp_path):

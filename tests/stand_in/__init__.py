@@ -5,7 +5,7 @@ and so fails without a card. It is stricter than a card, so that a fault shows e
 
 - each call must fit the signature of what it replaces;
 - asynchronous work is held back until something waits for it;
-- new and freed memory is poisoned, and work that colour_ops freed memory fails the card.
+- new and freed memory is poisoned, and work that touches freed memory fails the card.
 
 A process runs on it if `site` is on its PYTHONPATH.
 """

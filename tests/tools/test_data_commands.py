@@ -4,6 +4,8 @@ import json
 import math
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
@@ -15,6 +17,7 @@ from support import (
     command,
     encode,
     image_folder,
+    npy,
     patched,
     picture,
     record,
@@ -122,6 +125,27 @@ def test_preview_draws_boxes_and_masks_where_the_ops_put_them(tmp_path):
     masks = fl.Pipeline(fl.sources.ImageMasks(tmp_path / "images", tmp_path / "masks"), flipped)
     tinted = sheet_of(masks, tmp_path, "--tile=100")[:60, :100].any(axis=2)
     assert (tinted == (mask[:, ::-1] > 0)).all()
+
+
+@pytest.mark.slow
+def test_preview_shows_every_declared_kind(tmp_path):
+    stack = np.zeros((1, 60, 100), np.uint8)
+    stack[0, 40:, :20] = 1
+    columns = {
+        "image": [encode(np.zeros((60, 100, 3), np.uint8))],
+        "depth": [npy(np.tile(np.arange(200, dtype=np.uint16), (120, 1)))],
+        "stack": [npy(stack)],
+        "nose": pa.array([[(70, 10, 2), (50, 10, 0)]], pa.list_(pa.list_(pa.float32(), 3))),
+        "animal": ["owl"],
+    }
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
+    kinds = {"depth": "raster", "stack": "instance-masks", "nose": "keypoints", "animal": "class"}
+    source = fl.sources.Parquet(tmp_path / "a.parquet").declare(kinds)
+    sheet = sheet_of(fl.Pipeline(source, [ops.RandomFlip(1)]), tmp_path, "--tile=100")
+    drawn, depth = sheet[:60, :100].any(axis=2), sheet[25, 100 + GAP :][:100, 0]
+    assert (drawn[20:] == stack[0, 20:, ::-1]).all()
+    assert np.argwhere(drawn[:20]).mean(axis=0).tolist() == [10, 30]
+    np.testing.assert_allclose(depth, np.linspace(255, 0, 100), atol=2)
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ _worker_flags = together(
 @_worker_flags
 @_common_flags
 def serve(**flags: Any) -> None:
-    """RunTasks a coordinator and its workers."""
+    """Run a coordinator and its workers."""
     gate = _gate(flags)
     if gate.guarded and "worker" not in gate.tokens:
         gate = replace(gate, tokens={**gate.tokens, "worker": secrets.token_hex(16)})
@@ -182,7 +182,7 @@ def serve(**flags: Any) -> None:
 @_coordinator_flags
 @_common_flags
 def coordinator(**flags: Any) -> None:
-    """RunTasks a coordinator, for workers to register with.
+    """Run a coordinator, for workers to register with.
 
     With its state in etcd, run several: the leader alone listens, and prints that it is ready.
     """
@@ -208,7 +208,7 @@ def coordinator(**flags: Any) -> None:
 @_worker_flags
 @_common_flags
 def worker(**flags: Any) -> None:
-    """RunTasks a worker, and restart it if it crashes."""
+    """Run a worker, and restart it if it crashes."""
     gate = _gate(flags)
     if gate.tokens and not ("trainer" in gate.tokens or gate.mutual_tls):
         raise SpecError("a worker with --worker-token also needs the trainers' --token")

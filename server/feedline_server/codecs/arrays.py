@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from feedline.errors import FeedlineError, needed
+from feedline.errors import FeedlineError, UnavailableError, needed
 from feedline.fields import Array
 from feedline.wire import limits
 from feedline_server.codecs.libraries import (
@@ -23,15 +24,17 @@ from feedline_server.codecs.libraries import (
 )
 from feedline_server.schema import hollow
 
-_MAGICS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", NPY_MAGIC, *TIFF_MAGICS)
+_MAGICS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", *TIFF_MAGICS)
 # For each EXIF orientation: whether the stored rows, and the stored columns, are reversed.
 _REVERSED = {2: (0, 1), 3: (1, 1), 4: (1, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
 # The channels of a 16-bit PNG that Pillow would cut to 8 bits, by its name for their layout.
 _DEEP_PNGS = {"LA;16B": 2, "RGB;16B": 3, "RGBA;16B": 4}
+# NumPy reads a header with the `ast` module, which fails at random on two threads of Python 3.11.
+_PARSING = threading.Lock()
 
 
-def is_media(start: bytes) -> bool:
-    """Whether a file that begins with these bytes is an image or an array."""
+def is_image_file(start: bytes) -> bool:
+    """Whether a file that begins with these bytes is an image."""
     return start.startswith(_MAGICS) or (start[:4], start[8:12]) == (b"RIFF", b"WEBP")
 
 
@@ -60,6 +63,8 @@ def _as_bad_image() -> Iterator[None]:
         yield
     except (MemoryError, FeedlineError, BadImageError):
         raise
+    except SystemError as error:  # The interpreter's fault, for which no sample may be skipped.
+        raise UnavailableError(f"a decoder failed ({error})") from None
     except UnidentifiedImageError:
         raise BadImageError("it is not an image or a .npy array, or its header is cut") from None
     except Exception as error:  # The libraries raise many kinds.
@@ -78,7 +83,8 @@ def _from_npy(data: bytes) -> Array:
     """A view of the file's bytes. It never loads a pickle."""
     npy, file = np.lib.format, io.BytesIO(data)
     read = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read(file)
+    with _PARSING:
+        shape, is_fortran, dtype = read(file)
     _checked(shape, dtype)
     values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
     return values.reshape(shape, order="F" if is_fortran else "C")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.codecs.arrays import is_media
+from feedline_server.codecs.arrays import is_image_file
 from feedline_server.kinds.base import KINDS, holds_bytes
 from feedline_server.kinds.spatial import SpatialKind, spatial_fields
 from feedline_server.schema import FILE, Field, Probe, Schema, of_kind
@@ -53,7 +53,7 @@ def _by_name(field: Field, schema: Schema, probes: Sequence[Probe], has_pixels: 
         field = replace(field, fill=KINDS["boxes"].default_fill(field.dtype))
     field = replace(field, kind="tokens" if name == "tokens" else "plain")
     # A list of numbers named "mask" is an attention mask, which has nothing to do with pixels.
-    is_mask = ndim > 1 or bool(field.looks_like) or _holds_media(field, probes)
+    is_mask = ndim > 1 or bool(field.looks_like) or _holds_images(field, probes)
     if name in ("boxes", "keypoints") or (name in ("mask", "masks") and is_mask):
         kind = "instance-masks" if name == "masks" else name
         return replace(field, looks_like=kind, must_follow=True)
@@ -73,12 +73,16 @@ def with_doubts(schema: Schema, names: Collection[str], probes: Sequence[Probe])
 
 
 def _look_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> str:
-    if holds_bytes(field):
-        return FILE if _holds_media(field, probes) else ""
+    if _holds_images(field, probes):
+        return FILE
     first = spatial_fields(schema)[0]
     kind = KINDS[schema[first].kind]
     assert isinstance(kind, SpatialKind)
-    present = [probe for probe in probes if field.name in probe and probe[field.name].size]
+    present = [
+        probe
+        for probe in probes
+        if field.name in probe and probe[field.name].size and not holds_bytes(probe[field.name])
+    ]
     looks = {
         _spatial_look(probe[field.name], size)
         for probe in present
@@ -115,6 +119,6 @@ def _spatial_look(values: Array, size: tuple[int, int]) -> str:
     return "instance-masks" if values.ndim == 3 and fits(values.shape[1:]) else ""
 
 
-def _holds_media(field: Field, probes: Sequence[Probe]) -> bool:
+def _holds_images(field: Field, probes: Sequence[Probe]) -> bool:
     found = [probe[field.name] for probe in probes if field.name in probe]
-    return any(is_media(values.tobytes()) for values in found if holds_bytes(values))
+    return any(is_image_file(values.tobytes()) for values in found if holds_bytes(values))

@@ -57,7 +57,8 @@ class Mask(SpatialKind):
             need_probes(probes)
         elif len(shape) != 2 and any(each.shape[2:] != (1,) for each in probes):
             raise MisfitError("a mask is a file, or an array of (height, width)")
-        return replace(field, dtype=np.dtype(dtype.name), shape=shape[:2] or (-1, -1))
+        fill = field.fill if dtype.kind in "iu" else None
+        return replace(field, fill=fill, dtype=np.dtype(dtype.name), shape=shape[:2] or (-1, -1))
 
     def default_fill(self, dtype: np.dtype[Any]) -> float:
         """255 is the usual class for pixels to ignore. Floats and bools have no spare value."""

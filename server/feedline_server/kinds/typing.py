@@ -14,7 +14,7 @@ from feedline._declarations import KIND_NAMES, pairs_of
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.codecs.libraries import BadImageError
+from feedline_server.codecs.libraries import NPY_MAGIC, BadImageError
 from feedline_server.kinds.base import KINDS, MisfitError, holds_bytes
 from feedline_server.kinds.defaults import PER_BOX_NAMES, by_name, with_doubts
 from feedline_server.kinds.spatial import SpatialKind, spatial_fields
@@ -51,7 +51,11 @@ def probe_of(sample: Mapping[str, Array], kinds: Mapping[str, str], exif: bool) 
             probe[name] = hollow(values.shape, values.dtype)
             continue
         with contextlib.suppress(BadImageError):  # It will be reported at its own step.
-            outline = KINDS[kinds.get(name) or "plain"].outline(values.tobytes(), exif)
+            data, kind = values.tobytes(), kinds.get(name)
+            # An array's header tells whether it looks spatial.
+            outline = KINDS[kind or ("raster" if data.startswith(NPY_MAGIC) else "plain")].outline(
+                data, exif
+            )
             probe[name] = (
                 values[:_START_BYTES].copy()
                 if outline is None
@@ -98,7 +102,8 @@ def _as_declared(
     field: Field, declared: Declared, is_per_box: bool, probes: list[Array], origin: str
 ) -> Field:
     kind, classes, flip_pairs = declared[:3]
-    if kind == field.kind:
+    # A declared mask has its files' own type, unless its source was told of a wider one.
+    if kind == field.kind and not (kind == "mask" and field.dtype == np.uint8):
         return replace(field, is_declared=True)
     wanted = Field(
         field.name,

@@ -74,7 +74,7 @@ class Reader(abc.ABC):
         return self.read(ids, reading)
 
     def examples(self) -> Sequence[Mapping[str, Array]]:
-        """A few samples, if they can be had without reading. They show what fields look like."""
+        """A few samples that show what its fields look like, if there is any doubt of that."""
         return ()
 
     def classes_of(self, name: str) -> Sequence[str]:

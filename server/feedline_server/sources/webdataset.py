@@ -20,6 +20,7 @@ from feedline_server.schema import (
     Field,
     field_of,
     file_field,
+    probe_ids,
     schema_of,
 )
 from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
@@ -79,6 +80,20 @@ class WebDatasetReader(ManyFiles):
     def read_field(self, name: str, ids: Array, reading: Reading) -> Samples:
         return Samples({name: self._column(name, ids, reading)})
 
+    def examples(self) -> list[dict[str, Array]]:
+        """Only its header tells whether an array beside an image is spatial. So it reads a few."""
+        has_arrays = any(each.lower().endswith("npy") for each in self._fields.values())
+        if not has_arrays or "image" not in self.schema:
+            return []
+        return [
+            {
+                name: np.frombuffer(row, np.uint8) if isinstance(row, bytes) else np.asarray(row)
+                for name in self._found
+                for row in self._column(name, np.array([sample_id]), ONE_OFF)
+            }
+            for sample_id in probe_ids(self.size)
+        ]
+
     def lengths(self, name: str, ids: Array) -> Array:
         return self._found[name].take(*self._files_and_rows(ids))[:, 1]
 
@@ -122,7 +137,7 @@ def _field(name: str, extensions: str) -> Field:
         return field_of(name, np.int64)
     if name == "image":
         return file_field(name, "image")
-    is_media = any(f".{each}" in IMAGE_SUFFIXES for each in extensions.lower().split(";"))
+    is_media = any(f".{each}".endswith(IMAGE_SUFFIXES) for each in extensions.lower().split(";"))
     return field_of(name, np.uint8, (-1,), looks_like=FILE * is_media)
 
 

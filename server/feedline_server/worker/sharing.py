@@ -70,8 +70,8 @@ class Sharing:
         self.shared_samples = 0
 
     @contextlib.contextmanager
-    def among(self, compiled: Hashable, make: Make) -> Iterator[Make]:
-        """Gives a stream's `make`, shared with those that name the same compiled."""
+    def among(self, pipeline: Hashable, make: Make) -> Iterator[Make]:
+        """Gives a stream's `make`, shared with those that name the same pipeline."""
         member = _Member()
 
         def make_shared(
@@ -79,7 +79,7 @@ class Sharing:
         ) -> tuple[pb.Answer, Array]:
             if ask.suspect or not 1 < len(ask.bounds) <= limits.STEPS_PER_ASK + 1:
                 return make(ask, allocate, context)
-            answer, buffer = self._answer(member, compiled, make, ask, allocate, context)
+            answer, buffer = self._answer(member, pipeline, make, ask, allocate, context)
             member.step_bytes = answer.size // len(answer.rows)
             return answer, buffer
 
@@ -96,14 +96,14 @@ class Sharing:
     def _answer(
         self,
         member: _Member,
-        compiled: Hashable,
+        pipeline: Hashable,
         make: Make,
         ask: pb.Ask,
         allocate: Allocate,
         context: Context,
     ) -> tuple[pb.Answer, Array]:
         with self._lock:
-            others = self._place(member, compiled, ask)
+            others = self._place(member, pipeline, ask)
             steps, own, is_owed = self._claim(member, others, ask)
         if len(own) == 1 and own[0].ask.bounds == ask.bounds and not is_owed:
             answer, buffer = make(ask, allocate, context)
@@ -121,9 +121,9 @@ class Sharing:
         answer.keeps_steps = bool(others)
         return answer, buffer
 
-    def _place(self, member: _Member, compiled: Hashable, ask: pb.Ask) -> list[_Member]:
+    def _place(self, member: _Member, pipeline: Hashable, ask: pb.Ask) -> list[_Member]:
         """Notes where a member is, and gives those with the same work."""
-        work = compiled, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
+        work = pipeline, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
         member.reached, member.asked = (ask.epoch, ask.bounds[-1]), time.monotonic()
         if work != member.work:
             member.work = work

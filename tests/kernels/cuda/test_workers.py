@@ -28,7 +28,7 @@ def test_a_worker_runs_on_each_card_and_a_fatal_error_restarts_it(servers, load,
     with fl.Admin(server.address) as admin:
         wait_until(lambda: [w["report"]["device"] for w in admin.workers()] == ["cuda:0", "cuda:1"])
     before = set(server.children())
-    (tmp_path / "fail").colour_op()
+    (tmp_path / "fail").touch()
     ours, theirs = forever(load(26, 4, address=server.address)), forever(load(26, 4))
     assert first(400, ours) == first(400, theirs)
     wait_until(lambda: len(set(server.children()) - before) == 1)

@@ -18,13 +18,13 @@ struct Component {
     unsigned steps[64];
 };
 
-struct RunTasks {
+struct BlockRun {
     // A mark, whose position counts from the first gathered bit.
     unsigned long long mark;
     unsigned first_mcu, end_position;
 };
 
-static_assert(sizeof(Component) == COMPONENT_BYTES && sizeof(RunTasks) == RUN_BYTES, "see gather.py");
+static_assert(sizeof(Component) == COMPONENT_BYTES && sizeof(BlockRun) == RUN_BYTES, "see gather.py");
 
 __device__ inline unsigned big_endian(unsigned word) {
     return word << 24 | (word & 0xFF00) << 8 | (word >> 8 & 0xFF00) | word >> 24;
@@ -140,7 +140,7 @@ struct Plane {
     }
 };
 
-__device__ inline bool decode_run(Byte* memory, const Word* image, RunTasks run) {
+__device__ inline bool decode_run(Byte* memory, const Word* image, BlockRun run) {
     const Component* tables = (const Component*)(memory + image[SENT]);
     Reader reader = {
         (const unsigned*)(memory + image[SENT] + CODES_BYTES + RUN_BYTES * image[RUNS]),
@@ -183,7 +183,7 @@ __device__ inline bool decode_run(Byte* memory, const Word* image, RunTasks run)
 // A thread takes the MCUs between two marks from their bits to their samples.
 KERNEL(decode_runs) {
     Word* image = OWN_ROW;
-    const RunTasks* runs = (const RunTasks*)(memory + image[SENT] + CODES_BYTES);
+    const BlockRun* runs = (const BlockRun*)(memory + image[SENT] + CODES_BYTES);
     FOR_EACH(number, image[RUNS]) {
         if (!decode_run(memory, image, runs[number])) image[FAULT] = 1;
     }

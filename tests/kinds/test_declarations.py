@@ -1,0 +1,188 @@
+"""Classes, text and tokens, and what happens to fields that nobody has declared."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+import feedline as fl
+from direct import compiled_of, dataset, make, sound, warnings_of
+from support import coco_file, encode, npy, picture, tar_file
+
+ops = fl.ops
+FOLDER = fl.sources.ImageFolder("a")
+TWO_BOXES = {"image": picture(0), "boxes": [[0, 0, 9, 9], [30, 0, 39, 9]]}
+
+
+def table(root, metadata=None, **columns):
+    pyarrow.parquet.write_table(pa.table(columns, metadata=metadata), root / "a.parquet")
+    return fl.sources.Parquet(root / "a.parquet")
+
+
+def classes_of(source, steps=()):
+    return list(compiled_of(source, steps).program.classes)
+
+
+def test_classes_count_by_sorted_name_over_the_whole_set(tmp_path, load):
+    animals = ["dog"] * 500
+    animals[7], animals[333] = "cat", "émeu"
+    source = table(tmp_path, animal=animals, size=["s", "l"] * 250)
+    loader = load(fl.Pipeline(source.declare({"size": "class", "animal": "class"})), 500)
+    (batch,) = loader
+    assert loader.classes == ["cat", "dog", "émeu"]
+    assert [loader.classes[n] for n in batch["animal"]] == [animals[n] for n in batch.ids]
+    np.testing.assert_array_equal(batch["size"], 1 - batch.ids % 2, strict=True)
+
+
+def test_a_datasets_rare_class_is_found(tmp_path):
+    source = dataset(tmp_path, [{"y": "rare" if n == 41 else "dog"} for n in range(99)])
+    got = sound(source := source.declare({"y": "class"}))["y"]
+    assert (classes_of(source), np.flatnonzero(got).tolist()) == (["dog", "rare"], [41])
+
+
+def test_fixed_classes_keep_their_numbers_and_a_stranger_fails(tmp_path):
+    source = table(tmp_path, y=["dog", "ant", "cat"]).declare(classes={"y": ["x", "dog", "cat"]})
+    got, failures = make(source)
+    assert (got["y"].tolist(), failures) == ([1, 2], {1: "its y 'ant' is not among the classes"})
+
+
+def test_numbers_are_numbered_again_only_by_name(tmp_path, folder):
+    features = {"info": {"features": {"named": {"names": ["b", "a"]}}}}
+    source = table(tmp_path, {"huggingface": json.dumps(features)}, y=[7, 3], named=[0, 1])
+    assert sound(source.declare({"y": "class"}))["y"].tolist() == [7, 3]
+    got = sound(source.declare(classes={"y": [3, 7], "named": ["a", "b"]}))
+    assert (got["y"].tolist(), got["named"].tolist()) == ([1, 0], [1, 0])
+    assert list(make(source.declare(classes={"y": list("abcd")}))[1]) == [0]
+    source = fl.sources.ImageFolder(folder(3)).declare(classes={"label": ["c2", "x", "c0", "c1"]})
+    assert sound(source)["label"].tolist() == [2, 3, 0]
+
+
+def test_the_classes_of_boxes_still_follow_them(tmp_path):
+    source = coco_file(tmp_path, [[(0, 0, 9, 9), (30, 0, 9, 9)]])
+    source = source.declare(classes={"classes": ["c17", "c3", "c10"]})
+    assert sound(source, [ops.Crop(20, 0, 20, 20)])["classes"][0].tolist() == [2]
+
+
+def test_text_and_tokens_are_ragged_whatever_the_first_samples_hold(tmp_path):
+    samples = [{"s": "abc", "t": [1, 2]} for _ in range(99)]
+    samples[1], samples[2] = {"s": "é", "t": [3] * 9}, {"s": b"\xff", "t": []}
+    source = dataset(tmp_path, samples).declare({"s": "text", "t": "tokens"})
+    got, failures = make(source, [ops.Truncate(4, "t")])
+    assert (got["s"][1].tobytes().decode(), got["t"][1].tolist()) == ("é", [3] * 4)
+    assert failures == {2: "its s is not UTF-8 at byte 0; save it as UTF-8"}
+
+
+def test_an_image_declared_plain_is_its_file(tmp_path):
+    source = coco_file(tmp_path, [[]], image := encode(picture(0))).declare({"image": "plain"})
+    assert sound(source)["image"][0].tobytes() == image
+
+
+@pytest.mark.parametrize("size", [50, 3000])
+@pytest.mark.parametrize(("value", "dtype"), [(123456789, np.int64), (0.5, np.float32)])
+def test_a_list_that_is_mostly_empty_keeps_its_values(tmp_path, size, value, dtype):
+    samples = [{"x": [value] * (n == 37)} for n in range(size)]
+    for options in ({}, {"ragged": ["x"]}):
+        got = sound(dataset(tmp_path, samples, **options), bounds=[30, 40])["x"]
+        assert (got.values.tolist(), got.values.dtype) == ([value], dtype)
+
+
+def test_a_whole_number_beyond_the_search_is_never_rounded(tmp_path):
+    source = dataset(tmp_path, [{"x": [123456789] * (n == 1)} for n in range(20_000)], ragged=["x"])
+    with pytest.raises(fl.SpecError, match="'x' as int64, and before as float32"):
+        make(source, bounds=[0, 2])
+    assert sound(source.declare({"x": "tokens"}), bounds=[0, 2])["x"].values.tolist() == [123456789]
+
+
+def test_an_attention_mask_beside_an_image_is_padded_with_0(tmp_path, load):
+    source = dataset(tmp_path, [{"image": picture(0), "mask": [1] * n} for n in (1, 3)])
+    (batch,) = load(fl.Pipeline(source, [ops.RandomFlip()]), 2, shuffle=False, padded=True)
+    assert batch["mask"].tolist() == [[1, 0, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("depth", np.zeros((30, 40), np.float32), "raster"),
+        ("flow", np.zeros((30, 40, 2), np.float32), "raster"),
+        ("right", picture(1), "image"),
+        ("large", picture(1, 160, 120), "image"),
+        ("other", encode(picture(1)), "image"),
+        ("heights", npy(np.zeros((30, 40))), "raster"),
+        ("parts", np.zeros((30, 40), np.int64), "mask"),
+        ("stack", np.zeros((2, 30, 40), bool), "instance-masks"),
+        ("track_id", [5, 6], "per-box"),
+        ("landmarks", np.zeros((5, 2)), "keypoints"),
+        ("face_boxes", np.zeros((3, 4)), "boxes"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_field_that_would_be_left_behind_warns_until_it_is_declared(tmp_path, name, value, kind):
+    source, steps = dataset(tmp_path, [TWO_BOXES | {name: value}]), [ops.RandomFlip()]
+    assert f'declare({{{name!r}: "{kind}"}})' in warnings_of(source, steps)
+    assert not warnings_of(source.declare({name: kind}), steps)
+    assert not warnings_of(source.declare({name: "plain"}), steps)
+
+
+def test_ordinary_fields_give_no_warning(tmp_path):
+    others = {"label": 3, "caption": "a cat", "embedding": np.zeros(30), "pose": np.eye(4)}
+    others["features"] = npy(np.zeros(512))
+    samples = [TWO_BOXES | others | {"tags": [1] * n} for n in (1, 2)]
+    assert not warnings_of(dataset(tmp_path, samples), [ops.RandomFlip()])
+    assert not warnings_of(dataset(tmp_path, [TWO_BOXES | {"right": picture(1)}]), [])
+
+
+def test_the_trainer_is_warned_of_a_second_image_in_a_tar(tmp_path, load):
+    members = {"0.jpg": encode(picture(0)), "0.seg.png": encode(picture(0)[..., 0], "PNG")}
+    source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
+    with pytest.warns(UserWarning, match=r"'seg\.png'.*declare"):
+        len(load(fl.Pipeline(source), 1))
+    got = sound(source.declare({"seg.png": "mask"}), [ops.RandomFlip(1)])
+    np.testing.assert_array_equal(got["seg.png"][0], picture(0)[:, ::-1, 0])
+    members = {"0.jpg": encode(picture(0)), "0.depth.npy": npy(np.zeros((30, 40)))}
+    source = fl.sources.WebDataset(tar_file(tmp_path / "b.tar", members))
+    assert "'depth.npy'" in warnings_of(source, [ops.RandomFlip()])
+
+
+@pytest.mark.parametrize(
+    ("kinds", "message"),
+    [
+        ({"dept": "raster"}, "'dept' is declared as raster, but Dataset gives the fields depth, n"),
+        ({"depth": "image"}, "'depth'.*cannot be image.*raster"),
+        ({"n": "mask"}, "'n'.*cannot be mask"),
+        ({"n": "boxes"}, "'n'.*cannot be boxes"),
+        ({"n": "per-box"}, "no field is declared as boxes"),
+        ({"depth": "tokens"}, "'depth'.*cannot be tokens"),
+        ({"n": "text"}, "'n'.*cannot be text"),
+        ({"n": "keypoints"}, "'n'.*cannot be keypoints"),
+    ],
+)
+def test_a_declaration_that_the_data_belies_is_refused(tmp_path, kinds, message):
+    source = dataset(tmp_path, [{"depth": np.zeros((3, 4)), "n": [1, 2, 3]}])
+    with pytest.raises(fl.SpecError, match=message):
+        compiled_of(source.declare(kinds))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"kinds": {"a": "keypoint"}}, "did you mean 'keypoints'"),
+        ({"kinds": ["a"]}, "must be a dict"),
+        ({"classes": {"a": "cat"}}, "list of names"),
+        ({"classes": {"a": ["x", "x"]}}, "twice"),
+        ({"kinds": {"a": "text"}, "classes": {"a": ["x"]}}, "declared as text, not as class"),
+        ({"flip_pairs": {"a": [1, 2]}}, "must be pairs"),
+        ({"flip_pairs": {"a": [(1, -2)]}}, "must be pairs"),
+        ({"flip_pairs": {"a": [(1, 2), (2, 3)]}}, "one pair"),
+    ],
+)
+def test_a_wrong_declaration_is_named_at_once(arguments, message):
+    with pytest.raises(fl.SpecError, match=message):
+        FOLDER.declare(**arguments)
+
+
+def test_declare_leaves_its_source_as_it_was():
+    declared = FOLDER.declare({"a": "mask"}).declare({"b": "text"})
+    assert declared == FOLDER.declare({"a": "mask", "b": "text"}) != FOLDER
+    assert repr(declared) == f"{FOLDER!r}.declare(kinds={{'a': 'mask', 'b': 'text'}})"

@@ -1,0 +1,125 @@
+"""One example of each source, kind and op, for tests/contract/test_contract.py.
+
+An op that takes no arguments needs no entry.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+import feedline as fl
+from support import (
+    coco_file,
+    encode,
+    image_folder,
+    npy,
+    picture,
+    record,
+    tar_file,
+    text_file,
+    write_files,
+)
+
+ops, sources = fl.ops, fl.sources
+SIZE = 11
+
+
+def _sides(n):
+    return 40 + n, 30 + n % 3
+
+
+def _jpegs():
+    return [encode(picture(n, *_sides(n))) for n in range(SIZE)]
+
+
+def _masks():
+    return [encode(picture(n, *_sides(n))[..., 0] // 64, "PNG") for n in range(SIZE)]
+
+
+def _boxes(n):
+    return [(2, 3, 20, 18), (25, 10, 39, 29), (0, 22, 6, 28)][: n % 4]
+
+
+def _numbered(root, files, suffix):
+    return write_files(root, {f"{n:02}.{suffix}": data for n, data in enumerate(files)})
+
+
+def _written(path, data):
+    return write_files(path.parent, {path.name: data}) / path.name
+
+
+def _image_list(root):
+    lines = "".join(f"{n}\t{n % 2}\t{n:02}.jpg\n" for n in range(SIZE))
+    return sources.ImageList(_written(_numbered(root, _jpegs(), "jpg") / "a.lst", lines.encode()))
+
+
+def _web_dataset(root):
+    members = {}
+    for n, jpeg in enumerate(_jpegs()):
+        members |= {f"{n}.jpg": jpeg, f"{n}.cls": b"%d" % n, f"{n}.txt": b"x" * n}
+    return sources.WebDataset(tar_file(root / "a.tar", members))
+
+
+# For each kind, a column for every sample.
+KINDS = {
+    "image": [encode(picture(n, *np.multiply(2, _sides(n))), "PNG") for n in range(SIZE)],
+    "raster": [npy(np.tile(picture(n, *_sides(n)), 2) * np.uint16(199)) for n in range(SIZE)],
+    "mask": _masks(),
+    "boxes": pa.array(map(_boxes, range(SIZE)), pa.list_(pa.list_(pa.float32(), 4))),
+    "per-box": [list(range(n % 4)) for n in range(SIZE)],
+    "instance-masks": [npy(picture(n, *_sides(n)).T.swapaxes(1, 2)[: n % 4]) for n in range(SIZE)],
+    "keypoints": pa.array(
+        [[[(x, y, 2), (z, w, 1)] for x, y, z, w in _boxes(n)] for n in range(SIZE)],
+        pa.list_(pa.list_(pa.list_(pa.float32(), 3), 2)),
+    ),
+    "class": [("owl", "cat", "émeu")[n % 3] for n in range(SIZE)],
+    "text": ["é" * n for n in range(SIZE)],
+    "tokens": [list(range(n)) for n in range(SIZE)],
+    "plain": np.arange(SIZE, dtype=np.float32),
+}
+
+
+def table_with(root, kinds):
+    """JPEGs, and beside them a declared field of each of these kinds."""
+    columns = {"image": _jpegs()} | {f"a {kind}": KINDS[kind] for kind in kinds}
+    pyarrow.parquet.write_table(pa.table(columns), root / "a.parquet")
+    flip_pairs = {"a keypoints": [(0, 1)]} if "keypoints" in kinds else None
+    declared = {f"a {kind}": kind for kind in kinds}
+    return sources.Parquet(root / "a.parquet").declare(declared, flip_pairs=flip_pairs)
+
+
+SOURCES = {
+    "ImageFolder": lambda root: sources.ImageFolder(image_folder(root, SIZE)),
+    "ImageList": _image_list,
+    "RecordIO": lambda root: sources.RecordIO(
+        _written(root / "a.rec", b"".join(record(each, n) for n, each in enumerate(_jpegs())))
+    ),
+    "Coco": lambda root: coco_file(root, [_boxes(n) for n in range(SIZE)]),
+    "ImageMasks": lambda root: sources.ImageMasks(
+        _numbered(root / "images", _jpegs(), "jpg"), _numbered(root / "masks", _masks(), "png")
+    ),
+    "TextLines": lambda root: text_file(root / "a.txt", range(1, SIZE + 1)),
+    "LibSVM": lambda root: sources.LibSVM(
+        _written(root / "a.svm", b"".join(b"%d %d:0.5 20:1\n" % (n, n + 1) for n in range(SIZE)))
+    ),
+    "WebDataset": _web_dataset,
+    "Parquet": lambda root: table_with(root, []),
+    "Dataset": lambda root: sources.Dataset("users_code:pictures", size=SIZE),
+}
+OPS = {
+    "RandomResizedCrop": ops.RandomResizedCrop(16),
+    "Resize": ops.Resize(20, interpolation="bicubic"),
+    "CenterCrop": ops.CenterCrop((20, 60)),
+    "RandomCrop": ops.RandomCrop(24, padding=5, fill=9),
+    "Crop": ops.Crop(-3, 7, 30, 31),
+    "Pad": ops.Pad(multiple=16),
+    "Normalize": ops.Normalize(0.5, 0.25),
+    "Truncate": ops.Truncate(3, "a tokens"),
+    "ColorJitter": ops.ColorJitter(0.4, 0.4, 0.4, 0.2),
+    "GaussianBlur": ops.GaussianBlur(3),
+    "RandomApply": ops.RandomApply([ops.Resize((9, 8)), ops.RandomGrayscale(1)]),
+    "Map": ops.Map("users_code:invert", fields=["image"], kinds={"noise": "plain"}),
+    "Views": ops.Views({"a": [ops.RandomResizedCrop(9)], "b": [ops.RandomFlip()]}),
+}
+# The kinds beside the image, for each op that does not take them all.
+KINDS_FOR = {"Views": ["class", "text", "tokens", "plain"]}
