@@ -151,7 +151,8 @@ def test_it_comes_back_from_a_file_and_from_a_pickle(case, load, plain, tmp_path
     pipeline, batches, *_ = case
     for name in ("p.yaml", "p.json"):
         pipeline.save(tmp_path / name)
-        assert (loaded := fl.Pipeline.load(tmp_path / name)) == pipeline
+        loaded = fl.Pipeline.load(tmp_path / name)
+        assert loaded == pipeline
     assert pickle.loads(pickle.dumps(pipeline)) == pipeline
     again = epochs_of(load(loaded, 4, seed=5, address=plain))
     assert list(map(summary, again)) == list(map(summary, batches))
