@@ -82,6 +82,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/reuse.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
+	$(BIN)/python benchmarks/rasters.py
 	$(BIN)/python benchmarks/own_data.py
 	$(BIN)/python benchmarks/object_store.py
 	$(BIN)/python benchmarks/crowd.py

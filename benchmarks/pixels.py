@@ -23,7 +23,7 @@ warp, regions, table = geometry.passes[0], geometry.passes[0].regions().copy("C"
 files = list(map(images.file, range(len(table))))
 decoded = [decode_stored(images, n, region).copy() for n, region in enumerate(regions)]
 out = np.empty(3 * SIDE * SIDE, np.uint8)
-fixed = LEVELS.values.ravel(), LEVELS.moments, LEVELS.fill_of(warp), False, out
+fixed = LEVELS.values.ravel(), LEVELS.moments, LEVELS.fill_for(warp), False, out
 kernel = numba.njit(error_model="numpy")(warp_image.py_func)
 resizer, target = peer.Resizer(), peer.ImageData(SIDE, SIDE, peer.PixelType.U8x3)
 bilinear = peer.ResizeOptions(peer.ResizeAlg.convolution(peer.FilterType.bilinear))

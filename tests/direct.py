@@ -66,7 +66,7 @@ def planned(op, sizes, boxes=None):
         schema["boxes"] = field_of("boxes", np.float64, (-1, 4), kind="boxes")
         boxes = BoxesFollower(schema["boxes"], boxes, scope)
     op_of(op._message, schema, {}).apply(scope.geometry, Draws(0, 0, np.arange(len(sizes))).at(0))
-    return scope.geometry, boxes and boxes.plan()
+    return scope.geometry, boxes and boxes.lay_out()
 
 
 def source_of(root, images):

@@ -183,3 +183,23 @@ def first_box(sample, rng):
 
 def name_the_label(sample, rng):
     return {"label": ("even", "odd")[int(sample["label"]) % 2]}
+
+
+def rename_boxes(sample, rng):
+    return {"targets": sample["boxes"]}
+
+
+def nothing(sample, rng):
+    return {}
+
+
+def load_picture(sample, rng):
+    return {"image": picture(0)}
+
+
+def add_small(sample, rng):
+    return {"small": sample["image"][::2, ::2], "image": sample["image"]}
+
+
+def narrow_mask(sample, rng):
+    return sample | {"mask": sample["mask"].astype(np.uint8)}

@@ -123,7 +123,10 @@ class Parser:
         source: sources.Source = self._builder(node, builders, "declare")
         if declare is None:
             return source
-        given = self._mapping(declare, ["kinds", "classes", "flip_pairs", "follows"])
+        if all(each.id == "scalar" for each in self._mapping(declare, None).values()):
+            given = {"kinds": declare}  # The short form, which has the kinds alone.
+        else:
+            given = self._mapping(declare, ["kinds", "classes", "flip_pairs", "follows"])
         arguments = {key: self._argument(key, each, False) for key, each in given.items()}
         with self._at(declare):
             return source.declare(**arguments)
@@ -174,6 +177,8 @@ class Parser:
         if key in ("classes", "follows") and node.id == "mapping":
             by_field = self._mapping(node, None).items()
             return {name: self._argument(key, each, False) for name, each in by_field}
+        if key == "follows":
+            return node.value
         if key in _NAMES and node.id == "sequence" and all(n.id == "scalar" for n in node.value):
             return [each.value for each in node.value]
         value = self._value(node)

@@ -20,9 +20,12 @@ Probe: TypeAlias = dict[str, Array]
 # The encodings of a column that its kind has yet to work on:
 FILE = "file"  # The bytes of a PNG, a JPEG or the like.
 NAMES = "names"  # Classes as text.
+NUMBERS = "numbers"  # The bytes of a .npy file, or of a JSON list.
 SPARSE = "sparse"  # Rows of a Csr.
 SHARES = "shares"  # Boxes in shares of the image's sides.
 ANNOTATED = "annotated"  # Boxes or sizes as an annotation file states them.
+# What a field looks like if it would be an image or a raster, but for the order of its axes.
+CHANNELS_FIRST = "channels first"
 # The multiple of a field whose size has nothing to do with the first field's.
 UNRELATED = (0, 0)
 
@@ -46,12 +49,13 @@ class Field:
     encoding: str = ""
     # What it is padded with. None leaves that to its kind.
     fill: float | None = None
-    # The boxes field that it has one entry for each box of.
+    # The boxes field that it has one entry for each box of. Empty while that is being chosen.
     follows: str | None = None
     # Its width and height, as multiples of the first spatial field's. None if they vary.
     multiple: tuple[int, int] | None = (1, 1)
     classes: tuple[str, ...] = ()
-    # The name of each number as it is stored, if those are to be numbered again by `classes`.
+    # None leaves stored numbers as they are. Otherwise each stands for its name here, or past the
+    # end for its own digits, and is delivered as that name's place in `classes`.
     stored_classes: tuple[str, ...] | None = None
     flip_pairs: tuple[tuple[int, int], ...] = ()
     normalization: Normalization | None = None
@@ -60,6 +64,8 @@ class Field:
     looks_like: str = ""
     # Whether leaving it behind is certain to be wrong, and so is an error.
     must_follow: bool = False
+    # A warning for the user, if it may not be what it is taken for.
+    doubt: str = ""
 
     @property
     def is_ragged(self) -> bool:
@@ -67,7 +73,7 @@ class Field:
 
     @cached_property
     def class_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.classes)}
+        return {name.strip(): number for number, name in enumerate(self.classes)}
 
     def __str__(self) -> str:
         form = "files" if self.encoding == FILE else f"{self.dtype} of shape {self.shape}"

@@ -123,3 +123,56 @@ def test_a_wrong_pipeline_names_the_op_and_the_field(tmp_path, steps, message):
     source = dataset(tmp_path, [{"image": picture(0), "mask": picture(0)[..., 0]}])
     with pytest.raises(fl.SpecError, match=message):
         compiled_of(source, steps)
+
+
+DETECTED = {
+    "image": picture(0, 40, 40),
+    "boxes": [[0, 0, 5, 5], [22, 22, 38, 38], [10, 10, 30, 30]],
+    "labels": [1, 2, 3],
+}
+
+
+def test_labels_follow_boxes_that_a_map_has_renamed_and_outlive_those_it_took(tmp_path):
+    source, crop = dataset(tmp_path, [DETECTED]), ops.Crop(20, 20, 20, 20)
+    rename = code("rename_boxes", fields=["boxes"], kinds={"targets": "boxes"})
+    assert sound(source, [ops.RandomFlip(0), rename, crop])["labels"][0].tolist() == [2, 3]
+    got = sound(source, [crop, code("nothing", fields=["boxes"]), ops.Crop(0, 0, 1, 1)])
+    assert got["labels"][0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("fields", [["image", "labels"], ["image", "boxes"]])
+def test_a_map_that_resizes_must_take_every_field_that_has_a_place(tmp_path, fields):
+    source = dataset(tmp_path, [DETECTED | {"tips": np.ones((3, 1, 3))}])
+    failures = make(source.declare({"tips": "keypoints"}), [code("halve", fields=fields)])[1]
+    assert "add those to its fields=" in failures[0]
+    assert sound(dataset(tmp_path, [DETECTED]), [code("halve", fields=["image", "boxes"])])
+
+
+def test_a_map_can_give_the_first_spatial_field_but_not_take_it_from_under_others(tmp_path):
+    source = dataset(tmp_path, [{"path": "a", "boxes": [[0, 0, 5, 5]]}])
+    got = sound(source, [code("load_picture", fields=["path"]), ops.RandomFlip(1)])
+    assert got["boxes"][0].tolist() == [[35, 0, 40, 5]]
+    source = dataset(tmp_path, [{"image": picture(0), "label": 1}])
+    steps = [code("add_small", fields=["image"], kinds={"small": "image"}), ops.RandomCrop(4)]
+    assert sound(source, steps)["image"].shape == (1, 8, 8, 3)
+    with pytest.raises(fl.SpecError, match="takes away the first spatial field"):
+        compiled_of(source, [*steps, code("nothing", fields=["small"])])
+
+
+def test_a_later_map_changes_no_earlier_fill(tmp_path):
+    source = dataset(tmp_path, [{"depth": np.ones((29, 40)), "y": 1}]).declare({"depth": "raster"})
+    got = sound(source, [ops.Pad((30, 40), fill=7), code("load_picture", fields=["y"])])
+    assert set(got["depth"][0, -1].flat) == {7}
+
+
+def test_a_fill_that_no_longer_fits_gives_way(tmp_path):
+    parts.SOURCES["ImageMasks"](tmp_path)
+    source = fl.sources.ImageMasks(tmp_path / "images", tmp_path / "masks", -1, "int32")
+    got = sound(source, [code("narrow_mask"), ops.Pad(64)])
+    assert set(got["mask"][:, -1].flat) == {255}
+
+
+def test_a_normalize_after_views_can_name_one(folder):
+    steps = [ops.Views({"a": [], "b": []}), ops.Normalize(0, 1, fields=["b"])]
+    got = sound(fl.sources.ImageFolder(folder(3)), steps)
+    assert (got["a"][0].dtype, got["b"][0].dtype) == (np.uint8, np.float32)

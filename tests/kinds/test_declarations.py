@@ -155,7 +155,7 @@ def test_the_trainer_is_warned_of_a_second_image_in_a_tar(tmp_path, load):
         ({"n": "per-box"}, "no field is declared as boxes"),
         ({"depth": "tokens"}, "'depth'.*cannot be tokens"),
         ({"n": "text"}, "'n'.*cannot be text"),
-        ({"n": "keypoints"}, "'n'.*cannot be keypoints"),
+        ({"depth": "keypoints"}, "'depth'.*cannot be keypoints"),
     ],
 )
 def test_a_declaration_that_the_data_belies_is_refused(tmp_path, kinds, message):
@@ -186,3 +186,79 @@ def test_declare_leaves_its_source_as_it_was():
     declared = FOLDER.declare({"a": "mask"}).declare({"b": "text"})
     assert declared == FOLDER.declare({"a": "mask", "b": "text"}) != FOLDER
     assert repr(declared) == f"{FOLDER!r}.declare(kinds={{'a': 'mask', 'b': 'text'}})"
+
+
+def test_annotations_in_a_tar_may_be_arrays_or_json(tmp_path):
+    def members(key, boxes, ids, animal):
+        files = encode(picture(0)), npy(np.array(boxes)), json.dumps(ids).encode(), animal
+        return dict(
+            zip((f"{key}.{e}" for e in ("jpg", "b.npy", "json", "txt")), files, strict=True)
+        )
+
+    samples = members(0, TWO_BOXES["boxes"], [5, 123456789], b"cat\r\n") | members(
+        1, [], [], b"cat"
+    )
+    source = fl.sources.WebDataset(
+        tar_file(tmp_path / "a.tar", samples | members(2, [], {}, b"ant"))
+    )
+    source = source.declare({"b.npy": "boxes", "json": "per-box", "txt": "class"})
+    got, failures = make(source, [ops.Crop(20, 0, 20, 20)])
+    assert (got["b.npy"][0].tolist(), got["json"].values.tolist()) == (
+        [[10, 0, 19, 9]],
+        [123456789],
+    )
+    assert (got["txt"].tolist(), list(failures)) == ([1, 1], [2])
+    assert make(source.declare({"json": "tokens"}))[0]["json"][0].tolist() == [5, 123456789]
+
+
+def test_small_whole_numbers_are_not_taken_for_text(tmp_path):
+    sample = TWO_BOXES | {"y": np.array([1, 0, 2], np.uint8), "track": np.array([4, 5], np.uint8)}
+    source = dataset(tmp_path, [sample]).declare({"y": "class"})
+    assert sound(source)["y"][0].tolist() == [1, 0, 2]
+    assert "'track'" in warnings_of(source, [ops.RandomFlip()])
+
+
+@pytest.mark.slow
+def test_torchvisions_tensors_are_brought_into_their_kinds_layout(tmp_path):
+    import torch
+    from torchvision import tv_tensors
+
+    chw = torch.from_numpy(picture(0)).permute(2, 0, 1)
+    sample = {
+        "image": tv_tensors.Image(chw),
+        "depth": tv_tensors.Image(chw[:1].float()),
+        "parts": chw[:1].clone(),
+        "boxes": tv_tensors.BoundingBoxes([[30, 5, 4, 2]], format="CXCYWH", canvas_size=(30, 40)),
+    }
+    source, flip = dataset(tmp_path, [sample]), [ops.RandomFlip(1)]
+    source = source.declare({"depth": "raster", "parts": "mask", "boxes": "boxes"})
+    with pytest.raises(fl.SpecError, match=r"'image' cannot follow RandomFlip.*channels last"):
+        compiled_of(source, flip)
+    got = sound(source.declare({"image": "image"}), flip)
+    np.testing.assert_array_equal(got["image"][0], picture(0)[:, ::-1])
+    np.testing.assert_array_equal(got["depth"][..., 0], got["parts"])
+    assert got["boxes"][0].tolist() == [[8, 4, 12, 6]]
+
+
+def test_a_raster_that_looks_channels_first_is_refused_or_warned_of(tmp_path):
+    def raster(*shape):
+        return dataset(tmp_path, [{"x": np.zeros(shape)}]).declare({"x": "raster"})
+
+    with pytest.raises(fl.SpecError, match="channels last"):
+        compiled_of(raster(3, 64, 64))
+    assert "channels last" in warnings_of(raster(13, 40, 60))
+    assert not warnings_of(raster(9, 9, 200)) and not warnings_of(raster(30, 40, 200))
+
+
+@pytest.mark.parametrize("box", [[30, 20, 5, 5], [0.1, 0.1, 0.5, 0.6]])
+def test_boxes_that_are_not_corners_warn_once_an_op_moves_them(tmp_path, load, recwarn, box):
+    source = dataset(tmp_path, [{"image": picture(0), "boxes": [box]}])
+    list(load(fl.Pipeline(source), 1))
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="do not look like x0, y0, x1 and y1"):
+        list(load(fl.Pipeline(source, [ops.RandomFlip()]), 1))
+
+
+def test_boxes_beside_a_smaller_first_field_warn_of_their_frame(tmp_path):
+    source = dataset(tmp_path, [{"depth": np.zeros((15, 20))} | TWO_BOXES])
+    assert "in pixels of 'depth'" in warnings_of(source.declare({"depth": "raster"}))

@@ -163,3 +163,11 @@ def test_a_second_image_of_a_real_table_is_cropped_alike():
     whole, cropped = sound(source), sound(source, [ops.Crop(3, 4, 9, 8)])
     for name in (first, second):
         np.testing.assert_array_equal(cropped[name][0], whole[name][0][4:12, 3:12])
+
+
+def test_flat_keypoints_and_a_stack_with_no_pixels(tmp_path):
+    flat = scene() | {"joints": scene()["joints"].reshape(4, 6)}
+    samples = [flat, flat | {"stack": np.zeros((4, 0, 0), bool)}]
+    got, failures = make(dataset(tmp_path, samples).declare(KINDS), [ops.Crop(40, 0, 40, 60)])
+    assert list(failures) == [1]
+    np.testing.assert_array_equal(got["joints"][0], scene()["joints"][[1, 3]] - [40, 0, 0])

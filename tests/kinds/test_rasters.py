@@ -11,7 +11,7 @@ from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
 from direct import compiled_of, dataset, make, sound, warnings_of
-from support import encode, npy, picture, shared, write_files
+from support import command, encode, npy, picture, shared, write_files
 
 ops = fl.ops
 
@@ -205,3 +205,16 @@ def test_a_real_float_tiff():
     root = shared("cases/float_tiff/set")
     got = sound(fl.sources.ImageFolder(root).declare({"image": "raster"}))["image"][0]
     np.testing.assert_array_equal(got[..., 0], Image.open(root / "a/x.tif"))
+
+
+def test_a_format_that_would_be_cut_to_8_bits_fails(tmp_path):
+    deep = b"P6 2 1 65535\n" + np.arange(1000, 1006).astype(">u2").tobytes()
+    source = rasters(tmp_path, [deep, b"P6 1 1 255\nabc"], "ppm")
+    got, failures = make(source)
+    assert "cut to 8 bits" in failures[0] and got["image"][0].tobytes() == b"abc"
+
+
+@pytest.mark.slow
+def test_check_warns_as_a_loader_does(tmp_path):
+    folder_of(tmp_path, [encode(noise(1, "float32")[..., 0], "TIFF")])
+    assert '"raster"' in command("check", tmp_path).stderr

@@ -169,14 +169,14 @@ class Program:
                     return
                 self.jump()
                 with pytest.raises(fl.FeedlineError, match="out of date"):
-                    self.progress.ask(iterator)
+                    self.progress.step_for(iterator)
                 return
             if self.step(iterator) and self.next % STEPS == 0:
                 return
 
     def step(self, iterator):
         self.cluster.stir()
-        cursor = self.progress.ask(iterator)
+        cursor = self.progress.step_for(iterator)
         try:
             delivery = self.cluster.take(cursor, cursor.advanced())
         except Interrupted:

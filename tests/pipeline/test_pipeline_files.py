@@ -78,3 +78,16 @@ def test_version_1_as_people_save_it(tmp_path, text):
 def test_a_mistake_names_its_line(tmp_path, old, new, message):
     with pytest.raises(fl.SpecError, match=message):
         loaded(tmp_path, VERSION_1.replace(old, new))
+
+
+def test_declarations_as_people_write_them(tmp_path):
+    source = sources.Parquet(tmp_path / "a")
+    text = "source:\n  parquet: {pattern: a}\n  declare: "
+    short = fl.Pipeline(source.declare({"x": "per-box"}), exif=False)
+    assert loaded(tmp_path, text + "{x: per_box}\nexif: no") == short
+    long = fl.Pipeline(source.declare(classes={"y": ["no", "007"]}, follows={"z": "on"}))
+    assert loaded(tmp_path, text + "{classes: {y: [no, 007]}, follows: {z: on}}") == long
+    with pytest.raises(fl.SpecError, match=r"line 3: 'x' is declared as 'mast'.*mean 'mask'"):
+        loaded(tmp_path, text + "{x: mast}")
+    with pytest.raises(fl.SpecError, match="line 3: Normalize: mean is on the 0 to 1 scale"):
+        loaded(tmp_path, "source: {parquet: {pattern: a}}\nops:\n- normalize: {mean: 99, std: 9}")

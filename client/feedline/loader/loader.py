@@ -203,7 +203,7 @@ class BaseLoader(Generic[_Output]):
 
     def _next(self, current_pass: _Pass[_Output]) -> _Output:
         self._check_open()
-        if (cursor := self._progress.ask(current_pass.number)) is None:
+        if (cursor := self._progress.step_for(current_pass.number)) is None:
             current_pass.finished = True
             raise StopIteration
         following = cursor.advanced()

@@ -32,11 +32,11 @@ class Resume(State):
 LOOP = Transitions(
     {
         Loop.BETWEEN: {"iterate": Loop.BEGUN, "jump": Loop.BETWEEN},
-        Loop.BEGUN: {"iterate": Loop.BEGUN, "jump": Loop.BEGUN, "ask": Loop.RUNNING},
+        Loop.BEGUN: {"iterate": Loop.BEGUN, "jump": Loop.BEGUN, "next": Loop.RUNNING},
         Loop.RUNNING: {
             "iterate": Loop.BEGUN,
             "jump": Loop.BETWEEN,
-            "ask": Loop.RUNNING,
+            "next": Loop.RUNNING,
             "end epoch": Loop.BETWEEN,
         },
     }
@@ -92,7 +92,7 @@ class Progress:
         self.loop = LOOP.after(self.loop, "iterate")
         return self._iterator
 
-    def ask(self, iterator: int) -> Cursor | None:
+    def step_for(self, iterator: int) -> Cursor | None:
         """Returns the step that an iterator is to deliver, or None if its loop is over."""
         if iterator != self._iterator:
             raise FeedlineError(
@@ -100,11 +100,11 @@ class Progress:
             )
         if self._takes_empty_loop():
             return None
-        self.loop = LOOP.after(self.loop, "ask")
+        self.loop = LOOP.after(self.loop, "next")
         return self.cursor
 
     def advance(self, following: Cursor) -> None:
-        """The step that `ask` gave was delivered. Until this, each `ask` gives the same one."""
+        """The step was delivered. Until this is called, `step_for` gives the same one."""
         if following.epoch != self.cursor.epoch:
             self.loop = LOOP.after(self.loop, "end epoch")
             self.resume, self.restarts = RESUME.after(self.resume, "end epoch"), 0

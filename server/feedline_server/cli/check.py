@@ -49,13 +49,15 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
         pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
     warn(compiled.program.warnings)
     size, bad = bench.reader.size, []
+    notices: dict[str, str] = {}
     with progress_bar("checking", size) as advance:
-        for count, findings in scan.scan(pipeline.to_proto(), compiled, threads):
+        for count, findings in scan.scan(pipeline.to_proto(), compiled, threads, notices):
             bad += findings
             for each in () if as_json else findings:
                 cause = printable(each.cause.strip().splitlines()[-1])
                 print(f"{printable(each.sample)} (sample {each.id}): {cause}", flush=True)
             advance(count)
+    warn(list(notices.values()))
     if as_json:
         click.echo(json.dumps({"samples": size, "bad": [each._asdict() for each in bad]}, indent=2))
     else:

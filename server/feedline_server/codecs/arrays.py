@@ -19,6 +19,7 @@ from feedline_server.codecs.libraries import (
     NPY_MAGIC,
     TIFF_MAGICS,
     BadImageError,
+    has_deep_values,
     open_with_pillow,
     orientation_of,
 )
@@ -112,6 +113,8 @@ def _from_pillow(data: bytes, exif: bool, header_only: bool) -> tuple[Array, int
             values = _checked((image.height, image.width, channels), np.uint16)
         else:
             pixel = np.asarray(Image.new(image.mode, (1, 1)))
+            if pixel.dtype == np.uint8 and image.format != "TIFF" and has_deep_values(image, data):
+                raise BadImageError("it would be cut to 8 bits; save it as PNG, TIFF or .npy")
             values = _checked((image.height, image.width, *pixel.shape[2:]), pixel.dtype)
         orientation = orientation_of(image, data, exif)
         if not header_only:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import threading
 
 import numpy as np
@@ -15,6 +16,7 @@ from feedline.fields import Array
 from feedline.wire import limits
 
 Image.MAX_IMAGE_PIXELS = None  # Feedline has its own limit.
+logging.getLogger("PIL").setLevel(logging.CRITICAL)  # What it logs, it raises too.
 # Not all that Pillow knows: some of its readers run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
@@ -103,7 +105,9 @@ def header_by_pillow(data: bytes, exif: bool = True) -> tuple[int, int, int, boo
         raise BadImageError("it is empty")
     try:
         with open_with_pillow(data) as image:
-            is_deep = image.mode[0] in "IF" or _is_16_bit(image) or _has_fourth_band(image)
+            is_deep = (
+                image.mode[0] in "IF" or has_deep_values(image, data) or _has_fourth_band(image)
+            )
             return *image.size, orientation_of(image, data, exif), is_deep
     except UnidentifiedImageError:
         if data.startswith((NPY_MAGIC, *TIFF_MAGICS)):
@@ -139,7 +143,7 @@ def loss_as_rgb(data: bytes) -> str | None:
             is_opaque = image.mode == "RGBA" and image.getchannel("A").getextrema() == (255, 255)
             return None if is_opaque else "has a fourth band, which is dropped"
         # Pillow gives only the high byte of a 16-bit colour.
-        scale = 257 if _is_16_bit(image) and image.mode[0] != "I" else 1
+        scale = 257 if has_deep_values(image, data) and image.mode[0] != "I" else 1
         values = np.asarray(image)
         low, high = scale * float(np.nanmin(values)), scale * float(np.nanmax(values))
         white = 255 if image.mode == "F" else 65535
@@ -149,8 +153,14 @@ def loss_as_rgb(data: bytes) -> str | None:
     return None
 
 
-def _is_16_bit(image: ImageFile) -> bool:
-    return any(";16" in str(tile.args) for tile in image.tile[:1] if image.format != "BMP")
+def has_deep_values(image: ImageFile, data: bytes) -> bool:
+    """Whether the file has over 8 bits a value. Pillow does not say so of colour images."""
+    arguments = image.tile[0].args if image.tile else None
+    if image.format == "JPEG2000":  # The first component's depth, less one, is in the SIZ marker.
+        return data[data.find(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7
+    if image.format == "PPM" and isinstance(arguments, tuple):
+        return isinstance(arguments[-1], int) and arguments[-1] > 255
+    return image.format != "BMP" and ";16" in str(arguments)
 
 
 def _has_fourth_band(image: Image.Image) -> bool:

@@ -6,6 +6,7 @@ same code that will make the batches, so the two cannot disagree.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,15 +36,15 @@ from feedline_server.engine.stages import (
     Stage,
     followers_in,
 )
-from feedline_server.kinds.base import KINDS, is_moved
+from feedline_server.kinds.base import KINDS, has_a_place, is_moved
+from feedline_server.kinds.defaults import doubts_about
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import FILE, SHARES, SPARSE, Schema, listed, of_kind
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.system.context import Context
-from feedline_server.usercode.forms import Forms, images_among, try_samples
-from feedline_server.usercode.policy import Call
+from feedline_server.usercode.forms import Forms, call_of, try_samples
 
 
 @dataclass(frozen=True)
@@ -112,19 +113,20 @@ class _Compiler:
         else:
             self.stages.append(stage)
 
-    def take(self, schema: Schema, new: Sequence[str], rendered: Sequence[str] = ()) -> None:
-        """Takes over fields from a source or a Map. Those `rendered` only go back to following."""
-        is_fresh = not followers_in(self._trial)
+    def take(self, schema: Schema, new: Sequence[str], keeps_geometry: bool = False) -> None:
+        """Takes over the `new` fields from a source or a Map, and has all that can follow do so."""
         self.add(Adapt(tuple(schema[name] for name in new)))
         self._encoded |= {n for n in of_kind(schema, "image") if schema[n].encoding == FILE}
+        self.warnings |= doubts_about(schema)
+        following = followers_in(self._trial)
         names = [
             name
             for name, field in schema.items()
-            if (name in new and KINDS[field.kind].follower)
-            or (name in (*new, *rendered) and is_moved(field))
+            if name not in following
+            if is_moved(field) or (name in new and KINDS[field.kind].follower)
         ]
         if spatial_fields(schema):
-            self.add(Attach(schema, names, self._exif, is_fresh))
+            self.add(Attach(schema, names, self._exif, not keeps_geometry))
         elif stranded := [name for name in schema if schema[name].encoding == SHARES]:
             raise SpecError(f"{stranded[0]!r} needs the size of an image, among {listed(schema)}")
         self.schema = {
@@ -164,13 +166,16 @@ class _Compiler:
         rendered = fields_to_render(op, given, before)
         self._render(rendered)
         declared = declared_by(op, given, before)
-        call = CallMap(Call(op.function, images=images_among(declared)), tuple(given), place)
-        trial = MapTrial(call, rendered, declared, self._exif)
+        call = CallMap(call_of(op.function, declared), tuple(given), place)
+        # The picture must keep its size if a field that the Map is not given has a place in it.
+        placed = [name for name in before if name not in given and has_a_place(before[name])]
+        keeps_geometry = bool(placed) and bool(spatial_fields(before) or followers_in(self._trial))
+        trial = MapTrial(call, rendered, declared, self._exif, keeps_geometry)
         outcomes = try_samples(reader.size, partial(self._try, trial), known=given)
         forms = Forms(op.function, outcomes, [*op.ragged, *trial.still_ragged], declared)
         schema = schema_after(op, trial, forms, outcomes, before, reader)
         self.add(replace(call, forms=forms, order=tuple(schema)))
-        self.take(schema, list(forms.schema), rendered)
+        self.take(schema, list(forms.schema), keeps_geometry)
 
     def _try(self, trial: MapTrial, ids: Array) -> list[Any]:
         def try_slice(rows: slice) -> None:
@@ -206,8 +211,25 @@ class _Compiler:
             branch.take({view.name: replace(shared, name=view.name)}, [view.name])
             branch.schema |= others  # So that an op can warn of one that it leaves behind.
             own = [(each, (*place, number, n)) for n, each in enumerate(view.ops)]
-            branch.add_ops(own + [(o, (*p, number)) for o, p in later if (o, p) not in on_columns])
+            on_pixels = [
+                (_for_view(o, view.name, op), (*p, number))
+                for o, p in later
+                if (o, p) not in on_columns
+            ]
+            branch.add_ops(own + [(each, at) for each, at in on_pixels if each is not None])
             views[view.name], fields[view.name] = branch.stages, branch.schema[view.name]
         self.add(Branch(shared.name, views))
         self.schema = fields | others
         self.add_ops(on_columns)
+
+
+def _for_view(op: pb.Op, view: str, views: pb.Views) -> pb.Op | None:
+    """A Normalize that names views applies to those alone."""
+    named = set(op.normalize.fields)
+    if not named or not named <= {each.name for each in views.views}:
+        return op
+    if view not in named:
+        return None
+    own = copy.deepcopy(op)
+    own.normalize.fields[:] = [view]
+    return own

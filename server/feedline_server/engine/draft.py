@@ -70,7 +70,7 @@ class Draft:
         """Lays these fields out in one buffer, after the labels, and makes their pixels in it."""
         chosen = {name: self.columns[name] for name in names}
         followers = {name: each for name, each in chosen.items() if isinstance(each, Follower)}
-        planned = {name: follower.plan() for name, follower in followers.items()}
+        planned = {name: follower.lay_out() for name, follower in followers.items()}
         packed = layout.pack((labels or {}) | chosen | planned, allocate)
         if followers:
             renderer = Renderer(self.tools.backend, self.context.run, self.timing)

@@ -10,10 +10,11 @@ from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.engine.draft import Draft
 from feedline_server.engine.source_fields import image_name_of
-from feedline_server.engine.stages import CallMap, followers_in
+from feedline_server.engine.stages import CallMap
 from feedline_server.kinds.base import KINDS, is_moved
+from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.kinds.typing import FRAME, Declared, declared_in, probe_of, typed
-from feedline_server.schema import NAMES, SPARSE, Probe, Schema, hollow, listed
+from feedline_server.schema import NAMES, SPARSE, Probe, Schema, hollow, listed, of_kind
 from feedline_server.sources.base import Reader
 from feedline_server.usercode.forms import Forms
 from feedline_server.usercode.runner import Outcome, outline_of
@@ -54,13 +55,19 @@ class MapTrial:
     """Runs a Map on the samples that are tried at the start, and keeps what typing them takes."""
 
     def __init__(
-        self, call: CallMap, rendered: Sequence[str], declared: Mapping[str, Declared], exif: bool
+        self,
+        call: CallMap,
+        rendered: Sequence[str],
+        declared: Mapping[str, Declared],
+        exif: bool,
+        keeps_geometry: bool,
     ) -> None:
         self.given, self.declared = call.names, declared
-        self._call, self._exif = call, exif
+        self._call, self._exif, self.keeps_geometry = call, exif, keeps_geometry
         self._beside = [name for name in rendered if name not in call.names]
         self._kinds = {name: each.kind for name, each in declared.items()}
-        # By the identity of an outcome: itself, and what else its sample had.
+        # For each outcome's id(): the fields of its sample that the Map was not given. It holds the
+        # outcome too, so that the id is not used again.
         self._surroundings: dict[int, tuple[Outcome, Probe]] = {}
         self._still_ragged: set[str] | None = None
 
@@ -96,8 +103,8 @@ class MapTrial:
 
     def _surroundings_of(self, draft: Draft, row: int) -> Probe:
         probe = {name: hollow(draft.columns[name][row].shape, "uint8") for name in self._beside}
-        for follower in followers_in(draft).values():
-            probe[FRAME] = hollow(follower.geometry.sizes[row, ::-1].tolist(), "uint8")
+        if self.keeps_geometry and draft.scope and draft.scope.geometry:
+            probe[FRAME] = hollow(draft.scope.geometry.sizes[row, ::-1].tolist(), "uint8")
         return probe
 
 
@@ -118,11 +125,20 @@ def schema_after(
         name: replace(field, fill=reader.schema[name].fill) if name in reader.schema else field
         for name, field in forms.schema.items()
     }
-    # Beside kept fields, each one that comes back has its old place, and a new one goes last.
-    places = [name for name in before if name in kept or name in stored] if kept else []
-    kept = {name: stored.get(name) or kept[name] for name in places}
-    probes = trial.probes_of(outcomes)
-    schema = typed(stored, trial.declared, probes, origin, kept, image_name_of(reader))
+    merged = {name: stored.get(name) or kept[name] for name in _order(before, kept, stored)}
+    probes, image_name = trial.probes_of(outcomes), image_name_of(reader)
+    schema = typed(stored, trial.declared, probes, origin, merged if kept else None, image_name)
+    first = next(iter(spatial_fields(schema)), "")
+    if trial.keeps_geometry and first in kept and kept[first].multiple != (1, 1):
+        raise SpecError(
+            f"{origin} takes away the first spatial field, whose size the ops and the boxes refer "
+            f"to; add {first!r} and any boxes or keypoints to its fields="
+        )
+    boxes = of_kind(schema, "boxes")
+    renamed = [name for name in boxes if name not in before]
+    for name in kept.keys() - stored.keys():
+        if schema[name].follows not in (None, *boxes):
+            schema[name] = replace(schema[name], follows=renamed[0] if len(renamed) == 1 else None)
     for name in stored:
         field, old = schema[name], before.get(name)
         if field.encoding == NAMES and not field.classes:
@@ -134,3 +150,15 @@ def schema_after(
         if old and KINDS[old.kind].is_spatial and field.kind == "plain" and not field.is_declared:
             schema[name] = replace(field, looks_like=old.kind, must_follow=True)
     return schema
+
+
+def _order(before: Schema, kept: Schema, returned: Schema) -> list[str]:
+    """A field that comes back has its old place. A new one goes before the next such, or last."""
+    order = [name for name in before if name in kept or name in returned]
+    place = len(order)
+    for name in reversed(returned):
+        if name in before:
+            place = order.index(name)
+        else:
+            order.insert(place, name)
+    return order

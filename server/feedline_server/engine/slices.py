@@ -22,11 +22,11 @@ def in_slices(
     work: Callable[[slice], None],
 ) -> None:
     """Calls `work` for runs of these samples in turn, each within the context's memory."""
-    stored, first = reader.bytes_in_hand(ids), 0
+    read_bytes, first = reader.bytes_in_hand(ids), 0
     if not reader.runs_code:
-        check_size(int(stored.sum()))
+        check_size(int(read_bytes.sum()))
     while True:
-        needs = np.cumsum(stored[first:] + footprint.per_sample)
+        needs = np.cumsum(read_bytes[first:] + footprint.per_sample)
         least, whole = needs[[0, -1]].tolist() if len(needs) else (0, 0)
         with context.memory(max(least, min(whole, SLICE_BYTES)), least) as granted:
             stop = first + int(np.searchsorted(needs, granted, "right"))

@@ -13,10 +13,11 @@ from feedline.fields import Array
 from feedline.wire import layout
 from feedline_server.engine.draft import SLICE_BYTES, Draft, TooLargeError
 from feedline_server.kinds.base import KINDS, Follower, Scope
+from feedline_server.kinds.number_files import decoded_rows
 from feedline_server.kinds.per_box import PerBoxFollower
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.ops.base import ColumnOp, PlannedOp
-from feedline_server.schema import Field, Schema
+from feedline_server.schema import NUMBERS, Field, Schema
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.usercode.forms import COPIES, Forms
@@ -59,11 +60,16 @@ class Adapt:
     def run(self, draft: Draft) -> None:
         for field in self.fields:
             column = draft.columns[field.name]
+            if field.encoding == NUMBERS:
+                column = decoded_rows(field, column, draft.failures)
             draft.columns[field.name] = KINDS[field.kind].adapt(field, column, draft.failures)
 
 
 class Attach:
-    """Reads the headers of these fields, and from here on has them follow the geometry."""
+    """Reads the headers of these fields, and from here on has them follow the geometry.
+
+    With `is_fresh` that is a new geometry. Otherwise they must fit the one that other fields have.
+    """
 
     def __init__(self, schema: Schema, names: Sequence[str], exif: bool, is_fresh: bool) -> None:
         self._schema, self._exif, self._is_fresh = schema, exif, is_fresh
@@ -81,7 +87,7 @@ class Attach:
             kind = KINDS[field.kind]
             follower = (kind.follower or PerBoxFollower)(field, draft.columns[name], scope)
             scope.followers[name] = follower
-            draft.columns[name] = follower if kind.is_moved else follower.plan()
+            draft.columns[name] = follower if kind.follows_moves else follower.lay_out()
         draft.timing.augment += time.perf_counter() - began
 
 
@@ -125,6 +131,8 @@ class Render:
             return np.empty(size, np.uint8)
 
         draft.columns |= layout.unpack(*draft.render(self.names, allocate))
+        if scope := draft.scope:
+            scope.followers = {n: f for n, f in scope.followers.items() if n not in self.names}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, BLUR = range(7)
 
 class ColourOp(NamedTuple):
     # For each image: what is done, and its factor, turn or sigma.
-    kinds: Array
+    changes: Array
     amounts: Array
     # Of a blur, along x and y.
     size: tuple[int, int] = (1, 1)

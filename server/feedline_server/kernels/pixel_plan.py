@@ -41,7 +41,7 @@ class Finish:
             levels = (levels / np.float32(255) - mean) / std
         return levels.astype(self.dtype)
 
-    def fill_of(self, warp: Warp) -> Array:
+    def fill_for(self, warp: Warp) -> Array:
         """The three values of a pixel outside the warp's window."""
         fill = np.array(warp.fill or BLACK)
         if warp.fill_is_normalized:

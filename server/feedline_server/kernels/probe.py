@@ -43,10 +43,10 @@ def render_probe(backend: Backend) -> Array:
     geometry.reframe(np.array([37, 21]), np.array([131, 101]))
     geometry.resize(np.array([_SIDE, _SIDE]))
     geometry.flip(np.array([False, True, False]), axis=0)
-    kinds = np.array([colour_op.CONTRAST, colour_op.BLUR, colour_op.HUE])
-    geometry.recolour(kinds, np.array([1.2, 0.8, 0.1]), (3, 3))
+    changes = np.array([colour_op.CONTRAST, colour_op.BLUR, colour_op.HUE])
+    geometry.recolour(changes, np.array([1.2, 0.8, 0.1]), (3, 3))
     plan = PixelPlan(images.upright_sizes, geometry.moves)
-    out = np.zeros((len(kinds), _SIDE, _SIDE, 3), np.uint8)
-    offsets = np.arange(len(kinds) + 1) * out[0].size
+    out = np.zeros((len(changes), _SIDE, _SIDE, 3), np.uint8)
+    offsets = np.arange(len(changes) + 1) * out[0].size
     backend.render(Rendering(images, plan, out.ravel(), offsets), run_in_turn)
     return out

@@ -35,10 +35,12 @@ class Kind:
     varies: ClassVar[bool] = False
     # Whether it has one entry for each box: "always", "if it fits", or "" for never.
     of_boxes: ClassVar[str] = ""
+    # Whether it can come as a .npy file or a JSON list, as it does from a tar.
+    takes_number_files: ClassVar[bool] = False
     # What takes its column through the moves. None if they leave it alone.
     follower: ClassVar[type[Follower] | None] = None
     # Whether its follower has work to do after the ops, and not only when the headers are read.
-    is_moved: ClassVar[bool] = True
+    follows_moves: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -110,18 +112,24 @@ class Follower:
         """Its field after the moves so far. It raises SpecError if it cannot follow them."""
         return replace(self.field, encoding="")
 
-    def plan(self) -> Column | Blank:
+    def lay_out(self) -> Column | Blank:
         """Returns its column, or blanks of the right shapes for `render` to fill."""
         raise NotImplementedError
 
     def render(self, out: Any, renderer: Renderer) -> None:
-        """Fills what `plan` left blank, which now lies in a batch's buffer."""
+        """Fills what `lay_out` left blank, which now lies in a batch's buffer."""
 
 
 def is_moved(field: Field) -> bool:
     """Whether a crop, a resize or a flip changes it."""
     kind = KINDS[field.kind]
-    return field.follows is not None or (kind.follower is not None and kind.is_moved)
+    return field.follows is not None or (kind.follower is not None and kind.follows_moves)
+
+
+def has_a_place(field: Field) -> bool:
+    """Whether its values depend on the picture's size, as those of a per-box field do not."""
+    kind = KINDS[field.kind]
+    return kind.follower is not None and kind.follows_moves and kind.of_boxes != "always"
 
 
 def collated(field: Field, column: Stored) -> Column:

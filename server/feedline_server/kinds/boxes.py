@@ -20,6 +20,11 @@ from feedline_server.kinds.base import (
 from feedline_server.plan.geometry import Flip, Reframe, Resize, SpatialMove
 from feedline_server.schema import ANNOTATED, SHARES, Field, Stored
 
+_NOT_CORNERS = (
+    "has {!r} that do not look like x0, y0, x1 and y1 in pixels. The ops take them for that, and "
+    'so misplace or drop them. Convert them first, or `declare` them as "plain"'
+)
+
 
 class BoxesFollower(Follower):
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
@@ -32,14 +37,17 @@ class BoxesFollower(Follower):
         self._rows = np.repeat(np.arange(len(column)), self.read_counts)
         self._kept = np.arange(len(self._rows))
         self._followed = 0
+        self._doubted: int | None = None
         if field.encoding == SHARES:
             self._corners *= self._for_each_box(self.geometry.sizes)
         # A user's boxes may be in any form, so they are left alone until an op moves them.
         if field.encoding in (SHARES, ANNOTATED):
             self._clip(self.geometry.sizes)
+        elif scope.is_inquisitive:
+            self._doubted = self._first_doubted()
         self.geometry.boxes[field.name] = self._so_far
 
-    def plan(self) -> Ragged:
+    def lay_out(self) -> Ragged:
         counts = self.survivors()[1]
         shapes = np.column_stack([counts, np.full_like(counts, 4)])
         return Ragged(self._corners.ravel().astype(self.field.dtype), shapes)
@@ -49,7 +57,18 @@ class BoxesFollower(Follower):
         self._so_far()
         if self._followed:  # Rounding may have taken a corner just outside.
             self._clip(self.geometry.sizes)
+            if self._doubted is not None:
+                name = self.field.name
+                self.scope.notices.add(name, self._doubted, _NOT_CORNERS.format(name))
         return self._kept, self._counts()
+
+    def _first_doubted(self) -> int | None:
+        """The row of a sample whose boxes seem to be widths and heights, or shares of the sides."""
+        is_odd = (self._corners[:, 1] < self._corners[:, 0]).any(axis=1)
+        if 0 < self._corners.max(initial=0) <= 1 and (self._corners % 1).any():
+            is_odd[:] = True
+        rows = [row for row in self._rows[is_odd].tolist() if row not in self.scope.failures]
+        return rows[0] if rows else None
 
     def _so_far(self) -> tuple[Array, Array]:
         moves = [move for move in self.moves if isinstance(move, Resize | Reframe | Flip)]
@@ -113,6 +132,7 @@ def kept_with_boxes(follower: Follower, counts: Array) -> tuple[Array, Array]:
 class Boxes(Kind):
     name = "boxes"
     varies = True
+    takes_number_files = True
     follower = BoxesFollower
 
     def typed(self, field: Field, probes: Sequence[Array]) -> Field:
@@ -121,7 +141,7 @@ class Boxes(Kind):
         return replace(field, dtype=np.dtype(np.float32), shape=(-1, 4))
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
-        if field.encoding:  # It comes from an index, in its final form.
+        if field.encoding in (SHARES, ANNOTATED):  # It comes from an index, in its final form.
             return column
         return converted_rows(field, column, failures, _corners_of)
 

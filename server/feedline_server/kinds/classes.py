@@ -22,13 +22,13 @@ class Class(Kind):
     def typed(self, field: Field, probes: Sequence[Array]) -> Field:
         if field.follows is not None:
             field = KINDS["per-box"].typed(field, probes)
-        elif holds_bytes(field):
+        elif holds_bytes(field) and not any((each < ord("\t")).any() for each in probes):
             return replace(field, dtype=np.dtype(np.int64), shape=(), encoding=NAMES)
         return replace(field, dtype=np.dtype(np.int64))
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
         def number_of(row: int, name: str) -> int:
-            if (number := field.class_numbers.get(name)) is None:
+            if (number := field.class_numbers.get(name.strip())) is None:
                 shown = printable(name[:60])
                 failures.setdefault(row, f"its {field.name} {shown!r} is not among the classes")
             return number or 0
@@ -56,7 +56,10 @@ class Class(Kind):
 
 
 def names_in(column: Stored) -> list[str]:
-    return [values.tobytes().decode(errors="backslashreplace") for values in rows_of(column)]
+    """A name that was saved as a file may have a byte-order mark or a line end."""
+    return [
+        row.tobytes().decode("utf-8-sig", "backslashreplace").strip() for row in rows_of(column)
+    ]
 
 
 def _name_of(names: Sequence[str], number: int) -> str:

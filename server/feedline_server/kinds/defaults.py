@@ -11,7 +11,7 @@ from feedline.fields import Array
 from feedline_server.codecs.arrays import is_image_file
 from feedline_server.kinds.base import KINDS, holds_bytes
 from feedline_server.kinds.spatial import SpatialKind, spatial_fields
-from feedline_server.schema import FILE, Field, Probe, Schema, of_kind
+from feedline_server.schema import CHANNELS_FIRST, FILE, Field, Probe, Schema, of_kind
 
 # Beside a field named "boxes", these have one entry for each box.
 PER_BOX_NAMES = ("classes", "labels", "iscrowd", "area")
@@ -28,6 +28,17 @@ def by_name(schema: Schema, probes: Sequence[Probe], image_name: str, may_reorde
     for name in sorted(schema, key=lambda name: name != "boxes"):
         if not schema[name].kind:
             schema[name] = _by_name(schema[name], schema, probes, has_pixels)
+    if (
+        image
+        and not image.kind
+        and has_pixels
+        and schema[image_name].kind == "plain"
+        and len(image.shape) > 1
+    ):
+        # It is not RGB uint8, and its masks and boxes must not move without it.
+        is_chw = any(p[image_name].shape[:1] in ((1,), (3,)) for p in probes if image_name in p)
+        look = CHANNELS_FIRST if is_chw and len(image.shape) == 3 else "raster"
+        schema[image_name] = replace(schema[image_name], looks_like=look, must_follow=True)
     spatial = [schema[name] for name in spatial_fields(schema)]
     if may_reorder and not any(field.is_declared for field in spatial):
         spatial.sort(key=lambda field: field.kind != "image")
@@ -72,17 +83,26 @@ def with_doubts(schema: Schema, names: Collection[str], probes: Sequence[Probe])
     return schema
 
 
+def doubts_about(schema: Schema) -> dict[str, str]:
+    """Warnings, by topic, of fields that may not be what they are taken for."""
+    doubts = {f"doubt {name}": field.doubt for name, field in schema.items() if field.doubt}
+    first, images = next(iter(spatial_fields(schema)), ""), of_kind(schema, "image")
+    points = of_kind(schema, "boxes", "keypoints")
+    if points and images and schema[images[0]].multiple != (1, 1):
+        doubts["frame"] = (
+            f"{points[0]!r} are taken to be in pixels of {first!r}, the first spatial field, and "
+            f"not of the image {images[0]!r}. If they are the image's, scale them to {first!r}"
+        )
+    return doubts
+
+
 def _look_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> str:
     if _holds_images(field, probes):
         return FILE
     first = spatial_fields(schema)[0]
     kind = KINDS[schema[first].kind]
     assert isinstance(kind, SpatialKind)
-    present = [
-        probe
-        for probe in probes
-        if field.name in probe and probe[field.name].size and not holds_bytes(probe[field.name])
-    ]
+    present = [probe for probe in probes if field.name in probe and probe[field.name].size]
     looks = {
         _spatial_look(probe[field.name], size)
         for probe in present
@@ -116,7 +136,9 @@ def _spatial_look(values: Array, size: tuple[int, int]) -> str:
         return "raster" if values.dtype.kind == "f" else "mask"
     if values.ndim == 3 and fits(values.shape[:2]):
         return "image" if values.dtype == np.uint8 and values.shape[2] == 3 else "raster"
-    return "instance-masks" if values.ndim == 3 and fits(values.shape[1:]) else ""
+    if values.ndim == 3 and fits(values.shape[1:]):
+        return CHANNELS_FIRST if values.dtype.kind == "f" else "instance-masks"
+    return ""
 
 
 def _holds_images(field: Field, probes: Sequence[Probe]) -> bool:

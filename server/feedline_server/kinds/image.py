@@ -57,8 +57,8 @@ class ImageFollower(SpatialFollower):
         PixelPlan(self.sizes, self.moves, self.field.name)  # It refuses what cannot be fused.
         return replace(super().field_after(), normalization=normalization_in(self.moves))
 
-    def plan(self) -> Ragged | Blank:
-        blank = super().plan()
+    def lay_out(self) -> Ragged | Blank:
+        blank = super().lay_out()
         self._plan = PixelPlan(self.sizes, self.own_moves, self.field.name)
         for warp in self._plan.passes[:-1]:
             self.check_sizes(warp[SIZE])
@@ -97,7 +97,9 @@ class Image(SpatialKind):
             and len(shape) in (2, 3)
             and all(each.shape[2:] in ((), (1,), (3,), (4,)) for each in probes)
         ):
-            raise MisfitError('an image is a file, or uint8 HWC; other values are a "raster"')
+            raise MisfitError(
+                'an image is a file, or uint8 with its channels last; other values are a "raster"'
+            )
         return replace(field, shape=(*(shape[:2] or (-1, -1)), 3))
 
     def outline(self, data: bytes, exif: bool) -> Array | None:

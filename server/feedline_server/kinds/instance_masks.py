@@ -23,7 +23,7 @@ class InstanceMasksFollower(ArrayFollower):
         return np.insert(sizes[:, ::-1], 0, -1, axis=1)
 
     def check(self, values: Array) -> None:
-        if values.size and values.ndim != 3:
+        if values.shape[:1] != (0,) and (values.ndim != 3 or not values.size):
             raise BadImageError(f"its shape is {values.shape}, not (objects, height, width)")
 
     def make(self, values: Array, row: int, out: Array) -> None:

@@ -10,7 +10,7 @@ from statistics import mode
 import numpy as np
 
 from feedline.fields import Array, Ragged
-from feedline_server.kinds.base import Follower, Kind, MisfitError, converted_rows
+from feedline_server.kinds.base import Follower, Kind, MisfitError, converted_rows, holds_bytes
 from feedline_server.kinds.per_box import with_boxes
 from feedline_server.plan.geometry import Flip, Reframe, Resize
 from feedline_server.schema import Field, Stored
@@ -19,7 +19,7 @@ _FORM = "(objects, joints, 3) of x, y and visibility"
 
 
 class KeypointsFollower(Follower):
-    def plan(self) -> Ragged:
+    def lay_out(self) -> Ragged:
         assert isinstance(self.column, Ragged)
         column, joints = with_boxes(self, self.column), self.field.shape[1]
         rows = np.repeat(np.arange(len(column)), column.shapes[:, 0])
@@ -51,32 +51,52 @@ def _is_inside(places: Array, move: Reframe, rows: Array) -> Array:
     """A point on the far edge is outside, unless that edge was the far edge before as well."""
     sizes, is_uncut = move.after[rows, None], (move.corners + move.after >= move.before)[rows, None]
     is_before_edge = (places < sizes) | (is_uncut & np.isclose(places, sizes, 1e-9))
-    return np.asarray(((places >= 0) & is_before_edge).all(axis=2))
+    is_unchanged = ((move.corners == 0) & (move.after == move.before)).all(axis=1)[rows, None]
+    return np.asarray(((places >= 0) & is_before_edge).all(axis=2) | is_unchanged)
 
 
 class Keypoints(Kind):
     name = "keypoints"
     varies = True
+    takes_number_files = True
     of_boxes = "if it fits"
     follower = KeypointsFollower
 
     def typed(self, field: Field, probes: Sequence[Array]) -> Field:
-        shapes = [each.shape for each in probes if each.size or each.ndim == 3]
-        if not shapes or any(len(s) not in (2, 3) or s[-1] not in (2, 3) for s in shapes):
+        shapes = [_shape_of(each) for each in probes if each.size or each.ndim == 3]
+        if not shapes or not all(shapes) or holds_bytes(field):
             raise MisfitError(f"keypoints are an array of {_FORM}")
-        joints = mode(shape[-2] for shape in shapes)
+        joints = mode(shape[1] for shape in shapes)
         if (highest := max(map(max, field.flip_pairs), default=-1)) >= joints:
-            raise MisfitError(f"its flip_pairs name {highest}, but its {joints} count from 0")
+            raise MisfitError(
+                f"its flip_pairs name {highest}, and its joints are 0 to {joints - 1}"
+            )
         return replace(field, dtype=np.dtype(np.float32), shape=(-1, joints, 3))
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
         return converted_rows(field, column, failures, partial(_points_of, field.shape[1]))
 
 
+def objects_in(values: Array) -> int:
+    return (*_shape_of(values), 0)[0] if values.size else 0
+
+
+def _shape_of(values: Array) -> tuple[int, ...]:
+    """Its objects, joints and numbers for a point. It is empty if these cannot be keypoints."""
+    match values.shape:
+        case (_, _, 2 | 3):
+            return values.shape
+        case (joints, 2 | 3 as width):
+            return 1, joints, width
+        case (*objects, flat) if len(objects) < 2 and flat % 3 == 0:  # As COCO's files have them.
+            return (*objects, 1)[0], flat // 3, 3
+    return ()
+
+
 def _points_of(joints: int, values: Array) -> Array:
-    """One object may come without the first axis. Points with no visibility are visible."""
-    if values.ndim not in (2, 3) or values.shape[-2:] not in ((joints, 2), (joints, 3)):
+    """Points that come with no visibility are visible."""
+    if (shape := _shape_of(values))[1:2] != (joints,):
         raise ValueError(f"have the shape {values.shape}, not {_FORM} with {joints} joints")
-    points = np.ones((values.size // (joints * values.shape[-1]), joints, 3), np.float32)
-    points[..., : values.shape[-1]] = values
+    points = np.ones((*shape[:2], 3), np.float32)
+    points[..., : shape[2]] = values.reshape(shape)
     return points

@@ -23,7 +23,7 @@ class MaskFollower(ArrayFollower):
     def check(self, values: Array) -> None:
         if values.ndim not in (2, 3) or not values.size:
             raise BadImageError(f"its shape is {values.shape}, not (height, width)")
-        if self.field.encoding == FILE and values.dtype.kind == "f" != self.dtype.kind:
+        if self.field.encoding == FILE and values.dtype.kind == "f" and self.dtype.kind != "f":
             raise BadImageError("it holds floats, not class indices")
 
     def decode(self, data: bytes) -> Array:

@@ -32,7 +32,7 @@ class OriginalSizeFollower(Follower):
             if row not in scope.failures:
                 scope.notices.add("turned", row, _TURNED if scope.exif else _NOT_TURNED)
 
-    def plan(self) -> Array:
+    def lay_out(self) -> Array:
         return self._sizes[:, ::-1]
 
 
@@ -48,5 +48,5 @@ _NOT_TURNED = (
 
 class OriginalSize(Kind):
     name = "original size"
-    is_moved = False
+    follows_moves = False
     follower = OriginalSizeFollower

@@ -15,7 +15,7 @@ from feedline_server.schema import Field, Stored
 
 
 class PerBoxFollower(Follower):
-    def plan(self) -> Ragged:
+    def lay_out(self) -> Ragged:
         assert isinstance(self.column, Ragged)
         return with_boxes(self, self.column)
 
@@ -35,6 +35,7 @@ def with_boxes(follower: Follower, column: Ragged) -> Ragged:
 class PerBox(Kind):
     name = "per-box"
     varies = True
+    takes_number_files = True
     of_boxes = "always"
     follower = PerBoxFollower
 

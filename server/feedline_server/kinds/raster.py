@@ -25,8 +25,8 @@ from feedline_server.kinds.spatial import (
     with_channels,
 )
 from feedline_server.plan import geometry
-from feedline_server.plan.geometry import Erase, Fill, Reframe, SpatialMove, fail
-from feedline_server.schema import FILE, Field, of_kind
+from feedline_server.plan.geometry import Erase, Reframe, SpatialMove, fail
+from feedline_server.schema import FILE, Field
 
 
 class RasterFollower(ArrayFollower):
@@ -47,14 +47,14 @@ class RasterFollower(ArrayFollower):
         for move in self.moves:
             is_whole &= not isinstance(move, geometry.Normalize)
             if isinstance(move, Reframe | Erase):
-                fill = self._fill(move.fill)
+                fill = _fill_of(move)
                 if len(fill) not in (1, self._channels) or (
                     is_whole and (fill.astype(self.field.dtype) != fill).any()
                 ):
                     raise SpecError(f"{move.origin.op} cannot fill {self.field} with {move.fill}")
         return replace(super().field_after(), normalization=normalization_in(self.moves))
 
-    def plan(self) -> Ragged | Blank:
+    def lay_out(self) -> Ragged | Blank:
         # Unlike an image, it is made at each size in between.
         for move in self._scaled_moves()[0]:
             if isinstance(move, SpatialMove):
@@ -66,7 +66,7 @@ class RasterFollower(ArrayFollower):
                     f"{move.origin.op} makes its {self.field.name} {{width}} by {{height}}, over "
                     f"the limit of {limits.RASTER_VALUES} values",
                 )
-        return super().plan()
+        return super().lay_out()
 
     def check(self, values: Array) -> None:
         if values.ndim not in (2, 3) or not values.size:
@@ -91,26 +91,20 @@ class RasterFollower(ArrayFollower):
                     width, height = move.after[row].tolist()
                     values = resample(values, width, height, move.is_cubic)
                 case Reframe():
-                    fill = self._fill(move.fill)
+                    fill = _fill_of(move)
                     values = _reframed(values, move.corners[row], move.after[row], fill)
                 case geometry.Flip():
                     values = np.flip(values, tuple(np.flatnonzero(move.mirrored[row, ::-1])))
                 case Erase():
                     (x, y), (width, height) = move.corners[row], move.sizes[row]
                     values = values.copy()
-                    values[y : y + height, x : x + width] = self._fill(move.fill)
+                    values[y : y + height, x : x + width] = _fill_of(move)
                 case geometry.Normalize():
                     mean, std = (np.array(each, np.float32) for each in move.normalization[:2])
                     values = values.astype(np.float32) - mean
                     values /= std
         normalization = normalization_in(self.own_moves)
         out[...] = np.moveaxis(values, 2, 0) if normalization and normalization.planar else values
-
-    def _fill(self, fill: Fill | None) -> Array:
-        """Beside an image, an op's fill is that image's colour, and a raster gets zeros."""
-        if fill is None or of_kind(self.scope.schema, "image"):
-            return np.zeros(1)
-        return np.array(fill[:1] if len(set(fill)) == 1 else fill)
 
 
 class Raster(SpatialKind):
@@ -126,11 +120,31 @@ class Raster(SpatialKind):
         channels, usual = mode((each.shape[2], _delivered(each.dtype)) for each in fitting)
         if channels > limits.CHANNELS:
             raise MisfitError(f"it has {channels} channels, and the limit is {limits.CHANNELS}")
+        if all(_looks_channels_first(each.shape) for each in fitting):
+            remedy = "a raster has its channels last, so move them there"
+            if len(fitting[0]) <= 4:
+                raise MisfitError(remedy)
+            doubt = f"the raster {field.name!r} has the shape {fitting[0].shape}. If that is CHW: "
+            field = replace(field, doubt=doubt + remedy)
         dtype = usual if field.encoding == FILE else _delivered(dtype)
         return replace(field, dtype=dtype, shape=(*(shape[:2] or (-1, -1)), channels))
 
     def outline(self, data: bytes, exif: bool) -> Array | None:
         return decode_array(data, exif, header_only=True)
+
+
+def _fill_of(move: Reframe | Erase) -> Array:
+    """Beside an image, an op's fill is that image's colour, and a raster gets zeros."""
+    if move.fill is None or move.origin.has_images:
+        return np.zeros(1)
+    return np.array(move.fill[:1] if len(set(move.fill)) == 1 else move.fill)
+
+
+def _looks_channels_first(shape: tuple[int, ...]) -> bool:
+    first, *sides = shape
+    return (
+        first < min(sides) and min(sides) > 16 and (2 * first <= min(sides) or sides[0] == sides[1])
+    )
 
 
 def _delivered(stored: np.dtype[Any]) -> np.dtype[Any]:

@@ -67,7 +67,9 @@ class SpatialKind(Kind):
 
 def need_probes(probes: Sequence[Array]) -> None:
     if not probes:
-        raise MisfitError("none of the files that were tried is an image or a .npy array")
+        raise MisfitError(
+            "none of the files that were tried can be read whole, as PNG, TIFF and .npy can"
+        )
 
 
 class SpatialFollower(Follower):
@@ -96,7 +98,7 @@ class SpatialFollower(Follower):
         shape = self.shapes_of(np.array([self._fixed_size() or (-1, -1)]))[0].tolist()
         return replace(self.field, encoding="", dtype=self.dtype, shape=tuple(shape))
 
-    def plan(self) -> Ragged | Blank:
+    def lay_out(self) -> Ragged | Blank:
         self.own_moves, sizes = self._scaled_moves()
         self.check_sizes(sizes)
         if fixed := self._fixed_size():
@@ -125,11 +127,13 @@ class SpatialFollower(Follower):
     def _fixed_size_of(self, field: Field) -> tuple[int, int] | None:
         return None if field.is_ragged else (field.shape[1], field.shape[0])
 
-    def _is_bound(self) -> bool:
-        """Whether its size must fit the first field's. Two images that no op moves need not."""
-        is_free = self.field.is_declared or self.field.multiple != (1, 1)
+    def _must_fit(self) -> bool:
+        """Whether its size must be a multiple of the frame's.
+
+        It must once an op moves it. Before that, only the first field and an undeclared mask must.
+        """
         return (
-            not is_free
+            (not self.field.is_declared and self.field.multiple == (1, 1))
             or self.field.name == first_spatial(self.scope)
             or any(isinstance(move, SpatialMove) for move in self.moves)
         )
@@ -138,7 +142,7 @@ class SpatialFollower(Follower):
         fixed, multiple = self.geometry.fixed_size, self.field.multiple
         if self._frames is None:
             return fixed
-        if not self._is_bound():
+        if not self._must_fit():
             return self._stored_size
         if fixed is None or multiple is None or multiple == UNRELATED:
             return None
@@ -148,7 +152,7 @@ class SpatialFollower(Follower):
         """Its moves, and its sizes after them."""
         if self._frames is None:
             return self.moves, self.geometry.sizes
-        if not self._is_bound():
+        if not self._must_fit():
             return self.moves, self.sizes
         multiples = self._checked_multiples(self._frames)
         self.sizes, moves = self._frames * multiples, self.moves

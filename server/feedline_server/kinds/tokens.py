@@ -15,6 +15,7 @@ from feedline_server.schema import Field, Stored
 class Tokens(Kind):
     name = "tokens"
     varies = True
+    takes_number_files = True
 
     def typed(self, field: Field, probes: Sequence[Array]) -> Field:
         is_whole = field.dtype.kind in "iu"

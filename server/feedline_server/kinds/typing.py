@@ -17,12 +17,24 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.libraries import NPY_MAGIC, BadImageError
 from feedline_server.kinds.base import KINDS, MisfitError, holds_bytes
 from feedline_server.kinds.defaults import PER_BOX_NAMES, by_name, with_doubts
+from feedline_server.kinds.keypoints import objects_in
+from feedline_server.kinds.number_files import numbers_in
 from feedline_server.kinds.spatial import SpatialKind, spatial_fields
-from feedline_server.schema import FILE, SPARSE, UNRELATED, Field, Probe, Schema, hollow, of_kind
+from feedline_server.schema import (
+    FILE,
+    NUMBERS,
+    SPARSE,
+    UNRELATED,
+    Field,
+    Probe,
+    Schema,
+    hollow,
+    of_kind,
+)
 
 # In a probe: an array with the size of the fields that a Map was not given.
 FRAME = ".frame"
-_START_BYTES = 16
+_START_BYTES = 4096
 
 
 class Declared(NamedTuple):
@@ -51,17 +63,22 @@ def probe_of(sample: Mapping[str, Array], kinds: Mapping[str, str], exif: bool) 
             probe[name] = hollow(values.shape, values.dtype)
             continue
         with contextlib.suppress(BadImageError):  # It will be reported at its own step.
-            data, kind = values.tobytes(), kinds.get(name)
-            # An array's header tells whether it looks spatial.
-            outline = KINDS[kind or ("raster" if data.startswith(NPY_MAGIC) else "plain")].outline(
-                data, exif
-            )
+            outline = _outline_of(values.tobytes(), kinds.get(name), exif)
             probe[name] = (
                 values[:_START_BYTES].copy()
                 if outline is None
                 else hollow(outline.shape, outline.dtype)
             )
     return probe
+
+
+def _outline_of(data: bytes, kind_name: str | None, exif: bool) -> Array | None:
+    # The header of an undeclared array tells whether it looks spatial.
+    kind = KINDS[kind_name or ("raster" if data.startswith(NPY_MAGIC) else "plain")]
+    if kind.takes_number_files:
+        with contextlib.suppress(ValueError):
+            return numbers_in(data)
+    return kind.outline(data, exif)
 
 
 def typed(
@@ -92,7 +109,7 @@ def typed(
     for name in stored:
         field = schema[name]
         follows = _boxes_for(field, schema, declared, probes)
-        fill = KINDS[field.kind].default_fill(field.dtype) if field.fill is None else field.fill
+        fill = _fill_of(field)
         multiple = _multiple_of(field, schema, probes)
         schema[name] = replace(field, follows=follows, fill=fill, multiple=multiple)
     return with_doubts(schema, stored, probes)
@@ -102,7 +119,7 @@ def _as_declared(
     field: Field, declared: Declared, is_per_box: bool, probes: list[Array], origin: str
 ) -> Field:
     kind, classes, flip_pairs = declared[:3]
-    # A declared mask has its files' own type, unless its source was told of a wider one.
+    # ImageMasks gives uint8 by default. Once declared, such a mask has the type of its files.
     if kind == field.kind and not (kind == "mask" and field.dtype == np.uint8):
         return replace(field, is_declared=True)
     wanted = Field(
@@ -118,15 +135,32 @@ def _as_declared(
     )
     if field.encoding == FILE:
         wanted = replace(wanted, dtype=np.dtype(np.uint8))
+    decoded = [each for each in probes if not holds_bytes(each)]
+    if KINDS[kind].takes_number_files and holds_bytes(wanted) and decoded:
+        probes = [each for each in decoded if each.size] or decoded
+        dtype = np.dtype(np.result_type(*probes).name)
+        wanted = replace(wanted, dtype=dtype, shape=(-1,) * probes[0].ndim, encoding=NUMBERS)
     try:
         if field.encoding == SPARSE:
             raise MisfitError("a sparse field can only be plain")
-        return KINDS[kind].typed(wanted, probes)
+        if (result := KINDS[kind].typed(wanted, probes)).doubt and declared.is_carried:
+            raise MisfitError(result.doubt)
+        return result
     except MisfitError as error:
         if declared.is_carried:
-            is_moved = KINDS[kind].follower is not None
-            return replace(field, kind="plain", looks_like=kind * is_moved, must_follow=is_moved)
+            has_follower = KINDS[kind].follower is not None
+            return replace(
+                field, kind="plain", looks_like=kind * has_follower, must_follow=has_follower
+            )
         raise SpecError(f"{origin} gives {field}, which cannot be {kind}: {error}") from None
+
+
+def _fill_of(field: Field) -> float:
+    """A Map may have changed a field's type, so that its source's fill no longer fits."""
+    fill, dtype = field.fill, field.dtype
+    if fill is None or (dtype.kind in "iu" and np.array(fill).astype(dtype) != fill):
+        return KINDS[field.kind].default_fill(dtype)
+    return fill
 
 
 def _boxes_for(
@@ -153,11 +187,11 @@ def _boxes_for(
 
 def _agreement(field: Field, boxes: str, probes: Sequence[Probe]) -> float:
     """The share of the probes in which a field has one entry for each box."""
-    lone = 2 if field.kind == "keypoints" else 0  # The dimensions of one object with no first axis.
+    count_of = objects_in if field.kind == "keypoints" else len
     agreeing = [
-        (1 if values.ndim == lone and values.size else len(values)) == probe[boxes].size // 4
+        count_of(probe[field.name]) == probe[boxes].size // 4
         for probe in probes
-        if (values := probe.get(field.name)) is not None and boxes in probe
+        if field.name in probe and boxes in probe
     ]
     return sum(agreeing) / len(agreeing) if agreeing else 1
 
@@ -178,6 +212,6 @@ def _multiple_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> tuple
                 found[UNRELATED if odd_x or odd_y else (across, down)] += 1
     whole = [multiple for multiple in found if multiple != UNRELATED]
     if not whole:
-        # A mask that is one by its name alone must fit, so each such sample fails.
+        # An undeclared mask must have its image's size, and each sample where it has not fails.
         return UNRELATED if found and (field.is_declared or field.kind != "mask") else (1, 1)
     return whole[0] if len(whole) == 1 else None

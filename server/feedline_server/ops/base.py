@@ -12,7 +12,7 @@ from feedline_server.kinds.base import is_moved
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan, Origin
-from feedline_server.schema import FILE, UNRELATED, Field, Schema, listed, of_kind
+from feedline_server.schema import CHANNELS_FIRST, FILE, UNRELATED, Field, Schema, listed, of_kind
 
 _Message = TypeVar("_Message")
 # By the name of an op's message.
@@ -35,6 +35,8 @@ class Op(Generic[_Message]):
     def __init__(self, arguments: _Message, schema: Schema, warnings: Warnings) -> None:
         self.name, self.arguments = type(self).__name__, arguments
         self.fields = tuple(self.acts_on(schema, warnings))
+        has_images = any(schema[name].kind == "image" for name in self.fields)
+        self.origin = Origin(self.name, self.fields, has_images)
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
         """The fields that it changes. It raises SpecError if the schema does not suit it."""
@@ -63,7 +65,7 @@ class PlannedOp(Op[_Message]):
         raise NotImplementedError
 
     def apply(self, geometry: GeometryPlan, draws: Draws) -> None:
-        geometry.origin = Origin(self.name, self.fields)
+        geometry.origin = self.origin
         self.plan(geometry, draws)
 
     def refuse_unrelated(self, names: list[str], schema: Schema) -> None:
@@ -72,7 +74,8 @@ class PlannedOp(Op[_Message]):
                 raise SpecError(
                     f"{self.name} cannot give {name!r} the geometry of "
                     f"{spatial_fields(schema)[0]!r}, as its size is not a whole multiple of that "
-                    "field's. Put the smallest first, or bring them to one size in a Map"
+                    "field's. Put the smallest first, with any channels last, or "
+                    "bring them to one size in a Map"
                 )
 
 
@@ -94,7 +97,7 @@ class GeometricOp(PlannedOp[_Message]):
         return [name for name, field in schema.items() if is_moved(field)]
 
 
-class ColourOp(PlannedOp[_Message]):
+class ImageOp(PlannedOp[_Message]):
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
         if not (images := of_kind(schema, "image")):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
@@ -112,7 +115,9 @@ class ColumnOp(Op[_Message]):
 
 
 def left_behind(field: Field) -> str:
-    looks = "the files of images" if field.looks_like == FILE else f'the kind "{field.looks_like}"'
+    looks = {FILE: "the files of images", CHANNELS_FIRST: "an image with its channels first"}.get(
+        field.looks_like, f'the kind "{field.looks_like}"'
+    )
     return (
         f"the field {field.name!r} as it is, though it looks like {looks}. {how_to_declare(field)}"
     )
@@ -120,6 +125,10 @@ def left_behind(field: Field) -> str:
 
 def how_to_declare(field: Field) -> str:
     kind = "image" if field.looks_like == FILE else field.looks_like
+    if kind == CHANNELS_FIRST:
+        return (
+            'Move its channels last and `declare` it, or declare it as "plain" to keep it as it is'
+        )
     if field.kind == "class":
         return f"To drop it with its boxes, pass follows={{{field.name!r}: ...}} to declare"
     return (

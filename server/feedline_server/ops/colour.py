@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.kernels import colour_op
-from feedline_server.ops.base import ColourOp, PlannedOp, Warnings
+from feedline_server.ops.base import ImageOp, PlannedOp, Warnings
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import GeometryPlan, fill_of
 from feedline_server.schema import Schema, of_kind
@@ -14,14 +14,14 @@ from feedline_server.schema import Schema, of_kind
 _ERASE_ATTEMPTS = 10
 
 
-class ColorJitter(ColourOp[pb.ColorJitter]):
+class ColorJitter(ImageOp[pb.ColorJitter]):
     is_random = True
 
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         op = self.arguments
-        changes = [
-            (kind, *bounds)
-            for kind, bounds, neutral in (
+        ranges = [
+            (change, *bounds)
+            for change, bounds, neutral in (
                 (colour_op.BRIGHTNESS, op.brightness, 1),
                 (colour_op.CONTRAST, op.contrast, 1),
                 (colour_op.SATURATION, op.saturation, 1),
@@ -29,17 +29,17 @@ class ColorJitter(ColourOp[pb.ColorJitter]):
             )
             if list(bounds) != [neutral, neutral]
         ]
-        kinds, least, most = np.array(changes).reshape(-1, 3).T
+        changes, least, most = np.array(ranges).reshape(-1, 3).T
         uniform = draws.uniform(8)
-        amounts = least + uniform[:, : len(changes)] * (most - least)
-        # Each image has the changes in an order of its own.
-        for chosen in np.argsort(uniform[:, 4 : 4 + len(changes)], axis=1).T:
+        amounts = least + uniform[:, : len(ranges)] * (most - least)
+        # Each image has the ranges in an order of its own.
+        for chosen in np.argsort(uniform[:, 4 : 4 + len(ranges)], axis=1).T:
             geometry.recolour(
-                kinds[chosen].astype(np.int64), amounts[np.arange(len(chosen)), chosen]
+                changes[chosen].astype(np.int64), amounts[np.arange(len(chosen)), chosen]
             )
 
 
-class RandomGrayscale(ColourOp[pb.RandomGrayscale]):
+class RandomGrayscale(ImageOp[pb.RandomGrayscale]):
     is_random = True
 
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
@@ -49,7 +49,7 @@ class RandomGrayscale(ColourOp[pb.RandomGrayscale]):
         )
 
 
-class GaussianBlur(ColourOp[pb.GaussianBlur]):
+class GaussianBlur(ImageOp[pb.GaussianBlur]):
     is_random = True
 
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from feedline.errors import SpecError
+from typing import Any
+
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.ops.base import PlannedOp, Warnings, op_of
 from feedline_server.plan.draws import Draws
@@ -14,11 +15,9 @@ class RandomApply(PlannedOp[pb.RandomApply]):
     is_random = True
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        ops = [op_of(each, schema, warnings) for each in self.arguments.ops]
-        self._ops = [op for op in ops if isinstance(op, PlannedOp)]
-        if len(self._ops) < len(ops):
-            raise SpecError("RandomApply can hold only ops that act on images")
-        return [name for name in schema if any(name in op.fields for op in ops)]
+        # The builder's check has refused any that is not planned.
+        self._ops: list[Any] = [op_of(each, schema, warnings) for each in self.arguments.ops]
+        return [name for name in schema if any(name in op.fields for op in self._ops)]
 
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         active, fixed_size = geometry.active, geometry.fixed_size

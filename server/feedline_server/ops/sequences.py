@@ -20,6 +20,8 @@ class Truncate(ColumnOp[pb.Truncate]):
                 f"Truncate needs {name!r} to be a ragged list, among {listed(schema)}; "
                 "pass another field="
             )
+        if schema[name].kind == "text":
+            raise SpecError(f"Truncate would cut the text {name!r} inside a character")
         return [name]
 
     def convert(self, column: Column, draws: Draws) -> Ragged:

@@ -24,6 +24,8 @@ class Origin(NamedTuple):
 
     op: str
     fields: tuple[str, ...]
+    # Whether any of those is an image.
+    has_images: bool = False
 
 
 @dataclass

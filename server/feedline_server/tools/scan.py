@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.errors import FeedlineError
 from feedline.v1 import pipeline_pb2
-from feedline.v1.worker_pb2 import Order
+from feedline.v1.worker_pb2 import Answer, Order
 from feedline_server.codecs.libraries import complaint_about
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kinds.base import rows_of
@@ -35,9 +35,12 @@ class SampleFault(NamedTuple):
 
 
 def scan(
-    pipeline: pipeline_pb2.Pipeline, compiled: CompiledPipeline, processes: int
+    pipeline: pipeline_pb2.Pipeline,
+    compiled: CompiledPipeline,
+    processes: int,
+    notices: dict[str, str],
 ) -> Iterator[tuple[int, list[SampleFault]]]:
-    """For each run of ids, in order: its length, and what is wrong in it."""
+    """For each run of ids, in order: its length, and what is wrong in it. It adds to `notices`."""
     idle: queue.LifoQueue[Helper] = queue.LifoQueue()
     for _ in range(processes):
         idle.put(Helper("feedline_server.tools.scan", (pipeline.SerializeToString(), sys.path)))
@@ -55,7 +58,9 @@ def scan(
             return [found for each in ids for found in ask(helper, range(each, each + 1))]
         if isinstance(reply, FeedlineError):
             raise reply
-        return [SampleFault(*each) for each in reply]
+        faults, noticed = reply
+        notices.update(noticed | notices)
+        return [SampleFault(*each) for each in faults]
 
     def examine(ids: range) -> tuple[int, list[SampleFault]]:
         with contextlib.ExitStack() as stack:
@@ -70,7 +75,9 @@ def scan(
             yield from pool.map(examine, [part[n : n + count] for n in range(0, len(part), count)])
 
 
-def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str]]:
+def _examine(
+    compiled: CompiledPipeline, ids: range
+) -> tuple[list[tuple[int, str, str]], dict[str, str]]:
     causes: dict[int, str] = {}
     stored = compiled.program.source_schema
     for name in of_kind(stored, "image") if ids else ():
@@ -81,9 +88,11 @@ def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str
             causes |= {
                 n: cause for n, data in zip(ids, files, strict=True) if (cause := _damage(data))
             }
-    failures = make(compiled, ids, Order())[0].failures if ids else ()
-    causes |= {failure.sample_id: failure.reason for failure in failures}
-    return [(n, compiled.reader.name(n), cause) for n, cause in sorted(causes.items())]
+    compiled.batches = 0  # So that every batch is looked into for notices.
+    answer = make(compiled, ids, Order())[0] if ids else Answer()
+    causes |= {failure.sample_id: failure.reason for failure in answer.failures}
+    faults = [(n, compiled.reader.name(n), cause) for n, cause in sorted(causes.items())]
+    return faults, {notice.topic: notice.text for notice in answer.notices}
 
 
 def _damage(data: bytes) -> str | None:

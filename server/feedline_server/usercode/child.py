@@ -20,13 +20,12 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
-from feedline_server.codecs.libraries import rgb_of
 from feedline_server.system.child_process import parent_connection
 from feedline_server.usercode.policy import Call, Policy
+from feedline_server.usercode.values import fields_of
 
 _IDLE_SECONDS = 60.0
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
@@ -130,46 +129,6 @@ def _seed(seed: int, own: list[Any]) -> None:
         each.set_random_seed(seed << 8 | number & 0xFF)
 
 
-def _array(name: str, value: Any, call: Call) -> Any:
-    if isinstance(value, Image.Image):
-        value = rgb_of(value) if name in call.images else value
-    elif isinstance(value, str | bytes):
-        value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
-    elif hasattr(value, "asnumpy"):
-        value = value.asnumpy()
-    elif isinstance(value, float):
-        value = np.float32(value)
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(
-            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes"
-        )
-    return (
-        array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array
-    )
-
-
-def _sides(value: Any) -> tuple[int, ...]:
-    return (
-        value.size[::-1]
-        if isinstance(value, Image.Image)
-        else tuple(getattr(value, "shape", ())[:2])
-    )
-
-
-def _fields(item: Any, call: Call) -> dict[str, Any]:
-    if not isinstance(item, Mapping):
-        first, *rest = item if isinstance(item, tuple | list) else [item]
-        is_image = isinstance(first, Image.Image) or len(getattr(first, "shape", ())) == 3
-        item = {"image" if is_image else "data": first}
-        for place, value in enumerate(rest, 1):
-            name = "label" if place == 1 else f"field{place}"
-            if place == 1 and is_image and _sides(value) == _sides(first):
-                name = "mask"
-            item.update(value if isinstance(value, Mapping) else {name: value})
-    return {str(name): _array(name, value, call) for name, value in item.items()}
-
-
 def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[str, Any] | str:
     """A sample's fields, or why there are none."""
     found, own = _load(call, policy)
@@ -178,10 +137,10 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
         with _ending_copies():
             _seed(seed, own)
             if call.arguments is not None:
-                return _fields(found[item], call)
+                return fields_of(found[item], call)
             if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
                 raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
-            return _fields(result, call)
+            return fields_of(result, call)
     except Exception as error:
         if (
             isinstance(error, ConnectionError | TimeoutError)

@@ -14,8 +14,7 @@ from feedline_server.kinds.typing import declared_in
 from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
 from feedline_server.storage.digest import digest
 from feedline_server.system.context import Context
-from feedline_server.usercode.forms import COPIES, Forms, images_among, try_samples
-from feedline_server.usercode.policy import Call
+from feedline_server.usercode.forms import COPIES, Forms, call_of, try_samples
 from feedline_server.usercode.runner import Outcome, Runner, bytes_of
 
 
@@ -27,7 +26,7 @@ class DatasetReader(Reader):
         self._runner: Runner = opening.runner
         context, declared = opening.context or Context(), declared_in(opening.declared)
         self.opening = secrets.token_hex(8)
-        self._call = Call(source.factory, source.arguments, self.opening, images_among(declared))
+        self._call = call_of(source.factory, declared, source.arguments, self.opening)
         self.size, self.classes = self._runner.open(self._call, context)
         if not self.size:
             raise DataError(f"{source.factory} holds no samples")

@@ -14,6 +14,7 @@ from feedline_server.kinds.defaults import PER_BOX_NAMES
 from feedline_server.kinds.typing import Declared
 from feedline_server.schema import Field, Schema, probe_ids, schema_of
 from feedline_server.sources.base import Samples
+from feedline_server.usercode.policy import Call
 from feedline_server.usercode.runner import Outcome, bytes_of
 
 # Of a sample that passes through users' code, the most that the worker has in hand at once.
@@ -22,10 +23,14 @@ COPIES = 3
 _SEARCHES = (64, 256, 1024, 4096)
 
 
-def images_among(declared: Mapping[str, Declared]) -> tuple[str, ...]:
-    """The fields in which a PIL image becomes RGB."""
+def call_of(
+    target: str, declared: Mapping[str, Declared], arguments: str | None = None, opening: str = ""
+) -> Call:
     kinds = {"image": "image"} | {name: each.kind for name, each in declared.items()}
-    return tuple(name for name, kind in kinds.items() if kind == "image")
+    images = tuple(name for name, kind in kinds.items() if kind == "image")
+    # A Map may lay a field out anew on purpose, so a kind that is only carried converts nothing.
+    stated = tuple((name, each.kind) for name, each in declared.items() if not each.is_carried)
+    return Call(target, arguments, opening, images, stated)
 
 
 def try_samples(
@@ -92,7 +97,9 @@ class Forms:
         is_ragged |= name in self._per_box or any(array.shape != shape for array in every)
         if declared is not None and declared.kind != "plain":
             is_ragged |= KINDS[declared.kind].varies or holds_bytes(arrays[0])
-            is_ragged |= bool(declared.follows) or name in PER_BOX_NAMES
+            is_ragged |= bool(declared.follows) or (
+                declared.kind == "class" and name in PER_BOX_NAMES
+            )
         dtype = np.result_type(*arrays)
         if dtype == np.float64 and all(array.dtype != dtype for array in arrays):
             dtype = np.dtype(np.float32)  # Whole numbers among floats.
@@ -137,7 +144,7 @@ class Forms:
                 f"{self._target} gave {name!r} the shape {array.shape}, and the samples tried "
                 f"at the start {shape}; if its sizes vary, pass ragged=[{name!r}]"
             )
-        # A field of floats rounds what it is given. One that was only ever empty may be of ids.
+        # Floats may be rounded. But a list that was always empty is float32 by default alone.
         must_be_exact = dtype.kind != "f" or (name in self._untyped and array.dtype.kind in "iu")
         if array.dtype != dtype and must_be_exact and not _holds(dtype, array):
             raise SpecError(

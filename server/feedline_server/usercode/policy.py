@@ -25,3 +25,5 @@ class Call(NamedTuple):
     opening: str = ""
     # The fields in which a PIL image becomes RGB. In any other it keeps its own values.
     images: tuple[str, ...] = ("image",)
+    # Each declared field's name and kind.
+    kinds: tuple[tuple[str, str], ...] = ()

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,7 +66,7 @@ class Runner:
         """A data set's length and classes."""
         self._check_allowed(call)
         try:
-            future = self._threads.submit(self._ask, call, None, str, context)
+            future = self._submit(self._ask, call, None, str, context)
             size, classes = context.result_of(future)
         except CodeEndedError as error:
             raise SpecError(f"{call.target} {error}") from None
@@ -89,7 +89,7 @@ class Runner:
         pairs = list(zip(items, seeds.tolist(), strict=True))
         mapping = _Mapping(call, pairs, name_of, context, shapes_only)
         count = min(self._most, -(-len(pairs) // self._chunks.get(call, _CHUNK_SAMPLES)))
-        futures = [self._threads.submit(self._work_on, mapping) for _ in range(count)]
+        futures = [self._submit(self._work_on, mapping) for _ in range(count)]
         try:
             for future in futures:
                 if mapping.taken < len(pairs) or not future.cancel():
@@ -124,12 +124,16 @@ class Runner:
         threading.Thread(target=lambda: [each.close() for each in idle], daemon=True).start()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
+    def _submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        with self._changed:  # So that `close` cannot come between the check and the call.
+            if self._is_closed:
+                raise CancelledError
+            return self._threads.submit(work, *arguments)
+
     def _check_allowed(self, call: Call) -> None:
         module = call.target.partition(":")[0]
         if not self._policy.allows(module):
             raise AccessError(f"this worker runs {call.target} only with --allow-module {module}")
-        if self._is_closed:
-            raise CancelledError
 
     def _work_on(self, mapping: _Mapping) -> None:
         call, count = mapping.call, len(mapping.pairs)

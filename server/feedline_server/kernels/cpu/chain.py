@@ -33,10 +33,10 @@ class Chain(NamedTuple):
     values: Array
     moments: Array
     planar: bool
-    # By change of colour: the pass that it follows, and a blur's width and height.
+    # By colour op: the pass that it follows, and a blur's width and height.
     colour_ops: Array
-    # By change, and then by image.
-    kinds: Array
+    # By colour op, and then by image.
+    changes: Array
     amounts: Array
 
     @classmethod
@@ -48,15 +48,15 @@ class Chain(NamedTuple):
         return cls(
             np.stack([each.table for each in passes]),
             np.ascontiguousarray(passes[0].regions()),
-            np.array([LEVELS.fill_of(each) for each in passes[:-1]], np.uint8).reshape(-1, 3),
-            finish.fill_of(passes[-1]).view(np.uint8),
+            np.array([LEVELS.fill_for(each) for each in passes[:-1]], np.uint8).reshape(-1, 3),
+            finish.fill_for(passes[-1]).view(np.uint8),
             finish.values.ravel().view(np.uint8),
             finish.moments,
             finish.planar,
             np.array([(n, *colour_op.size) for n, colour_op in colour_ops], np.int64).reshape(
                 -1, 3
             ),
-            np.array([colour_op.kinds for _, colour_op in colour_ops], np.int64).reshape(
+            np.array([colour_op.changes for _, colour_op in colour_ops], np.int64).reshape(
                 len(colour_ops), count
             ),
             np.array([colour_op.amounts for _, colour_op in colour_ops]).reshape(
@@ -100,9 +100,9 @@ def _run_passes(pixels: Array, pitch: int, chain: Chain, row: int, out: Array) -
         made = out if is_last else np.empty(3 * width * height, np.uint8)
         fill, planar = chain.last_fill if is_last else chain.fills[number], is_last and chain.planar
         warp_image(pixels, pitch, region, warp, chain.values, chain.moments, fill, planar, made)
-        for change in range(len(chain.colour_ops)):
-            if chain.colour_ops[change, 0] == number:
-                kind, amount = chain.kinds[change, row], chain.amounts[change, row]
-                recolour_image(made, width, height, kind, amount, chain.colour_ops[change, 1:])
+        for place in range(len(chain.colour_ops)):
+            if chain.colour_ops[place, 0] == number:
+                change, amount = chain.changes[place, row], chain.amounts[place, row]
+                recolour_image(made, width, height, change, amount, chain.colour_ops[place, 1:])
         pixels, pitch = made, 3 * width
         region[0], region[1], region[2], region[3] = 0, 0, width, height

@@ -13,24 +13,24 @@ _F = np.float32
 
 @inner
 def recolour_image(
-    pixels: Array, width: int, height: int, kind: int, amount: float, size: Array
+    pixels: Array, width: int, height: int, change: int, amount: float, size: Array
 ) -> None:
     """`pixels` is flat RGB. `size` is the blur's, along x and y."""
     factor = _F(amount)
-    if kind == BLUR:
+    if change == BLUR:
         _blur(pixels, width, height, amount, size)
-    elif kind == HUE:
+    elif change == HUE:
         for at in range(0, len(pixels), 3):
             _turn_hue(pixels, np.uintp(at), factor)
-    elif kind in (GREY, SATURATION):
-        factor = factor if kind == SATURATION else _F(0)
+    elif change in (GREY, SATURATION):
+        factor = factor if change == SATURATION else _F(0)
         for pixel in range(len(pixels) // 3):
             other = _grey(pixels, 3 * pixel) * (_F(1) - factor)
             for at in range(3 * pixel, 3 * pixel + 3):
                 pixels[np.uintp(at)] = _level(_F(pixels[np.uintp(at)]) * factor + other)
-    elif kind in (BRIGHTNESS, CONTRAST):
+    elif change in (BRIGHTNESS, CONTRAST):
         total = 0
-        for pixel in range(len(pixels) // 3 if kind == CONTRAST else 0):
+        for pixel in range(len(pixels) // 3 if change == CONTRAST else 0):
             total += int(_grey(pixels, 3 * pixel))
         other = _F(total / (width * height)) * (_F(1) - factor)
         for at in range(len(pixels)):

@@ -18,7 +18,11 @@ def move_nearest(masks: Array, moves: Sequence[Move], row: int, fill: float, out
     (across, in_x), (down, in_y) = (
         _picks(moves, row, axis, out.shape[-1 - axis]) for axis in range(2)
     )
-    out[...] = masks.take(down * in_y, axis=-2).take(across * in_x, axis=-1)
+    # The order that keeps the array in between smaller.
+    if len(down) * masks.shape[-1] <= masks.shape[-2] * len(across):
+        out[...] = masks.take(down * in_y, axis=-2).take(across * in_x, axis=-1)
+    else:
+        out[...] = masks.take(across * in_x, axis=-1).take(down * in_y, axis=-2)
     out[..., ~in_y, :] = fill
     out[..., ~in_x] = fill
 

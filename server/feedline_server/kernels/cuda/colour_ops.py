@@ -18,19 +18,19 @@ def add_colour_op(
     program: Program, colour_op: ColourOp, rows: Array, sizes: Array, pixels: Array
 ) -> None:
     """Changes the RGB at each offset of `pixels` in place."""
-    chosen = colour_op.kinds[rows] != NOTHING
-    kinds, amounts = (
-        colour_op.kinds[rows[chosen]],
+    chosen = colour_op.changes[rows] != NOTHING
+    changes, amounts = (
+        colour_op.changes[rows[chosen]],
         colour_op.amounts[rows[chosen]].astype(np.float64),
     )
-    table, areas = np.zeros((len(kinds), COLUMNS), np.int64), sizes[chosen].prod(axis=1)
+    table, areas = np.zeros((len(changes), COLUMNS), np.int64), sizes[chosen].prod(axis=1)
     table[:, :SUM_OF_GREYS] = np.column_stack(
-        [sizes[chosen], pixels[chosen], kinds, amounts.view(np.int64)]
+        [sizes[chosen], pixels[chosen], changes, amounts.view(np.int64)]
     )
     at = program.table(table)
-    if (kinds == CONTRAST).any():
+    if (changes == CONTRAST).any():
         program.launch("sum_greys", at, areas, 64)
-    if (blurs := kinds == BLUR).any():
+    if (blurs := changes == BLUR).any():
         table[blurs, BLURRED] = program.scratch(12 * areas[blurs])
         for axis, size in enumerate(colour_op.size):
             first = program.table(gaussians(size, amounts[blurs]))

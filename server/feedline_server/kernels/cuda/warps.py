@@ -40,7 +40,7 @@ def add_warp(
     """`inputs` has the columns from REGION up to MOST_TAPS."""
     warps, table = one_pass.table[rows], np.empty((len(rows), COLUMNS), np.int64)
     windows, most = warps[:, warp.WINDOW_SIZE : warp.WINDOW_SIZE + 2], _most_taps(warps)
-    values = np.column_stack([finish.values, finish.fill_of(one_pass)])
+    values = np.column_stack([finish.values, finish.fill_for(one_pass)])
     table[:, :REGION], table[:, REGION:MOST_TAPS], table[:, MOST_TAPS:TAPS] = warps, inputs, most
     table[:, TAPS:OUTPUT] = program.scratch((4 * windows * (2 + most)).ravel()).reshape(-1, 2)
     table[:, OUTPUT] = outputs

@@ -1,0 +1,75 @@
+"""Turns what users' code returns into named arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from feedline_server.codecs.libraries import rgb_of
+from feedline_server.usercode.policy import Call
+
+
+def fields_of(item: Any, call: Call) -> dict[str, Any]:
+    if not isinstance(item, Mapping):
+        first, *rest = item if isinstance(item, tuple | list) else [item]
+        is_image = isinstance(first, Image.Image) or len(getattr(first, "shape", ())) == 3
+        item = {"image" if is_image else "data": first}
+        for place, value in enumerate(rest, 1):
+            name = "label" if place == 1 else f"field{place}"
+            if place == 1 and is_image and _sides(value) == _sides(first):
+                name = "mask"
+            item.update(value if isinstance(value, Mapping) else {name: value})
+    kinds = dict(call.kinds)
+    return {
+        str(name): _array(name, _as_declared(value, kinds.get(name)), call)
+        for name, value in item.items()
+    }
+
+
+def _array(name: str, value: Any, call: Call) -> Any:
+    if isinstance(value, Image.Image):
+        value = rgb_of(value) if name in call.images else value
+    elif isinstance(value, str | bytes):
+        value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    elif hasattr(value, "asnumpy"):
+        value = value.asnumpy()
+    elif isinstance(value, float):
+        value = np.float32(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes"
+        )
+    return (
+        array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array
+    )
+
+
+def _sides(value: Any) -> tuple[int, ...]:
+    return (
+        value.size[::-1]
+        if isinstance(value, Image.Image)
+        else tuple(getattr(value, "shape", ())[:2])
+    )
+
+
+def _as_declared(value: Any, kind: str | None) -> Any:
+    """torchvision's tensors say how they are laid out, which is not always as their kind is."""
+    shape = tuple(getattr(value, "shape", ()))
+    is_torchvisions = type(value).__module__.startswith("torchvision.")
+    if kind == "boxes" and is_torchvisions and hasattr(value, "format"):
+        boxes = np.array(value, np.float32)
+        if value.format.name == "CXCYWH":
+            boxes[:, :2] -= boxes[:, 2:] / 2
+        if value.format.name in ("XYWH", "CXCYWH"):
+            boxes[:, 2:] += boxes[:, :2]
+        return boxes
+    if len(shape) != 3:
+        return value
+    is_chw = kind == "image" and shape[0] in (1, 3) and shape[2] > 4
+    if is_chw or (kind in ("image", "raster") and is_torchvisions):
+        return np.moveaxis(np.asarray(value), 0, 2)
+    return value[0] if kind == "mask" and shape[0] == 1 and shape[2] > 1 else value
