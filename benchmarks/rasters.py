@@ -60,8 +60,10 @@ def tiles(folder, suffix, rounds):
     write_tiles(folder, suffix)
     source = fl.sources.ImageMasks(folder / "tiles", folder / "masks").declare({"image": "raster"})
     ops = [fl.ops.RandomResizedCrop(SIDE), fl.ops.RandomFlip(), fl.ops.Normalize(MEAN, STD)]
+    theirs = peer(Tiles(folder, suffix), BATCH, None)
+    next(iter(theirs))  # Its workers fork now, while no thread of gRPC is at work.
     with DataLoader(fl.Pipeline(source, ops), BATCH, last_batch="drop") as ours:
-        race(f".{suffix}", ours, peer(Tiles(folder, suffix), BATCH, None), BATCH, 64, rounds)
+        race(f".{suffix}", ours, theirs, BATCH, 64, rounds)
 
 
 if __name__ == "__main__":

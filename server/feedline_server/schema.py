@@ -106,7 +106,7 @@ def listed(schema: Schema) -> str:
 
 def hollow(shape: Sequence[int], dtype: DTypeLike) -> Array:
     """An array that has a shape and a type, and takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return np.ndarray(shape, dtype, bytes(np.dtype(dtype).itemsize), 0, (0,) * len(shape))
 
 
 def probe_ids(size: int, count: int = 16) -> Array:

@@ -1,5 +1,7 @@
 """What a Map is given and what stays fused around it, and pipelines that cannot work."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,8 @@ import parts
 from direct import compiled_of, dataset, make, sound, warnings_of
 from feedline_server.codecs.images import BASELINE
 from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.kinds.base import Scope
+from feedline_server.storage.blobs import Blobs
 from support import coco_file, picture, summary
 
 ops = fl.ops
@@ -176,3 +180,15 @@ def test_a_normalize_after_views_can_name_one(folder):
     steps = [ops.Views({"a": [], "b": []}), ops.Normalize(0, 1, fields=["b"])]
     got = sound(fl.sources.ImageFolder(folder(3)), steps)
     assert (got["a"][0].dtype, got["b"][0].dtype) == (np.uint8, np.float32)
+
+
+@pytest.mark.parametrize("last", [[], [code("same", fields=["a boxes"])]])
+def test_a_batchs_files_are_let_go_without_the_garbage_collector(tmp_path, last):
+    source = parts.table_with(tmp_path, parts.KINDS)
+    gc.collect()
+    gc.disable()
+    try:
+        sound(source, [ops.RandomIoUCrop(), *last])
+        assert not [each for each in gc.get_objects() if type(each) in (Blobs, Scope)]
+    finally:
+        gc.enable()

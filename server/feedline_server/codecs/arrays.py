@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
 import threading
@@ -112,7 +113,7 @@ def _from_pillow(data: bytes, exif: bool, header_only: bool) -> tuple[Array, int
         if channels := _DEEP_PNGS.get(str(layout)):
             values = _checked((image.height, image.width, channels), np.uint16)
         else:
-            pixel = np.asarray(Image.new(image.mode, (1, 1)))
+            pixel = _pixel_of(image.mode)
             if pixel.dtype == np.uint8 and image.format != "TIFF" and has_deep_values(image, data):
                 raise BadImageError("it would be cut to 8 bits; save it as PNG, TIFF or .npy")
             values = _checked((image.height, image.width, *pixel.shape[2:]), pixel.dtype)
@@ -125,6 +126,11 @@ def _from_pillow(data: bytes, exif: bool, header_only: bool) -> tuple[Array, int
     if values.dtype == bool and not header_only:
         values = values.view(np.uint8) != 0  # Pillow keeps a set bit as 255, even as a bool.
     return values, orientation
+
+
+@functools.cache
+def _pixel_of(mode: str) -> Array:
+    return np.asarray(Image.new(mode, (1, 1)))
 
 
 def _deep_png(data: bytes, channels: int) -> Array:

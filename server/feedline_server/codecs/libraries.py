@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import struct
 import threading
 
 import numpy as np
@@ -22,8 +23,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG200
 # A thread keeps a buffer of this size. Fresh pages would add a tenth to the cost of decoding.
 _SCRATCH_BYTES = 16 << 20
 NPY_MAGIC, TIFF_MAGICS = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-# The chunks in which a PNG can state its orientation.
-_PNG_ORIENTATIONS = (b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
+# The keywords of the text chunks in which a PNG can state its orientation.
+_PNG_ORIENTATIONS = (b"XML:com.adobe.xmp", b"Raw profile type exif", b"exif")
 
 # x, y, width and height.
 Region = tuple[int, int, int, int]
@@ -125,7 +126,7 @@ def orientation_of(image: Image.Image, data: bytes, exif: bool) -> int:
     if exif == is_turned_by_pillow:
         return 1
     # A PNG may state it after its pixels, so Pillow would decode them all to look for it.
-    if image.format == "PNG" and not any(chunk in data for chunk in _PNG_ORIENTATIONS):
+    if image.format == "PNG" and not _may_state_orientation(data):
         return 1
     stated = 1
     with contextlib.suppress(Exception):  # Damaged metadata does not make the pixels bad.
@@ -134,6 +135,18 @@ def orientation_of(image: Image.Image, data: bytes, exif: bool) -> int:
     if is_turned_by_pillow:
         stated = {6: 8, 8: 6}.get(stated, stated)  # Each of the others undoes itself.
     return stated if 1 <= stated <= 8 else 1
+
+
+def _may_state_orientation(png: bytes) -> bool:
+    at = 8
+    while at + 8 <= len(png):
+        length, name = struct.unpack_from(">I4s", png, at)
+        if name == b"eXIf" or (name != b"IDAT" and png.startswith(_PNG_ORIENTATIONS, at + 8)):
+            return True
+        if name == b"IEND" or not name.isalpha():
+            break
+        at += length + 12
+    return False
 
 
 def loss_as_rgb(data: bytes) -> str | None:

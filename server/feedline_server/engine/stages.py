@@ -132,7 +132,8 @@ class Render:
 
         draft.columns |= layout.unpack(*draft.render(self.names, allocate))
         if scope := draft.scope:
-            scope.followers = {n: f for n, f in scope.followers.items() if n not in self.names}
+            for name in self.names:
+                scope.followers.pop(name, None)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -85,7 +86,10 @@ class Scope:
     is_inquisitive: bool
     # The first spatial field starts it.
     geometry: GeometryPlan | None = None
-    followers: dict[str, Follower] = dataclasses.field(default_factory=dict)
+    # Weak, since a cycle would keep a batch's files in memory until the next collection.
+    followers: MutableMapping[str, Follower] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +47,7 @@ class BoxesFollower(Follower):
             self._clip(self.geometry.sizes)
         elif scope.is_inquisitive:
             self._doubted = self._first_doubted()
-        self.geometry.boxes[field.name] = self._so_far
+        self.geometry.boxes[field.name] = partial(BoxesFollower._so_far, weakref.proxy(self))
 
     def lay_out(self) -> Ragged:
         counts = self.survivors()[1]

@@ -100,9 +100,11 @@ class RasterFollower(ArrayFollower):
                     values = values.copy()
                     values[y : y + height, x : x + width] = _fill_of(move)
                 case geometry.Normalize():
-                    mean, std = (np.array(each, np.float32) for each in move.normalization[:2])
-                    values = values.astype(np.float32) - mean
-                    values /= std
+                    # A plane at a time, as NumPy is slow along an axis as short as the channels.
+                    planes = np.moveaxis(values, 2, 0).astype(np.float32, order="C")
+                    planes -= np.array(move.normalization.mean, np.float32)[:, None, None]
+                    planes /= np.array(move.normalization.std, np.float32)[:, None, None]
+                    values = np.moveaxis(planes, 0, 2)
         normalization = normalization_in(self.own_moves)
         out[...] = np.moveaxis(values, 2, 0) if normalization and normalization.planar else values
 

@@ -23,8 +23,9 @@ def move_nearest(masks: Array, moves: Sequence[Move], row: int, fill: float, out
         out[...] = masks.take(down * in_y, axis=-2).take(across * in_x, axis=-1)
     else:
         out[...] = masks.take(across * in_x, axis=-1).take(down * in_y, axis=-2)
-    out[..., ~in_y, :] = fill
-    out[..., ~in_x] = fill
+    if not (in_x.all() and in_y.all()):
+        out[..., ~in_y, :] = fill
+        out[..., ~in_x] = fill
 
 
 def _picks(moves: Sequence[Move], row: int, axis: int, size: int) -> tuple[Array, Array]:
@@ -39,6 +40,6 @@ def _picks(moves: Sequence[Move], row: int, axis: int, size: int) -> tuple[Array
                 index = index + move.corners[row, axis]
                 inside &= (index >= 0) & (index < move.before[row, axis])
             case Resize():
-                scaled = (index + 0.5) * move.before[row, axis] / move.after[row, axis]
+                scaled = (index + 0.5) * int(move.before[row, axis]) / int(move.after[row, axis])
                 index = scaled.astype(np.int64)
     return index, inside

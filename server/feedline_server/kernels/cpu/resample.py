@@ -12,10 +12,9 @@ def resample(values: Array, width: int, height: int, is_cubic: bool) -> Array:
     """Takes and gives HWC of one type. Whole numbers are rounded, and clipped to their type."""
     if values.shape[:2] == (height, width):
         return values
-    rows, columns, channels = values.shape
-    source = np.ascontiguousarray(values, np.float32).reshape(rows, -1)
-    made = np.empty((height, width, channels), np.float32)
-    _resample(source if source.flags.writeable else source.copy(), columns, is_cubic, made)
+    made = values.astype(np.float32, order="C")
+    for size in (height, width):
+        made = _resample_and_transpose(made, size, is_cubic)
     if values.dtype.kind == "f":
         return made.astype(values.dtype, copy=False)
     limits = np.iinfo(values.dtype)
@@ -25,26 +24,27 @@ def resample(values: Array, width: int, height: int, is_cubic: bool) -> Array:
 
 
 @compiled
-def _resample(source: Array, columns: int, is_cubic: bool, made: Array) -> None:
-    height, width, channels = made.shape
-    rows_from, row_weights = _taps(len(source), height, is_cubic)
-    columns_from, column_weights = _taps(columns, width, is_cubic)
-    line = np.empty(source.shape[1], np.float32)
-    for y in range(height):
+def _resample_and_transpose(source: Array, size: int, is_cubic: bool) -> Array:
+    """Resizes the first axis, and swaps it with the second. So both passes sum whole rows."""
+    rows, columns, channels = source.shape
+    firsts, weights = _taps(rows, size, is_cubic)
+    lines, line = source.reshape(rows, -1), np.empty(columns * channels, np.float32)
+    made = np.empty((columns, size, channels), np.float32)
+    flat = made.reshape(-1)
+    for index in range(size):
         for at in range(len(line)):
             line[at] = 0
-        for tap in range(row_weights.shape[1]):
-            weight, row = row_weights[y, tap], rows_from[y] + tap
+        for tap in range(weights.shape[1]):
+            weight = weights[index, tap]
             if weight != 0:  # So that a NaN spreads no further than its weight does.
+                taken = lines[firsts[index] + tap]
                 for at in range(len(line)):
-                    line[at] += weight * source[row, at]
-        for x in range(width):
+                    line[at] += weight * taken[at]
+        for column in range(columns):
+            to, start = (column * size + index) * channels, column * channels
             for channel in range(channels):
-                total, at = np.float32(0), columns_from[x] * channels + channel
-                for tap in range(column_weights.shape[1]):
-                    if column_weights[x, tap] != 0:
-                        total += column_weights[x, tap] * line[np.uintp(at + tap * channels)]
-                made[y, x, channel] = total
+                flat[np.uintp(to + channel)] = line[np.uintp(start + channel)]
+    return made
 
 
 @inner
