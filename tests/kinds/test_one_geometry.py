@@ -171,3 +171,18 @@ def test_flat_keypoints_and_a_stack_with_no_pixels(tmp_path):
     got, failures = make(dataset(tmp_path, samples).declare(KINDS), [ops.Crop(40, 0, 40, 60)])
     assert list(failures) == [1]
     np.testing.assert_array_equal(got["joints"][0], scene()["joints"][[1, 3]] - [40, 0, 0])
+
+
+@pytest.mark.parametrize("before", [[], [ops.Resize((45, 50)), ops.Crop(-3, 7, 40, 50)]])
+def test_a_vertical_flip_mirrors_every_kind_as_often_as_asked(tmp_path, before):
+    source = dataset(tmp_path, [scene()] * 200).declare(KINDS, flip_pairs={"joints": [(0, 1)]})
+    plain, got = sound(source, before), sound(source, [*before, ops.RandomVerticalFlip(0.25)])
+    flipped = [n for n in range(200) if (got["image"][n] != plain["image"][n]).any()]
+    assert 35 < len(flipped) < 65
+    row, height = flipped[0], len(plain["image"][0])
+    for name, axis in {"image": 0, "right": 0, "depth": 0, "parts": 0, "stack": 1}.items():
+        np.testing.assert_array_equal(got[name][row], np.flip(plain[name][row], axis))
+    boxes = plain["boxes"][row][:, [0, 3, 2, 1]] * [1, -1, 1, -1] + [0, height, 0, height]
+    np.testing.assert_allclose(got["boxes"][row], boxes, atol=1e-4)
+    joints = plain["joints"][row][:, ::-1] * [1, -1, 1] + [0, height, 0]
+    np.testing.assert_allclose(got["joints"][row], joints, atol=1e-4)

@@ -25,6 +25,7 @@ __all__ = [
     "RandomFlip",
     "RandomIoUCrop",
     "RandomResizedCrop",
+    "RandomVerticalFlip",
     "RandomZoomOut",
     "Resize",
 ]
@@ -128,6 +129,17 @@ class RandomFlip(Op):
 
     @staticmethod
     def _check(op: pb.RandomFlip) -> None:
+        check_range("p", op.p, 0, 1)
+
+
+class RandomVerticalFlip(Op):
+    """Mirrors top to bottom with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__(p=p)
+
+    @staticmethod
+    def _check(op: pb.RandomVerticalFlip) -> None:
         check_range("p", op.p, 0, 1)
 
 

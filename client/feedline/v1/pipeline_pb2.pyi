@@ -469,6 +469,7 @@ class Op(google.protobuf.message.Message):
     RANDOM_APPLY_FIELD_NUMBER: builtins.int
     VIEWS_FIELD_NUMBER: builtins.int
     MAP_FIELD_NUMBER: builtins.int
+    RANDOM_VERTICAL_FLIP_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -505,6 +506,8 @@ class Op(google.protobuf.message.Message):
     def views(self) -> global___Views: ...
     @property
     def map(self) -> global___Map: ...
+    @property
+    def random_vertical_flip(self) -> global___RandomVerticalFlip: ...
     def __init__(
         self,
         *,
@@ -526,10 +529,11 @@ class Op(google.protobuf.message.Message):
         random_apply: global___RandomApply | None = ...,
         views: global___Views | None = ...,
         map: global___Map | None = ...,
+        random_vertical_flip: global___RandomVerticalFlip | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map"] | None: ...
+    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip"] | None: ...
 
 global___Op = Op
 
@@ -673,6 +677,21 @@ class RandomFlip(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["p", b"p"]) -> None: ...
 
 global___RandomFlip = RandomFlip
+
+@typing.final
+class RandomVerticalFlip(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    P_FIELD_NUMBER: builtins.int
+    p: builtins.float
+    def __init__(
+        self,
+        *,
+        p: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["p", b"p"]) -> None: ...
+
+global___RandomVerticalFlip = RandomVerticalFlip
 
 @typing.final
 class RandomIoUCrop(google.protobuf.message.Message):

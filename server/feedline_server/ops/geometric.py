@@ -100,6 +100,13 @@ class RandomFlip(GeometricOp[pb.RandomFlip]):
         geometry.flip(draws.uniform(1)[:, 0] < self.arguments.p, axis=0)
 
 
+class RandomVerticalFlip(GeometricOp[pb.RandomVerticalFlip]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        geometry.flip(draws.uniform(1)[:, 0] < self.arguments.p, axis=1)
+
+
 class RandomIoUCrop(GeometricOp[pb.RandomIoUCrop]):
     """It goes by the first field of boxes."""
 
