@@ -34,7 +34,9 @@ RUNNER = Runner(Policy(("users_code",)), 1)
 
 
 def reader_of(source, roots=("/",)):
-    return open_reader(fl.Pipeline(source).to_proto().source, Storage(map(str, roots)), RUNNER)
+    message, storage = fl.Pipeline(source).to_proto().source, Storage(map(str, roots))
+    attached = {digest: np.frombuffer(data, "<i8") for digest, data in source._attached.items()}
+    return open_reader(message, storage, RUNNER, attached=attached)
 
 
 def tools_of(backend):
@@ -108,3 +110,14 @@ def sound(source, ops=(), **options):
 
 def warnings_of(source, ops=()):
     return "\n".join(compiled_of(source, ops).program.warnings)
+
+
+def values_of(source):
+    """Each field as a list, with text as strings."""
+    stored, columns = compiled_of(source).program.source_schema, sound(source)
+    return {
+        name: [row.tobytes().decode() for row in columns[name]]
+        if field.is_text and len(field.shape) == 1
+        else [row.tolist() for row in columns[name]]
+        for name, field in stored.items()
+    }

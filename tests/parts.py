@@ -88,6 +88,25 @@ def table_with(root, kinds):
     return sources.Parquet(root / "a.parquet").declare(declared, flip_pairs=flip_pairs)
 
 
+def _manifest(root):
+    rows = "".join(f"{n:02}.jpg;{KINDS['class'][n]};{n},5\n" for n in range(SIZE))
+    path = _written(_numbered(root, _jpegs(), "jpg") / "a.csv", f"file;label;size\n{rows}".encode())
+    return sources.Table(path, {"image": "file", "label": "label"}).declare(
+        {"image": "image", "label": "class"}
+    )
+
+
+def _folder(root, size):
+    return sources.ImageFolder(image_folder(root / f"folder of {size}", size))
+
+
+def _each_sort(root):
+    """Files with named classes, a table's names, and pixels from code."""
+    pictures = sources.Dataset("users_code:pictures", size=3)
+    numbered = pictures.declare(classes={"label": ["x", "y", "z"]})
+    return [_folder(root, 5), _manifest(root).take(3), numbered]
+
+
 SOURCES = {
     "ImageFolder": lambda root: sources.ImageFolder(image_folder(root, SIZE)),
     "ImageList": _image_list,
@@ -105,6 +124,15 @@ SOURCES = {
     "WebDataset": _web_dataset,
     "Parquet": lambda root: table_with(root, []),
     "Dataset": lambda root: sources.Dataset("users_code:pictures", size=SIZE),
+    "Table": _manifest,
+    "Select": lambda root: _folder(root, 7).select([6, 0, 3] * 50).take(SIZE),
+    "Take": lambda root: _folder(root, 20).take(SIZE),
+    "Split": lambda root: _folder(root, 22).split([0.5, 0.5], 3, "label")[1],
+    "Filter": lambda root: _folder(root, 33).filter("users_code:is_of_class_1", ["label"]),
+    "Repeat": lambda root: _folder(root, 1).repeat(SIZE),
+    "Balance": lambda root: _manifest(root).balance(),
+    "Concat": lambda root: sources.Concat(_each_sort(root), fields=["image", "label"]),
+    "Mix": lambda root: sources.Mix(_each_sort(root), [1, 2, 3], fields=["image", "label"]),
 }
 OPS = {
     "RandomResizedCrop": ops.RandomResizedCrop(16),

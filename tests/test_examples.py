@@ -38,6 +38,16 @@ def test_two_ranks_learn_and_three_resume_them_to_the_same_weights(tmp_path, ser
     )
 
 
+@pytest.mark.slow
+def test_a_manifest_is_split_balanced_and_learnt(tmp_path):
+    images = sorted(tinted_folder(tmp_path).glob("*/*.jpg"))[28:]
+    rows = [f"{each.relative_to(tmp_path)},{each.parent.name}" for each in images]
+    (tmp_path / "a.csv").write_text("\n".join(["path,label", *rows]))
+    printed = run(ROOT / "examples/csv_finetune.py", tmp_path / "a.csv", "--size=32", "--steps=40")
+    assert re.search(r"c0: \d+ of the 1 held out, seen 2[0-2]\d times", printed)
+    assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.9
+
+
 def test_the_wheel_holds_every_source_file(tmp_path):
     run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")

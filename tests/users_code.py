@@ -203,3 +203,24 @@ def add_small(sample, rng):
 
 def narrow_mask(sample, rng):
     return sample | {"mask": sample["mask"].astype(np.uint8)}
+
+
+def is_of_class_1(sample):
+    return sample["label"] == 1
+
+
+def is_wide(sample):
+    assert list(sample) == ["image"]
+    return sample["image"].shape[1] > 36
+
+
+def has_boxes(sample):
+    return len(sample["boxes"]) > 0
+
+
+def is_named_owl(sample):
+    return sample["label"] == "owl"
+
+
+def shift(sample, rng, by, names=()):
+    return sample | {"label": sample["label"] + by + len(names)}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 from google.protobuf import text_format
@@ -19,6 +20,8 @@ class Builder:
     """Fills the member of `_wrapper`'s oneof that has the subclass's name."""
 
     _wrapper: ClassVar[type[Message]]
+    # By digest: the long lists and the pickles that its message names.
+    _attached: Mapping[str, bytes] = MappingProxyType({})
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(("feedline.ops.", "feedline.sources.")):
@@ -55,7 +58,7 @@ class Builder:
                     raise ValueError("it needs a value")
                 member.MergeFrom(type(member)(**{key: value}))
             except (TypeError, ValueError) as error:
-                raise SpecError(f"{name}: {key}={value!r} is not valid ({error})") from None
+                raise SpecError(f"{name}: {key}={value!r:.200} is not valid ({error})") from None
         check_member(member)
 
     def _written(self) -> dict[str, Any]:
@@ -95,10 +98,3 @@ def several(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def target_of(code: str | Callable[..., Any]) -> str:
-    """The "module:name" by which a worker finds a function or class."""
-    if isinstance(code, str):
-        return code
-    return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', code)}"

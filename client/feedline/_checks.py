@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from feedline.errors import SpecError
@@ -50,7 +51,24 @@ def check_field_names(names: Sequence[str]) -> None:
         raise SpecError("the fields' names must differ, and not begin with a dot")
 
 
-def check_target(target: str) -> None:
-    module, _, name = target.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), name)):
+def check_patterns(first: str, more: Sequence[str]) -> None:
+    for pattern in (first, *more):
+        check_paths(pattern=pattern)
+
+
+def check_digest(digest: str) -> None:
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        raise SpecError(f"{digest!r:.80} is not a SHA-256 digest")
+
+
+def check_target(target: str, pickle: str) -> None:
+    if pickle:
+        check_name("the name of the code", target)
+        check_digest(pickle)
+    elif not is_importable_name(target):
         raise SpecError(f'{target!r} must be "module:name", of something at a module\'s top level')
+
+
+def is_importable_name(target: str) -> bool:
+    module, _, name = target.partition(":")
+    return all(part.isidentifier() for part in (*module.split("."), name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import hashlib
 import inspect
 import json
 import os
@@ -11,6 +12,8 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from feedline import _declarations, _spec, ops, sources
 from feedline._builder import BUILDERS, Builder
@@ -34,8 +37,9 @@ _PATHS = {
     "vocabulary",
 }
 # Lists of names, in which `no` and `007` are text.
-_NAMES = {"classes", "vocabulary", "columns", "fields", "ragged"}
+_NAMES = {"classes", "vocabulary", "columns", "fields", "ragged", "header"}
 _MOST_NODES = 1_000_000
+_MOST_IDS_WRITTEN_OUT = 1000
 
 
 def _builders(base: type[Builder]) -> dict[str, Any]:
@@ -45,11 +49,9 @@ def _builders(base: type[Builder]) -> dict[str, Any]:
 def save(path: Path, source: Builder, steps: Collection[Builder], exif: bool) -> None:
     document: dict[str, Any] = {
         "version": FORMAT_VERSION,
-        "source": _plain(source),
-        "ops": _plain(list(steps)),
+        "source": _plain(source, path),
+        "ops": _plain(list(steps), path),
     }
-    if declared := _declarations.written(source._message.declared):
-        document["source"]["declare"] = _plain(declared)
     if not exif:
         document["exif"] = False
     if path.suffix.lower() == ".json":
@@ -62,13 +64,30 @@ def save(path: Path, source: Builder, steps: Collection[Builder], exif: bool) ->
     path.write_text(text, "utf-8")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, path: Path) -> Any:
     if isinstance(value, Builder):
-        return {value._message.WhichOneof("kind"): _plain(value._written())}
+        arguments = value._written()
+        if isinstance(value, sources.Select) and len(arguments["ids"]) > _MOST_IDS_WRITTEN_OUT:
+            arguments["ids"] = _saved_beside(path, arguments["ids"])
+        written = {value._message.WhichOneof("kind"): _plain(arguments, path)}
+        if declared := _declarations.written(getattr(value._message, "declared", ())):
+            written["declare"] = _plain(declared, path)
+        return written
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain(item, path) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_plain(item, path) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _saved_beside(path: Path, ids: Any) -> str:
+    """It is named by its content, so that saving another pipeline never changes this one."""
+    name = f"{path.stem}-ids-{hashlib.sha256(ids).hexdigest()[:12]}.npy"
+    np.save(path.with_name(name), ids)
+    return name
+
+
+def _is_null(node: Any) -> bool:
+    return bool(node.tag.endswith(":null"))
 
 
 class Parser:
@@ -151,7 +170,7 @@ class Parser:
         open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters)
         keys = None if open_ended else [each.name for each in parameters][1:]
         nodes: dict[str, Any] = (
-            {} if given is None or given.tag.endswith(":null") else self._mapping(given, keys)
+            {} if given is None or _is_null(given) else self._mapping(given, keys)
         )
         is_source = issubclass(builders[name], sources.Source)
         arguments = {
@@ -172,20 +191,36 @@ class Parser:
     def _argument(self, key: str, node: Any, is_source: bool) -> Any:
         if key == "ops":
             return self._ops(node)
+        if key == "source":
+            return self._source(node)
+        if key == "sources" and node.id == "sequence":
+            return list(map(self._source, node.value))
+        if key == "ids" and node.id == "scalar" and isinstance(self._value(node), str):
+            return self._ids_in(node)
         if key == "views":
             return {name: self._ops(each) for name, each in self._mapping(node, None).items()}
-        if key in ("classes", "follows") and node.id == "mapping":
+        if key in ("classes", "follows", "columns") and node.id == "mapping":
             by_field = self._mapping(node, None).items()
             return {name: self._argument(key, each, False) for name, each in by_field}
-        if key == "follows":
+        if key in ("follows", "columns", "by") and node.id == "scalar" and not _is_null(node):
             return node.value
         if key in _NAMES and node.id == "sequence" and all(n.id == "scalar" for n in node.value):
             return [each.value for each in node.value]
         value = self._value(node)
         if is_source and key in _PATHS and node.id == "scalar" and value is not None:
-            absolute = node.value.startswith(("s3://", "~"))
-            return node.value if absolute else os.path.join(self._path.parent, node.value)
+            return self._located(node.value)
+        if is_source and key in ("pattern", "path") and node.id == "sequence":
+            return [self._argument(key, each, True) for each in node.value]
         return value
+
+    def _located(self, path: str) -> str:
+        return path if path.startswith(("s3://", "~")) else os.path.join(self._path.parent, path)
+
+    def _ids_in(self, node: Any) -> Any:
+        try:
+            return np.load(os.path.expanduser(self._located(node.value)), "r")
+        except (OSError, ValueError, EOFError) as error:
+            raise self._error(node, f"ids must be a list or a .npy file ({error})") from None
 
     def _value(self, node: Any) -> Any:
         self._count(node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from feedline._builder import check_member
 from feedline._declarations import check_declarations
+from feedline._parts import attachments_in, declarations_of, sources_in
 from feedline.errors import SpecError
 from feedline.ops import Normalize
 from feedline.ops._base import flattened
@@ -20,28 +21,39 @@ def check_pipeline(pipeline: pb.Pipeline) -> None:
         )
     if (count := sum(1 for _ in flattened(pipeline.ops))) > limits.OPS:
         raise SpecError(f"the pipeline has {count} ops; the limit is {limits.OPS}")
-    for wrapper in (pipeline.source, *pipeline.ops):
+    sources = list(sources_in(pipeline.source))
+    for wrapper in (*sources, *pipeline.ops):
         check_member(member_of(wrapper))
-    check_declarations(pipeline.source.declared)
+    for source in sources:
+        check_declarations(source.declared)
+    declarations_of(pipeline.source)
+    if (size := sum(each.size for each in attachments_in(pipeline.source))) > limits.ATTACHED_BYTES:
+        raise SpecError(
+            f"the pipeline selects {size // 8} ids; the limit is {limits.ATTACHED_BYTES // 8}. "
+            "Use take, split or filter, which need no list"
+        )
     for op in pipeline.ops:
         check_units(op, pipeline)
 
 
 def check_units(op: pb.Op, pipeline: pb.Pipeline) -> None:
     """Where no field is a raster, a Normalize is for images. So it can be checked with no data."""
-    declared = [*pipeline.source.declared, *(d for each in pipeline.ops for d in each.map.kinds)]
-    if any(each.kind == pb.KIND_RASTER for each in declared):
-        return
     for each in flattened([op]):
-        if each.HasField("normalize"):
+        if each.HasField("normalize") and not _has_rasters(pipeline):
             try:
                 Normalize._check_for_images(each.normalize)
             except SpecError as error:
                 raise SpecError(f"Normalize: {error}") from None
 
 
+def _has_rasters(pipeline: pb.Pipeline) -> bool:
+    of_maps = (each for op in pipeline.ops for each in op.map.kinds)
+    return any(d.kind == pb.KIND_RASTER for d in (*declarations_of(pipeline.source), *of_maps))
+
+
 def check_job(job: coordinator_pb2.JobSpec) -> None:
     check_range("world_size", job.world_size, 1, limits.WORLD_SIZE)
+    check_range("the number of ranks", job.world_size * job.replicas, 0, limits.WORLD_SIZE)
     check_range("num_shards", job.num_shards, 1, limits.SHARDS)
     if job.num_shards % job.world_size:
         raise SpecError(

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+DATA_REMEDY = 'Repair or remove it, or pass on_error="skip"'
+
 
 class FeedlineError(Exception):
     """The base of all Feedline's errors."""
@@ -32,7 +34,7 @@ class SampleError(DataError):
         sample: str,
         reason: str,
         sample_id: int,
-        remedy: str = 'Repair or remove it, or pass on_error="skip"',
+        remedy: str = DATA_REMEDY,
     ) -> None:
         super().__init__(sample, reason, sample_id, remedy)
         self.sample = sample

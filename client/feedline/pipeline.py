@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from feedline import _files, _spec
+from feedline._objects import refusal_of
+from feedline._parts import code_in, target_in
 from feedline.errors import SpecError
 from feedline.ops._base import Op, messages_of
 from feedline.sources import Source
@@ -41,7 +43,12 @@ class Pipeline:
         return cls(*_files.Parser(Path(path)).parse())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON if the name ends in .json, and otherwise YAML."""
+        """Writes JSON if the name ends in .json, and otherwise YAML.
+
+        A long list of ids goes in a .npy file beside it.
+        """
+        if pickled := [each for each in code_in(self.to_proto()) if each.pickle]:
+            raise SpecError(refusal_of(target_in(pickled[0]), "saved in a pipeline file"))
         _files.save(Path(path), self.source, self.ops, self.exif)
 
     def to_proto(self) -> pipeline_pb2.Pipeline:
@@ -49,6 +56,11 @@ class Pipeline:
         return pipeline_pb2.Pipeline(
             source=self.source._message, ops=messages_of(self.ops), ignore_exif=not self.exif
         )
+
+    @property
+    def _attached(self) -> dict[str, bytes]:
+        builders = (self.source, *self.ops)
+        return {digest: data for each in builders for digest, data in each._attached.items()}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pipeline) and self.to_proto() == other.to_proto()

@@ -60,6 +60,8 @@ class Field:
     flip_pairs: tuple[tuple[int, int], ...] = ()
     normalization: Normalization | None = None
     is_declared: bool = False
+    # Whether its source knows that its bytes are text.
+    is_text: bool = False
     # The kind that a plain field seems to be of, or FILE. An op that leaves it behind warns.
     looks_like: str = ""
     # Whether leaving it behind is certain to be wrong, and so is an error.
@@ -76,7 +78,8 @@ class Field:
         return {name.strip(): number for number, name in enumerate(self.classes)}
 
     def __str__(self) -> str:
-        form = "files" if self.encoding == FILE else f"{self.dtype} of shape {self.shape}"
+        form = "text" if self.is_text else f"{self.dtype} of shape {self.shape}"
+        form = "files" if self.encoding == FILE else form
         return f"{self.name!r} ({self.kind + ', ' if self.kind else ''}{form})"
 
 

@@ -206,3 +206,38 @@ def test_a_slow_worker_sheds_its_steps(servers, load, tmp_path):
     expected = list(map(summary, itertools.islice(forever(load(34, 4)), 500)))
     assert list(map(summary, itertools.islice(forever(loader), 500))) == expected
     assert loader.stats()["workers"]["fast"]["steps"] > 480
+
+
+def test_replicas_get_the_same_batches_and_move_together(ranks, admin, job):
+    options = {"num_shards": 4, "max_batch_size": 6, "shuffle": False}
+    loaders = ranks(4, 34, 4, job=job, replicas=2, **options)
+    streams = [each.stream() for each in loaders]
+    assert [(each.rank, each.world_size, len(each)) for each in loaders[3:]] == [(3, 4, 5)]
+    assert ids(streams, 1) == [[[0, 2, 4, 6]] * 2 + [[1, 3, 5, 7]] * 2]
+    ahead = next(streams[1])
+    assert admin.reassign(job, 0, rank=3)["start"]["step"] == 2
+    assert owners(admin, job) == [2, 2, 0, 2]
+    assert summary(next(streams[0])) == summary(ahead)
+    ids(streams[2:], 1)
+    first, second, third, fourth = (summary(next(each)) for each in streams)
+    assert (first, third) == (second, fourth)
+    assert (first[2], first[4], third[2]) == ([18, 22], 0.5, [16, 17, 19, 20, 21, 23])
+    admin.rebalance(job)
+    assert owners(admin, job) == [0, 2, 0, 2]
+    with pytest.raises(fl.SpecError, match="replicas=3 does not divide the 4 ranks"):
+        ranks(4, 34, 4, replicas=3)
+
+
+def test_a_mixture_has_each_sample_once_through_a_move(ranks, load, folder, admin, job):
+    parts = [fl.sources.ImageFolder(folder(count)) for count in (7, 34)]
+    pipeline = fl.Pipeline(fl.sources.Mix([parts[0].repeat(2), parts[1].balance()], [1, 1], 40))
+    streams = [each.stream() for each in ranks(2, pipeline, 4, job=job, max_batch_size=8)]
+    batches = [next(each) for _ in range(3) for each in streams]
+    admin.reassign(job, 1, rank=0)
+    batches += [next(each) for _ in range(7) for each in streams]
+
+    def pixels(made):
+        rows = ((b.epoch, n, b["image"][row]) for b in made for row, n in enumerate(b.ids))
+        return sorted((epoch, int(n), image.tobytes()) for epoch, n, image in rows)
+
+    assert pixels(batches) == pixels(itertools.islice(load(pipeline, 40).stream(), 2))

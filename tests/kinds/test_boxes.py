@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pycocotools.coco import COCO
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -166,21 +167,54 @@ def test_annotations_as_tools_export_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "warning", "classes", "bad"),
     [
-        (lambda d: d["annotations"][1].update(image_id=5), r"annotations\[1\]: its image_id 5"),
         (
-            lambda d: d["annotations"][1].update(category_id=4),
-            r"annotations\[1\]: its category_id 4",
+            lambda d: d["annotations"][1].update(image_id=5),
+            "annotations[1], are of no",
+            [[0], []],
+            0,
         ),
-        (lambda d: d["annotations"][0].update(bbox=[1, 2]), r"annotations\[0\]: its bbox"),
-        (lambda d: d["images"][1].update(id=100), r"images\[1\]: an earlier entry"),
-        (lambda d: d["images"][1].pop("file_name"), r"images\[1\]: it has no 'file_name'"),
+        (lambda d: d["annotations"][1].update(category_id=4), "are not listed", [[0], [3]], 0),
+        (lambda d: d.pop("categories"), "are not listed", [[0], [0]], 0),
+        (lambda d: d["annotations"][0].update(bbox=[1, 2]), "[0], are malformed", [[0]], 1),
+        (lambda d: d["annotations"][0].update(bbox=[1, 2, 0, 3]), "no area", [[], [0]], 0),
+        (lambda d: d["images"].append(d["images"][0]), "images[2], have the id", [[0], [0]], 0),
+        (lambda d: d["images"][1].pop("file_name"), "1 images do not exist", [[0]], 1),
     ],
 )
-def test_a_bad_entry_is_named(tmp_path, edit, message):
-    with pytest.raises(fl.DataError, match=message):
-        reader_of(edited(coco_file(tmp_path, [[(1, 1, 4, 4)]] * 2), edit))
+def test_what_pycocotools_opens_opens_and_is_told_of(tmp_path, edit, warning, classes, bad):
+    source = edited(coco_file(tmp_path, [[(1, 1, 4, 4)]] * 2), edit)
+    document = json.loads((tmp_path / "instances.json").read_text("utf-8-sig"))
+    (theirs := COCO()).dataset = document
+    for number, each in enumerate(document["annotations"]):
+        each["id"] = number
+    theirs.createIndex()
+    got, failures = make(source)
+    assert reader_of(source).size == len(theirs.imgs)
+    assert ([each.tolist() for each in got["classes"]], len(failures)) == (classes, bad)
+    assert warning in "".join(reader_of(source).warnings)
+
+
+@pytest.mark.parametrize("folder", ["", "val2017"])
+def test_lvis_names_its_images_by_url(tmp_path, folder):
+    def edit(document):
+        for each in document["images"]:
+            each["coco_url"] = f"http://images.example/val2017/{each.pop('file_name')}"
+
+    edited(coco_file(tmp_path / "val2017", [[(1, 1, 4, 4)]]), edit)
+    got, _ = make(fl.sources.Coco(tmp_path / "val2017/instances.json", tmp_path / folder))
+    assert got["boxes"][0].tolist() == [[1, 1, 5, 5]]
+
+
+def test_classes_keep_the_labels_of_a_file_that_lacks_a_category(tmp_path):
+    coco_file(tmp_path, [[(1, 1, 4, 4)] * 2])
+    given = tmp_path / "instances.json", tmp_path
+    source = fl.sources.Coco(*given, ["other", "c10", "c3"], first_class=1)
+    assert make(source)[0]["classes"][0].tolist() == [3, 2]
+    assert reader_of(source).classes == ["other", "c10", "c3"]
+    with pytest.raises(fl.DataError, match="'c10', which classes= must name"):
+        reader_of(fl.sources.Coco(*given, ["c3"]))
 
 
 def test_an_image_of_another_size_than_its_annotations_fails(tmp_path):

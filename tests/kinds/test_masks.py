@@ -83,8 +83,34 @@ def test_a_mask_that_would_be_wrong_fails(tmp_path):
     assert all(cause in failures[number] for number, cause in enumerate(causes))
 
 
-def test_an_image_with_no_mask_is_an_error(tmp_path):
-    source = paired(tmp_path, [b"", b""])
+def test_images_with_no_mask_are_counted_and_left_out(tmp_path):
+    source = paired(tmp_path, [b"", b"", b""])
     (tmp_path / "masks/s/0.png").unlink()
-    with pytest.raises(fl.DataError, match=r"s/0\.jpg, have no mask"):
-        reader_of(source)
+    reader = reader_of(source)
+    assert (reader.size, reader.name(0).endswith("s/1.png")) == (2, True)
+    assert "1 images, such as s/0.jpg, have no mask" in reader.warnings[0]
+
+
+@pytest.mark.parametrize("ending", ["_gtFine_labelIds.png", "_GTFINE_labelids"])
+def test_cityscapes_as_it_is_downloaded(tmp_path, ending):
+    files = {}
+    for n, stem in enumerate(["aachen/aachen_0_19", "bonn/bonn_1_19"]):
+        files[f"left/{stem}_leftImg8bit.png"] = encode(picture(n), "PNG")
+        files[f"fine/{stem}_gtFine_polygons.json"] = b"{}"
+        for value, what in enumerate(["labelIds", "instanceIds", "color"], n):
+            files[f"fine/{stem}_gtFine_{what}.png"] = encode(np.full((30, 40), value, "u1"), "PNG")
+    folders = write_files(tmp_path, files) / "left", tmp_path / "fine"
+    with pytest.raises(fl.DataError, match="image_suffix= and mask_suffix="):
+        reader_of(fl.sources.ImageMasks(*folders))
+    source = fl.sources.ImageMasks(*folders, image_suffix="_leftImg8bit.png", mask_suffix=ending)
+    assert [each.max() for each in make(source)[0]["mask"]] == [0, 1]
+    assert not reader_of(source).warnings
+
+
+def test_a_mask_that_only_its_alpha_shows_is_a_bad_sample(tmp_path):
+    black, grey = np.zeros((2, 30, 40, 4), np.uint8)
+    black[:9, :, 3], grey[:9] = 255, (2, 2, 2, 255)
+    masks = [encode(each, "PNG") for each in (black, black[..., 2:], grey)]
+    got, failures = make(paired(tmp_path, masks))
+    assert ["clear layer" in failures[n] for n in failures] == [True, True]
+    np.testing.assert_array_equal(got["mask"][0], grey[..., 0])

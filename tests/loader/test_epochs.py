@@ -1,12 +1,21 @@
 import itertools
 import json
-import warnings
 
 import numpy as np
 import pytest
 
 import feedline as fl
-from support import AUGMENT, encode, ids_of, picture, record, run_python, summary, write_files
+from support import (
+    AUGMENT,
+    encode,
+    forever,
+    ids_of,
+    picture,
+    record,
+    run_python,
+    summary,
+    write_files,
+)
 
 
 def flat(batches):
@@ -111,14 +120,43 @@ def test_taking_the_last_batch_finishes_the_epoch(load):
     assert [list(zip(a, b, strict=False))[-1][1].epoch for _ in range(3)] == [0, 1, 2]
 
 
-def test_peeking_is_harmless_and_repeated_restarts_warn(load):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_peeking_is_harmless_unless_it_is_the_whole_loop(load):
     loader = load(26, 4)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        first = summary(next(iter(loader)))
-        assert summary(next(iter(loader))) == first
-    with pytest.warns(UserWarning, match="keeps starting again"):
-        assert ids_of(loader) == ids_of(load(26, 4))
+    first = summary(next(iter(loader)))
+    assert [summary(next(iter(loader))) for _ in range(3)] == [first] * 3
+    assert ids_of(loader) == ids_of(load(26, 4))
+    with pytest.warns(UserWarning, match=r"keeps starting again.*stream\(\)"):
+        assert {next(iter(loader)).step for _ in range(20)} == {0}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "loop", [lambda long: zip(range(2), long, strict=False), lambda long: itertools.islice(long, 3)]
+)
+def test_the_first_repeat_of_two_batches_warns(load, loop):
+    list(loop(loader := load(26, 4)))
+    next(iter(loader))
+    with pytest.warns(UserWarning, match=r"stream\(\)") as caught:
+        list(loop(loader))
+    assert [each.filename for each in caught] == [__file__]
+    list(loop(other := load(26, 4)))
+    other.set_epoch(1)
+    list(loop(other))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_streams_go_on_from_the_last_batch_consumed(load):
+    expected = list(map(summary, itertools.islice(forever(load(10, 4)), 14)))
+    loader = load(10, 4)
+    one, other = loader.stream(), loader.stream()
+    got = [next(iter(loader)), *itertools.islice(one, 4), next(other), next(one)]
+    got += [*itertools.islice(loader.stream(), 1), *loader]
+    (resumed := load(10, 4)).load_state_dict(loader.state_dict())
+    resumed.set_epoch(2)
+    assert list(map(summary, [*got, *itertools.islice(resumed.stream(), 5)])) == expected
+    loader.set_epoch(0, 1)
+    assert summary(next(one)) == expected[1]
 
 
 def test_an_iterator_that_was_overtaken_says_so(load):

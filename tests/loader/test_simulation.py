@@ -174,9 +174,20 @@ class Program:
             if self.step(iterator) and self.next % STEPS == 0:
                 return
 
+    def stream(self):
+        """It goes on from the last batch, even that of a loop which was left."""
+        if self.progress.would_restart or self.random.random() < 0.5:
+            iterator = self.progress.iterate()
+            if self.random.random() < 0.5:
+                self.step(iterator)
+        goal = self.delivered + self.random.randint(1, 2 * STEPS)
+        while self.delivered < goal:
+            self.step(None)
+
     def step(self, iterator):
         self.cluster.stir()
-        cursor = self.progress.step_for(iterator)
+        progress = self.progress
+        cursor = progress.step_for_stream() if iterator is None else progress.step_for(iterator)
         try:
             delivery = self.cluster.take(cursor, cursor.advanced())
         except Interrupted:
@@ -218,7 +229,9 @@ class Program:
 
     def run(self):
         while self.delivered < 300:
-            self.random.choice([self.loop] * 6 + [self.jump, self.resume_at_an_epochs_end])()
+            self.random.choice(
+                [self.loop] * 6 + [self.stream, self.jump, self.resume_at_an_epochs_end]
+            )()
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ LENGTHS = np.random.default_rng(0).geometric(0.1, 403)
 
 def buckets(lengths, step, ranks, shuffle=True):
     order = Order(shuffle=shuffle, bucket_by="tokens", bucket_step=step, bucket_ranks=ranks)
-    return Buckets(order, len(lengths), lambda ids: (lengths[ids], lengths[ids]))
+    return Buckets(order, len(lengths), lambda ids, _: (lengths[ids], lengths[ids]))
 
 
 def steps_of(loaders, count=None):

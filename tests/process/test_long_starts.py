@@ -17,16 +17,16 @@ from support import ROOT, patched, run_python, text_file
 # Each line of a text file takes a while, and each reading of the file leaves a line in `notes`.
 SLOW_LINES = """
 import time
-from feedline_server.storage.storage import Storage
+from feedline_server.storage import text
 
-def lines(self, path, *rest, real=Storage.lines):
+def lines(storage, path, real=text.lines, **options):
     with open(f"{path}.notes", "a") as notes:
         print("read", file=notes)
-    for number, line in real(self, path, *rest):
+    for number, line in real(storage, path, **options):
         time.sleep(0.01 * (number % EVERY == 0))
         yield number, line
 
-Storage.lines = lines
+text.lines = lines
 """
 KERNEL = """
 from feedline_server.jit.compiled import compiled

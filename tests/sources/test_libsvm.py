@@ -3,7 +3,7 @@ import pytest
 from sklearn.datasets import load_svmlight_file
 
 import feedline as fl
-from direct import make
+from direct import make, reader_of
 from feedline.torch import DataLoader
 from support import shared
 
@@ -45,8 +45,16 @@ def test_the_columns_can_be_stated(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["1:2 3:4", "1 2:1 1:1", "1 1:1 1:1", "1 1:0,5", "1,2 1:1", "1 7", "1 -1:1", "1 9:1"]
+    "line", ["1:2 3:4", "1 2:1 1:1", "1 1:1 1:1", "1 1:0,5", "1,x 1:1", "1 7", "1 -1:1", "1 9:1"]
 )
 def test_a_malformed_line_is_an_error_with_its_number(tmp_path, line):
     with pytest.raises(fl.DataError, match=r"a\.svm, line 3"):
         dense(tmp_path, f"1 1:1\n\n{line}\n1 1:1\n", num_features=5)
+
+
+def test_several_labels_are_scikit_learns(tmp_path):
+    (path := tmp_path / "a.svm").write_text("7,3 1:0.5\n2 qid:4 2:1\n 1:3\n")
+    _, theirs = load_svmlight_file(str(path), multilabel=True)
+    labels = make(source := fl.sources.LibSVM(path))[0]["label"]
+    assert (labels.values.dtype, [tuple(each) for each in labels]) == (np.int64, theirs)
+    assert "1 lines have a qid" in reader_of(source).warnings[0]

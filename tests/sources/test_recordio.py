@@ -6,7 +6,7 @@ import pytest
 
 import feedline as fl
 from direct import images_of, reader_of
-from support import record, shared
+from support import encode, picture, record, shared
 
 
 @pytest.mark.parametrize("with_idx", [True, False])
@@ -79,3 +79,19 @@ def test_the_whole_source_decides_the_labels_type(tmp_path, last, dtype):
     (tmp_path / "a.rec").write_bytes(record(b"", 1.0) + record(b"", last))
     reader = reader_of(fl.sources.RecordIO(tmp_path / "a.rec"))
     assert reader.read(np.array([0])).columns["label"].dtype == dtype
+
+
+@pytest.mark.parametrize("label_of", [float, lambda person: [person, 1.0]])
+def test_insightfaces_header_and_persons_are_not_samples(load, tmp_path, label_of):
+    faces = [record(encode(picture(n)), label_of(n // 2)) for n in range(4)]
+    others = [record(b"", each) for each in ([5.0, 7.0], [1.0, 3.0], [3.0, 5.0])]
+    (tmp_path / "a.rec").write_bytes(b"".join(faces + others))
+    loader = load(fl.Pipeline(fl.sources.RecordIO(tmp_path / "a.rec")), 7, shuffle=False)
+    (batch,) = loader
+    assert (batch["label"].tolist(), batch["label"].dtype) == ([0, 0, 1, 1], np.int64)
+    released = loader.state_dict()
+    released["steps"]["size"] = 7
+    with pytest.raises(
+        fl.StateError, match=r"0.1, that is why: it took the header and the persons"
+    ):
+        loader.load_state_dict(released)

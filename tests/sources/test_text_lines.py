@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+from xopen import xopen
 
 import feedline as fl
 from direct import make, reader_of
@@ -108,3 +109,62 @@ def test_an_index_is_built_once_and_again_when_stale_or_damaged(tmp_path, monkey
     assert tokens(source) != expected
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "a.txt" / "not a folder"))
     assert len(tokens(source)) == 4000
+
+
+def indenting_tokenizer(path, **more):
+    """Each character is a token, a space too."""
+    model = {"type": "BPE", "vocab": {each: n for n, each in enumerate(" \tab")}, "merges": []}
+    path.write_text(json.dumps({"version": "1.0", "model": model, "added_tokens": [], **more}))
+    return path
+
+
+def test_a_tokenizer_gets_the_whole_line_and_released_checkpoints_keep_their_order(tmp_path):
+    tokenizer = indenting_tokenizer(tmp_path / "tokenizer.json")
+    source = text(tmp_path, "  a b \r\n\tb\n \nab", tokenizer=tokenizer)
+    assert tokens(source) == [[0, 0, 2, 0, 3, 0], [1, 3], [2, 3]]
+    stripped = reader_of(text(tmp_path, "a b\nb\nab", "b.txt", tokenizer=tokenizer))
+    assert reader_of(source).fingerprint == stripped.fingerprint
+    assert reader_of(source).lengths("tokens", np.arange(3)).tolist() == [3, 1, 2]
+
+
+def test_a_tokenizer_that_truncates_is_warned_of(tmp_path):
+    cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    tokenizer = indenting_tokenizer(tmp_path / "tokenizer.json", truncation=cut)
+    (warning,) = reader_of(text(tmp_path, "abab\nb\n", tokenizer=tokenizer)).warnings
+    assert "truncates at 3 tokens, which 1 lines reach" in warning
+
+
+@pytest.mark.parametrize(
+    ("data", "line"), [("a\nb\r c\nd\n", 2), ("a\rb\r", 0), ("a\r\r\nb\r\r\n", 0), ("a\nb\r", 0)]
+)
+def test_a_lone_return_among_line_feeds_is_warned_of(tmp_path, data, line):
+    warnings = reader_of(text(tmp_path, data)).warnings
+    assert [f"line {line}: a lone carriage" in each for each in warnings] == [True] * bool(line)
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_compressed_text_lists_and_libsvm(tmp_path, suffix):
+    def packed(name, data):
+        with xopen(path := tmp_path / f"{name}.{suffix}", "wb", threads=0) as file:
+            file.write(data)
+        return path
+
+    path = packed("a", b"b a b\n")
+    assert tokens(fl.sources.TextLines(path)) == [[2, 3, 2]]
+    assert make(fl.sources.LibSVM(packed("b", b"7 1:2\n")))[0]["label"].tolist() == [7]
+    assert reader_of(fl.sources.ImageList(packed("c", f"0\t1\ta.{suffix}".encode()))).size == 1
+    path.write_bytes(path.read_bytes()[:-6])
+    with pytest.raises(fl.DataError, match=f"a.{suffix} cannot be decompressed"):
+        reader_of(fl.sources.TextLines(path))
+
+
+def test_many_files_share_a_vocabulary_in_a_folder_named_like_a_pattern(tmp_path, monkeypatch):
+    for name in ("run [v2] {a,b}", "run v a"):
+        (tmp_path / name).mkdir()
+        text(tmp_path / name, f"{name[4]}\n", "1.txt"), text(tmp_path / name, "\nz z\n", "2.txt")
+    monkeypatch.chdir(tmp_path / "run [v2] {a,b}")
+    for pattern in ("*.txt", "{1,2}.txt", ["1.txt", "2.txt"]):
+        reader = reader_of(fl.sources.TextLines(pattern), [os.getcwd()])
+        assert (reader.classes[2:], reader.name(1)[-13:]) == (["z", "["], "2.txt, line 2")
+    with pytest.raises(fl.SpecError, match="named twice"):
+        reader_of(fl.sources.TextLines(["*.txt", "./1.txt"]))

@@ -149,3 +149,17 @@ def test_a_makers_failure_is_not_that_of_the_job_that_waits_for_it():
         wait_until(lambda: not sharing._members[1].owed)
         waiting.set()
         assert (got.result(), type(failed.exception())) == ([1, 2, 3], MemoryError)
+
+
+@pytest.mark.slow
+def test_replicas_cost_one_decode_from_their_first_step(servers, ranks):
+    address = servers.serve().address
+    streams = [each.stream() for each in ranks(3, 400, 4, replicas=3, address=address)]
+    for _ in range(5):
+        assert len({str(summary(next(each))) for each in streams}) == 1
+
+    def made_once():
+        shared, samples = totals(address, "shared_samples"), totals(address, "samples")
+        return samples >= 60 and samples - shared < 0.45 * samples
+
+    wait_until(made_once)

@@ -71,15 +71,19 @@ class Cursor(NamedTuple):
             "steps": asdict(self.current.steps),
         }
 
-    def restored(self, state: Mapping[str, Any], fingerprint: str) -> Cursor:
-        """The cursor that continues a checkpoint under this one's batch and world size."""
+    def restored(self, state: Mapping[str, Any], fingerprint: str, correction: str = "") -> Cursor:
+        """The cursor that continues a checkpoint under this one's batch and world size.
+
+        `correction` is what version 0.1 got wrong about this data, if anything.
+        """
         saved = _parse(state)
         size, saved_size = self.later.steps.size, saved.current.steps.size
         if state["fingerprint"] != fingerprint or saved_size != size:
             raise StateError(
                 f"this state is from other data: {saved_size} samples with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
-                "To train on the new data from the start of an epoch, use set_epoch() instead"
+                + f"If it is from Feedline 0.1, that is why: {correction}. " * bool(correction)
+                + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current
         later = Schedule(replace(self.later.order, seed=order.seed), self.later.steps)

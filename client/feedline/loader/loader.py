@@ -24,7 +24,8 @@ from feedline.wire.auth import Credentials, Tls
 
 _Output = TypeVar("_Output")
 _Self = TypeVar("_Self", bound="BaseLoader[Any]")
-_RESTARTS_BEFORE_WARNING = 2
+# A few peeks at the first batch are harmless. More than this many are meant as training steps.
+_PEEKS_BEFORE_WARNING = 8
 
 
 class BaseLoader(Generic[_Output]):
@@ -56,6 +57,7 @@ class BaseLoader(Generic[_Output]):
         timeout: float = 120.0,
         token: str | None = None,
         tls: Tls | None = None,
+        replicas: int = 1,
     ) -> None:
         self._options = Options(
             pipeline=pipeline,
@@ -66,6 +68,7 @@ class BaseLoader(Generic[_Output]):
             seed=seed,
             rank=rank,
             world_size=world_size,
+            replicas=replicas,
             address=address or os.environ.get("FEEDLINE_ADDRESS") or None,
             job=job,
             last_batch=last_batch,
@@ -85,7 +88,7 @@ class BaseLoader(Generic[_Output]):
         )
         self._stats = Stats()
         self._session: Session | None = None
-        self._closed = False
+        self._closed = self._has_warned_of_repeats = False
         self._ahead: tuple[Delivery, Callable[[], _Output]] | None = None
         self._uploader: Uploader | None = None
 
@@ -126,14 +129,14 @@ class BaseLoader(Generic[_Output]):
         self._connected().check_rank()
         progress = self._progress
         is_restart, iterator = progress.would_restart, progress.iterate()
-        if is_restart and progress.restarts == _RESTARTS_BEFORE_WARNING:
-            warnings.warn(
-                f"epoch {progress.cursor.epoch} keeps starting again, with the same batches, "
-                "because each loop leaves it early; call set_epoch() to move on, "
-                "or keep one iterator",
-                stacklevel=2,
-            )
+        if is_restart and progress.restarts == _PEEKS_BEFORE_WARNING:
+            self._warn_of_repeats(3)
         return iter(()) if iterator is None else _Pass(self, iterator)
+
+    def stream(self) -> Iterator[_Output]:
+        """Batches without end, over epoch after epoch, from after the last one consumed."""
+        self._connected().check_rank()
+        return _Stream(self)
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
@@ -148,7 +151,8 @@ class BaseLoader(Generic[_Output]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop continue from `state`, at any world size or batch size."""
         session = self._connected()
-        cursor = session.progress.cursor.restored(state, session.description.fingerprint)
+        data = session.description
+        cursor = session.progress.cursor.restored(state, data.fingerprint, data.correction)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)
         session.progress.load(cursor)
@@ -206,13 +210,34 @@ class BaseLoader(Generic[_Output]):
         if (cursor := self._progress.step_for(current_pass.number)) is None:
             current_pass.finished = True
             raise StopIteration
+        if self._progress.repeats_batches:
+            self._warn_of_repeats(4)
         following = cursor.advanced()
-        if not cursor.remaining:  # A state loaded under "drop", with a larger batch.
-            self._advance(current_pass, cursor, following)
+        # A state that is loaded under "drop", with a larger batch, may have no step left.
+        outputs = [self._output(cursor, following)] if cursor.remaining else []
+        self._advance(cursor, following)
+        current_pass.finished = following.epoch != cursor.epoch
+        if not outputs:
             raise StopIteration
-        output = self._output(cursor, following)
-        self._advance(current_pass, cursor, following)
+        return outputs[0]
+
+    def _next_of_stream(self) -> _Output:
+        self._check_open()
+        while not (cursor := self._progress.step_for_stream()).remaining:
+            self._advance(cursor, cursor.advanced())
+        output = self._output(cursor, following := cursor.advanced())
+        self._advance(cursor, following)
         return output
+
+    def _warn_of_repeats(self, stacklevel: int) -> None:
+        if not self._has_warned_of_repeats:
+            self._has_warned_of_repeats = True
+            warnings.warn(
+                f"epoch {self.epoch} keeps starting again, with the same batches, because a loop "
+                "left it early. To go on from the last batch, take them from loader.stream(), or "
+                "call set_epoch() to move to another epoch",
+                stacklevel=stacklevel,
+            )
 
     def _output(self, cursor: Cursor, following: Cursor) -> _Output:
         session, ahead, self._ahead = self._connected(), self._ahead, None
@@ -223,10 +248,9 @@ class BaseLoader(Generic[_Output]):
             self._ahead = upcoming, self._begin(session.batch_of(following, upcoming))
         return ahead[1]()
 
-    def _advance(self, current_pass: _Pass[_Output], cursor: Cursor, following: Cursor) -> None:
+    def _advance(self, cursor: Cursor, following: Cursor) -> None:
         if following.epoch != cursor.epoch:
             self._connected().end_epoch(cursor.epoch)
-            current_pass.finished = True
         self._progress.advance(following)
 
 
@@ -242,6 +266,16 @@ class _Pass(Iterator[_Output]):
         if self.finished:
             raise StopIteration
         return self._loader._next(self)
+
+
+class _Stream(Iterator[_Output]):
+    """Not a generator either."""
+
+    def __init__(self, loader: BaseLoader[_Output]) -> None:
+        self._loader = loader
+
+    def __next__(self) -> _Output:
+        return self._loader._next_of_stream()
 
 
 class Loader(BaseLoader[Batch]):

@@ -28,6 +28,7 @@ class Options:
     seed: int
     rank: int | None
     world_size: int | None
+    replicas: int
     address: str | None
     job: str | None
     last_batch: str
@@ -60,6 +61,7 @@ class Options:
         ):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), low, high))
+        self.replicas = whole_number("replicas", self.replicas, 1, limits.WORLD_SIZE)
         self.seed = whole_number("seed", self.seed, 0, (1 << 64) - 1)
         check_choice("last_batch", self.last_batch, "partial", "pad", "drop")
         check_choice("sharding", self.sharding, "interleaved", "contiguous")
@@ -77,8 +79,14 @@ class Options:
         if self.world_size is not None:
             self.job_spec(self.world_size)
 
-    def job_spec(self, world_size: int) -> JobSpec:
+    def job_spec(self, ranks: int) -> JobSpec:
         """All but what only a worker can tell: the data's size and fingerprint."""
+        world_size, odd = divmod(ranks, self.replicas)
+        if odd:
+            raise SpecError(
+                f"replicas={self.replicas} does not divide the {ranks} ranks into equal groups; it "
+                "is how many consecutive ranks hold one copy of the model"
+            )
         global_batch_size = self.global_batch_size or (self.batch_size or 0) * world_size
         job = JobSpec(
             pipeline=self.pipeline.to_proto(),
@@ -93,6 +101,7 @@ class Options:
             max_batch_size=self.max_batch_size or -(-global_batch_size // world_size),
             on_error=self.on_error,
             bucket_by=self.bucket_by or "",
+            replicas=self.replicas if self.replicas > 1 else 0,
         )
         _spec.check_job(job)
         return job

@@ -16,14 +16,15 @@ Point = tuple[int, int]
 
 
 class Ownership:
-    def __init__(self, rank: int, world_size: int, num_shards: int) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, world_size: int, num_shards: int, replicas: int = 1) -> None:
+        """`world_size` counts the groups of replicas. Moves name a group by its first rank."""
+        self._rank = rank - rank % replicas
         self.generation = 0
         self.moves: list[pb.Move] = []
         self.fence: pb.Fence | None = None
         # self._shards[i + 1] holds from self._starts[i] on.
         self._starts: list[Point] = []
-        self._shards = [tuple(range(rank, num_shards, world_size))]
+        self._shards = [tuple(range(rank // replicas, num_shards, world_size))]
         self._delivered: Point | None = None
         # The epoch, position and number of a step above all that were ever delivered.
         self._above = (0, 0, 0)

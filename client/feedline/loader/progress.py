@@ -19,6 +19,8 @@ class Loop(State):
     BEGUN = enum.auto()
     # It has been asked. A jump outdates it, and a new one begins again where it began.
     RUNNING = enum.auto()
+    # The last batch went to a stream. A new iterator begins at the cursor.
+    STREAMING = enum.auto()
 
 
 class Resume(State):
@@ -31,13 +33,25 @@ class Resume(State):
 
 LOOP = Transitions(
     {
-        Loop.BETWEEN: {"iterate": Loop.BEGUN, "jump": Loop.BETWEEN},
-        Loop.BEGUN: {"iterate": Loop.BEGUN, "jump": Loop.BEGUN, "next": Loop.RUNNING},
+        Loop.BETWEEN: {"iterate": Loop.BEGUN, "jump": Loop.BETWEEN, "stream": Loop.STREAMING},
+        Loop.BEGUN: {
+            "iterate": Loop.BEGUN,
+            "jump": Loop.BEGUN,
+            "next": Loop.RUNNING,
+            "stream": Loop.STREAMING,
+        },
         Loop.RUNNING: {
             "iterate": Loop.BEGUN,
             "jump": Loop.BETWEEN,
             "next": Loop.RUNNING,
             "end epoch": Loop.BETWEEN,
+            "stream": Loop.STREAMING,
+        },
+        Loop.STREAMING: {
+            "iterate": Loop.BEGUN,
+            "jump": Loop.BETWEEN,
+            "end epoch": Loop.STREAMING,
+            "stream": Loop.STREAMING,
         },
     }
 )
@@ -75,6 +89,13 @@ class Progress:
         self._iterator = 0
         # Where the loop in use began, and where the loaded checkpoint was.
         self._loop_start = self._checkpoint = start
+        # The most batches that a loop took from there before it was left.
+        self._abandoned = 0
+
+    @property
+    def repeats_batches(self) -> bool:
+        """Whether the step at the cursor is the second in a row that an earlier loop gave too."""
+        return self._abandoned > 1 and self.cursor.step == self._loop_start.step + 1
 
     @property
     def would_restart(self) -> bool:
@@ -87,6 +108,7 @@ class Progress:
         if self._takes_empty_loop():
             return None
         if self.would_restart:
+            self._abandoned = max(self._abandoned, self.cursor.step - self._loop_start.step)
             self.cursor, self.restarts = self._loop_start, self.restarts + 1
         self._loop_start, self._iterator = self.cursor, self._iterator + 1
         self.loop = LOOP.after(self.loop, "iterate")
@@ -103,11 +125,20 @@ class Progress:
         self.loop = LOOP.after(self.loop, "next")
         return self.cursor
 
+    def step_for_stream(self) -> Cursor:
+        """Streams have no place of their own, so each goes on from the cursor. It ends any loop."""
+        self._takes_empty_loop()
+        self._iterator += self.loop is not Loop.STREAMING
+        self.loop = LOOP.after(self.loop, "stream")
+        self._loop_start, self._abandoned, self.restarts = self.cursor, 0, 0
+        return self.cursor
+
     def advance(self, following: Cursor) -> None:
         """The step was delivered. Until this is called, `step_for` gives the same one."""
         if following.epoch != self.cursor.epoch:
             self.loop = LOOP.after(self.loop, "end epoch")
             self.resume, self.restarts = RESUME.after(self.resume, "end epoch"), 0
+            self._abandoned = 0
         self.cursor = following
 
     def load(self, checkpoint: Cursor) -> None:
@@ -133,6 +164,7 @@ class Progress:
         if self.loop is Loop.BETWEEN:
             self._iterator += 1
         self.cursor, self._loop_start, self.restarts = target, target, 0
+        self._abandoned = 0
 
     def _takes_empty_loop(self) -> bool:
         if self.resume is not Resume.EMPTY_LOOP_DUE:

@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline._version import __version__
 from feedline.batch import Batch
-from feedline.errors import FeedlineError, SampleError, SpecError, printable
+from feedline.errors import DATA_REMEDY, FeedlineError, SampleError, SpecError, printable
 from feedline.fields import Array
 from feedline.loader.cursor import Cursor, Order, Schedule
 from feedline.loader.launcher import Rank, resolve_rank
@@ -25,6 +25,7 @@ from feedline.loader.scheduler import Delivery
 from feedline.loader.stats import Stats
 from feedline.loader.steps import Steps
 from feedline.loader.transport.fetcher import Fetcher
+from feedline.loader.transport.luggage import Luggage
 from feedline.loader.transport.membership import Membership
 from feedline.loader.transport.service import Service
 from feedline.loader.transport.start import StartCheck
@@ -35,6 +36,7 @@ from feedline.wire import child, layout, names
 _log = logging.getLogger("feedline")
 # By default an epoch may skip 1% of a rank's samples, or this many if that is more.
 _FEW_SKIPS = 16
+_CODE_REMEDY = 'Fix that code, or pass on_error="skip" if it is meant to fail on some samples'
 # The processes whose first Loader has been logged. A forked child has a first one of its own.
 _introduced: set[int] = set()
 
@@ -83,8 +85,12 @@ class Session:
             timeout=options.timeout,
         )
         spec = options.job_spec(self.world_size)
+        luggage = Luggage(options.pipeline, options.address is None)
+        spec.pipeline.CopyFrom(luggage.message)
+        # How many different batches a step has.
+        self._groups = spec.world_size
         with contextlib.ExitStack() as parts:
-            service = Service(options.address, options.credentials, caller)
+            service = Service(options.address, options.credentials, caller, luggage)
             parts.callback(service.close)
             with contextlib.closing(Wait(options.timeout, spec.on_error == "skip")) as wait:
                 self.description = service.describe(spec.pipeline, wait)
@@ -92,7 +98,7 @@ class Session:
             spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
             for warning in self.description.warnings:
                 warnings.warn(printable(warning), stacklevel=4)
-            steps = Steps(spec.size, spec.global_batch_size, self.world_size, spec.last_batch)
+            steps = Steps(spec.size, spec.global_batch_size, self._groups, spec.last_batch)
             self.check_steps(steps)
             contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
             order = Order(
@@ -104,7 +110,7 @@ class Session:
                     order,
                     bucket_by=spec.bucket_by,
                     bucket_step=spec.global_batch_size,
-                    bucket_ranks=self.world_size,
+                    bucket_ranks=self._groups,
                 )
             self._padder = Padder(options.padded, self.description.fields)
             schedule = Schedule(order, steps)
@@ -130,7 +136,7 @@ class Session:
                 f'last_batch="drop" leaves no step: there are {steps.size} samples, and a step '
                 f'takes {steps.global_batch_size}. Lower the batch size, or use "partial" or "pad"'
             )
-        if steps.gives_empty_batches(self.world_size):
+        if steps.gives_empty_batches(self._groups):
             warnings.warn(
                 f"some batches will be empty: the last steps of {steps.size} samples do not "
                 f'reach all {self.world_size} ranks. last_batch="pad" or "drop" avoids that',
@@ -202,7 +208,7 @@ class Session:
         ids, valid = cast(Array, fields.pop(layout.IDS)), cast(Array, fields.pop(layout.VALID))
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
-        weight = samples * self.world_size / planned
+        weight = samples * self._groups / planned
         fields = self._padder.apply(fields)
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
@@ -212,16 +218,18 @@ class Session:
             self._skipped, self._skipped_epoch = set(), cursor.epoch
         size, most = cursor.current.steps.size, self._options.max_skipped
         if most is None:
-            most = min(max(_FEW_SKIPS, size // self.world_size // 100), size - 1)
+            most = min(max(_FEW_SKIPS, size // self._groups // 100), size - 1)
         for failure in delivery.failures:
             if self._options.on_error == "raise":
-                raise SampleError(failure.sample, failure.reason, failure.sample_id)
+                remedy = _CODE_REMEDY if failure.in_code else DATA_REMEDY
+                raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
             cause = f"{printable(failure.sample)}: {failure.reason}"
             if failure.sample_id not in self._skipped:
                 if len(self._skipped) >= most:
                     remedy = (
                         f"Too many samples were skipped: over {most} in epoch {cursor.epoch}. "
-                        "Repair the data set, or raise max_skipped"
+                        f"{'Fix that code' if failure.in_code else 'Repair the data set'}, or "
+                        "raise max_skipped"
                     )
                     raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
                 self._skipped.add(failure.sample_id)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from feedline._builder import Builder
+from feedline._builder import BUILDERS, Builder, several
 from feedline._declarations import declarations, written
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2 as pb
 
 PathLike = str | os.PathLike[str]
+Patterns = PathLike | Iterable[PathLike]
 _Source = TypeVar("_Source", bound="Source")
 
 
@@ -41,10 +42,60 @@ class Source(Builder):
         twin._message.declared.extend(declared)
         return twin
 
+    def select(self, ids: Iterable[int]) -> Source:
+        """Those samples, in that order."""
+        return _derived("Select", self, ids)
+
+    def take(self, n: int) -> Source:
+        """The first `n` samples."""
+        return _derived("Take", self, n)
+
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, by: str | None = None
+    ) -> list[Source]:
+        """Disjoint random parts that cover it. The classes of `by` keep their shares."""
+        fractions = several(fractions)
+        parts = range(max(len(fractions), 1))
+        return [_derived("Split", self, fractions, part, seed, by) for part in parts]
+
+    def filter(self, function: str | Callable[..., Any], fields: Sequence[str]) -> Source:
+        """The samples for which `function(sample)` is true. It sees only `fields`."""
+        return _derived("Filter", self, function, fields)
+
+    def repeat(self, n: int) -> Source:
+        """Each sample `n` times an epoch, with random draws of its own each time."""
+        return _derived("Repeat", self, n)
+
+    def balance(self, by: str = "label") -> Source:
+        """A mixture of that field's classes, with equal weights."""
+        return _derived("Balance", self, by)
+
     def __repr__(self) -> str:
         given = written(self._message.declared).items()
         arguments = ", ".join(f"{key}={value!r}" for key, value in given)
         return super().__repr__() + (f".declare({arguments})" if arguments else "")
+
+
+def _derived(name: str, *arguments: Any) -> Source:
+    """By name, as those classes derive from Source."""
+    builder: Callable[..., Any] = BUILDERS[name]
+    source: Source = builder(*arguments)
+    return source
+
+
+def patterns_of(given: Patterns, key: str = "pattern") -> dict[str, Any]:
+    """The arguments of a message for one pattern, or for a list of them."""
+    patterns = [absolute(each) for each in several(given)]
+    if not patterns:
+        raise SpecError("the list of files is empty")
+    return {key: patterns[0], "more_patterns": patterns[1:] or None}
+
+
+def with_one_list(arguments: dict[str, Any], key: str = "pattern") -> dict[str, Any]:
+    """Undoes `patterns_of`."""
+    if more := arguments.pop("more_patterns", None):
+        arguments[key] = [arguments[key], *more]
+    return arguments
 
 
 def absolute(path: PathLike | None) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from feedline._builder import several
 from feedline._checks import (
@@ -67,28 +68,58 @@ class RecordIO(Source):
 class Coco(Source):
     """`image`, `boxes`, `classes`, `iscrowd`, `image_id` and `original_size` (height and width).
 
-    Classes count from 0, in the order of the categories' ids.
+    Classes count from `first_class`, in the order of the categories' ids. Pass the training
+    loader's `classes` to keep its labels in a file that lacks a category.
     """
 
-    def __init__(self, annotations: PathLike, images: PathLike) -> None:
-        super().__init__(annotations=absolute(annotations), images=absolute(images))
+    def __init__(
+        self,
+        annotations: PathLike,
+        images: PathLike,
+        classes: Sequence[str] | None = None,
+        first_class: int = 0,
+    ) -> None:
+        super().__init__(
+            annotations=absolute(annotations),
+            images=absolute(images),
+            classes=None if classes is None else several(classes),
+            first_class=first_class,
+        )
+
+    def _written(self) -> dict[str, Any]:
+        return {key: value for key, value in super()._written().items() if value}
 
     @staticmethod
     def _check(source: pb.Coco) -> None:
         check_paths(annotations=source.annotations)
         check_paths(images=source.images)
+        check_range("first_class", source.first_class, 0, 1000)
 
 
 class ImageMasks(Source):
     """`image` and `mask`, from two folders whose files have the same names but for the suffix.
 
-    Padding gives a mask the class `ignore`. `dtype` is "uint8", "int32" or "int64".
+    Padding gives a mask the class `ignore`. `dtype` is "uint8", "int32" or "int64". A suffix such
+    as "_gtFine_labelIds.png" chooses the files that end in it, and is ignored in pairing them.
     """
 
     def __init__(
-        self, images: PathLike, masks: PathLike, ignore: int = 255, dtype: str = "uint8"
+        self,
+        images: PathLike,
+        masks: PathLike,
+        ignore: int = 255,
+        dtype: str = "uint8",
+        image_suffix: str | None = None,
+        mask_suffix: str | None = None,
     ) -> None:
-        super().__init__(images=absolute(images), masks=absolute(masks), ignore=ignore, dtype=dtype)
+        super().__init__(
+            images=absolute(images),
+            masks=absolute(masks),
+            ignore=ignore,
+            dtype=dtype,
+            image_suffix=image_suffix,
+            mask_suffix=mask_suffix,
+        )
 
     @staticmethod
     def _check(source: pb.ImageMasks) -> None:

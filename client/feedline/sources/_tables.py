@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from feedline._builder import several
 from feedline._checks import (
     check_field_names,
     check_paths,
+    check_patterns,
 )
-from feedline.sources._base import PathLike, Source, absolute
+from feedline.errors import SpecError
+from feedline.sources._base import PathLike, Patterns, Source, absolute, patterns_of, with_one_list
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.arguments import check_range
+from feedline.wire.arguments import check_choice, check_range
 
-__all__ = ["LibSVM", "Parquet", "WebDataset"]
+__all__ = ["LibSVM", "Parquet", "Table", "WebDataset"]
 
 
 class LibSVM(Source):
@@ -37,7 +40,7 @@ class LibSVM(Source):
 
 
 class WebDataset(Source):
-    """Plain tars, named by a pattern with braces or globs.
+    """Plain tars, named by a pattern with braces or globs, or by a list.
 
     By default the fields are `image`, `label` (from .cls), and the bytes of each other member of
     the first sample, by extension. `fields` chooses them: a dict from a field's name to its
@@ -45,33 +48,112 @@ class WebDataset(Source):
     """
 
     def __init__(
-        self, pattern: PathLike, fields: Mapping[str, str] | Sequence[str] | None = None
+        self, pattern: Patterns, fields: Mapping[str, str] | Sequence[str] | None = None
     ) -> None:
         if not isinstance(fields, Mapping):
             usual = {"image": "jpg;jpeg;png;webp", "label": "cls"}
             fields = {name: usual.get(name, name) for name in several(fields or ())}
         self._fields = dict(fields)
         listed = [{"name": name, "extensions": each} for name, each in fields.items()]
-        super().__init__(pattern=absolute(pattern), fields=listed)
+        super().__init__(**patterns_of(pattern), fields=listed)
 
     def _written(self) -> dict[str, Any]:
-        return super()._written() | {"fields": self._fields}
+        return with_one_list(super()._written()) | {"fields": self._fields}
 
     @staticmethod
     def _check(source: pb.WebDataset) -> None:
-        check_paths(pattern=source.pattern)
+        check_patterns(source.pattern, source.more_patterns)
         check_field_names([field.name for field in source.fields])
 
 
 class Parquet(Source):
-    """The columns of files named by a pattern with braces or globs.
+    """The columns of files named by a pattern with braces or globs, or by a list.
 
     Lists are ragged, text and bytes are ragged uint8, and Hugging Face's images are decoded.
     """
 
-    def __init__(self, pattern: PathLike, columns: Sequence[str] | None = None) -> None:
-        super().__init__(pattern=absolute(pattern), columns=several(columns or ()))
+    def __init__(self, pattern: Patterns, columns: Sequence[str] | None = None) -> None:
+        super().__init__(**patterns_of(pattern), columns=several(columns or ()))
+
+    def _written(self) -> dict[str, Any]:
+        return with_one_list(super()._written())
 
     @staticmethod
     def _check(source: pb.Parquet) -> None:
-        check_paths(pattern=source.pattern)
+        check_patterns(source.pattern, source.more_patterns)
+
+
+class Table(Source):
+    """The columns of CSV, TSV, JSON Lines, Parquet or Arrow files.
+
+    `columns` chooses them: a list, or a dict from a field's name to its column. A column of paths
+    that is declared as an image, a mask or a raster is read from under `root`, by default the
+    table's folder. A null makes a bad sample, unless `fill_null` has a value for its column.
+
+    The last three are for a CSV file that cannot speak for itself. `header` names the columns of
+    one that has no header.
+    """
+
+    def __init__(
+        self,
+        pattern: Patterns,
+        columns: Sequence[str] | Mapping[str, str] | None = None,
+        root: PathLike | None = None,
+        fill_null: Mapping[str, Any] | None = None,
+        *,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: Sequence[str] | None = None,
+    ) -> None:
+        fields = None
+        if isinstance(columns, Mapping):
+            fields, columns = list(columns), list(columns.values())
+        super().__init__(
+            **patterns_of(pattern),
+            columns=None if columns is None else several(columns),
+            fields=fields,
+            root=absolute(root),
+            fill_null=None if fill_null is None else _as_json(fill_null),
+            delimiter=delimiter,
+            decimal=decimal,
+            header=None if header is None else several(header),
+        )
+
+    def _written(self) -> dict[str, Any]:
+        written = with_one_list(super()._written())
+        if fields := written.pop("fields", None):
+            written["columns"] = dict(zip(fields, written["columns"], strict=True))
+        if "fill_null" in written:
+            written["fill_null"] = json.loads(written["fill_null"])
+        return written
+
+    @staticmethod
+    def _check(source: pb.Table) -> None:
+        check_patterns(source.pattern, source.more_patterns)
+        check_paths(pattern=source.pattern, root=source.root)
+        check_field_names(source.fields or source.columns)
+        check_field_names(source.header)
+        if len(source.fields) not in (0, len(source.columns)):
+            raise SpecError("it needs one field's name for each column")
+        if source.decimal:
+            check_choice("decimal", source.decimal, ".", ",")
+        if len(source.delimiter.encode()) > 1 or source.delimiter in ('"', "\n", "\r", "\0"):
+            raise SpecError(
+                f'delimiter must be one character such as ";", not {source.delimiter!r}'
+            )
+        try:
+            _as_json(json.loads(source.fill_null or "{}"))
+        except (ValueError, RecursionError):
+            raise SpecError(_FILL_NULL) from None
+
+
+_FILL_NULL = 'fill_null must be a dict from a column to a number, text or list, such as {"age": -1}'
+
+
+def _as_json(fills: Any) -> str:
+    try:
+        if not any(isinstance(value, Mapping | None) for value in fills.values()):
+            return json.dumps(dict(fills), sort_keys=True, default=lambda value: value.tolist())
+    except (AttributeError, TypeError):
+        pass
+    raise SpecError(_FILL_NULL)

@@ -8,9 +8,10 @@ from typing import Any
 
 from feedline._checks import (
     check_paths,
+    check_patterns,
 )
 from feedline.errors import SpecError
-from feedline.sources._base import PathLike, Source, absolute
+from feedline.sources._base import PathLike, Patterns, Source, absolute, patterns_of, with_one_list
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 
@@ -18,7 +19,7 @@ __all__ = ["TextLines"]
 
 
 class TextLines(Source):
-    """`tokens` from each line that is not blank.
+    """`tokens` from each line that is not blank, of a file, a pattern or a list of them.
 
     `tokenizer` is a Hugging Face tokenizer.json. Without one, the tokens are the words between
     white space: 0 is "<pad>", 1 is "<unk>", and the file's words follow, commonest first. For
@@ -27,7 +28,7 @@ class TextLines(Source):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Patterns,
         tokenizer: PathLike | None = None,
         vocabulary: PathLike | Sequence[str] | None = None,
     ) -> None:
@@ -36,14 +37,16 @@ class TextLines(Source):
             words = {"vocabulary_of": absolute(vocabulary)}
         elif not isinstance(vocabulary, Sequence | None):
             raise SpecError("vocabulary must be a list with the word of each token, or a path")
-        super().__init__(path=absolute(path), tokenizer=absolute(tokenizer), **words)
+        super().__init__(**patterns_of(path, "path"), tokenizer=absolute(tokenizer), **words)
 
     def _written(self) -> dict[str, Any]:
-        return {key.removesuffix("_of"): value for key, value in super()._written().items()}
+        written = with_one_list(super()._written(), "path")
+        return {key.removesuffix("_of"): value for key, value in written.items()}
 
     @staticmethod
     def _check(source: pb.TextLines) -> None:
         check_paths(path=source.path, tokenizer=source.tokenizer, vocabulary=source.vocabulary_of)
+        check_patterns(source.path, source.more_patterns)
         if sum(map(bool, (source.tokenizer, source.vocabulary, source.vocabulary_of))) > 1:
             raise SpecError("give a tokenizer or a vocabulary, not both")
         if source.ByteSize() > limits.SPEC_BYTES:

@@ -148,6 +148,15 @@ class Source(google.protobuf.message.Message):
     WEB_DATASET_FIELD_NUMBER: builtins.int
     PARQUET_FIELD_NUMBER: builtins.int
     DATASET_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
+    SELECT_FIELD_NUMBER: builtins.int
+    TAKE_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    FILTER_FIELD_NUMBER: builtins.int
+    REPEAT_FIELD_NUMBER: builtins.int
+    BALANCE_FIELD_NUMBER: builtins.int
+    CONCAT_FIELD_NUMBER: builtins.int
+    MIX_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     @property
     def image_folder(self) -> global___ImageFolder: ...
@@ -170,6 +179,24 @@ class Source(google.protobuf.message.Message):
     @property
     def dataset(self) -> global___Dataset: ...
     @property
+    def table(self) -> global___Table: ...
+    @property
+    def select(self) -> global___Select: ...
+    @property
+    def take(self) -> global___Take: ...
+    @property
+    def split(self) -> global___Split: ...
+    @property
+    def filter(self) -> global___Filter: ...
+    @property
+    def repeat(self) -> global___Repeat: ...
+    @property
+    def balance(self) -> global___Balance: ...
+    @property
+    def concat(self) -> global___Concat: ...
+    @property
+    def mix(self) -> global___Mix: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -184,11 +211,20 @@ class Source(google.protobuf.message.Message):
         web_dataset: global___WebDataset | None = ...,
         parquet: global___Parquet | None = ...,
         dataset: global___Dataset | None = ...,
+        table: global___Table | None = ...,
+        select: global___Select | None = ...,
+        take: global___Take | None = ...,
+        split: global___Split | None = ...,
+        filter: global___Filter | None = ...,
+        repeat: global___Repeat | None = ...,
+        balance: global___Balance | None = ...,
+        concat: global___Concat | None = ...,
+        mix: global___Mix | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["coco", b"coco", "dataset", b"dataset", "declared", b"declared", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "parquet", b"parquet", "record_io", b"record_io", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset"] | None: ...
+    def HasField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix"] | None: ...
 
 global___Source = Source
 
@@ -265,15 +301,25 @@ class Coco(google.protobuf.message.Message):
 
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    FIRST_CLASS_FIELD_NUMBER: builtins.int
     annotations: builtins.str
     images: builtins.str
+    first_class: builtins.int
+    """The first label."""
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The category of each label. Empty: the file's, in the order of their ids."""
+
     def __init__(
         self,
         *,
         annotations: builtins.str = ...,
         images: builtins.str = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
+        first_class: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "images", b"images"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "classes", b"classes", "first_class", b"first_class", "images", b"images"]) -> None: ...
 
 global___Coco = Coco
 
@@ -285,12 +331,17 @@ class ImageMasks(google.protobuf.message.Message):
     MASKS_FIELD_NUMBER: builtins.int
     IGNORE_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    IMAGE_SUFFIX_FIELD_NUMBER: builtins.int
+    MASK_SUFFIX_FIELD_NUMBER: builtins.int
     images: builtins.str
     masks: builtins.str
     ignore: builtins.int
     """The class of a mask's pixels that lie outside the image."""
     dtype: builtins.str
     """"uint8", "int32" or "int64"."""
+    image_suffix: builtins.str
+    """What the names end in. Empty: any image's suffix."""
+    mask_suffix: builtins.str
     def __init__(
         self,
         *,
@@ -298,14 +349,16 @@ class ImageMasks(google.protobuf.message.Message):
         masks: builtins.str = ...,
         ignore: builtins.int = ...,
         dtype: builtins.str = ...,
+        image_suffix: builtins.str = ...,
+        mask_suffix: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "ignore", b"ignore", "images", b"images", "masks", b"masks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "ignore", b"ignore", "image_suffix", b"image_suffix", "images", b"images", "mask_suffix", b"mask_suffix", "masks", b"masks"]) -> None: ...
 
 global___ImageMasks = ImageMasks
 
 @typing.final
 class TextLines(google.protobuf.message.Message):
-    """At most one of the last three is set. With none, the vocabulary is the file's own words."""
+    """At most one of fields 2 to 4 is set. With none, the vocabulary is the files' own words."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -313,7 +366,9 @@ class TextLines(google.protobuf.message.Message):
     TOKENIZER_FIELD_NUMBER: builtins.int
     VOCABULARY_FIELD_NUMBER: builtins.int
     VOCABULARY_OF_FIELD_NUMBER: builtins.int
+    MORE_PATTERNS_FIELD_NUMBER: builtins.int
     path: builtins.str
+    """A pattern."""
     tokenizer: builtins.str
     """A Hugging Face tokenizer.json."""
     vocabulary_of: builtins.str
@@ -322,6 +377,8 @@ class TextLines(google.protobuf.message.Message):
     def vocabulary(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The word of each token."""
 
+    @property
+    def more_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -329,8 +386,9 @@ class TextLines(google.protobuf.message.Message):
         tokenizer: builtins.str = ...,
         vocabulary: collections.abc.Iterable[builtins.str] | None = ...,
         vocabulary_of: builtins.str = ...,
+        more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["path", b"path", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "vocabulary_of", b"vocabulary_of"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more_patterns", b"more_patterns", "path", b"path", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "vocabulary_of", b"vocabulary_of"]) -> None: ...
 
 global___TextLines = TextLines
 
@@ -385,18 +443,22 @@ class WebDataset(google.protobuf.message.Message):
 
     PATTERN_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
+    MORE_PATTERNS_FIELD_NUMBER: builtins.int
     pattern: builtins.str
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WebDataset.Field]:
         """Empty: those of the first sample."""
 
+    @property
+    def more_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         pattern: builtins.str = ...,
         fields: collections.abc.Iterable[global___WebDataset.Field] | None = ...,
+        more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "pattern", b"pattern"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
 
 global___WebDataset = WebDataset
 
@@ -406,20 +468,298 @@ class Parquet(google.protobuf.message.Message):
 
     PATTERN_FIELD_NUMBER: builtins.int
     COLUMNS_FIELD_NUMBER: builtins.int
+    MORE_PATTERNS_FIELD_NUMBER: builtins.int
     pattern: builtins.str
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty: all."""
+
+    @property
+    def more_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        pattern: builtins.str = ...,
+        columns: collections.abc.Iterable[builtins.str] | None = ...,
+        more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
+
+global___Parquet = Parquet
+
+@typing.final
+class Table(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATTERN_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    MORE_PATTERNS_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    ROOT_FIELD_NUMBER: builtins.int
+    FILL_NULL_FIELD_NUMBER: builtins.int
+    DELIMITER_FIELD_NUMBER: builtins.int
+    DECIMAL_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
+    pattern: builtins.str
+    root: builtins.str
+    """What the paths in it are relative to. Empty: each file's folder."""
+    fill_null: builtins.str
+    """A JSON object, from a field's name to the value that stands for a null."""
+    delimiter: builtins.str
+    """The rest are for CSV and TSV. Empty: as the file shows."""
+    decimal: builtins.str
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: all."""
+
+    @property
+    def more_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The field's name for each of `columns`. Empty: their own."""
+
+    @property
+    def header(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The columns' names, for files that have no header."""
 
     def __init__(
         self,
         *,
         pattern: builtins.str = ...,
         columns: collections.abc.Iterable[builtins.str] | None = ...,
+        more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        root: builtins.str = ...,
+        fill_null: builtins.str = ...,
+        delimiter: builtins.str = ...,
+        decimal: builtins.str = ...,
+        header: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "pattern", b"pattern"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "decimal", b"decimal", "delimiter", b"delimiter", "fields", b"fields", "fill_null", b"fill_null", "header", b"header", "more_patterns", b"more_patterns", "pattern", b"pattern", "root", b"root"]) -> None: ...
 
-global___Parquet = Parquet
+global___Table = Table
+
+@typing.final
+class Attachment(google.protobuf.message.Message):
+    """Bytes that are too many for a pipeline. A worker gets them through its Attach."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """SHA-256, in hexadecimal."""
+    size: builtins.int
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "size", b"size"]) -> None: ...
+
+global___Attachment = Attachment
+
+@typing.final
+class Select(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    ATTACHED_FIELD_NUMBER: builtins.int
+    @property
+    def source(self) -> global___Source: ...
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def attached(self) -> global___Attachment:
+        """In place of `ids`: the same, as little-endian int64."""
+
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        attached: global___Attachment | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["attached", b"attached", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attached", b"attached", "ids", b"ids", "source", b"source"]) -> None: ...
+
+global___Select = Select
+
+@typing.final
+class Take(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
+    n: builtins.int
+    @property
+    def source(self) -> global___Source: ...
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        n: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["n", b"n", "source", b"source"]) -> None: ...
+
+global___Take = Take
+
+@typing.final
+class Split(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    FRACTIONS_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    BY_FIELD_NUMBER: builtins.int
+    part: builtins.int
+    """Which of the parts this is, from 0."""
+    seed: builtins.int
+    by: builtins.str
+    """The field whose classes keep their shares, if any."""
+    @property
+    def source(self) -> global___Source: ...
+    @property
+    def fractions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        fractions: collections.abc.Iterable[builtins.float] | None = ...,
+        part: builtins.int = ...,
+        seed: builtins.int = ...,
+        by: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "fractions", b"fractions", "part", b"part", "seed", b"seed", "source", b"source"]) -> None: ...
+
+global___Split = Split
+
+@typing.final
+class Filter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    PICKLE_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    function: builtins.str
+    """These two are as in Map."""
+    pickle: builtins.str
+    @property
+    def source(self) -> global___Source: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        function: builtins.str = ...,
+        pickle: builtins.str = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "function", b"function", "pickle", b"pickle", "source", b"source"]) -> None: ...
+
+global___Filter = Filter
+
+@typing.final
+class Repeat(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
+    n: builtins.int
+    @property
+    def source(self) -> global___Source: ...
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        n: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["n", b"n", "source", b"source"]) -> None: ...
+
+global___Repeat = Repeat
+
+@typing.final
+class Balance(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    BY_FIELD_NUMBER: builtins.int
+    by: builtins.str
+    @property
+    def source(self) -> global___Source: ...
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        by: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "source", b"source"]) -> None: ...
+
+global___Balance = Balance
+
+@typing.final
+class Concat(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCES_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Source]: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The fields to keep. Empty: all, which must be the same in each source."""
+
+    def __init__(
+        self,
+        *,
+        sources: collections.abc.Iterable[global___Source] | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "sources", b"sources"]) -> None: ...
+
+global___Concat = Concat
+
+@typing.final
+class Mix(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCES_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    """Of an epoch. Unset: the sum of the sources' sizes."""
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Source]: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in Concat."""
+
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        sources: collections.abc.Iterable[global___Source] | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        weights: collections.abc.Iterable[builtins.float] | None = ...,
+        size: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_size", b"_size", "size", b"size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_size", b"_size", "fields", b"fields", "size", b"size", "sources", b"sources", "weights", b"weights"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_size", b"_size"]) -> typing.Literal["size"] | None: ...
+
+global___Mix = Mix
 
 @typing.final
 class Dataset(google.protobuf.message.Message):
@@ -430,10 +770,13 @@ class Dataset(google.protobuf.message.Message):
     FACTORY_FIELD_NUMBER: builtins.int
     ARGUMENTS_FIELD_NUMBER: builtins.int
     RAGGED_FIELD_NUMBER: builtins.int
+    PICKLE_FIELD_NUMBER: builtins.int
     factory: builtins.str
     """"module:name" """
     arguments: builtins.str
     """A JSON object, since a Struct would turn 3 into 3.0."""
+    pickle: builtins.str
+    """As in Map."""
     @property
     def ragged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -442,8 +785,9 @@ class Dataset(google.protobuf.message.Message):
         factory: builtins.str = ...,
         arguments: builtins.str = ...,
         ragged: collections.abc.Iterable[builtins.str] | None = ...,
+        pickle: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "factory", b"factory", "ragged", b"ragged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "factory", b"factory", "pickle", b"pickle", "ragged", b"ragged"]) -> None: ...
 
 global___Dataset = Dataset
 
@@ -984,8 +1328,16 @@ class Map(google.protobuf.message.Message):
     RAGGED_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     KINDS_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    PICKLE_FIELD_NUMBER: builtins.int
     function: builtins.str
     """"module:name" """
+    arguments: builtins.str
+    """A JSON object of keyword arguments. Empty: none."""
+    pickle: builtins.str
+    """The digest of a file in a private server's folder, which holds the code and its arguments.
+    `function` then only names it in messages. Every other server refuses this.
+    """
     @property
     def ragged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1001,8 +1353,10 @@ class Map(google.protobuf.message.Message):
         ragged: collections.abc.Iterable[builtins.str] | None = ...,
         fields: global___FieldNames | None = ...,
         kinds: collections.abc.Iterable[global___Declaration] | None = ...,
+        arguments: builtins.str = ...,
+        pickle: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fields", b"fields"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "function", b"function", "kinds", b"kinds", "ragged", b"ragged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "fields", b"fields", "function", b"function", "kinds", b"kinds", "pickle", b"pickle", "ragged", b"ragged"]) -> None: ...
 
 global___Map = Map

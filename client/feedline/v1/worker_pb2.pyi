@@ -97,6 +97,43 @@ class Left(google.protobuf.message.Message):
 global___Left = Left
 
 @typing.final
+class AttachRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTACHMENT_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """Its next bytes."""
+    @property
+    def attachment(self) -> feedline.v1.pipeline_pb2.Attachment: ...
+    def __init__(
+        self,
+        *,
+        attachment: feedline.v1.pipeline_pb2.Attachment | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["attachment", b"attachment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attachment", b"attachment", "data", b"data"]) -> None: ...
+
+global___AttachRequest = AttachRequest
+
+@typing.final
+class Lacking(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGESTS_FIELD_NUMBER: builtins.int
+    @property
+    def digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        digests: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests"]) -> None: ...
+
+global___Lacking = Lacking
+
+@typing.final
 class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -127,11 +164,14 @@ class Description(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
+    CORRECTION_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
     stamp: builtins.str
     """As in Opened."""
+    correction: builtins.str
+    """Set if version 0.1 took these files for other samples: what it got wrong."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
@@ -151,8 +191,9 @@ class Description(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         stamp: builtins.str = ...,
+        correction: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "size", b"size", "stamp", b"stamp", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "size", b"size", "stamp", b"stamp", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 
@@ -224,6 +265,7 @@ class Open(google.protobuf.message.Message):
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
     CALLER_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -233,6 +275,8 @@ class Open(google.protobuf.message.Message):
     """Asks for a ticket to the worker's local socket."""
     global_batch_size: builtins.int
     """Of the job. Streams that differ in it have no step in common, and so share none."""
+    replicas: builtins.int
+    """If not 0, this many streams will ask for the same steps, which the worker then makes once."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     @property
@@ -247,9 +291,10 @@ class Open(google.protobuf.message.Message):
         shared_memory: builtins.bool = ...,
         global_batch_size: builtins.int = ...,
         caller: global___Caller | None = ...,
+        replicas: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "pipeline", b"pipeline", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 
@@ -334,7 +379,7 @@ class Ask(google.protobuf.message.Message):
     def shards(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def crashing_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Samples known to crash the decoder. They fail without being decoded."""
+        """The records of samples known to crash the decoder. They fail without being decoded."""
 
     @property
     def released_segments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -642,6 +687,8 @@ class Failure(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     CRASHED_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
+    RECORD_FIELD_NUMBER: builtins.int
+    IN_CODE_FIELD_NUMBER: builtins.int
     step: builtins.int
     """Which step of the Ask, from 0."""
     sample_id: builtins.int
@@ -651,6 +698,10 @@ class Failure(google.protobuf.message.Message):
     crashed: builtins.bool
     position: builtins.int
     """In the epoch."""
+    record: builtins.int
+    """A number for the stored sample that, unlike a mixture's ids, holds in every epoch. Unset: its id."""
+    in_code: builtins.bool
+    """The fault is in a user's code, and not in the data."""
     def __init__(
         self,
         *,
@@ -660,8 +711,12 @@ class Failure(google.protobuf.message.Message):
         reason: builtins.str = ...,
         crashed: builtins.bool = ...,
         position: builtins.int = ...,
+        record: builtins.int | None = ...,
+        in_code: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["crashed", b"crashed", "position", b"position", "reason", b"reason", "sample", b"sample", "sample_id", b"sample_id", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_record", b"_record", "record", b"record"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_record", b"_record", "crashed", b"crashed", "in_code", b"in_code", "position", b"position", "reason", b"reason", "record", b"record", "sample", b"sample", "sample_id", b"sample_id", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_record", b"_record"]) -> typing.Literal["record"] | None: ...
 
 global___Failure = Failure
 

@@ -27,6 +27,11 @@ class WorkerStub(object):
                 request_serializer=feedline_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_worker__pb2.ReadResponse.FromString,
                 )
+        self.Attach = channel.stream_unary(
+                '/feedline.v1.Worker/Attach',
+                request_serializer=feedline_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_worker__pb2.Lacking.FromString,
+                )
         self.Explain = channel.unary_unary(
                 '/feedline.v1.Worker/Explain',
                 request_serializer=feedline_dot_v1_dot_worker__pb2.Caller.SerializeToString,
@@ -65,6 +70,15 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attach(self, request_iterator, context):
+        """Hands over a pipeline's attachments, ahead of a Describe or a Read. The worker keeps each while
+        a source uses it, or for a minute, after which those calls give UNAVAILABLE. Calling it again
+        is harmless, and with no data it only asks which are lacking.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """Tells what the caller's other calls are waiting for. It answers at once, and changes nothing.
         """
@@ -91,6 +105,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=feedline_dot_v1_dot_worker__pb2.ReadRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_worker__pb2.ReadResponse.SerializeToString,
+            ),
+            'Attach': grpc.stream_unary_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=feedline_dot_v1_dot_worker__pb2.AttachRequest.FromString,
+                    response_serializer=feedline_dot_v1_dot_worker__pb2.Lacking.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -146,6 +165,23 @@ class Worker(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/feedline.v1.Worker/Read',
             feedline_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
             feedline_dot_v1_dot_worker__pb2.ReadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Attach(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/feedline.v1.Worker/Attach',
+            feedline_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
+            feedline_dot_v1_dot_worker__pb2.Lacking.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -44,6 +44,15 @@ class WorkerStub:
     the Open gives DATA_LOSS, never other samples.
     """
 
+    Attach: grpc.StreamUnaryMultiCallable[
+        feedline.v1.worker_pb2.AttachRequest,
+        feedline.v1.worker_pb2.Lacking,
+    ]
+    """Hands over a pipeline's attachments, ahead of a Describe or a Read. The worker keeps each while
+    a source uses it, or for a minute, after which those calls give UNAVAILABLE. Calling it again
+    is harmless, and with no data it only asks which are lacking.
+    """
+
     Explain: grpc.UnaryUnaryMultiCallable[
         feedline.v1.worker_pb2.Caller,
         feedline.v1.worker_pb2.Explanation,
@@ -80,6 +89,15 @@ class WorkerAsyncStub:
     The same Open and Ask give the same bytes from any worker with the same backend, at any time.
     After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
     the Open gives DATA_LOSS, never other samples.
+    """
+
+    Attach: grpc.aio.StreamUnaryMultiCallable[
+        feedline.v1.worker_pb2.AttachRequest,
+        feedline.v1.worker_pb2.Lacking,
+    ]
+    """Hands over a pipeline's attachments, ahead of a Describe or a Read. The worker keeps each while
+    a source uses it, or for a minute, after which those calls give UNAVAILABLE. Calling it again
+    is harmless, and with no data it only asks which are lacking.
     """
 
     Explain: grpc.aio.UnaryUnaryMultiCallable[
@@ -122,6 +140,17 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         The same Open and Ask give the same bytes from any worker with the same backend, at any time.
         After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
         the Open gives DATA_LOSS, never other samples.
+        """
+
+    @abc.abstractmethod
+    def Attach(
+        self,
+        request_iterator: _MaybeAsyncIterator[feedline.v1.worker_pb2.AttachRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[feedline.v1.worker_pb2.Lacking, collections.abc.Awaitable[feedline.v1.worker_pb2.Lacking]]:
+        """Hands over a pipeline's attachments, ahead of a Describe or a Read. The worker keeps each while
+        a source uses it, or for a minute, after which those calls give UNAVAILABLE. Calling it again
+        is harmless, and with no data it only asks which are lacking.
         """
 
     @abc.abstractmethod

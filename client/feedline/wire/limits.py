@@ -4,6 +4,12 @@ SPEC_BYTES = 2 << 20
 OPS = 128
 NESTING = 8
 NAME_LENGTH = 200
+SOURCE_NESTING = 32
+# The samples of an epoch.
+SAMPLES = 1 << 48
+# What travels beside a pipeline, and what a worker holds of that for all its jobs.
+ATTACHED_BYTES = 1 << 30
+ATTACHED_BYTES_PER_WORKER = 4 << 30
 
 WORLD_SIZE = 1 << 16
 SHARDS = 1 << 16

@@ -56,7 +56,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
 
     message, threads = pipeline.to_proto(), flags["threads"]
     allocator.keep_freed_memory()
-    opened = local_pipeline.LocalPipeline(message.source, threads)
+    opened = local_pipeline.LocalPipeline(message.source, pipeline._attached, threads)
     compiled = opened.compile(message)
     warn(compiled.program.warnings)
     warnings.simplefilter("ignore")  # The Loader would repeat those.

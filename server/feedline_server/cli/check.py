@@ -40,18 +40,18 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     from feedline_server.tools import local_pipeline, scan
 
     try:
-        bench = local_pipeline.LocalPipeline(pipeline.to_proto().source)
+        bench = local_pipeline.LocalPipeline(pipeline.to_proto().source, pipeline._attached)
     except BadLinesError as error:
         _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
         sys.exit(1)
-    compiled = bench.compile(pipeline.to_proto())
+    compiled = bench.of_every_record().compile(pipeline.to_proto())
     if compiled.has_images and not described:  # So that a batch of large images takes no memory.
         pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
     warn(compiled.program.warnings)
     size, bad = bench.reader.size, []
     notices: dict[str, str] = {}
     with progress_bar("checking", size) as advance:
-        for count, findings in scan.scan(pipeline.to_proto(), compiled, threads, notices):
+        for count, findings in scan.scan(pipeline, compiled, threads, notices):
             bad += findings
             for each in () if as_json else findings:
                 cause = printable(each.cause.strip().splitlines()[-1])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 import humanfriendly
 
 import feedline as fl
+from feedline._parts import sources_in
 from feedline.errors import printable
 from feedline_server.cli.options import threads_flag
 from feedline_server.cli.target import on_pipeline, progress_bar, warn
@@ -21,26 +24,34 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     The data is not changed, nor are the batches. The index goes in FEEDLINE_INDEX_DIR, by default
     ~/.cache/feedline, where workers find it. If this is stopped, running it again goes on.
     """
-    from feedline_server.tools import indexing, local_pipeline  # Slow, and only needed here.
+    # Slow, and only needed here.
+    from feedline_server.sources.base import formats_in
+    from feedline_server.tools import indexing, local_pipeline
 
     allocator.keep_freed_memory()
     source = pipeline.to_proto().source
     try:
-        indexing.save_listing(source)
-        reader = local_pipeline.LocalPipeline(source).reader
-        warn(reader.warnings)
-        if reader.seeks is None:
-            click.echo(f"{reader.size:,} samples, and no image files to make a seek index of")
-            return
-        with progress_bar("indexing", reader.size) as advance:
-            built = indexing.build_seeks(reader, reader.seeks, threads, advance)
+        for each in sources_in(source):
+            indexing.save_listing(each)
+        whole = local_pipeline.LocalPipeline(source, pipeline._attached).reader
+        warn(whole.warnings)
+        with_images = [(each, each.seeks) for each in formats_in(whole) if each.seeks is not None]
+        for reader, seeks in with_images:
+            with progress_bar("indexing", reader.size) as advance:
+                built = indexing.build_seeks(reader, seeks, threads, advance)
+            _report(built, reader.size, printable(str(seeks.folder)))
     except OSError as error:
         raise click.ClickException(
             f"cannot write the index ({error}); set FEEDLINE_INDEX_DIR to a folder with room"
         ) from None
-    size, folder = humanfriendly.format_size(built.size), printable(str(reader.seeks.folder))
-    click.echo(f"{built.marked:,} of {reader.size:,} images are indexed, in {size} at {folder}")
+    if not with_images:
+        click.echo(f"{whole.size:,} samples, and no image files to make a seek index of")
+
+
+def _report(built: Any, count: int, folder: str) -> None:
+    size = humanfriendly.format_size(built.size)
+    click.echo(f"{built.marked:,} of {count:,} images are indexed, in {size} at {folder}")
     if built.kept:
         click.echo(f"{built.kept:,} were done before.")
-    if built.marked < reader.size:
+    if built.marked < count:
         click.echo("The others are tiny, damaged or not baseline JPEGs, and take the usual path.")

@@ -53,6 +53,7 @@ def pack(
     from feedline_server.engine.opening import open_reader
     from feedline_server.kinds.base import rows_of
     from feedline_server.sources import image_list, recordio
+    from feedline_server.storage import text
     from feedline_server.storage.storage import Storage, as_data_errors
 
     base = str(output or Path(source.rstrip("/")).stem).removesuffix(".rec")
@@ -66,7 +67,7 @@ def pack(
     storage, message = Storage(["/", "s3://"]), fl.Pipeline(described).to_proto().source
     reader = open_reader(message, storage)
     lines = (
-        [image_list.parse_line(line) for _, line in storage.lines(message.image_list.lst)]
+        [image_list.parse_line(line) for _, line in text.lines(storage, message.image_list.lst)]
         if is_list
         else []
     )

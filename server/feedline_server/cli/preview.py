@@ -42,7 +42,7 @@ def preview(
     from feedline_server.tools import local_pipeline, sheet  # Slow, and only needed here.
 
     message = pipeline.to_proto()
-    compiled = local_pipeline.LocalPipeline(message.source).compile(message)
+    compiled = local_pipeline.LocalPipeline(message.source, pipeline._attached).compile(message)
     positions = range(min(count, compiled.reader.size))
     answer, columns = local_pipeline.make(
         compiled, positions, Order(seed=seed, shuffle=shuffle), epoch

@@ -25,6 +25,7 @@ _PLAIN: dict[str, Callable[[str], fl.sources.Source]] = {
     "folder": fl.sources.ImageFolder,
     "webdataset": fl.sources.WebDataset,
     "parquet": fl.sources.Parquet,
+    "table": fl.sources.Table,
     "text": fl.sources.TextLines,
     "libsvm": fl.sources.LibSVM,
 }
@@ -33,6 +34,7 @@ _FORMATS = {
     ".lst": "list",
     ".json": "coco",
     ".parquet": "parquet",
+    **dict.fromkeys((".csv", ".tsv", ".jsonl", ".ndjson", ".arrow", ".feather"), "table"),
     ".txt": "text",
     ".tar": "webdataset",
     ".tgz": "webdataset",
@@ -42,8 +44,9 @@ _FORMATS = {
 _HELP = """
 
 PATH_OR_PIPELINE is a pipeline file (.yaml or .json), a folder of classes, a COCO .json, or a .rec,
-.lst, .tar, .parquet, .txt or .svm. For several tars or Parquet files, give their folder or a quoted
-pattern. A pipeline file's Python is run, and is looked for beside it and in the working folder."""
+.lst, .tar, .parquet, .csv, .jsonl, .txt or .svm. For several tars or Parquet files, give their
+folder or a quoted pattern. A pipeline file's Python is run, and is looked for beside it and in the
+working folder."""
 
 
 def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,7 +99,8 @@ def _source_at(
     if form is None and os.path.isdir(path):
         path = _held_in(Path(path)) or path
     is_folder = os.path.isdir(path) or ("://" in path and not Path(path).suffix)
-    form = form or ("folder" if is_folder else _FORMATS.get(Path(path).suffix.lower()))
+    suffix = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower())).suffix
+    form = form or ("folder" if is_folder else _FORMATS.get(suffix))
     if form is None:
         raise SpecError(f"the name {path!r} does not tell its format; pass --format")
     if form == "recordio":
@@ -118,7 +122,7 @@ def _held_in(folder: Path) -> str | None:
         ]
         return str(found[0]) if len(found) == 1 else None
     suffix = next((s for s in (".tar", ".parquet") if any(folder.glob(f"[!.]*{s}"))), None)
-    return suffix and os.path.join(glob.escape(str(folder)), f"*{suffix}")
+    return suffix and os.path.join(folder, f"*{suffix}")
 
 
 def _coco_images(annotations: Path) -> Path | None:

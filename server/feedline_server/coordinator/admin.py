@@ -51,7 +51,7 @@ class AdminService:
     async def Rebalance(self, request: pb.JobRequest, context: Any) -> Any:
         async with self._runtime.call("admin", context):
             job = await self._job_at_rest(request.job)
-            first = {shard: shard % len(job.shards) for shard in range(len(job.owners))}
+            first = {shard: job.first_owner(shard) for shard in range(len(job.owners))}
             return await self._move(job, first, unpin=True)
 
     async def Drain(self, request: pb.DrainRequest, context: Any) -> Any:

@@ -28,11 +28,11 @@ def begin(
     state: State, job: Job, wanted: dict[int, int], unpin: bool, fence_id: str, now: float
 ) -> PendingMove | None:
     """Starts to move shards to ranks. None if they are already there. `fence_id` must be unique."""
-    spec = job.record.spec
     for shard, rank in wanted.items():
         check_shard(job, shard)
-        if rank >= spec.world_size:
-            raise RefusedError(f"there is no rank {rank}; they go from 0 to {spec.world_size - 1}")
+        if rank >= job.rank_count:
+            raise RefusedError(f"there is no rank {rank}; they go from 0 to {job.rank_count - 1}")
+    wanted = {shard: job.replicas_of(rank)[0] for shard, rank in wanted.items()}
     if job.pending is not None:
         raise RefusedError("another move of this job is under way; try again")
     ranks = {shard: rank for shard, rank in wanted.items() if job.owners[shard] != rank}
@@ -43,7 +43,8 @@ def begin(
             state.commit([Fact(Record(job=record))], now)
             state.tell_job(job)
         return None
-    affected = sorted({*ranks.values(), *(job.owners[shard] for shard in ranks)})
+    owners = sorted({*ranks.values(), *(job.owners[shard] for shard in ranks)})
+    affected = [rank for owner in owners for rank in job.replicas_of(owner)]
     _check_headroom(job, ranks)
     _check_ranks(job, affected, now)
     fence = pb.Fence(id=fence_id, ranks=affected)
@@ -108,7 +109,7 @@ def _check_ranks(job: Job, affected: list[int], now: float) -> None:
     if len(job.record.moves) >= limits.MOVES_PER_JOB:
         raise RefusedError(f"the job has had its limit of {limits.MOVES_PER_JOB} moves")
     # After a loss of the store, a rank that is not back may know of moves that nobody else does.
-    for rank in range(job.record.spec.world_size):
+    for rank in range(job.rank_count):
         if rank not in job.seats:
             raise RefusedError(
                 f"rank {rank} has not joined; ranks are one job only if they pass the same job="

@@ -19,7 +19,7 @@ def serving(state: State) -> list[Endpoint]:
     return [worker.record.endpoint for _, worker in sorted(state.workers.items()) if worker.serves]
 
 
-def for_shard(job: Job, shard: int, workers: list[Endpoint]) -> list[Endpoint]:
+def for_shard(job: Job, shard: int, workers: list[Endpoint], replica: int = 0) -> list[Endpoint]:
     """Its rank's own host first, then hosts with none of the job's ranks.
 
     Another rank's host serves it only if there is nothing else.
@@ -29,7 +29,7 @@ def for_shard(job: Job, shard: int, workers: list[Endpoint]) -> list[Endpoint]:
     names = {name for other, name in pins.items() if job.owners[other] == rank}
     if pinned := [worker for worker in workers if worker.name in names]:
         return [worker for worker in pinned if worker.name == pins.get(shard)] or pinned
-    seat = job.seats.get(job.owners[shard])
+    seat = job.seats.get(rank + replica)
     own = [worker for worker in workers if seat and worker.host == seat.record.host]
     spare = [worker for worker in workers if worker.host not in job.hosts]
     shards = len(job.owners)
@@ -41,9 +41,9 @@ def for_rank(state: State, job: Job, rank: int) -> tuple[list[Endpoint], list[En
     """The workers of the rank's shards, and others to fall back on."""
     workers = serving(state)
     # A rank with no shards still gets its steps, empty, from a worker.
-    chosen = _distinct(
-        worker for shard in job.shards[rank] or [rank] for worker in for_shard(job, shard, workers)
-    )
+    replicas = job.replicas_of(rank)
+    shards, replica = job.shards[replicas[0]] or [rank // len(replicas)], replicas.index(rank)
+    chosen = _distinct(each for shard in shards for each in for_shard(job, shard, workers, replica))
     others = [worker for worker in workers if worker.name not in chosen]
     return list(chosen.values()), _share(others, rank, len(job.shards))[:_STANDBY]
 

@@ -17,7 +17,7 @@ from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range
 from feedline_server.coordinator import moves, placement, starts
-from feedline_server.coordinator.records import Fact, Job, Seat, State, removal, revised
+from feedline_server.coordinator.records import Fact, Job, Seat, State, rank_count, removal, revised
 
 # How long a job outlives its last rank. A silent rank may only be cut off, and still training.
 _KEPT_SECONDS = {"left": 0.0, "gone": 10.0, "silent": 300.0, "live": 300.0}
@@ -101,7 +101,7 @@ def view(state: State, request: pb.Join, connection: object, held: pb.Fence) -> 
     fence = None
     if job.pending and request.rank in job.pending.fence.ranks:
         fence = job.pending.fence
-    elif held.id and len(job.seats) < job.record.spec.world_size:
+    elif held.id and len(job.seats) < job.rank_count:
         # The store was lost. Any rank that is not back yet may have heard that the move was made.
         fence = pb.Fence(id=held.id, ranks=held.ranks)
     workers, standby = placement.for_rank(state, job, request.rank)
@@ -145,11 +145,11 @@ def _check(request: pb.Join) -> None:
         check_name(what, getattr(request, what))
     job = request.spec
     _spec.check_job(job)
-    check_range("rank", request.rank, 0, job.world_size - 1)
+    check_range("rank", request.rank, 0, rank_count(job) - 1)
     check_range("the number of moves", len(request.moves), 0, limits.MOVES_PER_JOB)
     starts = [(move.start.epoch, move.start.position) for move in request.moves]
     in_range = all(
-        shard < job.num_shards and rank < job.world_size
+        shard < job.num_shards and rank in range(0, rank_count(job), job.replicas or 1)
         for move in request.moves
         for shard, rank in move.ranks.items()
     )

@@ -81,6 +81,23 @@ class Job:
     hosts: set[str] = field(default_factory=set)
     launch: int = 0
 
+    @property
+    def rank_count(self) -> int:
+        return rank_count(self.record.spec)
+
+    def replicas_of(self, rank: int) -> range:
+        """The ranks that get this one's batches. Shards belong to the first of them."""
+        count = self.record.spec.replicas or 1
+        return range(first := rank - rank % count, first + count)
+
+    def first_owner(self, shard: int) -> int:
+        spec = self.record.spec
+        return shard % spec.world_size * (spec.replicas or 1)
+
+
+def rank_count(spec: pb.JobSpec) -> int:
+    return spec.world_size * (spec.replicas or 1)
+
 
 @dataclass
 class Worker:
@@ -141,11 +158,11 @@ class State:
         job = self.jobs.setdefault(record.name, Job(record))
         job.record = record
         spec = record.spec
-        job.owners = [shard % spec.world_size for shard in range(spec.num_shards)]
+        job.owners = [job.first_owner(shard) for shard in range(spec.num_shards)]
         for move in record.moves:
             for shard, rank in move.ranks.items():
                 job.owners[shard] = rank
-        job.shards = [[] for _ in range(spec.world_size)]
+        job.shards = [[] for _ in range(job.rank_count)]
         for shard, rank in enumerate(job.owners):
             job.shards[rank].append(shard)
 

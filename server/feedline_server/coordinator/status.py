@@ -13,7 +13,7 @@ def of_job(job: Job, now: float) -> pb.JobStatus:
     return pb.JobStatus(
         name=job.record.name,
         generation=job.record.generation,
-        world_size=spec.world_size,
+        world_size=job.rank_count,
         num_shards=spec.num_shards,
         size=spec.size,
         global_batch_size=spec.global_batch_size,

@@ -20,7 +20,6 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Timing
 from feedline_server.engine.draft import Draft, Footprint, Tools
 from feedline_server.engine.map_fields import MapTrial, declared_by, fields_to_render, schema_after
-from feedline_server.engine.opening import seekable_field
 from feedline_server.engine.slices import in_slices
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.engine.stages import (
@@ -57,6 +56,8 @@ class Program:
     source_schema: Schema
     schema: Schema
     classes: Sequence[str]
+    # The same, as far as each label is its name's place. Labels may count from above 0.
+    label_names: Sequence[str]
     warnings: tuple[str, ...]
     runs_code: bool
     # Whether the images that are decoded from files come out alike in every epoch.
@@ -66,31 +67,54 @@ class Program:
 def compile_pipeline(
     pipeline: pb.Pipeline, reader: Reader, tools: Tools, context: Context
 ) -> Program:
-    def draft_of(ids: Array) -> Draft:
-        draws, reading = Draws(0, 0, ids), Reading(context=context)
-        return Draft(reader, tools, context, footprint, draws, reading, Timing())
-
-    footprint, stored = Footprint(), source_schema(pipeline, reader, context)
-    compiler = _Compiler(draft_of, draft_of(np.empty(0, np.int64)), not pipeline.ignore_exif, {})
-    seekable = seekable_field(reader)
-    compiler.add(Read(seekable if seekable in of_kind(stored, "image") else None))
-    compiler.take(stored, list(stored))
+    stored = source_schema(pipeline.source, reader, context, not pipeline.ignore_exif)
+    compiler = _reading(stored, reader, tools, context, not pipeline.ignore_exif)
     reading_stages = len(compiler.stages)
     compiler.add_ops([(op, (place,)) for place, op in enumerate(pipeline.ops)])
     for field in compiler.schema.values():
         if field.looks_like == FILE:
             compiler.warnings.setdefault(field.name, f"Feedline delivers {left_behind(field)}")
     fields = [*stored.values(), *compiler.schema.values()]
+    classes = next((field.classes for field in fields if field.classes), reader.classes)
     return Program(
         tuple(compiler.stages),
         reading_stages,
         stored,
         compiler.schema,
-        next((field.classes for field in fields if field.classes), reader.classes),
+        classes,
+        max(classes, reader.classes_of("classes"), key=len),
         (*reader.warnings, *compiler.warnings.values()),
         reader.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
         compiler.is_fixed,
     )
+
+
+def compile_fields(
+    source: pb.Source, names: Sequence[str], reader: Reader, tools: Tools, context: Context
+) -> tuple[list[Stage], bool]:
+    """The stages that make only these fields of a source, and whether that is costly."""
+    stored = {n: f for n, f in source_schema(source, reader, context).items() if n in names}
+    compiler = _reading(stored, reader, tools, context, True)
+    compiler.add(Render(tuple(stored)))
+    return compiler.stages, reader.runs_code or bool(spatial_fields(stored))
+
+
+def _reading(
+    stored: Schema, reader: Reader, tools: Tools, context: Context, exif: bool
+) -> _Compiler:
+    """A compiler that has the stages which read these fields."""
+
+    def draft_of(ids: Array) -> Draft:
+        records, reading = reader.records_at(ids, 0), Reading(context=context)
+        return Draft(
+            reader, records, tools, context, footprint, Draws(0, 0, ids), reading, Timing()
+        )
+
+    footprint = Footprint()
+    compiler = _Compiler(draft_of, draft_of(np.empty(0, np.int64)), exif, {})
+    compiler.add(Read())
+    compiler.take(stored, list(stored))
+    return compiler
 
 
 class _Compiler:
@@ -166,7 +190,7 @@ class _Compiler:
         rendered = fields_to_render(op, given, before)
         self._render(rendered)
         declared = declared_by(op, given, before)
-        call = CallMap(call_of(op.function, declared), tuple(given), place)
+        call = CallMap(call_of(op, declared), tuple(given), place)
         # The picture must keep its size if a field that the Map is not given has a place in it.
         placed = [name for name in before if name not in given and has_a_place(before[name])]
         keeps_geometry = bool(placed) and bool(spatial_fields(before) or followers_in(self._trial))
@@ -185,7 +209,8 @@ class _Compiler:
             outcomes.extend(trial.outcomes(draft))
 
         outcomes: list[Any] = []
-        in_slices(self._trial.reader, self._trial.footprint, ids, self._trial.context, try_slice)
+        reader, footprint = self._trial.reader, self._trial.footprint
+        in_slices(reader, footprint, reader.records_at(ids, 0), self._trial.context, try_slice)
         return outcomes
 
     def _add_views(self, op: pb.Views, place: Place, later: Sequence[tuple[pb.Op, Place]]) -> None:

@@ -49,6 +49,7 @@ class Footprint:
 @dataclass
 class Draft:
     reader: Reader
+    records: Array
     tools: Tools
     context: Context
     footprint: Footprint

@@ -24,6 +24,7 @@ from feedline_server.schema import FILE, Schema
 from feedline_server.sources.base import Reading
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
+from feedline_server.usercode.policy import CodeFault
 
 # Looking for what a notice would tell of may cost a decode. Only a few batches pay that: the first
 # ones, and then one in this many.
@@ -46,9 +47,11 @@ def make_batch(
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
     with as_data_errors():
         ids = compiled.ids_at(ask.order, ask.epoch, positions, context)
+    records = reader.records_at(ids, ask.epoch)
     if ask.HasField("part"):
-        is_in = homes_of(ids, ask.part.homes) == ask.part.index
-        ids, positions, ends = ids[is_in], positions[is_in], offsets_of(is_in)[ends]
+        is_in = homes_of(records, ask.part.homes) == ask.part.index
+        ids, records, positions = ids[is_in], records[is_in], positions[is_in]
+        ends = offsets_of(is_in)[ends]
     labels = {layout.IDS: ids, layout.VALID: positions < reader.size}
     if ask.HasField("part"):
         labels[layout.POSITIONS] = positions
@@ -64,9 +67,8 @@ def make_batch(
     def make_slice(rows: slice) -> None:
         draws, (read, *later) = Draws(ask.order.seed, ask.epoch, ids[rows]), compiled.program.stages
         reading = Reading(ahead, draws.words(1)[:, 0] if reader.runs_code else None, context)
-        draft = Draft(
-            reader, tools, context, compiled.footprint, draws, reading, timing, is_inquisitive
-        )
+        given = reader, records[rows], tools, context, compiled.footprint
+        draft = Draft(*given, draws, reading, timing, is_inquisitive)
         read.run(draft)
         crashed = _crashes(ask, draft, compiled.program.source_schema)
         draft.failures.update(crashed)
@@ -78,16 +80,13 @@ def make_batch(
         failures.update({rows.start + row: reason for row, reason in draft.failures.items()})
         crashes.update(rows.start + row for row in crashed)
         for topic, (row, text) in draft.notices.found.items():
-            notices.setdefault(topic, f"{reader.name(int(draws.ids[row]))} {text}")
+            notices.setdefault(topic, f"{reader.name(int(draft.records[row]))} {text}")
 
     def allocate_piece(size: int) -> Array:
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
         return np.empty(size, np.uint8)
 
-    if compiled.is_costly:
-        in_slices(reader, compiled.footprint, ids, context, make_slice)
-    else:
-        make_slice(slice(0, len(ids)))
+    in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     answer = pb.Answer(timing=timing)
@@ -100,10 +99,12 @@ def make_batch(
             answer.failures.add(
                 step=int(np.searchsorted(ends, row, "right")),
                 sample_id=int(ids[row]),
-                sample=printable(reader.name(int(ids[row]))),
+                sample=printable(reader.name(int(records[row]))),
                 reason=printable_lines(reason),
                 crashed=row in crashes,
                 position=int(positions[row]),
+                record=int(records[row]),
+                in_code=isinstance(reason, CodeFault),
             )
     if failures:
         packed = layout.pack(_without(packed, compiled, kept, ask.keep_failed_rows), allocate)
@@ -140,8 +141,8 @@ def _step_ends(ask: pb.Ask, compiled: CompiledPipeline) -> Array:
 
 
 def _crashes(ask: pb.Ask, draft: Draft, schema: Schema) -> dict[int, str]:
-    ids = draft.draws.ids
-    known = np.flatnonzero(np.isin(ids, ask.crashing_ids)).tolist() if ask.crashing_ids else []
+    crashing = ask.crashing_ids
+    known = np.flatnonzero(np.isin(draft.records, crashing)).tolist() if crashing else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
     for name, field in schema.items() if ask.suspect else ():
         if field.encoding == FILE and KINDS[field.kind].is_spatial:

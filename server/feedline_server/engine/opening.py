@@ -1,12 +1,22 @@
-"""Opens any source."""
+"""Opens any source, with the sources that it is made of."""
 
 from __future__ import annotations
 
+import copy
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import feedline_server.engine.filtering
 import feedline_server.usercode.dataset  # noqa: F401
+from feedline._parts import declarations_of, overlaid, parts_of, sources_in
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
-from feedline_server.schema import FILE, of_kind
-from feedline_server.sources.base import OPENERS, Opening, Reader
+from feedline_server.engine.numbering import numbered
+from feedline_server.sources.base import OPENERS, Opening, Reader, seekable_field
+from feedline_server.sources.joined import SOURCE
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
 from feedline_server.system.context import Context
@@ -18,22 +28,73 @@ def open_reader(
     storage: Storage,
     runner: Runner | None = None,
     context: Context | None = None,
+    attached: Mapping[str, Array] | None = None,
+    open_files: Callable[[pb.Source], Reader] | None = None,
 ) -> Reader:
-    """A source that runs users' code needs the runner, and does that within the context."""
-    member = member_of(source)
+    """A source that runs users' code needs the runner, and does that within the context.
+
+    `attached` has the long lists of ids, by digest. `open_files` opens the parts that run no code.
+    """
+    opener = _Opener(storage, runner, context or Context(), attached or {}, open_files)
     with as_data_errors():
-        reader = OPENERS[type(member)](member, Opening(storage, source.declared, runner, context))
-    if seekable_field(reader):
-        place = member.ListFields()[0][1]  # The first argument of such a source is its path.
-        reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp, reader.size)
-    return reader
-
-
-def seekable_field(reader: Reader) -> str | None:
-    """The field that a seek index is for: the source's own first field of encoded images."""
-    images = of_kind(reader.schema, "image")
-    return next((name for name in images if reader.schema[name].encoding == FILE), None)
+        return opener.open(source)
 
 
 def runs_code(source: pb.Source) -> bool:
-    return bool(getattr(OPENERS[type(member_of(source))], "runs_code", False))
+    return any(each.WhichOneof("kind") in ("dataset", "filter") for each in sources_in(source))
+
+
+@dataclass
+class _Opener:
+    storage: Storage
+    runner: Runner | None
+    context: Context
+    attached: Mapping[str, Array]
+    open_files: Callable[[pb.Source], Reader] | None
+    token: str = field(default_factory=partial(secrets.token_hex, 8))
+    # A source that is named twice is opened once.
+    _opened: dict[bytes, Reader] = field(default_factory=dict)
+
+    def open(self, source: pb.Source) -> Reader:
+        if (key := source.SerializeToString(deterministic=True)) not in self._opened:
+            is_elsewhere = self.open_files is not None and not runs_code(source)
+            opener = self.open_files if self.open_files and is_elsewhere else self._open_afresh
+            self._opened[key] = opener(source)
+        return self._opened[key]
+
+    def _open_afresh(self, source: pb.Source) -> Reader:
+        member, declared = member_of(source), declarations_of(source)
+        if isinstance(member, pb.Mix):
+            declared = [each for each in declared if each.field != SOURCE]
+        given = self.storage, self.runner, self.context, self.attached, self.token
+        opening = Opening(*given, declared, self._part)
+        reader = OPENERS[type(member)](member, opening)
+        if not reader.parts and seekable_field(reader):
+            place = member.ListFields()[0][1]  # The first argument of such a source is its path.
+            reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp, reader.size)
+        return reader
+
+    def _part(self, part: pb.Source, inherited: list[pb.Declaration]) -> Reader:
+        """A part is opened as the whole declares it, and gives its classes as numbers.
+
+        Its own `classes` name those numbers first, and then the whole's number them again.
+        """
+        own = {each.field: each for each in part.declared}
+        later = own | {each.field: overlaid(own.get(each.field), each) for each in inherited}
+        first = {
+            name: overlaid(each, own[name]) if name in own and own[name].kind == each.kind else each
+            for name, each in later.items()
+        }
+        reader = self.open(source := _declared_as(part, first))
+        if not parts_of(part):
+            reader = numbered(reader, source, self.context)
+        return (
+            reader if first == later else numbered(reader, _declared_as(part, later), self.context)
+        )
+
+
+def _declared_as(source: pb.Source, declared: Mapping[str, pb.Declaration]) -> pb.Source:
+    twin = copy.deepcopy(source)
+    twin.ClearField("declared")
+    twin.declared.extend(declared.values())
+    return twin

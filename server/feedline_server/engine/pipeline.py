@@ -56,7 +56,8 @@ class CompiledPipeline:
         self.batches = 0
         self._ignores_exif = pipeline.ignore_exif
         self._buckets: dict[bytes, Buckets] = {}
-        self._image_sizes: Array | None = None
+        # The records that the source can give, in order, and the size of each one's image.
+        self._image_sizes: tuple[Array, Array] | None = None
         self._measuring = threading.Lock()
         self._measured = Activity()
 
@@ -67,6 +68,7 @@ class CompiledPipeline:
             classes=self.program.classes,
             fingerprint=self.reader.fingerprint,
             stamp=self.reader.stamp,
+            correction=self.reader.correction,
             warnings=map(printable, self.program.warnings),
         )
 
@@ -91,16 +93,18 @@ class CompiledPipeline:
             self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
         return buckets.ids_at(epoch, positions)
 
-    def _measure(self, field: Field, ids: Array) -> tuple[Array, Array]:
+    def _measure(self, field: Field, ids: Array, epoch: int) -> tuple[Array, Array]:
+        records = self.reader.records_at(ids, epoch)
         # As stored, so that changing the ops cannot change the order under a checkpoint.
         if KINDS[field.kind].is_spatial:
             assert self._image_sizes is not None
-            width, height = self._image_sizes[ids].T
+            measured, sizes = self._image_sizes
+            width, height = sizes[np.searchsorted(measured, records)].T
             return width / height, np.maximum(width / height, height / width)
         maps = [stage for stage in self.program.stages if isinstance(stage, CallMap)]
         if any(each.forms is not None and field.name in each.forms.schema for each in maps):
             raise SpecError("after a Map, only images can be bucketed")
-        lengths = self.reader.lengths(field.name, ids)
+        lengths = self.reader.lengths(field.name, records)
         return lengths, lengths
 
     def _measure_images(self, context: Context) -> None:
@@ -114,30 +118,31 @@ class CompiledPipeline:
 
         def measure() -> None:
             with self._measuring, as_data_errors():
-                if self._image_sizes is None:
-                    self._image_sizes = reader.known_sizes()
-                if self._image_sizes is None:
-                    found = index.cached(identity, reader.stamp, self._read_sizes, activity)
-                    self._image_sizes = found["sizes"]
+                if self._image_sizes is not None:
+                    return
+                records, known = reader.records_of(None), reader.known_sizes()
+                if known is None:
+                    read = partial(self._read_sizes, records)
+                    sizes = index.cached(identity, reader.stamp, read, activity)["sizes"]
+                self._image_sizes = records, sizes if known is None else known[records]
 
         context.result_of(on_own_thread(measure), activity)
 
-    def _read_sizes(self) -> index.Index:
-        reader, sizes, first = self.reader, np.ones((self.reader.size, 2), np.int64), 0
-        with self._measured.stage("measuring the images, to bucket them", reader.size, "images"):
-            while len(ids := np.arange(first, min(first + _HEADERS_AT_ONCE, reader.size))):
-                ids = ids[
-                    : 1 + np.searchsorted(np.cumsum(reader.bytes_in_hand(ids)), _BYTES_AT_ONCE)
-                ]
-                draws, timing = Draws(0, 0, ids), pb.Timing()
-                draft = Draft(reader, self.tools, Context(), Footprint(), draws, Reading(), timing)
+    def _read_sizes(self, every: Array) -> index.Index:
+        reader, sizes, first = self.reader, np.ones((len(every), 2), np.int64), 0
+        with self._measured.stage("measuring the images, to bucket them", len(every), "images"):
+            while len(records := every[first : first + _HEADERS_AT_ONCE]):
+                read_bytes = np.cumsum(reader.bytes_in_hand(records))
+                records = records[: 1 + np.searchsorted(read_bytes, _BYTES_AT_ONCE)]
+                given = reader, records, self.tools, Context(), Footprint()
+                draft = Draft(*given, Draws(0, 0, records), Reading(), pb.Timing())
                 # A bad image will be reported at its own step.
                 for stage in self.program.stages[: self.program.reading_stages]:
                     stage.run(draft)
                 assert draft.scope is not None and draft.scope.geometry is not None
-                sizes[ids] = draft.scope.geometry.sizes
-                self._measured.advance(len(ids), "images")
-                first += len(ids)
+                sizes[first : first + len(records)] = draft.scope.geometry.sizes
+                self._measured.advance(len(records), "images")
+                first += len(records)
         return {"sizes": sizes}
 
 

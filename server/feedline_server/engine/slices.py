@@ -17,12 +17,16 @@ from feedline_server.system.context import Context
 def in_slices(
     reader: Reader,
     footprint: Footprint,
-    ids: Array,
+    records: Array,
     context: Context,
     work: Callable[[slice], None],
+    is_costly: bool = True,
 ) -> None:
     """Calls `work` for runs of these samples in turn, each within the context's memory."""
-    read_bytes, first = reader.bytes_in_hand(ids), 0
+    if not is_costly:
+        work(slice(0, len(records)))
+        return
+    read_bytes, first = reader.bytes_in_hand(records), 0
     if not reader.runs_code:
         check_size(int(read_bytes.sum()))
     while True:
@@ -33,5 +37,5 @@ def in_slices(
             with contextlib.suppress(TooLargeError):
                 work(slice(first, stop))
                 first = stop
-        if first == len(ids):
+        if first == len(records):
             return

@@ -9,16 +9,16 @@ from functools import partial
 
 import numpy as np
 
-from feedline.errors import SpecError, printable
+from feedline._parts import declarations_of
+from feedline.errors import printable
 from feedline.fields import Array, Csr
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire import limits
 from feedline.wire.arguments import member_of
 from feedline_server.kinds.base import rows_of
 from feedline_server.kinds.classes import names_in
 from feedline_server.kinds.typing import declared_in, probe_of, typed
 from feedline_server.schema import NAMES, Field, Schema, probe_ids
-from feedline_server.sources.base import Reader, Reading
+from feedline_server.sources.base import Reader, Reading, check_class_names
 from feedline_server.storage import index
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.activity import Activity
@@ -27,19 +27,25 @@ from feedline_server.system.context import Context
 _ROWS_AT_ONCE, _ROWS_OF_CODE_AT_ONCE = 4096, 64
 
 
-def source_schema(pipeline: pb.Pipeline, reader: Reader, context: Context) -> Schema:
-    declared, exif = declared_in(pipeline.source.declared), not pipeline.ignore_exif
+def source_schema(
+    source: pb.Source,
+    reader: Reader,
+    context: Context,
+    exif: bool = True,
+    only_known: bool = False,
+) -> Schema:
+    """With `only_known`, the declaration of a field that it lacks is passed over."""
+    declared = declared_in(declarations_of(source))
+    declared = {n: each for n, each in declared.items() if n in reader.schema or not only_known}
     kinds = {name: field.kind for name, field in reader.schema.items()}
     kinds |= {name: each.kind for name, each in declared.items()}
     with as_data_errors():
         examples = reader.examples() or (_first_reads(reader, context) if declared else ())
         probes = [probe_of(each, kinds, exif) for each in examples]
-        origin = member_of(pipeline.source).DESCRIPTOR.name
+        origin = member_of(source).DESCRIPTOR.name
         schema = typed(reader.schema, declared, probes, origin, image_name=image_name_of(reader))
         return {
-            name: _with_classes(field, pipeline, reader, context)
-            if field.kind == "class"
-            else field
+            name: _with_classes(field, source, reader, context) if field.kind == "class" else field
             for name, field in schema.items()
         }
 
@@ -51,18 +57,18 @@ def image_name_of(reader: Reader) -> str:
 
 def _first_reads(reader: Reader, context: Context) -> Iterator[Mapping[str, Array]]:
     """One at a time, as a sample may be large."""
-    for sample_id in probe_ids(reader.size):
+    for record in probe_ids(reader.record_count):
         context.check()
-        samples = reader.read(np.array([sample_id]))
+        samples = reader.read(np.array([record]), Reading(context=context))
         if not samples.failures:
             columns = samples.columns.items()
             yield {name: rows_of(each)[0] for name, each in columns if not isinstance(each, Csr)}
 
 
-def _with_classes(field: Field, pipeline: pb.Pipeline, reader: Reader, context: Context) -> Field:
+def _with_classes(field: Field, source: pb.Source, reader: Reader, context: Context) -> Field:
     if field.encoding == NAMES:
         return replace(
-            field, classes=field.classes or _sorted_names(field, pipeline, reader, context)
+            field, classes=field.classes or _sorted_names(field, source, reader, context)
         )
     stated = tuple(reader.classes_of(field.name))
     if not field.classes:
@@ -73,7 +79,7 @@ def _with_classes(field: Field, pipeline: pb.Pipeline, reader: Reader, context: 
 
 
 def _sorted_names(
-    field: Field, pipeline: pb.Pipeline, reader: Reader, context: Context
+    field: Field, source: pb.Source, reader: Reader, context: Context
 ) -> tuple[str, ...]:
     """It reads the field of every sample, once on each host. Users' code is run each time."""
     activity = Activity()
@@ -81,8 +87,8 @@ def _sorted_names(
     try:
         if reader.runs_code:
             return tuple(build()["names"])
-        source = member_of(pipeline.source).SerializeToString(deterministic=True).hex()
-        identity, state = ["classes", source, field.name], [reader.fingerprint, reader.stamp]
+        written = member_of(source).SerializeToString(deterministic=True).hex()
+        identity, state = ["classes", written, field.name], [reader.fingerprint, reader.stamp]
         return tuple(index.cached(identity, state, build, activity)["names"])
     finally:
         context.activity = None
@@ -96,13 +102,9 @@ def _scan_names(name: str, reader: Reader, context: Context, activity: Activity)
             context.check()
             context.activity = activity
             ids = np.arange(first, min(first + step, reader.size))
-            samples = reader.read_field(name, ids, Reading(ahead=True, context=context))
+            samples = reader.read(ids, Reading(ahead=True, context=context, only=[name]))
             names = names_in(samples.columns[name])
-            found.update(each for row, each in enumerate(names) if row not in samples.failures)
-            if sum(map(len, found)) > limits.CLASS_NAME_BYTES:
-                raise SpecError(
-                    f"the names in the class field {name!r} take over {limits.CLASS_NAME_BYTES} "
-                    'bytes; declare it as "text"'
-                )
+            found.update(*(own for row, own in enumerate(names) if row not in samples.failures))
+            check_class_names(name, found)
             activity.advance(len(ids), "samples")
     return {"names": sorted(found)}

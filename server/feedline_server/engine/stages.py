@@ -17,8 +17,8 @@ from feedline_server.kinds.number_files import decoded_rows
 from feedline_server.kinds.per_box import PerBoxFollower
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.ops.base import ColumnOp, PlannedOp
-from feedline_server.schema import NUMBERS, Field, Schema
-from feedline_server.storage.blobs import Blobs
+from feedline_server.schema import NUMBERS, Field, Schema, Stored
+from feedline_server.sources.base import read_with_marks
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.usercode.forms import COPIES, Forms
 from feedline_server.usercode.policy import Call
@@ -32,23 +32,14 @@ class Stage(Protocol):
     def run(self, draft: Draft) -> None: ...
 
 
-@dataclass(frozen=True)
 class Read:
-    """`seekable` is the field that the source's seek index is for, if that is used."""
-
-    seekable: str | None
-
     def run(self, draft: Draft) -> None:
-        reader, ids, began = draft.reader, draft.draws.ids, time.perf_counter()
+        reader, began = draft.reader, time.perf_counter()
         with as_data_errors():
-            samples = reader.read(ids, draft.reading)
+            samples = read_with_marks(reader, draft.records, draft.reading)
         draft.timing.decode += samples.code_seconds
         draft.timing.read += 0 if reader.runs_code else time.perf_counter() - began
         draft.columns, draft.failures = samples.columns, samples.failures
-        if reader.seeks is not None and self.seekable:
-            files = draft.columns[self.seekable]
-            assert isinstance(files, Blobs)
-            files.marks = reader.seeks.marks_for(ids, files)
 
 
 @dataclass(frozen=True)
@@ -59,10 +50,13 @@ class Adapt:
 
     def run(self, draft: Draft) -> None:
         for field in self.fields:
-            column = draft.columns[field.name]
-            if field.encoding == NUMBERS:
-                column = decoded_rows(field, column, draft.failures)
-            draft.columns[field.name] = KINDS[field.kind].adapt(field, column, draft.failures)
+            draft.columns[field.name] = adapted(field, draft.columns[field.name], draft.failures)
+
+
+def adapted(field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+    if field.encoding == NUMBERS:
+        column = decoded_rows(field, column, failures)
+    return KINDS[field.kind].adapt(field, column, failures)
 
 
 class Attach:
@@ -154,8 +148,8 @@ class CallMap:
 
     def outcomes(self, draft: Draft) -> list[Outcome]:
         def name_of(number: int) -> str:
-            sample_id = int(ids[rows[number]])
-            return f"{draft.reader.name(sample_id)} (sample {sample_id})"
+            row = rows[number]
+            return f"{draft.reader.name(int(draft.records[row]))} (sample {ids[row]})"
 
         ids = draft.draws.ids
         rows = [row for row in range(len(ids)) if row not in draft.failures]

@@ -17,6 +17,7 @@ from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.kernels.cpu.resample import resample
 from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images, render_probe
+from feedline_server.plan.mixture import Mixture
 from feedline_server.plan.order import ids_at
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads, read_in_bulk
@@ -42,6 +43,8 @@ def warm_up() -> None:
     resample(np.zeros((1, 1, 1), np.float32), 2, 2, False)
     read_in_bulk(Reads(Paths.of([]), _NONE, _NO_PAIRS, _NO_PAIRS), ["/"], Blobs(_NONE))
     copy_words(_NONE, _NO_PAIRS)
+    Blobs.copied_from(_NONE, _NONE)
+    Mixture([1], [1], 1).draw(_NONE, 0)
     SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
     images = probe_images()
     images.keys(_NONE)

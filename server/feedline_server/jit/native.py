@@ -65,6 +65,17 @@ def copy_words(addresses: Array, out: Array) -> None:
             out[row, column] = word
 
 
+@compiled
+def copy_runs(addresses: Array, sizes: Array, out: Array) -> None:
+    """Lays the bytes at each address end to end."""
+    at = 0
+    for row in range(len(sizes)):
+        if not 0 <= sizes[row] <= len(out) - at:
+            raise IndexError
+        copy(out, at, bytes_at(addresses[row], sizes[row]), 0, sizes[row])
+        at += sizes[row]
+
+
 @intrinsic
 def copy(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
     """Copies bytes, several times faster than a slice assignment. It obeys bounds checking."""

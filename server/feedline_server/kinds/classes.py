@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import printable
-from feedline.fields import Array
+from feedline.fields import Array, Ragged
 from feedline_server.kinds.base import KINDS, Kind, holds_bytes, ragged_of, rows_of
 from feedline_server.schema import NAMES, Field, Stored
+
+_UNKNOWN = -1
 
 
 class Class(Kind):
@@ -20,46 +22,81 @@ class Class(Kind):
     name = "class"
 
     def typed(self, field: Field, probes: Sequence[Array]) -> Field:
+        is_list_of_names = field.is_text and len(field.shape) == 2
+        is_name = holds_bytes(field) and field.follows is None
+        if is_list_of_names or (is_name and (field.is_text or all(map(_is_printable, probes)))):
+            field = replace(field, shape=field.shape[1:], encoding=NAMES, is_text=False)
         if field.follows is not None:
             field = KINDS["per-box"].typed(field, probes)
-        elif holds_bytes(field) and not any((each < ord("\t")).any() for each in probes):
-            return replace(field, dtype=np.dtype(np.int64), shape=(), encoding=NAMES)
         return replace(field, dtype=np.dtype(np.int64))
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
-        def number_of(row: int, name: str) -> int:
-            if (number := field.class_numbers.get(name.strip())) is None:
-                shown = printable(name[:60])
-                failures.setdefault(row, f"its {field.name} {shown!r} is not among the classes")
-            return number or 0
-
         if field.encoding == NAMES:
-            return np.array([number_of(*each) for each in enumerate(names_in(column))], np.int64)
-        rows = []
-        for row, values in enumerate(rows_of(column)):
-            with np.errstate(invalid="ignore"):
-                numbers = values.astype(np.int64)
-            if (numbers != values).any():
-                failures.setdefault(row, f"its {field.name} is {values}, not a whole number")
-            elif field.stored_classes is not None:
-                names = (
-                    _name_of(field.stored_classes, number) for number in numbers.ravel().tolist()
-                )
-                numbers.flat[:] = [number_of(row, name) for name in names]
-            rows.append(numbers)
+            rows = names_in(column)
+            numbers = _numbers_of(field, [name for names in rows for name in names])
+            column = Ragged(numbers, np.array([*map(len, rows)], np.int64)[:, None])
+            for row, place in _faulty_rows(column, numbers == _UNKNOWN):
+                shown = printable(rows[row][place][:60])
+                failures.setdefault(row, f"its {field.name} {shown!r} is not among the classes")
+            return column if field.is_ragged else numbers
+        if isinstance(column, np.ndarray):
+            shapes = np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
+            column = Ragged(column.ravel(), shapes)
+        elif not isinstance(column, Ragged):
+            arrays = rows_of(column)
+            dtype = np.result_type(np.int8, *{each.dtype for each in arrays if each.size})
+            column = ragged_of(arrays, dtype, len(field.shape))
+        numbers = _checked(field, column, failures)
         if field.is_ragged:
-            return ragged_of(rows, np.int64, len(field.shape))
-        return np.array(rows, np.int64).reshape(len(rows), *field.shape)
+            return Ragged(numbers, column.shapes)
+        return numbers.reshape(len(column), *field.shape)
 
     def default_fill(self, dtype: np.dtype[Any]) -> float:
         return -1
 
 
-def names_in(column: Stored) -> list[str]:
-    """A name that was saved as a file may have a byte-order mark or a line end."""
+def names_in(column: Stored) -> list[list[str]]:
+    """Each sample's names. One that was saved as a file may have a byte-order mark or line end."""
     return [
-        row.tobytes().decode("utf-8-sig", "backslashreplace").strip() for row in rows_of(column)
+        [
+            name.tobytes().decode("utf-8-sig", "backslashreplace").rstrip("\0").strip()
+            for name in np.atleast_2d(row)
+        ]
+        for row in rows_of(column)
     ]
+
+
+def _is_printable(values: Array) -> bool:
+    return not (values < ord("\t")).any()
+
+
+def _numbers_of(field: Field, names: Sequence[str]) -> Array:
+    return np.array([field.class_numbers.get(name.strip(), _UNKNOWN) for name in names], np.int64)
+
+
+def _checked(field: Field, column: Ragged, failures: dict[int, str]) -> Array:
+    """The stored numbers, as those of the field's classes."""
+    with np.errstate(invalid="ignore"):
+        numbers: Array = column.values.astype(np.int64)
+    for row, _ in _faulty_rows(column, numbers != column.values):
+        failures.setdefault(row, f"its {field.name} is {column[row]}, not a whole number")
+    if (stored := field.stored_classes) is None:
+        return numbers
+    distinct, places = np.unique(numbers, return_inverse=True)
+    names = [_name_of(stored, number) for number in distinct.tolist()]
+    renumbered: Array = _numbers_of(field, names)[places]
+    for row, place in _faulty_rows(column, renumbered == _UNKNOWN):
+        shown = printable(names[places[column.offsets[row] + place]][:60])
+        failures.setdefault(row, f"its {field.name} {shown!r} is not among the classes")
+    return renumbered
+
+
+def _faulty_rows(column: Ragged, is_faulty: Array) -> list[tuple[int, int]]:
+    """The row of each faulty value, and its place in that row."""
+    if not len(faulty := np.flatnonzero(is_faulty)):
+        return []
+    rows = np.searchsorted(column.offsets, faulty, "right") - 1
+    return list(zip(rows.tolist(), (faulty - column.offsets[rows]).tolist(), strict=True))
 
 
 def _name_of(names: Sequence[str], number: int) -> str:

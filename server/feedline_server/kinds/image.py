@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
 from feedline_server.kernels.backend import Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kernels.warp import SIZE
-from feedline_server.kinds.base import MisfitError, Renderer, Scope, rows_of
+from feedline_server.kinds.base import MisfitError, Renderer, Scope
 from feedline_server.kinds.spatial import (
     SpatialFollower,
     SpatialKind,
@@ -23,6 +23,7 @@ from feedline_server.kinds.spatial import (
     with_channels,
 )
 from feedline_server.schema import FILE, Field, Stored, hollow
+from feedline_server.storage.blobs import Blobs
 
 
 class ImageFollower(SpatialFollower):
@@ -107,9 +108,10 @@ class Image(SpatialKind):
         return hollow((width, height, 3) if orientation > 4 else (height, width, 3), np.uint8)
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
-        if field.encoding == FILE or not field.is_declared:
-            return super().adapt(field, column, failures)
-        return [_as_rgb(np.atleast_3d(values)) for values in rows_of(column)]
+        rows: Any = super().adapt(field, column, failures)
+        if not isinstance(rows, Blobs) and (field.is_declared or field.encoding == FILE):
+            rows = [row if isinstance(row, bytes) else _as_rgb(np.atleast_3d(row)) for row in rows]
+        return cast(Stored, rows)
 
 
 def _as_rgb(values: Array) -> Array:

@@ -36,6 +36,11 @@ class MaskFollower(ArrayFollower):
             # Some tools save the index in all three channels, or add an alpha channel.
             if values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any():
                 raise BadImageError("it has colours; export it with a palette, or as grey")
+            if values.shape[2] in (2, 4) and _is_in_alpha(values[..., 0], values[..., -1] == 0):
+                raise BadImageError(
+                    "it is painted on a clear layer, and only its alpha channel tells its classes "
+                    "apart; export it with a palette, or as grey"
+                )
             values = values[..., 0]
         is_whole = out.dtype.kind in "iu"
         if is_whole and not np.can_cast(values.dtype, out.dtype):
@@ -44,6 +49,11 @@ class MaskFollower(ArrayFollower):
                 remedy = "store all in one type" if self.field.is_declared else 'pass dtype="int32"'
                 raise BadImageError(f"it has classes from {low} to {high}; {remedy}")
         move_nearest(values, self.own_moves, row, (self.field.fill or 0) * is_whole, out)
+
+
+def _is_in_alpha(values: Array, is_clear: Array) -> bool:
+    """Whether some clear pixel has the value of a painted one."""
+    return bool(is_clear.any() and np.isin(np.unique(values[is_clear]), values[~is_clear]).any())
 
 
 class Mask(SpatialKind):

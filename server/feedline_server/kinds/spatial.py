@@ -58,7 +58,13 @@ class SpatialKind(Kind):
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
         if field.encoding != FILE:
             return rows_of(column)
-        return column if isinstance(column, Blobs) else Blobs.of(rows_of(column))
+        if isinstance(column, Blobs):
+            return column
+        # In a mixture, some sources may give files and others pixels.
+        rows: list[Any] = rows_of(column)
+        if any(each.ndim > 1 for each in rows):
+            return [each if each.ndim > 1 else each.tobytes() for each in rows]
+        return Blobs.of(rows)
 
     def size_of(self, values: Array) -> tuple[int, int] | None:
         sides = values.shape[self.height_axis :][:2]

@@ -102,7 +102,9 @@ def typed(
     for name in filter(declared.__contains__, stored):
         values = [probe[name] for probe in probes if name in probe]
         is_per_box = bool(declared[name].follows) or (
-            name in PER_BOX_NAMES and "boxes" in schema and bool(stored[name].shape)
+            name in PER_BOX_NAMES
+            and "boxes" in schema
+            and len(stored[name].shape) > stored[name].is_text
         )
         schema[name] = _as_declared(stored[name], declared[name], is_per_box, values, origin)
     schema = by_name(schema, probes, image_name, may_reorder=not kept)
@@ -132,6 +134,7 @@ def _as_declared(
         flip_pairs=flip_pairs,
         follows="" if is_per_box and kind == "class" else None,
         is_declared=True,
+        is_text=field.is_text,
     )
     if field.encoding == FILE:
         wanted = replace(wanted, dtype=np.dtype(np.uint8))

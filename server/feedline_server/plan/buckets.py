@@ -21,8 +21,8 @@ from feedline_server.plan.order import ids_at, permute
 # More steps to a window give less padding, and less chance in who shares a step.
 _WINDOW_STEPS, _WINDOW_SAMPLES = 128, 1 << 20
 
-# Takes ids, and gives what to sort them by and what to balance.
-Measure = Callable[[Array], tuple[Array, Array]]
+# Takes ids and their epoch, and gives what to sort them by and what to balance.
+Measure = Callable[[Array, int], tuple[Array, Array]]
 
 
 class Buckets:
@@ -58,7 +58,7 @@ class Buckets:
         order = self._order
         positions = np.arange(self._start(window), self._start(window + 1))
         ids = ids_at(order, epoch, self._size, positions)
-        keys, weights = self._measure(ids)
+        keys, weights = self._measure(ids, epoch)
         steps = np.argsort(keys, kind="stable").reshape(-1, min(order.bucket_step, len(ids)))
         if order.shuffle:
             count, key = len(steps), key_of(b"buckets", order.seed, epoch, window)

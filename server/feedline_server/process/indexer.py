@@ -15,7 +15,7 @@ from feedline_server.system.child_process import parent_connection
 def _serve() -> None:
     parent = parent_connection()
     parent.send(os.getpid())
-    serialized, access = parent.recv()
+    serialized, attached, access = parent.recv()
     logs.configure(access.log_level, access.log_format)
     # Only now, so that the parent can see it advance while they load.
     from feedline_server.engine.opening import open_reader
@@ -25,7 +25,7 @@ def _serve() -> None:
     try:
         with reported(activity, lambda now: parent.send(("activity", now.SerializeToString()))):
             storage = Storage(access.data_roots).for_source(activity)
-            open_reader(pipeline_pb2.Source.FromString(serialized), storage)
+            open_reader(pipeline_pb2.Source.FromString(serialized), storage, attached=attached)
     except FeedlineError as error:
         parent.send(("error", status.to_message(error).SerializeToString()))
     else:

@@ -44,7 +44,7 @@ def main(
         listen=f"unix:{folder}/worker",
         # Only the trainer's own user can connect, who may read these anyway.
         data_roots=("/", "s3://"),
-        code=Policy(None, tuple(path), script, tuple(argv)),
+        code=Policy(None, tuple(path), script, tuple(argv), folder),
         disk_cache_bytes=_size("FEEDLINE_DISK_CACHE_BYTES", "4GiB"),
         cache_bytes=_size("FEEDLINE_CACHE_BYTES", "0"),
         threads=int(threads),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,9 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.schema import Schema, Stored
+from feedline.wire import limits
+from feedline_server.schema import FILE, Schema, Stored, of_kind
+from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
@@ -37,13 +39,22 @@ class Reading(NamedTuple):
     # For users' code: a seed for each sample, and the context that it runs in.
     seeds: Array | None = None
     context: Context | None = None
+    # The fields that are wanted, if not all are. A reader may give others too.
+    only: Collection[str] | None = None
+
+    def wants(self, name: str) -> bool:
+        return self.only is None or name in self.only
 
 
 ONE_OFF = Reading()
 
 
 class Reader(abc.ABC):
-    """A data set as it was when opened. Any number of threads may read from it."""
+    """A data set as it was when opened. Any number of threads may read from it.
+
+    It reads records, each of which is one stored sample. A format's records are its ids. A source
+    that chooses among other sources' samples says which record each of its own ids stands for.
+    """
 
     size: int
     # Its fields as they are stored.
@@ -58,20 +69,35 @@ class Reader(abc.ABC):
     runs_code = False
     classes: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    # For the first field of encoded images.
+    # What version 0.1 got wrong, if it took these files for other samples.
+    correction = ""
+    # Whether it has the field that a Mix adds.
+    names_its_sources = False
+    # For a format's first field of encoded images.
     seeks: SeekIndex | None = None
 
+    @property
+    def parts(self) -> Sequence[Reader]:
+        return ()
+
+    @property
+    def record_count(self) -> int:
+        return self.size
+
+    def records_at(self, ids: Array, epoch: int) -> Array:
+        return ids
+
+    def records_of(self, ids: Array | None) -> Array:
+        """In ascending order, all that these ids may stand for in any epoch. None means all ids."""
+        return np.arange(self.size) if ids is None else np.unique(ids)
+
     @abc.abstractmethod
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         """Raises DataChangedError rather than give other data than was opened."""
 
     @abc.abstractmethod
-    def name(self, sample_id: int) -> str:
+    def name(self, record: int) -> str:
         """The file or record, for messages."""
-
-    def read_field(self, name: str, ids: Array, reading: Reading) -> Samples:
-        """As `read`, but it may leave the other fields out."""
-        return self.read(ids, reading)
 
     def examples(self) -> Sequence[Mapping[str, Array]]:
         """A few samples that show what its fields look like, if there is any doubt of that."""
@@ -85,11 +111,11 @@ class Reader(abc.ABC):
         """The same opening of a source that runs users' code, in another job's processes."""
         return self
 
-    def bytes_in_hand(self, ids: Array) -> Array:
+    def bytes_in_hand(self, records: Array) -> Array:
         """The memory that reading each sample takes, where that is much."""
-        return np.zeros(len(ids), np.int64)
+        return np.zeros(len(records), np.int64)
 
-    def lengths(self, name: str, ids: Array) -> Array:
+    def lengths(self, name: str, records: Array) -> Array:
         """The first dimension of a ragged field other than an image, without reading it."""
         raise SpecError(f"this source cannot be bucketed by {name!r}")
 
@@ -98,14 +124,54 @@ class Reader(abc.ABC):
         return None
 
 
+def seekable_field(reader: Reader) -> str | None:
+    """The field that a seek index is for: the source's own first field of encoded images."""
+    images = of_kind(reader.schema, "image")
+    return next((name for name in images if reader.schema[name].encoding == FILE), None)
+
+
+def read_with_marks(reader: Reader, records: Array, reading: Reading) -> Samples:
+    """The images have their marks from the seek index, if there is one."""
+    samples = reader.read(records, reading)
+    if reader.seeks is not None and reading.wants(name := seekable_field(reader) or ""):
+        files = samples.columns[name]
+        assert isinstance(files, Blobs)
+        files.marks = reader.seeks.marks_for(records, files)
+    return samples
+
+
+def formats_in(reader: Reader) -> list[Reader]:
+    """The readers in it that have no parts, each once."""
+    found = [each for part in reader.parts for each in formats_in(part)] or [reader]
+    return list({id(each): each for each in found}.values())
+
+
 class Opening(NamedTuple):
     """What a source is opened with."""
 
     storage: Storage
-    declared: Sequence[pb.Declaration] = ()
     # For users' code: the job's Runner, and the context that it runs in.
-    runner: Any = None
-    context: Context | None = None
+    runner: Any
+    context: Context
+    # The long lists of ids, by digest.
+    attached: Mapping[str, Array]
+    # Random, and the same for all the parts of one opening.
+    token: str
+    declared: list[pb.Declaration]
+    # Takes a part, and the declarations that it inherits.
+    open_part: Callable[[pb.Source, list[pb.Declaration]], Reader]
+
+    def part(self, source: pb.Source) -> Reader:
+        return self.open_part(source, self.declared)
+
+    def part_as_written(self, source: pb.Source, part: Reader) -> Reader:
+        """For choosing samples by their fields, which a later `declare` must not affect."""
+        if (reader := self.open_part(source, [])).size != part.size:
+            raise SpecError(
+                f"declaring its fields gives {part.name(0)}'s source other samples; call `declare` "
+                "before split, filter or balance"
+            )
+        return reader
 
     def is_declared(self, name: str, *kinds: pb.Kind.ValueType) -> bool:
         return any(each.field == name and each.kind in kinds for each in self.declared)
@@ -142,3 +208,11 @@ def runs(offsets: Array, ids: Array) -> tuple[Array, Array]:
     lengths = run_lengths(offsets, ids)
     starts = offsets_of(lengths)
     return np.arange(starts[-1]) + np.repeat(offsets[ids] - starts[:-1], lengths), lengths
+
+
+def check_class_names(field: str, names: Collection[str]) -> None:
+    if sum(map(len, names)) > limits.CLASS_NAME_BYTES:
+        raise SpecError(
+            f"the names in the class field {field!r} take over {limits.CLASS_NAME_BYTES} bytes; "
+            'declare it as "text"'
+        )

@@ -1,36 +1,38 @@
-"""COCO's JSON for detection."""
+"""COCO's JSON for detection. What pycocotools opens, it opens."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import urllib.parse
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import DataError, printable
-from feedline.fields import Array, offsets_of
+from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.schema import (
-    ANNOTATED,
-    field_of,
-    schema_of,
-)
+from feedline_server.schema import ANNOTATED, field_of, schema_of
 from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.image_files import ImageFiles, locate
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.storage import Storage
+from feedline_server.storage.text import decompressed
+
+_Key = int | str
 
 
 @opens(pb.Coco)
 class CocoReader(ImageFiles):
     def __init__(self, source: pb.Coco, opening: Opening) -> None:
-        storage = opening.storage
-        path = source.annotations
+        storage, path = opening.storage, source.annotations
         index = indexed(storage, [path], "coco", lambda: _parse(path, storage))
-        files, missing = locate(storage, source.images, index.pop("files"))
+        files, missing = locate(storage, source.images, names := index.pop("files"))
+        if len(missing) == files.count and index.get("has_urls"):
+            files, missing = locate(storage, source.images, list(map(os.path.basename, names)))
         if len(missing) == files.count:
             raise DataError(
                 f"{path}: none of its images exists, such as {files.path(0)}; "
@@ -40,7 +42,11 @@ class CocoReader(ImageFiles):
             f"{path}: {len(missing)} images do not exist, such as {files.path(n)}"
             for n in missing[:1]
         ]
-        super().__init__(files, index, index["names"], [*index["warnings"], *lost])
+        classes = list(source.classes) or index["names"]
+        super().__init__(files, index, classes, [*index["warnings"], *lost])
+        self._first_class = source.first_class
+        self._labels = source.first_class + _labels_by_name(index, classes, path)
+        self._faults = dict(index.get("faults", ()))
         self.schema |= schema_of(
             [
                 field_of("image_id", np.int64),
@@ -48,60 +54,55 @@ class CocoReader(ImageFiles):
             ]
         )
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        samples = super().read(ids, reading)
-        samples.columns["image_id"] = self._index["image_id"][ids]
-        samples.columns["original_size"] = self._index["sizes"][ids, ::-1]
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        samples = super().read(records, reading)
+        classes = samples.columns["classes"]
+        assert isinstance(classes, Ragged)
+        classes.values = self._labels[classes.values]
+        samples.columns["image_id"] = self._index["image_id"][records]
+        samples.columns["original_size"] = self._index["sizes"][records, ::-1]
+        for row, record in enumerate(records.tolist() if self._faults else ()):
+            if record in self._faults:
+                samples.failures.setdefault(row, self._faults[record])
         return samples
+
+    def classes_of(self, name: str) -> Sequence[str]:
+        unused = [f"<{label}>" for label in range(self._first_class)]
+        return [*unused, *self.classes] if name == "classes" else ()
 
     def known_sizes(self) -> Array | None:
         sizes: Array = self._index["sizes"]
         return sizes if sizes.all() else None
 
 
+def _labels_by_name(index: Index, classes: Sequence[str], path: str) -> Array:
+    """For each of the file's categories, its place among the classes."""
+    names = index["names"]
+    if list(classes) == names:
+        return np.arange(len(names))
+    places = {name: place for place, name in enumerate(classes)}
+    for name in (names[label] for label in np.unique(index["classes"])):
+        if classes.count(name) != 1:
+            raise DataError(
+                f"{path} has boxes of the category {name!r}, which classes= must name once"
+            )
+    return np.array([places.get(name, 0) for name in names], np.int64)
+
+
 def _parse(path: str, storage: Storage) -> Index:
-    with storage.stream(path) as file:
+    with decompressed(storage, path) as file:
         try:
             document = json.load(file, object_hook=_without_outline)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{path} is not valid JSON: {error}; export it again") from None
     if not isinstance(document, dict) or not document.get("images"):
         raise DataError(f'{path} has no "images"; it must be a COCO instances file, not results')
-    place = ["the file", 0]
-
-    def entries(name: str) -> Iterator[Any]:
-        place[:] = name, 0
-        for place[1], entry in enumerate(document.get(name) or ()):
-            yield entry
-
-    with _explained(path, place):
-        names = _by_id(entries("categories"), lambda entry: printable(str(entry["name"])))
-        # Ids are numbers in COCO itself, and text from some tools.
-        ordered = sorted(names, key=lambda key: (isinstance(key, str), key))
-        label_of = {key: label for label, key in enumerate(ordered)}
-        images = _by_id(entries("images"), _image)
-        number_of = {key: number for number, key in enumerate(images)}
-        rows = [_annotation(entry, number_of, label_of) for entry in entries("annotations")]
-    table = np.array([row for row in rows if row], np.float64).reshape(-1, 7)
-    table = table[np.argsort(table[:, 0], kind="stable")]
-    warnings = []
-    if len(table) < len(rows):
-        warnings.append(
-            f"{path}: {len(rows) - len(table)} annotations have no bbox, and are left out"
-        )
-    if not (numeric := all(isinstance(key, int) and abs(key) < 1 << 63 for key in images)):
-        warnings.append(f"{path}: its image ids are not numbers, so image_id counts from 0")
-    return {
-        "files": [name for name, *_ in images.values()],
-        "sizes": np.array([size for _, *size in images.values()], np.int64),
-        "image_id": np.array(list(images if numeric else number_of.values()), np.int64),
-        "offsets": offsets_of(np.bincount(table[:, 0].astype(np.int64), minlength=len(images))),
-        "classes": table[:, 1].astype(np.int64),
-        "iscrowd": table[:, 2].astype(np.int64),
-        "boxes": table[:, 3:].astype(np.float32),
-        "names": [names[key] for key in ordered],
-        "warnings": warnings,
-    }
+    parser = _Parser(document)
+    try:
+        return parser.index(path)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise DataError(f"{path}, {parser.place}: {problem}; mend that entry") from None
 
 
 def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
@@ -109,57 +110,116 @@ def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-@contextmanager
-def _explained(path: str, place: list[Any]) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        problem = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise DataError(f"{path}, {place[0]}[{place[1]}]: {problem}; mend that entry") from None
+class _Parser:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._document = document
+        self._list, self._number = "images", 0
+        # For each kind of oddity: how many entries have it, and the first.
+        self._oddities: dict[str, tuple[int, str]] = {}
+        # Why an image is bad, by its number.
+        self._faults: dict[int, str] = {}
+
+    @property
+    def place(self) -> str:
+        return f"{self._list}[{self._number}]"
+
+    def index(self, path: str) -> Index:
+        categories, entries = self._by_id("categories"), self._by_id("images")
+        # Ids are numbers in COCO itself, and text from some tools.
+        ordered = sorted(categories, key=lambda key: (isinstance(key, str), key))
+        labels = {key: label for label, key in enumerate(ordered)}
+        numbers = {key: number for number, key in enumerate(entries)}
+        rows = [self._annotation(each, numbers, labels) for each in self._entries("annotations")]
+        table = np.array([row for row in rows if row], np.float64).reshape(-1, 7)
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        warnings = [
+            f"{path}: {count} {what.format(f'such as {first}')}"
+            for what, (count, first) in self._oddities.items()
+        ]
+        if not (numeric := all(isinstance(key, int) and abs(key) < 1 << 63 for key in entries)):
+            warnings.append(f"{path}: its image ids are not numbers, so image_id counts from 0")
+        return {
+            "files": list(map(_file_name_of, entries.values())),
+            "has_urls": not all(each.get("file_name") for each in entries.values()),
+            "sizes": np.array(list(map(_size_of, entries.values())), np.int64),
+            "image_id": np.array(list(entries if numeric else numbers.values()), np.int64),
+            "offsets": offsets_of(
+                np.bincount(table[:, 0].astype(np.int64), minlength=len(entries))
+            ),
+            "classes": table[:, 1].astype(np.int64),
+            "iscrowd": table[:, 2].astype(np.int64),
+            "boxes": table[:, 3:].astype(np.float32),
+            "names": [printable(str(categories.get(key, {}).get("name", key))) for key in labels],
+            "faults": [(number, f"in {path}, {fault}") for number, fault in self._faults.items()],
+            "warnings": warnings,
+        }
+
+    def _entries(self, name: str) -> Iterator[Any]:
+        self._list, self._number = name, 0
+        for number, entry in enumerate(self._document.get(name) or ()):
+            self._number = number
+            yield entry
+
+    def _note(self, what: str) -> None:
+        count, first = self._oddities.get(what, (0, self.place))
+        self._oddities[what] = count + 1, first
+
+    def _by_id(self, name: str) -> dict[_Key, Any]:
+        found = {}
+        for entry in self._entries(name):
+            if (key := _key(entry["id"])) in found:
+                self._note(f"{name}, {{}}, have the id of an earlier one, and replace it")
+            found[key] = entry
+        return found
+
+    def _annotation(
+        self, entry: Any, images: dict[_Key, int], labels: dict[_Key, int]
+    ) -> tuple[float, ...]:
+        """A category that is not listed is added to the labels."""
+        if (image := images.get(_key(entry["image_id"]))) is None:
+            self._note('annotations, {}, are of no image among the "images", and are left out')
+            return ()
+        if not entry.get("bbox"):
+            self._note("annotations have no bbox, {}, and are left out")
+            return ()
+        try:
+            category, crowd = _key(entry["category_id"]), int(entry.get("iscrowd") or 0)
+            x, y, width, height = box = [float(number) for number in entry["bbox"]]
+            if not all(map(math.isfinite, box)):
+                raise ValueError
+        except (KeyError, TypeError, ValueError, OverflowError):
+            shown = {key: entry.get(key) for key in ("category_id", "bbox", "iscrowd")}
+            fault = f"{self.place} needs a category_id, and a bbox of four numbers: {shown!r:.200}"
+            self._faults.setdefault(image, fault)
+            self._note("annotations, {}, are malformed, which makes their images bad samples")
+            return ()
+        if category not in labels:
+            self._note("categories that are used, {}, are not listed, and come last by their ids")
+        if not (width and height):
+            self._note("boxes, {}, have no area, and are left out")
+        # A box that was drawn from right to left has a negative width.
+        (x0, x1), (y0, y1) = sorted((x, x + width)), sorted((y, y + height))
+        return image, labels.setdefault(category, len(labels)), crowd, x0, y0, x1, y1
 
 
-def _key(value: Any) -> int | str:
+def _key(value: Any) -> _Key:
     """7, 7.0 and "7" are one id."""
     if isinstance(value, str):
         return int(value) if value.isdecimal() else value
-    if int(value) != value:
-        raise ValueError(f"{value!r} is not an id")
-    return int(value)
+    return int(value) if isinstance(value, int | float) and value % 1 == 0 else repr(value)
 
 
-def _by_id(entries: Iterator[Any], convert: Any) -> dict[int | str, Any]:
-    found = {}
-    for entry in entries:
-        if (key := _key(entry["id"])) in found:
-            raise ValueError(f"an earlier entry has the id {key!r} too")
-        found[key] = convert(entry)
-    return found
+def _file_name_of(entry: Any) -> str:
+    """LVIS has only URLs, which end in the folder and the name that COCO's archives use."""
+    if name := entry.get("file_name"):
+        return str(name)
+    path = urllib.parse.urlsplit(str(entry.get("coco_url") or entry.get("url") or "")).path
+    return "/".join(urllib.parse.unquote(path).strip("/").split("/")[-2:])
 
 
-def _image(entry: Any) -> tuple[str, int, int]:
-    name = entry["file_name"]
-    if not isinstance(name, str) or "\0" in name:
-        raise ValueError(f"{name!r} is not a file's name")
-    width, height = (int(float(entry.get(side) or 0)) for side in ("width", "height"))
-    return (
-        (name, width, height)
-        if 0 < min(width, height) <= max(width, height) < 1 << 31
-        else (name, 0, 0)
-    )
-
-
-def _annotation(entry: Any, images: dict[Any, int], labels: dict[Any, int]) -> tuple[float, ...]:
-    image, category = _key(entry["image_id"]), _key(entry["category_id"])
-    if image not in images:
-        raise ValueError(f'its image_id {image!r} is not among the "images"')
-    if category not in labels:
-        raise ValueError(f'its category_id {category!r} is not among the "categories"')
-    if not entry.get("bbox"):
-        return ()
-    box = [float(number) for number in entry["bbox"]]
-    if len(box) != 4 or not all(map(math.isfinite, box)):
-        raise ValueError(f"its bbox {box} is not x, y, width and height")
-    x, y, width, height = box
-    # A box that was drawn from right to left has a negative width.
-    (x0, x1), (y0, y1) = sorted((x, x + width)), sorted((y, y + height))
-    return images[image], labels[category], int(entry.get("iscrowd") or 0), x0, y0, x1, y1
+def _size_of(entry: Any) -> tuple[int, int]:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        width, height = (int(float(entry.get(side) or 0)) for side in ("width", "height"))
+        if 0 < min(width, height) <= max(width, height) < 1 << 31:
+            return width, height
+    return 0, 0

@@ -17,6 +17,7 @@ from feedline_server.storage.bulk import Paths, Reads
 from feedline_server.storage.digest import digest
 from feedline_server.storage.filesystem import MISSING, Version
 from feedline_server.storage.index import Index
+from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
 
 
@@ -26,9 +27,10 @@ def table_of(paths: Sequence[str], versions: Sequence[Version]) -> Index:
 
 
 class Files:
-    def __init__(self, storage: Storage, root: str, table: Index) -> None:
+    def __init__(self, storage: Storage, root: str, table: Index, is_remote: bool = False) -> None:
+        """`is_remote` says that the paths are URLs, whatever the root is."""
         self._storage = storage
-        self._root = root
+        self._place = SCHEME if is_remote else root
         self._paths = Paths(os.path.join(root, ""), table["paths"], table["path_offsets"])
         self._versions = table["versions"]
         self.count = len(self._versions)
@@ -39,14 +41,18 @@ class Files:
     def path(self, number: int) -> str:
         return self._paths.path(number)
 
-    def sizes(self, ids: Array) -> Array:
+    def has_path(self, numbers: Array | int) -> Array:
+        offsets = self._paths.offsets
+        return np.asarray(offsets[numbers + 1] > offsets[numbers])
+
+    def sizes(self, records: Array) -> Array:
         """0 for those that `read` will fail."""
-        sizes = self._versions[ids, 0]
+        sizes = self._versions[records, 0]
         return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
 
-    def read(self, ids: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
+    def read(self, records: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
-        versions = self._versions[ids]
+        versions = self._versions[records]
         failures: dict[int, str] = {}
 
         def read(row: int) -> bytes:
@@ -57,7 +63,7 @@ class Files:
                 failures[row] = f"it is over the limit of {limits.SAMPLE_BYTES} bytes"
             else:
                 try:
-                    path, whole = self.path(ids[row]), [(0, version.size)]
+                    path, whole = self.path(records[row]), [(0, version.size)]
                     return self._storage.read(path, version, whole, ahead)[0]
                 except PermissionError:
                     failures[row] = "the worker has no permission to read it"
@@ -67,9 +73,9 @@ class Files:
         sizes = np.where(versions[:, 0] > limits.SAMPLE_BYTES, -1, versions[:, 0])
         wanted = np.column_stack([sizes, versions[:, 1]])
         spans = np.column_stack([np.zeros_like(sizes), sizes.clip(0)])
-        rest = partial(self._storage.each, self._root, read)
-        reads = Reads(self._paths, ids, wanted, spans)
-        return self._storage.read_batch(self._root, reads, rest), failures
+        rest = partial(self._storage.each, self._place, read)
+        reads = Reads(self._paths, records, wanted, spans)
+        return self._storage.read_batch(self._place, reads, rest), failures
 
 
 class ImageFiles(LabelledImages):
@@ -85,24 +91,38 @@ class ImageFiles(LabelledImages):
         self.fingerprint = digest(*files.contents, *self._label_arrays())
         self.stamp = digest(files.times)
 
-    def name(self, sample_id: int) -> str:
-        return self._files.path(sample_id)
+    def name(self, record: int) -> str:
+        return self._files.path(record)
 
-    def bytes_in_hand(self, ids: Array) -> Array:
-        return self._files.sizes(ids)
+    def bytes_in_hand(self, records: Array) -> Array:
+        return self._files.sizes(records)
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        images, failures = self._files.read(ids, reading.ahead)
-        samples = self._labelled(ids, images)
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        if not reading.wants("image"):
+            return self._labelled(records, Blobs.of([]))
+        images, failures = self._files.read(records, reading.ahead)
+        samples = self._labelled(records, images)
         samples.failures = failures
         return samples
 
 
 def locate(storage: Storage, root: str, listed: Sequence[str]) -> tuple[Files, list[int]]:
     """The files that a list names, and the numbers of those that do not exist."""
+    paths, versions = located(storage, root, listed)
+    missing = [number for number, version in enumerate(versions) if version == MISSING]
+    return Files(storage, root, table_of(paths, versions)), missing
+
+
+def located(storage: Storage, root: str, listed: Sequence[str]) -> tuple[list[str], list[Version]]:
+    """Each path as it is to be opened, and its file's version."""
 
     def versions_of(paths: Sequence[str]) -> list[Version]:
-        return storage.at(root).versions([os.path.join(root, path) for path in paths])
+        prefix, found = os.path.join(root, ""), dict[str, Version]()
+        whole = [p if not p or p.startswith(("/", SCHEME)) else prefix + p for p in paths]
+        for start in ("/", SCHEME):
+            own = [path for path in whole if path.startswith(start) and "\0" not in path]
+            found.update(zip(own, storage.at(start).versions(own) if own else (), strict=True))
+        return [found.get(path, MISSING) for path in whole]
 
     paths, versions = list(listed), versions_of(listed)
     # A list that was made on Windows.
@@ -111,5 +131,4 @@ def locate(storage: Storage, root: str, listed: Sequence[str]) -> tuple[Files, l
         paths[number] = paths[number].replace("\\", "/")
     for number, version in zip(retried, versions_of([paths[n] for n in retried]), strict=True):
         versions[number] = version
-    missing = [number for number, version in enumerate(versions) if version == MISSING]
-    return Files(storage, root, table_of(paths, versions)), missing
+    return paths, versions

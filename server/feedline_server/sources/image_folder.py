@@ -36,9 +36,9 @@ class _Listed(Files):
         super().__init__(storage, source.root, table)
         self._source = source
 
-    def read(self, ids: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
+    def read(self, records: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(ids, ahead)
+            return super().read(records, ahead)
         except DataChangedError as error:
             listing.discard(self._source)
             raise DataChangedError(

@@ -17,6 +17,7 @@ from feedline_server.sources.labels import detection_index, label_index, parse_d
 from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.storage import Storage
+from feedline_server.storage.text import lines
 
 _FORM = "each line must be an index, its labels and a path, separated by tabs"
 
@@ -33,14 +34,14 @@ def open_image_list(source: pb.ImageList, opening: Opening) -> ImageFiles:
             "pass the folder that its paths start from as root="
         )
     warnings = [f"{lst}: {len(missing)} files do not exist, such as {each}" for each in first]
-    return ImageFiles(files, index, warnings=warnings)
+    return ImageFiles(files, index, warnings=[*index.get("warnings", ()), *warnings])
 
 
 def _build(source: pb.ImageList, storage: Storage) -> Index:
-    paths, numbers = [], []
+    paths, numbers, warnings = [], [], list[str]()
     labels: list[Any] = []
     with BadLines(source.lst) as bad:
-        for number, line in storage.lines(source.lst, bad):
+        for number, line in lines(storage, source.lst, bad, warnings):
             try:
                 _, label, path = parse_line(line)
                 labels.append(parse_detection(label) if source.detection else label)
@@ -57,7 +58,7 @@ def _build(source: pb.ImageList, storage: Storage) -> Index:
                     bad.add(number, f"{fault} (for boxes, pass detection=True); {_FORM}")
     if not paths:
         raise DataError(f"{source.lst} lists no images")
-    listing = {"files": paths, "lines": np.array(numbers)}
+    listing = {"files": paths, "lines": np.array(numbers), "warnings": warnings}
     if source.detection:
         return listing | detection_index(labels)
     table = np.array(labels)

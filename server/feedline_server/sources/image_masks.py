@@ -27,19 +27,27 @@ from feedline_server.storage.storage import Storage
 class ImageMasksReader(Reader):
     def __init__(self, source: pb.ImageMasks, opening: Opening) -> None:
         storage = opening.storage
+        self.warnings = warnings = list[str]()
         images, masks = (
-            _by_stem(root, storage, suffixes_of(name, opening))
-            for name, root in (("image", source.images), ("mask", source.masks))
-        )
-        if unpaired := [path for stem, (path, _) in images.items() if stem not in masks]:
-            raise DataError(
-                f"{len(unpaired)} images, such as {os.path.join(source.images, unpaired[0])}, have "
-                f"no mask of the same name in {source.masks}; add the masks or move the images"
+            _by_stem(root, storage, suffixes_of(name, opening), suffix, warnings)
+            for name, root, suffix in (
+                ("image", source.images, source.image_suffix),
+                ("mask", source.masks, source.mask_suffix),
             )
-        if spare := [path for stem, (path, _) in masks.items() if stem not in images]:
-            self.warnings = [
-                f"{source.masks}: {len(spare)} masks, such as {spare[0]}, have no image"
-            ]
+        )
+        if not images.keys() & masks.keys():
+            raise DataError(
+                f"no image in {source.images}, such as {min(images.values())[0]}, has a mask of "
+                f"the same name in {source.masks}, such as {min(masks.values())[0]}. If their "
+                "names end differently, pass those endings as image_suffix= and mask_suffix="
+            )
+        for root, own, others, what in (
+            (source.images, images, masks, "images, such as {}, have no mask, and are left out"),
+            (source.masks, masks, images, "masks, such as {}, have no image"),
+        ):
+            if alone := [path for stem, (path, _) in own.items() if stem not in others]:
+                warnings.append(f"{root}: {len(alone)} {what.format(alone[0])}")
+        images = {stem: each for stem, each in images.items() if stem in masks}
         self._images, self._masks = (
             Files(storage, root, table_of(*zip(*(found[stem] for stem in images), strict=True)))
             for root, found in ((source.images, images), (source.masks, masks))
@@ -50,28 +58,48 @@ class ImageMasksReader(Reader):
         mask = Field("mask", np.dtype(source.dtype), (-1, -1), "mask", FILE, source.ignore)
         self.schema = schema_of([file_field("image", "image"), mask])
 
-    def name(self, sample_id: int) -> str:
-        return f"{self._images.path(sample_id)} with {self._masks.path(sample_id)}"
+    def name(self, record: int) -> str:
+        return f"{self._images.path(record)} with {self._masks.path(record)}"
 
-    def bytes_in_hand(self, ids: Array) -> Array:
-        sizes: Array = self._images.sizes(ids) + self._masks.sizes(ids)
+    def bytes_in_hand(self, records: Array) -> Array:
+        sizes: Array = self._images.sizes(records) + self._masks.sizes(records)
         return sizes
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        images, failures = self._images.read(ids, reading.ahead)
-        masks, mask_failures = self._masks.read(ids, reading.ahead)
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        images, failures = self._images.read(records, reading.ahead)
+        masks, mask_failures = self._masks.read(records, reading.ahead)
         return Samples({"image": images, "mask": masks}, mask_failures | failures)
 
 
 def _by_stem(
-    root: str, storage: Storage, suffixes: tuple[str, ...]
+    root: str, storage: Storage, suffixes: tuple[str, ...], ending: str, warnings: list[str]
 ) -> dict[str, tuple[str, Version]]:
     found: dict[str, tuple[str, Version]] = {}
     ignored: list[str] = []
     for path, version in sorted(images_under(root, "", storage, suffixes, ignored)):
-        other, _ = found.setdefault(os.path.splitext(path)[0], (path, version))
+        if (stem := _stem_of(path, ending)) is None:
+            continue
+        other, _ = found.setdefault(stem, (path, version))
         if other != path:
-            raise DataError(f"{root} has both {other} and {path}, so pairs are unclear; move one")
+            raise DataError(
+                f"{root} has both {other} and {path}, so pairs are unclear; move one, or choose "
+                "with image_suffix= and mask_suffix="
+            )
     if not found:
-        raise DataError(f"{root} has no images{remedy_for_arrays(ignored)}")
+        which = f" whose names end in {ending!r}" if ending else ""
+        raise DataError(f"{root} has no images{which}{remedy_for_arrays(ignored)}")
+    if ignored and not ending:
+        warnings.append(
+            f"{root}: {len(ignored)} files, such as {ignored[0]}, lack an image's suffix, and are "
+            "left out"
+        )
     return found
+
+
+def _stem_of(path: str, ending: str) -> str | None:
+    """The ending may be given with the file's suffix, or without."""
+    bare = os.path.splitext(path)[0]
+    for name in (path, bare) if ending else ():
+        if name.lower().endswith(ending.lower()):
+            return name[: -len(ending)]
+    return None if ending else bare

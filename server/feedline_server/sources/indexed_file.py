@@ -1,4 +1,4 @@
-"""A text file whose samples are all in its index, each a run of values."""
+"""Text files whose samples are all in one index, each a run of values."""
 
 from __future__ import annotations
 
@@ -14,24 +14,37 @@ from feedline_server.storage.storage import Storage
 
 
 class IndexedFile(Reader):
-    """The index has "offsets", "lines" (the number of each sample's) and "fingerprint"."""
+    """The index has "offsets", "lines" (the number of each sample's) and "fingerprint".
+
+    For several files it has "firsts", the first sample of each. `others` are files that it needs.
+    """
 
     def __init__(
-        self, storage: Storage, paths: Sequence[str], options: object, build: Callable[[], Index]
+        self,
+        storage: Storage,
+        paths: Sequence[str],
+        options: object,
+        build: Callable[[], Index],
+        others: Sequence[str] = (),
     ) -> None:
-        self._storage = storage
-        self._path = paths[0]
-        self._version = storage.version(self._path)
-        self._index = indexed(storage, paths, options, build)
+        self._storage, self._paths = storage, paths
+        self._versions = storage.each(paths[0], storage.version, paths)
+        self._index = indexed(storage, [*paths, *others], options, build)
+        self._firsts = self._index.get("firsts", [0])
         self.size = len(self._index["lines"])
         self.fingerprint = self._index["fingerprint"]
-        self.stamp = digest(np.array(self._version))
+        self.stamp = digest(np.array(self._versions))
+        self.warnings = self._index.get("warnings", ())
 
-    def name(self, sample_id: int) -> str:
-        return f"{self._path}, line {self._index['lines'][sample_id]}"
+    def name(self, record: int) -> str:
+        path = self._paths[int(np.searchsorted(self._firsts, record, "right")) - 1]
+        return f"{path}, line {self._index['lines'][record]}"
 
-    def lengths(self, name: str, ids: Array) -> Array:
-        return run_lengths(self._index["offsets"], ids)
+    def lengths(self, name: str, records: Array) -> Array:
+        return run_lengths(self._index["offsets"], records)
 
-    def _check_unchanged(self) -> None:
-        self._storage.read(self._path, self._version, ())
+    def _check_unchanged(self, records: Array) -> None:
+        is_one = len(self._paths) == 1
+        files = [0] if is_one else np.unique(np.searchsorted(self._firsts, records, "right") - 1)
+        for file in files:
+            self._storage.read(self._paths[file], self._versions[file], ())

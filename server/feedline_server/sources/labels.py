@@ -70,8 +70,8 @@ class LabelledImages(Reader):
 
     _index: Index
 
-    def lengths(self, name: str, ids: Array) -> Array:
-        return run_lengths(self._index["offsets"], ids)
+    def lengths(self, name: str, records: Array) -> Array:
+        return run_lengths(self._index["offsets"], records)
 
     def _labelled_schema(self) -> Schema:
         index, fields = self._index, [file_field("image", "image")]
@@ -86,16 +86,16 @@ class LabelledImages(Reader):
                 fields.append(field_of(name, dtype, (-1,), kind="per-box", follows="boxes"))
         return schema_of(fields)
 
-    def _labelled(self, ids: Array, images: Blobs) -> Samples:
+    def _labelled(self, records: Array, images: Blobs) -> Samples:
         index, samples = self._index, Samples({"image": images})
         if "offsets" in index:
-            chosen, lengths = runs(index["offsets"], ids)
+            chosen, lengths = runs(index["offsets"], records)
             for name in filter(index.__contains__, _LABELS):
                 values = index[name][chosen]
-                shapes = np.column_stack([lengths, np.tile(values.shape[1:], (len(ids), 1))])
+                shapes = np.column_stack([lengths, np.tile(values.shape[1:], (len(records), 1))])
                 samples.columns[name] = Ragged(values.ravel(), shapes.astype(np.int64))
         elif "label" in index:
-            samples.columns["label"] = index["label"][ids]
+            samples.columns["label"] = index["label"][records]
         return samples
 
     def _label_arrays(self) -> list[Array]:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.fields import Array, Csr, offsets_of
+from feedline.fields import Array, Csr, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.schema import (
@@ -23,6 +23,7 @@ from feedline_server.sources.base import (
     Reading,
     Samples,
     opens,
+    run_lengths,
     runs,
     typed_labels,
 )
@@ -31,8 +32,9 @@ from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
+from feedline_server.storage.text import lines
 
-_FORM = "each line must be one label, then index:value pairs with rising indices, between spaces"
+_FORM = "each line must be a label, then index:value pairs with rising indices, between spaces"
 
 
 @opens(pb.LibSVM)
@@ -54,37 +56,58 @@ class LibSVMReader(IndexedFile):
             )
         if source.num_features and not source.HasField("zero_based") and 1 < lowest <= highest:
             self.warnings = [
+                *self.warnings,
                 f"{source.path} has neither index 0 nor 1, and is taken to count from 1; "
-                "pass zero_based= to be sure that it matches your other files"
+                "pass zero_based= to be sure that it matches your other files",
             ]
         self.fingerprint = digest(self.fingerprint.encode(), np.array([self._first]))
         features = field_of("features", np.float32, (self._width,), encoding=SPARSE)
-        self.schema = schema_of([features, field_of("label", self._index["label"].dtype)])
+        shape = (-1,) if "label_offsets" in self._index else ()
+        self.schema = schema_of([features, field_of("label", self._index["label"].dtype, shape)])
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        self._check_unchanged()
-        check_size(12 * self.lengths("features", ids).sum())
+    def lengths(self, name: str, records: Array) -> Array:
+        return run_lengths(self._index["label_offsets" if name == "label" else "offsets"], records)
+
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        self._check_unchanged(records)
+        check_size(12 * self.lengths("features", records).sum())
         index = self._index
-        chosen, lengths = runs(index["offsets"], ids)
+        chosen, lengths = runs(index["offsets"], records)
         columns = index["indices"][chosen] - self._first
         features = Csr(
-            index["values"][chosen], columns, offsets_of(lengths), (len(ids), self._width)
+            index["values"][chosen], columns, offsets_of(lengths), (len(records), self._width)
         )
-        return Samples({"features": features, "label": index["label"][ids]})
+        if "label_offsets" not in index:
+            return Samples({"features": features, "label": index["label"][records]})
+        chosen, lengths = runs(index["label_offsets"], records)
+        labels = Ragged(index["label"][chosen], lengths[:, None])
+        return Samples({"features": features, "label": labels})
 
 
 def _build(path: str, storage: Storage) -> Index:
     labels, values = array.array("d"), array.array("f")
     indices, ends, numbers = array.array("q"), array.array("q", [0]), array.array("q")
+    label_counts, queries, warnings = array.array("q"), 0, list[str]()
     with BadLines(path) as bad:
-        for number, line in storage.lines(path, bad):
+        for number, line in lines(storage, path, bad, warnings):
             if words := line.partition("#")[0].split():
+                before = len(labels)
                 try:
-                    labels.append(_parse(words, indices, values))
+                    labels.extend(_labels_in(words.pop(0)) if ":" not in words[0] else ())
+                    has_query = bool(words) and words[0].startswith("qid:")
+                    _parse(words[has_query:], indices, values)
+                    queries += has_query
                 except (ValueError, OverflowError) as error:
                     bad.add(number, f"{error}; {_FORM}")
                 ends.append(len(indices))
                 numbers.append(number)
+                label_counts.append(len(labels) - before)
+        # A sample may have no label only where others have several.
+        is_multilabel = max(label_counts, default=0) > 1
+        faulty = {number for number, _ in bad.faults}
+        for number, count in zip(numbers, label_counts, strict=True):
+            if not count and number not in faulty and not is_multilabel:
+                bad.add(number, f"it has no label; {_FORM}")
     if not numbers:
         raise DataError(f"{path} has no samples")
     index = {
@@ -93,23 +116,31 @@ def _build(path: str, storage: Storage) -> Index:
         "indices": np.frombuffer(indices, np.int64),
         "values": np.frombuffer(values, np.float32),
     }
+    if is_multilabel:
+        index["label_offsets"] = offsets_of(np.frombuffer(label_counts, np.int64))
+    if queries:
+        warnings.append(f"{path}: {queries} lines have a qid, which is left out of their samples")
     places = [index["indices"].argmin(), index["indices"].argmax()] if indices else []
     extremes = [[indices[at], numbers[np.searchsorted(ends, at, "right") - 1]] for at in places]
     return {
         **index,
         "fingerprint": digest(*index.values()),
         "lines": np.frombuffer(numbers, np.int64),
+        "warnings": warnings,
         "extremes": extremes or [[1, 0], [0, 0]],
     }
 
 
-def _parse(words: list[str], indices: array.array[int], values: array.array[float]) -> float:
-    """Appends a line's features, and returns its label."""
-    if not math.isfinite(label := float(words[0])):
-        raise ValueError(f"the label is {label}")
-    pairs = [word.partition(":") for word in words[1:]]
-    if pairs and pairs[0][0] == "qid":
-        del pairs[0]
+def _labels_in(word: str) -> list[float]:
+    labels = sorted(map(float, word.split(",")))
+    if not all(map(math.isfinite, labels)):
+        raise ValueError(f"the label is {word[:40]}")
+    return labels
+
+
+def _parse(words: list[str], indices: array.array[int], values: array.array[float]) -> None:
+    """Appends a line's features."""
+    pairs = [word.partition(":") for word in words]
     if lone := [index for index, colon, _ in pairs if not colon]:
         raise ValueError(f"{lone[0][:40]!r} is not index:value")
     row = [int(index) for index, _, _ in pairs]
@@ -117,4 +148,3 @@ def _parse(words: list[str], indices: array.array[int], values: array.array[floa
         raise ValueError("an index is negative, repeated or out of order")
     indices.extend(row)
     values.extend([float(value) for _, _, value in pairs])
-    return label

@@ -3,73 +3,79 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
-from braceexpand import braceexpand
 
-from feedline.errors import DataError, SpecError
+from feedline.errors import DataError
 from feedline.fields import Array, offsets_of
 from feedline.wire import limits
 from feedline_server.jit.native import copy_words
 from feedline_server.sources.base import Reader
 from feedline_server.storage.digest import digest
+from feedline_server.storage.filesystem import Version
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.storage import Storage
 
-_MOST_FILES, _MOST_GROUPS = 100_000, 4
+
+def indexes_of(
+    storage: Storage, paths: Sequence[str], index_of: Callable[[str], Index]
+) -> list[Index]:
+    indexes = []
+    with contextlib.ExitStack() as stack:
+        if len(paths) > 1:
+            doing = f"indexing {paths[0]} and {len(paths) - 1} more"
+            stack.enter_context(storage.activity.stage(doing, len(paths), "files"))
+        for path in paths:
+            indexes.append(index_of(path))
+            storage.activity.advance(1, "files")
+    return indexes
+
+
+def index_of_file(
+    storage: Storage, path: str, options: object, build: Callable[[], Index]
+) -> Index:
+    """With the "version" that the file had before, so that any later change shows in a read."""
+    version = storage.version(path)
+    return indexed(storage, [path], options, build) | {"version": version}
 
 
 class ManyFiles(Reader):
     """Each index has "count" and "fingerprint"."""
 
-    def __init__(
-        self, pattern: str, storage: Storage, options: object, build: Callable[[str], Index]
-    ) -> None:
-        self._storage = storage
-        self._paths = [path for each in _expanded(pattern) for path in storage.matches(each)]
-        if not self._paths:
-            raise DataError(f"no file matches {pattern}")
-        if len(set(self._paths)) < len(self._paths):
-            raise SpecError(f"{pattern} names a file twice, which would repeat its samples")
-        self._versions = storage.each(pattern, storage.version, self._paths)
-        self._indexes = []
-        with contextlib.ExitStack() as stack:
-            if len(self._paths) > 1:
-                stage = storage.activity.stage(f"indexing {pattern}", len(self._paths), "files")
-                stack.enter_context(stage)
-            for path in self._paths:
-                self._indexes.append(indexed(storage, [path], options, partial(build, path)))
-                storage.activity.advance(1, "files")
+    def __init__(self, storage: Storage, paths: list[str], indexes: list[Index]) -> None:
+        self._storage, self._paths, self._indexes = storage, paths, indexes
+        self._versions = [Version(*each["version"]) for each in indexes]
         self._firsts = offsets_of(np.array([index["count"] for index in self._indexes]))
         self.size = int(self._firsts[-1])
         if not self.size:
-            raise DataError(f"{pattern} holds no samples")
+            raise DataError(
+                f"{paths[0]} holds no samples" + ", nor do the others" * bool(paths[1:])
+            )
         self.fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
         self.stamp = digest(np.array(self._versions))
 
     def _warn_of_oversize(self, sizes_in: Callable[[Index], Array | int]) -> None:
         large = [np.flatnonzero(sizes_in(index) > limits.SAMPLE_BYTES) for index in self._indexes]
-        ids = np.concatenate(
+        records = np.concatenate(
             [first + rows for first, rows in zip(self._firsts, large, strict=False)]
         )
-        if len(ids):
+        if len(records):
             self.warnings = [
-                f"{len(ids)} of the samples, such as {self.name(ids[0])}, are over the limit of "
-                f"{limits.SAMPLE_BYTES} bytes. They are delivered, but may exhaust a worker"
+                *self.warnings,
+                f"{len(records)} of the samples, such as {self.name(records[0])}, are over the "
+                f"limit of {limits.SAMPLE_BYTES} bytes. They are delivered, but may exhaust a "
+                "worker",
             ]
 
-    def _files_and_rows(self, ids: Array) -> tuple[Array, Array]:
+    def _files_and_rows(self, records: Array) -> tuple[Array, Array]:
         """Each sample's file, and its number in that file."""
-        files = np.searchsorted(self._firsts, ids, "right") - 1
-        return files, ids - self._firsts[files]
+        files = np.searchsorted(self._firsts, records, "right") - 1
+        return files, records - self._firsts[files]
 
-    def _places(self, ids: Array) -> list[tuple[int, int]]:
-        files, rows = self._files_and_rows(ids)
+    def _places(self, records: Array) -> list[tuple[int, int]]:
+        files, rows = self._files_and_rows(records)
         return list(zip(files.tolist(), rows.tolist(), strict=True))
 
 
@@ -88,24 +94,3 @@ class RowsByFile:
         width = math.prod(taken.shape[1:])
         copy_words(self._addresses[files] + 8 * width * rows, taken.reshape(len(rows), width))
         return taken
-
-
-def _expanded(pattern: str) -> list[str]:
-    # Counted first, as the library builds each group whole before it gives a name.
-    ranges = re.findall(r"\{(-?\d{1,30})\.\.(-?\d{1,30})", pattern)
-    most = math.prod(abs(int(high) - int(low)) + 1 for low, high in ranges)
-    if (
-        pattern.count("{") > _MOST_GROUPS
-        or most > _MOST_FILES
-        or re.search(r"\d{31}\.\.|\.\.-?\d{31}", pattern)
-    ):
-        raise SpecError(
-            f"{pattern} has over {_MOST_GROUPS} groups, or names over {_MOST_FILES} files"
-        )
-    try:
-        names = list(itertools.islice(braceexpand(pattern, escape=False), _MOST_FILES + 1))
-    except ValueError:
-        raise SpecError(f"the braces of {pattern} do not match") from None
-    if len(names) > _MOST_FILES:
-        raise SpecError(f"{pattern} names over {_MOST_FILES} files")
-    return names

@@ -17,13 +17,14 @@ from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens, typed_labels
 from feedline_server.sources.labels import (
     LabelledImages,
     detection_index,
     label_index,
     parse_detection,
 )
+from feedline_server.storage import text
 from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads
@@ -60,33 +61,39 @@ class RecordIOReader(LabelledImages):
 
         paths = [path for path in (source.rec, source.idx) if path]
         self._index = indexed(storage, paths, ["rec", source.detection], scan)
+        unlisted = self._version.size - self._index["spans"][:, 1].sum()
+        if faces := _insightface_images(self._index):
+            self._index = faces
+            self.correction = f"it took the header and the persons of {source.rec} for samples"
         self._spans = self._index["spans"]
         self.schema = self._labelled_schema()
         self.size = len(self._spans)
         self.fingerprint = self._index["fingerprint"]
         self.stamp = digest(np.array(self._version))
-        if unlisted := self._version.size - self._spans[:, 1].sum():
+        if unlisted:
             self.warnings = [
                 f"{source.idx} leaves out {unlisted} bytes of {source.rec}; check that it is whole"
             ]
 
-    def name(self, sample_id: int) -> str:
-        return f"{self._path}, record {sample_id} at byte {self._spans[sample_id, 0]}"
+    def name(self, record: int) -> str:
+        return f"{self._path}, record {record} at byte {self._spans[record, 0]}"
 
-    def bytes_in_hand(self, ids: Array) -> Array:
-        sizes: Array = self._spans[ids, 1]
+    def bytes_in_hand(self, records: Array) -> Array:
+        sizes: Array = self._spans[records, 1]
         return sizes
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        spans, storage = self._spans[ids], self._storage
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        if not reading.wants("image"):
+            return self._labelled(records, Blobs.of([]))
+        spans, storage = self._spans[records], self._storage
 
         def read_rest(rows: list[int]) -> list[bytes]:
             return storage.read(self._path, self._version, spans[rows].tolist(), reading.ahead)
 
-        versions = np.tile(self._version, (len(ids), 1))
-        reads = Reads(Paths.of([self._path]), np.zeros(len(ids), np.int64), versions, spans)
-        _keep_payloads(records := storage.read_batch(self._path, reads, read_rest))
-        return self._labelled(ids, records)
+        versions = np.tile(self._version, (len(records), 1))
+        reads = Reads(Paths.of([self._path]), np.zeros(len(records), np.int64), versions, spans)
+        _keep_payloads(images := storage.read_batch(self._path, reads, read_rest))
+        return self._labelled(records, images)
 
 
 def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) -> Index:
@@ -124,10 +131,35 @@ def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) ->
     return index | label_index(values, np.maximum(flags, 1), scalar=not any(flags))
 
 
+def _insightface_images(index: Index) -> Index | None:
+    """The index of only the images, if the file is laid out as InsightFace's are.
+
+    Those have a header and a record for each person, with two labels and no image. The header's
+    labels are the keys of the first person and of the end, where the images' keys begin at 1.
+    """
+    spans, labels = index["spans"], index.get("label")
+    is_empty = spans[:, 1] == _PART.size + _HEADER.size + 8
+    if labels is None or not is_empty.any() or is_empty.all():
+        return None
+    width = labels.size // len(spans)
+    offsets = index["offsets"] if "offsets" in index else width * np.arange(len(spans) + 1)
+    firsts, values = offsets[:-1], labels.ravel()
+    if (np.diff(offsets)[is_empty] != 2).any():
+        return None
+    pairs = values[firsts[is_empty, None] + [0, 1]].astype(np.float32)
+    if not (pairs == np.array([1 + (~is_empty).sum(), len(spans)], np.float32)).all(axis=1).any():
+        return None
+    return {
+        "spans": spans[~is_empty],
+        "label": typed_labels(values[firsts[~is_empty]]),
+        "fingerprint": index["fingerprint"],
+    }
+
+
 def _listed_offsets(idx: str, size: int, storage: Storage, bad: BadLines) -> dict[int, int]:
     """The line of each offset."""
     lines: dict[int, int] = {}
-    for number, line in storage.lines(idx, bad):
+    for number, line in text.lines(storage, idx, bad):
         words = line.split()
         if len(words) != 2 or not words[1].isdecimal() or len(words[1]) > 30:
             problem = f"{line[:60]!r} is not a key and an offset, separated by a tab"

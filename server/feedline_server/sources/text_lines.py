@@ -19,10 +19,21 @@ from feedline_server.schema import (
     field_of,
     schema_of,
 )
-from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens, runs
+from feedline_server.sources.agreement import shortened
+from feedline_server.sources.base import (
+    ONE_OFF,
+    Opening,
+    Reading,
+    Samples,
+    opens,
+    run_lengths,
+    runs,
+)
 from feedline_server.sources.indexed_file import IndexedFile
+from feedline_server.storage import text
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
+from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
 
 _PAD, _UNKNOWN = "<pad>", "<unk>"
@@ -35,62 +46,97 @@ _Encode = Callable[[list[str]], Iterable[Sequence[int]]]
 class TextLinesReader(IndexedFile):
     def __init__(self, source: pb.TextLines, opening: Opening) -> None:
         storage = opening.storage
-        paths = [path for path in (source.path, source.tokenizer, source.vocabulary_of) if path]
-        options = [
-            "text",
-            bool(source.tokenizer),
-            digest(json.dumps([*source.vocabulary]).encode()),
-        ]
-        super().__init__(storage, paths, options, lambda: _build(source, storage))
+        paths = files_named(storage, [source.path, *source.more_patterns])
+        others = [source.tokenizer] if source.tokenizer else []
+        others += files_named(storage, [source.vocabulary_of]) if source.vocabulary_of else []
+        words = digest(json.dumps([*source.vocabulary]).encode())
+        # Version 0.1 gave a tokenizer stripped lines, so its indexes of those do not serve.
+        options: list[object] = ["text", "whole lines" if source.tokenizer else False, words]
+        options += [len(paths)] if len(paths) > 1 or len(others) > 1 else []
+        super().__init__(
+            storage, paths, options, lambda: _build(source, paths, others, storage), others
+        )
         self.classes = self._index["vocabulary"]
         tokens = field_of("tokens", np.int64, (-1,), kind="tokens", fill=self._index["pad"])
         self.schema = schema_of([tokens])
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        self._check_unchanged()
-        check_size(8 * self.lengths("tokens", ids).sum())
-        chosen, lengths = runs(self._index["offsets"], ids)
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        self._check_unchanged(records)
+        check_size(8 * run_lengths(self._index["offsets"], records).sum())
+        chosen, lengths = runs(self._index["offsets"], records)
         tokens = self._index["tokens"][chosen].astype(np.int64)
         return Samples({"tokens": Ragged(tokens, lengths[:, None])})
 
+    def lengths(self, name: str, records: Array) -> Array:
+        key = "stripped_offsets" if "stripped_offsets" in self._index else "offsets"
+        return run_lengths(self._index[key], records)
 
-def _build(source: pb.TextLines, storage: Storage) -> Index:
+
+class _Tokens:
+    def __init__(self) -> None:
+        self._values, self._lengths = array.array("i"), array.array("q")
+
+    def add(self, lines: Iterable[Sequence[int]]) -> None:
+        for encoded in lines:
+            self._values.extend(encoded)
+            self._lengths.append(len(encoded))
+
+    def arrays(self) -> tuple[Array, Array]:
+        lengths = np.frombuffer(self._lengths, np.int64)
+        return np.frombuffer(self._values, np.int32), offsets_of(lengths)
+
+
+def _build(
+    source: pb.TextLines, paths: Sequence[str], others: Sequence[str], storage: Storage
+) -> Index:
     if source.tokenizer:
-        vocabulary, pad, encode = _hugging_face(source.tokenizer, storage)
+        vocabulary, pad, encode, longest = _hugging_face(source.tokenizer, storage)
     else:
-        vocabulary = list(source.vocabulary) or _vocabulary(
-            source.vocabulary_of or source.path, storage
-        )
-        pad, encode = (
-            vocabulary.index(_PAD) if _PAD in vocabulary else 0,
-            _by_words(vocabulary, source.path),
-        )
-    tokens, lengths, numbers = array.array("i"), array.array("q"), array.array("q")
-    lines = storage.lines(source.path)
-    while part := list(itertools.islice(lines, _LINES_AT_ONCE)):
-        numbers.extend(number for number, _ in part)
-        for encoded in encode([line for _, line in part]):
-            tokens.extend(encoded)
-            lengths.append(len(encoded))
+        vocabulary = list(source.vocabulary) or _vocabulary(others or paths, storage)
+        pad = vocabulary.index(_PAD) if _PAD in vocabulary else 0
+        encode, longest = _by_words(vocabulary, source.path), None
+    tokens, numbers, firsts, warnings = _Tokens(), array.array("q"), [], list[str]()
+    # The fingerprint and the bucketed order go by the tokens of stripped lines, as checkpoints of
+    # version 0.1 have them. That version took only one file.
+    stripped = _Tokens() if source.tokenizer and len(paths) == 1 else tokens
+    for path in paths:
+        firsts.append(len(numbers))
+        lines = text.lines(storage, path, warnings=warnings, strip=False)
+        while part := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            numbers.extend(number for number, _ in part)
+            tokens.add(encoded := list(encode(whole := [line for _, line in part])))
+            if stripped is not tokens:
+                again = iter(encode([line.strip() for line in whole if line != line.strip()]))
+                pairs = zip(whole, encoded, strict=True)
+                stripped.add(own if line == line.strip() else next(again) for line, own in pairs)
     if not numbers:
         raise DataError(f"{source.path} has no text")
-    values, offsets = np.frombuffer(tokens, np.int32), offsets_of(np.frombuffer(lengths, np.int64))
-    return {
+    values, offsets = tokens.arrays()
+    if longest and (cut := np.count_nonzero(np.diff(offsets) >= longest)):
+        warnings.append(
+            f"{source.tokenizer} truncates at {longest} tokens, which {cut} lines reach. To keep "
+            'them whole, set its "truncation" to null'
+        )
+    index = {
         "tokens": values,
         "offsets": offsets,
         "lines": np.frombuffer(numbers, np.int64),
+        "firsts": np.array(firsts),
         "vocabulary": vocabulary,
         "pad": pad,
-        "fingerprint": digest(values, offsets, json.dumps(vocabulary).encode()),
+        "warnings": shortened(warnings),
+        "fingerprint": digest(*stripped.arrays(), json.dumps(vocabulary).encode()),
     }
+    return index if stripped is tokens else index | {"stripped_offsets": stripped.arrays()[1]}
 
 
-def _vocabulary(path: str, storage: Storage) -> list[str]:
+def _vocabulary(paths: Sequence[str], storage: Storage) -> list[str]:
     """The commonest first, and then by spelling, so the lines' order makes no difference."""
     counts: collections.Counter[str] = collections.Counter()
-    with storage.activity.called(f"counting the words of {path}"):
-        for _, line in storage.lines(path):
-            counts.update(line.split())
+    for path in paths:
+        with storage.activity.called(f"counting the words of {path}"):
+            for _, line in text.lines(storage, path):
+                counts.update(line.split())
     words = sorted(counts.keys() - {_PAD, _UNKNOWN}, key=lambda word: (-counts[word], word))
     return [_PAD, _UNKNOWN, *words]
 
@@ -108,7 +154,8 @@ def _by_words(vocabulary: list[str], path: str) -> _Encode:
     return lambda lines: ([ids[word] for word in line.split()] for line in lines)
 
 
-def _hugging_face(path: str, storage: Storage) -> tuple[list[str], int, _Encode]:
+def _hugging_face(path: str, storage: Storage) -> tuple[list[str], int, _Encode, int | None]:
+    """The vocabulary, the pad token, the encoder, and the length at which that truncates."""
     library = needed("tokenizers", "text", "a tokenizer")
     with io.TextIOWrapper(storage.stream(path), "utf-8-sig") as file:
         try:
@@ -127,4 +174,5 @@ def _hugging_face(path: str, storage: Storage) -> tuple[list[str], int, _Encode]
     ids = tokenizer.get_vocab()
     pad = padding.get("pad_id", next((ids[n] for n in ("[PAD]", _PAD, "<|pad|>") if n in ids), 0))
     vocabulary = [tokenizer.id_to_token(n) or "" for n in range(max(ids.values(), default=0) + 1)]
-    return vocabulary, pad, lambda lines: (each.ids for each in tokenizer.encode_batch(lines))
+    longest = (document.get("truncation") or {}).get("max_length")
+    return vocabulary, pad, lambda lines: (e.ids for e in tokenizer.encode_batch(lines)), longest

@@ -1,19 +1,14 @@
-"""WebDataset's tars: a sample is a run of adjacent members whose names share a key."""
+"""WebDataset's tars, whose members are fields by their extensions."""
 
 from __future__ import annotations
 
-import os
-import re
-import tarfile
-from collections.abc import Iterator
+import collections
 from functools import partial
-from itertools import starmap
-from typing import BinaryIO
 
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.fields import Array, offsets_of
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.schema import (
     FILE,
@@ -23,62 +18,79 @@ from feedline_server.schema import (
     probe_ids,
     schema_of,
 )
+from feedline_server.sources import tar_index
+from feedline_server.sources.agreement import shortened
 from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.image_folder import IMAGE_SUFFIXES
-from feedline_server.sources.many_files import ManyFiles, RowsByFile
+from feedline_server.sources.many_files import ManyFiles, RowsByFile, index_of_file, indexes_of
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads
-from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
-from feedline_server.storage.storage import Storage
+from feedline_server.storage.patterns import files_named
 
-# The webdataset library's rules: the key ends at the last component's first dot.
-_NAME = re.compile(r"((?:.*/|)[^.]+)[.]([^/]*)")
-_METADATA = re.compile(r"__[^/]*__($|/)")
-_COMPRESSED = {
-    b"\x1f\x8b": "gunzip",
-    b"BZh": "bunzip2",
-    b"\xfd7zX": "unxz",
-    b"\x28\xb5\x2f\xfd": "unzstd",
-}
 _IMAGE = ";".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
+_INDEX_VERSION = 2
 
 
 @opens(pb.WebDataset)
 class WebDatasetReader(ManyFiles):
     def __init__(self, source: pb.WebDataset, opening: Opening) -> None:
         storage = opening.storage
-        super().__init__(source.pattern, storage, "tar", partial(_build, storage))
-        first = next(index for index in self._indexes if index["count"])
-        present = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
-        self._fields = {each.name: each.extensions for each in source.fields} or _default_fields(
-            present
-        )
-        # For each field and tar, each sample's offset and size, or its number if it is a class.
-        self._found = {
-            name: RowsByFile(
-                [self._find(file, name, extensions) for file in range(len(self._paths))]
-            )
+
+        def index_of(path: str) -> Index:
+            build = partial(tar_index.build, storage, path)
+            return index_of_file(storage, path, ["tar", _INDEX_VERSION], build)
+
+        paths = files_named(storage, [source.pattern, *source.more_patterns])
+        super().__init__(storage, paths, indexes_of(storage, paths, index_of))
+        self.correction = max(index["correction"] for index in self._indexes)
+        # How many samples have each extension.
+        self._counts: collections.Counter[str] = collections.Counter()
+        for index in self._indexes:
+            self._counts.update({e: _count(index[f"spans {e}"]) for e in index["extensions"]})
+        chosen = {each.name: each.extensions for each in source.fields}
+        self._fields = chosen or _default_fields(self._usual_extensions())
+        # For each field and tar, each sample's offset and size.
+        found = {
+            name: [_spans_of(index, extensions) for index in self._indexes]
             for name, extensions in self._fields.items()
         }
-        self.schema = schema_of(starmap(_field, self._fields.items()))
+        self._found = {name: RowsByFile(spans) for name, spans in found.items()}
+        self._classes = RowsByFile([index["classes"] for index in self._indexes])
+        odd = [
+            first + each["odd_classes"]
+            for first, each in zip(self._firsts, self._indexes, strict=False)
+        ]
+        self._odd_classes = np.concatenate(odd)
+        # A .cls holds a class's number, unless none does.
+        has_numbers = len(self._odd_classes) < self._counts["cls"]
+        self._numbered = [
+            name for name, each in self._fields.items() if each == "cls" and has_numbers
+        ]
+        self.schema = schema_of(
+            field_of(name, np.int64) if name in self._numbered else _field(name, extensions)
+            for name, extensions in self._fields.items()
+        )
+        warnings = [each for index in self._indexes for each in index["warnings"]]
+        warnings += [text for name in found if (text := self._check_lacking(name, found[name]))]
+        self.warnings = shortened(warnings + ([] if chosen else self._unused(found)))
         self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
         self._warn_of_oversize(
             lambda index: sum(index[f"spans {e}"][:, 1].clip(0) for e in index["extensions"])
         )
 
-    def name(self, sample_id: int) -> str:
-        return self._name(*self._places(np.array([sample_id]))[0])
+    def name(self, record: int) -> str:
+        return self._name(*self._places(np.array([record]))[0])
 
-    def bytes_in_hand(self, ids: Array) -> Array:
-        found = [by_file.take(*self._files_and_rows(ids)) for by_file in self._found.values()]
-        return sum((each[:, 1] for each in found if each.ndim > 1), np.zeros(len(ids), np.int64))
+    def bytes_in_hand(self, records: Array) -> Array:
+        sizes = (self.lengths(name, records) for name in self._found)
+        return sum(sizes, super().bytes_in_hand(records))
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        return Samples({name: self._column(name, ids, reading) for name in self._found})
-
-    def read_field(self, name: str, ids: Array, reading: Reading) -> Samples:
-        return Samples({name: self._column(name, ids, reading)})
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        samples = Samples({})
+        for name in filter(reading.wants, self._found):
+            samples.columns[name] = self._column(name, records, reading, samples.failures)
+        return samples
 
     def examples(self) -> list[dict[str, Array]]:
         """Only its header tells whether an array beside an image is spatial. So it reads a few."""
@@ -89,18 +101,27 @@ class WebDatasetReader(ManyFiles):
             {
                 name: np.frombuffer(row, np.uint8) if isinstance(row, bytes) else np.asarray(row)
                 for name in self._found
-                for row in self._column(name, np.array([sample_id]), ONE_OFF)
+                for row in self._column(name, np.array([record]), ONE_OFF, {})
             }
-            for sample_id in probe_ids(self.size)
+            for record in probe_ids(self.size)
         ]
 
-    def lengths(self, name: str, ids: Array) -> Array:
-        return self._found[name].take(*self._files_and_rows(ids))[:, 1]
+    def lengths(self, name: str, records: Array) -> Array:
+        return self._found[name].take(*self._files_and_rows(records))[:, 1].clip(0)
 
-    def _column(self, name: str, ids: Array, reading: Reading) -> Array | Blobs:
-        files, rows = self._files_and_rows(ids)
-        if (spans := self._found[name].take(files, rows)).ndim == 1:
-            return spans
+    def _column(
+        self, name: str, records: Array, reading: Reading, failures: dict[int, str]
+    ) -> Array | Blobs:
+        files, rows = self._files_and_rows(records)
+        spans = self._found[name].take(files, rows)
+        for row in np.flatnonzero(spans[:, 1] < 0).tolist():
+            failures.setdefault(row, f"it has no {self._member_for(name)}")
+        if name in self._numbered:
+            is_odd = np.isin(records, self._odd_classes) if len(self._odd_classes) else ()
+            for row in np.flatnonzero(is_odd).tolist():
+                failures.setdefault(row, "its .cls does not hold a class's number")
+            return self._classes.take(files, rows)
+        spans = spans.clip(0)
         storage, (paths, versions) = self._storage, self._tars
 
         def fetch(row: int) -> bytes:
@@ -115,26 +136,70 @@ class WebDatasetReader(ManyFiles):
         key = index["keys"][index["key_offsets"][row] : index["key_offsets"][row + 1]]
         return f"{self._paths[file]}, key {key.tobytes().decode(errors='replace')}"
 
-    def _find(self, file: int, name: str, extensions: str) -> Array:
-        index = self._indexes[file]
-        spans = np.full((index["count"], 2), -1)
-        for extension in extensions.lower().split(";"):
-            if (more := index.get(f"spans {extension}")) is not None:
-                # One tar mostly has one kind, whose spans then stay in the shared index.
-                absent = spans[:, 1:] < 0
-                spans = more if absent.all() else np.where(absent, more, spans)
-        if len(lacking := np.flatnonzero(spans[:, 1] < 0)):
+    def _member_for(self, name: str) -> str:
+        return f".{self._fields[name].split(';')[0]} for the field {name!r}"
+
+    def _usual_extensions(self) -> list[str]:
+        """Those of the first sample that most have, and an image and a class if it lacks those."""
+        first = next(index for index in self._indexes if index["count"])
+        own = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
+        images = [e for e, _ in self._counts.most_common() if f".{e}" in IMAGE_SUFFIXES]
+        shares = {e: count / self.size for e, count in self._counts.items()}
+        shares |= dict.fromkeys(images[:1], sum(shares[each] for each in images))
+        if sum(each in images for each in own) == 1:
+            shares[next(each for each in own if each in images)] = shares[images[0]]
+        usual = [each for each in own if shares[each] >= 0.5] or [
+            max(shares, key=shares.__getitem__)
+        ]
+        spare = ["cls", *images[:1]] if set(images).isdisjoint(usual) else ["cls"]
+        return usual + [e for e in spare if e not in usual and shares.get(e, 0) >= 0.5]
+
+    def _check_lacking(self, name: str, spans: list[Array]) -> str | None:
+        """Gives a warning if some samples lack a field."""
+        if not (count := self.size - sum(map(_count, spans))):
+            return None
+        file = next(n for n, each in enumerate(spans) if _count(each) < len(each))
+        if key := self._indexes[file]["scattered"]:
             raise DataError(
-                f"{self._name(file, lacking[0])} has no .{extensions.split(';')[0]} for the field "
-                f"{name!r}; mend the tar, or choose what all samples have with fields="
+                f"{self._paths[file]}: the members of a sample must be together, and those of "
+                f"{key} lie apart; pack it again with `tar --sort=name`"
             )
-        classes: Array = index["classes"]
-        return classes if extensions == "cls" else spans
+        first = self._name(file, int(spans[file][:, 1].argmin()))
+        if count == self.size:
+            raise DataError(
+                f"{first} has no {self._member_for(name)}, nor has any other sample; with fields=, "
+                f"choose among {', '.join(list(self._counts)[:50])}"
+            )
+        return f"{count} samples are bad, as they have no {self._member_for(name)}, such as {first}"
+
+    def _unused(self, found: dict[str, list[Array]]) -> list[str]:
+        """A warning of the members that no field takes."""
+        left = collections.Counter[str]()
+        for file, index in enumerate(self._indexes):
+            for extension in index["extensions"]:
+                spans = index[f"spans {extension}"]
+                taken = [each[file][:, 0] == spans[:, 0] for each in found.values()]
+                left[extension] += _count(spans[~np.any(taken, axis=0)])
+        listed = ", ".join(f"{count} .{each}" for each, count in (+left).most_common(10))
+        text = f"the tars have members that are in no field ({listed}); name them in fields="
+        return [text] if listed else []
+
+
+def _count(spans: Array) -> int:
+    return int(np.count_nonzero(spans[:, 1] >= 0))
+
+
+def _spans_of(index: Index, extensions: str) -> Array:
+    spans = np.full((index["count"], 2), -1)
+    for extension in extensions.lower().split(";"):
+        if (more := index.get(f"spans {extension}")) is not None:
+            # One tar mostly has one kind, whose spans then stay in the shared index.
+            absent = spans[:, 1:] < 0
+            spans = more if absent.all() else np.where(absent, more, spans)
+    return spans
 
 
 def _field(name: str, extensions: str) -> Field:
-    if extensions == "cls":
-        return field_of(name, np.int64)
     if name == "image":
         return file_field(name, "image")
     is_media = any(f".{each}".endswith(IMAGE_SUFFIXES) for each in extensions.lower().split(";"))
@@ -146,66 +211,3 @@ def _default_fields(extensions: list[str]) -> dict[str, str]:
     fields = {"image": _IMAGE} if len(images) == 1 else {"image": images[0]} if images else {}
     fields |= {"label": "cls"} if "cls" in extensions else {}
     return fields | {e: e for e in extensions if e not in (*images[:1], "cls")}
-
-
-def _build(storage: Storage, path: str) -> Index:
-    keys: list[bytes] = []
-    spans: dict[str, dict[int, tuple[int, int]]] = {}
-    classes: dict[int, int] = {}
-    sampled = []
-    with storage.stream(path) as file:
-        for member in _members(file, path):
-            hidden = os.path.basename(member.name).startswith(".")  # Such as macOS adds.
-            if (
-                hidden
-                or _METADATA.match(member.name)
-                or not (parts := _NAME.fullmatch(member.name))
-            ):
-                continue
-            key, extension = parts[1].encode(errors="surrogateescape"), parts[2].lower()
-            if keys[-1:] != [key]:
-                keys.append(key)
-            row, span = len(keys) - 1, (member.offset_data, member.size)
-            if spans.setdefault(extension, {}).setdefault(row, span) != span or member.issparse():
-                raise DataError(
-                    f"{path} has {member.name} twice, or as a sparse file; pack it again"
-                )
-            if extension == "cls" or row < 8:
-                file.seek(member.offset_data)
-                sampled.append(start := file.read(min(member.size, 4096)))
-                if extension == "cls" and not re.fullmatch(rb"\s*-?\d{1,18}\s*", start):
-                    raise DataError(f"{path}: {member.name} does not hold a class's number")
-                classes[row] = int(start) if extension == "cls" else classes.get(row, 0)
-    rows = range(len(keys))
-    index = {
-        "keys": np.frombuffer(b"".join(keys), np.uint8),
-        "key_offsets": offsets_of(np.array([len(key) for key in keys], np.int64)),
-        "classes": np.array([classes.get(row, 0) for row in rows], np.int64),
-        **{
-            f"spans {e}": np.array([at.get(row, (-1, -1)) for row in rows])
-            for e, at in spans.items()
-        },
-    }
-    fingerprint = digest(*index.values(), *sampled)
-    return {**index, "extensions": list(spans), "count": len(keys), "fingerprint": fingerprint}
-
-
-def _members(file: BinaryIO, path: str) -> Iterator[tarfile.TarInfo]:
-    start = file.read(tarfile.BLOCKSIZE)
-    file.seek(0)
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            yield from (member for member in tar if member.isreg())
-            # The library takes a damaged or missing header for the end, and would lose the rest.
-            file.seek(tar.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError(f"it is cut off or damaged at byte {tar.offset}")
-    except tarfile.TarError as error:
-        if tool := next(
-            (tool for magic, tool in _COMPRESSED.items() if start.startswith(magic)), ""
-        ):
-            raise DataError(
-                f"{path} is compressed, so it cannot be read at random; make a plain tar of it "
-                f"with `{tool} --keep`"
-            ) from None
-        raise DataError(f"{path} is not a sound tar: {error}; copy or pack it again") from None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.fields import Array, offsets_of
+from feedline_server.jit.native import copy_runs
 
 # Blocks are used again, up to this much in all, as fresh pages would triple the cost of a read.
 KEPT_BYTES = 128 << 20
@@ -40,6 +41,12 @@ class Blobs(Sequence[bytes]):
         blobs = cls(np.fromiter(map(len, items), np.int64, len(items)))
         for row in np.flatnonzero(blobs.sizes).tolist():
             blobs.put(row, items[row])
+        return blobs
+
+    @classmethod
+    def copied_from(cls, addresses: Array, sizes: Array) -> Blobs:
+        blobs = cls(sizes)
+        copy_runs(addresses, blobs.sizes, blobs.memory)
         return blobs
 
     @property

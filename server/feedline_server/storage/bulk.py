@@ -47,7 +47,7 @@ class Paths(NamedTuple):
 
     def path(self, number: int) -> str:
         path = os.fsdecode(self.names[self.offsets[number] : self.offsets[number + 1]].tobytes())
-        return path if path.startswith("/") else self.prefix + path
+        return path if path.startswith(("/", "s3://")) else self.prefix + path
 
 
 class Reads(NamedTuple):

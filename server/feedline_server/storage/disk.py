@@ -32,10 +32,13 @@ class Disk:
         check_folder = functools.cache(self._check)
 
         def of(path: str) -> Version:
-            check_folder(os.path.dirname(path))
+            check_folder(path.rpartition("/")[0] or "/")
             return self._version_if_any(path)
 
         return list(map(of, paths))
+
+    def exists(self, path: str) -> bool:
+        return self._is_allowed(path) and os.path.lexists(path)
 
     def identity(self, path: str) -> tuple[str, list[int]]:
         with self.stream(path) as file:
@@ -94,7 +97,7 @@ class Disk:
                 self._check(path)
                 status = os.stat(path)
         except OSError as error:
-            if error.errno in MISSING_ERRORS:
+            if error.errno in (*MISSING_ERRORS, errno.ENAMETOOLONG):
                 return MISSING
             raise
         return _version_of(status) if stat.S_ISREG(status.st_mode) else MISSING
@@ -114,8 +117,11 @@ class Disk:
         return descriptor
 
     def _check(self, path: str, real: str | None = None) -> None:
-        if not (self._unrestricted or f"{real or os.path.realpath(path)}/".startswith(self._roots)):
+        if not self._is_allowed(path, real):
             raise outside(path, self._roots)
+
+    def _is_allowed(self, path: str, real: str | None = None) -> bool:
+        return self._unrestricted or f"{real or os.path.realpath(path)}/".startswith(self._roots)
 
 
 def _version_of(status: os.stat_result) -> Version:

@@ -7,6 +7,7 @@ The file is a line of JSON, then the arrays that it describes, each at a multipl
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import logging
@@ -78,7 +79,7 @@ def cached(
     identity: object, state: object, build: Callable[[], Index], activity: Activity
 ) -> Index:
     """One file for each identity, which a new state replaces."""
-    path = cache_folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
+    path = _path_of(identity)
     if (index := _if_current(path, state, warn=False)) is not None:
         return index
     with once_on_host(path.with_suffix(".lock"), activity):
@@ -91,6 +92,15 @@ def cached(
             _log.warning("cannot keep an index (%s); set FEEDLINE_INDEX_DIR to a folder", error)
             return index
         return _if_current(path, state) or index
+
+
+def discard(identity: object) -> None:
+    with contextlib.suppress(OSError):
+        _path_of(identity).unlink()
+
+
+def _path_of(identity: object) -> Path:
+    return cache_folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
 
 
 def save(path: Path, state: object, index: Index) -> None:

@@ -5,9 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import errno
-import fnmatch
-import functools
-import glob
 import io
 import math
 import os
@@ -18,7 +15,6 @@ import numpy as np
 
 from feedline.errors import DataError, UnavailableError
 from feedline.wire.layout import check_size
-from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Reads
 from feedline_server.storage.disk import MISSING_ERRORS, Disk
@@ -35,8 +31,6 @@ _LASTING = (
     errno.ELOOP,
     errno.ENAMETOOLONG,
 )
-_DEEPEST = 32
-_UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -97,49 +91,13 @@ class Storage:
             return self._objects.concurrently(read, items)
         return list(map(read, items))
 
-    def lines(self, path: str, bad: BadLines | None = None) -> Iterator[tuple[int, str]]:
-        """The lines of a text file that are not blank, stripped, each with its number.
+    def exists(self, path: str) -> bool:
+        """On the disk, and within the data roots."""
+        return not path.startswith(SCHEME) and self._disk.exists(path)
 
-        Those that are not UTF-8 go to `bad`, or with none given are raised at the end.
-        """
-        with (
-            contextlib.nullcontext(bad) if bad else BadLines(path) as faults,
-            io.TextIOWrapper(self.stream(path), "utf-8-sig", "surrogateescape") as file,
-        ):
-            for number, line in enumerate(file, 1):
-                if "\0" in line or not (line.isascii() or _is_utf8(line)):
-                    faults.add(number, "this is not UTF-8; save it as UTF-8")
-                    if number == 1 and line.startswith(_UTF_16_MARKS):  # So is all the rest.
-                        break
-                elif stripped := line.strip():
-                    yield number, stripped
-
-    def matches(self, pattern: str) -> list[str]:
-        """The sorted files that match a glob. Any other path stands for itself."""
-        parts = pattern.split("/")
-        first = next((n for n, part in enumerate(parts) if glob.has_magic(part)), None)
-        if first is None:
-            return [pattern]
-        found = ["/".join(parts[:first]) or "/"]
-        for place, part in enumerate(parts[first:], first + 1):
-            step = functools.partial(self._matching, part, wants_files=place == len(parts))
-            found = [path for folder in found for path in step(folder)]
-        return sorted(found)
-
-    def _matching(self, part: str, folder: str, wants_files: bool) -> list[str]:
-        if part == "**":
-            if folder.count("/") > _DEEPEST:
-                raise DataError(f"{folder} is over {_DEEPEST} folders deep; does a link loop?")
-            folders, files = self.at(folder).entries(folder, lambda name: True)
-            here = [os.path.join(folder, name) for name in files] if wants_files else [folder]
-            below = (
-                self._matching(part, os.path.join(folder, name), wants_files) for name in folders
-            )
-            return here + [path for each in below for path in each]
-        folders, files = self.at(folder).entries(
-            folder, lambda name: fnmatch.fnmatchcase(name, part)
-        )
-        return [os.path.join(folder, name) for name in (files if wants_files else folders)]
+    def is_folder(self, path: str) -> bool:
+        """A store has no folders, so there it is a path that ends in a slash."""
+        return path.endswith("/") or (self.exists(path) and os.path.isdir(path))
 
 
 @contextlib.contextmanager
@@ -151,7 +109,3 @@ def as_data_errors() -> Iterator[None]:
         if error.errno in _LASTING:
             raise DataError(f"{problem}; check the path, as the worker sees it") from None
         raise UnavailableError(problem) from None
-
-
-def _is_utf8(line: str) -> bool:
-    return not any("\udc80" <= character <= "\udcff" for character in line)

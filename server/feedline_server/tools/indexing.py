@@ -12,9 +12,8 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.jpeg.marks import marks_of
-from feedline_server.engine.opening import seekable_field
 from feedline_server.sources import image_folder, listing
-from feedline_server.sources.base import Reader, Reading
+from feedline_server.sources.base import Reader, Reading, seekable_field
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.objects import SCHEME
@@ -51,7 +50,7 @@ def build_seeks(
 
     def mark(ids: Array) -> list[tuple[Array, int]]:
         with as_data_errors():
-            images = reader.read_field(name, ids, Reading(ahead=True)).columns[name]
+            images = reader.read(ids, Reading(ahead=True, only=[name])).columns[name]
         assert isinstance(images, Blobs)
         marks, offsets = marks_of(images.addresses, images.sizes)
         advance(len(ids))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.engine.warm import warm_up_command
 from feedline_server.kernels.backend import Backend
 from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.sources.base import formats_in
+from feedline_server.sources.mix import EveryRecord, varies
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, shown
 from feedline_server.system.context import Context
@@ -29,7 +32,9 @@ from feedline_server.usercode.runner import Runner
 class LocalPipeline:
     """Each batch is made on the thread that asks for it, and `threads` may ask at once."""
 
-    def __init__(self, source: pipeline_pb2.Source, threads: int = 1) -> None:
+    def __init__(
+        self, source: pipeline_pb2.Source, attached: Mapping[str, bytes], threads: int = 1
+    ) -> None:
         self.threads = threads
         self._runner = Runner(
             Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
@@ -37,9 +42,16 @@ class LocalPipeline:
         (activity := Activity("opening the data set")).watch_this_thread()
         storage = Storage(["/", "s3://"]).for_source(activity)
         with shown(activity):
-            self.reader = open_reader(source, storage, self._runner)
-        if self.reader.seeks is not None:
+            ids = {digest: np.frombuffer(data, "<i8") for digest, data in attached.items()}
+            self.reader = open_reader(source, storage, self._runner, attached=ids)
+        if any(each.seeks is not None for each in formats_in(self.reader)):
             warm_up_command()
+
+    def of_every_record(self) -> LocalPipeline:
+        """From now on it has each sample once that any epoch of a mixture may have."""
+        if varies(self.reader):
+            self.reader = EveryRecord(self.reader)
+        return self
 
     def compile(
         self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None

@@ -61,7 +61,7 @@ def draw_annotations(
             label = sample[labels[0].name][number] if labels else 0
             draw.rectangle((left, top, right, bottom), outline=_colour(int(label)), width=2)
             if labels:
-                text = names_of(np.array(label), labels[0].classes or program.classes)
+                text = names_of(np.array(label), labels[0].classes or program.label_names)
                 draw.rectangle(draw.textbbox((left + 1, top), text, font), _colour(int(label)))
                 draw.text((left + 1, top), text, "black", font)
     for name in of_kind(schema, "keypoints"):

@@ -66,7 +66,8 @@ def in_process(
 
     def read(positions: range, epoch: int) -> None:
         with as_data_errors():
-            bench.reader.read(whole.ids_at(_SHUFFLED, epoch, np.array(positions)))
+            ids = whole.ids_at(_SHUFFLED, epoch, np.array(positions))
+            bench.reader.read(bench.reader.records_at(ids, epoch))
 
     yield "read", rate(read)
     if whole.has_images:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import FeedlineError
+from feedline.pipeline import Pipeline
 from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Answer, Order
 from feedline_server.codecs.libraries import complaint_about
@@ -35,15 +36,16 @@ class SampleFault(NamedTuple):
 
 
 def scan(
-    pipeline: pipeline_pb2.Pipeline,
+    pipeline: Pipeline,
     compiled: CompiledPipeline,
     processes: int,
     notices: dict[str, str],
 ) -> Iterator[tuple[int, list[SampleFault]]]:
     """For each run of ids, in order: its length, and what is wrong in it. It adds to `notices`."""
     idle: queue.LifoQueue[Helper] = queue.LifoQueue()
+    given = pipeline.to_proto().SerializeToString(), pipeline._attached, sys.path
     for _ in range(processes):
-        idle.put(Helper("feedline_server.tools.scan", (pipeline.SerializeToString(), sys.path)))
+        idle.put(Helper("feedline_server.tools.scan", given))
 
     def ask(helper: Helper, ids: range) -> list[SampleFault]:
         try:
@@ -54,7 +56,7 @@ def scan(
             ask(helper, range(0))
             if len(ids) == 1:
                 cause = f"it crashes or hangs the decoder ({error})"
-                return [SampleFault(ids[0], compiled.reader.name(ids[0]), cause)]
+                return [SampleFault(ids[0], _name_of(compiled, ids[0]), cause)]
             return [found for each in ids for found in ask(helper, range(each, each + 1))]
         if isinstance(reply, FeedlineError):
             raise reply
@@ -83,7 +85,8 @@ def _examine(
     for name in of_kind(stored, "image") if ids else ():
         if stored[name].encoding == FILE:
             with as_data_errors():
-                samples = compiled.reader.read_field(name, np.array(ids), Reading())
+                records = compiled.reader.records_at(np.array(ids), 0)
+                samples = compiled.reader.read(records, Reading(only=[name]))
             files = (each.tobytes() for each in rows_of(samples.columns[name]))
             causes |= {
                 n: cause for n, data in zip(ids, files, strict=True) if (cause := _damage(data))
@@ -91,8 +94,12 @@ def _examine(
     compiled.batches = 0  # So that every batch is looked into for notices.
     answer = make(compiled, ids, Order())[0] if ids else Answer()
     causes |= {failure.sample_id: failure.reason for failure in answer.failures}
-    faults = [(n, compiled.reader.name(n), cause) for n, cause in sorted(causes.items())]
+    faults = [(n, _name_of(compiled, n), cause) for n, cause in sorted(causes.items())]
     return faults, {notice.topic: notice.text for notice in answer.notices}
+
+
+def _name_of(compiled: CompiledPipeline, sample_id: int) -> str:
+    return compiled.reader.name(int(compiled.reader.records_at(np.array([sample_id]), 0)[0]))
 
 
 def _damage(data: bytes) -> str | None:
@@ -107,12 +114,14 @@ def _damage(data: bytes) -> str | None:
 def _serve() -> None:
     parent, compiled = parent_connection(), None
     with contextlib.suppress(EOFError, OSError):
-        serialized, sys.path[:] = parent.recv()
+        serialized, attached, sys.path[:] = parent.recv()
         pipeline = pipeline_pb2.Pipeline.FromString(serialized)
         while True:
             ids = parent.recv()
             try:
-                compiled = compiled or LocalPipeline(pipeline.source).compile(pipeline)
+                if compiled is None:
+                    opened = LocalPipeline(pipeline.source, attached).of_every_record()
+                    compiled = opened.compile(pipeline)
                 parent.send(_examine(compiled, ids))
             except FeedlineError as error:
                 parent.send(error)

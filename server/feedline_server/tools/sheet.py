@@ -94,5 +94,5 @@ def _caption(sample: Mapping[str, Array], program: Program) -> str:
         elif field.kind == "class" and not field.follows:
             parts.append(names_of(sample[name], field.classes))
         elif name == "label" and field.kind == "plain" and name in sample:
-            parts.append(names_of(sample[name], program.classes))
+            parts.append(names_of(sample[name], program.label_names))
     return "; ".join(parts)

@@ -1,6 +1,6 @@
 """A process that runs users' data sets and functions, one sample at a time.
 
-Pickles pass only between it and the worker that started it.
+It loads pickles only from the worker that started it, and from a private server's own trainer.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import importlib
 import json
 import os
+import pickle
 import random
 import sys
 import traceback
@@ -24,11 +25,13 @@ import numpy as np
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
 from feedline_server.system.child_process import parent_connection
-from feedline_server.usercode.policy import Call, Policy
+from feedline_server.usercode.policy import DATASET, FILTER, Call, CodeFault, Policy
 from feedline_server.usercode.values import fields_of
 
 _IDLE_SECONDS = 60.0
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
+_Loaded = tuple[Any, list[Any]]
+_functions: dict[tuple[str, ...], _Loaded] = {}
 
 
 @contextlib.contextmanager
@@ -54,7 +57,7 @@ def _module(name: str, policy: Policy) -> Any:
     if name != "__main__":
         return importlib.import_module(name)
     if not policy.script:
-        raise SpecError("code typed into a notebook or prompt is out of reach; put it in a module")
+        raise SpecError("a notebook's code cannot be found by name; pass the function itself")
     return _script(policy.script)
 
 
@@ -67,25 +70,27 @@ def _script(path: str) -> types.ModuleType:
     return module
 
 
-def _load(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
+def _load(call: Call, policy: Policy) -> _Loaded:
     """The function or data set, and the objects near it that keep generators of their own."""
-    return (_function if call.arguments is None else _data_set)(call, policy)
+    loaded = _data_sets_of(call.opening) if call.role == DATASET else _functions
+    if (key := (call.target, call.arguments, call.pickle)) not in loaded:
+        loaded[key] = _load_afresh(call, policy)
+    return loaded[key]
 
 
-def _load_afresh(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
-    name, _, attribute = call.target.partition(":")
+@functools.lru_cache(2)  # A job has two openings only while its ranks replace their Loaders.
+def _data_sets_of(opening: str) -> dict[tuple[str, ...], _Loaded]:
+    return {}
+
+
+def _load_afresh(call: Call, policy: Policy) -> _Loaded:
     try:
         with _ending_copies():
             _seed(0, [])
-            module = _module(name, policy)
-            found = getattr(module, attribute)
-            if not policy.allows(home := getattr(found, "__module__", None) or ""):
-                raise AccessError(
-                    f"{call.target} comes from {home}, which --allow-module does not name"
-                )
-            if call.arguments is not None:
+            found, args, near = (_unpickled if call.pickle else _imported)(call, policy)
+            if call.role == DATASET:
                 _seed(0, [])  # So that a random split is the same in every process.
-                found = found(**json.loads(call.arguments))
+                found = found if args is None else found(**args)
                 len(found)
     except FeedlineError:
         raise
@@ -93,13 +98,47 @@ def _load_afresh(call: Call, policy: Policy) -> tuple[Any, list[Any]]:
         raise SpecError(f"cannot load {call.target}:\n{traceback.format_exc()}") from None
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    own = [each for key, each in vars(module).items() if not key.startswith("__")]
-    return found, list({id(each): each for each in _self_seeding([found, *own], 4)}.values())
+    own = list({id(each): each for each in _self_seeding([found, *near], 4)}.values())
+    return found if call.role == DATASET else functools.partial(found, **args), own
 
 
-_function = functools.cache(_load_afresh)
-# A job has two only while its ranks replace their Loaders.
-_data_set = functools.lru_cache(2)(_load_afresh)
+def _imported(call: Call, policy: Policy) -> tuple[Any, Any, list[Any]]:
+    """The code, its arguments, and the objects that it can reach."""
+    module, found = _named(call.target, policy)
+    near = [each for key, each in vars(module).items() if not key.startswith("__")]
+    return found, json.loads(call.arguments or "{}"), near
+
+
+def _named(target: str, policy: Policy) -> tuple[Any, Any]:
+    name, _, attribute = target.partition(":")
+    found = getattr(module := _module(name, policy), attribute)
+    if not policy.allows(home := getattr(found, "__module__", None) or ""):
+        raise AccessError(f"{target} comes from {home}, which --allow-module does not name")
+    return module, found
+
+
+def _unpickled(call: Call, policy: Policy) -> tuple[Any, Any, list[Any]]:
+    assert policy.pickles
+    with open(os.path.join(policy.pickles, call.pickle), "rb") as file:
+        found, args = pickle.load(file)
+    found = _named(found, policy)[1] if isinstance(found, str) else found
+    return found, args, [*(args or {}).values(), *_reached_by(found)]
+
+
+def _reached_by(code: Any) -> list[Any]:
+    if isinstance(code, functools.partial):
+        return [*code.args, *code.keywords.values(), *_reached_by(code.func)]
+    if isinstance(code, types.MethodType):
+        return [code.__self__, *_reached_by(code.__func__)]
+    if isinstance(code, types.FunctionType):
+        near = [each for key, each in code.__globals__.items() if not key.startswith("__")]
+        with contextlib.suppress(ValueError):  # A variable that was never set.
+            near += [cell.cell_contents for cell in code.__closure__ or ()]
+        return [*near, *(code.__defaults__ or ())]
+    methods = (getattr(type(code), name, None) for name in ("__call__", "__getitem__"))
+    return [
+        e for each in methods if isinstance(each, types.FunctionType) for e in _reached_by(each)
+    ]
 
 
 def _self_seeding(things: list[Any], depth: int) -> Iterator[Any]:
@@ -136,8 +175,10 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
     try:
         with _ending_copies():
             _seed(seed, own)
-            if call.arguments is not None:
+            if call.role == DATASET:
                 return fields_of(found[item], call)
+            if call.role == FILTER:
+                return {FILTER: _verdict(found(item))}
             if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
                 raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
             return fields_of(result, call)
@@ -147,7 +188,16 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
             or getattr(error, "errno", 0) in _PASSING
         ):
             raise UnavailableError(f"{call.target} raised {error!r}") from None
-        return f"{call.target} raised an exception:\n{traceback.format_exc()}"
+        return CodeFault(f"{call.target} raised an exception:\n{traceback.format_exc()}")
+
+
+def _verdict(result: Any) -> Any:
+    if isinstance(result, np.ndarray) and result.size != 1:
+        raise TypeError(
+            "a filter must return true or false, not an array. Text is an array of UTF-8 bytes, so "
+            "compare bytes(value).decode()"
+        )
+    return np.array(bool(result))
 
 
 def _size_and_classes(call: Call, policy: Policy) -> tuple[int, list[str]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import secrets
 
 import numpy as np
 
@@ -24,16 +23,18 @@ class DatasetReader(Reader):
 
     def __init__(self, source: pb.Dataset, opening: Opening) -> None:
         self._runner: Runner = opening.runner
-        context, declared = opening.context or Context(), declared_in(opening.declared)
-        self.opening = secrets.token_hex(8)
-        self._call = call_of(source.factory, declared, source.arguments, self.opening)
+        context, declared = opening.context, declared_in(opening.declared)
+        self.opening = opening.token
+        self._call = call_of(source, declared, self.opening)
         self.size, self.classes = self._runner.open(self._call, context)
         if not self.size:
             raise DataError(f"{source.factory} holds no samples")
         # What the code reads is out of sight, so this is all that can be known of it.
         described = (source.factory, source.arguments, str(self.size))
         self.fingerprint = self.stamp = digest(*(part.encode() for part in described))
-        tried = try_samples(self.size, lambda ids: self._map(ids, ids, context, True)[0])
+        tried = try_samples(
+            self.size, lambda records: self._map(records, records, context, True)[0]
+        )
         self._forms = Forms(source.factory, tried, source.ragged, declared)
         self.schema = self._forms.schema
         self._sample_bytes = bytes_of(tried) // len(tried)
@@ -44,26 +45,26 @@ class DatasetReader(Reader):
         twin._runner = runner
         return twin
 
-    def name(self, sample_id: int) -> str:
-        return f"{self._call.target}[{sample_id}]"
+    def name(self, record: int) -> str:
+        return f"{self._call.target}[{record}]"
 
     def examples(self) -> list[dict[str, Array]]:
         return self._examples
 
-    def bytes_in_hand(self, ids: Array) -> Array:
-        return np.full(len(ids), COPIES * self._sample_bytes)
+    def bytes_in_hand(self, records: Array) -> Array:
+        return np.full(len(records), COPIES * self._sample_bytes)
 
-    def read(self, ids: Array, reading: Reading = ONE_OFF) -> Samples:
-        seeds = np.zeros_like(ids) if reading.seeds is None else reading.seeds
-        outcomes, seconds = self._map(ids, seeds, reading.context or Context())
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        seeds = np.zeros_like(records) if reading.seeds is None else reading.seeds
+        outcomes, seconds = self._map(records, seeds, reading.context or Context())
         samples = self._forms.collate(outcomes, {})
         samples.code_seconds = seconds
         return samples
 
     def _map(
-        self, ids: Array, seeds: Array, context: Context, shapes_only: bool = False
+        self, records: Array, seeds: Array, context: Context, shapes_only: bool = False
     ) -> tuple[list[Outcome], float]:
         def name_of(row: int) -> str:
-            return f"{self.name(ids[row])} (sample {ids[row]})"
+            return f"{self.name(records[row])} (sample {records[row]})"
 
-        return self._runner.map(self._call, ids.tolist(), seeds, name_of, context, shapes_only)
+        return self._runner.map(self._call, records.tolist(), seeds, name_of, context, shapes_only)

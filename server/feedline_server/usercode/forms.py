@@ -6,15 +6,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
+from feedline._parts import target_in
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.kinds.base import KINDS, holds_bytes
 from feedline_server.kinds.defaults import PER_BOX_NAMES
 from feedline_server.kinds.typing import Declared
 from feedline_server.schema import Field, Schema, probe_ids, schema_of
 from feedline_server.sources.base import Samples
-from feedline_server.usercode.policy import Call
+from feedline_server.usercode.policy import DATASET, MAP, Call, CodeFault
 from feedline_server.usercode.runner import Outcome, bytes_of
 
 # Of a sample that passes through users' code, the most that the worker has in hand at once.
@@ -23,14 +25,13 @@ COPIES = 3
 _SEARCHES = (64, 256, 1024, 4096)
 
 
-def call_of(
-    target: str, declared: Mapping[str, Declared], arguments: str | None = None, opening: str = ""
-) -> Call:
+def call_of(code: pb.Dataset | pb.Map, declared: Mapping[str, Declared], opening: str = "") -> Call:
     kinds = {"image": "image"} | {name: each.kind for name, each in declared.items()}
     images = tuple(name for name, kind in kinds.items() if kind == "image")
     # A Map may lay a field out anew on purpose, so a kind that is only carried converts nothing.
     stated = tuple((name, each.kind) for name, each in declared.items() if not each.is_carried)
-    return Call(target, arguments, opening, images, stated)
+    role = DATASET if isinstance(code, pb.Dataset) else MAP
+    return Call(target_in(code), code.arguments, opening, images, stated, role, code.pickle)
 
 
 def try_samples(
@@ -74,7 +75,8 @@ class Forms:
     ) -> None:
         self._target = target
         if not (good := _good(probes)):
-            raise DataError(f"every sample that was tried failed. The first: {probes[0]}")
+            remedy = "\nFix that code" * isinstance(probes[0], CodeFault)
+            raise DataError(f"every sample that was tried failed. The first: {probes[0]}{remedy}")
         if unknown := [name for name in ragged if name not in good[0]]:
             raise SpecError(f"ragged names {unknown[0]!r}, but {target} gives {', '.join(good[0])}")
         self._untyped = _untyped(probes)
@@ -126,7 +128,10 @@ class Forms:
     def _fault(self, fields: dict[str, Array]) -> str | None:
         """Raises for what is the pipeline's fault, which must not be skipped."""
         if fields.keys() != self.schema.keys():
-            return f"it has the fields {list(fields)}, and others have {list(self.schema)}"
+            return CodeFault(
+                f"from {self._target} it has the fields {list(fields)}, and others have "
+                f"{list(self.schema)}"
+            )
         for name in self._per_box:
             if fields[name].ndim and fields[name].shape[:1] != fields["boxes"].shape[:1]:
                 return f"its boxes are {fields['boxes'].shape}, but its {name} {fields[name].shape}"

@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+# What a piece of code is for.
+DATASET, MAP, FILTER = "dataset", "map", "filter"
+
+
+class CodeFault(str):
+    """Why a sample failed, where that is the doing of a user's code and not of the data."""
+
 
 class Policy(NamedTuple):
     # Each with its submodules. None allows any, as on the trainer's own private server.
@@ -12,6 +19,8 @@ class Policy(NamedTuple):
     path: tuple[str, ...] = ()
     script: str | None = None
     argv: tuple[str, ...] = ()
+    # The folder in which a private server's trainer leaves its pickles. With none, none is loaded.
+    pickles: str | None = None
 
     def allows(self, module: str) -> bool:
         return self.modules is None or any(f"{module}.".startswith(f"{m}.") for m in self.modules)
@@ -19,11 +28,14 @@ class Policy(NamedTuple):
 
 class Call(NamedTuple):
     target: str
-    # As JSON, for a data set's factory. None for a function of a sample.
-    arguments: str | None = None
+    # A JSON object.
+    arguments: str = ""
     # Each opening of a data set makes it afresh.
     opening: str = ""
     # The fields in which a PIL image becomes RGB. In any other it keeps its own values.
     images: tuple[str, ...] = ("image",)
     # Each declared field's name and kind.
     kinds: tuple[tuple[str, str], ...] = ()
+    role: str = DATASET
+    # The digest of the pickle that holds the code and its arguments, if it does not go by name.
+    pickle: str = ""

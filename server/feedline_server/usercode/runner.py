@@ -10,17 +10,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from feedline._objects import refusal_of
 from feedline.errors import AccessError, FeedlineError, SpecError
 from feedline.fields import Array
 from feedline.v1.activity_pb2 import Activity
 from feedline_server.kinds.base import holds_bytes
 from feedline_server.schema import hollow
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
-from feedline_server.usercode.policy import Call, Policy
+from feedline_server.usercode.policy import FILTER, Call, CodeFault, Policy
 from feedline_server.usercode.process import CodeEndedError, CodeProcess
 
 # The most that goes to a process at once. Work can be cancelled only between these chunks.
 _CHUNK_SAMPLES, _CHUNK_SECONDS, _CHUNK_BYTES = 16, 0.1, 16 << 20
+# A filter is mostly quick, and nothing waits for its first answers.
+_FILTER_CHUNK_SAMPLES = 1024
 
 Outcome = dict[str, Array] | str
 
@@ -132,6 +135,8 @@ class Runner:
 
     def _check_allowed(self, call: Call) -> None:
         module = call.target.partition(":")[0]
+        if call.pickle and not self._policy.pickles:
+            raise AccessError(refusal_of(call.target, "run by a shared server"))
         if not self._policy.allows(module):
             raise AccessError(f"this worker runs {call.target} only with --allow-module {module}")
 
@@ -147,7 +152,8 @@ class Runner:
             mapping.seconds.append(seconds)
             size = bytes_of(mapping.outcomes[place] for place in range(first, stop))
             most = min(_CHUNK_SECONDS / max(seconds, 1e-6), _CHUNK_BYTES / max(size, 1))
-            self._chunks[call] = max(1, min(_CHUNK_SAMPLES, int((stop - first) * most)))
+            limit = _FILTER_CHUNK_SAMPLES if call.role == FILTER else _CHUNK_SAMPLES
+            self._chunks[call] = max(1, min(limit, int((stop - first) * most)))
 
     def _run(self, mapping: _Mapping, places: list[int]) -> float:
         """A sample that ends its process fails alone, and the others are sent again."""
@@ -163,7 +169,7 @@ class Runner:
             except CodeEndedError as error:
                 if error.place < 0:
                     raise SpecError(f"as it was loading, {call.target} {error}") from None
-                mapping.outcomes[places.pop(error.place)] = f"{call.target} {error}"
+                mapping.outcomes[places.pop(error.place)] = CodeFault(f"{call.target} {error}")
             else:
                 outcomes = map(outline_of, made) if mapping.shapes_only else made
                 mapping.outcomes.update(zip(places, outcomes, strict=True))

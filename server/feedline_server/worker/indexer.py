@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from feedline.errors import DataError
+from feedline.fields import Array
 from feedline.v1 import activity_pb2, pipeline_pb2, worker_pb2
 from feedline.wire import status
 from feedline_server.system.activity import Activity
@@ -24,9 +25,16 @@ class IndexerSettings(NamedTuple):
     log_format: str
 
 
-def build(source: pipeline_pb2.Source, access: IndexerSettings, activity: Activity) -> None:
+def build(
+    source: pipeline_pb2.Source,
+    attached: dict[str, Array],
+    access: IndexerSettings,
+    activity: Activity,
+) -> None:
     """Raises what opening the source raises."""
-    child = ChildProcess("feedline_server.process.indexer", (source.SerializeToString(), access))
+    child = ChildProcess(
+        "feedline_server.process.indexer", (source.SerializeToString(), attached, access)
+    )
     try:
         with contextlib.suppress(EOFError, OSError, psutil.Error):
             process, cpu_seconds = psutil.Process(child.connection.recv()), 0.0

@@ -6,6 +6,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Caller
 from feedline_server.engine.opening import open_reader
 from feedline_server.sources.base import Reader
+from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
 from feedline_server.worker.library import Library, check_matches, matches
 from feedline_server.worker.tenants import Tenant
@@ -42,7 +43,15 @@ class JobsReaders:
             return reader
 
     def _open(self, source: pb.Source, context: Context) -> Reader:
-        reader = open_reader(source, self._library.storage, self._tenant.runner, context)
+        library = self._library
+        reader = open_reader(
+            source,
+            library.storage.for_source(Activity()),
+            self._tenant.runner,
+            context,
+            library.attachments.of(source),
+            lambda part: library.as_it_is_now(part, None, context),
+        )
         self._tenant.reader, self._tenant.sessions = reader, {}
         self._library.remember(source, reader)
         return reader

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from feedline.errors import DataChangedError, UnavailableError
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Caller
 from feedline.wire import limits
@@ -21,6 +22,7 @@ from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
 from feedline_server.worker import indexer
+from feedline_server.worker.attachments import Attachments
 from feedline_server.worker.settings import WorkerSettings
 
 # Indexing more than this would take longer than starting a process for it.
@@ -39,6 +41,7 @@ class Library:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.storage = Storage(settings.data_roots, settings.disk_cache_bytes)
+        self.attachments = Attachments()
         self._access = indexer.IndexerSettings(
             settings.data_roots, settings.log_level, settings.log_format
         )
@@ -81,33 +84,36 @@ class Library:
             if (opening := self._openings.get(_key(source))) is None:
                 if len(self._openings) >= limits.STREAMS_PER_WORKER:
                     raise UnavailableError("it is opening as many data sets as it can")
+                attached = self.attachments.of(source)
                 opening = self._openings[_key(source)] = _Opening()
                 activity = opening.activity
-                opening.future = on_own_thread(lambda: self._open(source, activity))
+                opening.future = on_own_thread(lambda: self._open(source, attached, activity))
             return opening
 
-    def _open(self, source: pb.Source, activity: Activity) -> Reader:
+    def _open(self, source: pb.Source, attached: dict[str, Array], activity: Activity) -> Reader:
         activity.watch_this_thread()
         try:
             try:
                 storage = self.storage.for_source(activity, _INDEXED_IN_PLACE_BYTES)
-                reader = open_reader(source, storage)
+                reader = open_reader(source, storage, attached=attached)
             except LongBuildError:
-                self._index_elsewhere(source, activity)
-                reader = open_reader(source, self.storage.for_source(activity))
+                self._index_elsewhere(source, attached, activity)
+                reader = open_reader(source, self.storage.for_source(activity), attached=attached)
             self.remember(source, reader)
             return reader
         finally:
             with self._lock:
                 del self._openings[_key(source)]
 
-    def _index_elsewhere(self, source: pb.Source, activity: Activity) -> None:
+    def _index_elsewhere(
+        self, source: pb.Source, attached: dict[str, Array], activity: Activity
+    ) -> None:
         if not os.access(cache_folder(), os.W_OK):  # The child would have nowhere to leave it.
             return
         if not self._indexers.acquire(blocking=False):
             raise UnavailableError("it is indexing as many data sets as it can")
         try:
-            indexer.build(source, self._access, activity)
+            indexer.build(source, attached, self._access, activity)
         finally:
             self._indexers.release()
 

@@ -15,6 +15,7 @@ from feedline_server.engine.opening import runs_code
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.sources.base import Reader
+from feedline_server.sources.mix import MixReader
 from feedline_server.system.context import Context, on_own_thread
 from feedline_server.worker import caching
 from feedline_server.worker.cache import Cache
@@ -32,6 +33,7 @@ class OpenPipelines:
         self._backend = backend
         self._has_cache = settings.cache_bytes > 0
         self._library = Library(settings)
+        self.attachments = self._library.attachments
         self.cache = Cache(settings.cache_bytes)
         self.sharing = Sharing(sharing_bytes)
         self.totals = Totals()
@@ -62,9 +64,10 @@ class OpenPipelines:
             make: Make = partial(self._make_afresh, compiled, cache)
             if compiled.is_costly:
                 same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
-                make = stack.enter_context(self.sharing.among((*same, _identity(reader)), make))
+                shared = self.sharing.among((*same, _identity(reader)), make, opening.replicas)
+                make = stack.enter_context(shared)
             if cache is not None:
-                make = cache.around(make, reader.size)
+                make = cache.around(make, _distinct_samples(reader))
             yield partial(self._make_counted, make)
 
     def _readers_for(self, source: pipeline_pb2.Source, tenant: Tenant) -> Library | JobsReaders:
@@ -100,6 +103,13 @@ class OpenPipelines:
         answer, buffer = make(ask, allocate, context)
         self.totals.count_answer(answer)
         return answer, buffer
+
+
+def _distinct_samples(reader: Reader) -> int:
+    """About how many it gives, over its epochs."""
+    if isinstance(reader, MixReader):
+        return min(reader.record_count, sum(map(_distinct_samples, reader.parts)))
+    return min(reader.size, reader.record_count)
 
 
 def _identity(reader: Reader) -> tuple[str, ...]:

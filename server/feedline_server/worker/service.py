@@ -68,6 +68,9 @@ class WorkerService:
         unary = grpc.unary_unary_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
             "Describe": unary(self._describe, None, pb.Description.SerializeToString),
+            "Attach": grpc.stream_unary_rpc_method_handler(
+                self._attach, pb.AttachRequest.FromString, pb.Lacking.SerializeToString
+            ),
             "Explain": unary(self._explain, pb.Caller.FromString, pb.Explanation.SerializeToString),
             "Leave": unary(self._leave, pb.Caller.FromString, pb.Left.SerializeToString),
             "Read": grpc.stream_stream_rpc_method_handler(self._read),
@@ -122,6 +125,10 @@ class WorkerService:
                 context.check()
             self._visits.keep(_key_of(caller, pipeline), compiled.reader, held.pop_all())
             return compiled.describe()
+
+    def _attach(self, parts: Iterator[pb.AttachRequest], call: grpc.ServicerContext) -> pb.Lacking:
+        with self._guarded(call):
+            return self._pipelines.attachments.receive(parts)
 
     def _explain(self, caller: pb.Caller, call: grpc.ServicerContext) -> pb.Explanation:
         with self._guarded(call):
@@ -228,6 +235,7 @@ class WorkerService:
         while True:
             time.sleep(_TIDY_SECONDS)
             self._visits.expire()
+            self._pipelines.attachments.expire()
             self._trim()
             if seen != self._tenants.departures:
                 # Twice, as a job's threads may still have been holding its memory the first time.

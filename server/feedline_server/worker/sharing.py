@@ -3,6 +3,8 @@
 The first to ask makes it, in memory that no trainer sees, and the others are owed it. Each gets a
 copy. No stream ever waits for another's trainer: one that is owed too much is owed no more, and
 makes those steps itself. It goes through what it is owed so fast that it tends to catch up.
+
+Replicas are known to be coming, so a place is held for each until it first asks.
 """
 
 from __future__ import annotations
@@ -50,6 +52,9 @@ class _Piece:
 
 @dataclass(eq=False)
 class _Member:
+    # How many streams will have its work, and whether it only holds the place of one of those.
+    replicas: int = 0
+    is_awaited: bool = False
     # All that decides a step's bytes, but for its span.
     work: Hashable = None
     # The epoch and position up to which it has asked, and when.
@@ -70,9 +75,9 @@ class Sharing:
         self.shared_samples = 0
 
     @contextlib.contextmanager
-    def among(self, pipeline: Hashable, make: Make) -> Iterator[Make]:
+    def among(self, pipeline: Hashable, make: Make, replicas: int = 0) -> Iterator[Make]:
         """Gives a stream's `make`, shared with those that name the same pipeline."""
-        member = _Member()
+        member = _Member(min(replicas, limits.STREAMS_PER_JOB))
 
         def make_shared(
             ask: pb.Ask, allocate: Allocate, context: Context
@@ -91,6 +96,7 @@ class Sharing:
             with self._lock:
                 self._members.remove(member)
                 member.owed.clear()
+                self._stop_awaiting(time.monotonic())
                 self._settle()
 
     def _answer(
@@ -125,12 +131,31 @@ class Sharing:
         """Notes where a member is, and gives those with the same work."""
         work = pipeline, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
         member.reached, member.asked = (ask.epoch, ask.bounds[-1]), time.monotonic()
-        if work != member.work:
-            member.work = work
-            member.owed.clear()
+        if self._stop_awaiting(member.asked) or work != member.work:
+            if work != member.work:
+                self._take_up(member, work)
             self._settle()
         active = (each for each in self._members if member.asked - each.asked <= _IDLE_SECONDS)
         return [each for each in active if each.work == work and each is not member]
+
+    def _take_up(self, member: _Member, work: Hashable) -> None:
+        alike = [each for each in self._members if each.work == work]
+        member.work, member.owed = work, {}
+        if place := next((each for each in alike if each.is_awaited and member.replicas), None):
+            self._members.remove(place)
+            member.owed = place.owed
+        elif not any(each.replicas for each in alike):
+            for _ in range(member.replicas - 1):
+                self._members.append(_Member(member.replicas, True, work, asked=member.asked))
+
+    def _stop_awaiting(self, now: float) -> bool:
+        """Gives up the places of replicas that seem to use other workers. Says if it did."""
+        if not (awaited := [each for each in self._members if each.is_awaited]):
+            return False
+        works = {each.work for each in self._members if not each.is_awaited}
+        late = {e for e in awaited if now - e.asked > _IDLE_SECONDS or e.work not in works}
+        self._members = [each for each in self._members if each not in late]
+        return bool(late)
 
     def _claim(
         self, member: _Member, others: list[_Member], ask: pb.Ask

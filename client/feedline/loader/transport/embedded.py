@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import importlib.util
 import os
@@ -12,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import ClassVar
 
 from feedline.errors import FeedlineError
@@ -42,23 +45,42 @@ class PrivateServer:
         self._folder = tempfile.mkdtemp(prefix="feedline-", dir=None if short else "/tmp")
         self.address = f"unix:{self._folder}/server"
         self._users = 0
+        # How many Loaders use each pickle.
+        self._pickles: collections.Counter[str] = collections.Counter()
         self._threads: int | None = None
         self._start()
 
     @classmethod
-    def acquire(cls) -> PrivateServer:
+    def acquire(cls, pickles: Mapping[str, bytes]) -> PrivateServer:
+        """The pickles go in its folder, where they outlast a restart. No socket carries them."""
         with cls._lock:
             for server in list(cls._shared.values()):
                 if not server._users and server._is_outdated():
                     server._stop()
             path = _module_path()
             server = cls._shared[path] = cls._shared.get(path) or cls(path)
+            server._store(pickles)
             server._users += 1
             return server
 
-    def release(self) -> None:
+    def release(self, pickles: Mapping[str, bytes]) -> None:
         with self._lock:
             self._users -= 1
+            self._pickles -= collections.Counter(pickles.keys())
+            for digest in pickles.keys() - self._pickles.keys():
+                Path(self._folder, digest).unlink(missing_ok=True)
+
+    def _store(self, pickles: Mapping[str, bytes]) -> None:
+        for digest in pickles.keys() - self._pickles.keys():
+            try:
+                Path(self._folder, digest).write_bytes(pickles[digest])
+            except OSError as error:
+                Path(self._folder, digest).unlink(missing_ok=True)
+                raise FeedlineError(
+                    f"cannot hand your objects to the private server through {self._folder} "
+                    f"({error.strerror}); set TMPDIR to a folder with room"
+                ) from None
+        self._pickles.update(pickles.keys())
 
     def threads(self) -> int:
         """How many its workers have. Only once it has served."""

@@ -151,6 +151,7 @@ class Fetcher:
             shared_memory=self._transport != "grpc",
             global_batch_size=self._spec.global_batch_size,
             caller=self._service.caller,
+            replicas=self._spec.replicas,
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 
@@ -188,8 +189,10 @@ class Fetcher:
             self._warn_once(lane, what, link.memory_trouble)
 
     def _on_answer(self, lane: Lane, answer: pb.Answer, event: Event, now: float) -> None:
-        if crashed := [failure.sample_id for failure in answer.failures if failure.crashed]:
-            self._membership.note_crashing(*crashed)
+        for failure in answer.failures:
+            if failure.crashed:
+                record = failure.record if failure.HasField("record") else failure.sample_id
+                self._membership.note_crashing(record)
         for notice in answer.notices:
             self.notices.setdefault(notice.topic, notice.text)
         assert event.buffer is not None

@@ -46,7 +46,7 @@ class Membership:
         self._closed = threading.Event()
         self._call: Any = None
         self._failure: FeedlineError | None = None
-        self.ownership = Ownership(rank, spec.world_size, spec.num_shards)
+        self.ownership = Ownership(rank, spec.world_size, spec.num_shards, spec.replicas or 1)
         # The last workers known: an empty view may only mean that the coordinator is new.
         self.workers: list[pb.Endpoint] = []
         self.standby: list[pb.Endpoint] = []

@@ -11,6 +11,7 @@ import grpc
 
 from feedline.errors import FeedlineError, UnavailableError
 from feedline.loader.transport.embedded import PrivateServer
+from feedline.loader.transport.luggage import Luggage
 from feedline.loader.transport.waiting import Wait
 from feedline.v1 import coordinator_pb2, coordinator_pb2_grpc, pipeline_pb2, worker_pb2
 from feedline.v1.coordinator_pb2 import Endpoint
@@ -26,11 +27,15 @@ _EXPLAIN_SECONDS, _LEAVE_SECONDS = 2.0, 0.5
 
 class Service:
     def __init__(
-        self, address: str | None, credentials: Credentials, caller: worker_pb2.Caller
+        self,
+        address: str | None,
+        credentials: Credentials,
+        caller: worker_pb2.Caller,
+        luggage: Luggage,
     ) -> None:
-        self.private = None
+        self.private, self.luggage = None, luggage
         if address is None:
-            self.private = PrivateServer.acquire()
+            self.private = PrivateServer.acquire(luggage.pickles)
             address, credentials = self.private.address, Credentials()
         self.address = address
         self.credentials = credentials
@@ -89,7 +94,7 @@ class Service:
                 WorkerStub(channel).Leave(self.caller, timeout=_LEAVE_SECONDS, metadata=metadata)
         self.replicas.close()
         if self.private is not None:
-            self.private.release()
+            self.private.release(self.luggage.pickles)
 
     def _find_workers(self, wait: Wait) -> coordinator_pb2.FindWorkersResponse:
         try:
@@ -122,7 +127,14 @@ class Service:
     ) -> worker_pb2.Description:
         request = worker_pb2.DescribeRequest(pipeline=pipeline, caller=self.caller)
         with self.connect_to(worker) as channel:
-            call = WorkerStub(channel).Describe.future(request, metadata=self.credentials.metadata)
+            metadata = self.credentials.metadata
+            try:
+                self.luggage.hand_over(
+                    channel, metadata, max(0.0, wait.deadline - time.monotonic())
+                )
+            except grpc.RpcError as error:
+                raise status.from_rpc(error) from None
+            call = WorkerStub(channel).Describe.future(request, metadata=metadata)
             while not wait.is_over:
                 try:
                     reply: worker_pb2.Description = call.result(_RETRY_SECONDS)

@@ -1,0 +1,132 @@
+"""How users' code reaches a worker: by its name where that finds it, and otherwise as a pickle."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from feedline._checks import is_importable_name
+from feedline.errors import SpecError, needed, printable
+from feedline.wire import limits
+
+
+class Code(NamedTuple):
+    target: str
+    # As JSON. If it is pickled, they only serve to know it again in a checkpoint.
+    arguments: str
+    digest: str | None = None
+    pickle: bytes = b""
+
+    @property
+    def attached(self) -> dict[str, bytes]:
+        return {self.digest: self.pickle} if self.digest else {}
+
+
+def code_of(user: str, code: Any, args: dict[str, Any] | None, keeps_keys: bool = True) -> Code:
+    """`args` is None for a data set that is already made. `user` names the op or the source.
+
+    With `keeps_keys`, a dict whose keys JSON would turn into text is pickled.
+    """
+    if args is not None and not (isinstance(code, str) or callable(code)):
+        raise SpecError(f'{user} takes a function or "module:name", not a {type(code).__name__}')
+    target = code if isinstance(code, str) else _name_of(code)
+    is_named = isinstance(code, str) or (args is not None and _is_found_by_name(code, target))
+    with contextlib.suppress(TypeError, ValueError):
+        arguments = json.dumps(args or {}, sort_keys=True, default=os.fspath)
+        if is_named and not (keeps_keys and _has_other_keys(args)):
+            return Code(target, arguments)
+    return pickled(user, code, args, target)
+
+
+def pickled(user: str, code: Any, args: dict[str, Any] | None, target: str) -> Code:
+    library = needed("cloudpickle", "server", f"{user}({target}), which runs on a private server,")
+    try:
+        with _by_value_if_unfindable(library, code):
+            data = library.dumps((code, args))
+    except Exception as error:  # An object's own methods may raise anything.
+        raise SpecError(
+            f"{user}: {target} cannot be sent to the process that will run it ({error}). Have it "
+            "open files, locks and connections when it is first used"
+        ) from error
+    # An object may differ from run to run in ways that do not matter, so only plain values count.
+    known = {
+        k: v for k, v in (args or {}).items() if isinstance(v, str | int | float | os.PathLike)
+    }
+    arguments = json.dumps(known, sort_keys=True, default=os.fspath)
+    name = printable(target)[: limits.NAME_LENGTH]
+    return Code(name, arguments, hashlib.sha256(data).hexdigest(), data)
+
+
+def refusal_of(target: str, what: str) -> str:
+    return (
+        f"{target} is, or is given, a Python object, which cannot be {what}. Put the code at the "
+        'top level of a module, name it as "module:name", and pass it arguments that JSON can hold'
+    )
+
+
+def is_out_of_reach(target: str) -> bool:
+    """Whether it names something of the main script's that importing the script would not give."""
+    module, _, name = target.partition(":")
+    if module != "__main__" or not hasattr(sys.modules[module], name):
+        return False
+    try:
+        statements = ast.parse(Path(sys.modules[module].__file__ or "").read_bytes()).body
+    except (AttributeError, OSError, SyntaxError, ValueError):
+        return True
+    imported = [each for each in statements if not _is_guard(each)]
+    nodes = (node for each in imported for node in ast.walk(each))
+    is_bound = any(name in (getattr(n, "name", ""), getattr(n, "id", "")) for n in nodes)
+    return len(imported) == len(statements) or not is_bound
+
+
+def _is_guard(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+
+
+def _name_of(code: Any) -> str:
+    while isinstance(code, functools.partial):
+        code = code.func
+    named = code if isinstance(getattr(code, "__qualname__", None), str) else type(code)
+    return f"{getattr(named, '__module__', '')}:{named.__qualname__}"
+
+
+def _is_found_by_name(code: Any, target: str) -> bool:
+    if not (hasattr(code, "__qualname__") and is_importable_name(target)):
+        return False
+    module, _, name = target.partition(":")
+    home = sys.modules.get(module)
+    if module == "__main__" and not os.path.isfile(getattr(home, "__file__", None) or ""):
+        return False
+    # A wrapper that has copied another function's name is not that function.
+    return getattr(home, name, code) is code or not hasattr(code, "__wrapped__")
+
+
+def _has_other_keys(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(not isinstance(k, str) or _has_other_keys(v) for k, v in value.items())
+    return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
+
+
+@contextlib.contextmanager
+def _by_value_if_unfindable(library: Any, code: Any) -> Iterator[None]:
+    """A module that was loaded from a path, as tests and settings are, cannot be imported."""
+    name = _name_of(code).partition(":")[0]
+    with contextlib.ExitStack() as stack:
+        is_open = name in sys.modules and name not in library.list_registry_pickle_by_value()
+        if is_open and name != "__main__" and not _can_be_imported(name):
+            library.register_pickle_by_value(sys.modules[name])
+            stack.callback(library.unregister_pickle_by_value, sys.modules[name])
+        yield
+
+
+def _can_be_imported(name: str) -> bool:
+    top = name.partition(".")[0]
+    return any(finder.find_spec(top, None) for finder in sys.meta_path)

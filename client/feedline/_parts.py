@@ -1,0 +1,80 @@
+"""Looks through a source's message for the sources that it is made of."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from feedline._declarations import written
+from feedline.errors import SpecError
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.arguments import member_of
+
+Code = pb.Dataset | pb.Filter | pb.Map
+
+
+def parts_of(source: pb.Source) -> Sequence[pb.Source]:
+    member = member_of(source)
+    return [member.source] if hasattr(member, "source") else getattr(member, "sources", ())
+
+
+def sources_in(source: pb.Source, depth: int = 0) -> Iterator[pb.Source]:
+    """It and all that it holds. It refuses deep nesting, which protobuf cannot copy."""
+    if depth > limits.SOURCE_NESTING:
+        raise SpecError(
+            f"the sources are nested over {limits.SOURCE_NESTING} deep; give Concat or Mix all "
+            "their sources in one list"
+        )
+    yield source
+    for part in parts_of(source):
+        yield from sources_in(part, depth + 1)
+
+
+def attachments_in(source: pb.Source) -> list[pb.Attachment]:
+    named = (each.select.attached for each in sources_in(source))
+    return list({each.digest: each for each in named if each.digest}.values())
+
+
+def code_in(pipeline: pb.Pipeline) -> list[Code]:
+    members: Iterator[Any] = map(member_of, (*sources_in(pipeline.source), *pipeline.ops))
+    return [each for each in members if isinstance(each, Code)]
+
+
+def target_in(code: Code) -> str:
+    return code.factory if isinstance(code, pb.Dataset) else code.function
+
+
+def declarations_of(source: pb.Source) -> list[pb.Declaration]:
+    """Its own, and those of its parts. A part's `classes` stay with that part."""
+    own = {each.field: each for each in source.declared}
+    member, found = member_of(source), dict[str, pb.Declaration]()
+    kept = member.fields if isinstance(member, pb.Concat | pb.Mix) else ()
+    for part in parts_of(source):
+        for each in map(copy.deepcopy, declarations_of(part)):
+            each.ClearField("classes")
+            is_replaced = isinstance(member, pb.Mix) and each.field == "source"
+            if is_replaced or (kept and each.field not in kept):
+                continue
+            if found.setdefault(each.field, each) != each and each.field not in own:
+                raise SpecError(
+                    f"the sources of a {member.DESCRIPTOR.name} declare {each.field!r} as both "
+                    f"{written([found[each.field]])} and {written([each])}; declare it alike in all"
+                )
+    for name, each in own.items():
+        found[name] = overlaid(found.get(name), each)
+    return list(found.values())
+
+
+def overlaid(earlier: pb.Declaration | None, later: pb.Declaration) -> pb.Declaration:
+    """As a second `declare` has it: the same kind keeps the options that are not given again."""
+    if earlier is None or earlier.kind != later.kind:
+        return later
+    return pb.Declaration(
+        field=later.field,
+        kind=later.kind,
+        classes=later.classes or earlier.classes,
+        flip_pairs=later.flip_pairs or earlier.flip_pairs,
+        follows=later.follows or earlier.follows,
+    )

@@ -1,0 +1,84 @@
+"""`source.filter`: runs a user's function once on each sample, as the source is opened."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from feedline.errors import DataError, SpecError, printable
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.v1.worker_pb2 import Timing
+from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.engine.compile import compile_fields
+from feedline_server.engine.draft import Draft, Footprint, Tools
+from feedline_server.engine.slices import in_slices
+from feedline_server.engine.stages import CallMap
+from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.plan.draws import Draws
+from feedline_server.schema import SPARSE, listed
+from feedline_server.sources.base import Opening, Reader, Reading, opens
+from feedline_server.sources.groups import runs_of_ids
+from feedline_server.sources.select import Selection
+from feedline_server.usercode.policy import FILTER, Call, CodeFault
+
+_AT_ONCE, _COSTLY_AT_ONCE = 4096, 64
+
+
+@opens(pb.Filter)
+def open_filter(source: pb.Filter, opening: Opening) -> Reader:
+    part = opening.part(source.source)
+    scan = _Scan(source, looked_at := opening.part_as_written(source.source, part), opening)
+    count = _COSTLY_AT_ONCE if scan.is_costly else _AT_ONCE
+    for ids in runs_of_ids(looked_at, f"filtering by {source.function}", opening, count):
+        records = looked_at.records_at(ids, 0)
+        work = partial(scan.run, ids, records)
+        in_slices(looked_at, scan.footprint, records, opening.context, work, scan.is_costly)
+    if not len(kept := np.concatenate(scan.kept)):
+        raise SpecError(
+            f"filter({source.function}) keeps none of the {part.size} samples. It gets each field "
+            "as a batch would hold it: a class as its number, and text as an array of UTF-8 bytes"
+            + "".join(f". {each}" for each in scan.warnings())
+        )
+    reader = Selection(part, kept)
+    reader.warnings = [*reader.warnings, *scan.warnings()]
+    return reader
+
+
+class _Scan:
+    def __init__(self, source: pb.Filter, reader: Reader, opening: Opening) -> None:
+        for name in source.fields:
+            if name not in reader.schema or reader.schema[name].encoding == SPARSE:
+                raise SpecError(f"filter cannot be given {name!r}, among {listed(reader.schema)}")
+        self._reader, self._context = reader, opening.context
+        self._tools = Tools(CpuBackend(), Sandbox(), opening.runner)
+        self._reading = Reading(ahead=True, context=opening.context, only=tuple(source.fields))
+        self._stages, self.is_costly = compile_fields(
+            source.source, source.fields, reader, self._tools, opening.context
+        )
+        call = Call(source.function, role=FILTER, pickle=source.pickle)
+        self._call = CallMap(call, tuple(source.fields), ())
+        self.footprint = Footprint()
+        self.kept: list[Array] = []
+        self._unreadable, self._example = 0, ""
+
+    def run(self, ids: Array, records: Array, rows: slice) -> None:
+        ids, records = ids[rows], records[rows]
+        given = self._reader, records, self._tools, self._context, self.footprint
+        draft = Draft(*given, Draws(0, 0, ids), self._reading, Timing())
+        for stage in self._stages:
+            stage.run(draft)
+        outcomes = self._call.outcomes(draft)
+        for row, outcome in enumerate(outcomes):
+            if isinstance(outcome, str):
+                sample = f"{printable(self._reader.name(int(records[row])))} (sample {ids[row]})"
+                if isinstance(outcome, CodeFault) and row not in draft.failures:
+                    raise DataError(f"a filter failed on {sample}: {outcome}. Fix that code")
+                self._unreadable += 1
+                self._example = self._example or f"{sample}: {outcome}"
+        self.kept.append(ids[[not isinstance(o, str) and bool(o[FILTER]) for o in outcomes]])
+
+    def warnings(self) -> list[str]:
+        text = f"filter leaves out {self._unreadable} bad samples, such as {self._example}"
+        return [text] if self._unreadable else []

@@ -1,0 +1,108 @@
+"""Reconciles the fields and the class names of a data set's parts, or names their difference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.schema import FILE, SPARSE, Field
+
+_MOST_WARNINGS = 20
+
+
+class DisagreementError(Exception):
+    """The message says what to do."""
+
+
+def common_field(one: Field, other: Field) -> Field:
+    """A field that holds the samples of both, unchanged."""
+    if one == other:
+        return one
+    first, second = sorted((one, other), key=lambda each: (each.encoding != FILE, not each.kind))
+    if None not in (one.fill, other.fill) and one.fill != other.fill:
+        raise DisagreementError(f"they are padded with {one.fill} and {other.fill}; make that one")
+    if first.encoding == FILE:
+        return _common_file(first, second)
+    if SPARSE in (one.encoding, other.encoding):
+        raise DisagreementError("give both the same num_features and zero_based")
+    if (
+        (one.encoding, len(one.shape)) != (other.encoding, len(other.shape))
+        or second.kind not in ("", first.kind)
+        or _is_bytes(one) != _is_bytes(other)
+    ):
+        raise DisagreementError(
+            'store it alike in both. If it holds names and numbers, `declare` it as a "class"'
+        )
+    shape = one.shape if one.shape == other.shape else (-1,) * len(one.shape)
+    return replace(first, dtype=_common_type(one, other), shape=shape)
+
+
+def _is_bytes(field: Field) -> bool:
+    return field.is_text or (field.dtype == np.uint8 and len(field.shape) == 1)
+
+
+def _common_file(file: Field, other: Field) -> Field:
+    """Files go with bytes, and with pixels that are already decoded."""
+    if other.is_text:
+        raise DisagreementError('if that text is paths, `declare` it, such as an "image"')
+    is_pixels = len(other.shape) > 1 and (file.kind != "image" or other.dtype == np.uint8)
+    if other.kind not in ("", file.kind) or not (_is_bytes(other) or is_pixels):
+        raise DisagreementError("give images as files, as PIL images or as uint8 HWC")
+    if other.encoding == FILE and other.kind:
+        return replace(file, dtype=np.result_type(file.dtype, other.dtype))
+    return file
+
+
+def _common_type(one: Field, other: Field) -> np.dtype[np.generic]:
+    kinds, dtype = {one.dtype.kind, other.dtype.kind}, np.result_type(one.dtype, other.dtype)
+    if dtype.kind == "f" and "f" not in kinds:
+        raise DisagreementError("no type of whole number holds both; store it alike")
+    # As in one file, whose labels are float32 unless all are whole.
+    is_label = one.name == "label" and np.float64 not in (one.dtype, other.dtype)
+    return np.dtype(np.float32) if is_label and dtype.kind == "f" else dtype
+
+
+def united_names(lists: Sequence[Sequence[str]]) -> list[str]:
+    """The first list that has every name. Or else all of them, sorted if each list is."""
+    every = list(dict.fromkeys(name for names in lists for name in names))
+    if all(list(names) == list(lists[0]) for names in lists):
+        return list(lists[0])
+    if any(len(set(names)) < len(names) for names in lists):
+        raise DisagreementError("one of them has a name twice, so they cannot be matched by name")
+    whole = (list(names) for names in lists if len(names) == len(every))
+    are_sorted = all(list(names) == sorted(names) for names in lists)
+    return next(whole, sorted(every) if are_sorted else every)
+
+
+def renumbering(names: Sequence[str], united: Sequence[str]) -> Array | None:
+    """Each class's number among the united ones. None if they all keep theirs."""
+    if list(names) == list(united[: len(names)]):
+        return None
+    places = {name: place for place, name in enumerate(united)}
+    return np.array([places[name] for name in names], np.int64)
+
+
+def renumbered(values: Array, numbers: Array) -> tuple[Array, Array]:
+    """Also gives which of them are past the names. A negative one means no class, and stays."""
+    is_named = (values >= 0) & (values < len(numbers))
+    return np.where(is_named, numbers[values * is_named], values), values >= len(numbers)
+
+
+def difference(names: Sequence[str], others: Sequence[str]) -> str:
+    """Between two lists of names, for a message."""
+    pairs = enumerate(zip(names, others, strict=False))
+    for number, (name, other) in pairs:
+        if name != other:
+            return f"number {number} is {name[:60]!r} in one and {other[:60]!r} in the other"
+    return f"one has {len(names)} and the other {len(others)}"
+
+
+def shortened(warnings: list[str]) -> list[str]:
+    """Many parts may all have the same fault."""
+    distinct = list(dict.fromkeys(warnings))
+    if (more := len(distinct) - _MOST_WARNINGS) > 1:
+        return [*distinct[:_MOST_WARNINGS], f"the data set has {more} more warnings such as these"]
+    return distinct

@@ -1,0 +1,85 @@
+"""Groups a source's samples by their class, for a split or a balance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import Message
+
+from feedline.errors import SpecError, printable
+from feedline.fields import Array
+from feedline_server.schema import FILE, listed
+from feedline_server.sources.base import Opening, Reader, Reading
+from feedline_server.storage import index
+from feedline_server.storage.digest import digest
+
+_AT_ONCE, _OF_CODE_AT_ONCE = 1 << 16, 64
+# Fewer take less time to choose from again than to look up.
+_FEWEST_KEPT = 100_000
+
+
+class Groups(NamedTuple):
+    """They come in the order of their first samples, which no numbering of classes changes."""
+
+    counts: Array
+    # The ids, group after group.
+    members: Array
+    # The group of the samples whose class cannot be read, if there are any.
+    unreadable: int | None
+
+
+def kept_if_large(
+    choice: Message, reader: Reader, opening: Opening, build: Callable[[], index.Index]
+) -> index.Index:
+    if reader.runs_code or reader.size < _FEWEST_KEPT:
+        return build()
+    identity = [choice.DESCRIPTOR.name, digest(choice.SerializeToString(deterministic=True))]
+    state = [reader.fingerprint, reader.stamp]
+    return index.cached(identity, state, build, opening.storage.activity)
+
+
+def runs_of_ids(reader: Reader, doing: str, opening: Opening, count: int) -> Iterator[Array]:
+    """All the ids in turn, with the progress shown."""
+    activity, context = opening.storage.activity, opening.context
+    try:
+        with activity.stage(printable(doing), reader.size, "samples"):
+            for first in range(0, reader.size, count):
+                context.check()
+                context.activity = activity
+                yield (ids := np.arange(first, min(first + count, reader.size)))
+                activity.advance(len(ids), "samples")
+    finally:
+        context.activity = None
+
+
+def groups_of(reader: Reader, name: str, opening: Opening) -> Groups:
+    if (field := reader.schema.get(name)) is None:
+        raise SpecError(f"by={name!r} is none of the source's fields, {listed(reader.schema)}")
+    is_text = field.dtype == np.uint8 and len(field.shape) == 1 and field.encoding != FILE
+    if not is_text and field.shape not in ((), (1,)):
+        raise SpecError(f"by= needs one class for each sample, as a number or a name, not {field}")
+    numbers: dict[Any, int] = {}
+    codes = np.empty(reader.size, np.int32)
+    reading = Reading(ahead=True, context=opening.context, only=[name])
+    count = _OF_CODE_AT_ONCE if reader.runs_code else _AT_ONCE
+    for ids in runs_of_ids(reader, f"grouping the samples by {name}", opening, count):
+        samples = reader.read(reader.records_at(ids, 0), reading)
+        column: Any = samples.columns[name]
+        values = [bytes(row).strip() for row in column] if is_text else _whole(column, name)
+        for row in samples.failures:
+            values[row] = None
+        codes[ids] = [numbers.setdefault(value, len(numbers)) for value in values]
+    return Groups(np.bincount(codes), np.argsort(codes, kind="stable"), numbers.get(None))
+
+
+def _whole(column: Any, name: str) -> list[Any]:
+    values = np.ravel(column)
+    if values.dtype.kind == "f" and (is_odd := values != np.rint(values)).any():
+        raise SpecError(
+            f"by={name!r} needs classes, but it holds {values[is_odd][0]}; put such values in bins "
+            "first, as a column of their own"
+        )
+    whole: list[Any] = values.tolist()
+    return whole

@@ -1,0 +1,125 @@
+"""Indexes each of a table's files, so that all have the same fields of the same types."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from feedline.errors import DataError, SpecError, needed
+from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.sources.base import Opening
+from feedline_server.sources.many_files import index_of_file, indexes_of
+from feedline_server.sources.tables import folders
+from feedline_server.sources.tables.request import AS_CLASS, AS_NAME, AS_TEXT, PATH, Request
+from feedline_server.storage.index import Index
+from feedline_server.storage.storage import Storage
+
+MEDIA_KINDS = (pb.KIND_IMAGE, pb.KIND_RASTER, pb.KIND_MASK, pb.KIND_INSTANCE_MASKS)
+_INDEX_VERSION = 2
+_TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+
+
+def building() -> Any:
+    needed("pyarrow", "parquet", "a table")
+    return importlib.import_module("feedline_server.sources.tables.building")
+
+
+def index_table(
+    source: pb.Table | pb.Parquet, opening: Opening
+) -> tuple[list[str], list[Index], list[str]]:
+    """The files, their indexes, and warnings."""
+    storage, request = opening.storage, _request_of(source, opening)
+    paths, starts = folders.files_of(storage, [source.pattern, *source.more_patterns])
+    named = [column for column, _ in request.columns]
+    texts = [name for name, role in request.roles.items() if role in (AS_TEXT, AS_NAME)]
+    constants = folders.partitions(paths, starts, named, texts)
+    chosen = [key for key in constants[0] if key in named or (request.is_table and not named)]
+    requests = {
+        path: dataclasses.replace(request, constants={key: own[key] for key in chosen})
+        for path, own in zip(paths, constants, strict=True)
+    }
+    indexes = indexes_of(storage, paths, lambda path: _index_of(storage, path, requests[path]))
+    _check_columns(paths, indexes, request, list(constants[0]))
+    if len({index["types"] for index in indexes}) > 1:
+        types, texts, unfit = building().common_types(paths, indexes)
+        for number, (path, index) in enumerate(zip(paths, indexes, strict=True)):
+            if index["types"] in unfit:
+                own = {name: request.roles.get(name) for name in texts}
+                roles = {
+                    n: AS_NAME if role == AS_CLASS else role or AS_TEXT for n, role in own.items()
+                }
+                again = dataclasses.replace(
+                    requests[path], types=types, roles=request.roles | roles
+                )
+                indexes[number] = _index_of(storage, path, again)
+    warnings = [each for index in indexes for each in index["warnings"]]
+    lost = [key for key in constants[0] if not named and key not in (*chosen, *indexes[0]["names"])]
+    warnings += [
+        f"the folders of {source.pattern} give the column {key!r}, which Parquet leaves out; use "
+        "Table, or name it in columns="
+        for key in lost
+    ]
+    return paths, indexes, warnings
+
+
+def _request_of(source: pb.Table | pb.Parquet, opening: Opening) -> Request:
+    if isinstance(source, pb.Parquet):
+        return Request([(name, name) for name in dict.fromkeys(source.columns)], is_table=False)
+    return Request(
+        list(zip(source.columns, source.fields or source.columns, strict=True)),
+        is_table=True,
+        fill_null=json.loads(source.fill_null or "{}"),
+        roles={each.field: _role_of(each) for each in opening.declared},
+        delimiter=source.delimiter,
+        decimal=source.decimal,
+        header=list(source.header),
+    )
+
+
+def _role_of(declared: pb.Declaration) -> str:
+    if declared.kind == pb.KIND_CLASS:
+        # If a class is named "1", a cell of 1 means that class, and not the second.
+        has_digits = any(re.fullmatch(r"-?\d+", name) for name in declared.classes)
+        return AS_NAME if has_digits else AS_CLASS
+    return AS_NAME if declared.kind in MEDIA_KINDS else AS_TEXT * (declared.kind == pb.KIND_TEXT)
+
+
+def _index_of(storage: Storage, path: str, request: Request) -> Index:
+    if _TYPED_FILE.search(path):  # So that its index serves whatever is declared.
+        request = dataclasses.replace(request, roles={})
+    options = ["table", _INDEX_VERSION, dataclasses.asdict(request)]
+    return index_of_file(storage, path, options, partial(_build, storage, path, request))
+
+
+def _build(storage: Storage, path: str, request: Request) -> Index:
+    index: Index = building().build(storage, path, request)
+    return index
+
+
+def _check_columns(
+    paths: Sequence[str], indexes: Sequence[Index], request: Request, of_folders: Sequence[str]
+) -> None:
+    owners = {
+        name: path for path, index in zip(paths, indexes, strict=True) for name in index["forms"]
+    }
+    for column, field in request.columns:
+        if not any(f"{name}.".startswith(f"{field}.") for name in owners):
+            names = ", ".join([*indexes[0]["names"], *of_folders][:100])
+            raise DataError(f"{paths[0]} has no column {column!r}; it has {names}")
+    if unknown := request.fill_null.keys() - owners.keys() - dict(request.columns).keys():
+        raise SpecError(
+            f"fill_null names {min(unknown)!r}, but {paths[0]} gives the fields "
+            f"{', '.join(name for name in owners if not name.endswith(PATH))}"
+        )
+    for path, index in zip(paths, indexes, strict=True):
+        lacking = [n for n in owners if n not in index["forms"] and n not in request.fill_null]
+        if lacking := [name for name in lacking if index["count"] and not name.endswith(PATH)]:
+            raise DataError(
+                f"{path} has no column {lacking[0]!r}, as {owners[lacking[0]]} has; choose those "
+                "that all the files have with columns=, or give a Table a fill_null for it"
+            )

@@ -1,0 +1,46 @@
+"""What a table's index depends on, beside its file, and how a column is kept in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+# The layouts of a column:
+DENSE = "dense"  # A row of "values" for each sample.
+TEXT, BYTES, LIST = "text", "bytes", "list"  # The values from one of the "offsets" to the next.
+NESTED, TEXTS = "nested", "texts"  # As those, with "shapes". Texts are padded with zeros.
+# Why a sample is bad.
+NULL, JAGGED = 1, 2
+# Added to the name of a column of Hugging Face's media, for that of their paths.
+PATH = "\0path"
+# What a spreadsheet's column is declared as. An empty path or class is a null.
+AS_TEXT, AS_NAME, AS_CLASS = "text", "name", "class"
+
+
+class Form(NamedTuple):
+    layout: str
+    dtype: str
+    # Of one sample, with -1 where it varies. For a list, of one of its items.
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    # Each chosen column, and its field's name. Empty: all.
+    columns: list[tuple[str, str]]
+    # A `Parquet` takes only Parquet files.
+    is_table: bool
+    fill_null: dict[str, Any] = field(default_factory=dict)
+    # From the names of the folders that the file is in.
+    constants: dict[str, int | str | None] = field(default_factory=dict)
+    # The type that each field has in the whole table, as Arrow's schema in hexadecimal.
+    types: str = ""
+    # The rest are for spreadsheets. `roles` has each declared column.
+    roles: dict[str, str] = field(default_factory=dict)
+    delimiter: str = ""
+    decimal: str = ""
+    header: list[str] = field(default_factory=list)
+
+    def wants(self, name: str) -> bool:
+        """Whether a column, or any of its members, is chosen."""
+        return not self.columns or any(f"{c}.".startswith(f"{name}.") for c, _ in self.columns)

@@ -1,0 +1,95 @@
+"""One column of a table, in the indexes of its files. Rows are gathered with no Python for each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.fields import Array, Ragged
+from feedline.wire.layout import check_size
+from feedline_server.jit.native import copy_runs
+from feedline_server.schema import Field, field_of
+from feedline_server.sources.many_files import RowsByFile
+from feedline_server.sources.tables.request import BYTES, DENSE, JAGGED, LIST, TEXT, TEXTS, Form
+from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.index import Index
+
+
+class StoredColumn:
+    def __init__(self, name: str, indexes: Sequence[Index]) -> None:
+        self.name, self.form = name, Form(*indexes[0]["forms"][name])
+        self._values = [np.ascontiguousarray(index[f"values {name}"]) for index in indexes]
+        self._addresses = np.array([each.ctypes.data for each in self._values])
+        self._counts = np.array([index["count"] for index in indexes])
+        self._item_shape = self._values[0].shape[1:]
+        self._item_bytes = math.prod(self._item_shape) * self._values[0].itemsize
+        self._offsets, self._shapes = (
+            RowsByFile([index[key] for index in indexes]) if key in indexes[0] else None
+            for key in (f"offsets {name}", f"shapes {name}")
+        )
+        keyed = ((n, index.get(f"faults {name}")) for n, index in enumerate(indexes))
+        self._faults = {file: faults for file, faults in keyed if faults is not None}
+
+    @property
+    def field(self) -> Field:
+        layout, dtype, shape = self.form
+        if layout in (TEXT, BYTES, LIST):
+            shape = [-1] * (1 + len(shape))
+        return field_of(self.name, dtype, shape, is_text=layout in (TEXT, TEXTS))
+
+    def take(self, files: Array, rows: Array) -> Array | Ragged | Blobs:
+        starts, lengths = self._spans(files, rows)
+        addresses, sizes = self._addresses[files] + starts * self._item_bytes, self.sizes(lengths)
+        check_size(int(sizes.sum()))
+        if self.form.layout in (TEXT, BYTES):
+            return Blobs.copied_from(addresses, sizes)
+        copy_runs(addresses, sizes, data := np.empty(sizes.sum(), np.uint8))
+        values = data.view(self.form.dtype)
+        if self.form.layout == DENSE:
+            return values.reshape(len(rows), *self._item_shape)
+        if self._shapes is not None:
+            return Ragged(values, self._shapes.take(files, rows))
+        inner = np.tile(np.array(self._item_shape, np.int64), (len(rows), 1))
+        return Ragged(values, np.column_stack([lengths, inner]))
+
+    def item(self, file: int, row: int) -> Array:
+        """A view of one row."""
+        files, rows = np.array([file]), np.array([row])
+        (start,), (length,) = self._spans(files, rows)
+        values = self._values[file][start : start + length]
+        if self._shapes is not None:
+            return values.reshape(self._shapes.take(files, rows)[0])
+        return values.reshape(self._item_shape) if self.form.layout == DENSE else values
+
+    def lengths(self, files: Array, rows: Array) -> Array:
+        if self._shapes is not None:
+            return self._shapes.take(files, rows)[:, 0]
+        return self._spans(files, rows)[1]
+
+    def sizes(self, lengths: Array) -> Array:
+        return lengths * self._item_bytes
+
+    def faults(self, files: Array, rows: Array) -> dict[int, str]:
+        """By their places among these."""
+        found = {}
+        for file in self._faults.keys() & np.unique(files).tolist() if self._faults else ():
+            places = np.flatnonzero(files == file)
+            faults = self._faults[file][rows[places]]
+            for place, fault in zip(places[faults > 0].tolist(), faults[faults > 0], strict=True):
+                found[place] = (
+                    f"the lists in its {self.name} differ in length, so they make no array; leave "
+                    "it out with columns="
+                    if fault == JAGGED
+                    else f"its {self.name} is null, or holds a null"
+                )
+        return found
+
+    def _spans(self, files: Array, rows: Array) -> tuple[Array, Array]:
+        if self._offsets is not None:
+            starts = self._offsets.take(files, rows)
+            return starts, self._offsets.take(files, rows + 1) - starts
+        if ((rows < 0) | (rows >= self._counts[files])).any():
+            raise IndexError("an index has fewer rows than its file has samples")
+        return rows, np.ones(len(rows), np.int64)

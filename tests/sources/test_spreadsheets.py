@@ -1,0 +1,156 @@
+"""CSV and TSV files as people save them."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from direct import make, reader_of, values_of, warnings_of
+
+CLEAN = "name,kg,count\n007,1.5,3\nåsa,1234.25,-4\n010,2.0,5\n"
+EXPECTED = {"name": ["007", "åsa", "010"], "kg": [1.5, 1234.25, 2.0], "count": [3, -4, 5]}
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    def of(text, name="a.csv", **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return fl.sources.Table(tmp_path / name, **options)
+
+    return of
+
+
+def quoted(text):
+    csv.writer(out := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(csv.reader(io.StringIO(text)))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        GERMAN,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\r\n"),
+        CLEAN.replace("\n", "\n\n,,\n \n"),
+        CLEAN.replace("3\n", "3,\n").rstrip(),
+        quoted(CLEAN),
+        quoted(CLEAN.replace("1234.25", '"1,234.25"')),
+        GERMAN.replace("1234,25", "1.234,25"),
+        GERMAN.replace(";", "\t"),
+        quoted(GERMAN.replace(";", '","').replace("\n", '"\n"').join('"\n')[:-2]),
+        "\ufeff" + GERMAN,
+        "sep=;\n" + GERMAN,
+        "Weights\n" + CLEAN,
+        "Weights,,\n,,\n" + CLEAN,
+        "Weights, in May\n" + GERMAN,
+        "Exported,1 May,by us\n\n" + CLEAN,
+    ],
+)
+def test_each_way_of_saving_gives_the_clean_files_result(sheet, text):
+    assert values_of(source := sheet(text)) == EXPECTED
+    assert not warnings_of(source)
+    assert reader_of(source).fingerprint == reader_of(sheet(CLEAN, "clean.csv")).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("x\n1,5\n2,25\n", {"x": [1.5, 2.25]}),
+        ("x;y\n1,500;a\n", {"x": [1.5], "y": ["a"]}),
+        ("x;y\n1.500;2,5\n", {"x": [1500], "y": [2.5]}),
+        ("x,y\n1.500,TRUE\n+2,false\n", {"x": [1.5, 2], "y": [True, False]}),
+        ('x,y\n"3,7",0.5\n', {"x": ["3,7"], "y": [0.5]}),
+        ("x,y\n9007199254740993,NA\n1,no\n", {"x": [2**53 + 1, 1], "y": ["NA", "no"]}),
+        (f"x\n{'9' * 30}\n", {"x": ["9" * 30]}),
+        (",x\n0,a\n1,\n", {"column 1": [0, 1], "x": ["a", ""]}),
+        ('x,y\n"a\n""b""",1\n', {"x": ['a\n"b"'], "y": [1]}),
+        ('x\ty\n"So\t1\nit is"\t2\n', {"x": ['"So', 'it is"'], "y": [1, 2]}),
+        ("x\nwell, then\nno\nyes\n", None),
+        ("x,y\n2024-05-01,1e3\n", {"x": ["2024-05-01"], "y": [1000.0]}),
+    ],
+)
+def test_cells_keep_their_meaning(sheet, text, expected):
+    assert values_of(sheet(text)) == (expected or {"x": ["well, then", "no", "yes"]})
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "expected"),
+    [
+        ('x,y\n"1,234",a\n', "line 2: '1,234' .* decimals or thousands", {"decimal": "."}, 1234),
+        ("x;y\n1.234;a\n", "decimals or thousands", {"decimal": "."}, 1.234),
+        ("x;y,z\n1;2,3\n", "separated by ',' or by ';'", {"delimiter": ";"}, 1),
+    ],
+)
+def test_what_is_ambiguous_names_its_cause_and_its_remedy(sheet, text, message, options, expected):
+    with pytest.raises(fl.DataError, match=message):
+        reader_of(sheet(text))
+    assert values_of(sheet(text, **options))["x"] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (CLEAN + "a,1,2,3\nb,1,2\n", "line 5: it has 4 cells, and the header on line 1 has 3"),
+        (CLEAN + '"a,1,2\nb,1,2\n', "line 5: a cell begins with a quote"),
+        (CLEAN.encode("latin-1"), "line 3: this is not UTF-8"),
+        (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
+        ("x,x\n1,2\n", "two columns named 'x'"),
+        ("x,y\n", "holds no samples"),
+        ("\n\n", "is empty"),
+        (b"PK\3\4 and so on", "workbook"),
+    ],
+)
+def test_a_malformed_file_is_refused_with_its_place(sheet, data, message):
+    with pytest.raises(fl.DataError, match=message):
+        reader_of(sheet(data))
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("a.jpg,1\nb.jpg,2\n", "pass the columns' names as header="),
+        (CLEAN + CLEAN, "1 rows repeat the header, such as line 5"),
+        (CLEAN + "x,1\n", "such as line 5, have fewer cells"),
+        (CLEAN + "x,1,l2\n", "line 5: 'l2' is not a number, so the whole column 'count'"),
+    ],
+)
+def test_what_is_doubtful_is_warned_of(sheet, text, warning):
+    assert warning in warnings_of(sheet(text))
+
+
+def test_a_file_with_no_header_and_one_in_other_letters(sheet):
+    assert values_of(sheet("a;1\nb;2\n", header=["x", "y"])) == {"x": ["a", "b"], "y": [1, 2]}
+    source = sheet("Name ,LABEL\n1,b\n2,a\n", columns=["label"]).declare({"label": "class"})
+    assert values_of(source) == {"label": [1, 0]}
+
+
+def test_a_null_is_a_bad_sample_with_its_line_unless_it_is_filled(sheet):
+    text = 'title\nx,y,z\n1,"a\nb",\n\nNA,,\n'
+    source = sheet(text, columns=["x", "y"])
+    assert (make(source)[1], reader_of(source).name(1)[-6:]) == (
+        {1: "its x is null, or holds a null"},
+        "line 6",
+    )
+    filled = values_of(sheet(text, fill_null={"x": 0.5, "y": "?", "z": np.int64(3)}))
+    assert filled == {"x": [1, 0.5], "y": ["a\nb", "?"], "z": [3, 3]}
+    for fill, message in [({"x": "none"}, "'none' for 'x'"), ({"w": 0}, "names 'w'")]:
+        with pytest.raises(fl.SpecError, match=message):
+            reader_of(sheet(text, fill_null=fill))
+
+
+def test_files_whose_cells_suggest_other_types_make_one_table(sheet, tmp_path):
+    sheet("x,y,z\n1,7,\n", "1.csv"), sheet("y;z;x\n007;2;0,5\n", "2.csv")
+    source = fl.sources.Table(tmp_path / "*.csv", fill_null={"z": 0})
+    assert values_of(source) == {"x": [1, 0.5], "y": ["7", "007"], "z": [0, 2]}
+
+
+def test_a_class_that_is_named_by_a_number_is_not_taken_for_its_place(sheet):
+    source = sheet("y\n1\n2\n").declare(classes={"y": ["1", "2", "x"]})
+    assert values_of(source) == {"y": [0, 1]}

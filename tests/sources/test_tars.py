@@ -1,0 +1,81 @@
+"""Nothing in a tar is dropped in silence."""
+
+import tarfile
+
+import pytest
+
+import feedline as fl
+from direct import make, reader_of, values_of, warnings_of
+from support import encode, picture, tar_file
+
+JPEG = encode(picture(0))
+
+
+def samples(numbers):
+    return {f"{n}.{e}": data for n in numbers for e, data in (("jpg", JPEG), ("cls", b"%d" % n))}
+
+
+def labels(source):
+    got, failures = make(source)
+    return got["label"].tolist(), failures
+
+
+def test_joined_tars_are_read_whole_and_released_checkpoints_say_why_not(tmp_path):
+    one, other = (tar_file(tmp_path / "a.tar", samples(n)).read_bytes() for n in ([0, 1], [1, 2]))
+    (tmp_path / "a.tar").write_bytes(one + other + b"signed by us")
+    source = fl.sources.WebDataset(tmp_path / "a.tar")
+    assert labels(source) == ([0, 1, 1, 2], {})
+    assert "12 bytes after its end" in warnings_of(source)
+    assert "only the first of the tars" in reader_of(source).correction
+
+
+@pytest.mark.parametrize("lacking", [0, 2])
+@pytest.mark.parametrize("extension", ["jpg", "cls"])
+def test_a_sample_that_lacks_a_member_is_bad(tmp_path, lacking, extension):
+    del (members := samples(range(4)))[f"{lacking}.{extension}"]
+    source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
+    got, failures = labels(source)
+    assert got == [n for n in range(4) if n != lacking]
+    assert f"it has no .{extension}" in failures[lacking]
+    assert f"1 samples are bad, as they have no .{extension}" in warnings_of(source)
+
+
+def test_links_within_the_tar_are_files(tmp_path):
+    with tarfile.open(tar_file(tmp_path / "a.tar", samples([0])), "a") as tar:
+        for name, kind, target in [
+            ("d/1.jpg", tarfile.LNKTYPE, "0.jpg"),
+            ("d/1.cls", tarfile.SYMTYPE, "../0.cls"),
+            ("2.jpg", tarfile.SYMTYPE, "absent.jpg"),
+        ]:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, target
+            tar.addfile(link)
+    source = fl.sources.WebDataset(tmp_path / "a.tar")
+    assert labels(source) == ([0, 0], {})
+    assert "1 members, such as 2.jpg, are in no sample" in warnings_of(source)
+
+
+def test_members_that_no_field_takes_are_counted(tmp_path):
+    members = {"README": b"", **samples(range(3)), "2.json": b"{}", "2.png": b"", "._3.jpg": b""}
+    path = tar_file(tmp_path / "a.tar", members)
+    warnings = warnings_of(fl.sources.WebDataset(path))
+    assert "1 members, such as README" in warnings
+    assert "in no field (1 .json, 1 .png)" in warnings
+    assert "no field" not in warnings_of(fl.sources.WebDataset([path], ["label"]))
+
+
+def test_a_tar_that_is_not_sorted_is_refused_with_the_remedy(tmp_path):
+    members = dict(sorted(samples(range(3)).items(), key=lambda member: member[0][2:]))
+    with pytest.raises(fl.DataError, match="tar --sort=name"):
+        reader_of(fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members)))
+
+
+def test_a_cls_may_hold_names_and_one_among_numbers_is_bad(tmp_path):
+    named = fl.sources.WebDataset(
+        tar_file(tmp_path / "a.tar", {"0.cls": b"owl\n", "1.cls": b"cat"})
+    )
+    assert values_of(named.declare({"label": "class"})) == {"label": [1, 0]}
+    mixed = fl.sources.WebDataset(
+        tar_file(tmp_path / "b.tar", {"0.cls": b"owl", "1.cls": b"3\r\n"})
+    )
+    assert labels(mixed) == ([3], {0: "its .cls does not hold a class's number"})
