@@ -48,7 +48,8 @@ RESOLUTION_newest := highest
 # None of these needs a framework.
 WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator loader/test_bad_samples.py \
 	loader/test_epochs.py loader/test_verdicts.py pipeline process released sources/test_formats.py \
-	sources/test_recordio.py sources/test_text_lines.py storage/test_index.py \
+	sources/test_choosing.py sources/test_recordio.py sources/test_spreadsheets.py \
+	sources/test_tables.py sources/test_tars.py sources/test_text_lines.py storage/test_index.py \
 	storage/test_object_faults.py tools worker)
 
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
@@ -83,6 +84,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/rasters.py
+	$(BIN)/python benchmarks/choices.py
 	$(BIN)/python benchmarks/own_data.py
 	$(BIN)/python benchmarks/object_store.py
 	$(BIN)/python benchmarks/crowd.py

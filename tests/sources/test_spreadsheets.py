@@ -40,6 +40,7 @@ def quoted(text):
         CLEAN.replace("\n", ",,\r\n"),
         CLEAN.replace("\n", "\n\n,,\n \n"),
         CLEAN.replace("3\n", "3,\n").rstrip(),
+        CLEAN.replace("-", "\N{MINUS SIGN}"),
         quoted(CLEAN),
         quoted(CLEAN.replace("1234.25", '"1,234.25"')),
         GERMAN.replace("1234,25", "1.234,25"),
@@ -116,6 +117,7 @@ def test_a_malformed_file_is_refused_with_its_place(sheet, data, message):
     ("text", "warning"),
     [
         ("a.jpg,1\nb.jpg,2\n", "pass the columns' names as header="),
+        (CLEAN + "Total,1237.75,4\n", "line 5: the last row begins with 'Total'"),
         (CLEAN + CLEAN, "1 rows repeat the header, such as line 5"),
         (CLEAN + "x,1\n", "such as line 5, have fewer cells"),
         (CLEAN + "x,1,l2\n", "line 5: 'l2' is not a number, so the whole column 'count'"),

@@ -116,6 +116,14 @@ def test_a_malformed_line_of_json_is_named(tmp_path, line, message):
     assert "text" not in message or values_of(sources.Table(path, ["y"])) == {"y": [1, 2]}
 
 
+def test_numbers_as_pythons_json_writes_them(tmp_path):
+    path = json_lines(tmp_path / "a.jsonl", [{"x": 1}, {"x": float("inf")}])
+    assert values_of(sources.Table(path)) == {"x": [1, float("inf")]}
+    assert "too large to be exact" in warnings_of(
+        sources.Table(json_lines(path, [{"x": 2**63 + 1}]))
+    )
+
+
 def test_files_must_have_the_same_columns_unless_those_are_filled(tmp_path):
     (
         json_lines(tmp_path / "1.jsonl", [{"x": 1}]),

@@ -15,19 +15,8 @@ from feedline_server.sources.tables.spreadsheet import NUMBER, Sheet
 
 # Among numbers, these are nulls. Among words they are words.
 _NULLS = [
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "NULL",
-    "null",
-    "None",
-    "nan",
-    "NaN",
-    "#N/A",
-    "#NA",
-    "<NA>",
-    r"\N",
+    *("", "NA", "N/A", "n/a", "NULL", "null", "None", "nan", "NaN", "<NA>", r"\N"),
+    *("#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
 ]
 # A zero in front makes a name, such as 007.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
@@ -39,6 +28,7 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 _FIRST_CELLS = 256
+_TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 _FILE = re.compile(r".+\.(jpe?g|png|webp|bmp|tiff?|npy|wav|flac|mp3|mp4)", re.IGNORECASE)
 
 
@@ -68,6 +58,11 @@ def typed_table(sheet: Sheet, path: str, request: Request) -> Any:
             f"{path}: its first row is taken for the header, though {data[0]!r:.60} looks like "
             "data. If it has no header, pass the columns' names as header=[...]"
         )
+    if len(columns) > 1 and len(sheet.lines) > 1 and _TOTAL.fullmatch(last := columns[0].cell(-1)):
+        sheet.warnings.append(
+            f"{path}, line {sheet.lines[-1]}: the last row begins with {last!r}, and is a sample. "
+            "If it only sums the others, remove it"
+        )
     return pa.table(arrays, [each.name for each in chosen])
 
 
@@ -77,6 +72,8 @@ class _Column:
         self._trimmed = pc.utf8_trim_whitespace(cells)
         self._values = pc.if_else(pc.is_in(self._trimmed, pa.array(_NULLS)), None, self._trimmed)
         may_be_numbers = role not in (AS_TEXT, AS_NAME)
+        if may_be_numbers and not pc.all(pc.string_is_ascii(self._values), min_count=0).as_py():
+            self._values = pc.replace_substring(self._values, "\N{MINUS SIGN}", "-")
         self.is_whole = may_be_numbers and self._all_match(_WHOLE)
         # The decimal marks with which all its cells are numbers.
         self.marks = [

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet
@@ -144,7 +145,7 @@ def _json_lines(data: bytes, path: str, request: Request) -> Contents:
     try:
         table = _parsed_json(data, int(lengths.max()))
         if len(table) == len(lines):
-            return Contents.of(table, request, lines=lines)
+            return Contents.of(table, request, lines=lines, warnings=_rounded(table, path, request))
     except pa.ArrowException:
         pass
     return Contents.of(_parsed_by_line(data, path, request), request, lines=lines)
@@ -164,6 +165,16 @@ def _parsed_json(data: bytes, longest: int) -> Any:
     return table if as_written == table.schema else parse(as_written)
 
 
+def _rounded(table: Any, path: str, request: Request) -> list[str]:
+    """pyarrow takes whole numbers of over 63 bits, such as hashes, for floats."""
+    floats = [each.name for each in table.schema if each.type == pa.float64()]
+    return [
+        f"{path}: the column {name!r} has numbers too large to be exact; save ids as text"
+        for name in filter(request.wants, floats)
+        if 2.0**63 <= (pyarrow.compute.max(table[name]).as_py() or 0) <= 2.0**64
+    ]
+
+
 def _without_timestamps(kind: Any) -> Any:
     if pa.types.is_struct(kind):
         return pa.struct([each.with_type(_without_timestamps(each.type)) for each in kind])
@@ -173,7 +184,7 @@ def _without_timestamps(kind: Any) -> Any:
 
 
 def _parsed_by_line(data: bytes, path: str, request: Request) -> Any:
-    """pyarrow names no line, and refuses a file for a column that nobody has asked for."""
+    """pyarrow names no line, takes no NaN, and refuses a file for a column that is not chosen."""
     kept, kinds = [], dict[str, tuple[str, int]]()
     with BadLines(path) as bad:
         for number, line in enumerate(io.BytesIO(data), 1):
@@ -189,8 +200,11 @@ def _parsed_by_line(data: bytes, path: str, request: Request) -> Any:
             except ValueError as error:
                 bad.add(number, str(error))
             else:
-                kept.append(json.dumps(row).encode())
-    return _parsed_json(b"\n".join(kept), max(map(len, kept)))
+                kept.append(row)
+    try:
+        return pa.Table.from_struct_array(pa.array(kept))
+    except OverflowError:
+        raise DataError(f"{path} has a whole number of over 63 bits; save it as text") from None
 
 
 def _check_kinds(name: str, value: Any, kinds: dict[str, tuple[str, int]], line: int) -> None:
