@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import symtable
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -81,10 +82,14 @@ def is_out_of_reach(target: str) -> bool:
         statements = ast.parse(Path(sys.modules[module].__file__ or "").read_bytes()).body
     except (AttributeError, OSError, SyntaxError, ValueError):
         return True
-    imported = [each for each in statements if not _is_guard(each)]
-    nodes = (node for each in imported for node in ast.walk(each))
-    is_bound = any(name in (getattr(n, "name", ""), getattr(n, "id", "")) for n in nodes)
-    return len(imported) == len(statements) or not is_bound
+    guarded = [each for each in statements if _is_guard(each)]
+    imported = [each for each in statements if each not in guarded]
+    return not guarded or name in _bound_in(guarded) or name not in _bound_in(imported)
+
+
+def _bound_in(statements: list[ast.stmt]) -> set[str]:
+    table = symtable.symtable("\n".join(map(ast.unparse, statements)), "script", "exec")
+    return {each.get_name() for each in table.get_symbols() if each.is_assigned()}
 
 
 def _is_guard(statement: ast.stmt) -> bool:

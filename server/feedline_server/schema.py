@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from feedline.fields import Array, Column
+from feedline.fields import Array, Column, Ragged
 
 # A column as a source holds it: as it is delivered, or as one file or one array for each row.
 Stored: TypeAlias = Column | Sequence[bytes] | Sequence[Array]
@@ -24,10 +24,19 @@ NUMBERS = "numbers"  # The bytes of a .npy file, or of a JSON list.
 SPARSE = "sparse"  # Rows of a Csr.
 SHARES = "shares"  # Boxes in shares of the image's sides.
 ANNOTATED = "annotated"  # Boxes or sizes as an annotation file states them.
+MIXED = "mixed"  # Boxes from several sources, in a MixedBoxes.
 # What a field looks like if it would be an image or a raster, but for the order of its axes.
 CHANNELS_FIRST = "channels first"
 # The multiple of a field whose size has nothing to do with the first field's.
 UNRELATED = (0, 0)
+
+
+class MixedBoxes(Ragged):
+    """`encodings` has each sample's: SHARES, ANNOTATED or none."""
+
+    def __init__(self, boxes: Ragged, encodings: Array) -> None:
+        super().__init__(boxes.values, boxes.shapes)
+        self.encodings = encodings
 
 
 class Normalization(NamedTuple):
@@ -68,6 +77,8 @@ class Field:
     must_follow: bool = False
     # A warning for the user, if it may not be what it is taken for.
     doubt: str = ""
+    # What its numbers count in, where its source says: the unit of a time, or the first index.
+    unit: str = ""
 
     @property
     def is_ragged(self) -> bool:

@@ -265,3 +265,36 @@ def test_check_goes_through_all_that_a_mixture_may_give(tmp_path):
     done = command("check", tmp_path / "p.yaml")
     assert (done.returncode, "a/7.jpg" in done.stdout, "1 of 9" in done.stdout) == (1, True, True)
     assert list(make(mixture)[0]) == [".ids", ".valid", "image", "label", "source"]
+
+
+def test_a_split_of_repeats_warns_that_its_parts_overlap(tmp_path):
+    part, _ = text_file(tmp_path / "a.txt", [1] * 6).repeat(3).split([0.5, 0.5])
+    assert "its parts share samples" in warnings_of(part)
+
+
+def test_libsvm_files_that_seem_to_count_differently_are_joined_only_once_that_is_stated(tmp_path):
+    write_files(tmp_path, {"a": b"1 0:1 3:4\n", "b": b"1 1:7 3:4\n"})
+
+    def joined(**options):
+        return sources.Concat([sources.LibSVM(tmp_path / n, 4, **options) for n in "ab"])
+
+    with pytest.raises(fl.SpecError, match="zero_based"):
+        reader_of(joined())
+    assert sound(joined(zero_based=True))["features"].indices.tolist() == [0, 3, 1, 3]
+
+
+@pytest.mark.parametrize("ops", [[], [fl.ops.Resize((20, 30)), fl.ops.RandomFlip(1)]])
+def test_boxes_of_every_origin_are_joined_and_stay_as_they_are_alone(tmp_path, ops):
+    coco = coco_file(tmp_path, [[[1, 2, 500, 4], [5, 5, 2, 2]], []])
+    (tmp_path / "a.lst").write_text("0\t2\t5\t1\t0.25\t0.25\t0.5\t1\t0.jpg\n")
+    listed = sources.ImageList(tmp_path / "a.lst", tmp_path, detection=True)
+    boxes = [[[1, 2, 3, 900]], []]
+    own = [{"image": picture(1), "boxes": each, "classes": [0] * len(each)} for each in boxes]
+    parts = [coco, listed, dataset(tmp_path, own)]
+    kept = ["image", "boxes", "classes"]
+    joined = sound(
+        sources.Concat([sources.Concat(parts[:2], fields=kept), parts[2]], fields=kept), ops
+    )
+    for name in kept[1:]:
+        alone = [row.tolist() for part in parts for row in sound(part, ops)[name]]
+        assert [row.tolist() for row in joined[name]] == alone

@@ -45,7 +45,8 @@ def quoted(text):
         quoted(CLEAN.replace("1234.25", '"1,234.25"')),
         GERMAN.replace("1234,25", "1.234,25"),
         GERMAN.replace(";", "\t"),
-        quoted(GERMAN.replace(";", '","').replace("\n", '"\n"').join('"\n')[:-2]),
+        CLEAN.replace(",", " , "),
+        "# made by us, v2\n# of: a, b\n\n" + CLEAN,
         "\ufeff" + GERMAN,
         "sep=;\n" + GERMAN,
         "Weights\n" + CLEAN,
@@ -118,6 +119,15 @@ def test_a_malformed_file_is_refused_with_its_place(sheet, data, message):
     [
         ("a.jpg,1\nb.jpg,2\n", "pass the columns' names as header="),
         (CLEAN + "Total,1237.75,4\n", "line 5: the last row begins with 'Total'"),
+        ('x,y\n"1,2",a\n3,b\n"1,10",c\n', "line 2: '1,2' in the column 'x' is read as one number"),
+        ("x\ty\n5\ta\n3,7\tb\n", "line 3: '3,7' in the column 'x'"),
+        ("x;labels\n1;3,7\n", "'3,7' in the column 'labels'"),
+        ("x\tbox\na\t10,120,200,300\n", "'10,120,200,300' in the column 'box'"),
+        ("x,y\na,5\nb,10 200\n", "'10 200' in the column 'y'"),
+        ("tags\na;b\nc;d\ne;f\n", "line 2 is taken for the header"),
+        ("Reviews, 2024\ntext,label\ngood,yes\n", "'2024' looks like data"),
+        ("x,y\na,b\nc,d\n,\nSource: Kew,\n", "line 5: it has only its first cell"),
+        ("image,label\na.jpg,b\n", "no file is read for it"),
         (CLEAN + CLEAN, "1 rows repeat the header, such as line 5"),
         (CLEAN + "x,1\n", "such as line 5, have fewer cells"),
         (CLEAN + "x,1,l2\n", "line 5: 'l2' is not a number, so the whole column 'count'"),
@@ -156,3 +166,49 @@ def test_files_whose_cells_suggest_other_types_make_one_table(sheet, tmp_path):
 def test_a_class_that_is_named_by_a_number_is_not_taken_for_its_place(sheet):
     source = sheet("y\n1\n2\n").declare(classes={"y": ["1", "2", "x"]})
     assert values_of(source) == {"y": [0, 1]}
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+def test_a_row_with_a_null_is_not_taken_for_the_header(sheet, end):
+    rows = ["name,score", "", "ann,NA", "bob,3", "", "dee,NA", "ed,1", "flo,2"]
+    source = sheet(end.join(rows), fill_null={"score": 0})
+    assert values_of(source)["score"] == [0, 3, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options"),
+    [
+        ("a.csv", ["Hello, world", "foo, x", "bar, baz"], {}),
+        ("a.csv", ["one", "two", "Yes, please", "No, thanks", "Well, ok"], {}),
+        ("a.tsv", ["x,y", "x,z", "x,q"], {}),
+        ("a.csv", ["x;y", "x;z", "x;q"], {"columns": ["text"]}),
+    ],
+)
+def test_one_column_of_text_is_not_split(sheet, name, rows, options):
+    assert values_of(sheet("\n".join(["text", *rows]), name, **options)) == {"text": rows}
+
+
+@pytest.mark.parametrize(
+    "title", ["Flowers, 2024\n", "Author:,Bob\nDate:,2024-01-01\n\n", "# by x, v2\n# of: a, b\n"]
+)
+def test_notes_as_wide_as_the_table_are_left_out(sheet, title):
+    text, expected = title + "path,label\na.jpg,rose\nb.jpg,daisy\n", ["rose", "daisy"]
+    assert values_of(sheet(text))["label"] == expected
+    named = sheet(text.replace(".jpg", ""), columns=["path", "label"])
+    assert (values_of(named)["label"], warnings_of(named)) == (expected, "")
+
+
+def test_a_quoted_empty_cell_in_one_column_is_a_null(sheet):
+    assert values_of(sheet('x\n1\n""\n\n3\n', fill_null={"x": 0})) == {"x": [1, 0, 3]}
+
+
+def test_decimal_commas_in_quotes_need_no_warning_once_stated(sheet):
+    source = sheet('x,y\n"1,5",a\n', decimal=",")
+    assert (values_of(source)["x"], warnings_of(source)) == ([1.5], "")
+
+
+@pytest.mark.parametrize(("other", "expected"), [("2", [2, 0]), ("b", ["b", "NA"])])
+def test_a_file_of_only_nulls_takes_the_others_type(sheet, tmp_path, other, expected):
+    sheet(f"x,y\n{other},1\n", "1.csv"), sheet("x,y\nNA,1\n", "2.csv")
+    source = fl.sources.Table(tmp_path, fill_null={"x": type(expected[0])(0)})
+    assert values_of(source)["x"] == expected

@@ -245,3 +245,69 @@ def test_a_file_with_over_2_gib_of_images(tmp_path):
     pq.write_table(pa.table({"image": column}), path := tmp_path / "a.parquet")
     got = sound(sources.Parquet(path).select([2099]))
     np.testing.assert_array_equal(got["image"][0], picture(0))
+
+
+def with_features(path, columns, features):
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table(columns, metadata=metadata), path)
+    return path
+
+
+def labelled(*names):
+    return {"_type": "ClassLabel", "names": names}
+
+
+def test_the_loaders_classes_are_those_of_the_label_and_not_of_the_tags(tmp_path):
+    features = {"tags": {"feature": labelled("O", "B")}, "label": labelled("x", "y", "z")}
+    path = with_features(tmp_path / "a.parquet", {"tags": [[0]], "label": [2]}, features)
+    assert list(reader_of(sources.Parquet(path)).classes) == ["x", "y", "z"]
+
+
+def test_labels_that_are_matched_by_name_outgrow_their_stored_type(tmp_path):
+    for file in "ab":
+        features = {"label": labelled(*(f"{file}{n:02}" for n in range(100)))}
+        with_features(tmp_path / f"{file}.parquet", {"label": np.int8([0, 99])}, features)
+    assert values_of(sources.Table(tmp_path)) == {"label": [0, 99, 100, 199]}
+
+
+def test_a_flat_column_with_a_dotted_name_is_no_member_of_another(tmp_path):
+    table = pa.table({"a": [1], "a.b": [2]})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    assert values_of(sources.Parquet(path, ["a", "a.b"])) == {"a": [1], "a.b": [2]}
+
+
+def test_a_tensor_is_delivered_in_its_logical_order(tmp_path):
+    array = np.arange(48).reshape(2, 2, 3, 4).transpose(0, 3, 2, 1)
+    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(array)})
+    source = sources.Table(arrow_file(tmp_path / "a.arrow", table))
+    assert values_of(source)["x"] == array.tolist()
+
+
+def test_a_folder_warns_of_the_tables_that_it_leaves_out(tmp_path):
+    write_files(tmp_path, {"a.csv": b"x\n1\n", "b.jsonl": b'{"x": 1}', "README.md": b""})
+    assert "and not for 1 such as" in warnings_of(sources.Table(tmp_path))
+
+
+def test_half_a_character_in_json_is_refused_with_its_line(tmp_path):
+    with pytest.raises(fl.DataError, match="line 2: it has half a character"):
+        reader_of(sources.Table(json_lines(tmp_path / "a.jsonl", [{"a": "x"}, {"a": "\ud83d"}])))
+
+
+def test_text_may_begin_as_bzip2_does(tmp_path):
+    (tmp_path / "a.csv").write_text("BZh\n1\n")
+    assert values_of(sources.Table(tmp_path / "a.csv")) == {"BZh": [1]}
+
+
+def test_tables_whose_numbers_would_change_their_meaning_are_not_joined_in_silence(tmp_path):
+    def table(name, **columns):
+        pq.write_table(pa.table(columns), tmp_path / name)
+        return sources.Table(tmp_path / name)
+
+    times = [table(unit, t=pa.array([1], pa.timestamp(unit))) for unit in ("ms", "us")]
+    with pytest.raises(fl.SpecError, match="one is in ms and the other in us"):
+        reader_of(sources.Concat(times))
+    _, failures = make(sources.Concat([table("a", n=[2**53, 2**53 + 1]), table("b", n=[0.5])]))
+    assert list(failures) == [1] and "would be rounded" in failures[1]
+    labels = sources.Concat([table("c", y=[3, 10]), table("d", y=["10", "x"])])
+    with pytest.raises(fl.SpecError, match="has a class named '10'"):
+        reader_of(labels.declare({"y": "class"}))

@@ -33,7 +33,10 @@ def test_joined_tars_are_read_whole_and_released_checkpoints_say_why_not(tmp_pat
 @pytest.mark.parametrize("extension", ["jpg", "cls"])
 def test_a_sample_that_lacks_a_member_is_bad(tmp_path, lacking, extension):
     del (members := samples(range(4)))[f"{lacking}.{extension}"]
-    source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
+    source = fl.sources.WebDataset(path := tar_file(tmp_path / "a.tar", members))
+    if not lacking:  # The first sample's members are the fields, as all the others have them.
+        assert f"in no field (3 .{extension})" in warnings_of(source)
+        source = fl.sources.WebDataset(path, {"image": "jpg", "label": "cls"})
     got, failures = labels(source)
     assert got == [n for n in range(4) if n != lacking]
     assert f"it has no .{extension}" in failures[lacking]

@@ -164,3 +164,23 @@ def test_a_transform_in_a_closure_is_seeded_for_each_sample(load, folder):
     (whole,), singly = load(pipeline, 4, address=None), list(load(pipeline, 1, address=None))
     np.testing.assert_array_equal(whole["image"], [each["image"][0] for each in singly])
     assert len({each.tobytes() for each in whole["image"]}) == 4
+
+
+SHADOWING = """
+import feedline as fl
+
+def scale(sample, rng): return {"x": 1}
+def build(transform): return transform
+
+if __name__ == "__main__":
+    def scale(sample, rng): return {"x": 2}
+    def transform(sample, rng): return {"x": sample["x"] + 1}
+    steps = [fl.ops.Map(scale), fl.ops.Map(build(transform))]
+    print(*next(iter(fl.Loader(fl.Pipeline(fl.sources.Dataset([{"x": 0}]), steps), 1)))["x"])
+"""
+
+
+@pytest.mark.slow
+def test_a_function_under_the_guard_is_not_mistaken_for_another_of_its_name(tmp_path):
+    (tmp_path / "train.py").write_text(SHADOWING)
+    assert subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True) == "3\n"

@@ -155,4 +155,4 @@ def test_albumentations_in_the_trainers_own_script(tmp_path, folder):
 
     first, second = run('__name__ == "__main__"').stdout.splitlines()
     assert first == second and len(set(first.split())) > 15
-    assert "put the training under" in run("True").stderr
+    assert run("True").stdout.splitlines() == [first, second]

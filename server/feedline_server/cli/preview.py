@@ -51,7 +51,8 @@ def preview(
     warn([f"left out {failure.sample}: {failure.reason}" for failure in answer.failures])
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
-    if not described and "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS:
+    is_long = "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS
+    if is_long and not described and not message.source.HasField("table"):
         warn(["these labels are long; if they hold boxes, pass --detection"])
     try:
         sheet.contact_sheet(compiled.program, columns, tile).save(output, "PNG")

@@ -40,7 +40,7 @@ from feedline_server.kinds.defaults import doubts_about
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
 from feedline_server.plan.draws import Draws
-from feedline_server.schema import FILE, SHARES, SPARSE, Schema, listed, of_kind
+from feedline_server.schema import FILE, MIXED, SHARES, SPARSE, Schema, listed, of_kind
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.system.context import Context
 from feedline_server.usercode.forms import Forms, call_of, try_samples
@@ -151,7 +151,7 @@ class _Compiler:
         ]
         if spatial_fields(schema):
             self.add(Attach(schema, names, self._exif, not keeps_geometry))
-        elif stranded := [name for name in schema if schema[name].encoding == SHARES]:
+        elif stranded := [name for name in schema if schema[name].encoding in (SHARES, MIXED)]:
             raise SpecError(f"{stranded[0]!r} needs the size of an image, among {listed(schema)}")
         self.schema = {
             name: field if field.encoding == SPARSE else replace(field, encoding="")

@@ -20,7 +20,7 @@ from feedline_server.kinds.base import (
     holds_bytes,
 )
 from feedline_server.plan.geometry import Flip, Reframe, Resize, SpatialMove
-from feedline_server.schema import ANNOTATED, SHARES, Field, Stored
+from feedline_server.schema import ANNOTATED, MIXED, SHARES, Field, MixedBoxes, Stored
 
 _NOT_CORNERS = (
     "has {!r} that do not look like x0, y0, x1 and y1 in pixels. The ops take them for that, and "
@@ -45,7 +45,12 @@ class BoxesFollower(Follower):
         # A user's boxes may be in any form, so they are left alone until an op moves them.
         if field.encoding in (SHARES, ANNOTATED):
             self._clip(self.geometry.sizes)
-        elif scope.is_inquisitive:
+        elif field.encoding == MIXED:
+            assert isinstance(column, MixedBoxes)
+            encodings, sizes = column.encodings[:, None], self.geometry.sizes
+            self._corners *= self._for_each_box(np.where(encodings == SHARES, sizes, 1))
+            self._clip(sizes, spared=column.encodings[self._rows] == "")
+        if field.encoding not in (SHARES, ANNOTATED) and scope.is_inquisitive:
             self._doubted = self._first_doubted()
         self.geometry.boxes[field.name] = partial(BoxesFollower._so_far, weakref.proxy(self))
 
@@ -95,10 +100,14 @@ class BoxesFollower(Follower):
                 mirrored = self._for_each_box(move.mirrored)
                 self._corners = np.where(mirrored, opposite, self._corners)
 
-    def _clip(self, sizes: Array) -> None:
-        self._corners = np.clip(self._corners, 0, self._for_each_box(sizes))
-        delivered = self._corners.astype(np.float32)
-        self._keep((delivered[:, 1] - delivered[:, 0]).min(axis=1) > 0)
+    def _clip(self, sizes: Array, spared: Array | None = None) -> None:
+        clipped = np.clip(self._corners, 0, self._for_each_box(sizes))
+        delivered = clipped.astype(np.float32)
+        is_kept = (delivered[:, 1] - delivered[:, 0]).min(axis=1) > 0
+        if spared is not None:
+            clipped[spared], is_kept = self._corners[spared], is_kept | spared
+        self._corners = clipped
+        self._keep(is_kept)
 
     def _keep(self, chosen: Array) -> None:
         self._corners, self._rows = self._corners[chosen], self._rows[chosen]
@@ -143,7 +152,7 @@ class Boxes(Kind):
         return replace(field, dtype=np.dtype(np.float32), shape=(-1, 4))
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
-        if field.encoding in (SHARES, ANNOTATED):  # It comes from an index, in its final form.
+        if field.encoding in (SHARES, ANNOTATED, MIXED):  # It is in its final form.
             return column
         return converted_rows(field, column, failures, _corners_of)
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.schema import FILE, SPARSE, Field
+from feedline_server.schema import ANNOTATED, FILE, MIXED, SHARES, SPARSE, Field
 
 _MOST_WARNINGS = 20
+_OF_BOXES = (SHARES, ANNOTATED, MIXED)
 
 
 class DisagreementError(Exception):
@@ -19,6 +20,8 @@ class DisagreementError(Exception):
 
 def common_field(one: Field, other: Field) -> Field:
     """A field that holds the samples of both, unchanged."""
+    if "" in (one.unit, other.unit):
+        one, other = (replace(each, unit=one.unit or other.unit) for each in (one, other))
     if one == other:
         return one
     first, second = sorted((one, other), key=lambda each: (each.encoding != FILE, not each.kind))
@@ -28,6 +31,14 @@ def common_field(one: Field, other: Field) -> Field:
         return _common_file(first, second)
     if SPARSE in (one.encoding, other.encoding):
         raise DisagreementError("give both the same num_features and zero_based")
+    if one.unit != other.unit:
+        raise DisagreementError(
+            f"one is in {one.unit} and the other in {other.unit}; give one Table all the files"
+        )
+    for own, given in ((one, other), (other, one)):
+        is_numbers = not given.is_text and not _is_bytes(given) and bool(given.shape)
+        if own.encoding in _OF_BOXES and own.kind == "boxes" and is_numbers:
+            return replace(own, encoding=MIXED)
     if (
         (one.encoding, len(one.shape)) != (other.encoding, len(other.shape))
         or second.kind not in ("", first.kind)
@@ -68,8 +79,9 @@ def _common_type(one: Field, other: Field) -> np.dtype[np.generic]:
 def united_names(lists: Sequence[Sequence[str]]) -> list[str]:
     """The first list that has every name. Or else all of them, sorted if each list is."""
     every = list(dict.fromkeys(name for names in lists for name in names))
-    if all(list(names) == list(lists[0]) for names in lists):
-        return list(lists[0])
+    longest = max(map(list, lists), key=len)
+    if all(list(names) == longest[: len(names)] for names in lists):
+        return longest
     if any(len(set(names)) < len(names) for names in lists):
         raise DisagreementError("one of them has a name twice, so they cannot be matched by name")
     whole = (list(names) for names in lists if len(names) == len(every))

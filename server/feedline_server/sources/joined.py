@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,11 +13,11 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
-from feedline_server.schema import Field, Schema, Stored, field_of, probe_ids
+from feedline_server.schema import MIXED, Field, Schema, Stored, field_of, probe_ids
 from feedline_server.sources import agreement
 from feedline_server.sources.agreement import DisagreementError
 from feedline_server.sources.base import ONE_OFF, Reader, Reading, Samples, read_with_marks
-from feedline_server.sources.merging import merged
+from feedline_server.sources.merging import as_mixed_boxes, merged, rounded_rows
 from feedline_server.storage.digest import digest
 
 # The field in which a Mix says which source a sample is from, and what a stored one then becomes.
@@ -145,6 +147,14 @@ class Joined(Reader):
                 read.columns[name] if is_inner else np.full(count, number if self._is_mix else -1)
             )
         column: Any = read.columns[stored := self._stored_name(name)]
+        own, common = self.parts[number].schema[stored], self._stored[stored]
+        if common.encoding == MIXED:
+            return as_mixed_boxes(own, column, read.failures)
+        if (own.dtype.kind, common.dtype.kind) in (("i", "f"), ("u", "f")) and not own.encoding:
+            for row in rounded_rows(column, common.dtype):
+                read.failures.setdefault(
+                    row, f"its {name} would be rounded, as another source has it as floats"
+                )
         numbers = self._renumberings[stored][number] if stored in self._renumberings else None
         if numbers is None:
             return read.columns[stored]
@@ -213,6 +223,12 @@ class Joined(Reader):
             self._renumberings[name] = [agreement.renumbering(names, united) for names in lists]
             self._stored[name] = replace(field, dtype=np.dtype(np.int64))
         elif unnamed:
+            if odd := [n for place, n in enumerate(united) if n.isdigit() and n != str(place)]:
+                raise SpecError(
+                    f"in a {self._what}, {self._called(named[0])} has a class named {odd[0]!r}, "
+                    f"and the {name} of {self._called(unnamed[0])} is numbers, which may be such "
+                    f"names or places in the list. {remedy}"
+                )
             self.warnings = [
                 *self.warnings,
                 f"in a {self._what}, {self._called(unnamed[0])} has no names for its {name}, so "
@@ -226,8 +242,9 @@ class Joined(Reader):
         own, part = list(lists[first]), self.parts[first]
         for name in part.schema:
             # Labels may count from above 0, and then a field's list begins with blanks.
-            if (stated := list(part.classes_of(name)))[-len(own) :] == own:
-                return self._classes.get(name, [])[len(stated) - len(own) :]
+            if list(part.classes_of(name))[-len(own) :] == own:
+                united = self._classes.get(name, [])
+                return list(itertools.dropwhile(re.compile(r"<\d+>").fullmatch, united))
         for other, names in enumerate(lists):
             if names and list(names) != own:
                 remedy = "give them one vocabulary, or one list of classes"

@@ -61,7 +61,9 @@ class LibSVMReader(IndexedFile):
                 "pass zero_based= to be sure that it matches your other files",
             ]
         self.fingerprint = digest(self.fingerprint.encode(), np.array([self._first]))
-        features = field_of("features", np.float32, (self._width,), encoding=SPARSE)
+        # What the user has stated needs no check against other files.
+        base = "" if source.HasField("zero_based") else f"indices from {self._first}"
+        features = field_of("features", np.float32, (self._width,), encoding=SPARSE, unit=base)
         shape = (-1,) if "label_offsets" in self._index else ()
         self.schema = schema_of([features, field_of("label", self._index["label"].dtype, shape)])
 

@@ -11,13 +11,17 @@ from feedline.fields import Array, Csr, Ragged, offsets_of
 from feedline.wire import layout
 from feedline.wire.rows import gather
 from feedline_server.jit.native import copy_runs
-from feedline_server.schema import FILE, Field, Stored
+from feedline_server.schema import FILE, MIXED, Field, MixedBoxes, Stored
 from feedline_server.storage.blobs import Blobs, Marks
 
 
 def merged(field: Field, pieces: Sequence[Any], places: Sequence[Array]) -> Stored:
     """Each piece's rows go to its places, which together name each row once."""
     count, forms = sum(map(len, places)), set(map(type, pieces))
+    if field.encoding == MIXED:
+        encodings = np.concatenate([each.encodings for each in pieces])
+        order = np.concatenate(places).argsort()
+        return MixedBoxes(_merged_ragged(field, pieces, places), encodings[order])
     if forms == {Blobs}:
         return pieces[0] if len(pieces) == 1 else merged_blobs(pieces, places)
     if forms == {Csr}:
@@ -35,6 +39,31 @@ def merged(field: Field, pieces: Sequence[Any], places: Sequence[Array]) -> Stor
         for row, value in zip(rows.tolist(), piece, strict=True):
             listed[row] = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
     return listed
+
+
+def as_mixed_boxes(field: Field, column: Any, failures: dict[int, str]) -> MixedBoxes:
+    """`field` is that of the reader that gave the column."""
+    if isinstance(column, MixedBoxes):
+        return column
+    if not field.encoding:
+        rows = [np.asarray(each, np.float32) for each in column]
+        for row, boxes in enumerate(rows):
+            if boxes.size % 4 or (boxes.size and boxes.shape[1:] not in ((), (4,))):
+                failures.setdefault(row, f"its {field.name} are {boxes.shape}, not (boxes, 4)")
+                rows[row] = boxes[:0]
+        shapes = np.array([(each.size // 4, 4) for each in rows], np.int64).reshape(-1, 2)
+        column = Ragged(np.concatenate([[], *map(np.ravel, rows)]), shapes)
+    return MixedBoxes(column, np.full(len(column), field.encoding))
+
+
+def rounded_rows(column: Any, dtype: np.dtype[Any]) -> list[int]:
+    """The rows that have a whole number which this type of float does not hold."""
+    exact = 2 ** (np.finfo(dtype).nmant + 1)
+    values = column.values if isinstance(column, Ragged) else column
+    if isinstance(values, np.ndarray) and not ((values > exact) | (values < -exact)).any():
+        return []
+    rows = map(np.asarray, column)
+    return [n for n, each in enumerate(rows) if each.astype(dtype).tolist() != each.tolist()]
 
 
 def merged_blobs(pieces: Sequence[Blobs], places: Sequence[Array]) -> Blobs:

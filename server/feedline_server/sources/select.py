@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from feedline._parts import sources_in
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
@@ -16,6 +17,10 @@ from feedline_server.sources.groups import groups_of, kept_if_large
 from feedline_server.sources.wrapper import Wrapper
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
+
+_SPLIT_OF_REPEATS = (
+    "a source is split after `repeat`, so its parts share samples; split first, and repeat a part"
+)
 
 
 class Selection(Wrapper):
@@ -102,7 +107,10 @@ def open_split(source: pb.Split, opening: Opening) -> Reader:
             f"part {source.part} of the split would be empty, as {source.fractions[source.part]:g} "
             f"of {part.size} samples; give it a larger fraction"
         )
-    return Selection(part, found["ids"], found["digest"])
+    selection = Selection(part, found["ids"], found["digest"])
+    if any(each.HasField("repeat") for each in sources_in(source.source)):
+        selection.warnings = [*selection.warnings, _SPLIT_OF_REPEATS]
+    return selection
 
 
 def _split(source: pb.Split, reader: Reader, opening: Opening) -> Index:

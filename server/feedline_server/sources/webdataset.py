@@ -143,6 +143,8 @@ class WebDatasetReader(ManyFiles):
         """Those of the first sample that most have, and an image and a class if it lacks those."""
         first = next(index for index in self._indexes if index["count"])
         own = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
+        if all(self._counts[each] == self.size for each in own):
+            return own  # As in version 0.1. Any others get a warning.
         images = [e for e, _ in self._counts.most_common() if f".{e}" in IMAGE_SUFFIXES]
         shares = {e: count / self.size for e, count in self._counts.items()}
         shares |= dict.fromkeys(images[:1], sum(shares[each] for each in images))

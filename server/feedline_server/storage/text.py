@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, BinaryIO
@@ -17,12 +18,18 @@ from feedline_server.storage.storage import Storage
 
 NOT_UTF_8 = "this is not UTF-8; save it as UTF-8"
 _UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
+# Text that begins with the three letters by which xopen knows bzip2.
+_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 
 
 @contextlib.contextmanager
 def decompressed(storage: Storage, path: str) -> Iterator[BinaryIO]:
-    with storage.stream(path) as file, xopen(file, "rb", threads=0) as opened:
-        yield file if opened is file else io.BufferedReader(_Checked(opened, path), 1 << 20)
+    with storage.stream(path) as file:
+        if _LIKE_BZIP2.match(file.peek(10)):  # type: ignore[attr-defined]
+            yield file
+            return
+        with xopen(file, "rb", threads=0) as opened:
+            yield file if opened is file else io.BufferedReader(_Checked(opened, path), 1 << 20)
 
 
 class _Checked(io.RawIOBase):

@@ -56,7 +56,10 @@ def _shown_fields(schema: Schema) -> list[str]:
     ]
     names = of_kind(schema, "image", "raster") + former or of_kind(schema, "mask")[:1]
     if not names:
-        raise SpecError(f"there is no image to show among the fields {', '.join(schema)}")
+        raise SpecError(
+            f"there is no image to show among the fields {', '.join(schema)}; if one holds paths, "
+            'declare it as an "image" in a pipeline file'
+        )
     return names
 
 

@@ -48,7 +48,8 @@ def try_samples(
         if len(ids):
             more, tried = outcomes_of(ids), np.union1d(tried, ids)
             for name in sorted(untyped):
-                probes += [each for each in _good(more) if np.size(each.get(name, ()))][:1]
+                filled = [each for each in _good(more) if np.size(each.get(name, ()))]
+                probes += {each[name].dtype: each for each in reversed(filled)}.values()
     return probes
 
 

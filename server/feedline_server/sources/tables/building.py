@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,7 @@ from feedline.fields import Array, offsets_of
 from feedline.wire import layout
 from feedline_server.sources.tables import columns
 from feedline_server.sources.tables.formats import contents_of
-from feedline_server.sources.tables.request import PATH, Request
+from feedline_server.sources.tables.request import PATH, TEXT, Request, enclosing
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
@@ -50,7 +52,8 @@ def build(storage: Storage, path: str, request: Request) -> Index:
         arrays = _joined(pieces.pop(name))
         hashed += [] if name.endswith(PATH) else [a for key, a in arrays.items() if key != "shapes"]
         index |= {f"{key} {name}": a for key, a in arrays.items() if key != "faults" or a.any()}
-    features = {name: _feature(contents.schema, column) for name, column in origins.items()}
+    described = _features_in(contents.schema)
+    features = {name: _feature(described, column) for name, column in origins.items()}
     return index | {
         "count": count,
         "fingerprint": digest(*hashed),
@@ -61,22 +64,27 @@ def build(storage: Storage, path: str, request: Request) -> Index:
         "classes": {n: list(map(str, f["names"])) for n, f in features.items() if f.get("names")},
         # Audio and video are stored as images are.
         "other_media": [n for n, f in features.items() if f.get("_type", "Image") != "Image"],
+        "units": {each.name: unit for each in types if (unit := _unit_of(each.type))},
+        "placeholders": [n for n, column in origins.items() if column in contents.placeholders],
         "warnings": contents.warnings,
     }
 
 
 def _fields_of(batch: Any, request: Request, path: str) -> dict[str, tuple[str, Any]]:
     """For each chosen field: the column that it comes from, and its values."""
-    named = zip(batch.schema.names, batch.columns, strict=True)
-    found = [each for pair in named for each in columns.leaves(*pair, request.is_table)]
-    for name, value in request.constants.items():
-        if name not in batch.schema.names:
-            found += columns.leaves(name, pa.repeat(value, len(batch)), True)
+    named = list(zip(names := batch.schema.names, batch.columns, strict=True))
+    named += [(n, pa.repeat(v, len(batch))) for n, v in request.constants.items() if n not in names]
+    # Each leaf, under its own name and under those of the structs that it is in.
+    within: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
+    for column, values in named:
+        for name, array in columns.leaves(column, values, request.is_table):
+            owners = enclosing(name.removesuffix(PATH))
+            for owner in ("", *(each for each in owners if len(each) >= len(column) and each)):
+                within[owner].append((name, array))
     chosen = [
         (field + name.removeprefix(column), name, array)
         for column, field in request.columns or [("", "")]
-        for name, array in found
-        if not column or name == column or name.startswith((f"{column}.", column + PATH))
+        for name, array in within[column]
     ]
     fields = {}
     for field, name, array in chosen:
@@ -130,10 +138,23 @@ def _joined(pieces: Sequence[columns.Flat]) -> dict[str, Array]:
     return arrays | {"offsets": offsets_of(sizes.prod(axis=1)), "shapes": sizes}
 
 
-def _feature(schema: Any, column: str) -> dict[str, Any]:
-    """What Hugging Face's library says of a column."""
+def _features_in(schema: Any) -> Any:
+    """What Hugging Face's library says of the columns."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        return json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+    return {}
+
+
+def _unit_of(kind: Any) -> str:
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    if pa.types.is_date(kind):
+        return "days" if kind == pa.date32() else "ms"
+    return str(getattr(kind, "unit", ""))
+
+
+def _feature(found: Any, column: str) -> dict[str, Any]:
     try:
-        found = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         for step in [column] if column in found else column.split("."):
             found = _without_lists(found[step])
         return dict(found)
@@ -153,16 +174,30 @@ def _schema_in(types: str) -> Any:
 
 def common_types(paths: Sequence[str], indexes: Sequence[Index]) -> tuple[str, list[str], set[str]]:
     """The types that fit all the files, the fields that must be text, and the types to change."""
-    firsts = {index["types"]: (path, index) for path, index in zip(paths, indexes, strict=True)}
+    firsts = {
+        (index["types"], *index["placeholders"]): (path, index)
+        for path, index in zip(paths, indexes, strict=True)
+    }
     common: dict[str, tuple[Any, str, bool]] = {}
-    for types, (path, index) in firsts.items():
+    for (types, *placeholders), (path, index) in firsts.items():
         for field in _schema_in(types):
+            field = field.with_type(pa.null()) if field.name in placeholders else field
             own = field, path, index["is_spreadsheet"]
             common[field.name] = _united(common.get(field.name, own), own)
-    schema = pa.schema([field for field, *_ in common.values()])
+    words = {n for key, (_, each) in firsts.items() for n in key[1:] if _is_text(each, n)}
+    schema = pa.schema(
+        field.with_type(pa.large_string())
+        if field.name in words and field.type == pa.null()
+        else field
+        for field, *_ in common.values()
+    )
     texts = [each.name for each in schema if each.type == pa.large_string()]
-    unfit = {types for types in firsts if set(_schema_in(types)) != set(schema)}
+    unfit = {types for types, *_ in firsts if set(_schema_in(types)) != set(schema)}
     return schema.serialize().to_pybytes().hex(), texts, unfit
+
+
+def _is_text(index: Index, name: str) -> bool:
+    return bool(index["forms"][name][0] == TEXT)
 
 
 def _united(one: tuple[Any, str, bool], other: tuple[Any, str, bool]) -> tuple[Any, str, bool]:

@@ -10,14 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline.errors import DataError
-from feedline_server.sources.tables.request import AS_CLASS, AS_NAME, AS_TEXT, Request
-from feedline_server.sources.tables.spreadsheet import NUMBER, Sheet
+from feedline_server.sources.tables.header import FILE_NAME, NULLS, NUMBER
+from feedline_server.sources.tables.request import AS_CLASS, AS_NAME, AS_NUMBER, AS_TEXT, Request
+from feedline_server.sources.tables.spreadsheet import Sheet
 
-# Among numbers, these are nulls. Among words they are words.
-_NULLS = [
-    *("", "NA", "N/A", "n/a", "NULL", "null", "None", "nan", "NaN", "<NA>", r"\N"),
-    *("#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
-]
 # A zero in front makes a name, such as 007.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
 _PLAIN = r"[-+]?((0|[1-9]\d*)(M\d*)?|M\d+)([eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
@@ -29,7 +25,7 @@ _NUMBERS = {
 }
 _FIRST_CELLS = 256
 _TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
-_FILE = re.compile(r".+\.(jpe?g|png|webp|bmp|tiff?|npy|wav|flac|mp3|mp4)", re.IGNORECASE)
+_OF_A_LIST = re.compile(r"label|tag|class|categor|ids|box", re.IGNORECASE)
 
 
 def typed_table(sheet: Sheet, path: str, request: Request) -> Any:
@@ -50,13 +46,17 @@ def typed_table(sheet: Sheet, path: str, request: Request) -> Any:
     for column in chosen:
         is_filled = field_of.get(column.name, column.name) in request.fill_null
         mark = _decimal_mark(column, marks, sheet, path, request)
+        sheet.placeholders += [column.name] * column.is_all_nulls
         arrays.append(column.typed(mark, is_filled or column.name in request.fill_null))
-        if doubt := column.doubt(arrays[-1], sheet):
+        may_be_list = column.list_doubt(mark, sheet) if mark and not request.decimal else ""
+        if doubt := may_be_list or column.doubt(arrays[-1], sheet):
             sheet.warnings.append(f"{path}, {doubt}")
-    if not request.header and (data := [each.name for each in columns if each.has_data_on_top]):
+    is_guessed = not request.header and not request.columns
+    if is_guessed and (data := [each.name for each in columns if each.has_data_on_top]):
         sheet.warnings.append(
             f"{path}: its first row is taken for the header, though {data[0]!r:.60} looks like "
-            "data. If it has no header, pass the columns' names as header=[...]"
+            "data. If it has no header, pass the columns' names as header=[...]. If that row is a "
+            "title, name the columns in columns="
         )
     if len(columns) > 1 and len(sheet.lines) > 1 and _TOTAL.fullmatch(last := columns[0].cell(-1)):
         sheet.warnings.append(
@@ -70,7 +70,7 @@ class _Column:
     def __init__(self, name: str, cells: Any, role: str) -> None:
         self.name, self._cells, self._role = name, cells, role
         self._trimmed = pc.utf8_trim_whitespace(cells)
-        self._values = pc.if_else(pc.is_in(self._trimmed, pa.array(_NULLS)), None, self._trimmed)
+        self._values = pc.if_else(pc.is_in(self._trimmed, pa.array(NULLS)), None, self._trimmed)
         may_be_numbers = role not in (AS_TEXT, AS_NAME)
         if may_be_numbers and not pc.all(pc.string_is_ascii(self._values), min_count=0).as_py():
             self._values = pc.replace_substring(self._values, "\N{MINUS SIGN}", "-")
@@ -84,8 +84,11 @@ class _Column:
 
     @property
     def has_data_on_top(self) -> bool:
-        is_numeric = self.is_whole or bool(self.marks)
-        return bool(_FILE.fullmatch(self.name) or (is_numeric and NUMBER.fullmatch(self.name)))
+        return bool(FILE_NAME.fullmatch(self.name) or NUMBER.fullmatch(self.name))
+
+    @property
+    def is_all_nulls(self) -> bool:
+        return not self._role and self._values.null_count == len(self._values)
 
     def first_with(self, mark: str) -> int:
         return int(pc.index(pc.match_substring(self._values, mark), True).as_py())
@@ -95,7 +98,7 @@ class _Column:
 
     def typed(self, mark: str | None, is_filled: bool) -> Any:
         if self._values.null_count == len(self._values) and self._role != AS_TEXT:
-            if not pc.any(pc.not_equal(self._trimmed, "")).as_py():
+            if self._role == AS_NUMBER or not pc.any(pc.not_equal(self._trimmed, "")).as_py():
                 return pa.nulls(len(self._values))
         elif self.is_whole or mark:
             return self._numbers(mark)
@@ -120,6 +123,21 @@ class _Column:
         return (
             f"line {sheet.lines[row]}: {self.cell(row)!r:.60} is not a number, so the whole column "
             f'{self.name!r} is read as text. Mend it, or `declare` the column as "text"'
+        )
+
+    def list_doubt(self, mark: str, sheet: Sheet) -> str:
+        """A warning, if cells that were read as numbers may as well be lists, such as "3,7"."""
+        has_mark = pc.match_substring(self._values, mark)
+        if mark == "," and pc.any(has_mark).as_py():
+            is_mixed = sheet.delimiter != ";" and not pc.all(has_mark).as_py()
+            is_doubtful = sheet.delimiter == "," or is_mixed or _OF_A_LIST.search(self.name)
+            row = self.first_with(",") if is_doubtful else -1
+        else:
+            row = -1 if pc.any(has_mark).as_py() else max(map(self.first_with, ", "))
+        return (row >= 0) * (
+            f"line {sheet.lines[row]}: {self.cell(row)!r:.60} in the column {self.name!r} is read "
+            f'as one number. If it is, pass decimal="{mark}". If it is a list, `declare` the '
+            'column as "text"'
         )
 
     def _all_match(self, form: str) -> bool:

@@ -53,7 +53,7 @@ def leaves(
         yield from leaves(name, pc.run_end_decode(array), keeps_all, is_top)
     elif _types.is_struct(kind):
         members = dict(zip((each.name for each in kind), array.flatten(), strict=True))
-        if is_top and _is_media(kind):
+        if is_top and _is_media(kind, keeps_all):
             yield name, members.pop("bytes").cast(pa.large_binary())
             yield name + PATH, members.pop("path", pa.nulls(len(array))).cast(pa.large_string())
             members = members if keeps_all else {}
@@ -78,20 +78,27 @@ def leaves(
         yield name, array.cast(pa.float64()) if _types.is_decimal(kind) else array
 
 
-def _is_media(kind: Any) -> bool:
+def _is_media(kind: Any, must_be_binary: bool) -> bool:
     members = {each.name: each.type for each in kind}
     data = members.get("bytes")
-    return data is not None and ("binary" in str(data) or (data == pa.null() and "path" in members))
+    is_data = "binary" in str(data) or (not must_be_binary and "string" in str(data))
+    return data is not None and (is_data or (data == pa.null() and "path" in members))
 
 
 def _storage_of(array: Any) -> Any:
     if not isinstance(array.type, pa.FixedShapeTensorType):
         return array.storage
-    *inner, _ = reversed(array.type.shape)
-    values = _items_of(array.storage)
+    values, shape = _items_of(array.storage), array.type.shape
+    if axes := array.type.permutation:
+        if np.argsort(axes).tolist() != axes:
+            # Arrow's specification and pyarrow's own writer read such a list in opposite ways.
+            raise pa.ArrowInvalid(f"a tensor's axes are permuted by {axes}; store it in C order")
+        places = np.arange(len(values)).reshape(-1, *shape).transpose(0, *np.add(axes, 1))
+        values, shape = values.take(places.ravel()), places.shape[1:]
+    *inner, _ = reversed(shape)
     for side in inner:
         values = pa.FixedSizeListArray.from_arrays(values, side)
-    return pa.FixedSizeListArray.from_arrays(values, array.type.shape[0], mask=array.is_null())
+    return pa.FixedSizeListArray.from_arrays(values, shape[0], mask=array.is_null())
 
 
 def _items_of(array: Any) -> Any:

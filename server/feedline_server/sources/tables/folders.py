@@ -14,28 +14,39 @@ from feedline_server.storage.storage import Storage
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # A folder stands for its files of the first of these kinds that it has.
 _KINDS = ("parquet", "arrow|feather", "jsonl|ndjson", "csv|tsv")
+# Hive's files have no suffix.
+_MAY_BE_TABLE = re.compile(rf"\.({'|'.join(_KINDS)}|pq|parq)(\.\w+)?$|/[^./]*\d$", re.IGNORECASE)
 Constants = dict[str, int | str | None]
 
 
-def files_of(storage: Storage, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
+def files_of(
+    storage: Storage, patterns: Sequence[str], warnings: list[str]
+) -> tuple[list[str], list[str]]:
     """Also gives, for each file, the start of its path that the user has spelt out."""
     paths, starts = [], []
     for pattern in patterns:
         start, rest = split_pattern(storage, pattern)
         is_folder = not rest and storage.is_folder(pattern)
-        found = _tables_in(storage, pattern) if is_folder else files_named(storage, [pattern])
+        found = (
+            _tables_in(storage, pattern, warnings) if is_folder else files_named(storage, [pattern])
+        )
         paths += found
         starts += [start.rstrip("/")] * len(found)
     check_distinct(paths)
     return paths, starts
 
 
-def _tables_in(storage: Storage, folder: str) -> list[str]:
+def _tables_in(storage: Storage, folder: str, warnings: list[str]) -> list[str]:
     # As for pyarrow, a name that begins with an underscore is not data.
     paths = [path for path in files_under(storage, folder) if "/_" not in path[len(folder) - 1 :]]
     for kind in _KINDS:
         form = re.compile(rf"\.({kind})(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
         if found := list(filter(form.search, paths)):
+            if others := sorted(set(filter(_MAY_BE_TABLE.search, paths)).difference(found)):
+                warnings.append(
+                    f"{folder} is read for its files like {found[0]}, and not for {len(others)} "
+                    f"such as {others[0]}. To have those too, give a list or a pattern"
+                )
             return found
     raise DataError(f"{folder} has no Parquet, Arrow, JSON Lines or CSV files; give a pattern")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +43,7 @@ class Contents:
     lines: Array | None = None
     warnings: list[str] = field(default_factory=list)
     is_spreadsheet: bool = False
+    placeholders: Sequence[str] = ()
 
     @classmethod
     def of(cls, table: Any, request: Request, **more: Any) -> Contents:
@@ -105,13 +107,18 @@ def _parquet(stream: BinaryIO, request: Request) -> Contents:
     schema, metadata = file.schema_arrow, file.metadata
     chosen = pa.schema([each for each in schema if request.wants(each.name)], schema.metadata)
 
+    # Repeated values are stored once, so the size alone does not bound a batch.
+    most = 256 if any("bytes" in str(each.type) for each in chosen) else 1 << 16
+
+    def rows_at_once(number: int) -> int:
+        group = metadata.row_group(number)
+        fitting: int = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        return max(1, min(most, fitting))
+
     def batches() -> Iterator[Any]:
-        for number in range(metadata.num_row_groups):
-            group = metadata.row_group(number)
-            # Repeated values are stored once, so the size alone does not bound a batch.
-            most = 256 if any("bytes" in str(each.type) for each in chosen) else 1 << 16
-            rows = max(1, min(most, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
-            yield from file.iter_batches(rows, [number], chosen.names, use_threads=False)
+        # Small row groups share a batch, since each batch takes time for each of its columns.
+        for rows, numbers in itertools.groupby(range(metadata.num_row_groups), rows_at_once):
+            yield from file.iter_batches(rows, list(numbers), chosen.names, use_threads=False)
 
     return Contents(schema.names, chosen, batches())
 
@@ -132,6 +139,7 @@ def _spreadsheet(data: bytes, path: str, request: Request) -> Contents:
     table = cells.typed_table(sheet, path, request)
     contents = Contents.of(table, request, lines=sheet.lines, warnings=sheet.warnings)
     contents.names, contents.is_spreadsheet = sheet.names, True
+    contents.placeholders = sheet.placeholders
     return contents
 
 
@@ -193,6 +201,9 @@ def _parsed_by_line(data: bytes, path: str, request: Request) -> Any:
             try:
                 row = {key: value for key, value in json.loads(line).items() if request.wants(key)}
                 _check_kinds("", row, kinds, number)
+                json.dumps(row, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                bad.add(number, r"it has half a character, such as a lone \ud83d; remove that")
             except (AttributeError, RecursionError):
                 bad.add(number, "it is not a JSON object; each line must be one")
             except json.JSONDecodeError as error:

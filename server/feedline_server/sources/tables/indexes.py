@@ -15,12 +15,20 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.sources.base import Opening
 from feedline_server.sources.many_files import index_of_file, indexes_of
 from feedline_server.sources.tables import folders
-from feedline_server.sources.tables.request import AS_CLASS, AS_NAME, AS_TEXT, PATH, Request
+from feedline_server.sources.tables.request import (
+    AS_CLASS,
+    AS_NAME,
+    AS_NUMBER,
+    AS_TEXT,
+    PATH,
+    Request,
+    enclosing,
+)
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
 
 MEDIA_KINDS = (pb.KIND_IMAGE, pb.KIND_RASTER, pb.KIND_MASK, pb.KIND_INSTANCE_MASKS)
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -34,7 +42,8 @@ def index_table(
 ) -> tuple[list[str], list[Index], list[str]]:
     """The files, their indexes, and warnings."""
     storage, request = opening.storage, _request_of(source, opening)
-    paths, starts = folders.files_of(storage, [source.pattern, *source.more_patterns])
+    warnings: list[str] = []
+    paths, starts = folders.files_of(storage, [source.pattern, *source.more_patterns], warnings)
     named = [column for column, _ in request.columns]
     texts = [name for name, role in request.roles.items() if role in (AS_TEXT, AS_NAME)]
     constants = folders.partitions(paths, starts, named, texts)
@@ -53,11 +62,12 @@ def index_table(
                 roles = {
                     n: AS_NAME if role == AS_CLASS else role or AS_TEXT for n, role in own.items()
                 }
+                roles = dict.fromkeys(index["placeholders"], AS_NUMBER) | roles
                 again = dataclasses.replace(
                     requests[path], types=types, roles=request.roles | roles
                 )
                 indexes[number] = _index_of(storage, path, again)
-    warnings = [each for index in indexes for each in index["warnings"]]
+    warnings += [each for index in indexes for each in index["warnings"]]
     lost = [key for key in constants[0] if not named and key not in (*chosen, *indexes[0]["names"])]
     warnings += [
         f"the folders of {source.pattern} give the column {key!r}, which Parquet leaves out; use "
@@ -107,8 +117,9 @@ def _check_columns(
     owners = {
         name: path for path, index in zip(paths, indexes, strict=True) for name in index["forms"]
     }
+    given = {each for name in owners for each in enclosing(name)}
     for column, field in request.columns:
-        if not any(f"{name}.".startswith(f"{field}.") for name in owners):
+        if field not in given:
             names = ", ".join([*indexes[0]["names"], *of_folders][:100])
             raise DataError(f"{paths[0]} has no column {column!r}; it has {names}")
     if unknown := request.fill_null.keys() - owners.keys() - dict(request.columns).keys():

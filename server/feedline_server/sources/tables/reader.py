@@ -59,7 +59,9 @@ class TableReader(ManyFiles):
         images = [name for name in self._columns if self._holds_images(name)]
         self._images = images if self._is_table else sorted(images, key="image".__ne__)[:1]
         self.schema = {name: self._field(name, name in images) for name in self._columns}
-        self.classes = next(iter(self._classes.values()), ())
+        # One class for each sample comes before a list of them, such as tags.
+        named = sorted(self._classes, key=lambda name: (bool(self.schema[name].shape), "." in name))
+        self.classes = self._classes[named[0]] if named else ()
         del self._opening
 
     def name(self, record: int) -> str:
@@ -134,7 +136,7 @@ class TableReader(ManyFiles):
 
     def _renumbered(self, name: str, column: Any, files: Array) -> Stored:
         is_ragged = isinstance(column, Ragged)
-        values = column.values if is_ragged else column
+        values: Array = (column.values if is_ragged else column).astype(np.int64)
         owners = np.repeat(files, np.diff(column.offsets)) if is_ragged else files
         for file in np.unique(files).tolist():
             if (numbers := self._renumberings[name][file]) is not None:
@@ -161,7 +163,20 @@ class TableReader(ManyFiles):
             return file_field(name, "image")
         if is_media:
             return file_field(name)
-        return replace(column.field, looks_like=FILE * holds_images)
+        if (
+            is_text
+            and self._is_table
+            and name in ("image", "mask")
+            and not is_declared(pb.KIND_TEXT)
+        ):
+            self.warnings = [
+                *self.warnings,
+                f"the column {name!r} is delivered as text, and no file is read for it. If it "
+                f'holds paths, `declare` it as "{name}"',
+            ]
+        dtype = np.dtype(np.int64) if name in self._renumberings else column.field.dtype
+        unit = self._indexes[0]["units"].get(name, "")
+        return replace(column.field, dtype=dtype, unit=unit, looks_like=FILE * holds_images)
 
     def _has_media_by_path(self, name: str) -> bool:
         return any(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 # The layouts of a column:
@@ -15,6 +17,8 @@ NULL, JAGGED = 1, 2
 PATH = "\0path"
 # What a spreadsheet's column is declared as. An empty path or class is a null.
 AS_TEXT, AS_NAME, AS_CLASS = "text", "name", "class"
+# What the table's other files show a column of nulls to be.
+AS_NUMBER = "number"
 
 
 class Form(NamedTuple):
@@ -43,4 +47,13 @@ class Request:
 
     def wants(self, name: str) -> bool:
         """Whether a column, or any of its members, is chosen."""
-        return not self.columns or any(f"{c}.".startswith(f"{name}.") for c, _ in self.columns)
+        return not self.columns or name in self._wanted
+
+    @cached_property
+    def _wanted(self) -> set[str]:
+        return {each for column, _ in self.columns for each in enclosing(column)}
+
+
+def enclosing(name: str) -> list[str]:
+    """A dotted name, and those of the structs that it may be in."""
+    return list(itertools.accumulate(name.split("."), "{}.{}".format))

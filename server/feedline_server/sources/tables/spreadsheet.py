@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,18 +19,20 @@ import pyarrow.csv
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.wire import limits
+from feedline_server.sources.tables.header import GUESSED, NAMED, SHOWN, header_among, used
 from feedline_server.sources.tables.request import Request
 from feedline_server.storage.bad_lines import BadLines
 
 _DELIMITERS = ",;\t|"
-# The rows that the layout is learnt from, and the most of them that may be above the header.
-_HEAD_ROWS, _TITLE_ROWS = 200, 20
+# The rows that the layout is learnt from.
+_HEAD_ROWS = 200
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1 << 16, 16 << 20
-NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 csv.field_size_limit(limits.SAMPLE_BYTES)
 
 # A row's first line, and its cells.
 _Row = tuple[int, list[str]]
+# The columns, each row's line, and the lines that state an empty cell and so are not blank.
+_Body = tuple[list[Any], Array, list[int]]
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Sheet:
     lines: Array
     delimiter: str
     warnings: list[str]
+    # The columns that hold only such words as "NA", which another file may show to be nulls.
+    placeholders: list[str] = field(default_factory=list)
 
 
 class _Layout(NamedTuple):
@@ -51,6 +55,9 @@ class _Layout(NamedTuple):
     first_line: int
     # The share of the first rows that have about as many cells as the header.
     fit: float = 1.0
+    certainty: int = SHOWN
+    # How many rows that are not blank lie above the header.
+    titles: int = 0
 
     @property
     def is_spaced(self) -> bool:
@@ -60,10 +67,18 @@ class _Layout(NamedTuple):
 
 def read(data: bytes, path: str, request: Request) -> Sheet:
     layout, warnings = _layout_of(data, path, request), list[str]()
-    rows = _plain_rows(data, layout) or _any_rows(data, layout, path, warnings)
-    columns, lines = rows
     names = [name.strip() for name in layout.names]
-    is_blank = np.ones(len(lines), bool)
+    if layout.titles and layout.certainty == GUESSED:
+        warnings.append(
+            f"{path}: line {layout.header_line} is taken for the header, {names!r:.100}, and what "
+            "is above it for a title. To be sure of the header, name its columns in columns="
+        )
+    columns, lines, are_stated = _plain_rows(data, layout) or _any_rows(
+        data, layout, path, warnings
+    )
+    if layout.is_spaced and all(name.endswith(" ") for name in layout.names[:-1]):
+        columns = [pc.utf8_rtrim(column, " ") for column in columns]
+    is_blank = ~np.isin(lines, are_stated)
     is_header = np.full(len(lines), len(names) > 1 and not request.header)
     for name, column in zip(names, columns, strict=True):
         trimmed = pc.utf8_trim(column, " \t\xa0\ufeff\x1a")
@@ -74,6 +89,11 @@ def read(data: bytes, path: str, request: Request) -> Sheet:
             f"{path}: {is_header.sum()} rows repeat the header, such as line "
             f"{lines[is_header][0]}, and are left out"
         )
+    if len(names) > 1 and (line := _footnote(columns[1:], lines, is_blank)):
+        warnings.append(
+            f"{path}, line {line}: it has only its first cell and follows a blank row, and is a "
+            "sample. If it is a note, remove it"
+        )
     if (is_left_out := is_blank | is_header).any():
         columns, lines = [c.filter(pa.array(~is_left_out)) for c in columns], lines[~is_left_out]
     # A spreadsheet saves the empty columns beside a table too.
@@ -82,6 +102,16 @@ def read(data: bytes, path: str, request: Request) -> Sheet:
     ]
     names = [names[n] or f"column {n + 1}" for n in kept]
     return Sheet(names, [columns[n] for n in kept], lines, layout.delimiter, warnings)
+
+
+def _footnote(later_columns: list[Any], lines: Array, is_blank: Array) -> int | None:
+    """The first line of the rows at the end that have only one cell, if a blank row is above."""
+    has_more = np.zeros(len(lines), bool)
+    for column in later_columns:
+        has_more |= np.asarray(pc.not_equal(column, "")) & ~is_blank
+    end = len(lines) - int(has_more[::-1].argmax()) if has_more.any() else len(lines)
+    rest = end + np.flatnonzero(~is_blank[end:])
+    return int(lines[rest[0]]) if len(rest) and rest[0] > end else None
 
 
 def _text_of(data: bytes) -> io.TextIOWrapper:
@@ -107,9 +137,11 @@ def _layout_of(data: bytes, path: str, request: Request) -> _Layout:
         lines = itertools.islice(_text_of(data), bool(stated), None)
         head = list(itertools.islice(_rows(lines, 1 + bool(stated), delimiter), _HEAD_ROWS))
         found.append(_layout_with(head, delimiter, request))
+    named = [each for each in found if each.certainty == NAMED]
+    found = named or [each for each in found if not _may_be_one_column(each, path)] or found
     split = [each for each in found if len(each.names) > 1 and each.fit > 0.5]
     split.sort(key=lambda each: (each.header_line, -each.fit))
-    if tied := [each for each in split[1:] if each[2:] == split[0][2:]]:
+    if tied := [each for each in split[1:] if each[2:5] == split[0][2:5]]:
         tabbed = [each for each in (split[0], *tied) if each.delimiter == "\t"]
         if not tabbed:
             raise DataError(
@@ -122,17 +154,29 @@ def _layout_of(data: bytes, path: str, request: Request) -> _Layout:
         return max(split, key=lambda each: each.fit == 1)
     malformed = [each for each in found if len(each.names) > 1]
     # One column may have decimal commas, so a comma separates nothing there.
-    layout = (malformed or found[1:] or found)[0]
+    found.sort(key=lambda each: (each.delimiter.encode() in data, each.delimiter == ","))
+    layout = (malformed or found)[0]
     if not layout.names:
         raise DataError(f"{path} is empty; its first line must name the columns")
     return layout
+
+
+def _may_be_one_column(layout: _Layout, path: str) -> bool:
+    """Whether its header is more likely a sentence, and its title the real header."""
+    is_tsv = ".tsv" in path.lower()[-8:] and layout.delimiter != "\t"
+    has_no_gap = layout.header_line == layout.titles + 1
+    is_doubtful = layout.certainty == GUESSED and layout.titles > 0 and len(layout.names) > 1
+    return is_doubtful and has_no_gap and (is_tsv or layout.is_spaced)
 
 
 def _layout_with(head: list[_Row], delimiter: str, request: Request) -> _Layout:
     rows = [(n, line, row) for n, (line, row) in enumerate(head) if "".join(row).strip()]
     if not rows:
         return _Layout(delimiter, request.header, 0, 1)
-    place = 0 if request.header else _header_among([row for *_, row in rows], [n for n, *_ in rows])
+    place, certainty = 0, SHOWN
+    if not request.header:
+        asked = [column for column, _ in request.columns if column not in request.constants]
+        place, certainty = header_among([row for *_, row in rows], [n for n, *_ in rows], asked)
     number, line, names = rows[place]
     if request.header:
         names, first_line, body = request.header, line, rows
@@ -141,44 +185,12 @@ def _layout_with(head: list[_Row], delimiter: str, request: Request) -> _Layout:
             head[number + 1][0] if number + 1 < len(head) else 1 << 62,
             rows[place + 1 :],
         )
-    fitting = [len(row) > 1 and _used(row) <= len(names) for *_, row in body]
-    return _Layout(delimiter, names, line, first_line, sum(fitting) / len(body) if body else 1.0)
+    fitting = [len(row) > 1 and used(row) <= len(names) for *_, row in body]
+    fit = sum(fitting) / len(body) if body else 1.0
+    return _Layout(delimiter, names, line, first_line, fit, certainty, place)
 
 
-def _used(row: list[str]) -> int:
-    """Its cells up to the last that is not blank."""
-    return max((n + 1 for n, cell in enumerate(row) if cell.strip()), default=0)
-
-
-def _header_among(rows: list[list[str]], numbers: list[int]) -> int:
-    """The first row that spans the table. `numbers` count the blank rows too."""
-    filled = [{n for n, cell in enumerate(row) if cell.strip()} for row in rows]
-    width = np.median([len(each) for each in filled[len(rows) // 2 :]])
-    first = 0
-    for place, cells in enumerate(filled[:_TITLE_ROWS] if width > 1 else ()):
-        # pandas leaves the header of its index blank.
-        is_indexed = len(rows[place]) == 2 and cells == {1}
-        if len(cells) > max(1, width / 2) or is_indexed:
-            is_data = all(NUMBER.fullmatch(rows[place][n]) for n in cells) or place == len(rows) - 1
-            first = 0 if is_data else place
-            break
-    # Notes above a table may have several cells. Then a gap follows, and words above numbers.
-    for place in range(first + 1, min(len(rows) - 1, _TITLE_ROWS)):
-        if numbers[place] > numbers[place - 1] + 1 and _heads_numbers(
-            rows[place], rows[place + 1 :]
-        ):
-            return first if _heads_numbers(rows[first], rows[first + 1 : place]) else place
-    return first
-
-
-def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:
-    columns = ([each[n] for each in below if each[n:] and each[n].strip()] for n in range(len(row)))
-    is_numeric = [bool(cells) and all(map(NUMBER.fullmatch, cells)) for cells in columns]
-    are_words = all(cell.strip() and not NUMBER.fullmatch(cell) for cell in row[: _used(row)])
-    return are_words and any(is_numeric[: _used(row)])
-
-
-def _plain_rows(data: bytes, layout: _Layout) -> tuple[list[Any], Array] | None:
+def _plain_rows(data: bytes, layout: _Layout) -> _Body | None:
     """For a file with no quotes, in which each line is a whole row or is empty."""
     above = itertools.islice(_text_of(data), layout.first_line - 1)
     start = sum(len(line.encode()) for line in above)
@@ -196,23 +208,23 @@ def _plain_rows(data: bytes, layout: _Layout) -> tuple[list[Any], Array] | None:
         )
     except pa.ArrowInvalid:
         return None
-    return table.columns, layout.first_line + np.arange(len(table))
+    return table.columns, layout.first_line + np.arange(len(table)), []
 
 
-def _any_rows(
-    data: bytes, layout: _Layout, path: str, warnings: list[str]
-) -> tuple[list[Any], Array]:
-    width, lines, short = len(layout.names), array.array("q"), []
+def _any_rows(data: bytes, layout: _Layout, path: str, warnings: list[str]) -> _Body:
+    width, lines, short, stated = len(layout.names), array.array("q"), [], []
     chunks: list[list[Any]] = [[] for _ in range(width)]
     rows = _body_of(data, layout, _has_quoting(data, layout))
     with BadLines(path) as bad:
         try:
             while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
                 for line, row in part:
-                    if len(row) > width and _used(row) > width:
-                        bad.add(line, _too_many(_used(row), layout))
-                    elif len(row) < width and _used(row):
+                    if len(row) > width and used(row) > width:
+                        bad.add(line, _too_many(used(row), layout))
+                    elif len(row) < width and used(row):
                         short.append(line)
+                    elif width == 1 and row == [""]:
+                        stated.append(line)
                     row += [""] * (width - len(row))
                 lines.extend(line for line, _ in part)
                 for number, chunk in enumerate(chunks):
@@ -228,7 +240,8 @@ def _any_rows(
             f"{path}: {len(short)} rows, such as line {short[0]}, have fewer cells than the "
             "header. The rest of each is taken as empty"
         )
-    return [pa.chunked_array(each, pa.large_string()) for each in chunks], np.array(lines, np.int64)
+    columns = [pa.chunked_array(each, pa.large_string()) for each in chunks]
+    return columns, np.array(lines, np.int64), stated
 
 
 def _too_many(cells: int, layout: _Layout) -> str:
