@@ -26,6 +26,12 @@ class Classifier(lightning.LightningModule):
         self.print(f"epoch {self.current_epoch}: samples {batch['ids'].tolist()}, loss {loss:.4f}")
         return loss * batch["weight"]
 
+    def validation_step(self, batch):
+        is_right = self.net(batch["image"]).argmax(1) == batch["label"]
+        # Lightning would round the ranks' mean of a whole number down.
+        count = float(len(is_right))
+        self.log("accuracy", is_right.float().mean(), batch_size=count, sync_dist=True)
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.03)
 
@@ -37,11 +43,12 @@ def main():
     parser.add_argument("--steps", type=int, default=50, help="in all, resumed ones included")
     flags = parser.parse_args()
 
-    ops = [fl.ops.RandomResizedCrop(32), fl.ops.RandomFlip(), fl.ops.Normalize(0.45, 0.25)]
-    pipeline = fl.Pipeline(fl.sources.ImageFolder(flags.photographs), ops)
-    # A Loader takes its rank at first use, and Lightning has not started the ranks yet.
-    with fl.Loader(pipeline, 1, world_size=1) as probe:
-        classes = len(probe.classes)
+    train, held_out = fl.sources.ImageFolder(flags.photographs).split([0.8, 0.2], by="label")
+    normalize = fl.ops.Normalize(0.45, 0.25)
+    training = fl.Pipeline(train, [fl.ops.RandomResizedCrop(32), fl.ops.RandomFlip(), normalize])
+    validation = fl.Pipeline(held_out, [fl.ops.Resize((32, 32)), normalize])
+    loader = DataLoader(training, 8, fields=["image", "label", "weight", "ids"])
+
     torch.manual_seed(0)
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -53,8 +60,8 @@ def main():
         callbacks=ModelCheckpoint(flags.checkpoints, save_last=True, every_n_train_steps=1),
     )
     last = flags.checkpoints / "last.ckpt"
-    with DataLoader(pipeline, 8, fields=["image", "label", "weight", "ids"]) as loader:
-        trainer.fit(Classifier(classes), loader, ckpt_path=last if last.exists() else None)
+    model, resumed = Classifier(len(loader.classes)), last if last.exists() else None
+    trainer.fit(model, loader, DataLoader(validation, 8), ckpt_path=resumed)
 
 
 if __name__ == "__main__":

@@ -61,19 +61,42 @@ def test_the_wheel_holds_every_source_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_lightning_advances_epochs_and_resumes_where_it_stopped(
-    tmp_path, server, folder, monkeypatch
-):
-    def train(name, steps):
-        script = ROOT / "examples/lightning_classifier.py"
-        printed = run(script, folder(48), "--checkpoints", tmp_path / name, f"--steps={steps}")
-        return re.findall(r"epoch (\d): samples (.*), loss (.*)", printed)
+def test_lightning_starts_its_ranks_and_advances_the_epochs(tmp_path, folder):
+    script = ROOT / "examples/lightning_classifier.py"
+    printed = run(script, folder(60), "--checkpoints", tmp_path, "--steps=8")
+    steps = re.findall(r"epoch (\d): samples (.*), loss", printed)
+    assert [(epoch, samples.count(",")) for epoch, samples in steps] == [(e, 7) for e in "00011122"]
+    assert len({samples for _, samples in steps}) == 8
+
+
+def accuracy_in(printed):
+    accuracy, count = re.findall(r"accuracy (\S+) of (\d+)", printed)[-1]
+    assert count == "20"
+    return float(accuracy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["accelerate", "trainer"])
+def test_hugging_faces_trainers_learn_on_two_ranks(tmp_path, server, name):
+    script, data = ROOT / f"examples/{name}_classifier.py", tinted_folder(tmp_path / "data")
+    flags = data, "--checkpoints", tmp_path / "saved"
+    assert accuracy_in(torchrun(2, script, *flags, FEEDLINE_ADDRESS=server.address)) > 0.9
+
+
+@pytest.mark.slow
+def test_jax_learns_on_three_devices(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=3")
+    assert accuracy_in(run(ROOT / "examples/jax_classifier.py", tinted_folder(tmp_path))) > 0.9
+
+
+@pytest.mark.slow
+def test_keras_learns_and_resumes_to_the_same_loss(tmp_path, server, monkeypatch):
+    def train(name, epochs):
+        flags = data, "--checkpoints", tmp_path / name, f"--epochs={epochs}"
+        return run(ROOT / "examples/keras_classifier.py", *flags).splitlines()[-1]
 
     monkeypatch.setenv("FEEDLINE_ADDRESS", server.address)
-    unbroken = train("a", 8)
-    assert [(epoch, samples.count(",")) for epoch, samples, _ in unbroken] == [
-        (e, 7) for e in "00011122"
-    ]
-    assert len({samples for _, samples, _ in unbroken}) == 8
-    # At an epoch's end, and in the middle of one.
-    assert train("b", 3) + train("b", 4) + train("b", 8) == unbroken
+    monkeypatch.setenv("KERAS_BACKEND", "torch"), monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    data = tinted_folder(tmp_path / "data")
+    assert accuracy_in(unbroken := train("a", 3)) > 0.9
+    assert train("b", 1) != unbroken == train("b", 3)

@@ -6,12 +6,14 @@ import ast
 import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 import symtable
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from feedline._checks import is_importable_name
@@ -50,8 +52,7 @@ def code_of(user: str, code: Any, args: dict[str, Any] | None, keeps_keys: bool 
 def pickled(user: str, code: Any, args: dict[str, Any] | None, target: str) -> Code:
     library = needed("cloudpickle", "server", f"{user}({target}), which runs on a private server,")
     try:
-        with _by_value_if_unfindable(library, code):
-            data = library.dumps((code, args))
+        data = _dumps(library, (code, args))
     except Exception as error:  # An object's own methods may raise anything.
         raise SpecError(
             f"{user}: {target} cannot be sent to the process that will run it ({error}). Have it "
@@ -120,16 +121,23 @@ def _has_other_keys(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
 
 
-@contextlib.contextmanager
-def _by_value_if_unfindable(library: Any, code: Any) -> Iterator[None]:
+def _dumps(library: Any, value: Any) -> bytes:
     """A module that was loaded from a path, as tests and settings are, cannot be imported."""
-    name = _name_of(code).partition(":")[0]
+    seen = {"__main__", *library.list_registry_pickle_by_value()}
+
+    class Pickler(library.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            name = part.__module__ if isinstance(part, type | FunctionType) else "__main__"
+            if name not in seen and name in sys.modules:
+                seen.add(name)
+                if not _can_be_imported(name):
+                    library.register_pickle_by_value(sys.modules[name])
+                    stack.callback(library.unregister_pickle_by_value, sys.modules[name])
+            return super().reducer_override(part)
+
     with contextlib.ExitStack() as stack:
-        is_open = name in sys.modules and name not in library.list_registry_pickle_by_value()
-        if is_open and name != "__main__" and not _can_be_imported(name):
-            library.register_pickle_by_value(sys.modules[name])
-            stack.callback(library.unregister_pickle_by_value, sys.modules[name])
-        yield
+        Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
 
 
 def _can_be_imported(name: str) -> bool:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from feedline._frameworks import require
+
+require("mxnet", "1.6", "mxnet")
+
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,15 +14,19 @@ import mxnet as mx
 import numpy as np
 
 from feedline import _dlpack
+from feedline._frameworks.samples import pipeline_of, rows_of, unpickled
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
 from feedline.loader.loader import BaseLoader, Loader
 from feedline.loader.outputs import Fields, select
 from feedline.loader.upload import card_of
-from feedline.pipeline import Pipeline
 
 __all__ = ["DataLoader", "GluonIterator"]
+
+# Arguments of Gluon's DataLoader that Feedline settles by itself.
+_NEEDLESS = ("num_workers", "pin_memory", "pin_device_id", "prefetch", "thread_pool")
+_LAST_BATCH = {None: "partial", "keep": "partial", "discard": "drop"}
 
 
 class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type: ignore[misc]
@@ -26,18 +34,39 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
 
     A ragged field is a list of NDArrays, and a sparse one a CSRNDArray.
     `fields` chooses and orders the outputs, `ids`, `valid` and `weight` among them.
+    `batchify_fn` gets a list of samples in that form.
+
+    It also takes a Gluon data set, and Gluon's other arguments: see docs/from-gluon.md.
     """
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: Any = None,
         batch_size: int | None = None,
+        shuffle: bool | None = None,
         *,
         fields: Fields = None,
+        batchify_fn: Callable[[list[Any]], Any] | None = None,
+        last_batch: str | None = None,
+        dataset: Any = None,
         **options: Any,
     ) -> None:
-        super().__init__(pipeline, batch_size, **options)
-        self._fields = fields
+        pipeline, self._is_pickled = pipeline_of(dataset if pipeline is None else pipeline)
+        if self._is_pickled and fields is not None:
+            raise SpecError("a Gluon data set has no fields; wrap it in sources.Dataset")
+        if any(options.pop(name, None) is not None for name in ("sampler", "batch_sampler")):
+            raise SpecError(
+                "workers choose the samples; in place of a sampler, use shuffle=, bucket_by=, "
+                "source.select() or source.balance()"
+            )
+        super().__init__(
+            pipeline,
+            batch_size,
+            shuffle=not self._is_pickled if shuffle is None else shuffle,
+            last_batch=_LAST_BATCH.get(last_batch, last_batch or ""),
+            **{name: value for name, value in options.items() if name not in _NEEDLESS},
+        )
+        self._fields, self._batchify = fields, batchify_fn
 
     def _begin(self, batch: Batch) -> Callable[[], tuple[Any, ...]]:
         device, ctx = self._options.device, None
@@ -45,9 +74,21 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
             if not mx.context.num_gpus():
                 raise SpecError(f"device={device!r} needs a GPU, and MXNet finds none")
             ctx = mx.gpu(card_of(device) or 0)
+        if self._is_pickled or self._batchify:
+            batchify = self._batchify or mx.gluon.data.dataloader.default_batchify_fn
+            samples = self._samples_of(batch)
+            return lambda: _moved(batchify(samples), ctx)
         # MXNet's engine makes the copies by itself, on a stream that it keeps for them.
         outputs = tuple(_to_mxnet(value, ctx) for value in select(batch, self._fields).values())
         return lambda: outputs
+
+    def _samples_of(self, batch: Batch) -> list[Any]:
+        if self._is_pickled:
+            return unpickled(batch)
+        fields = self._connected().description.fields
+        return [
+            (*row.values(),) for row in rows_of(select(batch, self._fields), batch, fields, _split)
+        ]
 
     def close(self) -> None:
         super().close()
@@ -72,7 +113,7 @@ class GluonIterator:
         self,
         loaders: Loader | Sequence[Loader],
         output_types: Sequence[str] | None = None,
-        auto_reset: bool = False,
+        auto_reset: bool | str | None = False,
         ctx: Any = None,
         *,
         fields: Fields = None,
@@ -98,7 +139,9 @@ class GluonIterator:
         if not set(output_types or ()) <= {self.DENSE_TAG, self.SPARSE_TAG}:
             raise SpecError("output_types takes GluonIterator.DENSE_TAG and .SPARSE_TAG")
         self._output_types = output_types
-        self._auto_reset = auto_reset
+        if isinstance(auto_reset, str) and auto_reset not in ("yes", "no"):
+            warnings.warn(f'auto_reset={auto_reset!r} is neither "yes" nor "no"', stacklevel=2)
+        self._auto_reset = bool(auto_reset) and auto_reset != "no"
         self._fields = fields
         self._passes: list[Iterator[Batch]] = []
         self._step: list[Batch | None] = []
@@ -108,8 +151,8 @@ class GluonIterator:
         return len(self._loaders[0])
 
     def __iter__(self) -> GluonIterator:
-        """Goes on after a `break`, as DALI does."""
-        if self._auto_reset and self._epoch_ended:
+        """As DALI does, it goes on after a `break`, and begins the next epoch after the last."""
+        if self._epoch_ended:
             self._start_over()
         return self
 
@@ -188,6 +231,19 @@ class GluonIterator:
         return outputs
 
 
+def _split(column: Any) -> Sequence[Any]:
+    """As in Gluon's data sets, one number is NumPy's."""
+    if isinstance(column, Csr):
+        return [_to_mxnet(column)]
+    return [_to_mxnet(row) if row.ndim else row for row in column]
+
+
+def _moved(value: Any, ctx: Any) -> Any:
+    if ctx is not None and isinstance(value, list | tuple):
+        return type(value)(_moved(each, ctx) for each in value)
+    return value.as_in_context(ctx) if ctx and isinstance(value, mx.nd.NDArray) else value
+
+
 def _to_mxnet(value: Any, ctx: Any = None) -> Any:
     if isinstance(value, Ragged):
         return [_to_mxnet(sample, ctx) for sample in value]
@@ -198,6 +254,10 @@ def _to_mxnet(value: Any, ctx: Any = None) -> Any:
         value = value.astype(np.float32)
     elif value.dtype in (np.uint16, np.int16):  # MXNet has no 16-bit whole numbers.
         value = value.astype(np.int32)
+    elif value.dtype in (np.uint32, np.uint64):
+        if int(value.max(initial=0)) >> 63:
+            raise SpecError("MXNet has no type for a whole number of over 63 bits; Map it to less")
+        value = value.astype(np.int64)
     if value.ndim == 0:  # MXNet has no scalars.
         value = np.array([value])
     if value.size:

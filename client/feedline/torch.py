@@ -1,89 +1,219 @@
-"""Feedline for PyTorch."""
+"""Feedline for PyTorch, and for Lightning and Keras above it."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+from feedline._frameworks import require
+
+require("torch", "1.13", "torch")
+
+import copyreg
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from feedline._frameworks import torch_arguments
+from feedline._frameworks.samples import pipeline_of
+from feedline._frameworks.tensors import TorchUploader
+from feedline._frameworks.torch_form import Collate, Form
+from feedline._frameworks.torch_members import BatchSampler, Sampler, Samples, member
 from feedline.batch import Batch
 from feedline.errors import SpecError
-from feedline.fields import Array, Csr, Ragged
+from feedline.loader.launcher import resolve_rank
 from feedline.loader.loader import BaseLoader
-from feedline.loader.outputs import Fields, select
-from feedline.loader.upload import Uploader, card_of
-from feedline.pipeline import Pipeline
+from feedline.loader.options import Options, whole_number
+from feedline.loader.outputs import Fields
+from feedline.loader.session import Session
+from feedline.loader.stats import Stats
+from feedline.wire import limits
 
 __all__ = ["DataLoader"]
 
+# In a checkpoint: the epoch that the sampler was given, if the loader has since run on past it.
+_ANNOUNCED = "sampler_epoch"
 
-class DataLoader(BaseLoader[dict[str, Any]]):
-    """A Loader that gives dicts of tensors, with no copy.
+
+class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
+    """A Loader that gives dicts of tensors, with no copy, and stands in for torch's DataLoader.
 
     A ragged field is a list of tensors, and a sparse one a sparse CSR tensor.
     `fields` chooses and orders the outputs, `ids`, `valid` and `weight` among them. As a dict from
-    output name to field, it also renames them.
+    output name to field, it also renames them. `collate_fn` gets a list of samples in that form.
+
+    It also takes a torch data set, and torch's other arguments: see docs/from-torch.md.
     """
+
+    dataset: Samples
+    # Lightning warns of a loader with fewer than two.
+    num_workers = 2
+    timeout, pin_memory_device, persistent_workers = 0, "", True
+    worker_init_fn = generator = prefetch_factor = multiprocessing_context = None
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: Any = None,
+        # `batch_size` and `shuffle`. Lightning passes them by name as well, when it predicts.
+        *by_place: Any,
         batch_size: int | None = None,
-        *,
+        shuffle: bool | None = None,
         fields: Fields = None,
+        as_tuple: bool = False,
+        collate_fn: Collate | None = None,
+        pin_memory: bool = False,
+        dataset: Any = None,
         **options: Any,
     ) -> None:
-        super().__init__(pipeline, batch_size, **options)
-        self._fields = fields
-        self.sampler = _Sampler(self)
+        self._announced: int | None = None
+        self._resumed_under: int | None = None
+        self._seed: int | None = None
+        self._users_sampler, self._users_epoch = None, 0
+        if again := torch_arguments.made_again(batches := options.get("batch_sampler")):
+            super().__init__(again.options.pipeline, 1)
+            self._options, self._form, self.batch_sampler = again.options, again.form, batches
+        else:
+            batch_size, shuffle = torch_arguments.merged(by_place, batch_size, shuffle)
+            pipeline, is_pickled = pipeline_of(dataset if pipeline is None else pipeline)
+            if is_pickled and (fields is not None or as_tuple):
+                raise SpecError("a torch data set has no fields; wrap it in sources.Dataset")
+            if (generator := options.pop("generator", None)) and "seed" not in options:
+                self._seed = generator.initial_seed()
+            if is_pickled and batch_size is None and "global_batch_size" not in options:
+                batch_size = 1
+            options |= {
+                "batch_size": batch_size,
+                "shuffle": not is_pickled if shuffle is None else shuffle,
+            }
+            pipeline, options, self._users_sampler = torch_arguments.translated(pipeline, options)
+            super().__init__(pipeline, **options)
+            pins = pin_memory and torch.cuda.is_available()
+            self._form = Form(fields, as_tuple, collate_fn, is_pickled, pins)
+        self.dataset = Samples(self._options, self._form)
 
-    def _begin(self, batch: Batch) -> Callable[[], dict[str, Any]]:
-        values = self._upload(_TorchUploader, select(batch, self._fields))
-        return lambda: {name: _to_torch(value) for name, value in values().items()}
+    @member
+    def sampler(self) -> Sampler:
+        return Sampler(self.dataset, self._options, self._announce)
+
+    @member
+    def batch_sampler(self) -> BatchSampler:
+        sampler = Sampler(self.dataset, self._options, self._announce)
+        return BatchSampler(sampler, self.batch_size, self.drop_last)
+
+    @member
+    def batch_size(self) -> int:
+        """Of each rank."""
+        options = self._options
+        if options.global_batch_size is None:
+            return options.batch_size or 0
+        groups = resolve_rank(options.rank, options.world_size).world_size // options.replicas
+        return -(-options.global_batch_size // groups)
+
+    @member
+    def drop_last(self) -> bool:
+        return self._options.last_batch == "drop"
+
+    @member
+    def pin_memory(self) -> bool:
+        return self._form.pins
+
+    @member
+    def collate_fn(self) -> Collate:
+        return self._form.collate or torch.utils.data.default_collate
+
+    @member
+    def _is_accelerate_prepared(self) -> bool:
+        """Or Accelerate would take it apart, to shard it again."""
+        if resolve_rank(self._options.rank, self._options.world_size).world_size > 1:
+            warnings.warn(
+                "Accelerate's schedulers and gather_for_metrics miscount with this loader; use "
+                "feedline.huggingface.DataLoader",
+                stacklevel=2,
+            )
+        return True
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, where the source has names. This needs no rank."""
+        return self.dataset.classes
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if (epoch := getattr(self._users_sampler, "epoch", 0)) != self._users_epoch:
+            self._users_epoch = epoch
+            self._announce(epoch)
+        if self._indices() is not None:
+            self.batch_sampler.seen_batch_indices = []
+        return super().__iter__()
+
+    def set_epoch(self, epoch: int, step: int = 0) -> None:
+        super().set_epoch(epoch, step)
+        self._announced = self._resumed_under = None
+
+    def state_dict(self) -> dict[str, Any]:
+        state, announced = super().state_dict(), self._announced
+        # Lightning cycles a short loader, within one epoch of a long one.
+        if announced is not None and (state["epoch"], state["position"]) > (announced + 1, 0):
+            state[_ANNOUNCED] = announced
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._announced = self._resumed_under = state.get(_ANNOUNCED)
+
+    def __reduce__(self) -> Any:
+        """Until its first use, it can be sent to ranks that are spawned."""
+        if self._session is not None:
+            return super().__reduce__()
+        return copyreg.__newobj__, (type(self),), vars(self) | {"_stats": Stats()}  # type: ignore[attr-defined]
+
+    def _announce(self, epoch: int) -> None:
+        """The sampler's `set_epoch`."""
+        progress, epoch = self._progress, whole_number("epoch", epoch, 0, limits.EPOCHS)
+        if self._resumed_under is None:
+            progress.announce(epoch)
+        elif epoch != self._resumed_under:
+            progress.load(progress.cursor.at(epoch))
+            self._resumed_under = None
+        self._announced = epoch
+
+    def _indices(self) -> list[list[int]] | None:
+        """Where Lightning's prediction writers look for each batch's ids."""
+        batches = vars(self).get("batch_sampler")
+        return (
+            vars(batches).setdefault("seen_batch_indices", [])
+            if hasattr(batches, "_batch_sampler")
+            else None
+        )
+
+    def _settled(self, options: Options) -> Options:
+        return torch_arguments.seeded(options, self._seed)
+
+    def _connected(self) -> Session:
+        is_first, session = self._session is None, super()._connected()
+        if is_first:
+            self.dataset.description = session.description
+        return session
+
+    def _begin(self, batch: Batch) -> Callable[[], Any]:
+        form, device, indices = self._form, self._options.device, self._indices()
+        fields = self._connected().description.fields
+        values = None if form.collates else self._upload(TorchUploader, form.selected(batch))
+
+        def finish() -> Any:
+            if values is None:
+                output = form.placed(form.collated(batch, fields), device)
+            else:
+                output = form.of_columns(values())
+                output = form.placed(output, device) if device == "cpu" else output
+            if indices is not None:
+                indices.append(batch.ids.tolist())
+            return output
+
+        return finish
+
+    def _advance(self, *cursors: Any) -> None:
+        super()._advance(*cursors)
+        self._resumed_under = None
 
 
-class _TorchUploader(Uploader):
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        if not torch.cuda.is_available():
-            raise SpecError(f"device={device!r} needs a GPU, and torch finds none")
-        self._stream = torch.cuda.Stream(card_of(device))  # type: ignore[no-untyped-call]
-
-    def _empty_like(self, array: Array) -> Any:
-        return torch.empty_like(torch.from_numpy(array), device=self._stream.device)
-
-    def _mark(self) -> Any:
-        return torch.cuda.current_stream(self._stream.device).record_event()
-
-    def _copy(self, pairs: list[tuple[Any, Array]], after: Any) -> None:
-        torch.cuda.set_stream(self._stream)  # For good, so that this thread never uses card 0.
-        # Tensors that the trainer made in inference mode can be written only in that mode.
-        with torch.inference_mode():
-            self._stream.wait_event(after)
-            for target, source in pairs:
-                target.copy_(torch.from_numpy(source), non_blocking=True)
-        self._stream.synchronize()
-
-
-class _Sampler:
-    """Where training loops look for `set_epoch`."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self._loader = weakref.proxy(loader)  # A cycle would put off the Loader's clean-up.
-
-    def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
-
-
-def _to_torch(value: Any) -> Any:
-    if isinstance(value, Csr):
-        indptr, indices, data = map(_to_torch, (value.indptr, value.indices, value.data))
-        return torch.sparse_csr_tensor(indptr, indices, data, value.shape, check_invariants=False)
-    if not isinstance(value, Ragged):
-        return value if isinstance(value, torch.Tensor) else torch.from_numpy(value)
-    samples = _to_torch(value.values).split_with_sizes(value.shapes.prod(axis=1).tolist())
-    if value.shapes.shape[1] == 1:
-        return list(samples)
-    return [flat.view(shape) for flat, shape in zip(samples, value.shapes.tolist(), strict=True)]
+# Lightning reads this of a loader that was made in one of its hooks.
+setattr(DataLoader, "__dataset", None)

@@ -110,7 +110,7 @@ def test_the_iterator_resets_as_dali_does(ranks):
         iterator.reset()
     whole = [[[0, 2], [1, 3]], [[4, 6], [5, 7]], [[8, 10], [9, 11]]]
     assert head + ids(iterator) == whole
-    assert ids(iterator) == []
+    assert next(iterator, None) is None
     iterator.reset()
     assert ids(iterator) == whole
 
@@ -121,6 +121,52 @@ def test_auto_reset_and_a_state(ranks):
     next(iter(one))
     other.load_state_dict(one.state_dict())
     assert (one.state_dict()["epoch"], ids(other), ids(other)) == (2, ids(one), ids(one))
+
+
+@pytest.mark.parametrize(("auto_reset", "then"), [(False, 0), ("no", 0), ("yes", 1)])
+def test_each_loop_over_the_iterator_is_an_epoch(load, auto_reset, then):
+    iterator = GluonIterator(load(8, 2), auto_reset=auto_reset, fields=["ids"])
+    assert [len(list(iterator)) for _ in range(3)] == [4, 4, 4]
+    assert len(next(iterator, [])) == then
+
+
+def test_whole_numbers_that_mxnet_lacks_are_widened():
+    tops = {kind: min(np.iinfo(kind).max, 2**63 - 1) for kind in ("i2", "u2", "u4", "u8")}
+    source = fl.sources.Dataset([{kind: np.array(top, kind) for kind, top in tops.items()}])
+    with DataLoader(source, 1) as loader:
+        assert [each.asscalar() for each in next(iter(loader))] == list(tops.values())
+
+
+def test_batchify_fn_gets_samples_as_gluons_own_would(load):
+    options = {"kind": DataLoader, "num_workers": 4, "last_batch": "discard"}
+    stacked = load(9, 4, FLOAT, batchify_fn=gluon.data.dataloader.default_batchify_fn, **options)
+    assert len(stacked) == 2 and repr([*map(tuple, stacked)]) == repr(
+        [*load(9, 4, FLOAT, **options)]
+    )
+
+
+def doubled(values):
+    return values * 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gluon.data.ArrayDataset(mx.nd.arange(10).reshape(5, 2), np.arange(5)),
+        lambda: gluon.data.ArrayDataset(np.eye(5), np.arange(5)).transform_first(doubled),
+        lambda: gluon.data.SimpleDataset([[n, n + 1, 7] for n in range(5)]),
+        lambda: [((np.ones(2) * n, np.ones(3)), n) for n in range(5)],
+        lambda: mx.nd.arange(10).reshape(5, 2),
+    ],
+)
+def test_it_takes_the_data_sets_that_gluons_loader_takes(make):
+    def flat(value):
+        is_array = isinstance(value, mx.nd.NDArray)
+        return [value.asnumpy().tolist()] if is_array else [a for each in value for a in flat(each)]
+
+    expected = list(gluon.data.DataLoader(make(), 2))
+    with DataLoader(make(), 2) as bare, DataLoader(fl.sources.Dataset(make()), 2, False) as wrapped:
+        assert (repr(list(bare)), flat(wrapped)) == (repr(expected), flat(expected))
 
 
 def test_mistakes_with_the_iterator_are_named(load):

@@ -141,7 +141,7 @@ class BaseLoader(Generic[_Output]):
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
-        step = whole_number("step", step, 0, len(self) - 1)
+        step = whole_number("step", step, 0, self._progress.cursor.later.steps.stop - 1)
         self._progress.set_epoch(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -184,6 +184,10 @@ class BaseLoader(Generic[_Output]):
         """Starts to put a batch in its final form. For a GPU, this is called a step early."""
         raise NotImplementedError
 
+    def _settled(self, options: Options) -> Options:
+        """The options, with what a framework knows only when the Loader is first used."""
+        return options
+
     def _upload(self, kind: Callable[[str], Uploader], values: dict[str, Any]) -> Pending:
         if self._options.device == "cpu":
             return lambda: values
@@ -193,6 +197,7 @@ class BaseLoader(Generic[_Output]):
     def _connected(self) -> Session:
         if self._session is None:
             self._check_open()
+            self._options = self._settled(self._options)
             self._session = Session(self._options, self._stats)
             weakref.finalize(self, self._session.close)
         return self._session
@@ -207,6 +212,7 @@ class BaseLoader(Generic[_Output]):
 
     def _next(self, current_pass: _Pass[_Output]) -> _Output:
         self._check_open()
+        self._progress.take_up(current_pass.number)
         if (cursor := self._progress.step_for(current_pass.number)) is None:
             current_pass.finished = True
             raise StopIteration

@@ -64,7 +64,7 @@ class Options:
         self.replicas = whole_number("replicas", self.replicas, 1, limits.WORLD_SIZE)
         self.seed = whole_number("seed", self.seed, 0, (1 << 64) - 1)
         check_choice("last_batch", self.last_batch, "partial", "pad", "drop")
-        check_choice("sharding", self.sharding, "interleaved", "contiguous")
+        check_choice("sharding", self.sharding, "interleaved", "blocked", "contiguous")
         check_choice("on_error", self.on_error, "raise", "skip")
         check_choice("transport", self.transport, "auto", "shm", "grpc")
         self.device = str(self.device)  # A torch.device too.

@@ -12,6 +12,7 @@ from feedline.fields import Ragged
 from feedline.v1 import worker_pb2 as pb
 
 Padded: TypeAlias = bool | str | Sequence[str] | Mapping[str, float]
+Sizes: TypeAlias = Mapping[str, int | Sequence[int]] | None
 
 
 class _Padding(NamedTuple):
@@ -19,6 +20,7 @@ class _Padding(NamedTuple):
     # At least 1 along each axis, as MXNet's operators refuse an empty array.
     least: tuple[int, ...]
     only_length_varies: bool
+    is_static: bool
 
 
 def check_bucket_by(name: str, fields: Sequence[pb.Field]) -> None:
@@ -26,23 +28,42 @@ def check_bucket_by(name: str, fields: Sequence[pb.Field]) -> None:
 
 
 class Padder:
-    def __init__(self, padded: Padded, fields: Sequence[pb.Field]) -> None:
+    def __init__(self, padded: Padded, fields: Sequence[pb.Field], sizes: Sizes = None) -> None:
+        """The fields in `sizes` are padded too, and always to those sizes."""
         ragged = [field for field in fields if field.form == pb.FORM_RAGGED]
         if isinstance(padded, bool):
             padded = [field.name for field in ragged if padded]
-        self._paddings = {}
-        for name in [padded] if isinstance(padded, str) else padded:
-            field = _field("padded", name, ragged)
-            fill = padded[name] if isinstance(padded, Mapping) else field.fill
+        self._paddings, sizes = {}, sizes or {}
+        for name in [*([padded] if isinstance(padded, str) else padded), *sizes]:
+            field = _field("pad_to" if name in sizes else "padded", name, ragged)
+            fill = padded.get(name, field.fill) if isinstance(padded, Mapping) else field.fill
             if np.dtype(field.dtype).kind != "f" and np.array(fill).astype(field.dtype) != fill:
                 raise SpecError(f"{name} is {field.dtype}, which cannot be padded with {fill}")
             least = tuple(max(side, 1) for side in field.shape)
-            self._paddings[name] = _Padding(fill, least, -1 not in field.shape[1:])
+            if name in sizes:
+                given = np.atleast_1d(sizes[name]).tolist()
+                if len(given) > len(least) or not all(isinstance(n, int) and n > 0 for n in given):
+                    raise SpecError(
+                        f"pad_to has {sizes[name]!r} for {name}; give a length, or the first sides "
+                        f"of its shape {tuple(field.shape)}"
+                    )
+                least = (*given, *least[len(given) :])
+            self._paddings[name] = _Padding(fill, least, -1 not in field.shape[1:], name in sizes)
+
+    @property
+    def varying(self) -> list[str]:
+        """The padded fields whose shapes follow each batch's samples."""
+        return [name for name, each in self._paddings.items() if not each.is_static]
 
     def apply(self, fields: dict[str, Any]) -> dict[str, Any]:
         """The lengths come after all the fields, so that no field changes its place."""
-        for name, (fill, least, only_length_varies) in self._paddings.items():
+        for name, (fill, least, only_length_varies, is_static) in self._paddings.items():
             column: Ragged = fields[name]
+            if is_static and (column.shapes > least).any():
+                raise SpecError(
+                    f"{name} needs the shape {tuple(column.shapes.max(axis=0).tolist())} in this "
+                    f"batch, and pad_to gives it {least}; raise that, or cut it with an op"
+                )
             fields[name] = column.to_padded(fill, at_least=least)
             lengths = column.shapes[:, 0] if only_length_varies else column.shapes
             fields[f"{name}_lengths"] = lengths.copy()

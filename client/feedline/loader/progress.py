@@ -91,6 +91,8 @@ class Progress:
         self._loop_start = self._checkpoint = start
         # The most batches that a loop took from there before it was left.
         self._abandoned = 0
+        # The number and the place of a loop that `announce` has interrupted.
+        self._interrupted: tuple[int, Cursor] | None = None
 
     @property
     def repeats_batches(self) -> bool:
@@ -105,6 +107,7 @@ class Progress:
 
     def iterate(self) -> int | None:
         """Begins a loop. Returns its iterator's number, or None if it is to be empty."""
+        self._interrupted = None
         if self._takes_empty_loop():
             return None
         if self.would_restart:
@@ -128,6 +131,7 @@ class Progress:
     def step_for_stream(self) -> Cursor:
         """Streams have no place of their own, so each goes on from the cursor. It ends any loop."""
         self._takes_empty_loop()
+        self._interrupted = None
         self._iterator += self.loop is not Loop.STREAMING
         self.loop = LOOP.after(self.loop, "stream")
         self._loop_start, self._abandoned, self.restarts = self.cursor, 0, 0
@@ -159,7 +163,20 @@ class Progress:
         if target != self.cursor or (self.loop is not Loop.BETWEEN and target != self._loop_start):
             self._jump(target)
 
+    def announce(self, epoch: int) -> None:
+        """As `set_epoch`, but a running loop may go on instead, as with torch's samplers."""
+        running = (self._iterator, self.cursor) if self.loop is Loop.RUNNING else self._interrupted
+        self.set_epoch(epoch, 0)
+        self._interrupted = running if self.loop is Loop.BETWEEN else None
+
+    def take_up(self, iterator: int) -> None:
+        """Goes back to where this iterator was, if `announce` has interrupted it."""
+        if self._interrupted is not None and self._interrupted[0] == iterator:
+            self._jump(self._interrupted[1])
+            self._iterator, self.loop = iterator, LOOP.after(self.loop, "iterate")
+
     def _jump(self, target: Cursor) -> None:
+        self._interrupted = None
         self.loop = LOOP.after(self.loop, "jump")
         if self.loop is Loop.BETWEEN:
             self._iterator += 1

@@ -256,6 +256,7 @@ class Scheduler:
             part=request.part,
             stands_in=request.home not in (None, lane.worker.name),
             keep_failed_rows=steps.last_batch == "pad",
+            blocked=self._spec.sharding == "blocked",
             # Until the cause of a crash is known, another epoch's step may hold the same sample.
             suspect=any(
                 other.suspect and not other.reply

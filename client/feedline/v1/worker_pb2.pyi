@@ -207,6 +207,7 @@ class Field(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
+    IS_TEXT_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
     """A Kind as users spell it, such as "image" or "per-box"; or "original size"."""
@@ -214,6 +215,8 @@ class Field(google.protobuf.message.Message):
     dtype: builtins.str
     fill: builtins.float
     """What it is padded with by default."""
+    is_text: builtins.bool
+    """Whether each sample is one string, in UTF-8."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Of one sample; -1 where it varies."""
@@ -227,8 +230,9 @@ class Field(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         fill: builtins.float = ...,
+        is_text: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "form", b"form", "kind", b"kind", "name", b"name", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "form", b"form", "is_text", b"is_text", "kind", b"kind", "name", b"name", "shape", b"shape"]) -> None: ...
 
 global___Field = Field
 
@@ -358,6 +362,7 @@ class Ask(google.protobuf.message.Message):
     PART_FIELD_NUMBER: builtins.int
     STANDS_IN_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
+    BLOCKED_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -367,6 +372,10 @@ class Ask(google.protobuf.message.Message):
     """A worker died with this Ask in hand: try each image in a child process first."""
     stands_in: builtins.bool
     """The part's home is another worker, so this one keeps none of it."""
+    blocked: builtins.bool
+    """Each shard has consecutive samples of a step, so that the shards' batches, end to end, are the
+    step in order.
+    """
     @property
     def order(self) -> global___Order: ...
     @property
@@ -416,9 +425,10 @@ class Ask(google.protobuf.message.Message):
         part: global___Part | None = ...,
         stands_in: builtins.bool = ...,
         cancelled: collections.abc.Iterable[builtins.int] | None = ...,
+        blocked: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
 global___Ask = Ask
 

@@ -37,3 +37,18 @@ def largest_batch(shards: Collection[int], num_shards: int, global_batch_size: i
     # The fullest step begins on one of the shards.
     within = count_before(owned + global_batch_size, owned, num_shards) - np.arange(len(owned))
     return int(within.max(initial=0))
+
+
+def in_blocks(positions: Array, bounds: Sequence[int], num_shards: int) -> Array:
+    """Rearranges each step, so that a shard's positions stand for consecutive ones."""
+    edges = np.array(bounds, np.int64)
+    steps, shards = np.searchsorted(edges, positions, "right") - 1, positions % num_shards
+    starts, stops = edges[steps], edges[steps + 1]
+
+    def of_earlier_shards(before: Array) -> Array:
+        counts: Array = before // num_shards * shards + np.minimum(before % num_shards, shards)
+        return counts
+
+    first = starts + of_earlier_shards(stops) - of_earlier_shards(starts)
+    places: Array = first + (positions - starts) // num_shards
+    return places

@@ -45,14 +45,16 @@ def make_batch(
     reader, timing = compiled.reader, pb.Timing()
     ends = _step_ends(ask, compiled)
     positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
+    places = _places_of(positions, ask, reader.size)
+    valid = places < reader.size
     with as_data_errors():
-        ids = compiled.ids_at(ask.order, ask.epoch, positions, context)
+        ids = compiled.ids_at(ask.order, ask.epoch, places, context)
     records = reader.records_at(ids, ask.epoch)
     if ask.HasField("part"):
         is_in = homes_of(records, ask.part.homes) == ask.part.index
         ids, records, positions = ids[is_in], records[is_in], positions[is_in]
-        ends = offsets_of(is_in)[ends]
-    labels = {layout.IDS: ids, layout.VALID: positions < reader.size}
+        valid, ends = valid[is_in], offsets_of(is_in)[ends]
+    labels = {layout.IDS: ids, layout.VALID: valid}
     if ask.HasField("part"):
         labels[layout.POSITIONS] = positions
     pieces: list[layout.Packed] = []
@@ -95,7 +97,7 @@ def make_batch(
     kept = np.ones(len(ids), bool)
     for row, reason in sorted(failures.items()):
         kept[row] = False
-        if positions[row] < reader.size:  # A repeat that only pads is nobody's loss.
+        if valid[row]:  # A repeat that only pads is nobody's loss.
             answer.failures.add(
                 step=int(np.searchsorted(ends, row, "right")),
                 sample_id=int(ids[row]),
@@ -119,6 +121,18 @@ def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:
     columns = [layout.unpack(*each) for each in pieces]
     counts = [len(each[layout.IDS]) for each in columns]
     return gather(columns, np.split(np.arange(sum(counts)), np.cumsum(counts[:-1])), allocate)
+
+
+def _places_of(positions: Array, ask: pb.Ask, size: int) -> Array:
+    """Where in the epoch's order each position's sample is."""
+    if not ask.blocked:
+        return positions
+    places = shards.in_blocks(positions, ask.bounds, ask.num_shards)
+    if not ask.order.bucket_by:
+        return places
+    # A bucketed step is balanced among the ranks, and stays so unless it is padded.
+    is_padded = (positions >= ask.bounds[-2]) & (ask.bounds[-1] > size)
+    return np.where(is_padded, places, positions)
 
 
 def _step_ends(ask: pb.Ask, compiled: CompiledPipeline) -> Array:

@@ -155,4 +155,5 @@ def _described(field: Field) -> pb.Field:
         dtype=field.dtype.name,
         shape=field.shape,
         fill=field.fill or 0,
+        is_text=len(field.shape) == 1 and (field.is_text or field.kind == "text"),
     )

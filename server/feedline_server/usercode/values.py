@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from feedline_server.usercode.policy import Call
 
 def fields_of(item: Any, call: Call) -> dict[str, Any]:
     if not isinstance(item, Mapping):
-        first, *rest = item if isinstance(item, tuple | list) else [item]
+        first, *rest = _parts_of(item, call)
         is_image = isinstance(first, Image.Image) or len(getattr(first, "shape", ())) == 3
         item = {"image" if is_image else "data": first}
         for place, value in enumerate(rest, 1):
@@ -27,6 +28,24 @@ def fields_of(item: Any, call: Call) -> dict[str, Any]:
         str(name): _array(name, _as_declared(value, kinds.get(name)), call)
         for name, value in item.items()
     }
+
+
+def _parts_of(item: Any, call: Call) -> list[Any]:
+    """A tuple within a tuple gives a part for each member, unless it makes one array."""
+    if not isinstance(item, tuple | list):
+        return [item]
+    # Version 0.1, which took no object, took each number in a list for a field.
+    if call.pickle and isinstance(item, list) and all(isinstance(e, Real | list) for e in item):
+        return [item]
+    return [
+        part for each in item for part in (_parts_of(each, call) if _is_uneven(each) else [each])
+    ]
+
+
+def _is_uneven(value: Any) -> bool:
+    if not isinstance(value, tuple):
+        return False
+    return any(map(_is_uneven, value)) or len({getattr(each, "shape", ()) for each in value}) > 1
 
 
 def _array(name: str, value: Any, call: Call) -> Any:

@@ -240,6 +240,7 @@ def _essence(ask: pb.Ask, bounds: list[int], epoch: int) -> pb.Ask:
         num_shards=ask.num_shards,
         shards=ask.shards,
         keep_failed_rows=ask.keep_failed_rows,
+        blocked=ask.blocked,
         crashing_ids=sorted(ask.crashing_ids),
         part=ask.part if ask.HasField("part") else None,
     )

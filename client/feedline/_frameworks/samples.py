@@ -1,0 +1,91 @@
+"""Single samples, for a `collate_fn` or a `batchify_fn`."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch import Batch
+from feedline.errors import SpecError
+from feedline.fields import Csr
+from feedline.pipeline import Pipeline
+from feedline.sources import Dataset, Source
+from feedline.v1 import worker_pb2 as pb
+
+_PICKLE = "pickle"
+
+
+def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
+    """Also gives whether it is a framework's own data set, whose samples `unpickled` then gives."""
+    if isinstance(data, Pipeline | Source):
+        return data if isinstance(data, Pipeline) else Pipeline(data), False
+    if isinstance(data, str) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+        raise SpecError(
+            f"{data!r:.100} is not a Pipeline, nor a data set with __len__ and __getitem__"
+        )
+    return Pipeline(Dataset(_Pickling(data), ragged=[_PICKLE])), True
+
+
+class _Pickling:
+    """Samples of any structure reach the trainer as they were made."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    @property
+    def classes(self) -> Any:
+        return getattr(self._dataset, "classes", None) or getattr(self._dataset, "synsets", ())
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        pickler = pickle.Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        if torch := sys.modules.get("torch"):
+            pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+        pickler.dump(self._dataset[index])
+        return {_PICKLE: np.frombuffer(buffer.getbuffer(), np.uint8)}
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """torch's own way is slow, and takes all the storage that a row is a view of."""
+    try:
+        return _tensor_of, (tensor.numpy(),)
+    except (TypeError, RuntimeError):  # NumPy has no such array.
+        return tensor.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _tensor_of(array: Any) -> Any:
+    torch = __import__("torch")
+    return torch.from_numpy(array)
+
+
+def unpickled(batch: Batch) -> list[Any]:
+    """They come from this process's private server, as only that takes an object."""
+    return [pickle.loads(row) for row in batch[_PICKLE] if len(row)]
+
+
+def rows_of(
+    values: Mapping[str, Any],
+    batch: Batch,
+    fields: Sequence[pb.Field],
+    split: Callable[[Any], Sequence[Any]],
+) -> list[dict[str, Any]]:
+    """A dict for each sample, with text as strings. `split` gives any other column's rows."""
+    texts = [batch[each.name] for each in fields if each.is_text]
+    count, columns = len(batch.ids), {}
+    for name, value in values.items():
+        if any(value is each for each in texts) and not isinstance(value, np.ndarray):
+            columns[name] = [row.tobytes().decode(errors="replace") for row in value]
+        elif isinstance(value, Csr):
+            columns[name] = [split(value[row : row + 1])[0] for row in range(count)]
+        else:
+            is_scalar = isinstance(value, np.ndarray) and not value.ndim
+            columns[name] = [*split(np.full(count, value) if is_scalar else value)]
+    return [{name: rows[row] for name, rows in columns.items()} for row in range(count)]

@@ -1,0 +1,1 @@
+"""What `feedline.huggingface` gives."""

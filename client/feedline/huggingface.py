@@ -1,0 +1,25 @@
+"""Feedline for Accelerate and Transformers."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from feedline._frameworks import require
+
+require("accelerate", "1.4", "huggingface")
+
+from feedline._huggingface.loader import DataLoader
+
+if TYPE_CHECKING:
+    from feedline._huggingface.trainer import Trainer
+
+__all__ = ["DataLoader", "Trainer"]
+
+
+def __getattr__(name: str) -> Any:
+    """Transformers takes seconds to import, and Accelerate's users may not have it."""
+    if name != "Trainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("transformers", "4.50", "huggingface")
+    return importlib.import_module("feedline._huggingface.trainer").Trainer

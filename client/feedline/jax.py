@@ -1,0 +1,175 @@
+"""Feedline for JAX."""
+
+from __future__ import annotations
+
+from feedline._frameworks import require
+
+require("jax", "0.4.35", "jax")
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from feedline.batch import Batch
+from feedline.errors import SpecError
+from feedline.fields import Array
+from feedline.loader.loader import BaseLoader
+from feedline.loader.options import Options
+from feedline.loader.outputs import Fields, select
+from feedline.loader.padding import Padded, Padder, Sizes
+from feedline.pipeline import Pipeline
+
+__all__ = ["DataLoader"]
+
+
+class DataLoader(BaseLoader[dict[str, jax.Array]]):
+    """A Loader that gives dicts of `jax.Array`, of the same shapes at every step.
+
+    The last batch is padded, and `valid` is among the outputs unless `fields` chooses others.
+    `pad_to` gives each ragged field its size. With `out_sharding`, the arrays are global: they hold
+    the batches of all the processes, and `batch_size` is still that of one.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        batch_size: int | None = None,
+        *,
+        fields: Fields = None,
+        out_sharding: Sharding | None = None,
+        pad_to: Sizes = None,
+        padded: Padded = False,
+        last_batch: str = "pad",
+        **options: Any,
+    ) -> None:
+        if isinstance(options.get("sharding"), Sharding):
+            raise SpecError("sharding= says how ranks share an epoch; pass JAX's as out_sharding=")
+        if not isinstance(out_sharding, Sharding | None):
+            raise SpecError(f"out_sharding must be a jax.sharding.Sharding, not {out_sharding!r}")
+        super().__init__(pipeline, batch_size, last_batch=last_batch, **options)
+        if self._options.device != "cpu":
+            raise SpecError("arrays go to JAX's default device; choose others with out_sharding=")
+        self._fields, self._out_sharding = fields, out_sharding
+        self._padding, self._padder = (padded, pad_to), Padder(False, ())
+        self._first_shapes: dict[str, tuple[int, ...]] | None = None
+
+    @property
+    def _is_global(self) -> bool:
+        return self._out_sharding is not None and not self._out_sharding.is_fully_addressable
+
+    def _settled(self, options: Options) -> Options:
+        if self._is_global:
+            return self._placed_by_sharding(options)
+        if jax.process_count() > 1 and (options.rank, options.world_size) == (None, None):
+            return replace(options, rank=jax.process_index(), world_size=jax.process_count())
+        return options
+
+    def _placed_by_sharding(self, options: Options) -> Options:
+        """Processes that hold the same rows of a global batch are replicas."""
+        assert self._out_sharding is not None
+        of_rows: Any = _for_axes(self._out_sharding, 1)
+        starts: dict[int, set[int]] = {}
+        for device, (rows,) in of_rows.devices_indices_map((len(of_rows.device_set),)).items():
+            starts.setdefault(device.process_index, set()).add(rows.start or 0)
+        processes = sorted(starts, key=lambda each: (min(starts[each]), each))
+        groups = {frozenset(each) for each in starts.values()}
+        if (
+            sum(map(len, groups)) != len(frozenset().union(*groups))
+            or len(set(map(len, groups))) > 1
+        ):
+            raise SpecError(
+                "out_sharding must give any two processes the same rows, or as many others"
+            )
+        found = {
+            "rank": processes.index(jax.process_index()),
+            "world_size": len(processes),
+            "replicas": len(processes) // len(groups),
+        }
+        for name, value in found.items():
+            if getattr(options, name) not in (1 if name == "replicas" else None, value):
+                raise SpecError(f"out_sharding makes {name} {value}; leave out {name}=")
+        if options.last_batch == "partial" or (options.global_batch_size or 0) % len(groups):
+            raise SpecError(
+                'a global array needs as many rows from each process: use last_batch="pad" or '
+                f'"drop", and a global_batch_size that {len(groups)} divides'
+            )
+        if options.on_error == "skip" and options.last_batch != "pad":
+            raise SpecError(
+                'a global array needs a row for each skipped sample: use last_batch="pad"'
+            )
+        return replace(options, **found)  # type: ignore[arg-type]
+
+    def _begin(self, batch: Batch) -> Callable[[], dict[str, jax.Array]]:
+        if self._first_shapes is None:
+            padded, pad_to = self._padding
+            self._padder = Padder(padded, self._connected().description.fields, pad_to)
+        columns = self._padder.apply(dict(batch))
+        batch = Batch(columns, batch.ids, batch.valid, batch.epoch, batch.step, batch.weight)
+        values = select(batch, self._fields)
+        if self._fields is None and self._options.last_batch == "pad":
+            values.setdefault("valid", batch.valid)
+        arrays = {name: _checked(name, value) for name, value in values.items()}
+        self._check_shapes(arrays)
+        placed = {name: self._placed(name, array) for name, array in arrays.items()}
+        return lambda: placed
+
+    def _check_shapes(self, arrays: dict[str, Array]) -> None:
+        shapes = {name: array.shape[1:] for name, array in arrays.items()}
+        if self._first_shapes is None:
+            if self._is_global and (varying := self._padder.varying):
+                raise SpecError(
+                    f"{varying[0]} must have one shape in all processes; name it in pad_to="
+                )
+            self._first_shapes = shapes
+        elif changed := [name for name in shapes if shapes[name] != self._first_shapes[name]]:
+            warnings.warn(
+                f"{changed[0]} changes its shape, so jit compiles again; name it in pad_to=",
+                stacklevel=1,
+            )
+
+    def _placed(self, name: str, array: Array) -> jax.Array:
+        placed: jax.Array
+        if self._out_sharding is None:
+            placed = jax.device_put(array)
+            return placed
+        if self._is_global and not array.ndim:
+            raise SpecError(f'{name} differs between processes; weigh a global batch by "valid"')
+        groups = self.world_size // self._options.replicas if self._is_global else 1
+        shape = (len(array) * groups, *array.shape[1:]) if array.ndim else ()
+        try:
+            sharding = _for_axes(self._out_sharding, array.ndim)
+            placed = jax.make_array_from_process_local_data(sharding, array, shape)  # type: ignore[no-untyped-call]
+        except ValueError as error:
+            raise SpecError(
+                f"out_sharding does not fit {name}, of shape {shape}; choose sizes that its "
+                f"devices divide ({error})"
+            ) from None
+        return placed
+
+
+def _for_axes(sharding: Sharding, count: int) -> Sharding:
+    """One sharding serves all the fields, whose numbers of axes differ."""
+    if not isinstance(sharding, NamedSharding) or len(sharding.spec) <= count:
+        return sharding
+    spec = PartitionSpec(*sharding.spec[:count])  # type: ignore[no-untyped-call]
+    return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+
+
+def _checked(name: str, value: Any) -> Array:
+    if not isinstance(value, np.ndarray):
+        raise SpecError(
+            f"{name} is ragged or sparse, and JAX needs static shapes; resize it with an op, give "
+            f"its size as pad_to={{{name!r}: ...}}, or leave it out with fields="
+        )
+    narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    if narrowed is not value and value.dtype.kind in "iu" and (narrowed != value).any():
+        raise SpecError(
+            f"{name} has numbers that JAX would cut to 32 bits; set jax_enable_x64, or leave it "
+            "out with fields="
+        )
+    return narrowed
