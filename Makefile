@@ -85,6 +85,9 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/rasters.py
 	$(BIN)/python benchmarks/choices.py
+	$(BIN)/python benchmarks/adapters.py
+	$(VENVS)/mxnet/bin/python benchmarks/adapters.py
+	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/python benchmarks/own_data.py
 	$(BIN)/python benchmarks/object_store.py
 	$(BIN)/python benchmarks/crowd.py

@@ -1,0 +1,71 @@
+"""What each framework's loader costs, against the plain Loader, on the image work."""
+
+import argparse
+import importlib.util
+import tempfile
+
+import feedline as fl
+from common import BATCH, PHOTOS, photographs, race, training_pipeline, write_list
+
+
+def with_torch(pipeline):
+    import torch
+
+    from feedline.torch import DataLoader
+
+    yield "torch, Lightning and Keras", DataLoader(pipeline, BATCH)
+    stacking = torch.utils.data.default_collate
+    yield "torch, with a `collate_fn` that stacks", DataLoader(pipeline, BATCH, collate_fn=stacking)
+
+
+def with_hugging_face(pipeline):
+    import accelerate
+    import transformers
+
+    from feedline.huggingface import DataLoader, Trainer
+
+    yield "Accelerate", accelerate.Accelerator(cpu=True).prepare(DataLoader(pipeline, BATCH))
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[1] * 4))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder, per_device_train_batch_size=BATCH, use_cpu=True
+        )
+        yield "Trainer", Trainer(model, arguments, train_dataset=pipeline).get_train_dataloader()
+
+
+def with_jax(pipeline):
+    from feedline.jax import DataLoader
+
+    yield "JAX", DataLoader(pipeline, BATCH)
+
+
+def with_gluon(pipeline):
+    from feedline.gluon import DataLoader
+
+    yield "Gluon", DataLoader(pipeline, BATCH)
+
+
+ADAPTERS = {
+    "torch": with_torch,
+    "transformers": with_hugging_face,
+    "jax": with_jax,
+    "mxnet": with_gluon,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as folder:
+        source = fl.sources.ImageList(write_list(photographs(PHOTOS) * 64, folder), "/")
+        pipeline = training_pipeline(source, "float32")
+        print("| Loader | Images/s | `fl.Loader` | Ratio |\n" + "|---" * 4 + "|")
+        for framework in filter(importlib.util.find_spec, ADAPTERS):
+            for name, ours in ADAPTERS[framework](pipeline):
+                with ours, fl.Loader(pipeline, BATCH) as plain:
+                    race(name, ours, plain, BATCH, 32, rounds)
+
+
+if __name__ == "__main__":
+    main()
