@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from feedline._frameworks import require
 
-require("accelerate", "1.4", "huggingface")
+# Before this, a loader from `skip_first_batches` lost its epoch or its padding's size.
+require("accelerate", "1.16", "huggingface")
 
 from feedline._huggingface.loader import DataLoader
 

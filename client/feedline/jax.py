@@ -23,6 +23,7 @@ from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
 from feedline.loader.padding import Padded, Padder, Sizes
 from feedline.pipeline import Pipeline
+from feedline.sources import Source
 
 __all__ = ["DataLoader"]
 
@@ -37,7 +38,7 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: Pipeline | Source,
         batch_size: int | None = None,
         *,
         fields: Fields = None,
@@ -51,6 +52,7 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
             raise SpecError("sharding= says how ranks share an epoch; pass JAX's as out_sharding=")
         if not isinstance(out_sharding, Sharding | None):
             raise SpecError(f"out_sharding must be a jax.sharding.Sharding, not {out_sharding!r}")
+        pipeline = Pipeline(pipeline) if isinstance(pipeline, Source) else pipeline
         super().__init__(pipeline, batch_size, last_batch=last_batch, **options)
         if self._options.device != "cpu":
             raise SpecError("arrays go to JAX's default device; choose others with out_sharding=")

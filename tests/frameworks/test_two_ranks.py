@@ -83,7 +83,7 @@ def test_transformers(run):
     for seen in run("transformers"):
         assert seen["resumed"] == seen["resumed_at_an_end"] == seen["unbroken"]
         assert seen["labels"] == [row["label"] for row in ROWS]
-        assert seen["metrics"]["eval_count"] == 65
+        assert (seen["metrics"]["eval_count"], seen["single"]) == (65, [1] * 33)
         assert seen["metrics"]["eval_loss"] == pytest.approx(seen["loss"], 1e-5)
 
 

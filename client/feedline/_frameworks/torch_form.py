@@ -36,14 +36,14 @@ class Form:
     def of_columns(self, values: dict[str, Any]) -> Any:
         return self._shaped({name: to_torch(value) for name, value in values.items()})
 
-    def collated(self, batch: Batch, fields: Sequence[pb.Field], count: int | None = None) -> Any:
-        """Of the first `count` samples."""
+    def collated(self, batch: Batch, fields: Sequence[pb.Field], chosen: Sequence[int] = ()) -> Any:
+        """Of the chosen rows, or else of all."""
         if self.is_pickled:
             samples = unpickled(batch)
         else:
             rows = rows_of(select(batch, self.fields), batch, fields, to_torch)
             samples = [*map(self._shaped, rows)]
-        return (self.collate or default_collate)(samples[:count])
+        return (self.collate or default_collate)([samples[row] for row in chosen] or samples)
 
     def placed(self, output: Any, device: str) -> Any:
         if device != "cpu":

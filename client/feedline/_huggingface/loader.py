@@ -22,6 +22,7 @@ from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.loader.launcher import resolve_rank
 from feedline.loader.options import Options
+from feedline.loader.progress import Resume
 
 
 class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[misc]
@@ -31,6 +32,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     """
 
     use_stateful_dataloader = True
+    # Whether its user leaves out the rows that are not valid, and so needs no warning of them.
+    _is_masked = False
     # For the loader that `skip_first_batches` makes from these.
     num_workers, persistent_workers, pin_memory, _non_blocking = 0, False, False, False
     rng_types = synchronized_generator = torch_device_mesh = None
@@ -43,7 +46,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         self._pads_if_distributed = not is_chosen and not self.drop_last
         self._is_prepared, self._places_batches = False, "device" not in options
         self.dataset = _Steps(self._options, self._form)
-        # Holds the batch that was given last, if it may be padded.
+        # Holds the batch that was given last, for a user that masks it.
         self._last: list[Batch] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -82,7 +85,11 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     @property
     def _drop_last(self) -> bool:
         """Whether no gathered row is to be left out."""
-        return self._progress.cursor.current.steps.last_batch != "pad"
+        steps = self._progress.cursor.current.steps
+        return steps.last_batch == "drop" or (steps.last_batch, steps.world_size > 1) == (
+            "partial",
+            True,
+        )
 
     @member
     def generator(self) -> torch.Generator:
@@ -101,7 +108,9 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         """As with torch's loader, this counts all the ranks' batches until it is prepared."""
         if self._is_prepared:
             return super().__len__()
-        full, rest = divmod(len(self.dataset), self.batch_size)
+        groups = self.sampler.num_replicas
+        step_size = self._options.global_batch_size or self.batch_size * groups
+        full, rest = divmod(len(self.dataset) * groups, step_size)
         return int(full + (rest > 0 and not self.drop_last))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -133,6 +142,12 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         ranks = resolve_rank(options.rank, options.world_size).world_size
         if self._pads_if_distributed and ranks > options.replicas:
             options = replace(options, last_batch="pad")
+            if (options.global_batch_size or 0) % (ranks // options.replicas):
+                warnings.warn(
+                    f"the {ranks} ranks do not divide global_batch_size, so their batches differ "
+                    "in size and cannot be gathered",
+                    stacklevel=1,
+                )
         if self.device.type == "cuda":
             options = replace(options, device=str(self.device))
         return super()._settled(options)
@@ -142,23 +157,24 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         device = None if self.device.type in ("cpu", "cuda") else self.device
         steps = self._progress.cursor.current.steps
         is_last = steps.last_batch == "pad" and batch.step == steps.stop - 1
-        if is_last or not batch.valid.all():
+        if not self._is_masked and (is_last or not batch.valid.all()):
             first = steps.start_of(batch.step) + session.rank // self._options.replicas * len(
                 batch.ids
             )
             if not np.array_equal(batch.valid, first + np.arange(len(batch.ids)) < steps.size):
                 warnings.warn(_MISCOUNTED, stacklevel=1)
+        keeps = self._is_masked
 
         def placed() -> Any:
-            last[:] = [batch] * is_last
+            last[:] = [batch] * keeps
             return finish() if device is None else with_each(finish(), "to", device)
 
         return placed
 
     def _without_padding(self) -> Any:
-        """The last padded batch again. A rank that has only padding keeps one row."""
+        """The valid rows of the last batch. A rank that has none keeps one row."""
         (batch,), fields = self._last, self._connected().description.fields
-        return self._form.collated(batch, fields, max(1, int(batch.valid.sum())))
+        return self._form.collated(batch, fields, np.flatnonzero(batch.valid).tolist() or [0])
 
     def _step(self, epoch: int, step: int) -> Any:
         if (self.epoch, self._progress.cursor.step) != (epoch, step):
@@ -218,11 +234,24 @@ class _Tickets(BatchSampler):
         return int(self.sampler.num_replicas)
 
     def __iter__(self) -> Iterator[_Ticket]:
-        cursor = self._loader._progress.cursor
+        loader, progress = self._loader, self._loader._progress
+        start = progress.cursor
         # A checkpoint from an epoch's last batch leaves nothing of that epoch.
-        epoch = self._loader._announced or 0
-        steps = range(cursor.current.steps.stop if epoch == cursor.epoch else 0)
-        return (_Ticket(partial(self._loader._step, epoch, step)) for step in steps)
+        if loader._announced not in (None, start.epoch):
+            return
+        taken = loader._stats.batches
+        for step in range(start.current.steps.stop):
+            yield _Ticket(partial(loader._step, start.epoch, step))
+        if loader._stats.batches > taken:
+            return
+        if progress.resume is Resume.LOADED and not start.position:
+            warnings.warn(
+                f"skip_first_batches leaves nothing of epoch {start.epoch}, at whose start the "
+                "checkpoint is. If the count is of the epoch before, skip count % len(loader)",
+                stacklevel=1,
+            )
+        else:
+            loader.set_epoch(start.epoch + 1)
 
 
 def _unchanged(ticket: _Ticket) -> _Ticket:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
+from accelerate.utils import recursively_apply
 
 from feedline._frameworks.torch_form import Form
 from feedline._huggingface.loader import DataLoader
 from feedline.batch import Batch
-from feedline.errors import SpecError
+from feedline.errors import DataError, SpecError
 from feedline.fields import Csr, Ragged
 from feedline.pipeline import Pipeline
 from feedline.sources import Source
@@ -52,9 +54,13 @@ class Trainer(transformers.Trainer):
             "shuffle": strategy != "sequential",
             "last_batch": "drop" if self.args.dataloader_drop_last else "partial",
         }
-        return self._loader(
+        loader = self._loader(
             self.train_dataset, self._train_batch_size, options | self._loader_options
         )
+        # A model cannot take the empty batch that some ranks would then get at an epoch's end.
+        if loader.batch_size == 1 and options["last_batch"] == "partial":
+            loader._pads_if_distributed = "last_batch" not in self._loader_options
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         datasets: Any = self.eval_dataset
@@ -69,17 +75,21 @@ class Trainer(transformers.Trainer):
         )
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        """The rows that pad the last batch are left out of the loss, as they are of the metrics."""
+        """Rows that are not valid are left out of the loss, the predictions and the labels."""
         loader, step = self.accelerator.gradient_state.active_dataloader, super().prediction_step
-        if not isinstance(loader, DataLoader):
+        if not (isinstance(loader, DataLoader) and loader._is_masked):
             return step(model, inputs, *arguments, **options)
+        valid = self.accelerator.gather(
+            torch.as_tensor(loader._last[0].valid, device=self.args.device).byte()
+        ).bool()
+        if not self.args.eval_use_gather_object:
+            self.gather_function = partial(_gather_rows, self.accelerator, valid)
         # Each rank's loss is then the mean of its own rows, which is what the loop takes it for.
         averages = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False
         try:
             loss, *rest = step(model, inputs, *arguments, **options)
-            is_padded = loader.end_of_dataloader and 0 < loader.remainder < loader.total_batch_size
-            if loss is not None and is_padded:
+            if loss is not None and not valid.all():
                 loss, *_ = step(model, loader._without_padding(), True)
         finally:
             self.args.average_tokens_across_devices = averages
@@ -87,7 +97,10 @@ class Trainer(transformers.Trainer):
 
     def _in_order(self, data: Pipeline | Source) -> DataLoader:
         kept = {k: v for k, v in self._loader_options.items() if k not in _OF_TRAINING}
-        return self._loader(data, self.args.eval_batch_size, kept | {"shuffle": False})
+        kept |= {"shuffle": False, "last_batch": "pad"}
+        loader = self._loader(data, self.args.eval_batch_size, kept)
+        loader._is_masked = True
+        return loader
 
     def _loader(self, data: Any, batch_size: int, options: dict[str, Any]) -> DataLoader:
         self._set_signature_columns_if_needed()
@@ -101,14 +114,29 @@ class Trainer(transformers.Trainer):
         loader = DataLoader(data, collate_fn=partial(_collate, inputs, collator), **options)
         if is_default:
             loader._form = _Stacked(**vars(loader._form), inputs=inputs)
-        prepared: DataLoader = self.accelerator.prepare(loader)
-        return prepared
+        loader._prepare_for(self.accelerator)  # `prepare` would keep each loader open for good.
+        return loader
 
 
 _OF_TRAINING = (
     *("job", "shuffle", "shuffle_block", "last_batch", "bucket_by", "global_batch_size"),
     *("sharding", "num_shards", "max_batch_size"),
 )
+
+
+def _gather_rows(accelerator: Any, valid: torch.Tensor, values: Any) -> Any:
+    def kept(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[valid.to(tensor.device)] if tensor.shape[:1] == valid.shape else tensor
+
+    return recursively_apply(kept, accelerator.gather(values))
+
+
+def _check_has_samples(count: int) -> None:
+    if not count:
+        raise DataError(
+            "this rank's batch is empty, and a model cannot take that: all its samples were "
+            "skipped, or there are too few. Repair the data, or raise the batch size"
+        )
 
 
 def _is_ours(data: Any) -> bool:
@@ -137,6 +165,7 @@ class _Inputs:
 
 
 def _collate(inputs: _Inputs, collator: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    _check_has_samples(len(samples))
     return collator([*map(inputs, samples)])
 
 
@@ -151,6 +180,7 @@ class _Stacked(Form):
         return False
 
     def selected(self, batch: Batch) -> dict[str, Any]:
+        _check_has_samples(len(batch.ids))
         values = self.inputs(super().selected(batch))
         if ragged := [name for name, each in values.items() if isinstance(each, Ragged | Csr)]:
             raise SpecError(

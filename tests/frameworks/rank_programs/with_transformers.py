@@ -59,6 +59,11 @@ if PHASE == "first":
     report(
         trainer.args.process_index, metrics=trainer.evaluate(), labels=labels.tolist(), loss=loss
     )
+    trainer._train_batch_size = 1
+    report(
+        trainer.args.process_index,
+        single=[len(b["labels"]) for b in trainer.get_train_dataloader()],
+    )
     train("killed", Dying())
 else:
     train("resumed", checkpoint="killed/checkpoint-4")

@@ -1,0 +1,45 @@
+"""Accelerate and Transformers in one process. Their state is global, so each test has a child."""
+
+import json
+
+import pytest
+
+from support import run_python
+
+PROGRAM = """
+import gc, json, sys, warnings
+import accelerate, torch, transformers
+import feedline as fl
+from feedline.huggingface import DataLoader, Trainer
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": ((x - labels) ** 2).mean(), "logits": x}
+
+source = fl.sources.Table(sys.argv[1])
+options = {"on_error": "skip", "address": sys.argv[3]}
+arguments = transformers.TrainingArguments(sys.argv[2], use_cpu=True, disable_tqdm=True)
+trainer = Trainer(Model(1, 1), arguments, loader_options=options)
+logits, _, metrics = [trainer.predict(source) for _ in range(3)][-1]
+open_loaders = sum(type(each) is DataLoader for each in gc.get_objects())
+
+loader = trainer.accelerator.prepare(DataLoader(source, 8, **options))
+list(accelerate.skip_first_batches(loader, len(loader)))
+epoch = loader.epoch
+loader.load_state_dict(loader.state_dict())
+with warnings.catch_warnings(record=True) as caught:
+    list(accelerate.skip_first_batches(loader, len(loader)))
+warning = str(caught[-1].message)
+print(json.dumps([logits.tolist(), metrics["test_loss"], open_loaders, epoch, warning]))
+"""
+
+
+@pytest.mark.slow
+def test_evaluating_and_skipping_on_one_rank(tmp_path, server):
+    rows = [{"x": None if n == 3 else n + 0.0, "label": 0.0} for n in range(21)]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    printed = run_python(PROGRAM, path, tmp_path / "out", server.address).stdout
+    logits, loss, open_loaders, epoch, warning = json.loads(printed.splitlines()[-1])
+    assert logits == [n for n in range(21) if n != 3]
+    assert loss == pytest.approx(sum(n * n for n in logits) / 20)
+    assert (open_loaders, epoch) == (1, 1) and "leaves nothing of epoch 1" in warning
