@@ -24,7 +24,7 @@ def main():
     training = fl.Pipeline(train, [fl.ops.RandomResizedCrop(32), fl.ops.RandomFlip(), normalize])
     validation = fl.Pipeline(held_out, [fl.ops.Resize((32, 32)), normalize])
     loader = DataLoader(training, 8, as_tuple=True)
-    held_out_loader = DataLoader(validation, 8, as_tuple=True)
+    held_out_loader = DataLoader(validation, 8, shuffle=False, as_tuple=True)
 
     keras.utils.set_random_seed(0)
     layers = [
@@ -37,17 +37,12 @@ def main():
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.03), loss, metrics=["accuracy"])
 
-    # Keras counts a sampler's epochs from the start again when it resumes, so it is given none.
-    loader.sampler = None
-    callbacks = [
-        keras.callbacks.BackupAndRestore(flags.checkpoints, delete_checkpoint=False),
-        keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: loader.set_epoch(epoch)),
-    ]
+    backup = keras.callbacks.BackupAndRestore(flags.checkpoints, delete_checkpoint=False)
     model.fit(
         loader,
         epochs=flags.epochs,
         validation_data=held_out_loader,
-        callbacks=callbacks,
+        callbacks=[backup],
         shuffle=False,
     )
     loss, accuracy = model.evaluate(held_out_loader)

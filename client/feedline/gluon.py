@@ -14,11 +14,12 @@ import mxnet as mx
 import numpy as np
 
 from feedline import _dlpack
-from feedline._frameworks.samples import pipeline_of, rows_of, unpickled
+from feedline._frameworks.samples import ABSENT, pipeline_of, rows_of, seeded, unpickled
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
 from feedline.loader.loader import BaseLoader, Loader
+from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
 from feedline.loader.upload import card_of
 
@@ -43,7 +44,7 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         self,
         pipeline: Any = None,
         batch_size: int | None = None,
-        shuffle: bool | None = None,
+        shuffle: bool = ABSENT,
         *,
         fields: Fields = None,
         batchify_fn: Callable[[list[Any]], Any] | None = None,
@@ -62,11 +63,17 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         super().__init__(
             pipeline,
             batch_size,
-            shuffle=not self._is_pickled if shuffle is None else shuffle,
+            shuffle=not self._is_pickled if shuffle is ABSENT else shuffle,
             last_batch=_LAST_BATCH.get(last_batch, last_batch or ""),
             **{name: value for name, value in options.items() if name not in _NEEDLESS},
         )
         self._fields, self._batchify = fields, batchify_fn
+        # As with Gluon's, each new loader has another order, which NumPy's seed decides.
+        draws = self._is_pickled and "seed" not in options
+        self._seed = int(np.random.randint(1 << 31)) if draws else None
+
+    def _settled(self, options: Options) -> Options:
+        return seeded(options, self._seed)
 
     def _begin(self, batch: Batch) -> Callable[[], tuple[Any, ...]]:
         device, ctx = self._options.device, None

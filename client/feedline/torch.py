@@ -9,13 +9,15 @@ require("torch", "1.13", "torch")
 import copyreg
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from feedline._frameworks import torch_arguments
-from feedline._frameworks.samples import pipeline_of
+from feedline._frameworks.samples import ABSENT, pipeline_of, seeded
 from feedline._frameworks.tensors import TorchUploader
+from feedline._frameworks.torch_epochs import Epochs
 from feedline._frameworks.torch_form import Collate, Form
 from feedline._frameworks.torch_members import BatchSampler, Sampler, Samples, member
 from feedline.batch import Batch
@@ -29,9 +31,6 @@ from feedline.loader.stats import Stats
 from feedline.wire import limits
 
 __all__ = ["DataLoader"]
-
-# In a checkpoint: the epoch that the sampler was given, if the loader has since run on past it.
-_ANNOUNCED = "sampler_epoch"
 
 
 class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
@@ -55,8 +54,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         pipeline: Any = None,
         # `batch_size` and `shuffle`. Lightning passes them by name as well, when it predicts.
         *by_place: Any,
-        batch_size: int | None = None,
-        shuffle: bool | None = None,
+        batch_size: int | None = ABSENT,
+        shuffle: bool = ABSENT,
         fields: Fields = None,
         as_tuple: bool = False,
         collate_fn: Collate | None = None,
@@ -64,39 +63,35 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         dataset: Any = None,
         **options: Any,
     ) -> None:
-        self._announced: int | None = None
-        self._resumed_under: int | None = None
-        self._seed: int | None = None
-        self._users_sampler, self._users_epoch = None, 0
+        self._epochs, self._asked = Epochs(), torch_arguments.Asked()
         if again := torch_arguments.made_again(batches := options.get("batch_sampler")):
             super().__init__(again.options.pipeline, 1)
             self._options, self._form, self.batch_sampler = again.options, again.form, batches
         else:
-            batch_size, shuffle = torch_arguments.merged(by_place, batch_size, shuffle)
-            pipeline, is_pickled = pipeline_of(dataset if pipeline is None else pipeline)
+            data = dataset if pipeline is None else pipeline
+            if isinstance(data, Samples):  # Another loader's.
+                pipeline, is_pickled = data.options.pipeline, data.form.is_pickled
+            else:
+                pipeline, is_pickled = pipeline_of(data)
             if is_pickled and (fields is not None or as_tuple):
                 raise SpecError("a torch data set has no fields; wrap it in sources.Dataset")
-            if (generator := options.pop("generator", None)) and "seed" not in options:
-                self._seed = generator.initial_seed()
-            if is_pickled and batch_size is None and "global_batch_size" not in options:
-                batch_size = 1
-            options |= {
-                "batch_size": batch_size,
-                "shuffle": not is_pickled if shuffle is None else shuffle,
-            }
-            pipeline, options, self._users_sampler = torch_arguments.translated(pipeline, options)
+            options |= torch_arguments.merged(by_place, batch_size=batch_size, shuffle=shuffle)
+            size = len(data) if is_pickled else None
+            pipeline, options, self._asked = torch_arguments.translated(pipeline, size, options)
             super().__init__(pipeline, **options)
             pins = pin_memory and torch.cuda.is_available()
             self._form = Form(fields, as_tuple, collate_fn, is_pickled, pins)
-        self.dataset = Samples(self._options, self._form)
+        self._samples = Samples(self._options, self._form)
+        # Lightning looks for it there, and a subclass may have one of its own.
+        vars(self).setdefault("dataset", self._samples)
 
     @member
     def sampler(self) -> Sampler:
-        return Sampler(self.dataset, self._options, self._announce)
+        return Sampler(self._samples, self._options, self._announce)
 
     @member
     def batch_sampler(self) -> BatchSampler:
-        sampler = Sampler(self.dataset, self._options, self._announce)
+        sampler = Sampler(self._samples, self._options, self._announce)
         return BatchSampler(sampler, self.batch_size, self.drop_last)
 
     @member
@@ -116,9 +111,14 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     def pin_memory(self) -> bool:
         return self._form.pins
 
-    @member
+    @property
     def collate_fn(self) -> Collate:
         return self._form.collate or torch.utils.data.default_collate
+
+    @collate_fn.setter
+    def collate_fn(self, collate: Collate) -> None:
+        if hasattr(self, "_form"):  # A subclass may set it before it calls `__init__`.
+            self._form = self._samples.form = replace(self._form, collate=collate)
 
     @member
     def _is_accelerate_prepared(self) -> bool:
@@ -134,11 +134,10 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     @property
     def classes(self) -> list[str]:
         """The name of each label, where the source has names. This needs no rank."""
-        return self.dataset.classes
+        return self._samples.classes
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if (epoch := getattr(self._users_sampler, "epoch", 0)) != self._users_epoch:
-            self._users_epoch = epoch
+        if (epoch := self._asked.new_epoch()) is not None:
             self._announce(epoch)
         if self._indices() is not None:
             self.batch_sampler.seen_batch_indices = []
@@ -146,18 +145,14 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         super().set_epoch(epoch, step)
-        self._announced = self._resumed_under = None
+        self._epochs.load({})
 
     def state_dict(self) -> dict[str, Any]:
-        state, announced = super().state_dict(), self._announced
-        # Lightning cycles a short loader, within one epoch of a long one.
-        if announced is not None and (state["epoch"], state["position"]) > (announced + 1, 0):
-            state[_ANNOUNCED] = announced
-        return state
+        return super().state_dict() | self._epochs.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._announced = self._resumed_under = state.get(_ANNOUNCED)
+        self._epochs.load(state)
 
     def __reduce__(self) -> Any:
         """Until its first use, it can be sent to ranks that are spawned."""
@@ -167,13 +162,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def _announce(self, epoch: int) -> None:
         """The sampler's `set_epoch`."""
-        progress, epoch = self._progress, whole_number("epoch", epoch, 0, limits.EPOCHS)
-        if self._resumed_under is None:
-            progress.announce(epoch)
-        elif epoch != self._resumed_under:
-            progress.load(progress.cursor.at(epoch))
-            self._resumed_under = None
-        self._announced = epoch
+        epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
+        self._epochs.announce(self._progress, epoch, self._options.shuffle)
 
     def _indices(self) -> list[list[int]] | None:
         """Where Lightning's prediction writers look for each batch's ids."""
@@ -185,12 +175,12 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         )
 
     def _settled(self, options: Options) -> Options:
-        return torch_arguments.seeded(options, self._seed)
+        return seeded(options, self._asked.seed)
 
     def _connected(self) -> Session:
         is_first, session = self._session is None, super()._connected()
         if is_first:
-            self.dataset.description = session.description
+            self._samples.description = session.description
         return session
 
     def _begin(self, batch: Batch) -> Callable[[], Any]:
@@ -212,7 +202,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def _advance(self, *cursors: Any) -> None:
         super()._advance(*cursors)
-        self._resumed_under = None
+        self._epochs.advance()
 
 
 # Lightning reads this of a loader that was made in one of its hooks.

@@ -68,6 +68,7 @@ def test_the_swap_is_one_line():
         (ROWS, {"batch_size": 4, "pin_memory": False}),
         (ROWS, {"sampler": [7, 2, 2]}),
         (ROWS, {"batch_sampler": data.BatchSampler(data.SequentialSampler(ROWS), 3, True)}),
+        (ROWS, {"sampler": data.SequentialSampler(range(5))}),
         (nested, {"batch_size": 2}),
         (nested, {"batch_size": 3, "collate_fn": tuple}),
     ]:
@@ -110,3 +111,35 @@ def test_a_missing_or_old_framework_names_the_extra(monkeypatch):
 def test_importing_feedline_imports_no_framework():
     loaded = run_python("import sys, feedline; print(*sys.modules)").stdout.split()
     assert not {"torch", "jax", "mxnet", "accelerate", "transformers", "keras"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_each_new_loader_of_a_data_set_has_an_order_that_torchs_seed_decides():
+    def order():
+        with DataLoader(ROWS, 11, True) as loader:
+            return next(iter(loader))[1].tolist()
+
+    torch.manual_seed(1)
+    first, second = order(), order()
+    torch.manual_seed(1)
+    assert order() == first != second
+
+
+def test_a_change_after_it_is_made_is_followed_or_refused(load):
+    loader = load(11, 2, kind=DataLoader, sampler=(chosen := [3, 1, 2]))
+    loader.collate_fn = len
+    assert list(loader) == [2, 1]
+    with pytest.raises(fl.SpecError, match="make a new loader"):
+        loader.dataset.transform = None
+    chosen.pop()
+    with pytest.raises(fl.SpecError, match="indices have changed"):
+        iter(loader)
+
+
+def test_naming_a_checkpoints_epoch_keeps_its_place_however_the_sampler_was_used(load):
+    one, other = (load(11, 4, kind=DataLoader, fields=["ids"]) for _ in range(2))
+    one.sampler.set_epoch(0)
+    list(one), list(one), next(rest := iter(one))
+    other.load_state_dict(one.state_dict())
+    other.sampler.set_epoch(other.epoch)
+    assert ids(other) == ids(rest)

@@ -63,6 +63,8 @@ def run(tmp_path, server):
 def test_lightning(run):
     for rank, seen in enumerate(run("lightning")):
         assert seen["resumed"] == seen["resumed_at_an_end"] == seen["unbroken"]
+        assert seen["resumed_after_a_stop"] == seen["unbroken"]
+        assert seen["fabrics"][0] == seen["fabrics"][1]
         assert seen["limited_resumed"] == seen["limited"] != seen["unbroken"]
         means = [value for each in seen["validated"] + seen["tested"] for value in each.values()]
         assert [seen["fitted"], *means] == pytest.approx([32] * 4)

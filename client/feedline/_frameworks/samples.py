@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copyreg
+import importlib
 import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,15 @@ import numpy as np
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr
+from feedline.loader.launcher import resolve_rank
+from feedline.loader.options import Options
 from feedline.pipeline import Pipeline
 from feedline.sources import Dataset, Source
 from feedline.v1 import worker_pb2 as pb
 
 _PICKLE = "pickle"
+# The default of an argument for which None has a meaning.
+ABSENT: Any = object()
 
 
 def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
@@ -30,6 +36,13 @@ def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
             f"{data!r:.100} is not a Pipeline, nor a data set with __len__ and __getitem__"
         )
     return Pipeline(Dataset(_Pickling(data), ragged=[_PICKLE])), True
+
+
+def seeded(options: Options, seed: int | None) -> Options:
+    """With a seed that this process has drawn. Ranks must share one, so they keep theirs."""
+    if seed is None or resolve_rank(options.rank, options.world_size).world_size > 1:
+        return options
+    return replace(options, seed=seed)
 
 
 class _Pickling:
@@ -62,8 +75,7 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 def _tensor_of(array: Any) -> Any:
-    torch = __import__("torch")
-    return torch.from_numpy(array)
+    return importlib.import_module("torch").from_numpy(array)
 
 
 def unpickled(batch: Batch) -> list[Any]:

@@ -34,6 +34,14 @@ class Samples(Dataset[Any]):
     def class_to_idx(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("options", "form", "description"):
+            raise SpecError(
+                f"workers have a copy of the data set, which setting {name} would not change; make "
+                "a new loader from the changed data set"
+            )
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return self._described().size
 

@@ -45,7 +45,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         super().__init__(*arguments, **{"sharding": "blocked", **options})
         self._pads_if_distributed = not is_chosen and not self.drop_last
         self._is_prepared, self._places_batches = False, "device" not in options
-        self.dataset = _Steps(self._options, self._form)
+        self.dataset = self._samples = _Steps(self._options, self._form)
         # Holds the batch that was given last, for a user that masks it.
         self._last: list[Batch] = []
 
@@ -96,9 +96,13 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         """Or a resumed epoch would draw from the trainer's random numbers."""
         return torch.Generator()
 
-    @member
+    @property
     def collate_fn(self) -> Callable[[Any], Any]:
         return _unchanged
+
+    @collate_fn.setter
+    def collate_fn(self, collate: Callable[[Any], Any]) -> None:
+        self._form = replace(self._form, collate=collate)
 
     @member
     def batch_sampler(self) -> BatchSampler:
@@ -110,7 +114,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
             return super().__len__()
         groups = self.sampler.num_replicas
         step_size = self._options.global_batch_size or self.batch_size * groups
-        full, rest = divmod(len(self.dataset) * groups, step_size)
+        full, rest = divmod(len(self._samples) * groups, step_size)
         return int(full + (rest > 0 and not self.drop_last))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -237,7 +241,7 @@ class _Tickets(BatchSampler):
         loader, progress = self._loader, self._loader._progress
         start = progress.cursor
         # A checkpoint from an epoch's last batch leaves nothing of that epoch.
-        if loader._announced not in (None, start.epoch):
+        if loader._epochs.named not in (None, start.epoch):
             return
         taken = loader._stats.batches
         for step in range(start.current.steps.stop):

@@ -49,7 +49,7 @@ def trainer_of(*callbacks, **options):
 
 def fit(name, model, checkpoint=None, **options):
     saver = ModelCheckpoint(ROOT / name, "{step}", every_n_train_steps=1, save_top_k=-1)
-    trainer = trainer_of(saver, max_epochs=3, **options)
+    trainer = trainer_of(saver, **{"max_epochs": 3, **options})
     # Lightning cycles the short one, so its epochs are not the trainer's.
     loaders = [DataLoader(points(), size, fields=FIELDS) for size in (5, 12)]
     checkpoint = checkpoint and ROOT / checkpoint
@@ -58,17 +58,29 @@ def fit(name, model, checkpoint=None, **options):
     return trainer
 
 
+def under_fabric():
+    """The ids of a loader that is resumed in epoch 2, with Fabric and without."""
+    wrapped, plain = (DataLoader(points(), 8, fields=["ids"]) for _ in range(2))
+    plain.set_epoch(2, 1)
+    wrapped.load_state_dict(plain.state_dict())
+    wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(wrapped)
+    return [[b["ids"].tolist() for _ in range(2) for b in each] for each in (wrapped, plain)]
+
+
 if PHASE == "first":
     rank = (trainer := fit("unbroken", Model())).global_rank
     report(rank, fitted=trainer.callback_metrics["id"].item())
     fit("limited", Model(), limit_train_batches=4)
+    fit("stopped", Model(), max_epochs=None, max_steps=9).save_checkpoint(ROOT / "stopped.ckpt")
     loaders = [DataLoader(points(), size, fields=FIELDS) for size in (8, 3)]
     trainer = trainer_of(Writer("epoch"))
     report(rank, validated=trainer.validate(Model(), loaders, verbose=False))
     report(rank, tested=trainer.test(Model(), loaders[0], verbose=False))
+    report(rank, fabrics=under_fabric())
     report(rank, predicted=trainer.predict(Model(), loaders[0]), hooked=trainer.predict(Model()))
     fit("killed", Model(dies_at=11))
 else:
     fit("resumed", Model(), "killed/step=11.ckpt")
     fit("resumed_at_an_end", Model(), "killed/step=7.ckpt")
+    fit("resumed_after_a_stop", Model(), "stopped.ckpt", max_epochs=None, max_steps=21)
     fit("limited_resumed", Model(), "limited/step=6.ckpt", limit_train_batches=4)
