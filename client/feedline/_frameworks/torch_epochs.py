@@ -54,19 +54,19 @@ class Epochs:
 
     def _follow_lightning(self, progress: Progress, count: int, loop: Any) -> None:
         epoch, cursor = max(count - (self._lead or 0), 0), progress.cursor
+        done = loop.epoch_loop.batch_progress.current.processed
+        is_unfinished = 0 < done < loop.max_batches
+        if is_unfinished and self.named is None and not loop.epoch_loop.restarting:
+            warnings.warn(
+                "Lightning takes its last epoch for finished, though that was stopped after "
+                f"{done} batches, so the rest are left out. To go on in mid-epoch, resume from a "
+                "checkpoint of ModelCheckpoint(every_n_train_steps=...)",
+                stacklevel=1,
+            )
         if self._is_loaded and self.named is not None:
-            done = loop.epoch_loop.batch_progress.current.processed
-            is_unfinished = 0 < done < loop.max_batches
-            if is_unfinished and (loop.epoch_loop.restarting or epoch == self.named):
-                self._lead = count - self.named  # It has counted an epoch that `max_steps` cut.
-                return
             if is_unfinished:
-                warnings.warn(
-                    f"Lightning takes epoch {self.named} for finished, though it was stopped after "
-                    f"{done} batches, so the rest are left out. To go on in mid-epoch, resume from "
-                    "a checkpoint of ModelCheckpoint(every_n_train_steps=...)",
-                    stacklevel=1,
-                )
+                self._lead = count - self.named  # It may have counted an epoch that was cut short.
+                return
             # It cycles a short loader, which then runs ahead within one epoch of a long one.
             if (cursor.epoch, cursor.position) > (self.named + 1, 0):
                 if epoch == self.named:
