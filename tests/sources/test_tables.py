@@ -277,10 +277,14 @@ def test_a_flat_column_with_a_dotted_name_is_no_member_of_another(tmp_path):
 
 
 def test_a_tensor_is_delivered_in_its_logical_order(tmp_path):
-    array = np.arange(48).reshape(2, 2, 3, 4).transpose(0, 3, 2, 1)
-    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(array)})
+    array, kind = (
+        np.arange(48).reshape(2, 2, 3, 4),
+        pa.fixed_shape_tensor(pa.int64(), [2, 3, 4], permutation=[2, 1, 0]),
+    )
+    stored = pa.FixedSizeListArray.from_arrays(array.ravel(), 24)
+    table = pa.table({"x": pa.ExtensionArray.from_storage(kind, stored)})
     source = sources.Table(arrow_file(tmp_path / "a.arrow", table))
-    assert values_of(source)["x"] == array.tolist()
+    assert values_of(source)["x"] == array.transpose(0, 3, 2, 1).tolist()
 
 
 def test_a_folder_warns_of_the_tables_that_it_leaves_out(tmp_path):

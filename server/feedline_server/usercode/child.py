@@ -16,6 +16,7 @@ import random
 import sys
 import traceback
 import types
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from typing import Any
@@ -178,7 +179,7 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
             if call.role == DATASET:
                 return fields_of(found[item], call)
             if call.role == FILTER:
-                return {FILTER: _verdict(found(item))}
+                return {FILTER: _verdict(found, item)}
             if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
                 raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
             return fields_of(result, call)
@@ -191,7 +192,14 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
         return CodeFault(f"{call.target} raised an exception:\n{traceback.format_exc()}")
 
 
-def _verdict(result: Any) -> Any:
+def _verdict(function: Any, sample: Any) -> Any:
+    with warnings.catch_warnings():
+        # Before 1.25, NumPy only warns when an array is compared with a string.
+        warnings.filterwarnings("error", "elementwise comparison failed", FutureWarning)
+        try:
+            result = function(sample)
+        except FutureWarning:
+            result = np.empty(0)
     if isinstance(result, np.ndarray) and result.size != 1:
         raise TypeError(
             "a filter must return true or false, not an array. Text is an array of UTF-8 bytes, so "

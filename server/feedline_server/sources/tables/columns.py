@@ -178,7 +178,8 @@ def _numbers(array: Any) -> tuple[Array, Array]:
     elif not (_types.is_integer(kind) or _types.is_floating(kind) or _types.is_boolean(kind)):
         raise TypeError
     if array.null_count:
-        array = array.fill_null(pa.array(np.zeros(1, array.type.to_pandas_dtype()))[0])
+        zero = pa.Array.from_buffers(array.type, 1, [None, pa.py_buffer(bytes(8))])[0]
+        array = array.fill_null(zero)
     return array.to_numpy(zero_copy_only=False), is_null
 
 
