@@ -19,6 +19,10 @@ PIPELINES = {
     "bicubic": [ops.RandomResizedCrop(35, interpolation="bicubic")],
     "jitter": [ops.CenterCrop(40), ops.ColorJitter(0.4, 0.4, 0.4, 0.3), ops.RandomGrayscale(0.3)],
     "blur": [ops.Resize((2, 30)), ops.RandomApply([ops.GaussianBlur((9, 5))], 0.8)],
+    "chosen": [
+        ops.CenterCrop(40),
+        ops.RandomChoice([ops.RandomSolarize(99, 1), ops.ScaleJitter(30)]),
+    ],
     "erased": [ops.Resize((20, 30)), ops.RandomErasing(0.9, value=(1, 2, 3))],
     "one pixel": [ops.Resize((1, 1))],
     "two passes": [ops.CenterCrop(50), ops.RandomFlip(), ops.RandomResizedCrop(33)],

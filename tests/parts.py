@@ -146,6 +146,10 @@ OPS = {
     "ColorJitter": ops.ColorJitter(0.4, 0.4, 0.4, 0.2),
     "GaussianBlur": ops.GaussianBlur(3),
     "RandomApply": ops.RandomApply([ops.Resize((9, 8)), ops.RandomGrayscale(1)]),
+    "RandomChoice": ops.RandomChoice([ops.Resize((9, 8)), ops.RandomFlip(1), ops.Pad(multiple=7)]),
+    "RandomShortestSize": ops.RandomShortestSize([12, 20], 24),
+    "ScaleJitter": ops.ScaleJitter((30, 20)),
+    "RandomSolarize": ops.RandomSolarize(128),
     "Map": ops.Map("users_code:invert", fields=["image"], kinds={"noise": "plain"}),
     "Views": ops.Views({"a": [ops.RandomResizedCrop(9)], "b": [ops.RandomFlip()]}),
 }

@@ -31,6 +31,8 @@ def copies(tmp_path_factory):
         (ops.ColorJitter(saturation=(1.7, 1.7)), lambda i: tv.adjust_saturation(i, 1.7)),
         (ops.ColorJitter(hue=(-0.3, -0.3)), lambda i: tv.adjust_hue(i, -0.3)),
         (ops.ColorJitter(), lambda i: i),
+        (ops.RandomSolarize(100, 1), lambda i: tv.solarize(i, 100)),
+        (ops.RandomSolarize(200.5, 1), lambda i: tv.solarize(i, 200.5)),
         (ops.RandomGrayscale(1), lambda i: tv.rgb_to_grayscale(i, 3)),
         (ops.GaussianBlur((9, 3), 1.5), lambda i: tv.gaussian_blur(i, (9, 3), 1.5)),
     ],
@@ -115,3 +117,17 @@ def test_views_differ_and_share_one_decode(tmp_path, monkeypatch):
 def test_an_order_that_cannot_work_is_named(copies):
     with pytest.raises(fl.SpecError, match="before Normalize"):
         make(copies, [ops.Normalize(0, 1), ops.RandomGrayscale()])
+
+
+def test_random_choice_takes_one_op_by_its_weight(copies):
+    choices = [ops.RandomFlip(1), ops.RandomVerticalFlip(1), ops.RandomSolarize(0, 1)]
+    images = images_of(copies, [ops.RandomChoice(choices, [3, 0, 1])])
+    expected = NOISE[:, ::-1], NOISE[::-1], 255 - NOISE
+    counts = [sum(np.array_equal(each, image) for image in images) for each in expected]
+    assert sum(counts) == 300 and counts[1] == 0 and 200 < counts[0] < 250
+
+
+@pytest.mark.parametrize(("other", "form"), [(9, np.ndarray), (8, fl.Ragged)])
+def test_random_choice_is_dense_if_all_its_ops_give_one_size(copies, other, form):
+    choice = ops.RandomChoice([ops.CenterCrop(9), ops.RandomResizedCrop(other)])
+    assert isinstance(make(copies, [choice])[0]["image"], form)

@@ -171,3 +171,31 @@ def test_an_output_over_the_pixel_limit_fails_before_it_is_made(tmp_path):
 def test_a_wrong_argument_is_named_at_once(build, message):
     with pytest.raises(fl.SpecError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("RandomShortestSize", (20,)),
+        ("RandomShortestSize", (20, 25)),
+        ("ScaleJitter", ((60, 25), (1.37, 1.37))),
+    ],
+)
+def test_a_random_resize_with_one_choice_is_torchvisions(pictures, name, arguments):
+    source, originals = pictures
+    images = images_of(source, [getattr(fl.ops, name)(*arguments)])
+    for ours, original in list(zip(images, originals, strict=True))[3:]:
+        assert difference(ours, getattr(v2, name)(*arguments)(original)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("RandomShortestSize", ([200, 300, 400, 500], 600)), ("ScaleJitter", ((800, 300),))],
+)
+def test_random_resizes_are_spread_as_torchvisions_are(name, arguments):
+    torch.manual_seed(0)
+    transform, image = getattr(v2, name)(*arguments), [torch.empty(3, 375, 500)]
+    theirs = np.array([transform.make_params(image)["size"][::-1] for _ in range(4000)])
+    ours = planned(getattr(fl.ops, name)(*arguments), np.tile((500, 375), (4000, 1)))[0].sizes
+    shares = [0.1, 0.35, 0.6, 0.9]
+    np.testing.assert_allclose(np.quantile(ours, shares, 0), np.quantile(theirs, shares, 0), 0.08)

@@ -33,7 +33,11 @@ def flattened(ops: Sequence[pb.Op], depth: int = 0) -> Iterator[pb.Op]:
         raise SpecError(f"the ops are nested over {limits.NESTING} deep")
     for op in ops:
         yield op
-        for inner in (op.random_apply.ops, *(view.ops for view in op.views.views)):
+        for inner in (
+            op.random_apply.ops,
+            op.random_choice.ops,
+            *(view.ops for view in op.views.views),
+        ):
             yield from flattened(inner, depth + 1)
 
 

@@ -20,7 +20,14 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range
 
-__all__ = ["ColorJitter", "GaussianBlur", "Normalize", "RandomErasing", "RandomGrayscale"]
+__all__ = [
+    "ColorJitter",
+    "GaussianBlur",
+    "Normalize",
+    "RandomErasing",
+    "RandomGrayscale",
+    "RandomSolarize",
+]
 
 
 class Normalize(Op):
@@ -102,6 +109,20 @@ class RandomGrayscale(Op):
     @staticmethod
     def _check(op: pb.RandomGrayscale) -> None:
         check_range("p", op.p, 0, 1)
+
+
+class RandomSolarize(Op):
+    """With probability `p`, inverts each level that is `threshold` or more, of 0 to 255."""
+
+    def __init__(self, threshold: float, p: float = 0.5) -> None:
+        super().__init__(threshold=threshold, p=p)
+
+    @staticmethod
+    def _check(op: pb.RandomSolarize) -> None:
+        check_range("threshold", op.threshold, 0, 255)
+        check_range("p", op.p, 0, 1)
+        if 0 < op.threshold < 1:
+            raise SpecError(f"threshold counts from 0 to 255; pass {op.threshold * 255:g}")
 
 
 class GaussianBlur(Op):

@@ -25,9 +25,11 @@ __all__ = [
     "RandomFlip",
     "RandomIoUCrop",
     "RandomResizedCrop",
+    "RandomShortestSize",
     "RandomVerticalFlip",
     "RandomZoomOut",
     "Resize",
+    "ScaleJitter",
 ]
 
 
@@ -76,6 +78,45 @@ class Resize(Op):
             if len(op.size) == 2:
                 raise SpecError("max_size needs size to be one number, the short side")
             check_range("max_size", op.max_size, op.size[0], limits.SIDE)
+
+
+class RandomShortestSize(Op):
+    """Resizes the short side to one of `min_size`, unless the long one would pass `max_size`."""
+
+    def __init__(
+        self, min_size: Ints, max_size: int | None = None, interpolation: str = "bilinear"
+    ) -> None:
+        super().__init__(min_size=several(min_size), max_size=max_size, interpolation=interpolation)
+
+    @staticmethod
+    def _check(op: pb.RandomShortestSize) -> None:
+        check_range("the number of sizes in min_size", len(op.min_size), 1, limits.SIDE)
+        check_numbers("min_size", op.min_size, (len(op.min_size),), 1, limits.SIDE)
+        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
+        if op.HasField("max_size"):
+            check_range("max_size", op.max_size, 1, limits.SIDE)
+
+
+class ScaleJitter(Op):
+    """Resizes to fit `target_size` times a random scale. As in torchvision, the width is first."""
+
+    def __init__(
+        self,
+        target_size: Ints,
+        scale_range: Sequence[float] = (0.1, 2.0),
+        interpolation: str = "bilinear",
+    ) -> None:
+        super().__init__(
+            target_size=several(target_size),
+            scale_range=several(scale_range),
+            interpolation=interpolation,
+        )
+
+    @staticmethod
+    def _check(op: pb.ScaleJitter) -> None:
+        check_size(op.target_size)
+        check_interval("scale_range", op.scale_range, 0, 100)
+        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
 
 
 class CenterCrop(Op):

@@ -15,7 +15,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range, member_of
 
-__all__ = ["RandomApply", "Views"]
+__all__ = ["RandomApply", "RandomChoice", "Views"]
 
 
 class RandomApply(Op):
@@ -31,6 +31,26 @@ class RandomApply(Op):
     @staticmethod
     def _check(op: pb.RandomApply) -> None:
         check_range("p", op.p, 0, 1)
+        _check_nested(op.ops, pb.Normalize)
+
+
+class RandomChoice(Op):
+    """Applies one of `ops`. `p` has a weight for each. RandomApply(p=1) makes several into one."""
+
+    def __init__(self, ops: Sequence[Op], p: Sequence[float] | None = None) -> None:
+        self._ops = several(ops)
+        super().__init__(ops=_inner_messages(self._ops), p=None if p is None else several(p))
+
+    def _written(self) -> dict[str, Any]:
+        return super()._written() | {"ops": self._ops}
+
+    @staticmethod
+    def _check(op: pb.RandomChoice) -> None:
+        check_range("the number of ops", len(op.ops), 1, limits.OPS)
+        if op.p and (len(op.p) != len(op.ops) or not any(op.p)):
+            raise SpecError(f"p must have a weight for each of the {len(op.ops)} ops, not all 0")
+        for weight in op.p:
+            check_range("each weight in p", weight, 0, 1e12)
         _check_nested(op.ops, pb.Normalize)
 
 

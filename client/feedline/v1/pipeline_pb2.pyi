@@ -814,6 +814,10 @@ class Op(google.protobuf.message.Message):
     VIEWS_FIELD_NUMBER: builtins.int
     MAP_FIELD_NUMBER: builtins.int
     RANDOM_VERTICAL_FLIP_FIELD_NUMBER: builtins.int
+    RANDOM_SHORTEST_SIZE_FIELD_NUMBER: builtins.int
+    SCALE_JITTER_FIELD_NUMBER: builtins.int
+    RANDOM_SOLARIZE_FIELD_NUMBER: builtins.int
+    RANDOM_CHOICE_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -852,6 +856,14 @@ class Op(google.protobuf.message.Message):
     def map(self) -> global___Map: ...
     @property
     def random_vertical_flip(self) -> global___RandomVerticalFlip: ...
+    @property
+    def random_shortest_size(self) -> global___RandomShortestSize: ...
+    @property
+    def scale_jitter(self) -> global___ScaleJitter: ...
+    @property
+    def random_solarize(self) -> global___RandomSolarize: ...
+    @property
+    def random_choice(self) -> global___RandomChoice: ...
     def __init__(
         self,
         *,
@@ -874,10 +886,14 @@ class Op(google.protobuf.message.Message):
         views: global___Views | None = ...,
         map: global___Map | None = ...,
         random_vertical_flip: global___RandomVerticalFlip | None = ...,
+        random_shortest_size: global___RandomShortestSize | None = ...,
+        scale_jitter: global___ScaleJitter | None = ...,
+        random_solarize: global___RandomSolarize | None = ...,
+        random_choice: global___RandomChoice | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip"] | None: ...
+    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice"] | None: ...
 
 global___Op = Op
 
@@ -1284,6 +1300,95 @@ class RandomApply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ops", b"ops", "p", b"p"]) -> None: ...
 
 global___RandomApply = RandomApply
+
+@typing.final
+class RandomChoice(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPS_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    @property
+    def ops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Op]: ...
+    @property
+    def p(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """A weight for each op. Empty: all alike."""
+
+    def __init__(
+        self,
+        *,
+        ops: collections.abc.Iterable[global___Op] | None = ...,
+        p: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ops", b"ops", "p", b"p"]) -> None: ...
+
+global___RandomChoice = RandomChoice
+
+@typing.final
+class RandomShortestSize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MIN_SIZE_FIELD_NUMBER: builtins.int
+    MAX_SIZE_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    max_size: builtins.int
+    interpolation: builtins.str
+    @property
+    def min_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        min_size: collections.abc.Iterable[builtins.int] | None = ...,
+        max_size: builtins.int | None = ...,
+        interpolation: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_size", b"_max_size", "max_size", b"max_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_size", b"_max_size", "interpolation", b"interpolation", "max_size", b"max_size", "min_size", b"min_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_size", b"_max_size"]) -> typing.Literal["max_size"] | None: ...
+
+global___RandomShortestSize = RandomShortestSize
+
+@typing.final
+class ScaleJitter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TARGET_SIZE_FIELD_NUMBER: builtins.int
+    SCALE_RANGE_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    interpolation: builtins.str
+    @property
+    def target_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The width, then the height."""
+
+    @property
+    def scale_range(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        target_size: collections.abc.Iterable[builtins.int] | None = ...,
+        scale_range: collections.abc.Iterable[builtins.float] | None = ...,
+        interpolation: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["interpolation", b"interpolation", "scale_range", b"scale_range", "target_size", b"target_size"]) -> None: ...
+
+global___ScaleJitter = ScaleJitter
+
+@typing.final
+class RandomSolarize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    THRESHOLD_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    threshold: builtins.float
+    p: builtins.float
+    def __init__(
+        self,
+        *,
+        threshold: builtins.float = ...,
+        p: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["p", b"p", "threshold", b"threshold"]) -> None: ...
+
+global___RandomSolarize = RandomSolarize
 
 @typing.final
 class Views(google.protobuf.message.Message):

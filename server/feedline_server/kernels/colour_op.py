@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from feedline.fields import Array
 
-NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, BLUR = range(7)
+NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, BLUR, SOLARIZE = range(8)
 
 
 class ColourOp(NamedTuple):
-    # For each image: what is done, and its factor, turn or sigma.
+    # For each image: what is done, and its factor, turn, sigma or threshold.
     changes: Array
     amounts: Array
     # Of a blur, along x and y.

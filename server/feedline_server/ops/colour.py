@@ -49,6 +49,15 @@ class RandomGrayscale(ImageOp[pb.RandomGrayscale]):
         )
 
 
+class RandomSolarize(ImageOp[pb.RandomSolarize]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        chosen = draws.uniform(1)[:, 0] < self.arguments.p
+        thresholds = np.full(len(chosen), np.ceil(self.arguments.threshold))
+        geometry.recolour(np.where(chosen, colour_op.SOLARIZE, colour_op.NOTHING), thresholds)
+
+
 class GaussianBlur(ImageOp[pb.GaussianBlur]):
     is_random = True
 

@@ -59,6 +59,29 @@ class Resize(GeometricOp[pb.Resize]):
         )
 
 
+class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        op, sizes = self.arguments, geometry.sizes
+        shorts = np.array(op.min_size)[below(draws.uniform(1)[:, 0], len(op.min_size))]
+        factors = shorts / sizes.min(axis=1)
+        if op.HasField("max_size"):
+            factors = np.minimum(factors, op.max_size / sizes.max(axis=1))
+        geometry.resize(_scaled(sizes, factors), op.interpolation == "bicubic")
+
+
+class ScaleJitter(GeometricOp[pb.ScaleJitter]):
+    is_random = True
+
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        op, sizes = self.arguments, geometry.sizes
+        least, most = op.scale_range
+        factors = (np.array(op.target_size) / sizes).min(axis=1)
+        factors *= least + draws.uniform(1)[:, 0] * (most - least)
+        geometry.resize(_scaled(sizes, factors), op.interpolation == "bicubic")
+
+
 class CenterCrop(GeometricOp[pb.CenterCrop]):
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         size = _width_height(self.arguments.size)
@@ -152,6 +175,12 @@ class Pad(GeometricOp[pb.Pad]):
             sizes = geometry.sizes if geometry.fixed_size is None else np.array(geometry.fixed_size)
             sizes = sizes + -sizes % op.multiple
         geometry.reframe(np.zeros(2, np.int64), sizes, fill_of(op.fill))
+
+
+def _scaled(sizes: Array, factors: Array) -> Array:
+    """Rounded down, as torchvision does, but never to nothing."""
+    scaled: Array = (sizes * factors[:, None]).astype(np.int64).clip(1)
+    return scaled
 
 
 def _width_height(size: Sequence[int]) -> Array:

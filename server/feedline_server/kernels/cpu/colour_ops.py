@@ -6,7 +6,15 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.jit.compiled import compiled, inner
-from feedline_server.kernels.colour_op import BLUR, BRIGHTNESS, CONTRAST, GREY, HUE, SATURATION
+from feedline_server.kernels.colour_op import (
+    BLUR,
+    BRIGHTNESS,
+    CONTRAST,
+    GREY,
+    HUE,
+    SATURATION,
+    SOLARIZE,
+)
 
 _F = np.float32
 
@@ -22,6 +30,10 @@ def recolour_image(
     elif change == HUE:
         for at in range(0, len(pixels), 3):
             _turn_hue(pixels, np.uintp(at), factor)
+    elif change == SOLARIZE:
+        threshold = np.uint8(amount)
+        for at in range(len(pixels)):
+            pixels[at] = ~pixels[at] if pixels[at] >= threshold else pixels[at]
     elif change in (GREY, SATURATION):
         factor = factor if change == SATURATION else _F(0)
         for pixel in range(len(pixels) // 3):

@@ -78,6 +78,8 @@ KERNEL(recolour_pixels) {
             blur_across(memory, image, pixel, out);
         } else if (kind == HUE) {
             turn_hue(amount, out);
+        } else if (kind == SOLARIZE) {
+            for (int c = 0; c < 3; ++c) out[c] = out[c] >= amount ? 255 - out[c] : out[c];
         } else {
             const float other = kind == GREY || kind == SATURATION ? grey_of(own) : mean_grey;
             for (int c = 0; c < 3; ++c) out[c] = out[c] * amount + other * (1 - amount);

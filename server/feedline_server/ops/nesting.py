@@ -1,8 +1,10 @@
-"""RandomApply, which holds other ops."""
+"""Ops that apply other ops to some of the samples."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.ops.base import PlannedOp, Warnings, op_of
@@ -10,8 +12,10 @@ from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan
 from feedline_server.schema import Schema
 
+_Message = TypeVar("_Message", pb.RandomApply, pb.RandomChoice)
 
-class RandomApply(PlannedOp[pb.RandomApply]):
+
+class _Nesting(PlannedOp[_Message]):
     is_random = True
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
@@ -19,6 +23,8 @@ class RandomApply(PlannedOp[pb.RandomApply]):
         self._ops: list[Any] = [op_of(each, schema, warnings) for each in self.arguments.ops]
         return [name for name in schema if any(name in op.fields for op in self._ops)]
 
+
+class RandomApply(_Nesting[pb.RandomApply]):
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         active, fixed_size = geometry.active, geometry.fixed_size
         geometry.active = active & (draws.uniform(1)[:, 0] < self.arguments.p)
@@ -27,3 +33,16 @@ class RandomApply(PlannedOp[pb.RandomApply]):
         geometry.active = active
         if geometry.fixed_size != fixed_size:
             geometry.fixed_size = None
+
+
+class RandomChoice(_Nesting[pb.RandomChoice]):
+    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+        ends = np.cumsum(list(self.arguments.p) or [1] * len(self._ops))
+        chosen = np.searchsorted(ends / ends[-1], draws.uniform(1)[:, 0], "right")
+        active, fixed_size, fixed_sizes = geometry.active, geometry.fixed_size, set()
+        for place, op in enumerate(self._ops):
+            geometry.active, geometry.fixed_size = active & (chosen == place), fixed_size
+            op.apply(geometry, draws.at(place))
+            fixed_sizes.add(geometry.fixed_size)
+        geometry.active = active
+        geometry.fixed_size = fixed_sizes.pop() if len(fixed_sizes) == 1 else None
