@@ -22,7 +22,6 @@ from feedline._frameworks.torch_form import Collate, Form
 from feedline._frameworks.torch_members import BatchSampler, Sampler, Samples, member
 from feedline.batch import Batch
 from feedline.errors import SpecError
-from feedline.loader.launcher import resolve_rank
 from feedline.loader.loader import BaseLoader
 from feedline.loader.options import Options, whole_number
 from feedline.loader.outputs import Fields
@@ -100,7 +99,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         options = self._options
         if options.global_batch_size is None:
             return options.batch_size or 0
-        groups = resolve_rank(options.rank, options.world_size).world_size // options.replicas
+        groups = options.resolved_rank().world_size // options.replicas
         return -(-options.global_batch_size // groups)
 
     @member
@@ -123,7 +122,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     @member
     def _is_accelerate_prepared(self) -> bool:
         """Or Accelerate would take it apart, to shard it again."""
-        if resolve_rank(self._options.rank, self._options.world_size).world_size > 1:
+        if self._options.resolved_rank().world_size > 1:
             warnings.warn(
                 "Accelerate's schedulers and gather_for_metrics miscount with this loader; use "
                 "feedline.huggingface.DataLoader",

@@ -16,7 +16,6 @@ import numpy as np
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr
-from feedline.loader.launcher import resolve_rank
 from feedline.loader.options import Options
 from feedline.pipeline import Pipeline
 from feedline.sources import Dataset, Source
@@ -40,7 +39,7 @@ def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
 
 def seeded(options: Options, seed: int | None) -> Options:
     """With a seed that this process has drawn. Ranks must share one, so they keep theirs."""
-    if seed is None or resolve_rank(options.rank, options.world_size).world_size > 1:
+    if seed is None or options.resolved_rank().world_size > 1:
         return options
     return replace(options, seed=seed)
 

@@ -93,7 +93,7 @@ def translated(
     elif sampler is not None:
         raise SpecError(f"a {type(sampler).__name__} cannot choose the samples; {_INSTEAD}")
     # A sampler that was made for a shorter data set gives only this one's first samples.
-    own = getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+    own = _dataset_of(sampler)
     if own is not None and size is not None and len(own) != size:
         pipeline = Pipeline(pipeline.source.take(len(own)), pipeline.ops, pipeline.exif)
     generator, seed = options.pop("generator", None) or getattr(sampler, "generator", None), None
@@ -101,6 +101,10 @@ def translated(
     if "seed" not in options and (generator is not None or size is not None):
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
     return pipeline, options, Asked(sampler, seed)
+
+
+def _dataset_of(sampler: Any) -> Any:
+    return getattr(sampler, "data_source", getattr(sampler, "dataset", None))
 
 
 def _is_a_shuffle(sampler: Any) -> bool:
@@ -113,11 +117,7 @@ def made_again(batch_sampler: Any) -> Samples | None:
     batches = getattr(batch_sampler, "_batch_sampler", batch_sampler)
     if not isinstance(batches, BatchSampler):
         return None
-    origin = (
-        batches.sampler.data_source
-        if hasattr(batches.sampler, "data_source")
-        else batches.sampler.dataset
-    )
+    origin = _dataset_of(batches.sampler)
     options = replace(origin.options, shuffle=False, job=None)
     if options.last_batch == "drop" and not batches.drop_last:
         options = replace(options, last_batch="partial")

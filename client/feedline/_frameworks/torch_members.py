@@ -11,10 +11,10 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from feedline._frameworks.torch_form import Form
 from feedline.errors import SpecError
-from feedline.loader.launcher import resolve_rank
 from feedline.loader.options import Options
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
+from feedline.loader.steps import Steps
 from feedline.v1 import worker_pb2 as pb
 
 
@@ -70,11 +70,11 @@ class Sampler(DistributedSampler[int]):
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._place()[1]
+        return self._options.resolved_rank().world_size // self._options.replicas
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._place()[0]
+        return self._options.resolved_rank().rank // self._options.replicas
 
     def set_epoch(self, epoch: int) -> None:
         self._set_epoch(epoch)
@@ -88,13 +88,6 @@ class Sampler(DistributedSampler[int]):
     def __iter__(self) -> NoReturn:
         raise SpecError('workers choose the samples; for their indices, name "ids" in fields=')
 
-    def _place(self) -> tuple[int, int]:
-        found, replicas = (
-            resolve_rank(self._options.rank, self._options.world_size),
-            self._options.replicas,
-        )
-        return found.rank // replicas, found.world_size // replicas
-
 
 class BatchSampler:
     """It takes the arguments of torch's, since Lightning makes it again to predict."""
@@ -103,12 +96,15 @@ class BatchSampler:
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
     def __len__(self) -> int:
-        samples = len(self.sampler.dataset)
-        full, rest = divmod(samples, self.batch_size * self.sampler.num_replicas)
-        return int(full + (rest > 0 and not self.drop_last))
+        step_size = self.batch_size * self.sampler.num_replicas
+        return count_batches(len(self.sampler.dataset), step_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.sampler
+
+
+def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
+    return Steps(samples, batch_size, 1, "drop" if drop_last else "partial").stop
 
 
 class member:

@@ -17,10 +17,9 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import feedline.torch
 from feedline._frameworks.tensors import with_each
-from feedline._frameworks.torch_members import BatchSampler, Samples, member
+from feedline._frameworks.torch_members import BatchSampler, Samples, count_batches, member
 from feedline.batch import Batch
 from feedline.errors import SpecError
-from feedline.loader.launcher import resolve_rank
 from feedline.loader.options import Options
 from feedline.loader.progress import Resume
 
@@ -41,9 +40,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     __class__ = property(type)
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        is_chosen = "last_batch" in options or options.get("drop_last")
         super().__init__(*arguments, **{"sharding": "blocked", **options})
-        self._pads_if_distributed = not is_chosen and not self.drop_last
+        self._pads_if_distributed = "last_batch" not in options and not self.drop_last
         self._is_prepared, self._places_batches = False, "device" not in options
         self.dataset = self._samples = _Steps(self._options, self._form)
         # Holds the batch that was given last, for a user that masks it.
@@ -86,10 +84,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     def _drop_last(self) -> bool:
         """Whether no gathered row is to be left out."""
         steps = self._progress.cursor.current.steps
-        return steps.last_batch == "drop" or (steps.last_batch, steps.world_size > 1) == (
-            "partial",
-            True,
-        )
+        is_uneven = steps.last_batch == "partial" and steps.world_size > 1
+        return is_uneven or steps.last_batch == "drop"
 
     @member
     def generator(self) -> torch.Generator:
@@ -114,8 +110,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
             return super().__len__()
         groups = self.sampler.num_replicas
         step_size = self._options.global_batch_size or self.batch_size * groups
-        full, rest = divmod(len(self._samples) * groups, step_size)
-        return int(full + (rest > 0 and not self.drop_last))
+        return count_batches(len(self._samples) * groups, step_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._is_prepared = True
@@ -143,7 +138,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         parallelism = AcceleratorState._shared_state.get("parallelism_config")
         if parallelism is not None and options.replicas == 1:
             options = replace(options, replicas=parallelism.non_data_parallel_size)
-        ranks = resolve_rank(options.rank, options.world_size).world_size
+        ranks = options.resolved_rank().world_size
         if self._pads_if_distributed and ranks > options.replicas:
             options = replace(options, last_batch="pad")
             if (options.global_batch_size or 0) % (ranks // options.replicas):
@@ -170,7 +165,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         keeps = self._is_masked
 
         def placed() -> Any:
-            last[:] = [batch] * keeps
+            if keeps:
+                last[:] = [batch]
             return finish() if device is None else with_each(finish(), "to", device)
 
         return placed

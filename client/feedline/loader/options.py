@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline import _spec
 from feedline.errors import SpecError
+from feedline.loader.launcher import Rank, resolve_rank
 from feedline.loader.padding import Padded
 from feedline.pipeline import Pipeline
 from feedline.v1.coordinator_pb2 import JobSpec
@@ -78,6 +79,10 @@ class Options:
                 check_name(name, getattr(self, name))
         if self.world_size is not None:
             self.job_spec(self.world_size)
+
+    def resolved_rank(self) -> Rank:
+        """As things stand: the process may be given a rank later."""
+        return resolve_rank(self.rank, self.world_size)
 
     def job_spec(self, ranks: int) -> JobSpec:
         """All but what only a worker can tell: the data's size and fingerprint."""

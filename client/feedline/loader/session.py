@@ -17,7 +17,7 @@ from feedline.batch import Batch
 from feedline.errors import DATA_REMEDY, FeedlineError, SampleError, SpecError, printable
 from feedline.fields import Array
 from feedline.loader.cursor import Cursor, Order, Schedule
-from feedline.loader.launcher import Rank, resolve_rank
+from feedline.loader.launcher import Rank
 from feedline.loader.options import Options
 from feedline.loader.padding import Padder, check_bucket_by
 from feedline.loader.progress import Progress
@@ -72,7 +72,7 @@ class Session:
         self._skipped: set[int] = set()
         self._skipped_epoch = -1
         self._notices_shown = 0
-        self._resolved = resolved = resolve_rank(options.rank, options.world_size)
+        self._resolved = resolved = options.resolved_rank()
         self.rank, self.world_size = resolved.rank, resolved.world_size
         if resolved.doubt:
             warnings.warn(resolved.doubt, stacklevel=4)
@@ -145,7 +145,7 @@ class Session:
 
     def check_rank(self) -> None:
         """Catches a Loader that was used before its process had the rank that it has now."""
-        now = resolve_rank(self._options.rank, self._options.world_size)
+        now = self._options.resolved_rank()
         # A process group that has been destroyed leaves no rank, and that changes nothing.
         if now.world_size > 1 and now[:2] != self._resolved[:2]:
             raise SpecError(
