@@ -24,6 +24,21 @@ PIPELINES = {
         ops.RandomChoice([ops.RandomSolarize(99, 1), ops.ScaleJitter(30)]),
     ],
     "erased": [ops.Resize((20, 30)), ops.RandomErasing(0.9, value=(1, 2, 3))],
+    "noise": [ops.Resize((20, 30)), ops.RandomErasing(0.9, value="random")],
+    "policy": [ops.Resize((24, 30)), ops.RandAugment(12, 11, fill=7), ops.RandomCrop(19)],
+    "wide policy": [ops.CenterCrop(33), *[ops.TrivialAugmentWide(interpolation="bilinear")] * 5],
+    "turned": [
+        ops.CenterCrop((30, 41)),
+        ops.RandomRotation(180, "bilinear", expand=True, fill=(200, 100, 0)),
+        ops.RandomResizedCrop(20),
+    ],
+    "views": [
+        ops.RandomFlip(),
+        ops.RandomGrayscale(),
+        ops.Views(
+            {"a": TRAINING, "b": [ops.CenterCrop(9), ops.RandAugment()], "c": [ops.Resize(7, 50)]}
+        ),
+    ],
     "one pixel": [ops.Resize((1, 1))],
     "two passes": [ops.CenterCrop(50), ops.RandomFlip(), ops.RandomResizedCrop(33)],
 }

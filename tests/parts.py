@@ -150,8 +150,8 @@ OPS = {
     "RandomShortestSize": ops.RandomShortestSize([12, 20], 24),
     "ScaleJitter": ops.ScaleJitter((30, 20)),
     "RandomSolarize": ops.RandomSolarize(128),
+    "RandomRotation": ops.RandomRotation(50, "bilinear", expand=True),
+    "RandomAffine": ops.RandomAffine(30, (0.2, 0.1), (0.6, 1.5), 20, fill=9),
     "Map": ops.Map("users_code:invert", fields=["image"], kinds={"noise": "plain"}),
     "Views": ops.Views({"a": [ops.RandomResizedCrop(9)], "b": [ops.RandomFlip()]}),
 }
-# The kinds beside the image, for each op that does not take them all.
-KINDS_FOR = {"Views": ["class", "text", "tokens", "plain"]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -42,6 +43,8 @@ class Builder:
     def __init__(self, **arguments: Any) -> None:
         by_name = self._members()
         name = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in by_name)
+        # torchvision names its interpolations by an Enum, whose values are Feedline's names.
+        arguments = {n: v.value if isinstance(v, Enum) else v for n, v in arguments.items()}
         self._arguments = arguments
         self._message: Any = self._wrapper()
         member = getattr(self._message, by_name[name])

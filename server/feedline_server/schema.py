@@ -79,6 +79,8 @@ class Field:
     doubt: str = ""
     # What its numbers count in, where its source says: the unit of a time, or the first index.
     unit: str = ""
+    # The view that it belongs to, if Views has made it.
+    view: str = ""
 
     @property
     def is_ragged(self) -> bool:

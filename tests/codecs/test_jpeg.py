@@ -71,13 +71,12 @@ def test_every_colour():
 @pytest.mark.parametrize(
     "data",
     [
-        encode(picture(0, 99, 99), progressive=True),
         encode(Image.fromarray(picture(0, 99, 99)).convert("CMYK")),
-        encode(picture(0, 99, 99), "PNG"),
+        encode(picture(0, 99, 99), "BMP"),
         encode(picture(0, 99, 99))[:-200] + b"\xff\xd9",
         b"",
     ],
-    ids=["progressive", "cmyk", "png", "short", "empty"],
+    ids=["cmyk", "bmp", "short", "empty"],
 )
 def test_others_are_declined(data):
     assert (len(marks_in(data)), natively(data, (90, 90, 9, 9))) == (0, None)

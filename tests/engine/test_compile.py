@@ -28,7 +28,7 @@ class Counting(CpuBackend):
 
     def render(self, work, run):
         if len(work.rows):
-            self.renders.append((len(work.images.rows_of(BASELINE)), len(work.plan.passes)))
+            self.renders.append((len(work.images.rows_of(BASELINE)), len(work.plans[0].passes)))
         super().render(work, run)
 
 
@@ -120,7 +120,9 @@ def test_a_sparse_field_goes_past_a_map_that_leaves_it_out(tmp_path, load):
         ([ops.Pad(64, fill=300)], "Pad cannot act on 'image'"),
         ([ops.RandomApply([ops.RandomIoUCrop()])], "RandomIoUCrop has nothing .* boxes"),
         ([ops.Truncate(3)], "Truncate needs 'tokens'"),
-        ([ops.Views({"a": []})], "Views needs .*'mask'"),
+        ([ops.Views({"a": [], "a_mask": []})], "the view 'a_mask' would make 'a_mask'"),
+        ([ops.Normalize(0, 1), ops.RandomRotation(9)], "RandomRotation cannot act on 'image'"),
+        ([ops.RandAugment(fill=256)], "RandAugment cannot act on 'image'.*0 to 255"),
     ],
 )
 def test_a_wrong_pipeline_names_the_op_and_the_field(tmp_path, steps, message):

@@ -6,6 +6,7 @@
 static thread_local struct { unsigned x, y; } gridDim, blockIdx, threadIdx;
 
 static void atomicAdd(unsigned long long* sum, unsigned long long value) { *sum += value; }
+static void atomicAdd(unsigned* sum, unsigned value) { *sum += value; }
 
 #include "kernels.cu"
 

@@ -140,20 +140,30 @@ class GaussianBlur(Op):
 
 
 class RandomErasing(Op):
-    """With probability `p`, sets a rectangle to `value`, which after Normalize is normalized."""
+    """With probability `p`, sets a rectangle to `value`, which after Normalize is normalized.
+
+    "random" is noise: standard normal after Normalize, and any level alike before it.
+    """
 
     def __init__(
         self,
         p: float = 0.5,
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
-        value: Floats = 0,
+        value: Floats | str = 0,
     ) -> None:
-        super().__init__(p=p, scale=several(scale), ratio=several(ratio), value=several(value))
+        if isinstance(value, str):
+            check_choice("RandomErasing: a value that is text", value, "random")
+        filling = {"noise": True} if isinstance(value, str) else {"value": several(value)}
+        super().__init__(p=p, scale=several(scale), ratio=several(ratio), **filling)
+
+    def _written(self) -> dict[str, Any]:
+        written = super()._written()
+        return written | ({"value": "random"} if written.pop("noise", False) else {})
 
     @staticmethod
     def _check(op: pb.RandomErasing) -> None:
         check_range("p", op.p, 0, 1)
         check_interval("scale", op.scale, 0, 1)
         check_interval("ratio", op.ratio, 1e-6, 1e6)
-        check_fill(op.value)
+        check_fill([0] if op.noise else op.value)

@@ -57,6 +57,7 @@ class RandomChoice(Op):
 class Views(Op):
     """Replaces `image` with a field for each view, all from one decode.
 
+    Each view has its own boxes, masks and the like too, as in `small_boxes` for the view `small`.
     Ops before it are shared by the views. Ops after it are applied to each, with draws of its own.
     """
 

@@ -69,7 +69,8 @@ class Coco(Source):
     """`image`, `boxes`, `classes`, `iscrowd`, `image_id` and `original_size` (height and width).
 
     Classes count from `first_class`, in the order of the categories' ids. Pass the training
-    loader's `classes` to keep its labels in a file that lacks a category.
+    loader's `classes` to keep its labels in a file that lacks a category. `masks` and `keypoints`
+    each add a field of that name, with an entry for each box.
     """
 
     def __init__(
@@ -78,12 +79,16 @@ class Coco(Source):
         images: PathLike,
         classes: Sequence[str] | None = None,
         first_class: int = 0,
+        masks: bool = False,
+        keypoints: bool = False,
     ) -> None:
         super().__init__(
             annotations=absolute(annotations),
             images=absolute(images),
             classes=None if classes is None else several(classes),
             first_class=first_class,
+            masks=masks,
+            keypoints=keypoints,
         )
 
     def _written(self) -> dict[str, Any]:

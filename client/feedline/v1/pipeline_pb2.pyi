@@ -303,10 +303,15 @@ class Coco(google.protobuf.message.Message):
     IMAGES_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
     FIRST_CLASS_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
+    KEYPOINTS_FIELD_NUMBER: builtins.int
     annotations: builtins.str
     images: builtins.str
     first_class: builtins.int
     """The first label."""
+    masks: builtins.bool
+    """Whether it also gives the fields of these names."""
+    keypoints: builtins.bool
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The category of each label. Empty: the file's, in the order of their ids."""
@@ -318,8 +323,10 @@ class Coco(google.protobuf.message.Message):
         images: builtins.str = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
         first_class: builtins.int = ...,
+        masks: builtins.bool = ...,
+        keypoints: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "classes", b"classes", "first_class", b"first_class", "images", b"images"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "classes", b"classes", "first_class", b"first_class", "images", b"images", "keypoints", b"keypoints", "masks", b"masks"]) -> None: ...
 
 global___Coco = Coco
 
@@ -818,6 +825,10 @@ class Op(google.protobuf.message.Message):
     SCALE_JITTER_FIELD_NUMBER: builtins.int
     RANDOM_SOLARIZE_FIELD_NUMBER: builtins.int
     RANDOM_CHOICE_FIELD_NUMBER: builtins.int
+    RANDOM_ROTATION_FIELD_NUMBER: builtins.int
+    RANDOM_AFFINE_FIELD_NUMBER: builtins.int
+    RAND_AUGMENT_FIELD_NUMBER: builtins.int
+    TRIVIAL_AUGMENT_WIDE_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -864,6 +875,14 @@ class Op(google.protobuf.message.Message):
     def random_solarize(self) -> global___RandomSolarize: ...
     @property
     def random_choice(self) -> global___RandomChoice: ...
+    @property
+    def random_rotation(self) -> global___RandomRotation: ...
+    @property
+    def random_affine(self) -> global___RandomAffine: ...
+    @property
+    def rand_augment(self) -> global___RandAugment: ...
+    @property
+    def trivial_augment_wide(self) -> global___TrivialAugmentWide: ...
     def __init__(
         self,
         *,
@@ -890,10 +909,14 @@ class Op(google.protobuf.message.Message):
         scale_jitter: global___ScaleJitter | None = ...,
         random_solarize: global___RandomSolarize | None = ...,
         random_choice: global___RandomChoice | None = ...,
+        random_rotation: global___RandomRotation | None = ...,
+        random_affine: global___RandomAffine | None = ...,
+        rand_augment: global___RandAugment | None = ...,
+        trivial_augment_wide: global___TrivialAugmentWide | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice"] | None: ...
+    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide"] | None: ...
 
 global___Op = Op
 
@@ -1263,7 +1286,10 @@ class RandomErasing(google.protobuf.message.Message):
     SCALE_FIELD_NUMBER: builtins.int
     RATIO_FIELD_NUMBER: builtins.int
     VALUE_FIELD_NUMBER: builtins.int
+    NOISE_FIELD_NUMBER: builtins.int
     p: builtins.float
+    noise: builtins.bool
+    """In place of `value`."""
     @property
     def scale(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
@@ -1277,8 +1303,9 @@ class RandomErasing(google.protobuf.message.Message):
         scale: collections.abc.Iterable[builtins.float] | None = ...,
         ratio: collections.abc.Iterable[builtins.float] | None = ...,
         value: collections.abc.Iterable[builtins.float] | None = ...,
+        noise: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["p", b"p", "ratio", b"ratio", "scale", b"scale", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["noise", b"noise", "p", b"p", "ratio", b"ratio", "scale", b"scale", "value", b"value"]) -> None: ...
 
 global___RandomErasing = RandomErasing
 
@@ -1389,6 +1416,135 @@ class RandomSolarize(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["p", b"p", "threshold", b"threshold"]) -> None: ...
 
 global___RandomSolarize = RandomSolarize
+
+@typing.final
+class RandomRotation(google.protobuf.message.Message):
+    """In these four, `interpolation` is "nearest" or "bilinear", and an empty fill is black."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEGREES_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    EXPAND_FIELD_NUMBER: builtins.int
+    CENTER_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    interpolation: builtins.str
+    expand: builtins.bool
+    @property
+    def degrees(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The least and the most."""
+
+    @property
+    def center(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """An x and a y. Empty: the image's middle."""
+
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        degrees: collections.abc.Iterable[builtins.float] | None = ...,
+        interpolation: builtins.str = ...,
+        expand: builtins.bool = ...,
+        center: collections.abc.Iterable[builtins.float] | None = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["center", b"center", "degrees", b"degrees", "expand", b"expand", "fill", b"fill", "interpolation", b"interpolation"]) -> None: ...
+
+global___RandomRotation = RandomRotation
+
+@typing.final
+class RandomAffine(google.protobuf.message.Message):
+    """What is empty stays as it is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEGREES_FIELD_NUMBER: builtins.int
+    TRANSLATE_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    SHEAR_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    CENTER_FIELD_NUMBER: builtins.int
+    interpolation: builtins.str
+    @property
+    def degrees(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def translate(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def scale(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def shear(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The least and the most along x, and perhaps the same along y."""
+
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def center(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        degrees: collections.abc.Iterable[builtins.float] | None = ...,
+        translate: collections.abc.Iterable[builtins.float] | None = ...,
+        scale: collections.abc.Iterable[builtins.float] | None = ...,
+        shear: collections.abc.Iterable[builtins.float] | None = ...,
+        interpolation: builtins.str = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+        center: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["center", b"center", "degrees", b"degrees", "fill", b"fill", "interpolation", b"interpolation", "scale", b"scale", "shear", b"shear", "translate", b"translate"]) -> None: ...
+
+global___RandomAffine = RandomAffine
+
+@typing.final
+class RandAugment(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUM_OPS_FIELD_NUMBER: builtins.int
+    MAGNITUDE_FIELD_NUMBER: builtins.int
+    NUM_MAGNITUDE_BINS_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    num_ops: builtins.int
+    magnitude: builtins.int
+    num_magnitude_bins: builtins.int
+    interpolation: builtins.str
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        num_ops: builtins.int = ...,
+        magnitude: builtins.int = ...,
+        num_magnitude_bins: builtins.int = ...,
+        interpolation: builtins.str = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "interpolation", b"interpolation", "magnitude", b"magnitude", "num_magnitude_bins", b"num_magnitude_bins", "num_ops", b"num_ops"]) -> None: ...
+
+global___RandAugment = RandAugment
+
+@typing.final
+class TrivialAugmentWide(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUM_MAGNITUDE_BINS_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    num_magnitude_bins: builtins.int
+    interpolation: builtins.str
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        num_magnitude_bins: builtins.int = ...,
+        interpolation: builtins.str = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "interpolation", b"interpolation", "num_magnitude_bins", b"num_magnitude_bins"]) -> None: ...
+
+global___TrivialAugmentWide = TrivialAugmentWide
 
 @typing.final
 class Views(google.protobuf.message.Message):

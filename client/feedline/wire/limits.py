@@ -1,7 +1,7 @@
 """The stated limits, listed in docs/reference.md. Each is checked before the work it bounds."""
 
 SPEC_BYTES = 2 << 20
-OPS = 128
+OPS = 256
 NESTING = 8
 NAME_LENGTH = 200
 SOURCE_NESTING = 32

@@ -5,20 +5,25 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
+from feedline_server.codecs import webp
 from feedline_server.codecs.images import (
     BASELINE,
     FORM,
     HEIGHT,
     LENGTH,
     ORIENTATION,
+    OTHER_FILE,
     PIXELS,
+    PNG,
+    PROGRESSIVE,
+    WEBP,
     WIDTH,
     Images,
     file_of,
     marks_in,
     pixels_of,
 )
-from feedline_server.codecs.jpeg.decoder import decode_region, memory_for
+from feedline_server.codecs.jpeg.decoder import decode_region, memory_for, memory_for_scans
 from feedline_server.codecs.jpeg.opening import Room, room_for
 from feedline_server.codecs.libraries import (
     BadImageError,
@@ -27,37 +32,64 @@ from feedline_server.codecs.libraries import (
     scratch,
 )
 from feedline_server.codecs.orientation import turned
+from feedline_server.codecs.png import decoder as png
 from feedline_server.jit.compiled import compiled, inner
 
 # Pillow keeps 4 bytes for a pixel, of the image, its crop and their conversion, and then copies.
 LIBRARY_BYTES_PER_PIXEL = 16
+# For a lossless WebP, libwebp keeps the whole image.
+_WEBP_BYTES_PER_PIXEL = 5
+
+
+def memory_needed(images: Array, regions: Array) -> Array:
+    """What `stored_pixels` needs for each of these rows of a table."""
+    forms, widths, sizes = images[:, FORM], images[:, WIDTH], np.zeros(len(images), np.int64)
+    if (chosen := (forms == BASELINE) | (forms == PROGRESSIVE)).any():
+        sizes += chosen * memory_for(regions)
+    if (chosen := forms == PROGRESSIVE).any():
+        sizes += chosen * memory_for_scans(regions, widths)
+    if (chosen := forms == PNG).any():
+        sizes += chosen * png.memory_for(regions, widths, images[:, LENGTH])
+    if (chosen := forms == WEBP).any():
+        sizes += chosen * webp.memory_for(regions, images[:, HEIGHT])
+    return sizes
 
 
 def scratch_bytes(images: Array, regions: Array) -> Array:
     """The most memory that decoding and turning each of these stored regions takes."""
-    form, whole = images[:, FORM], images[:, WIDTH] * images[:, HEIGHT]
+    forms, whole = images[:, FORM], images[:, WIDTH] * images[:, HEIGHT]
     turning = 3 * regions[:, 2] * regions[:, 3] * (images[:, ORIENTATION] > 1)
-    by_library = np.where(form == PIXELS, 0, LIBRARY_BYTES_PER_PIXEL * whole)
-    sizes: Array = turning + np.where(form == BASELINE, memory_for(regions), by_library)
+    by_library = (forms == OTHER_FILE) * LIBRARY_BYTES_PER_PIXEL
+    by_library += (forms == WEBP) * _WEBP_BYTES_PER_PIXEL
+    sizes: Array = turning + by_library * whole + memory_needed(images, regions)
     return sizes
 
 
-def scratch_for(images: Array, regions: Array) -> tuple[Array, ...]:
-    """This thread's memory and Room, enough for any of these rows of a table."""
-    is_baseline = images[:, FORM] == BASELINE
-    memory = scratch(memory_for(regions).max(initial=0, where=is_baseline))
-    return memory, *room_for(images[:, LENGTH].max(initial=0, where=is_baseline))
+def scratch_for(images: Array, needed: Array) -> tuple[Array, ...]:
+    """This thread's memory and Room, for any of these rows of a table and their `memory_needed`."""
+    is_jpeg = (images[:, FORM] == BASELINE) | (images[:, FORM] == PROGRESSIVE)
+    longest = images[:, LENGTH].max(initial=0, where=is_jpeg)
+    return scratch(needed.max(initial=0)), *room_for(longest)
 
 
 @inner
 def stored_pixels(image: Array, region: Array, memory: Array, room: Room) -> tuple[Array, int]:
-    """A stored region and its pitch, which is 0 if only a library can decode it."""
+    """A stored region and its pitch, which is 0 if only Pillow can decode it."""
     if image[FORM] == PIXELS:
         return pixels_of(image, region), image[LENGTH]
-    if image[FORM] != BASELINE:
-        return memory, 0
-    start, pitch = decode_region(file_of(image), marks_in(image), region, memory, room)
+    start, pitch = _decode(image, region, memory, room)
     return memory[max(start, 0) :], pitch
+
+
+@inner
+def _decode(image: Array, region: Array, memory: Array, room: Room) -> tuple[int, int]:
+    if image[FORM] in (BASELINE, PROGRESSIVE):
+        return decode_region(file_of(image), marks_in(image), region, memory, room)
+    if image[FORM] == PNG:
+        return png.decode_png(file_of(image), region, memory)
+    if image[FORM] == WEBP:
+        return webp.decode_webp(file_of(image), image[WIDTH], image[HEIGHT], region, memory)
+    return -1, 0
 
 
 def decode_stored(images: Images, row: int, region: Array) -> Array:
@@ -67,10 +99,9 @@ def decode_stored(images: Images, row: int, region: Array) -> Array:
 
 
 def decode_natively(images: Images, row: int, region: Array) -> Array | None:
-    """By Feedline's own decoder, which declines what is unusual or damaged."""
-    if images.table[row, FORM] != BASELINE:
-        return None
-    memory, *room = scratch_for(images.table[row, None], region[None])
+    """By compiled code, which declines what is unusual or damaged."""
+    own = images.table[row, None]
+    memory, *room = scratch_for(own, memory_needed(own, region[None]))
     start, pitch = _decode_one(images.table[row], region, memory, *room)
     shape = region[3], region[2], 3
     return np.ndarray(shape, np.uint8, memory, start, (pitch, 3, 1)) if start >= 0 else None
@@ -90,7 +121,8 @@ def decode_to_keep(images: Images, row: int) -> Array | None:
     """As `decode_whole`. None if it is damaged, as a region might then decode to something else."""
     whole = _whole(images, row)
     if (pixels := decode_natively(images, row, whole)) is None:
-        if images.table[row, FORM] == BASELINE and complaint_about(images.file(row)):
+        is_jpeg = images.table[row, FORM] in (BASELINE, PROGRESSIVE)
+        if is_jpeg and complaint_about(images.file(row)):
             return None
         try:
             pixels = decode_declined(images, row, whole)
@@ -113,7 +145,7 @@ def _upright_copy(images: Images, row: int, stored: Array) -> Array:
 
 @compiled
 def _decode_one(image: Array, region: Array, memory: Array, *room: Array) -> tuple[int, int]:
-    return decode_region(file_of(image), marks_in(image), region, memory, Room(*room))
+    return _decode(image, region, memory, Room(*room))
 
 
 @compiled

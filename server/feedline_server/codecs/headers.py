@@ -28,7 +28,7 @@ def jpeg_header(data: Array) -> tuple[int, int, int]:
             frame = at + 4
         elif marker == _APP1 and not has_exif and begins_with(data, at + 4, 6, _EXIF):
             has_exif, orientation = True, _orientation(data[at + 4 : end])
-        elif marker == _APP1 and _holds(data, at + 4, _XMP):
+        elif marker == _APP1 and holds(data, at + 4, _XMP):
             by_xmp = _xmp_orientation(data[at + 4 : end])
         elif marker == 0xFF or marker in _HUFFMAN_FRAMES:
             break
@@ -52,7 +52,7 @@ def _has_end(data: Array, scan: int) -> bool:
 
 
 @lean
-def _holds(data: Array, at: int, text: Array) -> bool:
+def holds(data: Array, at: int, text: Array) -> bool:
     same = 0
     while same < len(text) and at + same < len(data) and data[at + same] == text[same]:
         same += 1
@@ -63,7 +63,7 @@ def _holds(data: Array, at: int, text: Array) -> bool:
 def _xmp_orientation(xmp: Array) -> int:
     """It is written as an attribute, `="6"`, or as an element, `>6<`."""
     for at in range(len(xmp) - len(_XMP_ORIENTATION) - 2):
-        if xmp[at] == _XMP_ORIENTATION[0] and _holds(xmp, at, _XMP_ORIENTATION):
+        if xmp[at] == _XMP_ORIENTATION[0] and holds(xmp, at, _XMP_ORIENTATION):
             after = at + len(_XMP_ORIENTATION)
             is_attribute = xmp[after] == ord("=") and xmp[after + 1] == ord('"')
             value = signed(xmp[after + (2 if is_attribute else 1)]) - ord("0")

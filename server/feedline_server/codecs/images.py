@@ -10,9 +10,11 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs.headers import TRUNCATED, jpeg_header
-from feedline_server.codecs.jpeg.frame import FRAME_SIZE, read_frame
+from feedline_server.codecs import webp
+from feedline_server.codecs.headers import TRUNCATED, UNUSUAL, jpeg_header
+from feedline_server.codecs.jpeg.frame import FRAME_SIZE, IS_PROGRESSIVE, read_frame
 from feedline_server.codecs.libraries import BadImageError, header_by_pillow
+from feedline_server.codecs.png.decoder import png_header
 from feedline_server.jit.compiled import compiled, inner
 from feedline_server.jit.hashing import keys_of
 from feedline_server.jit.native import bytes_at, words_at
@@ -26,8 +28,9 @@ WIDTH, HEIGHT = 3, 4  # As stored, before the orientation is applied.
 ORIENTATION = 5
 MARKS, MARK_COUNT = 6, 7  # The address of its entry in the seek index, and that entry's words.
 COLUMNS = 8
-# The forms: not to be made, RGB, a file for Feedline's own decoders, and any other file.
-ABSENT, PIXELS, BASELINE, OTHER_FILE = range(4)
+# The forms: not to be made, RGB, four kinds of file that compiled code decodes, and any other file.
+ABSENT, PIXELS, BASELINE, PROGRESSIVE, PNG, WEBP, OTHER_FILE = range(7)
+FILES = range(BASELINE, OTHER_FILE + 1)
 
 
 @dataclass
@@ -117,7 +120,7 @@ def inspect(
     images.owners.append(files)
     if files.marks is not None:
         images.put_marks(slice(None), files.marks)
-    _inspect_jpegs(table, np.empty(FRAME_SIZE, np.int64))
+    _inspect_usual(table, np.empty(FRAME_SIZE, np.int64), webp.IS_AVAILABLE)
     if not exif:
         table[:, ORIENTATION] = table[:, ORIENTATION].clip(max=1)
     for row in np.flatnonzero((table[:, FORM] != ABSENT) & (table[:, ORIENTATION] < 1)).tolist():
@@ -142,12 +145,20 @@ def inspect_one(data: bytes) -> Images:
 
 
 @compiled
-def _inspect_jpegs(table: Array, frame: Array) -> None:
+def _inspect_usual(table: Array, frame: Array, reads_webp: bool) -> None:
     for image in table:
-        if image[FORM] != ABSENT:
-            image[WIDTH], image[HEIGHT], image[ORIENTATION] = jpeg_header(file_of(image))
-            if image[ORIENTATION] > 0 and read_frame(file_of(image), frame):
-                image[FORM] = BASELINE
+        if image[FORM] == ABSENT:
+            continue
+        data = file_of(image)
+        form, header = OTHER_FILE, jpeg_header(data)
+        if header[2] > 0 and read_frame(data, frame):
+            form = PROGRESSIVE if frame[IS_PROGRESSIVE] else BASELINE
+        elif header[2] == UNUSUAL:
+            form, header = PNG, png_header(data)
+            if not header[0] and reads_webp:
+                form, header = WEBP, webp.webp_header(data, frame)
+        image[FORM] = form if header[0] else OTHER_FILE
+        image[WIDTH], image[HEIGHT], image[ORIENTATION] = header
 
 
 def _inspect_other(images: Images, row: int, item: bytes | Array, exif: bool) -> None:

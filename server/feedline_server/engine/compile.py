@@ -6,7 +6,6 @@ same code that will make the batches, so the two cannot disagree.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,7 +33,9 @@ from feedline_server.engine.stages import (
     Render,
     Stage,
     followers_in,
+    forked,
 )
+from feedline_server.engine.views import for_view, names_in_views, renamed
 from feedline_server.kinds.base import KINDS, has_a_place, is_moved
 from feedline_server.kinds.defaults import doubts_about
 from feedline_server.kinds.spatial import spatial_fields
@@ -217,44 +218,19 @@ class _Compiler:
         """Ops before it are shared. Those after it that act on pixels apply to each view."""
         if any(each.HasField("map") or each.HasField("views") for each, _ in later):
             raise SpecError("Map and Views cannot follow Views")
-        moved = [n for n, field in self.schema.items() if is_moved(field) or field.must_follow]
-        if len(moved) != 1 or not of_kind(self.schema, "image", "raster"):
-            raise SpecError(
-                f"Views needs images, with no boxes or masks, not {listed(self.schema)}"
-            )
-        if (shared := self.schema[moved[0]]).normalization is not None:
-            raise SpecError(f"Normalize must come inside or after Views, for {shared.name!r}")
-        self._render(moved)
-        others = {name: field for name, field in self.schema.items() if name != shared.name}
+        names = names_in_views(op, self.schema)
+        every = {name for own in names.values() for name in own.values()}
         on_columns = [each for each in later if issubclass(type_of(each[0]), ColumnOp)]
-        views, fields = {}, {}
+        views, fields = [], Schema()
         for number, view in enumerate(op.views):
-            if view.name in others:
-                raise SpecError(f"the view {view.name!r} has the name of a field")
-            trial = replace(self._trial, columns={view.name: self._trial.columns[shared.name]})
-            branch = _Compiler(self._draft_of, trial, self._exif, self.warnings)
-            branch.take({view.name: replace(shared, name=view.name)}, [view.name])
-            branch.schema |= others  # So that an op can warn of one that it leaves behind.
-            own = [(each, (*place, number, n)) for n, each in enumerate(view.ops)]
-            on_pixels = [
-                (_for_view(o, view.name, op), (*p, number))
-                for o, p in later
-                if (o, p) not in on_columns
-            ]
-            branch.add_ops(own + [(each, at) for each, at in on_pixels if each is not None])
-            views[view.name], fields[view.name] = branch.stages, branch.schema[view.name]
-        self.add(Branch(shared.name, views))
-        self.schema = fields | others
+            branch = _Compiler(self._draft_of, forked(self._trial), self._exif, self.warnings)
+            branch.schema, own = self.schema, names[view.name]
+            ops = [(each, (*place, number, n)) for n, each in enumerate(view.ops)]
+            ops += [(each, (*at, number)) for each, at in later if (each, at) not in on_columns]
+            branch.add_ops([(o, at) for each, at in ops if (o := for_view(each, own, every))])
+            views.append((own, branch.stages))
+            fields |= renamed(branch.schema, view.name, own)
+        self.add(Branch(tuple(views)))
+        self.is_fixed &= not self._encoded
+        self.schema = fields | {n: f for n, f in self.schema.items() if not is_moved(f)}
         self.add_ops(on_columns)
-
-
-def _for_view(op: pb.Op, view: str, views: pb.Views) -> pb.Op | None:
-    """A Normalize that names views applies to those alone."""
-    named = set(op.normalize.fields)
-    if not named or not named <= {each.name for each in views.views}:
-        return op
-    if view not in named:
-        return None
-    own = copy.deepcopy(op)
-    own.normalize.fields[:] = [view]
-    return own

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -76,6 +77,12 @@ class Draft:
         if followers:
             renderer = Renderer(self.tools.backend, self.context.run, self.timing)
             columns = layout.unpack(*packed)
+            views = collections.defaultdict(list)
             for name, follower in followers.items():
-                follower.render(columns[name], renderer)
+                if follower.trunk is None:
+                    follower.render(columns[name], renderer)
+                else:
+                    views[follower.trunk].append((follower, columns[name]))
+            for trunk, own in views.items():
+                trunk.render_views(own, renderer)
         return packed

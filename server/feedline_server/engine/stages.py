@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -164,20 +164,29 @@ class CallMap:
 
 @dataclass(frozen=True)
 class Branch:
-    """Replaces a rendered field with views of it, each of which has stages of its own."""
+    """Replaces the fields that ops move with views of them. It touches no pixel."""
 
-    name: str
-    views: dict[str, list[Stage]]
+    # For each view: the name that each of those fields has in it, and its stages.
+    views: tuple[tuple[Mapping[str, str], Sequence[Stage]], ...]
 
     def run(self, draft: Draft) -> None:
-        shared = draft.columns.pop(self.name)
-        views: dict[str, Any] = {}
-        for name, stages in self.views.items():
-            view = replace(draft, columns={name: shared})
+        shared, made = followers_in(draft), dict[str, Any]()
+        for follower in shared.values():
+            follower.lay_out()  # The ops so far may already have failed a sample.
+        for names, stages in self.views:
+            view = forked(draft)
             for stage in stages:
                 stage.run(view)
-            views |= view.columns
-        draft.columns = views | draft.columns
+            made |= {new: view.columns[old] for old, new in names.items()}
+        draft.columns = made | {n: each for n, each in draft.columns.items() if n not in shared}
+
+
+def forked(draft: Draft) -> Draft:
+    """A draft of only the fields that ops move, which from here on have a geometry of their own."""
+    assert draft.scope is not None
+    scope = draft.scope.fork()
+    columns = {name: each.fork(scope) for name, each in followers_in(draft).items()}
+    return replace(draft, scope=scope, columns=columns)
 
 
 def followers_in(draft: Draft) -> dict[str, Follower]:

@@ -9,10 +9,12 @@ from feedline_server.codecs.decode import decode_whole
 from feedline_server.codecs.images import ORIENTATION
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.codecs.jpeg.opening import room_for
+from feedline_server.codecs.outlines import packed, unpacked
 from feedline_server.jit.kernel_cache import TURN, compiling_together
 from feedline_server.jit.native import copy_words
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.kernels.cpu.colour_ops import gaussians
+from feedline_server.kernels.cpu.drawing import draw_outlines
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.kernels.cpu.resample import resample
 from feedline_server.kernels.cuda import gather
@@ -41,6 +43,7 @@ def warm_up() -> None:
     sizes, seeds = np.ones((1, 2), np.int64), np.zeros(1, np.uint64)
     draw_crops(np.empty(0), np.zeros(1, np.int64), sizes, seeds, np.ones(4), np.ones(1), 1)
     resample(np.zeros((1, 1, 1), np.float32), 2, 2, False)
+    draw_outlines(unpacked(packed([])), _NONE, sizes[0], [], 0, np.empty((1, 1, 1), np.uint8))
     read_in_bulk(Reads(Paths.of([]), _NONE, _NO_PAIRS, _NO_PAIRS), ["/"], Blobs(_NONE))
     copy_words(_NONE, _NO_PAIRS)
     Blobs.copied_from(_NONE, _NONE)

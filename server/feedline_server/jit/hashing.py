@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import importlib.util
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,9 @@ from numba.core import cgutils
 
 from feedline.fields import Array
 from feedline_server.jit.compiled import compiled, intrinsic
-from feedline_server.jit.native import c_function
+from feedline_server.jit.native import c_function, library_of
 
-_SPEC, _WORD = importlib.util.find_spec("xxhash._xxhash"), types.uint64
-assert _SPEC is not None, "xxhash is not installed"
-_XXHASH = ctypes.CDLL(_SPEC.origin)
+_XXHASH, _WORD = library_of("xxhash._xxhash"), types.uint64
 # The forms that dispatch use the widest vectors that the processor has.
 hash_64 = c_function(
     _XXHASH,

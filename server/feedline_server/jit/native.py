@@ -6,6 +6,7 @@ An address keeps nothing alive. Each table of addresses therefore travels with i
 from __future__ import annotations
 
 import ctypes
+import importlib.util
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -22,9 +23,21 @@ from feedline_server.jit.compiled import compiled, inner, intrinsic, lean
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 
-def c_function(library: ctypes.CDLL, names: Sequence[str], signature: Any) -> Any:
-    """For compiled code to call: the first of `names` that the library has, or None."""
-    found = next((getattr(library, name) for name in names if hasattr(library, name)), None)
+def library_of(module: str) -> ctypes.CDLL:
+    """An extension module's C functions, and those of the libraries that it links."""
+    spec = importlib.util.find_spec(module)
+    return ctypes.CDLL(spec.origin if spec else None)
+
+
+def c_function(
+    library: ctypes.CDLL, names: Sequence[str], signature: Any, is_optional: bool = False
+) -> Any:
+    """For compiled code to call: the first of `names` that the library has, or None.
+
+    An optional one that is absent can be named in compiled code, but must not be called.
+    """
+    absent = LIBC.abort if is_optional else None
+    found = next((getattr(library, name) for name in names if hasattr(library, name)), absent)
     if found is None:
         return None
     # Cached code finds it by this name, wherever this process has loaded the library.

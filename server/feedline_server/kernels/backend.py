@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from feedline.fields import Array
-from feedline_server.codecs.images import BASELINE, OTHER_FILE, PIXELS, Images
+from feedline_server.codecs.images import FILES, PIXELS, Images
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.system.context import LargeTask
 
@@ -18,16 +18,27 @@ _LARGE_BYTES = 12 << 20
 RunTasks = Callable[[Sequence[Callable[[], None]]], None]
 
 
+class Output(NamedTuple):
+    """One field that is made of the images, and the place where its pixels go."""
+
+    plan: PixelPlan
+    # Bytes. Image i goes to data[offsets[i]:offsets[i + 1]].
+    data: Array
+    offsets: Array
+
+    def bytes_of(self, row: int) -> Array:
+        return self.data[self.offsets[row] : self.offsets[row + 1]]
+
+
 @dataclass
 class Rendering:
-    """The images of one batch, and the place where their pixels go."""
+    """The images of one batch, each of which is decoded once."""
 
-    # An absent image's part of `out` may be left holding anything. No backend changes these.
+    # An absent image's part of an output may be left holding anything. No backend changes these.
     images: Images
-    plan: PixelPlan
-    # Bytes. Image i goes to out[offsets[i]:offsets[i + 1]].
-    out: Array
-    offsets: Array
+    outputs: Sequence[Output]
+    # What the images go through first, if the outputs are views. Otherwise there is one output.
+    shared: PixelPlan | None = None
     # The backend adds to these.
     failures: dict[int, str] = field(default_factory=dict)
     decode_seconds: float = field(default=0.0, init=False)
@@ -35,8 +46,13 @@ class Rendering:
     _counting: threading.Lock = field(default_factory=threading.Lock)
 
     @property
+    def plans(self) -> list[PixelPlan]:
+        """The first is the one that takes the decoded images."""
+        return [*filter(None, [self.shared]), *(output.plan for output in self.outputs)]
+
+    @property
     def rows(self) -> Array:
-        return self.images.rows_of(PIXELS, BASELINE, OTHER_FILE)
+        return self.images.rows_of(PIXELS, *FILES)
 
     def render_by(self, backend: Backend, images: Images, run: RunTasks) -> None:
         """Has a backend make these in place of its own images."""

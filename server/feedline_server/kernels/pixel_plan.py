@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +12,9 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Array
-from feedline_server.kernels.colour_op import ColourOp
-from feedline_server.kernels.warp import CUBIC, HOLE, HOLE_SIZE, SIZE, Warp
-from feedline_server.plan import geometry
+from feedline_server.kernels.step import MADE_SIZE, Step, join_tables
+from feedline_server.kernels.warp import CUBIC, HOLE, HOLE_SIZE, NOISE_SEED, SIZE, Warp
+from feedline_server.plan import geometry, noise
 from feedline_server.plan.geometry import BLACK, Fill, Move
 
 
@@ -48,22 +49,63 @@ class Finish:
             return fill.astype(self.dtype)
         return self.values[np.arange(3), fill.astype(np.int64)]
 
+    def noise_for(self, warp: Warp) -> Array:
+        """Each channel's values of noise: normal after Normalize, and otherwise any level alike."""
+        if warp.noise_is_normalized:
+            return np.tile(noise.normal_values().astype(self.dtype), (3, 1))
+        return self._noise_of_levels
+
+    @cached_property
+    def _noise_of_levels(self) -> Array:
+        return self.values.repeat(noise.NOISE_VALUES // 256, axis=1)
+
 
 LEVELS = Finish()
 
 
 class PixelPlan:
-    """What a backend does to each image. `name` is the field's, for messages."""
+    """What a backend does to each image. Each pass makes only what the later ones need.
 
-    def __init__(self, sizes: Array, moves: Sequence[Move] = (), name: str = "image") -> None:
-        self.original_sizes = sizes
+    `name` is the field's, for messages. With `views`, it makes only what those plans need.
+    """
+
+    def __init__(
+        self,
+        sizes: Array,
+        moves: Sequence[Move] = (),
+        name: str = "image",
+        views: Sequence[PixelPlan] = (),
+    ) -> None:
         self.passes = [Warp(sizes)]
         self.finish = LEVELS
+        # The sizes that the moves give the images, before the last, whatever part of that is made.
+        self.sizes_between: list[Array] = []
         for move in moves:
             try:
                 self._follow(move)
             except SpecError as error:
                 raise SpecError(f"{move.origin.op} cannot act on {name!r}: {error}") from None
+        low, high = np.zeros_like(sizes), self.passes[-1][SIZE]
+        if views:
+            regions = np.stack([view.regions for view in views])
+            low, high = regions[..., :2].min(0), (regions[..., :2] + regions[..., 2:]).max(0)
+            low, high = self.passes[-1].narrow(low, high)
+        # The part of each output that is made.
+        self.made = _region(low, high)
+        for later, earlier in itertools.pairwise(reversed(self.passes)):
+            later.regions = _region(*_narrow(earlier, *later.needed()))
+        # The part of each upright image that has to be decoded.
+        self.regions: Array = _region(*self.passes[0].needed())
+        self.passes[0].regions = self.regions
+
+    @property
+    def largest_between(self) -> Array:
+        """For each image, the most pixels that it has between two passes."""
+        sizes = [each[SIZE] for each in self.passes[:-1]]
+        sizes += [step.table[:, MADE_SIZE:][:, :2] for each in self.passes for step in each.steps]
+        areas = np.array(sizes, np.int64).reshape(len(sizes), len(self.regions), 2).prod(axis=2)
+        largest: Array = areas.max(axis=0, initial=0)
+        return largest
 
     def _follow(self, move: Move) -> None:
         match move:
@@ -79,25 +121,35 @@ class PixelPlan:
             case geometry.Erase():
                 warp = self._pass_for(move.fill)
                 warp[HOLE][:], warp[HOLE_SIZE][:], warp.erased = move.corners, move.sizes, True
-            case geometry.Recolour():
-                if self.finish is not LEVELS:
-                    raise SpecError("the ops that change colours must come before Normalize")
-                if len(self.passes) == 1 or not self.passes[-1].is_new:
-                    self._begin_pass()
-                self.passes[-2].colour_ops.append(ColourOp(move.changes, move.amounts, move.size))
+                if move.seeds is not None:
+                    warp.table[:, NOISE_SEED] = move.seeds
+                    warp.noise_is_normalized = self.finish is not LEVELS
+            case geometry.Recolour() | geometry.Affine():
+                self._add_step(move)
             case geometry.Normalize():
                 self.finish = Finish(*move.normalization)
+
+    def _add_step(self, move: geometry.Recolour | geometry.Affine) -> None:
+        if self.finish is not LEVELS:
+            raise SpecError("the ops that change colours, turn or shear must come before Normalize")
+        if len(self.passes) == 1 or not self.passes[-1].is_new:
+            self._begin_pass()
+        self.passes[-2].steps.append(Step(move, self.passes[-1][SIZE].copy()))
+        if isinstance(move, geometry.Affine):
+            _check_levels(move.fill)
+            self.passes[-1] = Warp(move.after)
+            self.sizes_between.append(move.after)
 
     def _pass_for(self, fill: Fill | None, needs_new: bool = False) -> Warp:
         """Returns the pass that takes one more move, which may bring a fill."""
         warp, normalized = self.passes[-1], self.finish is not LEVELS
-        if fill and not normalized and not all(0 <= level <= 255 for level in fill):
-            raise SpecError(f"before Normalize, a fill must be from 0 to 255, not {fill}")
+        if not normalized:
+            _check_levels(fill)
         other_fill = (
             fill and warp.fill and (warp.fill, warp.fill_is_normalized) != (fill, normalized)
         )
         if needs_new or other_fill or warp.erased:
-            if warp.fill_is_normalized:
+            if warp.fill_is_normalized or warp.noise_is_normalized:
                 raise SpecError(
                     "after Normalize, no op can follow RandomErasing, and no resize or other fill "
                     "can follow padding; move Normalize later"
@@ -110,4 +162,26 @@ class PixelPlan:
         return warp
 
     def _begin_pass(self) -> None:
-        self.passes.append(Warp(self.passes[-1][SIZE]))
+        self.sizes_between.append(sizes := self.passes[-1][SIZE].copy())
+        self.passes.append(Warp(sizes))
+
+
+def _check_levels(fill: Fill | None) -> None:
+    if fill and not all(0 <= level <= 255 for level in fill):
+        raise SpecError(f"before Normalize, a fill must be from 0 to 255, not {fill}")
+
+
+def _narrow(warp: Warp, low: Array, high: Array) -> tuple[Array, Array]:
+    """Has a pass and its steps make at least this rectangle. Gives the corners of their output."""
+    wanted = [(low, high)]
+    for step in reversed(warp.steps):
+        wanted.append(step.narrow(*wanted[-1]))
+    made = warp.narrow(*wanted.pop())
+    for step in warp.steps:
+        made = step.place(*made, wanted.pop())
+    join_tables(warp.steps)
+    return made
+
+
+def _region(low: Array, high: Array) -> Array:
+    return np.ascontiguousarray(np.hstack([low, high - low]))

@@ -10,9 +10,10 @@ from PIL import Image
 
 from feedline.fields import Array
 from feedline_server.codecs.images import Images, inspect
-from feedline_server.kernels import colour_op
-from feedline_server.kernels.backend import Backend, Rendering
+from feedline_server.kernels import changes
+from feedline_server.kernels.backend import Backend, Output, Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
+from feedline_server.plan import affine
 from feedline_server.plan.geometry import GeometryPlan
 
 _SIDE = 48
@@ -37,16 +38,19 @@ def probe_images() -> Images:
 
 
 def render_probe(backend: Backend) -> Array:
-    """Crops, resizes, flips and recolours, so that every kernel has a part in it."""
+    """Crops, resizes, flips, recolours and turns, so that every kernel has a part in it."""
     images = probe_images()
     geometry = GeometryPlan(images.upright_sizes)
     geometry.reframe(np.array([37, 21]), np.array([131, 101]))
     geometry.resize(np.array([_SIDE, _SIDE]))
     geometry.flip(np.array([False, True, False]), axis=0)
-    changes = np.array([colour_op.CONTRAST, colour_op.BLUR, colour_op.HUE])
-    geometry.recolour(changes, np.array([1.2, 0.8, 0.1]), (3, 3))
+    amounts, centres = np.array([1.2, 0.8, 0.1]), geometry.sizes / 2
+    geometry.recolour(np.array([changes.CONTRAST, changes.BLUR, changes.HUE]), amounts, (3, 3))
+    geometry.recolour(np.array([changes.EQUALIZE, changes.SHARPNESS, changes.GREY]), amounts)
+    maps = affine.maps_of(10 * amounts, np.zeros((3, 2)), 1, centres, centres)
+    geometry.map(amounts > 0.5, maps, True, None)
     plan = PixelPlan(images.upright_sizes, geometry.moves)
-    out = np.zeros((len(changes), _SIDE, _SIDE, 3), np.uint8)
-    offsets = np.arange(len(changes) + 1) * out[0].size
-    backend.render(Rendering(images, plan, out.ravel(), offsets), run_in_turn)
+    out = np.zeros((len(amounts), _SIDE, _SIDE, 3), np.uint8)
+    offsets = np.arange(len(amounts) + 1) * out[0].size
+    backend.render(Rendering(images, [Output(plan, out.ravel(), offsets)]), run_in_turn)
     return out

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.kernels.colour_op import ColourOp
+from feedline_server.kernels.step import Step
 from feedline_server.plan.geometry import Fill
 
 # The columns of a warp's table, each a pair for x and y:
@@ -20,7 +20,8 @@ FLIP = 14  # Whether the window is mirrored.
 HOLE = 16  # The corner of a rectangle of the output that is fill, whatever is under it.
 HOLE_SIZE = 18
 CUBIC = 20  # Alone: whether the filter is bicubic.
-COLUMNS = 21
+NOISE_SEED = 21  # Alone. Unless it is 0, the hole is noise in place of fill.
+COLUMNS = 22
 
 
 class Warp:
@@ -36,11 +37,13 @@ class Warp:
         self.fill: Fill | None = None
         # Whether `fill` is in the units that Normalize gives, in place of levels.
         self.fill_is_normalized = False
-        self.erased = False
+        self.erased = self.noise_is_normalized = False
         # Whether it is still the identity, by the pipeline alone.
         self.is_new = True
-        # Made to the output, which is then never the last pass's.
-        self.colour_ops: list[ColourOp] = []
+        # Done to the output, which is then never the last pass's.
+        self.steps: list[Step] = []
+        # The part of each input that is in memory: x, y, width and height. Its plan sets this.
+        self.regions = np.empty((0, 4), np.int64)
 
     def __getitem__(self, column: int) -> Array:
         return self.table[:, column : column + 2]
@@ -64,16 +67,23 @@ class Warp:
         self[AT][:] = (low - corners) * visible
         self[SIZE][:] = sizes
 
+    def narrow(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """Makes only this part of the output, or all of one with a hole. Gives the corners."""
+        if self.erased:
+            return np.zeros_like(low), self[SIZE]
+        self.reframe(low, high - low)
+        return low, high
+
     def flip(self, mirrored: Array) -> None:
         self[AT][:] = np.where(mirrored, self[SIZE] - self[AT] - self[WINDOW_SIZE], self[AT])
         self[FLIP][:] ^= mirrored
 
-    def regions(self) -> Array:
-        """The part of each input that the output needs: x, y, width and height, never empty."""
+    def needed(self) -> tuple[Array, Array]:
+        """The corners of the part of each input that the output needs, which is never empty."""
         scale = self[SOURCE_SIZE] / self[SCALED_SIZE]
         reach = np.where(scale == 1, 0, np.maximum(scale, 1)) * (1 + self.table[:, CUBIC, None])
         low = np.floor(self[WINDOW] * scale - reach)
         high = np.ceil((self[WINDOW] + self[WINDOW_SIZE]) * scale + reach)
         low = np.clip(low, 0, self[SOURCE_SIZE] - 1)
         high = np.clip(high, low + 1, self[SOURCE_SIZE])
-        return np.hstack([self[SOURCE] + low, high - low]).astype(np.int64)
+        return self[SOURCE] + low.astype(np.int64), self[SOURCE] + high.astype(np.int64)

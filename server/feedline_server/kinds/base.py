@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
@@ -91,6 +92,11 @@ class Scope:
         default_factory=weakref.WeakValueDictionary
     )
 
+    def fork(self) -> Scope:
+        """For a view. It has the moves so far, and no followers yet."""
+        assert self.geometry is not None
+        return replace(self, geometry=self.geometry.fork(), followers=weakref.WeakValueDictionary())
+
 
 @dataclass(frozen=True)
 class Renderer:
@@ -101,6 +107,9 @@ class Renderer:
 
 class Follower:
     """One field of one batch. It follows the moves that are planned after it was made."""
+
+    # The follower that it is a view of, if any.
+    trunk: Follower | None = None
 
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
         assert scope.geometry is not None
@@ -122,6 +131,18 @@ class Follower:
 
     def render(self, out: Any, renderer: Renderer) -> None:
         """Fills what `lay_out` left blank, which now lies in a batch's buffer."""
+
+    def fork(self, scope: Scope) -> Follower:
+        """A view of it, which follows the moves of a forked scope from here on."""
+        assert scope.geometry is not None
+        scope.followers[self.field.name] = view = copy.copy(self)
+        view.trunk, view.scope, view.geometry = self, scope, scope.geometry
+        return view
+
+    def render_views(self, views: Sequence[tuple[Any, Any]], renderer: Renderer) -> None:
+        """Renders its forks, each into its `out`. A kind that decodes does so once for them all."""
+        for view, out in views:
+            view.render(out, renderer)
 
 
 def is_moved(field: Field) -> bool:

@@ -19,7 +19,8 @@ from feedline_server.kinds.base import (
     converted_rows,
     holds_bytes,
 )
-from feedline_server.plan.geometry import Flip, Reframe, Resize, SpatialMove
+from feedline_server.plan import affine
+from feedline_server.plan.geometry import Affine, Flip, GeometryPlan, Reframe, Resize, SpatialMove
 from feedline_server.schema import ANNOTATED, MIXED, SHARES, Field, MixedBoxes, Stored
 
 _NOT_CORNERS = (
@@ -52,7 +53,16 @@ class BoxesFollower(Follower):
             self._clip(sizes, spared=column.encodings[self._rows] == "")
         if field.encoding not in (SHARES, ANNOTATED) and scope.is_inquisitive:
             self._doubted = self._first_doubted()
-        self.geometry.boxes[field.name] = partial(BoxesFollower._so_far, weakref.proxy(self))
+        self._offer_to(self.geometry)
+
+    def fork(self, scope: Scope) -> Follower:
+        view = super().fork(scope)
+        assert isinstance(view, BoxesFollower)
+        view._offer_to(view.geometry)
+        return view
+
+    def _offer_to(self, geometry: GeometryPlan) -> None:
+        geometry.boxes[self.field.name] = partial(BoxesFollower._so_far, weakref.proxy(self))
 
     def lay_out(self) -> Ragged:
         counts = self.survivors()[1]
@@ -78,7 +88,7 @@ class BoxesFollower(Follower):
         return rows[0] if rows else None
 
     def _so_far(self) -> tuple[Array, Array]:
-        moves = [move for move in self.moves if isinstance(move, Resize | Reframe | Flip)]
+        moves = [move for move in self.moves if isinstance(move, Resize | Reframe | Flip | Affine)]
         for move in moves[self._followed :]:
             self._follow(move)
         self._followed = len(moves)
@@ -87,7 +97,7 @@ class BoxesFollower(Follower):
     def _follow(self, move: SpatialMove) -> None:
         match move:
             case Resize():
-                self._corners *= self._for_each_box(move.after / move.before)
+                self._corners = self._corners * self._for_each_box(move.after / move.before)
             case Reframe():
                 if move.drops_by_centre:
                     centres, low = self._corners.mean(axis=1), move.corners[self._rows]
@@ -99,6 +109,13 @@ class BoxesFollower(Follower):
                 opposite = self._for_each_box(move.before) - self._corners[:, ::-1]
                 mirrored = self._for_each_box(move.mirrored)
                 self._corners = np.where(mirrored, opposite, self._corners)
+            case Affine():
+                corners = affine.corners_of(self._corners[:, 0], self._corners[:, 1])
+                corners = affine.mapped(move.maps[self._rows], corners)
+                holding = np.stack([corners.min(axis=1), corners.max(axis=1)], axis=1)
+                is_moved = move.chosen[self._rows]
+                self._corners = np.where(is_moved[:, None, None], holding, self._corners)
+                self._clip(move.after, spared=~is_moved)
 
     def _clip(self, sizes: Array, spared: Array | None = None) -> None:
         clipped = np.clip(self._corners, 0, self._for_each_box(sizes))

@@ -12,9 +12,8 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire.layout import Blank
 from feedline_server.codecs.images import HEIGHT, ORIENTATION, WIDTH, inspect
 from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
-from feedline_server.kernels.backend import Rendering
+from feedline_server.kernels.backend import Output, Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
-from feedline_server.kernels.warp import SIZE
 from feedline_server.kinds.base import MisfitError, Renderer, Scope
 from feedline_server.kinds.spatial import (
     SpatialFollower,
@@ -22,6 +21,7 @@ from feedline_server.kinds.spatial import (
     normalization_in,
     with_channels,
 )
+from feedline_server.plan.geometry import Move, SpatialMove
 from feedline_server.schema import FILE, Field, Stored, hollow
 from feedline_server.storage.blobs import Blobs
 
@@ -55,21 +55,39 @@ class ImageFollower(SpatialFollower):
         return with_channels(sizes, 3, normalization_in(self.moves))
 
     def field_after(self) -> Field:
-        PixelPlan(self.sizes, self.moves, self.field.name)  # It refuses what cannot be fused.
+        self._plan_of(self.moves)  # It refuses what cannot be fused.
         return replace(super().field_after(), normalization=normalization_in(self.moves))
 
     def lay_out(self) -> Ragged | Blank:
         blank = super().lay_out()
-        self._plan = PixelPlan(self.sizes, self.own_moves, self.field.name)
-        for warp in self._plan.passes[:-1]:
-            self.check_sizes(warp[SIZE])
+        self._plan = self._plan_of(self.own_moves)
+        for sizes in self._plan.sizes_between:
+            self.check_sizes(sizes)
         return blank
 
     def render(self, out: Any, renderer: Renderer) -> None:
-        failures = self.scope.failures
+        self._render([self._output(out)], None, renderer)
+
+    def render_views(self, views: Sequence[tuple[Any, Any]], renderer: Renderer) -> None:
+        outputs = [view._output(out) for view, out in views]
+        plans = [output.plan for output in outputs]
+        self._render(outputs, PixelPlan(self.sizes, self.own_moves, views=plans), renderer)
+
+    def _plan_of(self, moves: Sequence[Move]) -> PixelPlan:
+        """A view's begins with the pixels that the shared moves give."""
+        shared, sizes = len(self.trunk.moves) if self.trunk else 0, self.sizes
+        for move in moves[:shared]:
+            sizes = move.after if isinstance(move, SpatialMove) else sizes
+        return PixelPlan(sizes, moves[shared:], self.field.name)
+
+    def _output(self, out: Any) -> Output:
         data = (out.values if isinstance(out, Ragged) else out).reshape(-1).view(np.uint8)
         offsets = offsets_of(self.out_sizes.prod(axis=1)) * 3 * self._plan.finish.dtype.itemsize
-        work = Rendering(self._images.without(list(failures)), self._plan, data, offsets)
+        return Output(self._plan, data, offsets)
+
+    def _render(self, outputs: list[Output], shared: PixelPlan | None, renderer: Renderer) -> None:
+        failures = self.scope.failures
+        work = Rendering(self._images.without(list(failures)), outputs, shared)
         renderer.backend.render(work, renderer.run)
         failures.update(work.failures)
         renderer.timing.decode += work.decode_seconds

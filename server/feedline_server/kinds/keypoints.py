@@ -12,7 +12,8 @@ import numpy as np
 from feedline.fields import Array, Ragged
 from feedline_server.kinds.base import Follower, Kind, MisfitError, converted_rows, holds_bytes
 from feedline_server.kinds.per_box import with_boxes
-from feedline_server.plan.geometry import Flip, Reframe, Resize
+from feedline_server.plan import affine
+from feedline_server.plan.geometry import Affine, Flip, Reframe, Resize
 from feedline_server.schema import Field, Stored
 
 _FORM = "(objects, joints, 3) of x, y and visibility"
@@ -43,6 +44,10 @@ class KeypointsFollower(Follower):
                     swapped = mirrored[:, 0] != mirrored[:, 1]
                     points[swapped] = points[swapped][:, opposites]
                     is_labelled[swapped] = is_labelled[swapped][:, opposites]
+                case Affine():
+                    places[:] = affine.mapped(move.maps[rows], places)
+                    is_inside = (places > -1e-6) & (places < move.after[rows, None] + 1e-6)
+                    points[..., 2] *= is_inside.all(axis=2) | ~move.chosen[rows, None]
         points[~is_labelled] = 0
         return Ragged(points.astype(np.float32).ravel(), column.shapes)
 

@@ -26,7 +26,7 @@ class MaskFollower(ArrayFollower):
         if self.field.encoding == FILE and values.dtype.kind == "f" and self.dtype.kind != "f":
             raise BadImageError("it holds floats, not class indices")
 
-    def decode(self, data: bytes) -> Array:
+    def decode(self, data: bytes) -> Any:
         if data.startswith(b"\xff\xd8"):
             raise BadImageError("it is a JPEG, which blurs class indices; export it as PNG")
         return super().decode(data)

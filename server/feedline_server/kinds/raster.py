@@ -15,6 +15,7 @@ from feedline.wire import limits
 from feedline.wire.layout import Blank
 from feedline_server.codecs.arrays import decode_array
 from feedline_server.codecs.libraries import BadImageError
+from feedline_server.kernels.cpu.raster_affine import map_raster
 from feedline_server.kernels.cpu.resample import resample
 from feedline_server.kinds.base import MisfitError
 from feedline_server.kinds.spatial import (
@@ -25,7 +26,8 @@ from feedline_server.kinds.spatial import (
     with_channels,
 )
 from feedline_server.plan import geometry
-from feedline_server.plan.geometry import Erase, Reframe, SpatialMove, fail
+from feedline_server.plan.geometry import Affine, Erase, Reframe, SpatialMove, fail
+from feedline_server.plan.noise import noise_like
 from feedline_server.schema import FILE, Field
 
 
@@ -46,7 +48,7 @@ class RasterFollower(ArrayFollower):
         is_whole = self.field.dtype.kind != "f"
         for move in self.moves:
             is_whole &= not isinstance(move, geometry.Normalize)
-            if isinstance(move, Reframe | Erase):
+            if isinstance(move, Reframe | Erase | Affine):
                 fill = _fill_of(move)
                 if len(fill) not in (1, self._channels) or (
                     is_whole and (fill.astype(self.field.dtype) != fill).any()
@@ -98,7 +100,12 @@ class RasterFollower(ArrayFollower):
                 case Erase():
                     (x, y), (width, height) = move.corners[row], move.sizes[row]
                     values = values.copy()
-                    values[y : y + height, x : x + width] = _fill_of(move)
+                    hole = values[y : y + height, x : x + width]
+                    hole[...] = (
+                        _fill_of(move) if move.seeds is None else noise_like(hole, move.seeds[row])
+                    )
+                case Affine() if move.chosen[row]:
+                    values = map_raster(values, move, row, _fill_of(move))
                 case geometry.Normalize():
                     # A plane at a time, as NumPy is slow along an axis as short as the channels.
                     planes = np.moveaxis(values, 2, 0).astype(np.float32, order="C")
@@ -135,7 +142,7 @@ class Raster(SpatialKind):
         return decode_array(data, exif, header_only=True)
 
 
-def _fill_of(move: Reframe | Erase) -> Array:
+def _fill_of(move: Reframe | Erase | Affine) -> Array:
     """Beside an image, an op's fill is that image's colour, and a raster gets zeros."""
     if move.fill is None or move.origin.has_images:
         return np.zeros(1)

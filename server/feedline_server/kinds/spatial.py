@@ -216,18 +216,26 @@ class ArrayFollower(SpatialFollower):
     def check(self, values: Array) -> None:
         """Raises BadImageError if a sample of this shape and type does not fit the field."""
 
-    def decode(self, data: bytes) -> Array:
+    def decode(self, data: bytes) -> Any:
+        """What `make` takes: an array, unless the kind has a form of its own."""
         return decode_array(data, self.scope.exif, all_bands=False)
 
-    def make(self, values: Array, row: int, out: Array) -> None:
+    def make(self, values: Any, row: int, out: Array) -> None:
+        """It leaves `values` as they are, since other views may be made of them."""
         raise NotImplementedError
 
+    def scratch_bytes(self, row: int, out: Array) -> int:
+        return LIBRARY_BYTES_PER_PIXEL * max(math.prod(self._shape_at(row)), out.size)
+
     def render(self, out: Any, renderer: Renderer) -> None:
-        rows = np.array([n for n in range(len(self.sizes)) if n not in self.scope.failures], int)
-        values = [max(math.prod(self._shape_at(row)), out[row].size) for row in rows.tolist()]
+        self.render_views([(self, out)], renderer)
+
+    def render_views(self, views: Sequence[tuple[Any, Any]], renderer: Renderer) -> None:
+        rows = [row for row in range(len(self.sizes)) if row not in self.scope.failures]
+        scratch = [max(view.scratch_bytes(row, out[row]) for view, out in views) for row in rows]
         seconds: list[tuple[float, float]] = []
-        scratch = LIBRARY_BYTES_PER_PIXEL * np.array(values, np.int64)
-        renderer.run(in_decoding_tasks(partial(self._render_rows, out, seconds), rows, scratch, 2))
+        work = partial(self._render_rows, views, seconds)
+        renderer.run(in_decoding_tasks(work, np.array(rows, int), np.array(scratch, np.int64), 2))
         renderer.timing.decode += sum(decode for decode, _ in seconds)
         renderer.timing.augment += sum(augment for _, augment in seconds)
 
@@ -235,14 +243,17 @@ class ArrayFollower(SpatialFollower):
         outline = self._outlines[row]
         return () if outline is None else outline.shape
 
-    def _render_rows(self, out: Any, seconds: list[tuple[float, float]], rows: Array) -> None:
+    def _render_rows(
+        self, views: Sequence[tuple[Any, Any]], seconds: list[tuple[float, float]], rows: Array
+    ) -> None:
         items: Any = self.column
         for row in rows.tolist():
             began, item = time.perf_counter(), items[row]
             try:
                 values = self.decode(item) if isinstance(item, bytes) else item
                 decoded = time.perf_counter()
-                self.make(values, row, out[row])
+                for view, out in views:
+                    view.make(values, row, out[row])
             except BadImageError as error:
                 self._fail(row, error)
             else:

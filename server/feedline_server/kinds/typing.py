@@ -122,7 +122,7 @@ def _as_declared(
 ) -> Field:
     kind, classes, flip_pairs = declared[:3]
     # ImageMasks gives uint8 by default. Once declared, such a mask has the type of its files.
-    if kind == field.kind and not (kind == "mask" and field.dtype == np.uint8):
+    if kind == field.kind and not (flip_pairs or (kind == "mask" and field.dtype == np.uint8)):
         return replace(field, is_declared=True)
     wanted = Field(
         field.name,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.kernels import colour_op
+from feedline_server.kernels import changes
 from feedline_server.ops.base import ImageOp, PlannedOp, Warnings
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import GeometryPlan, fill_of
@@ -22,20 +22,20 @@ class ColorJitter(ImageOp[pb.ColorJitter]):
         ranges = [
             (change, *bounds)
             for change, bounds, neutral in (
-                (colour_op.BRIGHTNESS, op.brightness, 1),
-                (colour_op.CONTRAST, op.contrast, 1),
-                (colour_op.SATURATION, op.saturation, 1),
-                (colour_op.HUE, op.hue, 0),
+                (changes.BRIGHTNESS, op.brightness, 1),
+                (changes.CONTRAST, op.contrast, 1),
+                (changes.SATURATION, op.saturation, 1),
+                (changes.HUE, op.hue, 0),
             )
             if list(bounds) != [neutral, neutral]
         ]
-        changes, least, most = np.array(ranges).reshape(-1, 3).T
+        kinds, least, most = np.array(ranges).reshape(-1, 3).T
         uniform = draws.uniform(8)
         amounts = least + uniform[:, : len(ranges)] * (most - least)
         # Each image has the ranges in an order of its own.
         for chosen in np.argsort(uniform[:, 4 : 4 + len(ranges)], axis=1).T:
             geometry.recolour(
-                changes[chosen].astype(np.int64), amounts[np.arange(len(chosen)), chosen]
+                kinds[chosen].astype(np.int64), amounts[np.arange(len(chosen)), chosen]
             )
 
 
@@ -45,7 +45,7 @@ class RandomGrayscale(ImageOp[pb.RandomGrayscale]):
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         uniform = draws.uniform(1)[:, 0]
         geometry.recolour(
-            np.where(uniform < self.arguments.p, colour_op.GREY, colour_op.NOTHING), uniform
+            np.where(uniform < self.arguments.p, changes.GREY, changes.NOTHING), uniform
         )
 
 
@@ -55,7 +55,7 @@ class RandomSolarize(ImageOp[pb.RandomSolarize]):
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         chosen = draws.uniform(1)[:, 0] < self.arguments.p
         thresholds = np.full(len(chosen), np.ceil(self.arguments.threshold))
-        geometry.recolour(np.where(chosen, colour_op.SOLARIZE, colour_op.NOTHING), thresholds)
+        geometry.recolour(np.where(chosen, changes.SOLARIZE, changes.NOTHING), thresholds)
 
 
 class GaussianBlur(ImageOp[pb.GaussianBlur]):
@@ -65,7 +65,7 @@ class GaussianBlur(ImageOp[pb.GaussianBlur]):
         op = self.arguments
         sigmas = op.sigma[0] + draws.uniform(1)[:, 0] * (op.sigma[-1] - op.sigma[0])
         size = (op.kernel_size[0], op.kernel_size[-1])
-        geometry.recolour(np.full(len(sigmas), colour_op.BLUR), sigmas, size)
+        geometry.recolour(np.full(len(sigmas), changes.BLUR), sigmas, size)
 
 
 class RandomErasing(PlannedOp[pb.RandomErasing]):
@@ -89,4 +89,8 @@ class RandomErasing(PlannedOp[pb.RandomErasing]):
         fits = (attempts < sizes[:, None]).all(axis=2)
         chosen = (uniform[:, :1] < op.p) & fits.any(axis=1, keepdims=True)
         holes = attempts[np.arange(len(sizes)), fits.argmax(axis=1)] * chosen
-        geometry.erase(below(uniform[:, 1:3], sizes - holes + 1), holes, fill_of(op.value))
+        corners = below(uniform[:, 1:3], sizes - holes + 1)
+        if op.noise:
+            geometry.erase(corners, holes, None, draws.at(0).words(1)[:, 0].view(np.int64) | 1)
+        else:
+            geometry.erase(corners, holes, fill_of(op.value))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.fields import Array
+from feedline.wire import limits
 from feedline_server.schema import Normalization
 
 Fill = tuple[float, float, float]
@@ -73,7 +74,9 @@ class Flip(SpatialMove):
 class Erase(SpatialMove):
     corners: Array
     sizes: Array
-    fill: Fill
+    fill: Fill | None
+    # In place of a fill, the seed of each sample's noise. None of them is 0.
+    seeds: Array | None
 
     def scaled(self, multiples: Array) -> SpatialMove:
         holes = replace(self, corners=self.corners * multiples, sizes=self.sizes * multiples)
@@ -81,8 +84,25 @@ class Erase(SpatialMove):
 
 
 @dataclass
+class Affine(SpatialMove):
+    """Turns, shears, scales and shifts the `chosen` samples. The others' maps change nothing."""
+
+    chosen: Array
+    # As in plan/affine.py, from the places before to those after.
+    maps: Array
+    is_bilinear: bool
+    # None is black, which an image's edge fades into more slowly than into a stated fill.
+    fill: Fill | None
+
+    def scaled(self, multiples: Array) -> SpatialMove:
+        maps = self.maps * multiples[:, :, None]
+        maps[:, :, :2] /= multiples[:, None]
+        return SpatialMove.scaled(replace(self, maps=maps), multiples)
+
+
+@dataclass
 class Recolour(Move):
-    # For each sample: one of the changes in kernels/colour_op.py, and its factor, turn or sigma.
+    # For each sample: one of the changes in kernels/changes.py, and how much of it.
     changes: Array
     amounts: Array
     # The width and height of a blur.
@@ -115,6 +135,12 @@ class GeometryPlan:
         # By field: gives its boxes after the moves so far, and how many each sample has.
         self.boxes: dict[str, Callable[[], tuple[Array, Array]]] = {}
 
+    def fork(self) -> GeometryPlan:
+        """A plan that has the moves so far, and then goes its own way."""
+        fork = GeometryPlan(self.sizes, self.failures, self.fixed_size)
+        fork.moves = self.moves.copy()
+        return fork
+
     def resize(self, sizes: Array, is_cubic: bool = False) -> None:
         self.moves.append(Resize(self.origin, *self._take_sizes(sizes), is_cubic))
 
@@ -132,9 +158,30 @@ class GeometryPlan:
         mirrored[:, axis] = chosen & self.active
         self.moves.append(Flip(self.origin, self.sizes, self.sizes, mirrored))
 
-    def erase(self, corners: Array, sizes: Array, fill: Fill) -> None:
+    def map(
+        self,
+        chosen: Array,
+        maps: Array,
+        is_bilinear: bool,
+        fill: Fill | None,
+        sizes: Array | None = None,
+    ) -> None:
+        """The samples keep their sizes, unless they are given `sizes`."""
+        chosen = chosen & self.active
+        self.fail(
+            chosen & (self.sizes.max(axis=1) > limits.SIDE),
+            f"at {{width}} by {{height}} it is over the {limits.SIDE} pixels a side that "
+            f"{self.origin.op} takes; resize it first",
+        )
+        maps = np.where(chosen[:, None, None], maps, np.eye(2, 3))
+        before, after = (self.sizes, self.sizes) if sizes is None else self._take_sizes(sizes)
+        self.moves.append(Affine(self.origin, before, after, chosen, maps, is_bilinear, fill))
+
+    def erase(
+        self, corners: Array, sizes: Array, fill: Fill | None, seeds: Array | None = None
+    ) -> None:
         holes = sizes * self.active[:, None]
-        self.moves.append(Erase(self.origin, self.sizes, self.sizes, corners, holes, fill))
+        self.moves.append(Erase(self.origin, self.sizes, self.sizes, corners, holes, fill, seeds))
 
     def recolour(self, changes: Array, amounts: Array, size: tuple[int, int] = (1, 1)) -> None:
         self.moves.append(Recolour(self.origin, changes * self.active, amounts, size))

@@ -89,14 +89,18 @@ class LabelledImages(Reader):
     def _labelled(self, records: Array, images: Blobs) -> Samples:
         index, samples = self._index, Samples({"image": images})
         if "offsets" in index:
-            chosen, lengths = runs(index["offsets"], records)
             for name in filter(index.__contains__, _LABELS):
-                values = index[name][chosen]
-                shapes = np.column_stack([lengths, np.tile(values.shape[1:], (len(records), 1))])
-                samples.columns[name] = Ragged(values.ravel(), shapes.astype(np.int64))
+                samples.columns[name] = self._of_boxes(name, records)
         elif "label" in index:
             samples.columns["label"] = index["label"][records]
         return samples
+
+    def _of_boxes(self, name: str, records: Array) -> Ragged:
+        """An array of the index that has a run of entries for each sample."""
+        chosen, lengths = runs(self._index["offsets"], records)
+        values = self._index[name][chosen]
+        shapes = np.column_stack([lengths, np.tile(values.shape[1:], (len(records), 1))])
+        return Ragged(values.ravel(), shapes.astype(np.int64))
 
     def _label_arrays(self) -> list[Array]:
         names = ("label", "offsets", "boxes", "classes", "iscrowd")

@@ -54,7 +54,8 @@ def draw_annotations(
             field
             for field in schema.values()
             if field.follows == name and len(field.shape) == 1
-            if field.kind == "class" or field.name in ("classes", "labels")
+            if field.kind == "class"
+            or field.name.removeprefix(f"{field.view}_") in ("classes", "labels")
         ]
         for number, box in enumerate(np.nan_to_num(sample[name]) * np.tile(scale, 2)):
             (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])

@@ -17,7 +17,7 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Order
 from feedline.wire import layout, limits
 from feedline_server.codecs.decode import decode_stored
-from feedline_server.codecs.images import BASELINE, OTHER_FILE
+from feedline_server.codecs.images import FILES
 from feedline_server.codecs.libraries import BadImageError
 from feedline_server.codecs.orientation import stored_regions
 from feedline_server.kernels.backend import Rendering, RunTasks
@@ -32,8 +32,8 @@ class DecodeOnly(CpuBackend):
     """Decodes what the ops need of each image, and writes nothing."""
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        regions = stored_regions(work.images, work.plan.passes[0].regions())
-        for row in work.images.rows_of(BASELINE, OTHER_FILE).tolist():
+        regions = stored_regions(work.images, work.plans[0].regions)
+        for row in work.images.rows_of(*FILES).tolist():
             with contextlib.suppress(BadImageError):
                 decode_stored(work.images, row, regions[row])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,12 @@ def contact_sheet(program: Program, columns: Mapping[str, Any], side: int) -> Im
     names, tiles = _shown_fields(schema), []
     for row, sample_id in enumerate(columns[layout.IDS]):
         sample = {n: columns[n][row] for n in schema if not hasattr(columns[n], "indptr")}
-        frame = _rgb(sample[names[0]], schema[names[0]]).shape[1::-1]
         for name in names:
-            tile = _scaled(_rgb(sample[name], schema[name]), side)
-            tile = tint_masks(tile, sample, schema)
-            draw_annotations(tile, frame, sample, program, font)
+            own = {n: field for n, field in schema.items() if field.view == schema[name].view}
+            first = next(filter(own.__contains__, names))
+            frame = _rgb(sample[first], schema[first]).shape[1::-1]
+            tile = tint_masks(_scaled(_rgb(sample[name], schema[name]), side), sample, own)
+            draw_annotations(tile, frame, sample, replace(program, schema=own), font)
             caption = f"#{sample_id} {name + ' ' if len(names) > 1 else ''}"
             tiles.append((tile, caption + _caption(sample, program)))
     across = math.ceil(math.sqrt(len(tiles)) / len(names)) * len(names)

@@ -18,7 +18,7 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
-from feedline_server.codecs.images import BASELINE, OTHER_FILE
+from feedline_server.codecs.images import FILES
 from feedline_server.engine.draft import Allocate
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
@@ -104,7 +104,7 @@ class _Decoded(Caching):
                 work.count_time(time.perf_counter() - began, 0)
 
         tried: set[int] = set()
-        images, rows = work.images.without([]), work.images.rows_of(BASELINE, OTHER_FILE)
+        images, rows = work.images.without([]), work.images.rows_of(*FILES)
         addresses, arrays = self.cache.find(self.shelf, keys := images.keys(rows))
         sizes = (3 * images.upright_sizes[rows].prod(axis=1)).tolist()
         missed = np.flatnonzero(addresses == 0).tolist()
@@ -123,13 +123,14 @@ class _Results(Caching):
     """Keeps each image's output. Its key holds all that decides that, whatever the pipeline."""
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        passes, finish = work.plan.passes, work.plan.finish
-        if any(each.colour_ops for each in passes):
+        output = work.outputs[0]
+        passes, finish = output.plan.passes, output.plan.finish
+        if work.shared or any(each.steps for each in passes):
             self.inner.render(work, run)
             return
         style = repr([finish, *((each.fill, each.fill_is_normalized) for each in passes)]).encode()
         tables = np.hstack([each.table for each in passes])
-        rows, offsets = work.images.rows_of(BASELINE, OTHER_FILE), work.offsets.tolist()
+        rows = work.images.rows_of(*FILES)
         keys = [
             xxhash.xxh3_128_digest(content + table.tobytes() + style)
             for content, table in zip(work.images.keys(rows), tables[rows], strict=True)
@@ -139,9 +140,9 @@ class _Results(Caching):
         began = time.perf_counter()
         # Only now, as a backend may write over the rows that it skips.
         for row, result in zip(found.tolist(), results, strict=True):
-            work.out[offsets[row] : offsets[row + 1]] = result
+            output.bytes_of(row)[:] = result
         work.count_time(0, time.perf_counter() - began)
         for place in np.flatnonzero(addresses == 0).tolist():
-            made = work.out[offsets[rows[place]] : offsets[rows[place] + 1]]
+            made = output.bytes_of(rows[place])
             if rows[place] not in work.failures and self._reserve(keys[place], len(made)):
                 self.cache.fill(self.shelf, keys[place], made.copy())

@@ -9,7 +9,7 @@ import feedline as fl
 from comparing import PIPELINES, TRAINING, assert_same, mixed
 from direct import make, source_of
 from feedline_server.codecs.images import inspect
-from feedline_server.kernels.backend import Rendering
+from feedline_server.kernels.backend import Output, Rendering
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cuda.device import CudaQueue
 from feedline_server.kernels.pixel_plan import PixelPlan
@@ -25,7 +25,9 @@ def render(backend, files, out):
     """Whole images, into a buffer of the caller's."""
     images, _ = inspect(files)
     offsets = np.arange(len(files) + 1) * (len(out) // len(files))
-    backend.render(Rendering(images, PixelPlan(images.upright_sizes), out, offsets), run_in_turn)
+    backend.render(
+        Rendering(images, [Output(PixelPlan(images.upright_sizes), out, offsets)]), run_in_turn
+    )
 
 
 @pytest.mark.parametrize(("name", "passes"), [("training", 1), ("ragged", 1), ("two passes", 2)])
@@ -78,7 +80,7 @@ def test_no_earlier_batch_shows_in_place_of_a_bad_image(machine):
 def test_the_probe_refuses_a_card_that_computes_wrongly_or_is_full(machine):
     real = machine.run_kernel
     machine.run_kernel = lambda library, name, *rest: (
-        name == "sum_greys" or real(library, name, *rest)
+        name == "count_levels" or real(library, name, *rest)
     )
     with pytest.raises(fl.SpecError, match="bytes differ from the CPU's"):
         open_card()

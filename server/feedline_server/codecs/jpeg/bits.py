@@ -9,7 +9,7 @@ from feedline_server.codecs.jpeg.words import RUN, copy_until_ff, load
 from feedline_server.jit.compiled import inlined, lean
 
 _U = np.uint64
-_FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
+_FIRST_RESTART = 0xD0
 
 
 @inlined
@@ -20,10 +20,12 @@ def peek(data: Array, position: int) -> np.uint64:
 
 
 @lean
-def unstuff(data: Array, start: int, enough: int, out: Array, restarts: Array) -> tuple[int, int]:
-    """Gives the number of bytes, or -1, and of restarts, whose places go in `restarts`.
+def unstuff(
+    data: Array, start: int, enough: int, out: Array, restarts: Array
+) -> tuple[int, int, int]:
+    """Gives the number of bytes, or -1, the number of restarts, and where in `data` it ended.
 
-    It ends at the image's end, or soon after `enough` bytes. `out` is as long as `data`.
+    That is at a marker, or soon after `enough` bytes. `out` is as long as `data`.
     """
     at, size, count = start, 0, 0
     while size <= enough and at + 2 <= len(data):
@@ -46,6 +48,6 @@ def unstuff(data: Array, start: int, enough: int, out: Array, restarts: Array) -
         elif data[at + 1] == 0xFF and at + 2 < len(data) and data[at + 2]:
             at -= 1  # Any number of 0xFF may come before a marker.
         else:
-            return (size if data[at + 1] == _END_OF_IMAGE else -1), count
+            return size, count, at
         at += 2
-    return (size if size > enough else -1), count
+    return (size if size > enough else -1), count, at

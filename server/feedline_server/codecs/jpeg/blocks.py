@@ -25,10 +25,14 @@ _ENDS, _LONG = 64, 65
 def build_looks(data: Array, frame: Array, looks: Array) -> None:
     """For each component, with its steps of quantization. The Huffman tables must be sound."""
     for component in range(frame[f.COMPONENTS]):
-        look = looks[component]
-        for index in range(64):
-            look[LOOK_SIZE + signed(ZIGZAG[index])] = f.step_of(data, frame, component, index)
-        _build_look(data, frame[f.TABLE_AT + frame[f.AC_OF + component]], look)
+        put_steps(data, frame, component, looks[component])
+        _build_look(data, frame[f.TABLE_AT + frame[f.AC_OF + component]], looks[component])
+
+
+@lean
+def put_steps(data: Array, frame: Array, component: int, look: Array) -> None:
+    for index in range(64):
+        look[LOOK_SIZE + signed(ZIGZAG[index])] = f.step_of(data, frame, component, index)
 
 
 @lean

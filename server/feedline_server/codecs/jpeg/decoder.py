@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.codecs.jpeg import frame as f
+from feedline_server.codecs.jpeg import progressive
 from feedline_server.codecs.jpeg.blocks import LOOK_SIZE, build_looks, read_block
 from feedline_server.codecs.jpeg.huffman import build_tables
 from feedline_server.codecs.jpeg.opening import Room, find_box, open_scan
@@ -25,6 +26,13 @@ def memory_for(regions: Array) -> Array:
     return sizes
 
 
+def memory_for_scans(regions: Array, widths: Array) -> Array:
+    """What a progressive file takes as well: its coefficients, and a mask for each block."""
+    above = (widths + _SLACK) * (regions[:, 1] + regions[:, 3] + _SLACK)
+    sizes: Array = 6 * (regions[:, 2] + _SLACK) * (regions[:, 3] + _SLACK) + 3 * above // 8 + 256
+    return sizes
+
+
 @lean
 def decode_region(
     data: Array, marks: Array, region: Array, memory: Array, room: Room
@@ -36,10 +44,6 @@ def decode_region(
     frame, box = room.frame, room.box
     if not (f.read_frame(data, frame) and find_box(frame, region, box)):
         return -1, 0
-    end, count = open_scan(data, (box[3] - 1) * frame[f.ACROSS] + box[2], marks, room)
-    if end < 0 or not build_tables(data, frame, room.tables):
-        return -1, 0
-    build_looks(data, frame, room.looks)
     across, down, height = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT], region[3]
     pitch = -(-(box[2] - box[0]) * across // PIXELS) * PIXELS
     # After the RGB come three planes and two rows of upsampled chroma. Their rows have a margin.
@@ -47,8 +51,10 @@ def decode_region(
     plane = stride * (box[3] - box[1]) * down
     if len(planes) < 3 * (plane + stride):
         return -1, 0
-    scan = Scan(data, frame, room.tables, room.bits, end, room.restarts[:count])
-    if not _fill_planes(scan, marks, room, planes, stride, plane):
+    if frame[f.IS_PROGRESSIVE]:
+        if not progressive.fill_planes(data, room, planes, stride, plane):
+            return -1, 0
+    elif not _fill_planes(data, marks, room, planes, stride, plane):
         return -1, 0
     left, top = region[0] - box[0] * across, region[1] - box[1] * down
     _convert(frame, box, left + region[2], top, height, planes, stride, plane, memory, pitch)
@@ -57,10 +63,15 @@ def decode_region(
 
 @lean
 def _fill_planes(
-    scan: Scan, marks: Array, room: Room, planes: Array, stride: int, plane: int
+    data: Array, marks: Array, room: Room, planes: Array, stride: int, plane: int
 ) -> bool:
     """Component c's first sample goes at `stride + c * plane`."""
-    frame, box, place, block, passed = scan.frame, room.box, room.place, room.block, 0
+    frame, box, place, block, passed = room.frame, room.box, room.place, room.block, 0
+    end, count = open_scan(data, (box[3] - 1) * frame[f.ACROSS] + box[2], marks, room)
+    if end < 0 or not build_tables(data, frame, room.tables):
+        return False
+    build_looks(data, frame, room.looks)
+    scan = Scan(data, frame, room.tables, room.bits, end, room.restarts[:count])
     luma_width, luma_height = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT]
     chroma_width, chroma_height = luma_width // frame[f.RATIO_X], luma_height // frame[f.RATIO_Y]
     place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 0

@@ -17,9 +17,12 @@ IS_RGB = 14  # Whether its three components need no conversion.
 DC_OF, AC_OF = 15, 18  # Each component's tables, numbered 0 to 3 and 4 to 7.
 TABLE_AT = 21  # Where each of those has its counts of codes, or 0.
 STEPS_AT = 29  # Where each of four tables of quantization begins, or 0.
-FRAME_SIZE = 33
+IS_PROGRESSIVE = 33
+HEADER_AT = 34  # Of the scan, which ends at SCAN_AT.
+FRAME_SIZE = 35
 
-_BASELINE, _EXTENDED, _HUFFMAN, _SCAN = 0xC0, 0xC1, 0xC4, 0xDA
+_BASELINE, _EXTENDED, _PROGRESSIVE, _HUFFMAN = 0xC0, 0xC1, 0xC2, 0xC4
+END_OF_IMAGE, _SCAN = 0xD9, 0xDA
 _QUANTIZATION, _RESTARTS, _JFIF, _ADOBE, _COMMENT = 0xDB, 0xDD, 0xE0, 0xEE, 0xFE
 # As in libjpeg.
 _LONGEST_SIDE, MOST_BLOCKS = 65500, 10
@@ -55,6 +58,12 @@ def component_of(frame: Array, block: int) -> int:
 
 
 @inlined
+def has_steps(data: Array, frame: Array, component: int) -> bool:
+    number = signed(data[frame[FRAME_AT] + 8 + 3 * component])
+    return number <= 3 and bool(frame[STEPS_AT + number])
+
+
+@inlined
 def step_of(data: Array, frame: Array, component: int, index: int) -> int:
     """The step of quantization of a block's coefficient, by its place in the file."""
     at = frame[STEPS_AT + signed(data[frame[FRAME_AT] + 8 + 3 * component])]
@@ -63,24 +72,38 @@ def step_of(data: Array, frame: Array, component: int, index: int) -> int:
 
 @lean
 def read_frame(data: Array, frame: Array) -> bool:
-    """Whether Feedline's decoders take it: 8 bits, and one scan of one or three components."""
+    """Whether Feedline's decoders take it: 8 bits, and one or three components.
+
+    Unless it is progressive, those must be in one scan.
+    """
     for field in range(FRAME_SIZE):
         frame[field] = 0
     if not 2 <= len(data) <= LARGEST_FILE or number_at(data, 0) != 0xFFD8:
         return False
-    at, is_jfif, transform = 2, False, -1
+    if not read_segments(data, 2, frame):
+        return False
+    return bool(frame[IS_PROGRESSIVE]) or _read_scan_header(
+        data, frame[HEADER_AT], frame[SCAN_AT], frame
+    )
+
+
+@lean
+def read_segments(data: Array, at: int, frame: Array) -> bool:
+    """Those from `at` up to the next scan."""
+    is_first, is_jfif, transform = frame[SCAN_AT] == 0, False, -1
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker, body, end = data[at + 1], at + 4, at + 2 + number_at(data, at + 2)
         if not body <= end <= len(data):
             return False
-        if marker in (_BASELINE, _EXTENDED):
+        if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
             if frame[FRAME_AT] or not _read_sizes(data, body, end, frame):
                 return False
+            frame[IS_PROGRESSIVE] = marker == _PROGRESSIVE
         elif marker == _HUFFMAN:
             if not _find_tables(data, body, end, frame):
                 return False
         elif marker == _QUANTIZATION:
-            if not _find_steps(data, body, end, frame):
+            if not (is_first and _find_steps(data, body, end, frame)):
                 return False
         elif marker == _JFIF:
             is_jfif |= end >= body + 14 and begins_with(data, body, 5, 0x4A46494600)  # "JFIF"
@@ -90,11 +113,10 @@ def read_frame(data: Array, frame: Array) -> bool:
         elif marker == _RESTARTS and end == body + 2:
             frame[INTERVAL] = number_at(data, body)
         elif marker == _SCAN:
-            if not (frame[FRAME_AT] and _read_scan_header(data, body, end, frame)):
-                return False
-            frame[SCAN_AT] = end
-            frame[IS_RGB] = not is_jfif and _is_rgb(data, frame, transform)
-            return True
+            frame[HEADER_AT], frame[SCAN_AT] = body, end
+            if is_first:
+                frame[IS_RGB] = not is_jfif and _is_rgb(data, frame, transform)
+            return bool(frame[FRAME_AT])
         elif marker != _COMMENT and marker & 0xF0 != _JFIF:
             return False
         at = end
@@ -179,9 +201,8 @@ def _read_scan_header(data: Array, at: int, end: int, frame: Array) -> bool:
             return False
         dc, ac = tables >> 4, 4 + (tables & 3)
         frame[DC_OF + component], frame[AC_OF + component] = dc, ac
-        steps = signed(data[frame[FRAME_AT] + 8 + 3 * component])
-        if steps > 3 or not frame[STEPS_AT + steps]:
-            return False
-        if not (frame[TABLE_AT + dc] and frame[TABLE_AT + ac]):
+        if not (
+            has_steps(data, frame, component) and frame[TABLE_AT + dc] and frame[TABLE_AT + ac]
+        ):
             return False
     return bool(data[end - 3] == 0 and data[end - 2] == 63 and data[end - 1] == 0)

@@ -33,7 +33,7 @@ def build_tables(data: Array, frame: Array, tables: Array) -> bool:
                 continue
             built |= 1 << number
             at, table = frame[TABLE_AT + number], tables[number]
-            if not _build_singles(data, at, table, number < 4):
+            if not build_singles(data, at, table, number < 4):
                 return False
             if number >= 4:
                 _build_leaps(data, at, table)
@@ -59,7 +59,7 @@ def _long_symbol(data: Array, at: int, word: np.uint64) -> int:
 
 
 @lean
-def _build_singles(data: Array, at: int, table: Array, is_dc: bool) -> bool:
+def build_singles(data: Array, at: int, table: Array, is_dc: bool) -> bool:
     for index in range(1 << _LOOK):
         table[index] = 0
     code, place = 0, at + 16

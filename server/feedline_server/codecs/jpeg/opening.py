@@ -86,5 +86,6 @@ def open_scan(data: Array, stop: int, marks: Array, room: Room) -> tuple[int, in
         return -1, 0
     if len(marks) and stop // marks[0] + 1 < len(marks):
         enough = position_of(marks[stop // marks[0] + 1]) // 8
-    size, count = unstuff(data, room.frame[f.SCAN_AT], enough, room.bits, room.restarts)
-    return 8 * size if size >= 0 else -1, count
+    size, count, end = unstuff(data, room.frame[f.SCAN_AT], enough, room.bits, room.restarts)
+    is_sound = size > enough or (size >= 0 and data[end + 1] == f.END_OF_IMAGE)
+    return 8 * size if is_sound else -1, count

@@ -1,4 +1,4 @@
-"""Loads and copies of many bytes at once, which Numba lacks. They obey its bounds checking."""
+"""Wide loads, copies and counts of bits, which Numba lacks. They obey its bounds checking."""
 
 from __future__ import annotations
 
@@ -55,3 +55,21 @@ def copy_until_ff(_: Any, out: Any, at: Any, data: Any, index: Any) -> Any:
         return builder.zext(first, _WORD)
 
     return types.int64(out, types.intp, data, types.intp), emit
+
+
+@intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
+def lowest_one(_: Any, word: Any) -> Any:
+    """The place of the lowest bit that is set, or 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.false_bit)
+
+    return types.int64(types.uint64), emit

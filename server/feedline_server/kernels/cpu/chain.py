@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.fields import Array
+from feedline.fields import Array, offsets_of
 from feedline_server.codecs.decode import stored_pixels
 from feedline_server.codecs.images import ORIENTATION
 from feedline_server.codecs.jpeg.opening import Room
 from feedline_server.codecs.orientation import turned
 from feedline_server.jit.compiled import compiled, inner
 from feedline_server.jit.native import seconds
+from feedline_server.kernels import changes, step
+from feedline_server.kernels.cpu.affine import map_image, room_for_pixels
 from feedline_server.kernels.cpu.colour_ops import recolour_image
-from feedline_server.kernels.cpu.kernel import warp_image
+from feedline_server.kernels.cpu.kernel import erase, warp_image
+from feedline_server.kernels.cpu.levels import TABLE_SIZE, change_levels
 from feedline_server.kernels.pixel_plan import LEVELS, PixelPlan
 from feedline_server.kernels.warp import SIZE
 
@@ -22,46 +25,39 @@ from feedline_server.kernels.warp import SIZE
 class Chain(NamedTuple):
     """A PixelPlan as arrays."""
 
-    # By pass, and then by image.
+    # Both by pass, and then by image. A region is the part of the upright input that is in memory.
     warps: Array
-    # Of the first pass's upright inputs.
     regions: Array
     # The three levels of each pass's fill, and for the last the bytes of three items.
     fills: Array
     last_fill: Array
+    # The bytes of each channel's values of noise, as levels and for the last pass.
+    noise: Array
+    last_noise: Array
     # As `warp_image` takes them, for the last pass.
     values: Array
     moments: Array
     planar: bool
-    # By colour op: the pass that it follows, and a blur's width and height.
-    colour_ops: Array
-    # By colour op, and then by image.
-    changes: Array
-    amounts: Array
+    # By step, and then by image. Those from `first_steps[n]` on follow pass n.
+    steps: Array
+    first_steps: Array
 
     @classmethod
     def of(cls, plan: PixelPlan) -> Chain:
-        passes, finish, count = plan.passes, plan.finish, len(plan.original_sizes)
-        colour_ops = [
-            (n, colour_op) for n, each in enumerate(passes) for colour_op in each.colour_ops
-        ]
+        passes, finish = plan.passes, plan.finish
+        steps = [each.table for warp in passes for each in warp.steps]
         return cls(
             np.stack([each.table for each in passes]),
-            np.ascontiguousarray(passes[0].regions()),
+            np.stack([each.regions for each in passes]),
             np.array([LEVELS.fill_for(each) for each in passes[:-1]], np.uint8).reshape(-1, 3),
             finish.fill_for(passes[-1]).view(np.uint8),
+            LEVELS.noise_for(passes[0]).ravel(),
+            finish.noise_for(passes[-1]).ravel().view(np.uint8),
             finish.values.ravel().view(np.uint8),
             finish.moments,
             finish.planar,
-            np.array([(n, *colour_op.size) for n, colour_op in colour_ops], np.int64).reshape(
-                -1, 3
-            ),
-            np.array([colour_op.changes for _, colour_op in colour_ops], np.int64).reshape(
-                len(colour_ops), count
-            ),
-            np.array([colour_op.amounts for _, colour_op in colour_ops]).reshape(
-                len(colour_ops), count
-            ),
+            np.array(steps, np.int64).reshape(len(steps), len(plan.regions), step.COLUMNS),
+            offsets_of(np.array([len(each.steps) for each in passes])),
         )
 
 
@@ -72,12 +68,12 @@ def make_images(
     rows: Array,
     chain: Chain,
     out: Array,
-    offsets: Array,
+    starts: Array,
     declined: Array,
     memory: Array,
     *scratch: Array,
 ) -> float:
-    """Gives the seconds of decoding. An image that only a library can decode is `declined`."""
+    """Gives the seconds of decoding. An image that only Pillow can decode is `declined`."""
     room, clock, decoding = Room(*scratch), np.empty(2, np.int64), 0.0
     for row in rows:
         began = seconds(clock)
@@ -87,22 +83,37 @@ def make_images(
             pixels, pitch = turned(pixels, pitch, stored[row], images[row, ORIENTATION])
         decoding += seconds(clock) - began
         if pitch:
-            _run_passes(pixels, pitch, chain, row, out[offsets[row] : offsets[row + 1]])
+            _run_passes(pixels, pitch, chain, row, out[starts[row] :])
     return decoding
 
 
 @inner
 def _run_passes(pixels: Array, pitch: int, chain: Chain, row: int, out: Array) -> None:
-    region = chain.regions[row].copy()
     for number in range(len(chain.warps)):
         warp, is_last = chain.warps[number, row], number == len(chain.warps) - 1
-        width, height = warp[SIZE], warp[SIZE + 1]
-        made = out if is_last else np.empty(3 * width * height, np.uint8)
+        region, area = chain.regions[number, row], warp[SIZE] * warp[SIZE + 1]
         fill, planar = chain.last_fill if is_last else chain.fills[number], is_last and chain.planar
+        made = out[: len(fill) * area] if is_last else room_for_pixels(area)
         warp_image(pixels, pitch, region, warp, chain.values, chain.moments, fill, planar, made)
-        for place in range(len(chain.colour_ops)):
-            if chain.colour_ops[place, 0] == number:
-                change, amount = chain.changes[place, row], chain.amounts[place, row]
-                recolour_image(made, width, height, change, amount, chain.colour_ops[place, 1:])
-        pixels, pitch = made, 3 * width
-        region[0], region[1], region[2], region[3] = 0, 0, width, height
+        erase(made, warp, fill, chain.last_noise if is_last else chain.noise, planar)
+        if not is_last:
+            first, stop = chain.first_steps[number], chain.first_steps[number + 1]
+            pixels = _run_steps(made, chain.steps, first, stop, row)
+            pitch = 3 * chain.regions[number + 1, row, 2]
+
+
+@inner
+def _run_steps(pixels: Array, steps: Array, first: int, stop: int, row: int) -> Array:
+    table = np.empty(TABLE_SIZE, np.uint8)
+    for number in range(first, stop):
+        own = steps[number, row]
+        change, amount = own[step.CHANGE], own.view(np.float64)[step.AMOUNT]
+        if len(pixels) != 3 * own[step.SIZE] * own[step.SIZE + 1]:
+            raise ValueError("a buffer does not have its image's size")
+        if change == changes.AFFINE:
+            pixels = map_image(pixels, own)
+        elif change > changes.EQUALIZE:
+            recolour_image(pixels, own, amount)
+        elif change != changes.NOTHING:
+            change_levels(pixels, own, amount, table)
+    return pixels

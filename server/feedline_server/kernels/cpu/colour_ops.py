@@ -1,88 +1,102 @@
-"""The ops that change an image's colours in place. The arithmetic is torchvision's for uint8."""
+"""The changes that need more than one level. The arithmetic is torchvision's for uint8.
+
+The loops have no branches, so that the compiler takes many pixels at a time.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.jit.compiled import compiled, inner
-from feedline_server.kernels.colour_op import (
-    BLUR,
-    BRIGHTNESS,
-    CONTRAST,
-    GREY,
-    HUE,
-    SATURATION,
-    SOLARIZE,
-)
+from feedline_server.jit.compiled import compiled, inlined, inner, lean
+from feedline_server.kernels import changes
+from feedline_server.kernels.step import BLUR_SIZE, CHANGE, SIZE
 
-_F = np.float32
+_F, _U, _I = np.float32, np.uintp, np.int32
 
 
 @inner
-def recolour_image(
-    pixels: Array, width: int, height: int, change: int, amount: float, size: Array
-) -> None:
-    """`pixels` is flat RGB. `size` is the blur's, along x and y."""
-    factor = _F(amount)
-    if change == BLUR:
-        _blur(pixels, width, height, amount, size)
-    elif change == HUE:
-        for at in range(0, len(pixels), 3):
-            _turn_hue(pixels, np.uintp(at), factor)
-    elif change == SOLARIZE:
-        threshold = np.uint8(amount)
-        for at in range(len(pixels)):
-            pixels[at] = ~pixels[at] if pixels[at] >= threshold else pixels[at]
-    elif change in (GREY, SATURATION):
-        factor = factor if change == SATURATION else _F(0)
-        for pixel in range(len(pixels) // 3):
-            other = _grey(pixels, 3 * pixel) * (_F(1) - factor)
-            for at in range(3 * pixel, 3 * pixel + 3):
-                pixels[np.uintp(at)] = _level(_F(pixels[np.uintp(at)]) * factor + other)
-    elif change in (BRIGHTNESS, CONTRAST):
-        total = 0
-        for pixel in range(len(pixels) // 3 if change == CONTRAST else 0):
-            total += int(_grey(pixels, 3 * pixel))
-        other = _F(total / (width * height)) * (_F(1) - factor)
-        for at in range(len(pixels)):
-            pixels[at] = _level(_F(pixels[at]) * factor + other)
-
-
-@inner
-def _level(value: np.float32) -> np.uint8:
-    return np.uint8(max(0, min(255, int(np.int32(value)))))
-
-
-@inner
-def _grey(pixels: Array, at: int) -> np.float32:
-    red, green, blue = (
-        _F(pixels[np.uintp(at)]),
-        _F(pixels[np.uintp(at + 1)]),
-        _F(pixels[np.uintp(at + 2)]),
-    )
-    return _F(np.int32(red * _F(0.2989) + green * _F(0.587) + blue * _F(0.114)))
-
-
-@inner
-def _turn_hue(pixels: Array, at: np.uintp, turn: np.float32) -> None:
-    red, green, blue = _F(pixels[at]), _F(pixels[at + np.uintp(1)]), _F(pixels[at + np.uintp(2)])
-    high = np.maximum(red, np.maximum(green, blue))
-    spread = high - np.minimum(red, np.minimum(green, blue))
-    if spread == 0:
-        return
-    # In sixths of the circle.
-    if high == red:
-        hue = (green - blue) / spread
-    elif high == green:
-        hue = _F(2) + (blue - red) / spread
+def recolour_image(pixels: Array, step: Array, amount: float) -> None:
+    """`pixels` is flat RGB, and changes in place."""
+    change, width, height = step[CHANGE], step[SIZE], step[SIZE + 1]
+    if change == changes.BLUR:
+        _blur(pixels, width, height, amount, step[BLUR_SIZE:])
+    elif change == changes.SHARPNESS:
+        _sharpen(pixels, 3 * width, height, _F(amount))
+    elif change == changes.HUE:
+        _turn_hues(pixels, _F(amount))
     else:
-        hue = _F(4) + (red - green) / spread
-    for channel in range(3):
-        place = hue + _F(6) * turn + _F(5 - 2 * channel)
-        place -= _F(6) * np.floor(place / _F(6))
-        share = np.maximum(_F(0), np.minimum(_F(1), np.minimum(place, _F(4) - place)))
-        pixels[at + np.uintp(channel)] = _level((high - spread * share) * _F(255.999 / 255))
+        _saturate(pixels, _F(amount if change == changes.SATURATION else 0))
+
+
+@inlined
+def level_of(value: np.float32) -> np.uint8:
+    return np.uint8(_I(_within(value, _F(0), _F(255))))
+
+
+@inlined
+def _within(value: np.float32, low: np.float32, high: np.float32) -> np.float32:
+    value = value if value > low else low
+    return value if value < high else high
+
+
+@inlined
+def grey_of(red: int, green: int, blue: int) -> int:
+    return int(_I(_F(red) * _F(0.2989) + _F(green) * _F(0.587) + _F(blue) * _F(0.114)))
+
+
+@lean
+def _saturate(pixels: Array, factor: np.float32) -> None:
+    for pixel in range(len(pixels) // 3):
+        at = 3 * pixel
+        red, green, blue = pixels[_U(at)], pixels[_U(at + 1)], pixels[_U(at + 2)]
+        other = _F(_I(grey_of(red, green, blue))) * (_F(1) - factor)
+        pixels[_U(at)] = level_of(_F(red) * factor + other)
+        pixels[_U(at + 1)] = level_of(_F(green) * factor + other)
+        pixels[_U(at + 2)] = level_of(_F(blue) * factor + other)
+
+
+@lean
+def _turn_hues(pixels: Array, turn: np.float32) -> None:
+    for pixel in range(len(pixels) // 3):
+        at = 3 * pixel
+        red, green, blue = _F(pixels[_U(at)]), _F(pixels[_U(at + 1)]), _F(pixels[_U(at + 2)])
+        high, low = (green, blue) if green > blue else (blue, green)
+        high, low = red if red > high else high, red if red < low else low
+        # In sixths of the circle.
+        start, apart = (_F(2), blue - red) if high == green else (_F(4), red - green)
+        start, apart = (_F(0), green - blue) if high == red else (start, apart)
+        hue = start + apart / _within(high - low, _F(1), _F(255)) + _F(6) * turn
+        pixels[_U(at)] = _level_at(hue + _F(5), high, high - low)
+        pixels[_U(at + 1)] = _level_at(hue + _F(3), high, high - low)
+        pixels[_U(at + 2)] = _level_at(hue + _F(1), high, high - low)
+
+
+@inlined
+def _level_at(place: np.float32, high: np.float32, spread: np.float32) -> np.uint8:
+    place -= _F(6) * np.floor(place / _F(6))
+    share = _within(place if place < _F(4) - place else _F(4) - place, _F(0), _F(1))
+    return level_of((high - spread * share) * _F(255.999 / 255))
+
+
+@inner
+def _sharpen(pixels: Array, length: int, height: int, factor: np.float32) -> None:
+    """The pixels along the edge stay as they are."""
+    original, columns = pixels.copy(), np.empty(length, np.int32)
+    for y in range(1, height - 1):
+        above, own, below = (
+            original[length * (y - 1) :],
+            original[length * y :],
+            original[length * (y + 1) :],
+        )
+        for x in range(length):
+            columns[x] = above[x] + own[x] + below[x]
+        target = pixels[length * y + 3 :]
+        for x in range(length - 6):
+            level = _I(own[_U(x + 3)])
+            total = _I(columns[x] + columns[_U(x + 3)] + columns[_U(x + 6)] + 4 * level)
+            blurred = _I(_F(total) * _F(1 / 13) + _F(0.5))
+            target[x] = level_of(_F(level) + _F(_I(blurred - level)) * (_F(1) - factor))
 
 
 @inner
@@ -137,4 +151,4 @@ def _blur(pixels: Array, width: int, height: int, sigma: float, size: Array) -> 
                 line[x] += weight * shifted[x]
         target = pixels[length * y :]
         for x in range(length):
-            target[x] = _level(line[x])
+            target[x] = level_of(line[x])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.jit.compiled import inner
+from feedline_server.jit.compiled import inlined, inner, signed
 from feedline_server.jit.native import copy
 from feedline_server.kernels.cpu.vectors import (
     ROWS,
@@ -30,6 +30,7 @@ from feedline_server.kernels.warp import (
     FLIP,
     HOLE,
     HOLE_SIZE,
+    NOISE_SEED,
     SCALED_SIZE,
     SIZE,
     SOURCE,
@@ -37,8 +38,12 @@ from feedline_server.kernels.warp import (
     WINDOW,
     WINDOW_SIZE,
 )
+from feedline_server.plan.keys import GOLDEN, mix
+from feedline_server.plan.noise import NOISE_BITS, NOISE_VALUES
 
 _X, _Y = 0, 1
+_LAST_VALUE = NOISE_VALUES - 1
+_mix = inlined(mix)
 
 
 @inner
@@ -110,13 +115,35 @@ def warp_image(
             else:
                 line = levels[start : start + 3 * width]
                 _look_up(line, values.view(np.uint32), planar, out.view(np.uint32), at)
-    planes = 3 if planar else 1
-    pixel = len(fill) // planes
-    for plane in range(planes):
-        for y in range(warp[HOLE + _Y], warp[HOLE + _Y] + warp[HOLE_SIZE + _Y]):
-            at = pixel * (plane * area + y * warp[SIZE + _X] + warp[HOLE + _X])
-            for x in range(warp[HOLE_SIZE + _X]):
-                copy(out, at + pixel * x, fill, pixel * plane, pixel)
+
+
+@inner
+def erase(out: Array, warp: Array, fill: Array, noise: Array, planar: bool) -> None:
+    """Fills the hole in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
+    item, seed = len(fill) // 3, np.uint64(warp[NOISE_SEED])
+    plane, step = (len(out) // 3, item) if planar else (item, 3 * item)
+    for y in range(warp[HOLE + _Y], warp[HOLE + _Y] + warp[HOLE_SIZE + _Y]):
+        first = y * warp[SIZE + _X] + warp[HOLE + _X]
+        for pixel in range(first, first + warp[HOLE_SIZE + _X]):
+            picks = signed(_mix(seed + np.uint64(pixel) * GOLDEN))
+            for channel in range(3):
+                at = pixel * step + channel * plane
+                if seed:
+                    pick = NOISE_VALUES * channel + (picks >> NOISE_BITS * channel & _LAST_VALUE)
+                    _copy_item(out, at, noise, pick, item)
+                else:
+                    _copy_item(out, at, fill, channel, item)
+
+
+@inlined
+def _copy_item(out: Array, at: int, items: Array, number: int, size: int) -> None:
+    """A copy of a constant size needs no call."""
+    if size == 4:
+        copy(out, at, items, 4 * number, 4)
+    elif size == 2:
+        copy(out, at, items, 2 * number, 2)
+    else:
+        copy(out, at, items, number, 1)
 
 
 @inner

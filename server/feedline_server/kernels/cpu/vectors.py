@@ -53,18 +53,27 @@ def _each(builder: Any, number: Any, vector_type: Any) -> Any:
     return _lanes(builder, first, first, [0] * vector_type.count)
 
 
+def _load_levels(levels: Any, lanes: int) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _pointer(
+            context, builder, levels, arguments[0], arguments[1], ir.VectorType(_BYTE, lanes)
+        )
+        whole = builder.zext(builder.load(pointer, align=1), ir.VectorType(_INT, lanes))
+        return builder.sitofp(whole, ir.VectorType(_FLOAT, lanes))
+
+    return _Floats(lanes)(levels, types.intp), emit
+
+
 @intrinsic
 def load_run(_: Any, levels: Any, index: Any) -> Any:
     """RUN bytes, as floats."""
+    return _load_levels(levels, RUN)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _pointer(
-            context, builder, levels, arguments[0], arguments[1], ir.VectorType(_BYTE, RUN)
-        )
-        whole = builder.zext(builder.load(pointer, align=1), ir.VectorType(_INT, RUN))
-        return builder.sitofp(whole, ir.VectorType(_FLOAT, RUN))
 
-    return _Floats(RUN)(levels, types.intp), emit
+@intrinsic
+def load_pixel(_: Any, levels: Any, index: Any) -> Any:
+    """Four bytes, as floats."""
+    return _load_levels(levels, 4)
 
 
 @intrinsic
@@ -93,21 +102,40 @@ def load_pixels(_: Any, floats: Any, index: Any, stride: Any) -> Any:
     return _Floats(4 * ROWS)(floats, types.intp, types.intp), emit
 
 
+def _rounded(builder: Any, floats: Any) -> Any:
+    """To levels, four in each word."""
+    lanes = floats.type.count
+    wide = ir.VectorType(_INT, lanes)
+    whole = builder.fptosi(builder.fadd(floats, ir.Constant(floats.type, 0.5)), wide)
+    for name, bound in (("smax", 0), ("smin", 255)):
+        clamp = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(wide, [wide, wide]), f"llvm.{name}.v{lanes}i32"
+        )
+        whole = builder.call(clamp, [whole, ir.Constant(wide, bound)])
+    narrow = builder.trunc(whole, ir.VectorType(_BYTE, lanes))
+    return builder.bitcast(narrow, ir.VectorType(_INT, lanes // 4))
+
+
+@intrinsic
+def store_pixel(_: Any, levels: Any, index: Any, pixel: Any) -> Any:
+    """Rounds to levels, and writes four bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = builder.extract_element(_rounded(builder, arguments[2]), _INT(0))
+        builder.store(
+            word, _pointer(context, builder, levels, arguments[0], arguments[1], _INT), align=1
+        )
+
+    return types.void(levels, types.intp, pixel), emit
+
+
 @intrinsic
 def store_pixels(_: Any, levels: Any, index: Any, stride: Any, pixels: Any) -> Any:
     """Rounds to levels, and writes four bytes to each of ROWS rows."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, at, step, value = arguments
-        wide = ir.VectorType(_INT, 4 * ROWS)
-        whole = builder.fptosi(builder.fadd(value, ir.Constant(value.type, 0.5)), wide)
-        for name, bound in (("smax", 0), ("smin", 255)):
-            clamp = cgutils.get_or_insert_function(
-                builder.module, ir.FunctionType(wide, [wide, wide]), f"llvm.{name}.v{4 * ROWS}i32"
-            )
-            whole = builder.call(clamp, [whole, ir.Constant(wide, bound)])
-        narrow = builder.trunc(whole, ir.VectorType(_BYTE, 4 * ROWS))
-        words = builder.bitcast(narrow, ir.VectorType(_INT, ROWS))
+        words = _rounded(builder, value)
         for row in range(ROWS):
             pointer = _pointer(context, builder, levels, array, at, _INT)
             builder.store(builder.extract_element(words, _INT(row)), pointer, align=1)

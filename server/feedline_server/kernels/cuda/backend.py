@@ -43,15 +43,15 @@ class CudaBackend:
         return QUEUES
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        rows, regions = work.rows, work.plan.passes[0].regions()
-        is_for_cpu = shrinks_too_far(work.plan)[rows]
+        rows = work.rows
+        is_for_cpu = shrinks_too_far(work.plans)[rows]
         images, pending = work.images.without(rows[is_for_cpu]), [rows[~is_for_cpu]]
         for_cpu = [rows[is_for_cpu]]
         self.kept_marks.give_to(images, work, run)
         while pending:
             if not len(rows := pending.pop()):
                 continue
-            unmade = self._try(Part(work, images, regions, rows), len(rows), run)
+            unmade = self._try(Part(work, images, rows), len(rows), run)
             if unmade is None and len(rows) > 1:
                 pending += np.array_split(rows, 2)
             else:

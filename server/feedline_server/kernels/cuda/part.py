@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from typing import TYPE_CHECKING
 
@@ -17,10 +18,10 @@ from feedline_server.codecs.libraries import BadImageError
 from feedline_server.codecs.orientation import stored_regions
 from feedline_server.kernels.backend import Rendering, RunTasks, in_decoding_tasks, in_tasks
 from feedline_server.kernels.cuda import gather
-from feedline_server.kernels.cuda.colour_ops import add_colour_op
 from feedline_server.kernels.cuda.program import Program
+from feedline_server.kernels.cuda.steps import add_steps
 from feedline_server.kernels.cuda.warps import add_warp
-from feedline_server.kernels.pixel_plan import LEVELS
+from feedline_server.kernels.pixel_plan import LEVELS, PixelPlan
 from feedline_server.kernels.warp import SIZE
 
 if TYPE_CHECKING:
@@ -33,11 +34,11 @@ _DECODED_PER_TASK = 4
 class Part:
     """Making one only plans it, so a part that is too large costs little."""
 
-    def __init__(self, work: Rendering, images: Images, regions: Array, rows: Array) -> None:
-        """`regions` are the whole batch's upright ones. `rows` ascend."""
+    def __init__(self, work: Rendering, images: Images, rows: Array) -> None:
+        """`rows` ascend."""
         self._work, self._rows, self.program = work, rows, Program()
         self._images = Images(images.table[rows], images.owners.copy())
-        self._stored = stored_regions(self._images, regions[rows])
+        self._stored = stored_regions(self._images, regions := work.plans[0].regions[rows])
         jpegs, inputs = gather.measure(self._images.table, self._stored)
         is_coded, sizes = jpegs[:, gather.RUNS] > 0, 3 * self._stored[:, 2] * self._stored[:, 3]
         # Places in the part: of the JPEGs that the GPU decodes, and of the images sent as pixels.
@@ -47,11 +48,19 @@ class Part:
         self._rgb[self._plain] = self.program.sent(sizes[self._plain])
         self._jpegs = jpegs[self._coded]
         self._jpegs_at = self._add_decoding()
-        # The rows between the part's own are copied out with them.
-        self._out = work.out[work.offsets[rows[0]] : work.offsets[rows[-1] + 1]]
-        self._out_at = int(self.program.scratch(np.array([len(self._out)]))[0])
         inputs[:, 0] += self._rgb
-        self._add_passes(np.hstack([regions[rows], inputs]))
+        inputs = np.hstack([regions, inputs])
+        if work.shared:
+            made = work.shared.made[rows]
+            shared = self.program.scratch(3 * made[:, 2] * made[:, 3])
+            self._add_passes(work.shared, inputs, shared)
+            inputs = _walks_over(made, shared)
+        # Each output's bytes, and their offset. The rows between the part's own go out with them.
+        self._outs: list[tuple[Array, int]] = []
+        for plan, data, offsets in work.outputs:
+            out = data[offsets[rows[0]] : offsets[rows[-1] + 1]]
+            self._outs.append((out, at := int(self.program.scratch(np.array([len(out)]))[0])))
+            self._add_passes(plan, inputs, at + offsets[rows] - offsets[rows[0]])
 
     def decode_on_cpu(self, run: RunTasks) -> None:
         """What the GPU cannot. A bad image stays as it is, and `render` hands it back."""
@@ -78,17 +87,18 @@ class Part:
         with queue.until_done():
             queue.upload(memory, staging)
             # The memory may hold another job's images, which must not go out in the gaps.
-            if self._rows[-1] - self._rows[0] >= len(self._rows):
-                queue.clear(memory + self._out_at, len(self._out))
+            for out, at in self._outs if self._rows[-1] - self._rows[0] >= len(self._rows) else ():
+                queue.clear(memory + at, len(out))
             for launch in program.launches:
                 queue.launch(launch, memory)
-            queue.download(self._out, memory + self._out_at)
+            for out, at in self._outs:
+                queue.download(out, memory + at)
             queue.download(table, memory + self._jpegs_at)
         work.count_time(0, time.perf_counter() - began)
         is_faulty = table.view(np.int64)[gather.FAULT :: gather.COLUMNS] != 0
         unmade = self._rows[np.concatenate([self._coded[is_faulty], self._undecoded()])]
-        for row in unmade.tolist():
-            work.out[work.offsets[row] : work.offsets[row + 1]] = 0
+        for row, output in itertools.product(unmade.tolist(), work.outputs):
+            output.bytes_of(row)[:] = 0
         return unmade, int((~is_faulty).sum())
 
     def _undecoded(self) -> Array:
@@ -107,19 +117,14 @@ class Part:
         program.launch("convert_colours", at, region[2] * region[3], 16)
         return at
 
-    def _add_passes(self, inputs: Array) -> None:
-        program, rows, offsets = self.program, self._rows, self._work.offsets
-        *earlier, last = self._work.plan.passes
-        for one_pass in earlier:
-            sizes = one_pass[SIZE][rows]
-            outputs = program.scratch(3 * sizes.prod(axis=1))
-            add_warp(program, one_pass, rows, inputs, outputs, LEVELS)
-            for colour_op in one_pass.colour_ops:
-                add_colour_op(program, colour_op, rows, sizes, outputs)
-            steps = np.full(len(rows), 3), 3 * sizes[:, 0]
-            inputs = np.column_stack([np.zeros_like(sizes), sizes, outputs, *steps])
-        outputs = self._out_at + offsets[rows] - offsets[rows[0]]
-        add_warp(program, last, rows, inputs, outputs, self._work.plan.finish)
+    def _add_passes(self, plan: PixelPlan, inputs: Array, outputs: Array) -> None:
+        program, rows = self.program, self._rows
+        for one_pass, following in itertools.pairwise(plan.passes):
+            made = program.scratch(3 * one_pass[SIZE][rows].prod(axis=1))
+            add_warp(program, one_pass, rows, inputs, made, LEVELS)
+            made = add_steps(program, one_pass.steps, rows, made)
+            inputs = _walks_over(following.regions[rows], made)
+        add_warp(program, plan.passes[-1], rows, inputs, outputs, plan.finish)
 
     def _gather(self, staging: Array, run: RunTasks) -> None:
         def jpegs(numbers: Array) -> None:
@@ -134,3 +139,8 @@ class Part:
 
         tasks = in_tasks(jpegs, np.arange(len(self._coded)), _GATHERED_PER_TASK)
         run(tasks + in_tasks(pixels, self._plain, _GATHERED_PER_TASK))
+
+
+def _walks_over(regions: Array, pixels: Array) -> Array:
+    """The inputs of a pass, where each region lies upright and with no gaps at its offset."""
+    return np.column_stack([regions, pixels, np.full(len(pixels), 3), 3 * regions[:, 2]])

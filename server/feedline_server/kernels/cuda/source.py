@@ -6,19 +6,20 @@ import importlib.resources
 from types import ModuleType
 
 from feedline_server.codecs.jpeg import frame, huffman, walk
-from feedline_server.kernels import colour_op, warp
-from feedline_server.kernels.cuda import colour_ops, gather, program, warps
+from feedline_server.kernels import changes, step, warp
+from feedline_server.kernels.cuda import gather, program, steps, warps
+from feedline_server.plan import affine, noise
 
 KERNELS = (
     *("decode_runs", "convert_colours"),
     *("find_taps", "warp_pixels"),
-    *("sum_greys", "blur_down", "recolour_pixels"),
+    *("count_levels", "fill_levels", "blur_down", "change_pixels"),
 )
 # Each file's constants. Where names clash, the last module's counts.
 _CONSTANTS = {
     "jpeg": (frame, huffman, walk, gather),
-    "warp": (warp, warps),
-    "colour_ops": (colour_op, colour_ops),
+    "warp": (noise, warp, warps),
+    "steps": (affine, changes, step, steps),
 }
 
 

@@ -62,8 +62,16 @@ struct Rectangle {
     }
 };
 
+// SplitMix64, as in plan/keys.py.
+__device__ inline unsigned long long noise_at(unsigned long long seed, unsigned long long pixel) {
+    unsigned long long word = seed + pixel * 0x9E3779B97F4A7C15ull;
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9ull;
+    word = (word ^ word >> 27) * 0x94D049BB133111EBull;
+    return word ^ word >> 31;
+}
+
 // A thread makes a pixel at a time. VALUES has 257 items for each channel: one for each level, and
-// then the fill. Each is the bits of an output of ITEM_SIZE bytes.
+// then the fill. NOISE has NOISE_VALUES for each. All are the bits of an output of ITEM_SIZE bytes.
 KERNEL(warp_pixels) {
     const Word* image = OWN_ROW;
     const Taps across(memory, image, 0), down(memory, image, 1);
@@ -73,6 +81,7 @@ KERNEL(warp_pixels) {
     const Word step_x = image[STEPS], step_y = image[STEPS + 1];
     const Byte* input = memory + image[INPUT];
     const unsigned* values = (const unsigned*)(memory + image[VALUES]);
+    const unsigned* noise = (const unsigned*)(memory + image[NOISE]);
     const bool planar = image[PLANAR];
     Byte* out = memory + image[OUTPUT];
     FOR_EACH(pixel, area) {
@@ -94,8 +103,11 @@ KERNEL(warp_pixels) {
             }
             for (int c = 0; c < 3; ++c) levels[c] = clamped((int)(sums[c] + 0.5f), 255);
         }
+        const bool is_noise = image[NOISE_SEED] && hole.has(x, y);
+        const unsigned long long picks = is_noise ? noise_at(image[NOISE_SEED], pixel) : 0;
         for (int c = 0; c < 3; ++c) {
-            const unsigned value = values[257 * c + levels[c]];
+            const int pick = NOISE_VALUES * c + (picks >> NOISE_BITS * c) % NOISE_VALUES;
+            const unsigned value = is_noise ? noise[pick] : values[257 * c + levels[c]];
             const Word at = planar ? (Word)c * area + pixel : 3 * (Word)pixel + c;
             if (item_size == 1) out[at] = (Byte)value;
             else if (item_size == 2) ((unsigned short*)out)[at] = (unsigned short)value;

@@ -1,0 +1,155 @@
+"""Ops that turn and shear, and the policies that choose among those and changes of colour."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from feedline._builder import several
+from feedline._checks import check_fill, check_interval, check_numbers
+from feedline.errors import SpecError
+from feedline.ops._base import Floats, Op
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.arguments import check_choice, check_range
+
+__all__ = ["RandAugment", "RandomAffine", "RandomRotation", "TrivialAugmentWide"]
+
+
+class RandomRotation(Op):
+    """Turns anticlockwise, by up to `degrees` either way, or between its two numbers.
+
+    `expand` makes the image large enough to hold it all, and so ragged. `center` is an x and a y.
+    """
+
+    def __init__(
+        self,
+        degrees: Floats,
+        interpolation: str = "nearest",
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill: Floats | None = 0,
+    ) -> None:
+        super().__init__(
+            degrees=_either_way(degrees),
+            interpolation=interpolation,
+            expand=expand,
+            center=_listed(center),
+            fill=_listed(fill) or [],
+        )
+
+    @staticmethod
+    def _check(op: pb.RandomRotation) -> None:
+        _check_turn(op)
+
+
+class RandomAffine(Op):
+    """Shears, turns clockwise and scales about `center`, and then shifts.
+
+    `translate` is the most along x and y, as shares of the sides. `shear` is in degrees: the most
+    along x, the least and the most, or those and then the same along y.
+    """
+
+    def __init__(
+        self,
+        degrees: Floats,
+        translate: Sequence[float] | None = None,
+        scale: Sequence[float] | None = None,
+        shear: Floats | None = None,
+        interpolation: str = "nearest",
+        fill: Floats | None = 0,
+        center: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(
+            degrees=_either_way(degrees),
+            translate=_listed(translate),
+            scale=_listed(scale),
+            shear=None if shear is None else _either_way(shear),
+            interpolation=interpolation,
+            fill=_listed(fill) or [],
+            center=_listed(center),
+        )
+
+    @staticmethod
+    def _check(op: pb.RandomAffine) -> None:
+        _check_turn(op)
+        check_numbers("translate", op.translate or [0, 0], (2,), 0, 1)
+        check_interval("scale", op.scale or [1, 1], 0.01, 100)
+        check_numbers("shear", op.shear or [0, 0], (2, 4), -89, 89)
+        for first in range(0, len(op.shear), 2):
+            check_interval("shear", op.shear[first : first + 2], -89, 89)
+
+
+class RandAugment(Op):
+    """Makes `num_ops` of torchvision's 14 changes, each at `magnitude` of `num_magnitude_bins`."""
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: int = 9,
+        num_magnitude_bins: int = 31,
+        interpolation: str = "nearest",
+        fill: Floats | None = None,
+    ) -> None:
+        super().__init__(
+            num_ops=num_ops,
+            magnitude=magnitude,
+            num_magnitude_bins=num_magnitude_bins,
+            interpolation=interpolation,
+            fill=_listed(fill),
+        )
+
+    @staticmethod
+    def _check(op: pb.RandAugment) -> None:
+        _check_policy(op)
+        check_range("num_ops", op.num_ops, 0, 32)
+        check_range("magnitude", op.magnitude, 0, op.num_magnitude_bins - 1)
+
+
+class TrivialAugmentWide(Op):
+    """Makes one of RandAugment's changes, at a random magnitude from a wider range."""
+
+    def __init__(
+        self,
+        num_magnitude_bins: int = 31,
+        interpolation: str = "nearest",
+        fill: Floats | None = None,
+    ) -> None:
+        super().__init__(
+            num_magnitude_bins=num_magnitude_bins, interpolation=interpolation, fill=_listed(fill)
+        )
+
+    @staticmethod
+    def _check(op: pb.TrivialAugmentWide) -> None:
+        _check_policy(op)
+
+
+def _listed(value: Any) -> list[Any] | None:
+    return None if value is None else several(value)
+
+
+def _either_way(value: Any) -> list[Any]:
+    values = several(value)
+    if len(values) == 1 and isinstance(values[0], int | float):
+        if values[0] < 0:
+            raise SpecError(
+                f"one angle means that much either way, so {value} must not be negative"
+            )
+        return [-values[0], values[0]]
+    return values
+
+
+def _check_sampling(op: Any) -> None:
+    check_choice("interpolation", op.interpolation, "nearest", "bilinear")
+    check_fill(op.fill or [0])
+
+
+def _check_turn(op: pb.RandomRotation | pb.RandomAffine) -> None:
+    _check_sampling(op)
+    check_interval("degrees", op.degrees, -1e6, 1e6)
+    check_numbers("center", op.center or [0, 0], (2,), -limits.SIDE, limits.SIDE)
+
+
+def _check_policy(op: pb.RandAugment | pb.TrivialAugmentWide) -> None:
+    _check_sampling(op)
+    check_range("num_magnitude_bins", op.num_magnitude_bins, 2, 1 << 16)

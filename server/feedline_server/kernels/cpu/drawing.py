@@ -1,0 +1,151 @@
+"""Draws outlines at the size that the moves give them, as pycocotools' masks would come out.
+
+Down each column of the output, a part marks the rows where it begins and ends. One sweep over the
+rectangle of those marks then fills it in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.codecs.outlines import FINE, HEIGHT, OBJECT, START, STOP, Outlines
+from feedline_server.jit.compiled import compiled, inlined, lean, signed
+from feedline_server.kernels.cpu.nearest import first_turn, picks_of, places_of
+from feedline_server.plan.geometry import Affine, Move
+
+_U = np.uintp
+
+
+class _Canvas(NamedTuple):
+    # For each line between two of the input's columns, and rows: the output's line that it becomes.
+    columns: Array
+    rows: Array
+    # Has a row more than the output. It is clear between parts.
+    marks: Array
+    # The left, top, right and bottom of the marks.
+    box: Array
+
+
+def draw_outlines(
+    outlines: Outlines, kept: Array, size: Array, moves: Sequence[Move], row: int, out: Array
+) -> None:
+    """Gives `out` a plane for each of the `kept` objects of an image of this width and height."""
+    planes = np.full(outlines.objects, -1)
+    planes[kept] = np.arange(len(kept))
+    if (turn := first_turn(moves, row)) == len(moves):
+        _draw(outlines.parts, outlines.numbers, planes, _canvas(size, moves, row, out.shape), out)
+        return
+    # A turn mixes rows and columns, so each is drawn as it is before that, and then looked up.
+    move = moves[turn]
+    assert isinstance(move, Affine)
+    plane = np.empty((1, *move.before[row, ::-1]), np.uint8)
+    canvas = _canvas(size, moves[:turn], row, plane.shape)
+    places, inside = places_of(moves[turn:], row, plane.shape[2], out.shape[1:])
+    for number, target in enumerate(out):
+        _draw(outlines.parts, outlines.numbers, np.where(planes == number, 0, -1), canvas, plane)
+        np.multiply(plane.take(places), inside, out=target)
+
+
+def _canvas(size: Array, moves: Sequence[Move], row: int, shape: tuple[int, ...]) -> _Canvas:
+    lines = []
+    for axis in range(2):
+        picks, inside = picks_of(moves, row, axis, np.arange(shape[-1 - axis]))
+        picks, first = picks[inside], inside.argmax()
+        before = np.bincount(picks + 1, minlength=size[axis] + 1).cumsum()
+        is_mirrored = len(picks) and picks[0] > picks[-1]
+        lines.append(first + (len(picks) - before if is_mirrored else before))
+    marks = np.zeros((shape[-2] + 1, shape[-1]), np.uint8)
+    return _Canvas(lines[0], lines[1], marks, np.empty(4, np.int64))
+
+
+@compiled
+def _draw(parts: Array, numbers: Array, planes: Array, canvas: _Canvas, out: Array) -> None:
+    flat, box = out.reshape(-1), canvas.box
+    for at in range(len(flat)):
+        flat[at] = 0
+    for part in parts:
+        if not 0 <= part[OBJECT] < len(planes) or planes[part[OBJECT]] < 0:
+            continue
+        box[0], box[1], box[2], box[3] = out.shape[2], out.shape[1], 0, 0
+        if part[HEIGHT]:
+            _mark_runs(canvas, numbers[part[START] : part[STOP]])
+        else:
+            _mark_polygon(canvas, numbers[part[START] : part[STOP]])
+        _sweep(canvas, out[planes[part[OBJECT]]])
+
+
+@lean
+def _sweep(canvas: _Canvas, plane: Array) -> None:
+    left, top, right, bottom = canvas.box[0], canvas.box[1], canvas.box[2], canvas.box[3]
+    for y in range(top, bottom):
+        own, below = canvas.marks[y][left:right], canvas.marks[y + 1][left:right]
+        target = plane[y][left:right]
+        for x in range(len(own)):
+            target[x] |= own[x]
+            below[x] ^= own[x]
+            own[x] = 0
+    for x in range(left, right):
+        canvas.marks[bottom, x] = 0
+
+
+@inlined
+def _mark(canvas: _Canvas, column: int, line: int) -> None:
+    """Says that the part begins or ends above this row of this column of the input."""
+    one, other, y = canvas.columns[column], canvas.columns[column + 1], canvas.rows[line]
+    left, right, box = min(one, other), max(one, other), canvas.box
+    for x in range(left, right):
+        canvas.marks[_U(y), _U(x)] ^= 1
+    if left < right:
+        box[0], box[1] = min(box[0], left), min(box[1], y)
+        box[2], box[3] = max(box[2], right), max(box[3], y)
+
+
+@lean
+def _mark_runs(canvas: _Canvas, ends: Array) -> None:
+    width, height, stop = len(canvas.columns) - 1, len(canvas.rows) - 1, 0
+    for run in range(1, len(ends), 2):
+        start, stop = max(signed(ends[run - 1]), stop), max(signed(ends[run]), stop)
+        for column in range(start // height, min(-(-stop // height), width)):
+            _mark(canvas, column, max(start - column * height, 0))
+            _mark(canvas, column, min(stop - column * height, height))
+
+
+@lean
+def _mark_polygon(canvas: _Canvas, corners: Array) -> None:
+    """Each edge marks the columns whose middle it crosses."""
+    width, height, count = len(canvas.columns) - 1, len(canvas.rows) - 1, len(corners) // 2
+    for corner in range(count):
+        following = (corner + 1) % count
+        x0, y0 = signed(corners[2 * corner]), signed(corners[2 * corner + 1])
+        x1, y1 = signed(corners[2 * following]), signed(corners[2 * following + 1])
+        # A column's middle lies between these fine steps and the next.
+        first, stop = -((FINE // 2 - min(x0, x1)) // FINE), -((FINE // 2 - max(x0, x1)) // FINE)
+        for column in range(max(first, 0), min(stop, width)):
+            y = _crossing(x0, y0, x1, y1, FINE * column + FINE // 2)
+            _mark(canvas, column, max(0, min(-((FINE // 2 - y) // FINE), height)))
+
+
+@inlined
+def _crossing(x0: int, y0: int, x1: int, y1: int, x: int) -> int:
+    """The upper of the two fine steps between which an edge goes from `x` to the next.
+
+    The edge is walked along its longer axis, upwards in that coordinate, and the other is rounded.
+    """
+    is_flat = abs(x1 - x0) >= abs(y1 - y0)
+    if x0 > x1 if is_flat else y0 > y1:
+        x0, y0, x1, y1 = x1, y1, x0, y0
+    if is_flat:
+        slope = (y1 - y0) / (x1 - x0)
+        return min(int(y0 + slope * (x - x0) + 0.5), int(y0 + slope * (x + 1 - x0) + 0.5))
+    slope, before, after = (x1 - x0) / (y1 - y0), 0, y1 - y0
+    while after - before > 1:
+        middle = (before + after) // 2
+        if (int(x0 + slope * middle + 0.5) > x) == (x1 > x0):
+            after = middle
+        else:
+            before = middle
+    return y0 + before

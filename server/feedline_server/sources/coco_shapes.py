@@ -1,0 +1,94 @@
+"""The segmentations and keypoints of a COCO file's annotations."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.fields import Array, offsets_of
+from feedline_server.codecs import outlines
+from feedline_server.storage.index import Index
+
+# How a name says "left": as the word, or as a letter that stands alone or comes first.
+_SIDES = (("left", "right"), (r"(?<![a-z])l(?![a-z])", "r"), ("^l", "r"))
+
+
+def with_parts(entry: dict[str, Any]) -> dict[str, Any]:
+    """Turns a segmentation into its parts, or into its fault, as soon as it has been read.
+
+    As lists of floats, the polygons would take eight times the memory.
+    """
+    if "segmentation" in entry:
+        try:
+            entry["segmentation"] = outlines.parts_of(entry["segmentation"])
+        except ValueError as error:
+            entry["segmentation"] = str(error)
+    return entry
+
+
+def checked_parts(entry: dict[str, Any], size: tuple[int, int]) -> list[outlines.Part]:
+    """`size` is its image's stated one, or zeros. It raises ValueError, with what is wrong."""
+    if isinstance(parts := entry.get("segmentation", "it has none"), str):
+        raise ValueError(f"has no sound segmentation: {parts}")
+    _, width, height = parts[0]
+    # The stated sides may be those before the image is turned upright.
+    if width and all(size) and sorted(size) != sorted((width, height)):
+        raise ValueError(
+            f"has an RLE of {width} by {height}, for an image of {size[0]} by {size[1]}"
+        )
+    return list(parts)
+
+
+def outline_index(objects: Sequence[Sequence[outlines.Part]], offsets: Array) -> Index:
+    """Image i has the objects from `offsets[i]` to the next."""
+    files = [outlines.packed(objects[a:b]) for a, b in itertools.pairwise(offsets.tolist())]
+    return {
+        "outlines": np.frombuffer(b"".join(files), np.uint8),
+        "outline_offsets": offsets_of(np.array([len(each) for each in files])),
+    }
+
+
+def joint_names(category: dict[str, Any]) -> list[str]:
+    return [str(name) for name in category.get("keypoints") or ()]
+
+
+def checked_points(entry: dict[str, Any], joints: int) -> Array:
+    """`joints` is how many its category names, or 0. An object may have no points at all."""
+    try:
+        points = np.array(entry.get("keypoints") or (), np.float32).reshape(-1, 3)
+        if np.isfinite(points).all() and (len(points) in (0, joints) or not joints):
+            return points
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(
+        f"needs an x, a y and a visibility for each of {joints or 'its'} keypoints: "
+        f"{entry['keypoints']!r:.100}"
+    )
+
+
+def keypoint_index(objects: Sequence[Array], names: Sequence[Sequence[str]]) -> Index:
+    """An object with fewer joints than the most gets points that nobody has labelled."""
+    joints = max(map(len, (*objects, *names)), default=0)
+    table = np.zeros((len(objects), joints, 3), np.float32)
+    for row, points in zip(table, objects, strict=True):
+        row[: len(points)] = points
+    pairs = {_flip_pairs(each) for each in names if each}
+    return {
+        "keypoints": table,
+        "flip_pairs": list(next(iter(pairs))) if len(pairs) == 1 else [],
+        "pairs_differ": len(pairs) > 1,
+    }
+
+
+def _flip_pairs(names: Sequence[str]) -> tuple[tuple[int, int], ...]:
+    places = {name.lower(): place for place, name in enumerate(names)}
+    pairs: dict[int, int] = {}
+    for (left, right), (name, place) in itertools.product(_SIDES, places.items()):
+        other = places.get(re.sub(left, right, name), place)
+        if other != place and not {place, other} & {*pairs, *pairs.values()}:
+            pairs[place] = other
+    return tuple(sorted((min(pair), max(pair)) for pair in pairs.items()))
