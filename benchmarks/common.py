@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PHOTOS = ROOT.parent / "shared" / "data" / "photos"
-BATCH, SIDE = int(os.environ.get("BENCH_BATCH", 64)), 224
+BATCH, SIDE = int(os.environ.get("BENCH_BATCH", 64)), int(os.environ.get("BENCH_SIDE", 224))
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # A trainer that does nothing is always starved.
 logging.getLogger("feedline").setLevel(logging.ERROR)
@@ -23,7 +23,8 @@ logging.getLogger("feedline").setLevel(logging.ERROR)
 def photographs(root):
     """Each file, with its label."""
     folders = sorted(path for path in Path(root).resolve().iterdir() if path.is_dir())
-    found = [(str(p), n) for n, folder in enumerate(folders) for p in sorted(folder.glob("*.jp*g"))]
+    files = [(p, n) for n, folder in enumerate(folders) for p in sorted(folder.iterdir())]
+    found = [(str(p), n) for p, n in files if p.suffix in (".jpg", ".jpeg", ".png", ".webp")]
     if not found:
         sys.exit(f"{root} has no CLASS/*.jpg files; pass --data")
     return found

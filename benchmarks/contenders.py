@@ -82,7 +82,7 @@ def resnet_50(files, dtype, folder, worker_device=""):
             yield loss
 
 
-def dali(files, dtype, folder, device="cpu", extra_threads=0):
+def dali(files, dtype, folder, device="cpu", extra_threads=0, decodes="crop"):
     from nvidia.dali import fn, pipeline_def, types
 
     device_id = None if device == "cpu" else 0
@@ -91,9 +91,11 @@ def dali(files, dtype, folder, device="cpu", extra_threads=0):
     def pipeline():
         names, labels = map(list, zip(*files, strict=True))
         data, label = fn.readers.file(files=names, labels=labels, random_shuffle=True)
-        image = fn.decoders.image_random_crop(
-            data, device=device, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3]
-        )
+        crop = {"random_area": [0.08, 1], "random_aspect_ratio": [3 / 4, 4 / 3]}
+        if decodes == "whole":
+            image = fn.random_resized_crop(fn.decoders.image(data), size=[SIDE, SIDE], **crop)
+            return fn.flip(image, horizontal=fn.random.coin_flip()), label
+        image = fn.decoders.image_random_crop(data, device=device, **crop)
         flip, size = fn.random.coin_flip(), {"resize_x": SIDE, "resize_y": SIDE, "antialias": True}
         # For each type, the flip is fused into an operator that is needed anyway.
         if dtype == "uint8":
@@ -143,9 +145,7 @@ def nvimagecodec(files, dtype, folder, threads="1", fancy="1"):
     files = list(map(images.file, range(4 * BATCH)))
     streams = [
         codec.CodeStream(file).get_sub_code_stream(region=codec.Region(y, x, y + height, x + width))
-        for file, (x, y, width, height) in zip(
-            files, geometry.passes[0].regions().tolist(), strict=True
-        )
+        for file, (x, y, width, height) in zip(files, geometry.regions.tolist(), strict=True)
     ]
     options = f":fancy_upsampling={fancy} :enable_roi_fancy_upsampling={fancy}"
     own, parameters = threading.local(), codec.DecodeParams(apply_exif_orientation=False)
@@ -171,7 +171,7 @@ def decode_on_cpu(files, dtype, folder, aid=""):
     from feedline_server.codecs.decode import decode_stored
 
     images, geometry = planned(files[: 32 * BATCH], bool(aid))
-    regions = geometry.passes[0].regions().copy("C")
+    regions = geometry.regions
 
     def decode(first):
         for row in range(first, first + BATCH):
@@ -318,10 +318,10 @@ def tf_data(files, dtype, folder):
         yield image
 
 
-def main(data, folder, dtype, name, *arguments):
+def time_when_asked(contenders, data, folder, dtype, name, *arguments):
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    batches = globals()[name](photographs(data) * REPEATS, dtype, folder, *arguments)
+    batches = contenders[name](photographs(data) * REPEATS, dtype, folder, *arguments)
     for line in sys.stdin:
         unmeasured, measured = map(int, line.split())
         # What was prefetched while others ran must not count.
@@ -336,4 +336,4 @@ def main(data, folder, dtype, name, *arguments):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    time_when_asked(globals(), *sys.argv[1:])

@@ -15,7 +15,7 @@ import numpy as np
 from common import PHOTOS, SIDE, crops_of, photographs, spread, subsampled
 from feedline_server.codecs.images import inspect
 from feedline_server.codecs.jpeg.marks import marks_of
-from feedline_server.kernels.backend import Rendering
+from feedline_server.kernels.backend import Output, Rendering
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.kernels.cuda.backend import CudaBackend
 from feedline_server.kernels.probe import run_in_turn
@@ -58,7 +58,9 @@ def times_for(root):
             for own, blobs in zip(ids, batches, strict=True):
                 images, _ = inspect(blobs)
                 images.put_marks(slice(None), seeks.marks_for(own, blobs))
-                backend.render(Rendering(images, crops_of(images), out, places), run_in_turn)
+                backend.render(
+                    Rendering(images, [Output(crops_of(images), out, places)]), run_in_turn
+                )
             times[name].append((time.process_time() - began) / ids.size * 1e6)
     return times["cuda"][1:], times["cpu"][1:]
 

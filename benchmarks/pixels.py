@@ -19,7 +19,7 @@ from feedline_server.kernels.pixel_plan import LEVELS
 
 images, geometry = planned(photographs(PHOTOS) * 3)
 marked, _ = planned(photographs(PHOTOS) * 3, indexed=True)
-warp, regions, table = geometry.passes[0], geometry.passes[0].regions().copy("C"), images.table
+warp, regions, table = geometry.passes[0], geometry.regions, images.table
 files = list(map(images.file, range(len(table))))
 decoded = [decode_stored(images, n, region).copy() for n, region in enumerate(regions)]
 out = np.empty(3 * SIDE * SIDE, np.uint8)

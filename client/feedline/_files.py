@@ -173,8 +173,10 @@ class Parser:
             {} if given is None or _is_null(given) else self._mapping(given, keys)
         )
         is_source = issubclass(builders[name], sources.Source)
+        # A switch may have the name that a path has in another source.
+        plain = nodes if open_ended else [p.name for p in parameters if isinstance(p.default, bool)]
         arguments = {
-            key: self._value(each) if open_ended else self._argument(key, each, is_source)
+            key: self._value(each) if key in plain else self._argument(key, each, is_source)
             for key, each in nodes.items()
         }
         with self._at(node):
