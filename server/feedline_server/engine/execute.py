@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.errors import SpecError, printable, printable_lines
-from feedline.fields import Array, Column, Csr, Ragged, offsets_of
+from feedline.fields import Array, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
 from feedline.wire.rows import gather
 from feedline_server.engine.draft import Allocate, Draft
+from feedline_server.engine.dropping import drop_rows
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.engine.slices import in_slices
 from feedline_server.kernels.backend import Backend
@@ -109,7 +110,7 @@ def make_batch(
                 in_code=isinstance(reason, CodeFault),
             )
     if failures:
-        packed = layout.pack(_without(packed, compiled, kept, ask.keep_failed_rows), allocate)
+        drop_rows(packed, compiled.schema, kept, ask.keep_failed_rows)
         ends = ends if ask.keep_failed_rows else offsets_of(kept)[ends]
     answer.rows.extend(np.diff(ends, prepend=0).tolist())
     answer.columns.extend(packed.columns)
@@ -165,25 +166,3 @@ def _crashes(ask: pb.Ask, draft: Draft, schema: Schema) -> dict[int, str]:
                 if row not in crashes and (crash := draft.tools.sandbox.crash_of(data.tobytes())):
                     crashes[row] = crash
     return crashes
-
-
-def _without(
-    packed: layout.Packed, compiled: CompiledPipeline, kept: Array, leave_blanks: bool
-) -> dict[str, Column]:
-    """Copies of the columns, with the failed rows taken out, or left as zeros or as empty."""
-    columns, rows = layout.unpack(*packed), kept | leave_blanks
-    for name, column in columns.items():
-        if isinstance(column, Ragged):
-            values = column.values[np.repeat(kept, np.diff(column.offsets))]
-            empty = np.maximum(compiled.schema[name].shape, 0)
-            columns[name] = Ragged(values, np.where(kept[:, None], column.shapes, empty)[rows])
-        elif isinstance(column, Csr):
-            lengths = np.diff(column.indptr)
-            chosen, indptr = np.repeat(kept, lengths), offsets_of((lengths * kept)[rows])
-            shape = (len(indptr) - 1, column.shape[1])
-            columns[name] = Csr(column.data[chosen], column.indices[chosen], indptr, shape)
-        else:
-            if name not in (layout.IDS, layout.POSITIONS):
-                column[~kept] = 0
-            columns[name] = column[rows]
-    return columns

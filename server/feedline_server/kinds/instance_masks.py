@@ -64,6 +64,9 @@ class InstanceMasksFollower(ArrayFollower):
         self._kept, counts = kept_with_boxes(self, read)
         self._read_offsets, self._kept_offsets = offsets_of(read), offsets_of(counts)
         shapes = np.column_stack([counts, self.out_sizes[:, ::-1]])
+        shapes[list(self.scope.failures)] = (
+            0  # Or all the later masks would be moved to close the gap.
+        )
         return Ragged(Blank(self.dtype, (int(shapes.prod(axis=1).sum()),)), shapes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import mmap
@@ -57,7 +58,7 @@ class SharedBuffers:
             size = max(unit, size + -size % unit)
             if self._free:
                 self._discard(self._free.pop(0))
-            shared = shared and (self.bytes + size <= self._share() or not self.bytes)
+            shared = shared and self.bytes + size <= self._share()
             self.bytes += size
         if shared:
             try:
@@ -66,7 +67,12 @@ class SharedBuffers:
             except OSError as error:
                 _log.warning("no shared memory for a batch, which goes as bytes: %s", error)
         # Whole pages of its own, so that a GPU backend can pin it.
-        return Buffer(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8))
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        if size > self._share():
+            # Masks leave most pages unwritten, and those take no memory unless they are huge.
+            with contextlib.suppress(AttributeError, OSError):
+                mapping.madvise(mmap.MADV_NOHUGEPAGE)
+        return Buffer(np.frombuffer(mapping, np.uint8))
 
     def lend(self, buffer: Buffer) -> int | None:
         """Marks a segment as the client's. Once, returns a descriptor to send and close."""

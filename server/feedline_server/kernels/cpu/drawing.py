@@ -18,6 +18,7 @@ from feedline_server.kernels.cpu.nearest import first_turn, picks_of, places_of
 from feedline_server.plan.geometry import Affine, Move
 
 _U = np.uintp
+_CLEARED_AT_ONCE = 4096
 
 
 class _Canvas(NamedTuple):
@@ -45,9 +46,15 @@ def draw_outlines(
     plane = np.empty((1, *move.before[row, ::-1]), np.uint8)
     canvas = _canvas(size, moves[:turn], row, plane.shape)
     places, inside = places_of(moves[turn:], row, plane.shape[2], out.shape[1:])
+    # For each output row, the first and the last place that it takes.
+    lows, highs = places.min(axis=1, initial=plane.size, where=inside), places.max(axis=1)
+    _draw(outlines.parts[:0], outlines.numbers, planes, canvas, out)
     for number, target in enumerate(out):
         _draw(outlines.parts, outlines.numbers, np.where(planes == number, 0, -1), canvas, plane)
-        np.multiply(plane.take(places), inside, out=target)
+        drawn = np.flatnonzero(plane[0].any(axis=1)) * plane.shape[2]
+        if len(drawn):
+            rows = (highs >= drawn[0]) & (lows < drawn[-1] + plane.shape[2])
+            target[rows] = plane.take(places[rows]) * inside[rows]
 
 
 def _canvas(size: Array, moves: Sequence[Move], row: int, shape: tuple[int, ...]) -> _Canvas:
@@ -64,9 +71,8 @@ def _canvas(size: Array, moves: Sequence[Move], row: int, shape: tuple[int, ...]
 
 @compiled
 def _draw(parts: Array, numbers: Array, planes: Array, canvas: _Canvas, out: Array) -> None:
-    flat, box = out.reshape(-1), canvas.box
-    for at in range(len(flat)):
-        flat[at] = 0
+    box = canvas.box
+    _clear(out.reshape(-1))
     for part in parts:
         if not 0 <= part[OBJECT] < len(planes) or planes[part[OBJECT]] < 0:
             continue
@@ -76,6 +82,17 @@ def _draw(parts: Array, numbers: Array, planes: Array, canvas: _Canvas, out: Arr
         else:
             _mark_polygon(canvas, numbers[part[START] : part[STOP]])
         _sweep(canvas, out[planes[part[OBJECT]]])
+
+
+@lean
+def _clear(values: Array) -> None:
+    """It writes nothing where all is clear already, since a page takes memory only once written."""
+    for first in range(0, len(values), _CLEARED_AT_ONCE):
+        run, found = values[first : first + _CLEARED_AT_ONCE], np.uint8(0)
+        for at in range(len(run)):
+            found = np.uint8(found | run[at])
+        for at in range(len(run) if found else 0):
+            run[at] = 0
 
 
 @lean
