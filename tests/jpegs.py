@@ -2,10 +2,13 @@
 
 import collections
 import sys
+from unittest import mock
 
 import numpy as np
 import simplejpeg
+from PIL import ImageFile
 
+import pngs
 from feedline_server.codecs import decode, libraries
 from feedline_server.codecs.images import FORM, HEIGHT, WIDTH, inspect
 from feedline_server.codecs.jpeg import opening
@@ -37,12 +40,24 @@ def any_jpeg(rng, largest=150):
         pixels[..., 0] if kind == "grey" else pixels,
         quality=quality,
         subsampling={"grey": "4:2:0", "rgb": "4:4:4"}.get(kind, str(kind)),
-        progressive=rng.random() < 0.1 and quality < 90,
+        progressive=rng.random() < 0.3 and quality < 90,
         keep_rgb=kind == "rgb",
         # Pillow's buffer for optimizing is too small for noise.
         optimize=bool(rng.integers(2)) and quality < 90,
         restart_marker_blocks=int(rng.choice([0, 0, 1, 3, 19])),
     )
+
+
+def progressive(rng, pixels):
+    """Pillow's buffer would be too small for noise, so it is told of a larger one."""
+    with mock.patch.object(ImageFile, "MAXBLOCK", 1 << 20):
+        return encode(
+            pixels,
+            progressive=True,
+            quality=int(rng.choice([5, 60, 90, 100])),
+            subsampling=int(rng.integers(3)),
+            restart_marker_blocks=int(rng.choice([0, 0, 1, 3, 19])),
+        )
 
 
 def any_region(rng, width, height):
@@ -72,6 +87,15 @@ def damaged(rng, data):
             case 4:
                 data[at:at] = rng.bytes(int(rng.integers(1, 9)))
     return bytes(data)
+
+
+def damaged_png(rng):
+    """With right checksums, so that the damage reaches the decoder."""
+    chunks = list(pngs.chunks_of(pngs.any_png(rng, 20)))
+    name, data = chunks[at := int(rng.integers(len(chunks) - 1))]
+    chunks[at] = name, damaged(rng, data + bytes(1))[: len(data) if name == b"IHDR" else None]
+    is_huge = max(chunks[0][1][:3] + chunks[0][1][4:7]) > 0
+    return b"" if is_huge else pngs.joined(chunks)
 
 
 def marks_in(data):
@@ -117,6 +141,7 @@ def fuzz(rounds, seed):
             sound = any_jpeg(rng, 90)
             size, old_marks = image_of(sound).upright_sizes[0], marks_in(sound)
         data = damaged(rng, sound)
+        natively(damaged_png(rng), any_region(rng, 12, 12))
         marks, noise = marks_in(data), damaged(rng, old_marks.tobytes() + bytes(64)).ljust(8000)
         wild = np.frombuffer(noise[: rng.choice([old_marks.nbytes, 800])], np.int64)
         for file, given in ((data, marks), (data, old_marks), (data, wild), (sound, wild)):

@@ -40,7 +40,7 @@ def compare(files, rng, crops):
 def test_any_crop_subsampling_and_restart_interval():
     rng = np.random.default_rng(0)
     cold, marked = compare([jpegs.any_jpeg(rng) for _ in range(900)], rng, 8)
-    # The rest are progressive, or a few pixels wide.
+    # The rest are a few pixels wide.
     assert cold == marked > 0.9
 
 

@@ -50,15 +50,17 @@ class CocoReader(ImageFiles):
                 field_of("original_size", np.int64, (2,), kind="original size", encoding=ANNOTATED),
             ]
         )
+        # As if declared, so that they keep their kinds through a Map.
+        of_boxes = {"follows": "boxes", "is_declared": True}
         if source.masks:
-            self.schema["masks"] = file_field("masks", "instance-masks", follows="boxes")
+            self.schema["masks"] = file_field("masks", "instance-masks", **of_boxes)
         if source.keypoints:
             shape, pairs = (
                 (-1, *index["keypoints"].shape[1:]),
                 tuple(map(tuple, index["flip_pairs"])),
             )
             self.schema["keypoints"] = field_of(
-                "keypoints", np.float32, shape, kind="keypoints", follows="boxes", flip_pairs=pairs
+                "keypoints", np.float32, shape, kind="keypoints", flip_pairs=pairs, **of_boxes
             )
         if wanted:
             self.fingerprint = digest(self.fingerprint.encode(), index["shapes_digest"].encode())

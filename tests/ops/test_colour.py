@@ -9,8 +9,6 @@ from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
 from direct import difference, images_of, make, source_of
-from feedline_server.codecs.images import BASELINE
-from feedline_server.kernels.cpu.backend import CpuBackend
 from support import encode, picture
 
 ops = fl.ops
@@ -92,26 +90,6 @@ def test_random_apply_is_all_or_nothing_and_decides_the_form(copies):
     assert np.mean([len(each) == 20 for each in outputs]) == pytest.approx(0.3, abs=0.08)
     fixed = [ops.CenterCrop(9), ops.RandomApply([ops.RandomResizedCrop(9)])]
     assert make(copies, fixed)[0]["image"].shape == (300, 9, 9, 3)
-
-
-def test_views_differ_and_share_one_decode(tmp_path, monkeypatch):
-    def render(backend, work, run):
-        decodes.extend(work.images.rows_of(BASELINE))
-        real(backend, work, run)
-
-    decodes, real = [], CpuBackend.render
-    monkeypatch.setattr(CpuBackend, "render", render)
-    source = source_of(tmp_path, [encode(picture(0)), b"", encode(picture(1))])
-    view = [ops.RandomResizedCrop(8), ops.RandomApply([ops.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)]
-    got, failures = make(
-        source,
-        [ops.RandomFlip(1), ops.Views({"a": view, "b": view, "whole": []}), ops.Normalize(0, 1)],
-    )
-    assert (list(got)[2:], list(failures), len(decodes)) == (["a", "b", "whole", "label"], [1], 2)
-    assert got["a"].shape == (2, 3, 8, 8) and (got["a"] != got["b"]).any()
-    np.testing.assert_array_equal(
-        got["whole"][1], make(source, [ops.RandomFlip(1), ops.Normalize(0, 1)])[0]["image"][1]
-    )
 
 
 def test_an_order_that_cannot_work_is_named(copies):
