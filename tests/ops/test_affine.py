@@ -186,7 +186,7 @@ def nearest_outcomes(images, outcomes):
     found = {}
     for image in images:
         if (key := image.tobytes()) not in found:
-            number = np.abs(stack[:, :, ::5] - image[:, ::5]).sum(axis=(1, 2, 3)).argmin()
+            number = np.abs(stack - image).sum(axis=(1, 2, 3)).argmin()
             found[key] = number, (np.abs(stack[number] - image) > 1).mean()
     return np.array([found[image.tobytes()] for image in images]).T
 
