@@ -6,7 +6,9 @@ import zipfile
 import pytest
 import torch
 
-from support import ROOT, tinted_folder, torchrun
+import feedline as fl
+from direct import compiled_of, sound
+from support import ROOT, shared, tinted_folder, torchrun
 
 
 def run(*arguments):
@@ -46,6 +48,39 @@ def test_a_manifest_is_split_balanced_and_learnt(tmp_path):
     printed = run(ROOT / "examples/csv_finetune.py", tmp_path / "a.csv", "--size=32", "--steps=40")
     assert re.search(r"c0: \d+ of the 1 held out, seen 2[0-2]\d times", printed)
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "shape"),
+    [
+        ("deit", "image", (3, 224, 224)),
+        ("mask_rcnn", "masks", (-1, 1024, 1024)),
+        ("dino", "small7", (3, 96, 96)),
+    ],
+)
+def test_the_recipes_run(name, field, shape):
+    shared("photos"), shared("coco")
+    recipe = fl.Pipeline.load(ROOT / f"examples/{name}.yaml")
+    assert compiled_of(recipe.source, recipe.ops).schema[field].shape == shape
+    assert len(sound(recipe.source.take(3), recipe.ops)[field]) == 3
+
+
+def test_the_manuals_mixup_runs(folder):
+    section = (ROOT / "docs/recipes.md").read_text().partition("## MixUp")[2]
+    recipe = fl.Pipeline.load(ROOT / "examples/deit.yaml")
+    names = {"torch": torch, "pipeline": fl.Pipeline(fl.sources.ImageFolder(folder(9)), recipe.ops)}
+    names["model"] = lambda images: images[:, 0, 0, : names["classes"]]
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
+    names["loader"].close()
+    torch.testing.assert_close(names["shares"].sum(1), torch.ones(9))
+
+
+@pytest.mark.slow
+def test_mask_rcnn_takes_a_few_steps():
+    data = shared("coco/instances.json"), shared("coco/images")
+    printed = run(ROOT / "examples/mask_rcnn.py", *data, "--size=96", "--steps=8")
+    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", printed)]
+    assert len(losses) == 8 and min(losses[4:]) < losses[0]
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):

@@ -39,6 +39,14 @@ def test_a_few_launches_serve_a_whole_batch(machine, tmp_path, name, passes):
     assert list(machine.launches) == expected
 
 
+def test_views_are_made_on_the_card_from_one_upload(machine, tmp_path, monkeypatch):
+    backend, uploads, real = open_card(), [], CudaQueue.upload
+    monkeypatch.setattr(CudaQueue, "upload", lambda *given: uploads.append(real(*given)))
+    machine.launches.clear()
+    assert_same(source_of(tmp_path, [encode(picture(0))] * 5), PIPELINES["views"], backend)
+    assert (len(uploads), list(machine.launches).count("decode_runs")) == (1, 1)
+
+
 def test_a_worker_on_one_card_leaves_the_others_alone(machine, tmp_path):
     assert_same(mixed(tmp_path), TRAINING, open_card("cuda:1"))
     assert machine.contexts == {1}
