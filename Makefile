@@ -50,7 +50,7 @@ WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator load
 	loader/test_epochs.py loader/test_verdicts.py pipeline process released sources/test_formats.py \
 	sources/test_choosing.py sources/test_recordio.py sources/test_spreadsheets.py \
 	sources/test_tables.py sources/test_tars.py sources/test_text_lines.py storage/test_index.py \
-	storage/test_object_faults.py tools worker)
+	storage/test_object_faults.py text tools worker)
 
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
 test-on-%: export UV_PYTHON = $(VENVS)/$*/bin/python

@@ -33,19 +33,19 @@ from support import write_files
 RUNNER = Runner(Policy(("users_code",)), 1)
 
 
-def reader_of(source, roots=("/",)):
-    message, storage = fl.Pipeline(source).to_proto().source, Storage(map(str, roots))
+def reader_of(source, roots=("/",), ops=()):
+    message, storage = fl.Pipeline(source, ops).to_proto().source, Storage(map(str, roots))
     attached = {digest: np.frombuffer(data, "<i8") for digest, data in source._attached.items()}
     return open_reader(message, storage, RUNNER, attached=attached)
 
 
 def tools_of(backend):
-    return Tools(backend, Sandbox(), RUNNER)
+    return Tools(backend, Sandbox(), RUNNER, Storage(["/"]))
 
 
 def compiled_of(source, ops=(), backend=None, exif=True):
     pipeline, tools = fl.Pipeline(source, ops, exif).to_proto(), tools_of(backend or CpuBackend())
-    return CompiledPipeline(pipeline, reader_of(source), tools, Context())
+    return CompiledPipeline(pipeline, reader_of(source, ops=ops), tools, Context())
 
 
 def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None, exif=True):

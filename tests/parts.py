@@ -17,6 +17,7 @@ from support import (
     record,
     tar_file,
     text_file,
+    tokenizer_file,
     write_files,
 )
 
@@ -96,6 +97,11 @@ def _manifest(root):
     )
 
 
+def _token_file(root):
+    tokens = np.concatenate([[*range(1, 1 + n), 0] for n in range(SIZE)]).astype(np.uint16)
+    return sources.TokenFile(_written(root / "a.bin", tokens.tobytes()), eos=0)
+
+
 def _folder(root, size):
     return sources.ImageFolder(image_folder(root / f"folder of {size}", size))
 
@@ -125,6 +131,8 @@ SOURCES = {
     "Parquet": lambda root: table_with(root, []),
     "Dataset": lambda root: sources.Dataset("users_code:pictures", size=SIZE),
     "Table": _manifest,
+    "TokenFile": _token_file,
+    "Packed": lambda root: sources.Packed(_token_file(root), 6),
     "Select": lambda root: _folder(root, 7).select([6, 0, 3] * 50).take(SIZE),
     "Take": lambda root: _folder(root, 20).take(SIZE),
     "Split": lambda root: _folder(root, 22).split([0.5, 0.5], 3, "label")[1],
@@ -142,6 +150,8 @@ OPS = {
     "Crop": ops.Crop(-3, 7, 30, 31),
     "Pad": ops.Pad(multiple=16),
     "Normalize": ops.Normalize(0.5, 0.25),
+    "Tokenize": lambda root: ops.Tokenize(tokenizer_file(root), "a text", eos=3),
+    "PadTo": ops.PadTo(12, field="a tokens", lengths="counts"),
     "Truncate": ops.Truncate(3, "a tokens"),
     "ColorJitter": ops.ColorJitter(0.4, 0.4, 0.4, 0.2),
     "GaussianBlur": ops.GaussianBlur(3),

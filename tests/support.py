@@ -285,6 +285,20 @@ def text_file(path, lengths):
     return fl.sources.TextLines(path)
 
 
+def tokenizer_file(root, **changes):
+    """A byte-level BPE as GPT-2's is, with a few merges. `changes` are to its JSON."""
+    import tokenizers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("Ġ", "w"), ("Ġ", "Ġ")]
+    words = ["<|end|>", *letters, *map("".join, merges)]
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, merges))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    root.mkdir(parents=True, exist_ok=True)
+    (root / "tokenizer.json").write_text(json.dumps(json.loads(made.to_str()) | changes))
+    return root / "tokenizer.json"
+
+
 def tar_file(path, members):
     with tarfile.open(path, "w") as tar:
         for name, data in members.items():

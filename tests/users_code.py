@@ -224,3 +224,7 @@ def is_named_owl(sample):
 
 def shift(sample, rng, by, names=()):
     return sample | {"label": sample["label"] + by + len(names)}
+
+
+def has_a_large_mask(sample):
+    return sample["masks"].sum() > 50

@@ -37,6 +37,10 @@ def check_fill(fill: Sequence[float]) -> None:
     check_numbers("fill", fill, (1, 3), -LARGEST_FLOAT, LARGEST_FLOAT)
 
 
+def check_token(name: str, token: int) -> None:
+    check_range(f"{name}, a token's id,", token, 0, (1 << 32) - 1)
+
+
 def check_paths(**paths: str) -> None:
     """The first is required."""
     for place, (name, path) in enumerate(paths.items()):

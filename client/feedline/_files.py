@@ -204,12 +204,21 @@ class Parser:
         if key in ("classes", "follows", "columns") and node.id == "mapping":
             by_field = self._mapping(node, None).items()
             return {name: self._argument(key, each, False) for name, each in by_field}
-        if key in ("follows", "columns", "by") and node.id == "scalar" and not _is_null(node):
+        if (
+            key in ("follows", "columns", "by", "field", "output")
+            and node.id == "scalar"
+            and not _is_null(node)
+        ):
             return node.value
         if key in _NAMES and node.id == "sequence" and all(n.id == "scalar" for n in node.value):
             return [each.value for each in node.value]
         value = self._value(node)
-        if is_source and key in _PATHS and node.id == "scalar" and value is not None:
+        if (
+            (is_source or key == "tokenizer")
+            and key in _PATHS
+            and node.id == "scalar"
+            and value is not None
+        ):
             return self._located(node.value)
         if is_source and key in ("pattern", "path") and node.id == "sequence":
             return [self._argument(key, each, True) for each in node.value]

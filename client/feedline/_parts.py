@@ -32,6 +32,15 @@ def sources_in(source: pb.Source, depth: int = 0) -> Iterator[pb.Source]:
         yield from sources_in(part, depth + 1)
 
 
+def give_text(source: pb.Source) -> None:
+    """Has each TextLines in it give its lines, unless that was told how to make tokens of them."""
+    lines = source.text_lines
+    if source.HasField("text_lines"):
+        lines.text = not (lines.tokenizer or lines.vocabulary or lines.vocabulary_of)
+    for part in () if source.HasField("packed") else parts_of(source):
+        give_text(part)
+
+
 def attachments_in(source: pb.Source) -> list[pb.Attachment]:
     named = (each.select.attached for each in sources_in(source))
     return list({each.digest: each for each in named if each.digest}.values())
@@ -51,7 +60,8 @@ def declarations_of(source: pb.Source) -> list[pb.Declaration]:
     own = {each.field: each for each in source.declared}
     member, found = member_of(source), dict[str, pb.Declaration]()
     kept = member.fields if isinstance(member, pb.Concat | pb.Mix) else ()
-    for part in parts_of(source):
+    # Packed gives fields of its own, so its part's declarations end there.
+    for part in () if isinstance(member, pb.Packed) else parts_of(source):
         for each in map(copy.deepcopy, declarations_of(part)):
             each.ClearField("classes")
             is_replaced = isinstance(member, pb.Mix) and each.field == "source"

@@ -95,6 +95,8 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
         for name, value in found.items():
             if getattr(options, name) not in (1 if name == "replicas" else None, value):
                 raise SpecError(f"out_sharding makes {name} {value}; leave out {name}=")
+        if options.batch_budget:
+            raise SpecError("a global array needs as many rows from each process: use a batch size")
         if options.last_batch == "partial" or (options.global_batch_size or 0) % len(groups):
             raise SpecError(
                 'a global array needs as many rows from each process: use last_batch="pad" or '

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from feedline import _files, _spec
 from feedline._objects import refusal_of
-from feedline._parts import code_in, target_in
+from feedline._parts import code_in, give_text, target_in
 from feedline.errors import SpecError
 from feedline.ops._base import Op, messages_of
 from feedline.sources import Source
@@ -53,9 +53,12 @@ class Pipeline:
 
     def to_proto(self) -> pipeline_pb2.Pipeline:
         """The message that the RPCs take."""
-        return pipeline_pb2.Pipeline(
+        message = pipeline_pb2.Pipeline(
             source=self.source._message, ops=messages_of(self.ops), ignore_exif=not self.exif
         )
+        if any(op.tokenize.field == "text" for op in message.ops):
+            give_text(message.source)
+        return message
 
     @property
     def _attached(self) -> dict[str, bytes]:

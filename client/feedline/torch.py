@@ -94,17 +94,17 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         return BatchSampler(sampler, self.batch_size, self.drop_last)
 
     @member
-    def batch_size(self) -> int:
-        """Of each rank."""
+    def batch_size(self) -> int | None:
+        """Of each rank. As with a batch sampler in torch, it is None under a budget."""
         options = self._options
         if options.global_batch_size is None:
-            return options.batch_size or 0
+            return options.batch_size
         groups = options.resolved_rank().world_size // options.replicas
         return -(-options.global_batch_size // groups)
 
     @member
     def drop_last(self) -> bool:
-        return self._options.last_batch == "drop"
+        return self._options.last_batch == "drop" and not self._options.batch_budget
 
     @member
     def pin_memory(self) -> bool:

@@ -77,7 +77,7 @@ class Field:
     must_follow: bool = False
     # A warning for the user, if it may not be what it is taken for.
     doubt: str = ""
-    # What its numbers count in, where its source says: the unit of a time, or the first index.
+    # What its numbers count in, where its source says: a time's unit, a first index, or joints.
     unit: str = ""
     # The view that it belongs to, if Views has made it.
     view: str = ""

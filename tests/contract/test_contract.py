@@ -39,8 +39,7 @@ def pipeline_for(part, name, root):
         kinds = dict.fromkeys(["boxes"] * bool(KINDS[name].of_boxes) + [name])
         return fl.Pipeline(parts.table_with(root, kinds), GEOMETRY)
     op = parts.OPS.get(name) or getattr(fl.ops, name)()
-    source = parts.table_with(root, parts.KINDS)
-    return fl.Pipeline(source, [op])
+    return fl.Pipeline(parts.table_with(root, parts.KINDS), [op(root) if callable(op) else op])
 
 
 def samples_of(batches):

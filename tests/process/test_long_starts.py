@@ -19,10 +19,10 @@ SLOW_LINES = """
 import time
 from feedline_server.storage import text
 
-def lines(storage, path, real=text.lines, **options):
+def lines(storage, path, *more, real=text.lines, **options):
     with open(f"{path}.notes", "a") as notes:
         print("read", file=notes)
-    for number, line in real(storage, path, **options):
+    for number, line in real(storage, path, *more, **options):
         time.sleep(0.01 * (number % EVERY == 0))
         yield number, line
 

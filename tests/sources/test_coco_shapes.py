@@ -211,6 +211,8 @@ def test_the_fingerprint_covers_the_masks_only_if_they_are_read(tmp_path):
         ["nose", "R_Eye", "lip", "L_Eye"],
         ["nose", "eye.l", "tail", "eye.r"],
         ["Nose", "LShoulder", "Leg", "RShoulder"],
+        ["lock", "eyeL", "rock", "eyeR"],
+        ["nose", "left_eye_right_corner", "tail", "right_eye_left_corner"],
     ],
 )
 def test_keypoints_swap_by_their_names(tmp_path, names):
@@ -244,9 +246,23 @@ def test_categories_with_other_pairs_are_warned_of(tmp_path):
     source = coco(tmp_path, [[{"keypoints": [1, 2, 2, 3, 4, 2]}]], categories, keypoints=True)
     assert "a flip swaps none" in warnings_of(source)
     assert sound(source)["keypoints"][0].shape == (1, 3, 3)
-    other = coco(tmp_path / "other", [[{}]], categories[1:], keypoints=True)
-    with pytest.raises(fl.FeedlineError, match="other joints"):
-        compiled_of(fl.sources.Concat([source, other]))
+
+
+def test_sources_whose_joints_are_in_another_order_are_not_joined(tmp_path):
+    both = [
+        coco(tmp_path / names[0], [[{}]], [{"id": 1, "keypoints": names}], keypoints=True)
+        for names in (["left", "right"], ["right", "left"])
+    ]
+    with pytest.raises(fl.SpecError, match="other joints"):
+        compiled_of(fl.sources.Concat(both))
+
+
+def test_masks_need_no_boxes_and_a_filter_gets_them_whole(tmp_path):
+    notes = [[{"segmentation": each}] for each in (SQUARE, [[0, 0, 2, 0, 2, 2]])]
+    source = coco(tmp_path, notes, masks=True)
+    kept = source.filter("users_code:has_a_large_mask", ["masks"])
+    got = sound(fl.sources.Concat([kept], fields=["image", "masks"]), [ops.RandomFlip(1)])
+    assert got["masks"].values.tolist() == drawn(SQUARE)[:, ::-1].ravel().tolist()
 
 
 @pytest.mark.parametrize("points", [[1, 2], [1, 2, 2], [1, 2, 2, 3, None, 2], "x", [[1], [2, 3]]])

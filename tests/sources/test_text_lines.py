@@ -124,7 +124,7 @@ def test_a_tokenizer_gets_the_whole_line_and_released_checkpoints_keep_their_ord
     assert tokens(source) == [[0, 0, 2, 0, 3, 0], [1, 3], [2, 3]]
     stripped = reader_of(text(tmp_path, "a b\nb\nab", "b.txt", tokenizer=tokenizer))
     assert reader_of(source).fingerprint == stripped.fingerprint
-    assert reader_of(source).lengths("tokens", np.arange(3)).tolist() == [3, 1, 2]
+    assert reader_of(source).lengths_to_bucket("tokens", np.arange(3)).tolist() == [3, 1, 2]
 
 
 def test_a_tokenizer_that_truncates_is_warned_of(tmp_path):

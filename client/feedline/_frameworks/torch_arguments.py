@@ -61,7 +61,7 @@ def translated(
     if size is not None:
         options = {
             "shuffle": False,
-            **({} if "global_batch_size" in given else {"batch_size": 1}),
+            **({} if given.keys() & {"global_batch_size", "batch_budget"} else {"batch_size": 1}),
             **options,
         }
     if options.get("timeout") == 0:

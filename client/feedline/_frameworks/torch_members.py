@@ -54,7 +54,9 @@ class Samples(Dataset[Any]):
     def _described(self) -> pb.Description:
         if self.description is None:
             alone: dict[str, Any] = {"rank": 0, "world_size": 1, "replicas": 1, "batch_size": 1}
-            alone |= dict.fromkeys(["job", "global_batch_size", "num_shards", "max_batch_size"])
+            alone |= dict.fromkeys(
+                ["job", "global_batch_size", "batch_budget", "num_shards", "max_batch_size"]
+            )
             with contextlib.closing(Session(replace(self.options, **alone), Stats())) as session:
                 self.description = session.description
         return self.description
@@ -92,10 +94,12 @@ class Sampler(DistributedSampler[int]):
 class BatchSampler:
     """It takes the arguments of torch's, since Lightning makes it again to predict."""
 
-    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+    def __init__(self, sampler: Any, batch_size: int | None, drop_last: bool) -> None:
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
     def __len__(self) -> int:
+        if self.batch_size is None:
+            raise TypeError("under a batch_budget, only len(loader) counts the batches")
         step_size = self.batch_size * self.sampler.num_replicas
         return count_batches(len(self.sampler.dataset), step_size, self.drop_last)
 

@@ -85,7 +85,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         """Whether no gathered row is to be left out."""
         steps = self._progress.cursor.current.steps
         is_uneven = steps.last_batch == "partial" and steps.world_size > 1
-        return is_uneven or steps.last_batch == "drop"
+        return is_uneven or steps.last_batch == "drop" or bool(self._options.batch_budget)
 
     @member
     def generator(self) -> torch.Generator:
@@ -109,6 +109,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         if self._is_prepared:
             return super().__len__()
         groups = self.sampler.num_replicas
+        if self._options.batch_budget:
+            return super().__len__() * int(groups)
         step_size = self._options.global_batch_size or self.batch_size * groups
         return count_batches(len(self._samples) * groups, step_size, self.drop_last)
 
@@ -155,7 +157,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         finish, last, session = super()._begin(batch), self._last, self._connected()
         device = None if self.device.type in ("cpu", "cuda") else self.device
         steps = self._progress.cursor.current.steps
-        is_last = steps.last_batch == "pad" and batch.step == steps.stop - 1
+        is_last = not self._drop_last and steps.last_batch == "pad" and batch.step == steps.stop - 1
         if not self._is_masked and (is_last or not batch.valid.all()):
             first = steps.start_of(batch.step) + session.rank // self._options.replicas * len(
                 batch.ids

@@ -109,7 +109,7 @@ class Trainer(transformers.Trainer):
             type(collator) is transformers.DefaultDataCollator
         )
         inputs = _Inputs(self._signature_columns or (), self.args.remove_unused_columns, is_default)
-        if "global_batch_size" not in options:
+        if not options.keys() & {"global_batch_size", "batch_budget"}:
             options["batch_size"] = batch_size
         loader = DataLoader(data, collate_fn=partial(_collate, inputs, collator), **options)
         if is_default:
@@ -120,7 +120,7 @@ class Trainer(transformers.Trainer):
 
 _OF_TRAINING = (
     *("job", "shuffle", "shuffle_block", "last_batch", "bucket_by", "global_batch_size"),
-    *("sharding", "num_shards", "max_batch_size"),
+    *("sharding", "num_shards", "max_batch_size", "batch_budget"),
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from feedline.errors import StateError
 from feedline.loader.steps import Steps
 from feedline.wire import limits
 
-STATE_VERSION = 1
+# A state under a budget has the second version, which adds these to its order.
+STATE_VERSIONS = (1, 2)
+_OF_BUDGET = ("budget", "lengths_digest", "earlier")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Order:
     bucket_step: int = 0
     bucket_ranks: int = 0
     shuffle_block: int = 0
+    budget: int = 0
+    lengths_digest: int = 0
+    earlier: tuple[int, ...] = ()
+
+
+# Under a budget: gives the number of an epoch's positions.
+CountGroups = Callable[[Order, int], int]
 
 
 class Schedule(NamedTuple):
@@ -38,12 +47,21 @@ class Cursor(NamedTuple):
     step: int
     # An epoch that was resumed keeps the schedule that it began with.
     current: Schedule
+    # The one that this epoch has from its start. Under a budget, another's size may differ.
     later: Schedule
     position: int
+    count_groups: CountGroups | None = None
 
     @classmethod
-    def of(cls, epoch: int, step: int, current: Schedule, later: Schedule) -> Cursor:
-        return cls(epoch, step, current, later, current.steps.start_of(step))
+    def of(
+        cls,
+        epoch: int,
+        step: int,
+        current: Schedule,
+        later: Schedule,
+        count_groups: CountGroups | None = None,
+    ) -> Cursor:
+        return cls(epoch, step, current, later, current.steps.start_of(step), count_groups)
 
     @property
     def remaining(self) -> int:
@@ -52,16 +70,24 @@ class Cursor(NamedTuple):
     def advanced(self, count: int = 1) -> Cursor:
         """After `count` more steps, or at the next epoch's start if that comes first."""
         if count < self.remaining:
-            return Cursor.of(self.epoch, self.step + count, self.current, self.later)
+            return Cursor.of(
+                self.epoch, self.step + count, self.current, self.later, self.count_groups
+            )
         return self.at(self.epoch + 1)
 
     def at(self, epoch: int, step: int = 0) -> Cursor:
-        return Cursor.of(epoch, step, self.later, self.later)
+        order, steps = self.later
+        if self.count_groups is not None:
+            steps = replace(steps, size=self.count_groups(order, epoch))
+        return Cursor.of(epoch, step, whole := Schedule(order, steps), whole, self.count_groups)
 
     def to_state(self, fingerprint: str) -> dict[str, Any]:
         order = asdict(self.current.order)
+        order["earlier"] = list(order["earlier"])
+        if not (has_budget := bool(order["budget"])):
+            order = {name: value for name, value in order.items() if name not in _OF_BUDGET}
         return {
-            "version": STATE_VERSION,
+            "version": STATE_VERSIONS[has_budget],
             "fingerprint": fingerprint,
             "seed": order.pop("seed"),
             "epoch": self.epoch,
@@ -78,7 +104,8 @@ class Cursor(NamedTuple):
         """
         saved = _parse(state)
         size, saved_size = self.later.steps.size, saved.current.steps.size
-        if state["fingerprint"] != fingerprint or saved_size != size:
+        counts_samples = not (self.later.order.budget or saved.current.order.budget)
+        if state["fingerprint"] != fingerprint or (counts_samples and saved_size != size):
             raise StateError(
                 f"this state is from other data: {saved_size} samples with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
@@ -86,31 +113,55 @@ class Cursor(NamedTuple):
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current
-        later = Schedule(replace(self.later.order, seed=order.seed), self.later.steps)
+        seeded = Schedule(replace(self.later.order, seed=order.seed), self.later.steps)
+        start = self._replace(later=seeded).at(saved.epoch)
         if saved.position == 0:
-            return Cursor.of(saved.epoch, 0, later, later)
-        wanted = later.steps
-        if (steps.global_batch_size, steps.last_batch) != (
+            return start
+        wanted, is_regrouped = start.later.steps, False
+        if not counts_samples:
+            order = _under_budget(order, seeded.order, saved.position)
+            is_regrouped = order != saved.current.order
+        if is_regrouped or (steps.global_batch_size, steps.last_batch) != (
             wanted.global_batch_size,
             wanted.last_batch,
         ):
-            steps = replace(wanted, origin=saved.position, first=saved.step)
-        return Cursor.of(saved.epoch, saved.step, Schedule(order, steps), later)
+            size = self.count_groups(order, saved.epoch) if self.count_groups else size
+            steps = replace(wanted, size=size, origin=saved.position, first=saved.step)
+        current = Schedule(order, steps)
+        return Cursor.of(saved.epoch, saved.step, current, start.later, self.count_groups)
+
+
+def _under_budget(saved: Order, wanted: Order, position: int) -> Order:
+    """The order in which an epoch goes on. A new budget groups the samples that are left afresh."""
+    remedy = "Load it with the earlier arguments, or begin an epoch with set_epoch()"
+    if not (saved.budget and wanted.budget):
+        had = "a batch_budget" if saved.budget else "a batch size"
+        raise StateError(f"this state is from the middle of an epoch that had {had}. {remedy}")
+    if (saved.bucket_by, saved.lengths_digest) != (wanted.bucket_by, wanted.lengths_digest):
+        raise StateError(
+            f"this state's batches were grouped by other lengths than {wanted.bucket_by!r} has "
+            f"now: bucket_by, the tokenizer or an op such as Truncate has changed. {remedy}"
+        )
+    if saved.budget == wanted.budget:
+        return saved
+    return replace(saved, budget=wanted.budget, earlier=(*saved.earlier, saved.budget, position))
 
 
 def _parse(state: Mapping[str, Any]) -> Cursor:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("this is not a Feedline loader's state; pass what state_dict() returned")
-    if state["version"] != STATE_VERSION:
+    if state["version"] not in STATE_VERSIONS:
         raise StateError(
-            f"this state has version {state['version']!r}, and this Feedline reads version "
-            f"{STATE_VERSION}; upgrade Feedline"
+            f"this state has version {state['version']!r}, and this Feedline reads up to version "
+            f"{STATE_VERSIONS[-1]}; upgrade Feedline"
         )
     try:
         order, steps = Order(seed=state["seed"], **state["order"]), Steps(**state["steps"])
-        schedule = Schedule(order, steps)
+        schedule = Schedule(order := replace(order, earlier=tuple(order.earlier)), steps)
         cursor = Cursor.of(state["epoch"], state["step"], schedule, schedule)
         numbers = [cursor.epoch, cursor.step, *asdict(order).values(), *asdict(steps).values()]
+        numbers.remove(order.earlier)
+        numbers += order.earlier
         numbers.remove(steps.last_batch)
         numbers.remove(str(order.bucket_by))
         sound = (

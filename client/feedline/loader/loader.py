@@ -58,11 +58,13 @@ class BaseLoader(Generic[_Output]):
         token: str | None = None,
         tls: Tls | None = None,
         replicas: int = 1,
+        batch_budget: int | None = None,
     ) -> None:
         self._options = Options(
             pipeline=pipeline,
             batch_size=batch_size,
             global_batch_size=global_batch_size,
+            batch_budget=batch_budget,
             shuffle=shuffle,
             shuffle_block=shuffle_block,
             seed=seed,
@@ -99,8 +101,8 @@ class BaseLoader(Generic[_Output]):
 
     @property
     def vocabulary(self) -> list[str]:
-        """The word of each token of a text source."""
-        return self.classes
+        """The word of each token, from a text source or a tokenizer."""
+        return list(self._connected().description.vocabulary) or self.classes
 
     @property
     def rank(self) -> int:
@@ -121,7 +123,10 @@ class BaseLoader(Generic[_Output]):
         return self._progress.cursor.epoch
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, which are the same on every rank."""
+        """The steps of a whole epoch, which are the same on every rank.
+
+        Under a budget, a mixture's epochs differ, and this is for the epoch of the next batch.
+        """
         return self._progress.cursor.later.steps.stop
 
     def __iter__(self) -> Iterator[_Output]:
@@ -141,7 +146,7 @@ class BaseLoader(Generic[_Output]):
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
-        step = whole_number("step", step, 0, self._progress.cursor.later.steps.stop - 1)
+        step = whole_number("step", step, 0, self._progress.cursor.at(epoch).remaining - 1)
         self._progress.set_epoch(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Options:
     pipeline: Pipeline
     batch_size: int | None
     global_batch_size: int | None
+    batch_budget: int | None
     shuffle: bool
     shuffle_block: int | None
     seed: int
@@ -48,11 +49,21 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.pipeline, Pipeline):
             raise SpecError(f"{self.pipeline!r} is not a Pipeline; wrap it in feedline.Pipeline()")
-        if (self.batch_size is None) == (self.global_batch_size is None):
-            raise SpecError("give either batch_size (for each rank) or global_batch_size")
+        if [self.batch_size, self.global_batch_size, self.batch_budget].count(None) != 2:
+            raise SpecError(
+                "give either batch_size (for each rank) or global_batch_size, or a batch_budget"
+            )
+        if self.batch_budget is not None:
+            self.bucket_by = "tokens" if self.bucket_by is None else self.bucket_by
+            for name in ("max_batch_size", "shuffle_block"):
+                if getattr(self, name) is not None:
+                    raise SpecError(
+                        f"batch_budget decides each batch's samples, so it takes no {name}"
+                    )
         for name, low, high in (
             ("batch_size", 1, limits.BATCH_SIZE),
             ("global_batch_size", 1, limits.BATCH_SIZE * limits.WORLD_SIZE),
+            ("batch_budget", 1, limits.BUDGET),
             ("max_batch_size", 1, limits.BATCH_SIZE),
             ("max_skipped", 0, 1 << 62),
             ("shuffle_block", 1, 1 << 40),
@@ -92,7 +103,8 @@ class Options:
                 f"replicas={self.replicas} does not divide the {ranks} ranks into equal groups; it "
                 "is how many consecutive ranks hold one copy of the model"
             )
-        global_batch_size = self.global_batch_size or (self.batch_size or 0) * world_size
+        # Under a budget, a rank takes one group of samples at each step.
+        global_batch_size = self.global_batch_size or (self.batch_size or 1) * world_size
         job = JobSpec(
             pipeline=self.pipeline.to_proto(),
             world_size=world_size,
@@ -106,6 +118,7 @@ class Options:
             max_batch_size=self.max_batch_size or -(-global_batch_size // world_size),
             on_error=self.on_error,
             bucket_by=self.bucket_by or "",
+            batch_budget=self.batch_budget or 0,
             replicas=self.replicas if self.replicas > 1 else 0,
         )
         _spec.check_job(job)

@@ -44,6 +44,8 @@ class Delivery(NamedTuple):
     columns: dict[str, Any]
     failures: list[pb.Failure]
     shards: tuple[int, ...]
+    # Under a budget: the step's samples on all the ranks.
+    step_samples: int = 0
 
 
 class Queue(State):
@@ -141,7 +143,8 @@ class Scheduler:
         """Sends what is due, and asks for further steps while there is room."""
         lanes, workers = self.lanes, self._roster.workers
         lanes.follow(workers, self._roster.standby, now)
-        if self._spec.shuffle:
+        # Parts are told apart by their positions, which a group's samples share.
+        if self._spec.shuffle and not self._spec.batch_budget:
             lanes.choose_homes(workers)
         prompt = lanes.prompt(now)
         for run in self._runs:
@@ -159,8 +162,8 @@ class Scheduler:
             homes = lanes.homes if shards else []
             parts = [pb.Part(homes=homes, index=index) for index in range(len(homes))]
             requests = [Request(next(self._ids), part) for part in parts or (None,)]
-            self._runs.append(run := Run(cursor, count, shards, requests))
             self._tail, room = cursor.advanced(count), room - len(requests)
+            self._runs.append(run := Run(cursor, count, shards, requests))
             if parts:
                 self._place(run, prompt, now)
             else:
@@ -255,7 +258,7 @@ class Scheduler:
             shards=run.shards,
             part=request.part,
             stands_in=request.home not in (None, lane.worker.name),
-            keep_failed_rows=steps.last_batch == "pad",
+            keep_failed_rows=steps.last_batch == "pad" and not order.budget,
             blocked=self._spec.sharding == "blocked",
             # Until the cause of a crash is known, another epoch's step may hold the same sample.
             suspect=any(

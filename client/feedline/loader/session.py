@@ -25,12 +25,14 @@ from feedline.loader.scheduler import Delivery
 from feedline.loader.stats import Stats
 from feedline.loader.steps import Steps
 from feedline.loader.transport.fetcher import Fetcher
+from feedline.loader.transport.groups import GroupCounter
 from feedline.loader.transport.luggage import Luggage
 from feedline.loader.transport.membership import Membership
 from feedline.loader.transport.service import Service
 from feedline.loader.transport.start import StartCheck
 from feedline.loader.transport.waiting import Wait
-from feedline.v1.worker_pb2 import Caller
+from feedline.v1.coordinator_pb2 import JobSpec
+from feedline.v1.worker_pb2 import Caller, DescribeRequest
 from feedline.wire import child, layout, names
 
 _log = logging.getLogger("feedline")
@@ -93,32 +95,32 @@ class Session:
             service = Service(options.address, options.credentials, caller, luggage)
             parts.callback(service.close)
             with contextlib.closing(Wait(options.timeout, spec.on_error == "skip")) as wait:
-                self.description = service.describe(spec.pipeline, wait)
+                request = DescribeRequest(pipeline=spec.pipeline, caller=caller)
+                if spec.batch_budget:
+                    request.order.budget, request.order.bucket_by = (
+                        spec.batch_budget,
+                        spec.bucket_by,
+                    )
+                self.description = service.describe(request, wait)
+            service.ops_digest = self.description.ops_digest
             _introduce(resolved, service)
             spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
             for warning in self.description.warnings:
                 warnings.warn(printable(warning), stacklevel=4)
-            steps = Steps(spec.size, spec.global_batch_size, self._groups, spec.last_batch)
-            self.check_steps(steps)
-            contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
-            order = Order(
-                spec.seed, spec.shuffle, contiguous_shards, shuffle_block=spec.shuffle_block
-            )
-            if spec.bucket_by:
-                check_bucket_by(spec.bucket_by, self.description.fields)
-                order = replace(
-                    order,
-                    bucket_by=spec.bucket_by,
-                    bucket_step=spec.global_batch_size,
-                    bucket_ranks=self._groups,
-                )
+            schedule = self._schedule_of(spec)
+            self.check_steps(schedule.steps)
             self._padder = Padder(options.padded, self.description.fields)
-            schedule = Schedule(order, steps)
-            self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule))
+            counter = (
+                GroupCounter(service, request, self.description) if spec.batch_budget else None
+            )
+            self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule, counter))
             self._membership = Membership(
                 service, self.job, spec, self.rank, lambda: stats.report(progress.cursor)
             )
             parts.callback(self._membership.close)
+            if counter is not None:
+                membership = self._membership
+                counter.known_workers = lambda: [*membership.workers, *membership.standby]
             self._membership.wait_until_joined(options.timeout)
             self._start_check = StartCheck(
                 self._membership, bool(options.job) and self.world_size > 1
@@ -129,6 +131,30 @@ class Session:
             parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.
             self._parts = parts.pop_all()
+
+    def _schedule_of(self, spec: JobSpec) -> Schedule:
+        contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
+        order = Order(spec.seed, spec.shuffle, contiguous_shards, shuffle_block=spec.shuffle_block)
+        if spec.batch_budget:
+            lengths = self.description.lengths_digest
+            order = replace(
+                order, bucket_by=spec.bucket_by, budget=spec.batch_budget, lengths_digest=lengths
+            )
+            # A last step that reaches past the groups has them shared among all the ranks.
+            return Schedule(
+                order, Steps(self.description.groups, self._groups, self._groups, "pad")
+            )
+        if spec.bucket_by:
+            check_bucket_by(spec.bucket_by, self.description.fields)
+            order = replace(
+                order,
+                bucket_by=spec.bucket_by,
+                bucket_step=spec.global_batch_size,
+                bucket_ranks=self._groups,
+            )
+        return Schedule(
+            order, Steps(spec.size, spec.global_batch_size, self._groups, spec.last_batch)
+        )
 
     def check_steps(self, steps: Steps) -> None:
         if steps.stop == 0:
@@ -208,7 +234,7 @@ class Session:
         ids, valid = cast(Array, fields.pop(layout.IDS)), cast(Array, fields.pop(layout.VALID))
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
-        weight = samples * self._groups / planned
+        weight = samples * self._groups / (delivery.step_samples or planned)
         fields = self._padder.apply(fields)
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
@@ -216,7 +242,7 @@ class Session:
     def _skip_or_raise(self, cursor: Cursor, delivery: Delivery) -> None:
         if cursor.epoch != self._skipped_epoch:
             self._skipped, self._skipped_epoch = set(), cursor.epoch
-        size, most = cursor.current.steps.size, self._options.max_skipped
+        size, most = self.description.size, self._options.max_skipped
         if most is None:
             most = min(max(_FEW_SKIPS, size // self._groups // 100), size - 1)
         for failure in delivery.failures:

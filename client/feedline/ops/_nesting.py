@@ -86,6 +86,6 @@ def _inner_messages(ops: Sequence[Op]) -> list[Any]:
 
 def _check_nested(ops: Sequence[pb.Op], *barred: type) -> None:
     for op in map(member_of, ops):
-        if isinstance(op, (pb.Map, pb.Views, pb.Truncate, *barred)):
+        if isinstance(op, (pb.Map, pb.Views, pb.Tokenize, pb.PadTo, pb.Truncate, *barred)):
             raise SpecError(f"it cannot hold {type(op).__name__}")
         check_member(op)

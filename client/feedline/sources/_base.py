@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from feedline._builder import BUILDERS, Builder, several
 from feedline._declarations import declarations, written
+from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2 as pb
 
-PathLike = str | os.PathLike[str]
 Patterns = PathLike | Iterable[PathLike]
 _Source = TypeVar("_Source", bound="Source")
 
@@ -96,14 +95,3 @@ def with_one_list(arguments: dict[str, Any], key: str = "pattern") -> dict[str, 
     if more := arguments.pop("more_patterns", None):
         arguments[key] = [arguments[key], *more]
     return arguments
-
-
-def absolute(path: PathLike | None) -> str | None:
-    if path is None:
-        return None
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise SpecError(f"{path!r} is not a path")
-    if os.fspath(path).startswith("s3://"):
-        return os.fspath(path)
-    # Not abspath, which would fold "link/.." into the wrong folder.
-    return os.path.join(os.getcwd(), os.path.expanduser(path))

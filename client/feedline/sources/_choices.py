@@ -27,7 +27,7 @@ _MOST_IDS_IN_SPEC = 128
 _MOST_PARTS = 10_000
 
 
-class _Derived(Source):
+class Derived(Source):
     def __init__(self, parts: Sequence[Source], key: str, /, **arguments: Any) -> None:
         for part in parts:
             if not isinstance(part, Source):
@@ -47,7 +47,7 @@ class _Derived(Source):
         return {key: value for key, value in given if value is not None} | self._parts
 
 
-class Select(_Derived):
+class Select(Derived):
     """What `source.select` gives."""
 
     def __init__(self, source: Source, ids: Iterable[int]) -> None:
@@ -67,7 +67,7 @@ class Select(_Derived):
 
     @staticmethod
     def _check(source: pb.Select) -> None:
-        _check_is_steady(source.source)
+        check_is_steady(source.source)
         if bool(source.ids) == source.HasField("attached") or source.attached.size % 8:
             raise SpecError("it needs either ids or an attachment of them")
         check_range("an id", max(source.ids, default=0), 0, limits.SAMPLES)
@@ -109,7 +109,7 @@ def _checked_ids(ids: Any) -> Array:
     return numbers.astype("<i8", copy=False)
 
 
-class Take(_Derived):
+class Take(Derived):
     """What `source.take` gives."""
 
     def __init__(self, source: Source, n: int) -> None:
@@ -120,7 +120,7 @@ class Take(_Derived):
         check_range("n", source.n, 1, limits.SAMPLES)
 
 
-class Repeat(_Derived):
+class Repeat(Derived):
     """What `source.repeat` gives."""
 
     def __init__(self, source: Source, n: int) -> None:
@@ -145,7 +145,7 @@ def _count(what: str, n: Any) -> int:
     raise SpecError(f"{what} needs a whole number of 1 or more, not {n!r:.60}; {remedy}")
 
 
-class Split(_Derived):
+class Split(Derived):
     """One of the parts that `source.split` gives. `part` counts from 0."""
 
     def __init__(
@@ -162,7 +162,7 @@ class Split(_Derived):
 
     @staticmethod
     def _check(source: pb.Split) -> None:
-        _check_is_steady(source.source)
+        check_is_steady(source.source)
         fractions = list(source.fractions)
         check_range("the number of fractions", len(fractions), 0, 1000)
         if not all(0 < each <= 1 for each in fractions) or abs(sum(fractions) - 1) > 1e-6:
@@ -175,7 +175,7 @@ class Split(_Derived):
             check_name("by", source.by)
 
 
-class Filter(_Derived):
+class Filter(Derived):
     """What `source.filter` gives."""
 
     def __init__(
@@ -188,14 +188,14 @@ class Filter(_Derived):
 
     @staticmethod
     def _check(source: pb.Filter) -> None:
-        _check_is_steady(source.source)
+        check_is_steady(source.source)
         check_target(source.function, source.pickle)
         check_field_names(source.fields)
         if not source.fields:
             raise SpecError('name the fields that the function needs, such as fields=["label"]')
 
 
-class Balance(_Derived):
+class Balance(Derived):
     """What `source.balance` gives."""
 
     def __init__(self, source: Source, by: str = "label") -> None:
@@ -203,19 +203,21 @@ class Balance(_Derived):
 
     @staticmethod
     def _check(source: pb.Balance) -> None:
-        _check_is_steady(source.source)
+        check_is_steady(source.source)
         check_name("by", source.by)
 
 
-def _check_is_steady(source: pb.Source) -> None:
+def check_is_steady(
+    source: pb.Source, remedy: str = "Split, select or filter first, and mix or balance the result"
+) -> None:
     if any(each.WhichOneof("kind") in ("mix", "balance") for each in sources_in(source)):
         raise SpecError(
             "the ids of a Mix or a balance mean other samples in each epoch, so nothing can be "
-            "chosen by them. Split, select or filter first, and mix or balance the result"
+            f"chosen by them. {remedy}"
         )
 
 
-class Concat(_Derived):
+class Concat(Derived):
     """The samples of these sources, one source after another.
 
     Their classes are matched by name. `fields` keeps only those, for sources whose others differ.
@@ -231,7 +233,7 @@ class Concat(_Derived):
         check_field_names(source.fields)
 
 
-class Mix(_Derived):
+class Mix(Derived):
     """Epochs of `size` samples, by default the sum of the sizes, shared out by `weights`.
 
     Over the epochs, a source is used up before any of it comes again. The field `source` says

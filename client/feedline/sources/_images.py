@@ -9,8 +9,9 @@ from feedline._builder import several
 from feedline._checks import (
     check_paths,
 )
+from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
-from feedline.sources._base import PathLike, Source, absolute
+from feedline.sources._base import Source
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import check_choice, check_range
 

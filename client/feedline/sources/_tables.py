@@ -12,8 +12,9 @@ from feedline._checks import (
     check_paths,
     check_patterns,
 )
+from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
-from feedline.sources._base import PathLike, Patterns, Source, absolute, patterns_of, with_one_list
+from feedline.sources._base import Patterns, Source, patterns_of, with_one_list
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import check_choice, check_range
 

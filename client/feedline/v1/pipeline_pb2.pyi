@@ -157,6 +157,8 @@ class Source(google.protobuf.message.Message):
     BALANCE_FIELD_NUMBER: builtins.int
     CONCAT_FIELD_NUMBER: builtins.int
     MIX_FIELD_NUMBER: builtins.int
+    TOKEN_FILE_FIELD_NUMBER: builtins.int
+    PACKED_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     @property
     def image_folder(self) -> global___ImageFolder: ...
@@ -197,6 +199,10 @@ class Source(google.protobuf.message.Message):
     @property
     def mix(self) -> global___Mix: ...
     @property
+    def token_file(self) -> global___TokenFile: ...
+    @property
+    def packed(self) -> global___Packed: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -220,11 +226,13 @@ class Source(google.protobuf.message.Message):
         balance: global___Balance | None = ...,
         concat: global___Concat | None = ...,
         mix: global___Mix | None = ...,
+        token_file: global___TokenFile | None = ...,
+        packed: global___Packed | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix"] | None: ...
+    def HasField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed"] | None: ...
 
 global___Source = Source
 
@@ -374,12 +382,15 @@ class TextLines(google.protobuf.message.Message):
     VOCABULARY_FIELD_NUMBER: builtins.int
     VOCABULARY_OF_FIELD_NUMBER: builtins.int
     MORE_PATTERNS_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
     path: builtins.str
     """A pattern."""
     tokenizer: builtins.str
     """A Hugging Face tokenizer.json."""
     vocabulary_of: builtins.str
     """Another text file, whose vocabulary is used."""
+    text: builtins.bool
+    """Gives each line as the field "text", in place of its tokens."""
     @property
     def vocabulary(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The word of each token."""
@@ -394,10 +405,84 @@ class TextLines(google.protobuf.message.Message):
         vocabulary: collections.abc.Iterable[builtins.str] | None = ...,
         vocabulary_of: builtins.str = ...,
         more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
+        text: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["more_patterns", b"more_patterns", "path", b"path", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "vocabulary_of", b"vocabulary_of"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more_patterns", b"more_patterns", "path", b"path", "text", b"text", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary", "vocabulary_of", b"vocabulary_of"]) -> None: ...
 
 global___TextLines = TextLines
+
+@typing.final
+class TokenFile(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATTERN_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    EOS_FIELD_NUMBER: builtins.int
+    MORE_PATTERNS_FIELD_NUMBER: builtins.int
+    pattern: builtins.str
+    dtype: builtins.str
+    """As NumPy names it. A file that states its type has that one."""
+    eos: builtins.int
+    """The token that ends each document, in a file with no .idx."""
+    @property
+    def more_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        pattern: builtins.str = ...,
+        dtype: builtins.str = ...,
+        eos: builtins.int | None = ...,
+        more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eos", b"_eos", "eos", b"eos"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eos", b"_eos", "dtype", b"dtype", "eos", b"eos", "more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_eos", b"_eos"]) -> typing.Literal["eos"] | None: ...
+
+global___TokenFile = TokenFile
+
+@typing.final
+class Packed(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    EOS_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    tokenizer: builtins.str
+    """A Hugging Face tokenizer.json. Empty: the field holds tokens."""
+    field: builtins.str
+    """Empty: "text" or "tokens", or else the only field that will do."""
+    eos: builtins.int
+    """Appended to each document."""
+    split: builtins.bool
+    """Whether a document may go on in the next row."""
+    seed: builtins.int
+    """Unset: the documents are not shuffled."""
+    @property
+    def source(self) -> global___Source: ...
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        length: builtins.int = ...,
+        tokenizer: builtins.str = ...,
+        field: builtins.str = ...,
+        eos: builtins.int | None = ...,
+        split: builtins.bool = ...,
+        seed: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eos", b"_eos", "_seed", b"_seed", "eos", b"eos", "seed", b"seed", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eos", b"_eos", "_seed", b"_seed", "eos", b"eos", "field", b"field", "length", b"length", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eos", b"_eos"]) -> typing.Literal["eos"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+
+global___Packed = Packed
 
 @typing.final
 class LibSVM(google.protobuf.message.Message):
@@ -829,6 +914,8 @@ class Op(google.protobuf.message.Message):
     RANDOM_AFFINE_FIELD_NUMBER: builtins.int
     RAND_AUGMENT_FIELD_NUMBER: builtins.int
     TRIVIAL_AUGMENT_WIDE_FIELD_NUMBER: builtins.int
+    TOKENIZE_FIELD_NUMBER: builtins.int
+    PAD_TO_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -883,6 +970,10 @@ class Op(google.protobuf.message.Message):
     def rand_augment(self) -> global___RandAugment: ...
     @property
     def trivial_augment_wide(self) -> global___TrivialAugmentWide: ...
+    @property
+    def tokenize(self) -> global___Tokenize: ...
+    @property
+    def pad_to(self) -> global___PadTo: ...
     def __init__(
         self,
         *,
@@ -913,10 +1004,12 @@ class Op(google.protobuf.message.Message):
         random_affine: global___RandomAffine | None = ...,
         rand_augment: global___RandAugment | None = ...,
         trivial_augment_wide: global___TrivialAugmentWide | None = ...,
+        tokenize: global___Tokenize | None = ...,
+        pad_to: global___PadTo | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide"] | None: ...
+    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to"] | None: ...
 
 global___Op = Op
 
@@ -1174,6 +1267,72 @@ class Truncate(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["field", b"field", "length", b"length"]) -> None: ...
 
 global___Truncate = Truncate
+
+@typing.final
+class Tokenize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    EOS_FIELD_NUMBER: builtins.int
+    tokenizer: builtins.str
+    """A Hugging Face tokenizer.json."""
+    field: builtins.str
+    output: builtins.str
+    eos: builtins.int
+    """Appended to each sample's tokens."""
+    def __init__(
+        self,
+        *,
+        tokenizer: builtins.str = ...,
+        field: builtins.str = ...,
+        output: builtins.str = ...,
+        eos: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eos", b"_eos", "eos", b"eos"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eos", b"_eos", "eos", b"eos", "field", b"field", "output", b"output", "tokenizer", b"tokenizer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_eos", b"_eos"]) -> typing.Literal["eos"] | None: ...
+
+global___Tokenize = Tokenize
+
+@typing.final
+class PadTo(google.protobuf.message.Message):
+    """At the end of a list, to either a length or a multiple."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTH_FIELD_NUMBER: builtins.int
+    MULTIPLE_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    LENGTHS_FIELD_NUMBER: builtins.int
+    length: builtins.int
+    multiple: builtins.int
+    field: builtins.str
+    fill: builtins.float
+    """Unset: the field's own."""
+    lengths: builtins.str
+    """If set, a new field of this name has each sample's length before."""
+    def __init__(
+        self,
+        *,
+        length: builtins.int | None = ...,
+        multiple: builtins.int | None = ...,
+        field: builtins.str = ...,
+        fill: builtins.float | None = ...,
+        lengths: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_fill", b"_fill", "_length", b"_length", "_multiple", b"_multiple", "fill", b"fill", "length", b"length", "multiple", b"multiple"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_fill", b"_fill", "_length", b"_length", "_multiple", b"_multiple", "field", b"field", "fill", b"fill", "length", b"length", "lengths", b"lengths", "multiple", b"multiple"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_fill", b"_fill"]) -> typing.Literal["fill"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_length", b"_length"]) -> typing.Literal["length"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_multiple", b"_multiple"]) -> typing.Literal["multiple"] | None: ...
+
+global___PadTo = PadTo
 
 @typing.final
 class Normalize(google.protobuf.message.Message):

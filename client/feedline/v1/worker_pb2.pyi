@@ -139,18 +139,27 @@ class DescribeRequest(google.protobuf.message.Message):
 
     PIPELINE_FIELD_NUMBER: builtins.int
     CALLER_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     @property
     def caller(self) -> global___Caller: ...
+    @property
+    def order(self) -> global___Order:
+        """If it has a budget, the Description also counts its groups in this epoch."""
+
     def __init__(
         self,
         *,
         pipeline: feedline.v1.pipeline_pb2.Pipeline | None = ...,
         caller: global___Caller | None = ...,
+        order: global___Order | None = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller", "order", b"order", "pipeline", b"pipeline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "epoch", b"epoch", "order", b"order", "pipeline", b"pipeline"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -165,6 +174,11 @@ class Description(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
     CORRECTION_FIELD_NUMBER: builtins.int
+    VOCABULARY_FIELD_NUMBER: builtins.int
+    OPS_DIGEST_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    GROUPS_VARY_FIELD_NUMBER: builtins.int
+    LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
@@ -172,6 +186,14 @@ class Description(google.protobuf.message.Message):
     """As in Opened."""
     correction: builtins.str
     """Set if version 0.1 took these files for other samples: what it got wrong."""
+    ops_digest: builtins.str
+    """Identifies the files that the ops read, such as a tokenizer. Empty if they read none."""
+    groups: builtins.int
+    """Under a budget: the positions of the epoch, whether other epochs may have another number of
+    them, and what the Order must state.
+    """
+    groups_vary: builtins.bool
+    lengths_digest: builtins.int
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
@@ -181,6 +203,10 @@ class Description(google.protobuf.message.Message):
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Oddities of the data set that the trainer's user should see."""
+
+    @property
+    def vocabulary(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The word of each token, where `classes` does not hold those."""
 
     def __init__(
         self,
@@ -192,8 +218,13 @@ class Description(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         stamp: builtins.str = ...,
         correction: builtins.str = ...,
+        vocabulary: collections.abc.Iterable[builtins.str] | None = ...,
+        ops_digest: builtins.str = ...,
+        groups: builtins.int = ...,
+        groups_vary: builtins.bool = ...,
+        lengths_digest: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "size", b"size", "stamp", b"stamp", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "lengths_digest", b"lengths_digest", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 
@@ -270,6 +301,7 @@ class Open(google.protobuf.message.Message):
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: builtins.int
     CALLER_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    OPS_DIGEST_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -281,6 +313,8 @@ class Open(google.protobuf.message.Message):
     """Of the job. Streams that differ in it have no step in common, and so share none."""
     replicas: builtins.int
     """If not 0, this many streams will ask for the same steps, which the worker then makes once."""
+    ops_digest: builtins.str
+    """The Description's."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     @property
@@ -296,9 +330,10 @@ class Open(google.protobuf.message.Message):
         global_batch_size: builtins.int = ...,
         caller: global___Caller | None = ...,
         replicas: builtins.int = ...,
+        ops_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 
@@ -315,6 +350,9 @@ class Order(google.protobuf.message.Message):
     BUCKET_STEP_FIELD_NUMBER: builtins.int
     BUCKET_RANKS_FIELD_NUMBER: builtins.int
     SHUFFLE_BLOCK_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
+    LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     seed: builtins.int
     shuffle: builtins.bool
     contiguous_shards: builtins.int
@@ -327,6 +365,18 @@ class Order(google.protobuf.message.Message):
     bucket_ranks: builtins.int
     shuffle_block: builtins.int
     """If not 0, blocks of this many consecutive ids are shuffled, and then a few at a time are mixed."""
+    budget: builtins.int
+    """If not 0, a position holds a group of samples, whose count times the longest `bucket_by` is at
+    most this. A step that reaches past the last group shares its groups among all its positions.
+    """
+    lengths_digest: builtins.int
+    """Identifies the lengths that decide the groups."""
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Pairs of a budget that the epoch had before, and the position up to which it held. The samples
+        that were left there were grouped afresh.
+        """
+
     def __init__(
         self,
         *,
@@ -337,8 +387,11 @@ class Order(google.protobuf.message.Message):
         bucket_step: builtins.int = ...,
         bucket_ranks: builtins.int = ...,
         shuffle_block: builtins.int = ...,
+        budget: builtins.int = ...,
+        lengths_digest: builtins.int = ...,
+        earlier: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "contiguous_shards", b"contiguous_shards", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
 
 global___Order = Order
 
@@ -529,6 +582,7 @@ class Answer(google.protobuf.message.Message):
     CACHEABLE_SHARE_FIELD_NUMBER: builtins.int
     FILLS_CACHE_FIELD_NUMBER: builtins.int
     NOTICES_FIELD_NUMBER: builtins.int
+    STEP_SAMPLES_FIELD_NUMBER: builtins.int
     ask_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -568,6 +622,10 @@ class Answer(google.protobuf.message.Message):
     def timing(self) -> global___Timing: ...
     @property
     def notices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Notice]: ...
+    @property
+    def step_samples(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Under a budget: each step's samples on all the ranks."""
+
     def __init__(
         self,
         *,
@@ -586,9 +644,10 @@ class Answer(google.protobuf.message.Message):
         cacheable_share: builtins.float = ...,
         fills_cache: builtins.bool = ...,
         notices: collections.abc.Iterable[global___Notice] | None = ...,
+        step_samples: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "rows", b"rows", "segment", b"segment", "size", b"size", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing"]) -> None: ...
 
 global___Answer = Answer
 

@@ -17,6 +17,11 @@ EPOCHS = 1 << 62
 # Samples in one rank's batch, and in one answer.
 BATCH_SIZE = 1 << 20
 BATCH_BYTES = 4 << 30
+# Of a batch under a budget, and how often that may change within an epoch.
+BUDGET = 1 << 31
+BUDGET_CHANGES = 100
+# The tokens of a packed row.
+ROW_TOKENS = 1 << 26
 STEPS_PER_ASK = 256
 # Asks in work on one stream.
 CREDIT = 16

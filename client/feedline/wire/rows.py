@@ -11,6 +11,9 @@ from feedline.errors import FeedlineError
 from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.wire import layout
 
+# Rows of fewer values are sooner moved all at once, by an index for each value.
+_SHORT = 128
+
 
 def gather(
     pieces: Sequence[Mapping[str, Column]],
@@ -69,6 +72,10 @@ def _copy(column: Any, whole: Any, rows: Array) -> None:
         return
     if not isinstance(column, Ragged):
         whole[rows] = column
+        return
+    if len(column.values) < _SHORT * len(column):
+        shifts = np.repeat(whole.offsets[rows] - column.offsets[:-1], np.diff(column.offsets))
+        whole.values[np.arange(len(shifts)) + shifts] = column.values
         return
     bounds = column.offsets.tolist()
     for to, start, stop in zip(whole.offsets[rows].tolist(), bounds, bounds[1:], strict=False):

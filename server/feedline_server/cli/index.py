@@ -21,6 +21,8 @@ from feedline_server.system import allocator
 def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     """Index a data set, so that it opens sooner and only the crops of its JPEGs are decoded.
 
+    For a pipeline file with Packed or Tokenize, it also tokenizes the text.
+
     The data is not changed, nor are the batches. The index goes in FEEDLINE_INDEX_DIR, by default
     ~/.cache/feedline, where workers find it. If this is stopped, running it again goes on.
     """
@@ -33,8 +35,9 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     try:
         for each in sources_in(source):
             indexing.save_listing(each)
-        whole = local_pipeline.LocalPipeline(source, pipeline._attached).reader
+        whole = (opened := local_pipeline.LocalPipeline(source, pipeline._attached)).reader
         warn(whole.warnings)
+        counted = indexing.count_tokens(opened, pipeline.to_proto())
         with_images = [(each, each.seeks) for each in formats_in(whole) if each.seeks is not None]
         for reader, seeks in with_images:
             with progress_bar("indexing", reader.size) as advance:
@@ -44,6 +47,8 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
         raise click.ClickException(
             f"cannot write the index ({error}); set FEEDLINE_INDEX_DIR to a folder with room"
         ) from None
+    for name, count in counted.items():
+        click.echo(f"{printable(name)} has {count:,} tokens")
     if not with_images:
         click.echo(f"{whole.size:,} samples, and no image files to make a seek index of")
 

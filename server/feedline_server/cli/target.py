@@ -27,6 +27,7 @@ _PLAIN: dict[str, Callable[[str], fl.sources.Source]] = {
     "parquet": fl.sources.Parquet,
     "table": fl.sources.Table,
     "text": fl.sources.TextLines,
+    "tokens": fl.sources.TokenFile,
     "libsvm": fl.sources.LibSVM,
 }
 _FORMATS = {
@@ -36,6 +37,7 @@ _FORMATS = {
     ".parquet": "parquet",
     **dict.fromkeys((".csv", ".tsv", ".jsonl", ".ndjson", ".arrow", ".feather"), "table"),
     ".txt": "text",
+    ".bin": "tokens",
     ".tar": "webdataset",
     ".tgz": "webdataset",
     ".svm": "libsvm",
@@ -44,9 +46,9 @@ _FORMATS = {
 _HELP = """
 
 PATH_OR_PIPELINE is a pipeline file (.yaml or .json), a folder of classes, a COCO .json, or a .rec,
-.lst, .tar, .parquet, .csv, .jsonl, .txt or .svm. For several tars or Parquet files, give their
-folder or a quoted pattern. A pipeline file's Python is run, and is looked for beside it and in the
-working folder."""
+.lst, .tar, .parquet, .csv, .jsonl, .txt, .bin or .svm. For several tars or Parquet files, give
+their folder or a quoted pattern. A pipeline file's Python is run, and is looked for beside it and
+in the working folder."""
 
 
 def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -41,8 +41,10 @@ from feedline_server.kinds.defaults import doubts_about
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
 from feedline_server.plan.draws import Draws
-from feedline_server.schema import FILE, MIXED, SHARES, SPARSE, Schema, listed, of_kind
+from feedline_server.schema import FILE, MIXED, SHARES, SPARSE, Schema, listed, of_kind, schema_of
 from feedline_server.sources.base import Reader, Reading
+from feedline_server.storage.digest import digest
+from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.usercode.forms import Forms, call_of, try_samples
 
@@ -59,6 +61,9 @@ class Program:
     classes: Sequence[str]
     # The same, as far as each label is its name's place. Labels may count from above 0.
     label_names: Sequence[str]
+    vocabulary: Sequence[str]
+    # Of the files that the ops have read, if any.
+    ops_digest: str
     warnings: tuple[str, ...]
     runs_code: bool
     # Whether the images that are decoded from files come out alike in every epoch.
@@ -84,6 +89,8 @@ def compile_pipeline(
         compiler.schema,
         classes,
         max(classes, reader.classes_of("classes"), key=len),
+        compiler.vocabulary or reader.vocabulary,
+        digest(*compiler.digests) if any(compiler.digests) else "",
         (*reader.warnings, *compiler.warnings.values()),
         reader.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
         compiler.is_fixed,
@@ -92,12 +99,15 @@ def compile_pipeline(
 
 def compile_fields(
     source: pb.Source, names: Sequence[str], reader: Reader, tools: Tools, context: Context
-) -> tuple[list[Stage], bool]:
-    """The stages that make only these fields of a source, and whether that is costly."""
-    stored = {n: f for n, f in source_schema(source, reader, context).items() if n in names}
+) -> tuple[list[Stage], Schema]:
+    """The stages that make only these fields of a source, and the fields that they must read."""
+    schema = source_schema(source, reader, context)
+    # A stack of masks may have no size but its image's.
+    frame = spatial_fields(schema)[:1] if set(of_kind(schema, "instance-masks")) & {*names} else []
+    stored = {name: field for name, field in schema.items() if name in (*names, *frame)}
     compiler = _reading(stored, reader, tools, context, True)
-    compiler.add(Render(tuple(stored)))
-    return compiler.stages, reader.runs_code or bool(spatial_fields(stored))
+    compiler.add(Render(tuple(name for name in stored if name in names)))
+    return compiler.stages, stored
 
 
 def _reading(
@@ -127,6 +137,8 @@ class _Compiler:
         self.schema: Schema = {}
         self.warnings = warnings
         self.is_fixed = True
+        self.vocabulary: Sequence[str] = ()
+        self.digests: list[bytes] = []
         # The images that are still files.
         self._encoded: set[str] = set()
 
@@ -171,11 +183,17 @@ class _Compiler:
             op = op_of(message, self.schema, self.warnings)
             self.is_fixed &= not (op.is_random and self._encoded.intersection(op.fields))
             if isinstance(op, ColumnOp):
-                self.add(Convert(op, place))
-                self.schema = self.schema | {n: op.field_after(self.schema[n]) for n in op.fields}
+                self._add_conversion(op, place)
             elif isinstance(op, PlannedOp) and op.fields:
                 self.add(Plan(((op, place),)))
                 self._update_schema(op.fields)
+
+    def _add_conversion(self, op: ColumnOp[Any], place: Place) -> None:
+        with as_data_errors():
+            self.digests.append(op.open(self._trial.tools.storage).encode())
+        self.add(Convert(op, place))
+        self.schema = self.schema | schema_of(op.fields_after(self.schema))
+        self.vocabulary = self.vocabulary or op.vocabulary
 
     def _update_schema(self, names: Sequence[str]) -> None:
         followers = followers_in(self._trial)

@@ -16,6 +16,7 @@ from feedline_server.kernels.backend import Backend
 from feedline_server.kinds.base import Follower, Notices, Renderer, Scope
 from feedline_server.plan.draws import Draws
 from feedline_server.sources.base import Reader, Reading
+from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
 from feedline_server.usercode.forms import COPIES
 from feedline_server.usercode.runner import Runner
@@ -34,6 +35,8 @@ class Tools:
     backend: Backend
     sandbox: Sandbox
     runner: Runner
+    # For the files that ops name.
+    storage: Storage
 
 
 @dataclass

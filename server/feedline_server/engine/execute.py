@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
 
-from feedline.errors import SpecError, printable, printable_lines
+from feedline.errors import printable, printable_lines
 from feedline.fields import Array, offsets_of
 from feedline.v1 import worker_pb2 as pb
-from feedline.wire import layout, limits, shards
-from feedline.wire.arguments import check_range
+from feedline.wire import layout
 from feedline.wire.rows import gather
+from feedline_server.engine.asking import grown, rows_asked
 from feedline_server.engine.draft import Allocate, Draft
 from feedline_server.engine.dropping import drop_rows
 from feedline_server.engine.pipeline import CompiledPipeline
@@ -23,7 +22,6 @@ from feedline_server.plan.draws import Draws
 from feedline_server.plan.homes import homes_of
 from feedline_server.schema import FILE, Schema
 from feedline_server.sources.base import Reading
-from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.usercode.policy import CodeFault
 
@@ -44,12 +42,7 @@ def make_batch(
     `backend` stands in for the pipeline's own, such as to put a cache before it.
     """
     reader, timing = compiled.reader, pb.Timing()
-    ends = _step_ends(ask, compiled)
-    positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
-    places = _places_of(positions, ask, reader.size)
-    valid = places < reader.size
-    with as_data_errors():
-        ids = compiled.ids_at(ask.order, ask.epoch, places, context)
+    ids, positions, valid, ends = rows_asked(compiled, ask, answer := pb.Answer(), context)
     records = reader.records_at(ids, ask.epoch)
     if ask.HasField("part"):
         is_in = homes_of(records, ask.part.homes) == ask.part.index
@@ -92,7 +85,9 @@ def make_batch(
     in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
-    answer = pb.Answer(timing=timing)
+    answer.timing.CopyFrom(timing)
+    if ask.order.budget:
+        failures = grown(packed, ask.order, ends) | failures
     for topic, text in notices.items():
         answer.notices.add(topic=topic, text=printable(text))
     kept = np.ones(len(ids), bool)
@@ -122,37 +117,6 @@ def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:
     columns = [layout.unpack(*each) for each in pieces]
     counts = [len(each[layout.IDS]) for each in columns]
     return gather(columns, np.split(np.arange(sum(counts)), np.cumsum(counts[:-1])), allocate)
-
-
-def _places_of(positions: Array, ask: pb.Ask, size: int) -> Array:
-    """Where in the epoch's order each position's sample is."""
-    if not ask.blocked:
-        return positions
-    places = shards.in_blocks(positions, ask.bounds, ask.num_shards)
-    if not ask.order.bucket_by:
-        return places
-    # A bucketed step is balanced among the ranks, and stays so unless it is padded.
-    is_padded = (positions >= ask.bounds[-2]) & (ask.bounds[-1] > size)
-    return np.where(is_padded, places, positions)
-
-
-def _step_ends(ask: pb.Ask, compiled: CompiledPipeline) -> Array:
-    """Checks the Ask before any work, and returns the row at which each step ends."""
-    check_range("the number of steps", len(ask.bounds) - 1, 1, limits.STEPS_PER_ASK)
-    check_range("num_shards", ask.num_shards, 1, limits.SHARDS)
-    check_range("contiguous_shards", ask.order.contiguous_shards, 0, limits.SHARDS)
-    if ask.HasField("part"):
-        check_range("the number of parts", len(ask.part.homes), 1, limits.PARTS)
-        check_range("a part's index", ask.part.index, 0, len(ask.part.homes) - 1)
-    for values, stop in ((ask.bounds, 1 << 62), (ask.shards, ask.num_shards)):
-        if any(a >= b for a, b in itertools.pairwise([*values, stop])):
-            raise SpecError("an Ask's bounds and shards must ascend, and be in range")
-    counts = shards.count_before(ask.bounds, ask.shards, ask.num_shards)
-    samples = int(counts[-1] - counts[0])
-    check_range("the batch size", samples, 0, limits.BATCH_SIZE)
-    layout.check_size(samples * compiled.dense_bytes)
-    ends: Array = counts[1:] - counts[0]
-    return ends
 
 
 def _crashes(ask: pb.Ask, draft: Draft, schema: Schema) -> dict[int, str]:

@@ -16,6 +16,7 @@ from feedline_server.engine.draft import Draft, Footprint, Tools
 from feedline_server.engine.slices import in_slices
 from feedline_server.engine.stages import CallMap
 from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import SPARSE, listed
 from feedline_server.sources.base import Opening, Reader, Reading, opens
@@ -52,11 +53,12 @@ class _Scan:
             if name not in reader.schema or reader.schema[name].encoding == SPARSE:
                 raise SpecError(f"filter cannot be given {name!r}, among {listed(reader.schema)}")
         self._reader, self._context = reader, opening.context
-        self._tools = Tools(CpuBackend(), Sandbox(), opening.runner)
-        self._reading = Reading(ahead=True, context=opening.context, only=tuple(source.fields))
-        self._stages, self.is_costly = compile_fields(
+        self._tools = Tools(CpuBackend(), Sandbox(), opening.runner, opening.storage)
+        self._stages, read = compile_fields(
             source.source, source.fields, reader, self._tools, opening.context
         )
+        self._reading = Reading(ahead=True, context=opening.context, only=tuple(read))
+        self.is_costly = reader.runs_code or bool(spatial_fields(read))
         call = Call(source.function, role=FILTER, pickle=source.pickle)
         self._call = CallMap(call, tuple(source.fields), ())
         self.footprint = Footprint()

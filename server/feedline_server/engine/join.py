@@ -30,6 +30,7 @@ def join(steps: Sequence[AnswerStep], allocate: Allocate) -> tuple[pb.Answer, Ar
         columns = layout.unpack(buffer, answer.columns)
         parts.append({name: column[first : first + rows] for name, column in columns.items()})
         joined.rows.append(rows)
+        joined.step_samples.extend(answer.step_samples[number : number + 1])
         for failure in answer.failures:
             if failure.step == number:
                 joined.failures.append(failure)

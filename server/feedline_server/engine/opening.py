@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import feedline_server.engine.filtering
+import feedline_server.engine.packing
 import feedline_server.usercode.dataset  # noqa: F401
 from feedline._parts import declarations_of, overlaid, parts_of, sources_in
 from feedline.fields import Array

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import threading
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,15 +16,16 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range
+from feedline_server.engine.budgeting import Budgeting
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.draft import Draft, Footprint, Tools
-from feedline_server.engine.stages import CallMap
+from feedline_server.engine.lengths import Lengths
 from feedline_server.kinds.base import KINDS
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.plan.buckets import Buckets
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.order import ids_at
-from feedline_server.schema import SPARSE, Field, of_kind
+from feedline_server.schema import SPARSE, Field, listed, of_kind
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.storage import index
 from feedline_server.storage.storage import as_data_errors
@@ -32,8 +35,20 @@ from feedline_server.system.context import Context, on_own_thread
 _HEADERS_AT_ONCE, _BYTES_AT_ONCE = 64, 16 << 20
 
 
+@dataclass
+class Shared:
+    """What a job's ranks have in common on a worker."""
+
+    program: Program
+    # By field, once its lengths have been asked for.
+    lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
+    budgetings: dict[str, Budgeting] = dataclasses.field(default_factory=dict)
+    measuring: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    activity: Activity = dataclasses.field(default_factory=Activity)
+
+
 class CompiledPipeline:
-    """`program` is from an earlier compilation of the same pipeline, which spares another."""
+    """`shared` is from an earlier compilation of the same pipeline, which spares another."""
 
     def __init__(
         self,
@@ -41,10 +56,11 @@ class CompiledPipeline:
         reader: Reader,
         tools: Tools,
         context: Context,
-        program: Program | None = None,
+        shared: Shared | None = None,
     ) -> None:
         self.reader, self.tools, self.footprint = reader, tools, Footprint()
-        self.program = program or compile_pipeline(pipeline, reader, tools, context)
+        self.shared = shared or Shared(compile_pipeline(pipeline, reader, tools, context))
+        self.program = self.shared.program
         self.schema = self.program.schema
         self.has_images = bool(of_kind(self.program.source_schema, "image"))
         # Whether a sample takes far longer to make than to copy.
@@ -58,19 +74,50 @@ class CompiledPipeline:
         self._buckets: dict[bytes, Buckets] = {}
         # The records that the source can give, in order, and the size of each one's image.
         self._image_sizes: tuple[Array, Array] | None = None
-        self._measuring = threading.Lock()
-        self._measured = Activity()
+        self._measuring, self._measured = self.shared.measuring, self.shared.activity
 
     def describe(self) -> pb.Description:
         return pb.Description(
             size=self.reader.size,
             fields=map(_described, self.schema.values()),
             classes=self.program.classes,
+            vocabulary=()
+            if self.program.vocabulary == self.program.classes
+            else self.program.vocabulary,
+            ops_digest=self.program.ops_digest,
             fingerprint=self.reader.fingerprint,
             stamp=self.reader.stamp,
             correction=self.reader.correction,
             warnings=map(printable, self.program.warnings),
         )
+
+    def lengths_of(self, name: str, context: Context) -> Lengths:
+        """It may read the whole data set. That goes on, and is kept, after a cancellation."""
+
+        def prepare() -> None:
+            # Users' code runs only while its job does.
+            own = context if self.reader.runs_code else Context()
+            with self._measuring, as_data_errors():
+                if name not in self.shared.lengths:
+                    lengths = Lengths(self.program, self.reader, name)
+                    lengths.prepare(self._measured, own)
+                    self.shared.lengths[name] = lengths
+
+        if name not in self.shared.lengths:
+            context.result_of(on_own_thread(prepare), self._measured)
+        return self.shared.lengths[name]
+
+    def budgeting(self, name: str, context: Context) -> Budgeting:
+        if name not in self.shared.budgetings:
+            field = self.schema.get(name)
+            if field is None or field.shape[:1] != (-1,) or KINDS[field.kind].is_spatial:
+                raise SpecError(
+                    f"batch_budget needs bucket_by={name!r} to be a list whose length varies, such "
+                    f"as tokens, among {listed(self.schema)}"
+                )
+            made = Budgeting(self.reader, self.lengths_of(name, context))
+            self.shared.budgetings.setdefault(name, made)
+        return self.shared.budgetings[name]
 
     def ids_at(
         self, order: pb.Order, epoch: int, positions: Array, context: Context | None = None
@@ -89,6 +136,8 @@ class CompiledPipeline:
             buckets = Buckets(order, self.reader.size, partial(self._measure, field))
             if KINDS[field.kind].is_spatial:
                 self._measure_images(context or Context())
+            elif Lengths(self.program, self.reader, field.name).tokenize:
+                self.lengths_of(field.name, context or Context())
             # A resumed epoch and the next may differ, so two are enough.
             self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
         return buckets.ids_at(epoch, positions)
@@ -101,10 +150,10 @@ class CompiledPipeline:
             measured, sizes = self._image_sizes
             width, height = sizes[np.searchsorted(measured, records)].T
             return width / height, np.maximum(width / height, height / width)
-        maps = [stage for stage in self.program.stages if isinstance(stage, CallMap)]
-        if any(each.forms is not None and field.name in each.forms.schema for each in maps):
-            raise SpecError("after a Map, only images can be bucketed")
-        lengths = self.reader.lengths(field.name, records)
+        if (measured_ahead := self.shared.lengths.get(field.name)) and measured_ahead.tokenize:
+            lengths = measured_ahead.before_ops(records)
+        else:
+            lengths = self.reader.lengths_to_bucket(field.name, records)
         return lengths, lengths
 
     def _measure_images(self, context: Context) -> None:

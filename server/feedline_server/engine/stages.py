@@ -106,8 +106,7 @@ class Convert:
 
     def run(self, draft: Draft) -> None:
         began = time.perf_counter()
-        for name in self.op.fields:
-            draft.columns[name] = self.op.convert(draft.columns[name], draft.draws.at(*self.place))
+        self.op.convert(draft, draft.draws.at(*self.place))
         draft.timing.augment += time.perf_counter() - began
 
 

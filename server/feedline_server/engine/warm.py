@@ -11,7 +11,7 @@ from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.codecs.jpeg.opening import room_for
 from feedline_server.codecs.outlines import packed, unpacked
 from feedline_server.jit.kernel_cache import TURN, compiling_together
-from feedline_server.jit.native import copy_words
+from feedline_server.jit.native import copy_items, copy_words
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.kernels.cpu.colour_ops import gaussians
 from feedline_server.kernels.cpu.drawing import draw_outlines
@@ -21,6 +21,7 @@ from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images, render_probe
 from feedline_server.plan.mixture import Mixture
 from feedline_server.plan.order import ids_at
+from feedline_server.plan.packing import STORED_TYPES, whole_in_rows, write_rows
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads, read_in_bulk
 from feedline_server.storage.seeks import SeekIndex
@@ -47,6 +48,11 @@ def warm_up() -> None:
     read_in_bulk(Reads(Paths.of([]), _NONE, _NO_PAIRS, _NO_PAIRS), ["/"], Blobs(_NONE))
     copy_words(_NONE, _NO_PAIRS)
     Blobs.copied_from(_NONE, _NONE)
+    whole_in_rows(np.ones(1, np.int64), 1)
+    rows = [np.empty((0, 1), dtype) for dtype in (np.int64, np.int32, np.int32)]
+    for dtype in STORED_TYPES:
+        write_rows(np.empty(0, dtype), _NO_PAIRS, 0, 0, *rows)
+    copy_items(_NONE, _NONE, _NONE, _NONE, np.empty(0, np.uint8), 1)
     Mixture([1], [1], 1).draw(_NONE, 0)
     SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
     images = probe_images()

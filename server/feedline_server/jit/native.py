@@ -89,6 +89,38 @@ def copy_runs(addresses: Array, sizes: Array, out: Array) -> None:
         at += sizes[row]
 
 
+@compiled
+def copy_items(
+    addresses: Array, counts: Array, files: Array, rows: Array, out: Array, size: int
+) -> None:
+    """Gathers items of `size` bytes. Each file has an address and a count of them."""
+    if len(out) != size * len(rows) or len(files) != len(rows):
+        raise IndexError
+    for place in range(len(rows)):
+        file, row = np.uintp(files[place]), rows[place]
+        if file >= np.uintp(len(counts)) or not 0 <= row < counts[file]:
+            raise IndexError("an index has fewer rows than its file has samples")
+        item = _pointer(addresses[file] + size * row)
+        # A copy of a constant size needs no call, so many loads can wait on memory at once.
+        if size == 4:
+            _copy_from(out, 4 * place, item, 4)
+        elif size == 8:
+            _copy_from(out, 8 * place, item, 8)
+        else:
+            _copy_from(out, size * place, item, size)
+
+
+@intrinsic
+def _copy_from(_: Any, target: Any, at: Any, pointer: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to = builder.gep(
+            context.make_array(target)(context, builder, arguments[0]).data, [arguments[1]]
+        )
+        cgutils.raw_memcpy(builder, to, arguments[2], arguments[3], 1)
+
+    return types.void(target, types.intp, types.voidptr, types.intp), emit
+
+
 @intrinsic
 def copy(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
     """Copies bytes, several times faster than a slice assignment. It obeys bounds checking."""

@@ -169,6 +169,15 @@ def collated(field: Field, column: Stored) -> Column:
     return np.array(rows, field.dtype).reshape(len(rows), *field.shape)
 
 
+def as_ragged(column: Array | Ragged) -> Ragged:
+    """A list that happens to have one length in every sample may be dense."""
+    if isinstance(column, Ragged):
+        return column
+    return Ragged(
+        column.reshape(-1), np.tile(np.array(column.shape[1:], np.int64), (len(column), 1))
+    )
+
+
 def ragged_of(arrays: Sequence[Array], dtype: DTypeLike, ndim: int) -> Ragged:
     """There may be no arrays, hence `dtype` and `ndim`."""
     shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), ndim)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.kinds.base import Kind, MisfitError, collated, converted_rows
+from feedline_server.kinds.base import Kind, MisfitError, as_ragged, collated
 from feedline_server.schema import Field, Stored
 
 
@@ -25,5 +25,5 @@ class Tokens(Kind):
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
         if field.is_declared and isinstance(column, np.ndarray):
-            return converted_rows(field, column, failures, np.asarray)
+            return as_ragged(column.astype(field.dtype, copy=False))
         return collated(field, column)

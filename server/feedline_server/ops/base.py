@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from feedline.errors import SpecError
-from feedline.fields import Column
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
-from feedline_server.kinds.base import is_moved
+from feedline_server.kinds.base import Notices, is_moved
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan, Origin
 from feedline_server.schema import CHANNELS_FIRST, FILE, UNRELATED, Field, Schema, listed, of_kind
+from feedline_server.storage.storage import Storage
+from feedline_server.system.context import Context
 
 _Message = TypeVar("_Message")
 # By the name of an op's message.
@@ -104,13 +107,39 @@ class ImageOp(PlannedOp[_Message]):
         return images
 
 
+class Columns(Protocol):
+    """What a ColumnOp sees of a batch."""
+
+    columns: dict[str, Any]
+    failures: dict[int, str]
+    notices: Notices
+    context: Context
+
+
 class ColumnOp(Op[_Message]):
     """It changes whole columns that have no place in the picture, such as tokens."""
 
-    def field_after(self, field: Field) -> Field:
-        return field
+    # The word of each token that it makes.
+    vocabulary: Sequence[str] = ()
 
-    def convert(self, column: Column, draws: Draws) -> Column:
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The lists that it writes."""
+        return self.fields
+
+    def open(self, storage: Storage) -> str:
+        """Reads any file that it needs, and gives a digest of that."""
+        return ""
+
+    def fields_after(self, schema: Schema) -> list[Field]:
+        """Those that it adds, or whose type or shape it changes."""
+        return []
+
+    def lengths_after(self, lengths: Array) -> Array:
+        """Of its output, so that a batch under a budget can be planned before it is made."""
+        raise NotImplementedError
+
+    def convert(self, batch: Columns, draws: Draws) -> None:
         raise NotImplementedError
 
 

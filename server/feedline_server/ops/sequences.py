@@ -2,14 +2,72 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from feedline.errors import SpecError
-from feedline.fields import Column, Ragged
+from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.ops.base import ColumnOp, Warnings
+from feedline.wire.layout import check_size
+from feedline_server.codecs.tokenizer import Tokenizer, joined, texts_in, with_eos
+from feedline_server.kinds.base import as_ragged, holds_bytes
+from feedline_server.ops.base import ColumnOp, Columns, Warnings
 from feedline_server.plan.draws import Draws
-from feedline_server.schema import Schema, listed
+from feedline_server.schema import Field, Schema, field_of, listed
+from feedline_server.storage.storage import Storage
+
+
+class Tokenize(ColumnOp[pb.Tokenize]):
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        name, output = self.arguments.field, self.arguments.output
+        if name not in schema or not holds_bytes(schema[name]) or schema[name].kind == "tokens":
+            raise SpecError(
+                f"Tokenize needs {name!r} to be text, among {listed(schema)}; pass another field="
+            )
+        if output in schema and output != name:
+            raise SpecError(f"Tokenize would replace the field {output!r}; pass another output=")
+        self._is_file = not schema[name].is_text
+        return [name]
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.arguments.output,)
+
+    def open(self, storage: Storage) -> str:
+        self.tokenizer = Tokenizer(storage, self.arguments.tokenizer)
+        self.tokenizer.check_eos(self.arguments.eos)
+        self.vocabulary = self.tokenizer.vocabulary
+        return self.tokenizer.digest
+
+    def fields_after(self, schema: Schema) -> list[Field]:
+        made = field_of(
+            self.arguments.output, np.int64, (-1,), kind="tokens", fill=self.tokenizer.pad
+        )
+        return [replace(made, is_declared=True)]
+
+    def lengths_after(self, lengths: Array) -> Array:
+        return lengths + self.arguments.HasField("eos")
+
+    def convert(self, batch: Columns, draws: Draws) -> None:
+        def encode(number: int) -> None:
+            parts[number] = tokenizer.encode(shares[number])
+
+        op, tokenizer = self.arguments, self.tokenizer
+        texts = texts_in(
+            as_ragged(batch.columns[op.field]), op.field, batch.failures, self._is_file
+        )
+        shares = tokenizer.shares_of(texts)
+        parts: list[Any] = [None] * len(shares)
+        batch.context.run([partial(encode, number) for number in range(len(shares))])
+        tokens = joined(parts)
+        for row in np.flatnonzero(tokens.shapes[:, 0] >= (tokenizer.longest or np.inf))[
+            :1
+        ].tolist():
+            batch.notices.add(tokenizer.path, row, f"is cut: {tokenizer.warning_of('some texts')}")
+        batch.columns[op.output] = with_eos(tokens, op.eos) if op.HasField("eos") else tokens
 
 
 class Truncate(ColumnOp[pb.Truncate]):
@@ -24,8 +82,59 @@ class Truncate(ColumnOp[pb.Truncate]):
             raise SpecError(f"Truncate would cut the text {name!r} inside a character")
         return [name]
 
-    def convert(self, column: Column, draws: Draws) -> Ragged:
-        assert isinstance(column, Ragged)
-        length = self.arguments.length
+    def lengths_after(self, lengths: Array) -> Array:
+        return np.minimum(lengths, self.arguments.length)
+
+    def convert(self, batch: Columns, draws: Draws) -> None:
+        column, length = batch.columns[self.arguments.field], self.arguments.length
         places = np.arange(len(column.values)) - np.repeat(column.offsets[:-1], column.shapes[:, 0])
-        return Ragged(column.values[places < length], np.minimum(column.shapes, length))
+        cut = Ragged(column.values[places < length], self.lengths_after(column.shapes))
+        batch.columns[self.arguments.field] = cut
+
+
+class PadTo(ColumnOp[pb.PadTo]):
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        op, field = self.arguments, schema.get(self.arguments.field)
+        if field is None or len(field.shape) != 1 or field.follows or field.encoding:
+            raise SpecError(
+                f"PadTo needs {op.field!r} to be a list, among {listed(schema)}; "
+                "pass another field="
+            )
+        if op.lengths in schema:
+            raise SpecError(f"PadTo would replace the field {op.lengths!r}; pass another lengths=")
+        self._fill = op.fill if op.HasField("fill") else field.fill or 0
+        with np.errstate(invalid="ignore"):
+            if field.dtype.kind != "f" and np.array(self._fill).astype(field.dtype) != self._fill:
+                raise SpecError(f"PadTo cannot fill {field} with {self._fill}")
+        return [op.field]
+
+    def fields_after(self, schema: Schema) -> list[Field]:
+        op, field = self.arguments, schema[self.arguments.field]
+        padded = replace(field, shape=(op.length or -1,), fill=self._fill, is_declared=False)
+        return [padded, *[field_of(op.lengths, np.int64, kind="plain", fill=0)] * bool(op.lengths)]
+
+    def lengths_after(self, lengths: Array) -> Array:
+        op = self.arguments
+        return np.full_like(lengths, op.length) if op.length else lengths + -lengths % op.multiple
+
+    def convert(self, batch: Columns, draws: Draws) -> None:
+        op, column = self.arguments, as_ragged(batch.columns[self.arguments.field])
+        lengths = column.shapes[:, 0]
+        padded = self.lengths_after(lengths)
+        is_long = lengths > padded
+        for row in np.flatnonzero(is_long).tolist():
+            reason = f"its {op.field} are {lengths[row]}, too many for PadTo({op.length})"
+            batch.failures.setdefault(row, f"{reason}; put Truncate({op.length}) before it")
+        check_size(int(padded.sum()) * column.values.itemsize)
+        values = np.full(padded.sum(), self._fill, column.values.dtype)
+        shifts = offsets_of(padded)[:-1] - column.offsets[:-1]
+        places, is_kept = (
+            np.arange(len(column.values)) + np.repeat(shifts, lengths),
+            np.repeat(~is_long, lengths),
+        )
+        values[places[is_kept]] = column.values[is_kept]
+        batch.columns[op.field] = (
+            values.reshape(-1, op.length) if op.length else Ragged(values, padded[:, None])
+        )
+        if op.lengths:
+            batch.columns[op.lengths] = lengths

@@ -27,11 +27,12 @@ def common_field(one: Field, other: Field) -> Field:
     first, second = sorted((one, other), key=lambda each: (each.encoding != FILE, not each.kind))
     if None not in (one.fill, other.fill) and one.fill != other.fill:
         raise DisagreementError(f"they are padded with {one.fill} and {other.fill}; make that one")
-    if one.kind == other.kind == "keypoints" and (one.shape, one.flip_pairs) != (
-        other.shape,
-        other.flip_pairs,
-    ):
-        raise DisagreementError("they have other joints; give both the same ones, in one order")
+    if one.kind == other.kind == "keypoints":
+        if (one.shape, one.unit) != (other.shape, other.unit):
+            raise DisagreementError(
+                "they have other joints; give both the same names, in one order"
+            )
+        return one if one.flip_pairs else other
     if first.encoding == FILE:
         return _common_file(first, second)
     if SPARSE in (one.encoding, other.encoding):

@@ -41,6 +41,8 @@ class Reading(NamedTuple):
     context: Context | None = None
     # The fields that are wanted, if not all are. A reader may give others too.
     only: Collection[str] | None = None
+    # For a reader that `reads_spans`: the first token, and the count, that are wanted of each.
+    spans: Array | None = None
 
     def wants(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -67,7 +69,13 @@ class Reader(abc.ABC):
     opening = ""
     # Whether a read runs users' code. Then it is slow, and its sizes are only estimates.
     runs_code = False
+    # Whether it can read a part of a sample's tokens. Those may come in a narrower type.
+    reads_spans = False
+    # For packed rows: how many tokens one has, on average.
+    tokens_per_sample = 0.0
     classes: Sequence[str] = ()
+    # The word of each token.
+    vocabulary: Sequence[str] = ()
     warnings: Sequence[str] = ()
     # What version 0.1 got wrong, if it took these files for other samples.
     correction = ""
@@ -118,6 +126,10 @@ class Reader(abc.ABC):
     def lengths(self, name: str, records: Array) -> Array:
         """The first dimension of a ragged field other than an image, without reading it."""
         raise SpecError(f"this source cannot be bucketed by {name!r}")
+
+    def lengths_to_bucket(self, name: str, records: Array) -> Array:
+        """The same, unless checkpoints of an earlier version hold an order by other lengths."""
+        return self.lengths(name, records)
 
     def known_sizes(self) -> Array | None:
         """Each upright image's width and height, if the source states them."""

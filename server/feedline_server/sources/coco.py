@@ -25,7 +25,7 @@ class CocoReader(ImageFiles):
         storage, path = opening.storage, source.annotations
         wanted = [name for name in ("masks", "keypoints") if getattr(source, name)]
         index = indexed(
-            storage, [path], " ".join(["coco", *wanted]), lambda: parse(source, storage)
+            storage, [path], "+".join(["coco", *wanted]), lambda: parse(source, storage)
         )
         files, missing = locate(storage, source.images, names := index.pop("files"))
         if len(missing) == files.count and index.get("has_urls"):
@@ -60,7 +60,13 @@ class CocoReader(ImageFiles):
                 tuple(map(tuple, index["flip_pairs"])),
             )
             self.schema["keypoints"] = field_of(
-                "keypoints", np.float32, shape, kind="keypoints", flip_pairs=pairs, **of_boxes
+                "keypoints",
+                np.float32,
+                shape,
+                kind="keypoints",
+                flip_pairs=pairs,
+                unit=index["joints"],
+                **of_boxes,
             )
         if wanted:
             self.fingerprint = digest(self.fingerprint.encode(), index["shapes_digest"].encode())

@@ -13,8 +13,13 @@ from feedline.fields import Array, offsets_of
 from feedline_server.codecs import outlines
 from feedline_server.storage.index import Index
 
-# How a name says "left": as the word, or as a letter that stands alone or comes first.
-_SIDES = (("left", "right"), (r"(?<![a-z])l(?![a-z])", "r"), ("^l", "r"))
+# How a name says its side: as the word, as a letter that stands alone, or as a capital at an end.
+_SIDE = re.compile(
+    r"(?i:left|right|(?<![a-z])[lr](?![a-z]))|^[LR](?=[A-Z][a-z])|(?<=[a-zA-Z])[LR]$"
+)
+# As in "lhip". Many words begin so, so one such pair alone is taken for chance.
+_FIRST_LETTER = re.compile(r"^[lr]")
+_OPPOSITES = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def with_parts(entry: dict[str, Any]) -> dict[str, Any]:
@@ -80,15 +85,17 @@ def keypoint_index(objects: Sequence[Array], names: Sequence[Sequence[str]]) -> 
     return {
         "keypoints": table,
         "flip_pairs": list(next(iter(pairs))) if len(pairs) == 1 else [],
+        "joints": " / ".join(dict.fromkeys(" ".join(each).lower() for each in names if each)),
         "pairs_differ": len(pairs) > 1,
     }
 
 
 def _flip_pairs(names: Sequence[str]) -> tuple[tuple[int, int], ...]:
+    def pairs_by(side: re.Pattern[str]) -> tuple[tuple[int, int], ...]:
+        mirrored = (side.sub(lambda found: _OPPOSITES[found[0].lower()], name) for name in names)
+        others = enumerate(places.get(name.lower(), -1) for name in mirrored)
+        return tuple((place, other) for place, other in others if place < other)
+
     places = {name.lower(): place for place, name in enumerate(names)}
-    pairs: dict[int, int] = {}
-    for (left, right), (name, place) in itertools.product(_SIDES, places.items()):
-        other = places.get(re.sub(left, right, name), place)
-        if other != place and not {place, other} & {*pairs, *pairs.values()}:
-            pairs[place] = other
-    return tuple(sorted((min(pair), max(pair)) for pair in pairs.items()))
+    by_letter = pairs_by(_FIRST_LETTER)
+    return pairs_by(_SIDE) or (by_letter if len(by_letter) > 1 else ())

@@ -31,12 +31,17 @@ class Groups(NamedTuple):
 
 
 def kept_if_large(
-    choice: Message, reader: Reader, opening: Opening, build: Callable[[], index.Index]
+    choice: Message,
+    reader: Reader,
+    opening: Opening,
+    build: Callable[[], index.Index],
+    *more: object,
 ) -> index.Index:
+    """`more` is whatever else it depends on."""
     if reader.runs_code or reader.size < _FEWEST_KEPT:
         return build()
     identity = [choice.DESCRIPTOR.name, digest(choice.SerializeToString(deterministic=True))]
-    state = [reader.fingerprint, reader.stamp]
+    state = [reader.fingerprint, reader.stamp, *more]
     return index.cached(identity, state, build, opening.storage.activity)
 
 

@@ -52,6 +52,8 @@ class Joined(Reader):
         for name in self._stored:
             self._unite_classes(name)
         self.classes = self._common_classes()
+        self.vocabulary = self._common_vocabulary()
+        self.reads_spans = all(part.reads_spans for part in parts)
         self.schema = dict(self._stored)
         self.names_its_sources = self._is_mix or (
             SOURCE in (kept or [SOURCE]) and any(part.names_its_sources for part in parts)
@@ -77,10 +79,9 @@ class Joined(Reader):
         samples, places = Samples({}), []
         pieces: dict[str, list[Stored]] = {name: [] for name in names}
         for number, rows, own in list(self._among_records(records)) or [(0, records, records)]:
-            seeds = None if reading.seeds is None else reading.seeds[rows]
-            read = read_with_marks(
-                self.parts[number], own, reading._replace(seeds=seeds, only=only)
-            )
+            seeds, spans = (None if a is None else a[rows] for a in (reading.seeds, reading.spans))
+            asked = reading._replace(seeds=seeds, spans=spans, only=only)
+            read = read_with_marks(self.parts[number], own, asked)
             for name in names:
                 pieces[name].append(self._column_of(number, name, read, len(rows)))
             samples.failures |= {int(rows[row]): why for row, why in read.failures.items()}
@@ -186,7 +187,10 @@ class Joined(Reader):
                     f"has {', '.join(schema)}. To keep those that all have, pass fields={shared}; "
                     "a Table's can be renamed with columns={field: column}"
                 )
-        return {name: self._common_field([each[name] for each in schemas]) for name in names}
+        common = {name: self._common_field([each[name] for each in schemas]) for name in names}
+        return {
+            n: f if f.follows in common else replace(f, follows=None) for n, f in common.items()
+        }
 
     def _common_field(self, fields: Sequence[Field]) -> Field:
         common = fields[0]
@@ -250,6 +254,14 @@ class Joined(Reader):
                 remedy = "give them one vocabulary, or one list of classes"
                 raise self._refusal("numbers", first, other, lists, remedy)
         return own
+
+    def _common_vocabulary(self) -> Sequence[str]:
+        lists = [part.vocabulary for part in self.parts]
+        named = [number for number, words in enumerate(lists) if words]
+        for other in named:
+            if list(lists[other]) != list(lists[named[0]]):
+                raise self._refusal("tokens", named[0], other, lists, "give them one tokenizer")
+        return lists[named[0]] if named else ()
 
     def _add_source_field(self) -> None:
         if SOURCE in self.schema:

@@ -13,6 +13,7 @@ from feedline.fields import Array, offsets_of
 from feedline.wire import limits
 from feedline_server.jit.native import copy_words
 from feedline_server.sources.base import Reader
+from feedline_server.storage.bulk import Paths, Reads
 from feedline_server.storage.digest import digest
 from feedline_server.storage.filesystem import Version
 from feedline_server.storage.index import Index, indexed
@@ -54,7 +55,20 @@ class ManyFiles(Reader):
                 f"{paths[0]} holds no samples" + ", nor do the others" * bool(paths[1:])
             )
         self.fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
-        self.stamp = digest(np.array(self._versions))
+        self._listed, self._version_table = Paths.of(paths), np.array(self._versions)
+        self.stamp = digest(self._version_table)
+
+    def _check_unchanged(self, files: Array) -> None:
+        """For samples that are taken from the indexes. `files` has the file of each."""
+
+        def check(rows: list[int]) -> list[bytes]:
+            for file in used[rows].tolist():
+                self._storage.read(self._paths[file], self._versions[file], ())
+            return [b""] * len(rows)
+
+        used = np.flatnonzero(np.bincount(files))
+        reads = Reads(self._listed, used, self._version_table[used], np.zeros((len(used), 2), int))
+        self._storage.read_batch(self._paths[0], reads, check)
 
     def _warn_of_oversize(self, sizes_in: Callable[[Index], Array | int]) -> None:
         large = [np.flatnonzero(sizes_in(index) > limits.SAMPLE_BYTES) for index in self._indexes]

@@ -24,6 +24,8 @@ from feedline_server.storage.index import Index
 class ConcatReader(Joined):
     def __init__(self, source: pb.Concat, opening: Opening) -> None:
         super().__init__("Concat", list(map(opening.part, source.sources)), source.fields)
+        if all(tokens := [part.tokens_per_sample for part in self.parts]):
+            self.tokens_per_sample = float(np.average(tokens, weights=[p.size for p in self.parts]))
         self.size = checked_size(sum(part.size for part in self.parts))
         self._first_ids = offsets_of(np.array([part.size for part in self.parts]))
 
@@ -50,7 +52,12 @@ class MixReader(Joined):
         super().__init__("Mix", parts, source.fields, names_its_sources=True)
         sizes = [part.size for part in parts]
         self.size = source.size or checked_size(sum(sizes))
-        self._mixture = Mixture(sizes, source.weights, self.size)
+        weights: Sequence[float] = source.weights
+        if all(tokens := [part.tokens_per_sample for part in parts]):
+            # The weights are shares of the tokens, so shorter or emptier rows come more often.
+            weights = [w * (tokens[0] / own) for w, own in zip(weights, tokens, strict=True)]
+            self.tokens_per_sample = float(np.average(tokens, weights=weights))
+        self._mixture = Mixture(sizes, weights, self.size)
         self._varies = list(map(varies, parts))
         self.fingerprint = digest(self.fingerprint.encode(), self._mixture.identity)
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import array
 import collections
-import io
-import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from feedline.errors import DataError, FeedlineError, needed
+from feedline.errors import DataError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
+from feedline_server.codecs import tokenizer
+from feedline_server.jit.native import copy_runs
 from feedline_server.schema import (
     field_of,
     schema_of,
@@ -23,13 +23,15 @@ from feedline_server.sources.agreement import shortened
 from feedline_server.sources.base import (
     ONE_OFF,
     Opening,
+    Reader,
     Reading,
     Samples,
     opens,
     run_lengths,
-    runs,
 )
 from feedline_server.sources.indexed_file import IndexedFile
+from feedline_server.sources.plain_lines import LinesReader
+from feedline_server.storage import index as indexes
 from feedline_server.storage import text
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
@@ -37,17 +39,24 @@ from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
 
 _PAD, _UNKNOWN = "<pad>", "<unk>"
-_LINES_AT_ONCE = 4096
+# Of the lines that are encoded at once. A tokenizer's work on so many is kept if it is stopped.
+_CHARACTERS_AT_ONCE = 16 << 20
 # Takes lines, and gives the tokens of each.
-_Encode = Callable[[list[str]], Iterable[Sequence[int]]]
+_Encode = Callable[[list[str]], Ragged]
 
 
 @opens(pb.TextLines)
+def open_text_lines(source: pb.TextLines, opening: Opening) -> Reader:
+    return LinesReader(source, opening.storage) if source.text else TextLinesReader(source, opening)
+
+
 class TextLinesReader(IndexedFile):
+    reads_spans = True
+
     def __init__(self, source: pb.TextLines, opening: Opening) -> None:
         storage = opening.storage
         paths = files_named(storage, [source.path, *source.more_patterns])
-        others = [source.tokenizer] if source.tokenizer else []
+        others = [tokenizer.file_of(storage, source.tokenizer)] if source.tokenizer else []
         others += files_named(storage, [source.vocabulary_of]) if source.vocabulary_of else []
         words = digest(json.dumps([*source.vocabulary]).encode())
         # Version 0.1 gave a tokenizer stripped lines, so its indexes of those do not serve.
@@ -56,18 +65,26 @@ class TextLinesReader(IndexedFile):
         super().__init__(
             storage, paths, options, lambda: _build(source, paths, others, storage), others
         )
-        self.classes = self._index["vocabulary"]
+        self.classes = self.vocabulary = self._index["vocabulary"]
         tokens = field_of("tokens", np.int64, (-1,), kind="tokens", fill=self._index["pad"])
         self.schema = schema_of([tokens])
 
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         self._check_unchanged(records)
-        check_size(8 * run_lengths(self._index["offsets"], records).sum())
-        chosen, lengths = runs(self._index["offsets"], records)
-        tokens = self._index["tokens"][chosen].astype(np.int64)
-        return Samples({"tokens": Ragged(tokens, lengths[:, None])})
+        offsets = self._index["offsets"]
+        firsts, counts = offsets[records], run_lengths(offsets, records)
+        if reading.spans is not None:
+            firsts, counts = firsts + reading.spans[:, 0], reading.spans[:, 1]
+        check_size(8 * counts.sum())
+        tokens = np.empty(counts.sum(), np.int32)
+        copy_runs(self._index["tokens"].ctypes.data + 4 * firsts, 4 * counts, tokens.view(np.uint8))
+        tokens = tokens.astype(np.int64) if reading.spans is None else tokens
+        return Samples({"tokens": Ragged(tokens, counts[:, None])})
 
     def lengths(self, name: str, records: Array) -> Array:
+        return run_lengths(self._index["offsets"], records)
+
+    def lengths_to_bucket(self, name: str, records: Array) -> Array:
         key = "stripped_offsets" if "stripped_offsets" in self._index else "offsets"
         return run_lengths(self._index[key], records)
 
@@ -76,10 +93,9 @@ class _Tokens:
     def __init__(self) -> None:
         self._values, self._lengths = array.array("i"), array.array("q")
 
-    def add(self, lines: Iterable[Sequence[int]]) -> None:
-        for encoded in lines:
-            self._values.extend(encoded)
-            self._lengths.append(len(encoded))
+    def add(self, lines: Ragged) -> None:
+        self._values.frombytes(lines.values.astype(np.int32).tobytes())
+        self._lengths.frombytes(lines.shapes.tobytes())
 
     def arrays(self) -> tuple[Array, Array]:
         lengths = np.frombuffer(self._lengths, np.int64)
@@ -89,34 +105,31 @@ class _Tokens:
 def _build(
     source: pb.TextLines, paths: Sequence[str], others: Sequence[str], storage: Storage
 ) -> Index:
-    if source.tokenizer:
-        vocabulary, pad, encode, longest = _hugging_face(source.tokenizer, storage)
+    encode: _Encode
+    if resumable := source.tokenizer and _Resumable(source.tokenizer, storage):
+        vocabulary, pad, encode = resumable.own.vocabulary, resumable.own.pad, resumable.encode
     else:
         vocabulary = list(source.vocabulary) or _vocabulary(others or paths, storage)
         pad = vocabulary.index(_PAD) if _PAD in vocabulary else 0
-        encode, longest = _by_words(vocabulary, source.path), None
+        encode = _by_words(vocabulary, source.path)
     tokens, numbers, firsts, warnings = _Tokens(), array.array("q"), [], list[str]()
     # The fingerprint and the bucketed order go by the tokens of stripped lines, as checkpoints of
     # version 0.1 have them. That version took only one file.
     stripped = _Tokens() if source.tokenizer and len(paths) == 1 else tokens
     for path in paths:
         firsts.append(len(numbers))
-        lines = text.lines(storage, path, warnings=warnings, strip=False)
-        while part := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            numbers.extend(number for number, _ in part)
-            tokens.add(encoded := list(encode(whole := [line for _, line in part])))
+        for whole in _runs_of(text.lines(storage, path, None, warnings, False), numbers):
+            tokens.add(encoded := encode(whole))
             if stripped is not tokens:
-                again = iter(encode([line.strip() for line in whole if line != line.strip()]))
-                pairs = zip(whole, encoded, strict=True)
-                stripped.add(own if line == line.strip() else next(again) for line, own in pairs)
+                bare = [line.strip() for line in whole]
+                stripped.add(encoded if bare == whole else encode(bare))
     if not numbers:
         raise DataError(f"{source.path} has no text")
     values, offsets = tokens.arrays()
-    if longest and (cut := np.count_nonzero(np.diff(offsets) >= longest)):
-        warnings.append(
-            f"{source.tokenizer} truncates at {longest} tokens, which {cut} lines reach. To keep "
-            'them whole, set its "truncation" to null'
-        )
+    if resumable:
+        resumable.discard()
+        if cut := np.count_nonzero(np.diff(offsets) >= (resumable.own.longest or np.inf)):
+            warnings.append(resumable.own.warning_of(f"{cut} lines"))
     index = {
         "tokens": values,
         "offsets": offsets,
@@ -128,6 +141,40 @@ def _build(
         "fingerprint": digest(*stripped.arrays(), json.dumps(vocabulary).encode()),
     }
     return index if stripped is tokens else index | {"stripped_offsets": stripped.arrays()[1]}
+
+
+def _runs_of(lines: Iterable[tuple[int, str]], numbers: array.array[int]) -> Iterator[list[str]]:
+    """It appends each line's number to `numbers`."""
+    run, characters = [], 0
+    for number, line in lines:
+        numbers.append(number)
+        run.append(line)
+        if (characters := characters + len(line)) >= _CHARACTERS_AT_ONCE:
+            yield run
+            run, characters = [], 0
+    yield run
+
+
+class _Resumable:
+    """Keeps the tokens of each full run of lines on the disk, until the index is whole."""
+
+    def __init__(self, path: str, storage: Storage) -> None:
+        self.own, self._activity = tokenizer.Tokenizer(storage, path), storage.activity
+        self._kept: list[object] = []
+
+    def encode(self, lines: list[str]) -> Ragged:
+        def build() -> Index:
+            made = self.own.encode_on_all_cores(lines)
+            return {"values": made.values.astype(np.int32), "shapes": made.shapes}
+
+        if sum(map(len, lines)) < _CHARACTERS_AT_ONCE // 2:
+            return Ragged(**build())
+        self._kept.append(["lines", self.own.digest, digest("\n".join(lines).encode())])
+        return Ragged(**indexes.cached(self._kept[-1], 0, build, self._activity))
+
+    def discard(self) -> None:
+        for identity in self._kept:
+            indexes.discard(identity)
 
 
 def _vocabulary(paths: Sequence[str], storage: Storage) -> list[str]:
@@ -151,28 +198,12 @@ def _by_words(vocabulary: list[str], path: str) -> _Encode:
             return self[_UNKNOWN]
 
     ids = Ids((word, number) for number, word in enumerate(vocabulary))
-    return lambda lines: ([ids[word] for word in line.split()] for line in lines)
 
+    def encode(lines: list[str]) -> Ragged:
+        values, lengths = array.array("i"), array.array("q")
+        for line in lines:
+            values.extend(own := [ids[word] for word in line.split()])
+            lengths.append(len(own))
+        return Ragged(np.array(values, np.int32), np.array(lengths, np.int64)[:, None])
 
-def _hugging_face(path: str, storage: Storage) -> tuple[list[str], int, _Encode, int | None]:
-    """The vocabulary, the pad token, the encoder, and the length at which that truncates."""
-    library = needed("tokenizers", "text", "a tokenizer")
-    with io.TextIOWrapper(storage.stream(path), "utf-8-sig") as file:
-        try:
-            document = json.load(file)
-            # Either would make a sample depend on its neighbours, or on chance.
-            padding, document["padding"] = document.get("padding") or {}, None
-            if document["model"].get("dropout"):
-                document["model"]["dropout"] = None
-            tokenizer = library.Tokenizer.from_str(json.dumps(document))
-            if hasattr(tokenizer, "compile"):  # From version 1 of the library.
-                tokenizer = tokenizer.compile()
-        except FeedlineError:
-            raise
-        except Exception as error:  # The library raises nothing narrower.
-            raise DataError(f"{path} is not a Hugging Face tokenizer.json: {error}") from None
-    ids = tokenizer.get_vocab()
-    pad = padding.get("pad_id", next((ids[n] for n in ("[PAD]", _PAD, "<|pad|>") if n in ids), 0))
-    vocabulary = [tokenizer.id_to_token(n) or "" for n in range(max(ids.values(), default=0) + 1)]
-    longest = (document.get("truncation") or {}).get("max_length")
-    return vocabulary, pad, lambda lines: (e.ids for e in tokenizer.encode_batch(lines)), longest
+    return encode

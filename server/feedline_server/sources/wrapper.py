@@ -19,6 +19,8 @@ class Wrapper(Reader):
         self.fingerprint, self.stamp, self.opening = part.fingerprint, part.stamp, part.opening
         self.runs_code, self.names_its_sources = part.runs_code, part.names_its_sources
         self.warnings, self.correction = part.warnings, part.correction
+        self.reads_spans, self.tokens_per_sample = part.reads_spans, part.tokens_per_sample
+        self.vocabulary = part.vocabulary
 
     @property
     def parts(self) -> Sequence[Reader]:

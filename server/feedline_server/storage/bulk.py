@@ -65,7 +65,9 @@ def read_in_bulk(reads: Reads, roots: Sequence[str], blobs: Blobs) -> Array:
         names = paths.offsets[reads.files], paths.offsets[reads.files + 1]
         table = np.column_stack([*names, reads.versions, reads.spans, blobs.addresses])
         prefix = np.frombuffer(os.fsencode(paths.prefix), np.uint8)
-        _read_each(prefix, paths.names, np.ascontiguousarray(table), *allowed[1:], done)
+        order = np.argsort(reads.files, kind="stable")  # So that each file is opened once.
+        _read_each(prefix, paths.names, np.ascontiguousarray(table[order]), *allowed[1:], done)
+        done[order] = done.copy()
     return done
 
 
@@ -76,26 +78,33 @@ def _read_each(
     path, status = np.empty(2 * _LONGEST_PATH, np.uint8), np.empty(33, np.int64)
     # A root that is a slash alone, with no other, allows everything.
     is_restricted = not (len(root_offsets) == 2 and len(roots) == 1)
-    descriptor, opened, is_allowed = -1, -1, False
-    for row in range(len(table)):
-        name, name_end, size, modified, offset, count, address = table[row]
-        if name != opened:
-            if descriptor >= 0:
-                _close(descriptor)
-            descriptor, opened = _open_file(prefix, names[name:name_end], path), name
-            is_allowed = (
-                descriptor >= 0
-                and (not is_restricted or _is_inside(descriptor, roots, root_offsets, path))
-                and _has_version(descriptor, size, modified, status)
-            )
-        done[row] = (
-            is_allowed
-            and _pread(descriptor, address, count, offset) == count
-            # Again, so that a write during the read shows too.
+    first = 0
+    while first < len(table):
+        name, name_end, size, modified = (
+            table[first, 0],
+            table[first, 1],
+            table[first, 2],
+            table[first, 3],
+        )
+        stop = first + 1
+        while stop < len(table) and table[stop, 0] == name and table[stop, 1] == name_end:
+            stop += 1
+        descriptor = _open_file(prefix, names[name:name_end], path)
+        is_sound = (
+            descriptor >= 0
+            and (not is_restricted or _is_inside(descriptor, roots, root_offsets, path))
             and _has_version(descriptor, size, modified, status)
         )
-    if descriptor >= 0:
-        _close(descriptor)
+        for row in range(first, stop if is_sound else first):
+            offset, count, address = table[row, 4], table[row, 5], table[row, 6]
+            done[row] = _pread(descriptor, address, count, offset) == count
+        # Again, so that a write during the reads shows too.
+        if is_sound and not _has_version(descriptor, size, modified, status):
+            for row in range(first, stop):
+                done[row] = False
+        if descriptor >= 0:
+            _close(descriptor)
+        first = stop
 
 
 @lean

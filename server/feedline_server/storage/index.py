@@ -11,12 +11,12 @@ import contextlib
 import gc
 import json
 import logging
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from feedline.errors import UnavailableError
 from feedline.fields import Array
@@ -67,12 +67,17 @@ def indexed(
         return build_unchanged()
 
     def build_if_short() -> Index:
-        storage.indexable_bytes -= size
-        if storage.indexable_bytes < 0:
-            raise LongBuildError
+        spend(storage, size)
         return build_unchanged()
 
     return cached([names, options], before, build_if_short, storage.activity)
+
+
+def spend(storage: Storage, size: int) -> None:
+    """Before this many bytes are indexed."""
+    storage.indexable_bytes -= size
+    if storage.indexable_bytes < 0:
+        raise LongBuildError
 
 
 def cached(
@@ -119,7 +124,7 @@ def save(path: Path, state: object, index: Index) -> None:
             for part in (line, *map(_bytes_of, arrays.values())):
                 for data in (part, memoryview(bytes(-len(part) % _ALIGNMENT))):
                     file.write(data)
-                    checksum = zlib.crc32(data, checksum)
+                    checksum = isal_zlib.crc32(data, checksum)
             file.write(checksum.to_bytes(4, "little"))
         partial.replace(path)
     finally:
@@ -138,7 +143,7 @@ def load(path: Path, verify: bool = True) -> tuple[Any, Index]:
         header = json.loads(line)
         if header["version"] != FORMAT_VERSION:
             raise ValueError("it has another format")
-        if verify and zlib.crc32(mapping[:-4]).to_bytes(4, "little") != mapping[-4:]:
+        if verify and isal_zlib.crc32(mapping[:-4]).to_bytes(4, "little") != mapping[-4:]:
             raise ValueError("its checksum is wrong")
         index, end = dict(header["values"]), len(line)
         for name, (dtype, shape) in header["arrays"].items():

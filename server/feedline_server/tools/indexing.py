@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -19,6 +20,9 @@ from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.seeks import IDS_PER_FILE, SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
+from feedline_server.system.activity import shown
+from feedline_server.system.context import Context
+from feedline_server.tools.local_pipeline import LocalPipeline
 
 _IMAGES_PER_TASK = 32
 
@@ -41,6 +45,18 @@ def save_listing(source: pb.Source) -> None:
         listing.save(folder, found)
     else:
         listing.discard(folder)
+
+
+def count_tokens(opened: LocalPipeline, pipeline: pb.Pipeline) -> dict[str, int]:
+    """Keeps the counts that a budget or bucketing needs of each Tokenize before any Map."""
+    ops = list(itertools.takewhile(lambda op: not op.HasField("map"), pipeline.ops))
+    if not (names := [op.tokenize.output for op in ops if op.HasField("tokenize")]):
+        return {}
+    compiled = opened.compile(pb.Pipeline(source=pipeline.source, ops=ops))
+    with shown(compiled.shared.activity):
+        measured = {name: compiled.lengths_of(name, Context()) for name in names}
+    records = opened.reader.records_of(None)
+    return {name: int(each.before_ops(records).sum()) for name, each in measured.items()}
 
 
 def build_seeks(

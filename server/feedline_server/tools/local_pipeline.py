@@ -40,7 +40,7 @@ class LocalPipeline:
             Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
         )
         (activity := Activity("opening the data set")).watch_this_thread()
-        storage = Storage(["/", "s3://"]).for_source(activity)
+        self._storage = storage = Storage(["/", "s3://"]).for_source(activity)
         with shown(activity):
             ids = {digest: np.frombuffer(data, "<i8") for digest, data in attached.items()}
             self.reader = open_reader(source, storage, self._runner, attached=ids)
@@ -56,7 +56,7 @@ class LocalPipeline:
     def compile(
         self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None
     ) -> CompiledPipeline:
-        tools = Tools(backend or CpuBackend(), Sandbox(), self._runner)
+        tools = Tools(backend or CpuBackend(), Sandbox(), self._runner, self._storage)
         return CompiledPipeline(pipeline, self.reader, tools, Context())
 
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
+from feedline.errors import DataChangedError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
@@ -16,6 +17,7 @@ from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.sources.base import Reader
 from feedline_server.sources.mix import MixReader
+from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
 from feedline_server.worker import caching
 from feedline_server.worker.cache import Cache
@@ -58,13 +60,20 @@ class OpenPipelines:
         """Makes a stream's batches, by way of other jobs' and of the cache."""
         pipeline, cache = opening.pipeline, None
         compiled = self._compile(pipeline, reader, tenant, context)
+        if opening.ops_digest not in ("", compiled.program.ops_digest):
+            raise DataChangedError(
+                "the tokenizer is not the one that the job began with: its file has changed, or "
+                "this worker has another copy. Restore it, or start a new Loader"
+            )
         with contextlib.ExitStack() as stack:
             if self._has_cache:
                 cache = stack.enter_context(caching.cached(compiled, pipeline, self.cache))
             make: Make = partial(self._make_afresh, compiled, cache)
             if compiled.is_costly:
                 same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
-                shared = self.sharing.among((*same, _identity(reader)), make, opening.replicas)
+                shared = self.sharing.among(
+                    (*same, _identity(reader), compiled.program.ops_digest), make, opening.replicas
+                )
                 make = stack.enter_context(shared)
             if cache is not None:
                 make = cache.around(make, _distinct_samples(reader))
@@ -77,12 +86,13 @@ class OpenPipelines:
     def _compile(
         self, pipeline: pipeline_pb2.Pipeline, reader: Reader, tenant: Tenant, context: Context
     ) -> CompiledPipeline:
-        tools, identity = Tools(self._backend, tenant.sandbox, tenant.runner), _identity(reader)
+        storage, identity = self._library.storage.for_source(Activity()), _identity(reader)
+        tools = Tools(self._backend, tenant.sandbox, tenant.runner, storage)
         with tenant.opening(context):
-            earlier = tenant.programs.get(identity)
+            earlier = tenant.compiled.get(identity)
             prepare = partial(CompiledPipeline, pipeline, reader, tools, context, earlier)
             compiled = context.result_of(on_own_thread(prepare))
-            tenant.programs = {identity: compiled.program}
+            tenant.compiled = {identity: compiled.shared}
         return compiled
 
     def _make_afresh(

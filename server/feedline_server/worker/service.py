@@ -122,9 +122,15 @@ class WorkerService:
                 )
                 context = during.enter_context(self._context(tenant, caller, call))
                 compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
+                description = compiled.describe()
+                if request.order.budget:
+                    budgeting = compiled.budgeting(request.order.bucket_by, context)
+                    description.groups = budgeting.count(request.order, request.epoch)
+                    description.groups_vary = budgeting.varies
+                    description.lengths_digest = budgeting.digest
                 context.check()
             self._visits.keep(_key_of(caller, pipeline), compiled.reader, held.pop_all())
-            return compiled.describe()
+            return description
 
     def _attach(self, parts: Iterator[pb.AttachRequest], call: grpc.ServicerContext) -> pb.Lacking:
         with self._guarded(call):

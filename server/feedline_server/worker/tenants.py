@@ -14,7 +14,7 @@ from feedline.wire import limits
 from feedline.wire.names import parse_unnamed
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine import opening
-from feedline_server.engine.compile import Program
+from feedline_server.engine.pipeline import Shared
 from feedline_server.sources.base import Reader
 from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.usercode.runner import Runner
@@ -41,7 +41,7 @@ class Tenant:
         # Its source, if that runs code, and the session of each rank that was told of that opening.
         self.reader: Reader | None = None
         self.sessions: dict[int, str] = {}
-        self.programs: dict[Hashable, Program] = {}
+        self.compiled: dict[Hashable, Shared] = {}
         self._opening = threading.Lock()
 
     @contextlib.contextmanager

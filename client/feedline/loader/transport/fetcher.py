@@ -152,6 +152,7 @@ class Fetcher:
             global_batch_size=self._spec.global_batch_size,
             caller=self._service.caller,
             replicas=self._spec.replicas,
+            ops_digest=self._service.ops_digest,
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 

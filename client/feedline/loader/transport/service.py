@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
@@ -13,7 +13,7 @@ from feedline.errors import FeedlineError, UnavailableError
 from feedline.loader.transport.embedded import PrivateServer
 from feedline.loader.transport.luggage import Luggage
 from feedline.loader.transport.waiting import Wait
-from feedline.v1 import coordinator_pb2, coordinator_pb2_grpc, pipeline_pb2, worker_pb2
+from feedline.v1 import coordinator_pb2, coordinator_pb2_grpc, worker_pb2
 from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.v1.worker_pb2_grpc import WorkerStub
 from feedline.wire import status
@@ -42,6 +42,8 @@ class Service:
         self.caller = caller
         # For each host, the times of the data set's files when this Loader first saw them.
         self.stamps: dict[str, str] = {}
+        # Of the files that the ops read, when this Loader first asked.
+        self.ops_digest = ""
         # The worker that described the pipeline, and so keeps it open for this Loader.
         self.describer: Endpoint | None = None
         self.replicas = Replicas(address, credentials)
@@ -63,13 +65,22 @@ class Service:
         method, metadata = WorkerStub(channel).Explain, self.credentials.metadata
         return method.future(self.caller, timeout=_EXPLAIN_SECONDS, metadata=metadata)
 
-    def describe(self, pipeline: pipeline_pb2.Pipeline, wait: Wait) -> worker_pb2.Description:
-        """Asks the nearest worker that can serve it, waiting for the service to come up."""
+    def describe(
+        self,
+        request: worker_pb2.DescribeRequest,
+        wait: Wait,
+        known: Callable[[], Sequence[Endpoint]] = tuple,
+    ) -> worker_pb2.Description:
+        """Asks the nearest worker that can serve it, waiting for the service to come up.
+
+        While `known` gives any workers, the coordinator is not needed.
+        """
         awaited, trouble = f"the coordinator at {self.address}", "it has not answered"
         while not wait.is_over:
             self.keep_running()
             try:
-                found = self._find_workers(wait)
+                found = coordinator_pb2.FindWorkersResponse(workers=known())
+                found = found if found.workers else self._find_workers(wait)
             except UnavailableError as error:
                 self.replicas.try_next()
                 if not wait.is_over:
@@ -77,7 +88,7 @@ class Service:
             else:
                 if found.workers:
                     try:
-                        return self._describe_at_any(found.workers, pipeline, wait)
+                        return self._describe_at_any(found.workers, request, wait)
                     except UnavailableError as error:
                         awaited, trouble = "a worker to open the data set", str(error)
                 else:
@@ -107,13 +118,13 @@ class Service:
             raise status.from_rpc(error) from None
 
     def _describe_at_any(
-        self, workers: Sequence[Endpoint], pipeline: pipeline_pb2.Pipeline, wait: Wait
+        self, workers: Sequence[Endpoint], request: worker_pb2.DescribeRequest, wait: Wait
     ) -> worker_pb2.Description:
         """A refusal may be one worker's own fault, so it is raised only if they all refuse."""
         errors: list[tuple[str, FeedlineError]] = []
         for worker in workers:
             try:
-                return self._describe_at(worker, pipeline, wait)
+                return self._describe_at(worker, request, wait)
             except FeedlineError as error:
                 errors.append((worker.name, error))
             if wait.is_over:
@@ -123,9 +134,8 @@ class Service:
         raise errors[0][1]
 
     def _describe_at(
-        self, worker: Endpoint, pipeline: pipeline_pb2.Pipeline, wait: Wait
+        self, worker: Endpoint, request: worker_pb2.DescribeRequest, wait: Wait
     ) -> worker_pb2.Description:
-        request = worker_pb2.DescribeRequest(pipeline=pipeline, caller=self.caller)
         with self.connect_to(worker) as channel:
             metadata = self.credentials.metadata
             try:
@@ -143,6 +153,7 @@ class Service:
                 except grpc.RpcError as error:
                     raise status.from_rpc(error) from None
                 else:
-                    self.stamps[worker.host], self.describer = reply.stamp, worker
+                    self.stamps.setdefault(worker.host, reply.stamp)
+                    self.describer = worker
                     return reply
         raise UnavailableError("it has not answered")

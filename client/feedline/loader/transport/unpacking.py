@@ -40,14 +40,16 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
         columns = _merge(replies, failures, expected, memory)
         failures.sort(key=lambda failure: failure.position)
     columns = detach_small(columns)
+    step_samples = list(replies[0].answer.step_samples) or [0] * run.count
     if run.count == 1:
-        return [Delivery(columns, failures, run.shards)]
+        return [Delivery(columns, failures, run.shards, step_samples[0])]
     sizes = map(sum, zip(*(each.answer.rows for each in replies), strict=True))
     return [
         Delivery(
             {name: column[start:stop] for name, column in columns.items()},
             [failure for failure in failures if failure.step == step],
             run.shards,
+            step_samples[step],
         )
         for step, (start, stop) in enumerate(
             itertools.pairwise(itertools.accumulate(sizes, initial=0))

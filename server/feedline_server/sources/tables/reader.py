@@ -79,11 +79,10 @@ class TableReader(ManyFiles):
 
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         (files, rows), samples = self._files_and_rows(records), Samples({})
-        for file in np.unique(files).tolist():
-            self._storage.read(self._paths[file], self._versions[file], ())
+        self._check_unchanged(files)
         for name in filter(reading.wants, self.schema):
             faults = self._columns[name].faults(files, rows)
-            samples.columns[name] = self._column(name, records, faults, reading)
+            samples.columns[name] = self._column(name, records, files, rows, faults, reading)
             samples.failures |= faults
         return samples
 
@@ -109,14 +108,20 @@ class TableReader(ManyFiles):
         return f"{self._paths[file]}, {f'row {row}' if lines is None else f'line {lines[row]}'}"
 
     def _column(
-        self, name: str, records: Array, faults: dict[int, str], reading: Reading
+        self,
+        name: str,
+        records: Array,
+        files: Array,
+        rows: Array,
+        faults: dict[int, str],
+        reading: Reading,
     ) -> Stored:
         """It adds to the faults, and takes away those of the bytes that a file stands in for."""
         if name in self._codes:
             codes = self._codes[name][records].astype(np.int64)
             faults |= dict.fromkeys(np.flatnonzero(codes < 0).tolist(), f"its {name} is empty")
             return codes.clip(0)
-        (files, rows), column = self._files_and_rows(records), self._columns[name]
+        column = self._columns[name]
         if name in self._renumberings:
             return self._renumbered(name, column.take(files, rows), files)
         if (media := self._media.get(name)) is None:

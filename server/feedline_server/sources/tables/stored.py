@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.fields import Array, Ragged
 from feedline.wire.layout import check_size
-from feedline_server.jit.native import copy_runs
+from feedline_server.jit.native import copy_items, copy_runs
 from feedline_server.schema import Field, field_of
 from feedline_server.sources.many_files import RowsByFile
 from feedline_server.sources.tables.request import BYTES, DENSE, JAGGED, LIST, TEXT, TEXTS, Form
@@ -40,6 +40,11 @@ class StoredColumn:
         return field_of(self.name, dtype, shape, is_text=layout in (TEXT, TEXTS))
 
     def take(self, files: Array, rows: Array) -> Array | Ragged | Blobs:
+        if self.form.layout == DENSE:
+            check_size(len(rows) * self._item_bytes)
+            data = np.empty(len(rows) * self._item_bytes, np.uint8)
+            copy_items(self._addresses, self._counts, files, rows, data, self._item_bytes)
+            return data.view(self.form.dtype).reshape(len(rows), *self._item_shape)
         starts, lengths = self._spans(files, rows)
         addresses, sizes = self._addresses[files] + starts * self._item_bytes, self.sizes(lengths)
         check_size(int(sizes.sum()))
@@ -47,8 +52,6 @@ class StoredColumn:
             return Blobs.copied_from(addresses, sizes)
         copy_runs(addresses, sizes, data := np.empty(sizes.sum(), np.uint8))
         values = data.view(self.form.dtype)
-        if self.form.layout == DENSE:
-            return values.reshape(len(rows), *self._item_shape)
         if self._shapes is not None:
             return Ragged(values, self._shapes.take(files, rows))
         inner = np.tile(np.array(self._item_shape, np.int64), (len(rows), 1))

@@ -1,0 +1,207 @@
+"""`Packed`: another source's documents, laid end to end in rows of one length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from feedline.errors import DataError, SpecError
+from feedline.fields import Array, Ragged, offsets_of
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.layout import check_size
+from feedline_server.codecs.tokenizer import Tokenizer
+from feedline_server.engine.source_fields import source_schema
+from feedline_server.engine.token_scan import TokenScan
+from feedline_server.kinds.base import holds_bytes
+from feedline_server.plan.keys import key_of
+from feedline_server.plan.order import permute
+from feedline_server.plan.packing import STORED_TYPES, whole_in_rows, write_rows
+from feedline_server.schema import Field, Schema, field_of, listed, probe_ids, schema_of
+from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
+from feedline_server.sources.groups import kept_if_large
+from feedline_server.sources.select import checked_size
+from feedline_server.storage import index
+from feedline_server.storage.digest import digest
+
+_AT_ONCE = 1 << 20
+
+
+@opens(pb.Packed)
+class PackedReader(Reader):
+    """A record is a row."""
+
+    def __init__(self, source: pb.Packed, opening: Opening) -> None:
+        self._part = part = opening.open_part(source.source, [])
+        self._length, self._eos = source.length, source.eos if source.HasField("eos") else None
+        schema = source_schema(source.source, part, opening.context)
+        field, tokenizer = _field_to_pack(source, schema), None
+        self._name, self._pad, self.warnings = field.name, int(field.fill or 0), [*part.warnings]
+        self.vocabulary = part.vocabulary
+        if source.tokenizer:
+            tokenizer = Tokenizer(opening.storage, source.tokenizer)
+            tokenizer.check_eos(source.eos)
+            self._pad, self.vocabulary = tokenizer.pad, tokenizer.vocabulary
+        self._scan: TokenScan | None = None
+        self._bad: Array = np.empty(0, np.int64)
+        if tokenizer or not part.reads_spans:
+            self._scan_with(TokenScan(part, field, tokenizer, keeps_tokens=True), opening)
+        checksum = self._scan.checksum if self._scan else 0
+        build = partial(self._lay_out, source, opening, tokenizer)
+        found = kept_if_large(source, part, opening, build, checksum)
+        self._records, self._starts = found["records"], found["starts"]
+        self._stops = found.get("stops", self._starts[1:])
+        self._starts = self._starts[: len(self._records)]
+        self.size = checked_size(-(-int(self._stops[-1]) // self._length))
+        self.tokens_per_sample = self._length if source.split else found["tokens"] / self.size
+        self.warnings = [*self.warnings, *found["warnings"], *self._doubt_of_eos()]
+        described = [self._length, -1 if self._eos is None else self._eos, checksum >> 1]
+        self.fingerprint = digest(
+            part.fingerprint.encode(), found["digest"].encode(), np.array(described)
+        )
+        self.stamp, self.correction = part.stamp, part.correction
+        self.schema = schema_of(
+            field_of(name, dtype, (self._length,), kind="plain")
+            for name, dtype in (
+                ("tokens", np.int64),
+                ("segments", np.int32),
+                ("positions", np.int32),
+            )
+        )
+
+    def name(self, record: int) -> str:
+        first = np.searchsorted(self._stops, record * self._length, "right")
+        return f"packed row {record}, from {self._part.name(int(self._records[first]))}"
+
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        check_size(16 * self._length * len(records))
+        begins = records * self._length
+        firsts = np.searchsorted(self._stops, begins, "right")
+        counts = np.searchsorted(self._starts, begins + self._length) - firsts
+        rows = np.repeat(np.arange(len(records)), counts)
+        documents = np.arange(len(rows)) + (firsts - offsets_of(counts)[:-1])[rows]
+        starts, stops = self._starts[documents], self._stops[documents]
+        low, high = np.maximum(starts, begins[rows]), np.minimum(stops, begins[rows] + self._length)
+        stored = high - low - ((high == stops) & (self._eos is not None))
+        tokens = self._tokens(
+            self._records[documents], np.column_stack([low - starts, stored]), reading
+        )
+        columns = {
+            name: np.empty((len(records), self._length), field.dtype)
+            for name, field in self.schema.items()
+        }
+        spans = np.column_stack([rows, stored, high - low])
+        write_rows(tokens, spans, self._eos or 0, self._pad, *columns.values())
+        return Samples(dict(columns))
+
+    def _tokens(self, records: Array, spans: Array, reading: Reading) -> Array:
+        """In one of the types that `write_rows` has been compiled for."""
+        if self._scan is not None:
+            tokens = self._scan.read(records, spans)
+        else:
+            asked = Reading(reading.ahead, context=reading.context, only=[self._name], spans=spans)
+            column = self._part.read(records, asked).columns[self._name]
+            assert isinstance(column, Ragged)
+            tokens = np.asarray(column.values)
+        return np.asarray(tokens, tokens.dtype if tokens.dtype in STORED_TYPES else np.int64)
+
+    def _scan_with(self, scan: TokenScan, opening: Opening) -> None:
+        storage, context = opening.storage, opening.context
+        context.activity = storage.activity
+        try:
+            scan.run(storage.activity, context, partial(index.spend, storage))
+        finally:
+            context.activity = None
+        self._scan, self._bad = scan, scan.bad_records
+        if len(self._bad):
+            lost = f"Packed leaves out {len(self._bad)} bad documents, such as {scan.first_fault}"
+            self.warnings = [*self.warnings, lost]
+
+    def _lay_out(
+        self, source: pb.Packed, opening: Opening, tokenizer: Tokenizer | None
+    ) -> index.Index:
+        part, activity = self._part, opening.storage.activity
+        index.spend(opening.storage, 8 * part.size)
+        measure = self._scan.lengths if self._scan else partial(part.lengths, self._name)
+        records, lengths = np.empty(part.size, np.int64), np.empty(part.size, np.int64)
+        with activity.stage("packing the documents", part.size, "samples"):
+            for first in range(0, part.size, _AT_ONCE):
+                ids = np.arange(first, min(first + _AT_ONCE, part.size))
+                records[ids] = own = part.records_at(_shuffled(ids, part.size, source), 0)
+                lengths[ids] = measure(own)
+                activity.advance(len(ids), "samples")
+        is_cut = lengths >= (tokenizer.longest or np.inf) if tokenizer else np.zeros(1, bool)
+        warnings = (
+            [tokenizer.warning_of(f"{is_cut.sum()} documents")]
+            if tokenizer and is_cut.any()
+            else []
+        )
+        lengths += self._eos is not None
+        is_kept = (lengths > 0) & np.isin(records, self._bad, invert=True)
+        if not is_kept.any():
+            raise DataError(
+                ". ".join([f"Packed finds no tokens in {part.name(0)} and on", *self.warnings])
+            )
+        records, lengths = records[is_kept], lengths[is_kept]
+        if source.split:
+            arrays = {"records": records, "starts": offsets_of(lengths)}
+        else:
+            self._refuse_long(records, lengths)
+            order, starts = whole_in_rows(lengths, self._length)
+            arrays = {"records": records[order], "starts": starts, "stops": starts + lengths[order]}
+        found = {
+            "digest": digest(*arrays.values()),
+            "tokens": int(lengths.sum()),
+            "warnings": warnings,
+        }
+        return arrays | found
+
+    def _refuse_long(self, records: Array, lengths: Array) -> None:
+        if (count := np.count_nonzero(lengths > self._length)) == 0:
+            return
+        longest = int(lengths.argmax())
+        raise DataError(
+            f"{self._part.name(int(records[longest]))} has {lengths[longest]} tokens"
+            f"{' with its eos' * (self._eos is not None)}, and with split=False a document must "
+            f"fit in a row of {self._length}. {count} do not. Pass split=True, or a length of "
+            f"{lengths[longest]}, or leave the long ones out with filter or select"
+        )
+
+    def _doubt_of_eos(self) -> list[str]:
+        chosen = probe_ids(len(self._records))
+        lasts = self._stops[chosen] - self._starts[chosen] - 2
+        if self._eos is None or lasts.min() < 0:
+            return []
+        spans = np.column_stack([lasts, np.ones_like(lasts)])
+        if (self._tokens(self._records[chosen], spans, ONE_OFF) == self._eos).mean() < 0.9:
+            return []
+        return [
+            f"the documents end in {self._eos} already, and Packed adds another; leave out its eos="
+        ]
+
+
+def _shuffled(ids: Array, size: int, source: pb.Packed) -> Array:
+    if not source.HasField("seed"):
+        return ids
+    return permute(ids, np.full(len(ids), size), np.full(len(ids), key_of(b"packed", source.seed)))
+
+
+def _field_to_pack(source: pb.Packed, schema: Schema) -> Field:
+    """The named one, else the one with the usual name, else the only one that will do."""
+    will_do: Callable[[Field], bool] = holds_bytes if source.tokenizer else _holds_tokens
+    fitting = [name for name, field in schema.items() if will_do(field)]
+    usual = "text" if source.tokenizer else "tokens"
+    name = source.field or (usual if usual in fitting or len(fitting) != 1 else fitting[0])
+    if name not in fitting:
+        wanted = "text" if source.tokenizer else "a list of whole numbers, or text with tokenizer="
+        raise SpecError(
+            f"Packed needs {name!r} to be {wanted}. Its source has {listed(schema)}; say which "
+            "with field="
+        )
+    return schema[name]
+
+
+def _holds_tokens(field: Field) -> bool:
+    is_list = len(field.shape) == 1 and field.dtype.kind in "iu"
+    return is_list and (field.kind == "tokens" or not holds_bytes(field))

@@ -1,0 +1,114 @@
+"""Where documents lie in packed rows. Checkpoints depend on these exact places.
+
+The rows, end to end, are one run of places. Each document has consecutive ones.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from feedline.fields import Array, offsets_of
+from feedline_server.jit.compiled import compiled, lean, signed
+
+# Whole documents find their row among this many. More would fill rows no better.
+_WINDOW = 1 << 18
+_U = np.uintp
+# Those of `stored` that `write_rows` is compiled for ahead.
+STORED_TYPES = tuple(map(np.dtype, ("uint16", "int32", "int64")))
+
+
+def whole_in_rows(lengths: Array, length: int) -> tuple[Array, Array]:
+    """An order of the documents, and the first place of each in that order. None is cut.
+
+    Each row takes the longest document that still fits, until none does. The rows, and the
+    documents in each, then keep the order that they were given in as far as they can.
+    """
+    orders, starts, rows_before = [], [], 0
+    for first in range(0, len(lengths), _WINDOW):
+        own = lengths[first : first + _WINDOW]
+        # Of equal ones, the earliest is taken first.
+        shortest = len(own) - 1 - np.argsort(own[::-1], kind="stable")
+        rows = np.empty_like(shortest)
+        rows[shortest] = _fill_rows(own[shortest], length)
+        leaders = np.unique(rows, return_index=True)[1]
+        rows = np.argsort(np.argsort(leaders))[rows]
+        order = np.argsort(rows, kind="stable")
+        places = offsets_of(own[order])[:-1]
+        row_starts = places[offsets_of(np.bincount(rows))[:-1]]
+        starts.append((rows_before + rows[order]) * length + places - row_starts[rows[order]])
+        orders.append(first + order)
+        rows_before += len(leaders)
+    return np.concatenate(orders), np.concatenate(starts)
+
+
+@compiled
+def _fill_rows(ascending: Array, length: int) -> Array:
+    """The row of each of these lengths, which are from 1 to `length`."""
+    # `unplaced[n]` leads towards the count of documents up to the last unplaced one of the first n.
+    rows, unplaced = np.empty(len(ascending), np.int64), np.arange(len(ascending) + 1)
+    row, room = 0, length
+    for _ in range(len(ascending)):
+        count = _unplaced_among(unplaced, _fitting(ascending, room))
+        if not count:
+            row, room = row + 1, length
+            count = _unplaced_among(unplaced, len(ascending))
+        rows[count - 1], unplaced[count], room = row, count - 1, room - ascending[count - 1]
+    return rows
+
+
+@lean
+def _fitting(ascending: Array, room: int) -> int:
+    low, high = 0, len(ascending)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ascending[middle] <= room else (low, middle)
+    return low
+
+
+@lean
+def _unplaced_among(unplaced: Array, count: int) -> int:
+    while unplaced[count] != count:
+        unplaced[count] = unplaced[unplaced[count]]
+        count = unplaced[count]
+    return count
+
+
+@compiled
+def write_rows(
+    stored: Array,
+    spans: Array,
+    eos: int,
+    pad: int,
+    tokens: Array,
+    segments: Array,
+    positions: Array,
+) -> None:
+    """`stored` is the spans' tokens, end to end.
+
+    Each span is its row, its count of those tokens, and its length, which is one more if it has
+    the eos. The rows ascend.
+    """
+    span = taken = 0
+    for row in range(len(tokens)):
+        at = segment = 0
+        while span < len(spans) and spans[span, 0] == row:
+            count, stop, segment = spans[span, 1], at + spans[span, 2], segment + 1
+            source, target = stored[taken : taken + count], tokens[row][at:stop]
+            if len(source) != count or len(target) != stop - at or count > stop - at:
+                raise IndexError
+            for index in range(count):
+                target[index] = source[index]
+            for index in range(count, stop - at):
+                target[index] = eos
+            _number(segments[row][at:stop], positions[row][at:stop], segment)
+            span, taken, at = span + 1, taken + count, stop
+        for index in range(at, tokens.shape[1]):
+            tokens[row, _U(index)], segments[row, _U(index)], positions[row, _U(index)] = pad, 0, 0
+
+
+@lean
+def _number(segments: Array, positions: Array, segment: int) -> None:
+    for index in range(len(segments)):
+        segments[index] = segment
+    for index in range(len(positions)):
+        positions[index] = signed(index)

@@ -1,0 +1,184 @@
+"""Files of tokens, which are read in place. A sample is a document."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from feedline.errors import DataError, SpecError
+from feedline.fields import Array, Ragged
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline_server.schema import field_of, hollow, schema_of
+from feedline_server.sources import token_formats as formats
+from feedline_server.sources.agreement import shortened
+from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
+from feedline_server.sources.joined import by_part
+from feedline_server.sources.many_files import ManyFiles, RowsByFile, indexes_of
+from feedline_server.storage.bulk import Reads
+from feedline_server.storage.digest import digest
+from feedline_server.storage.filesystem import MISSING, Version
+from feedline_server.storage.index import Index, indexed
+from feedline_server.storage.patterns import files_named
+from feedline_server.storage.storage import Storage
+
+# The fingerprint takes this many runs of a file's tokens, of this length.
+_PROBES, _PROBED_TOKENS = 8, 512
+_LARGEST_VOCABULARY = 1 << 24
+
+
+@opens(pb.TokenFile)
+class TokenFileReader(ManyFiles):
+    reads_spans = True
+
+    def __init__(self, source: pb.TokenFile, opening: Opening) -> None:
+        storage = opening.storage
+        found = _files_of(storage, [source.pattern, *source.more_patterns])
+        indexes = indexes_of(
+            storage, list(found), lambda p: _index_of(storage, p, found[p], source)
+        )
+        super().__init__(storage, list(found), indexes)
+        types = {each["dtype"]: path for path, each in zip(found, indexes, strict=True)}
+        if len(types) > 1:
+            shown = " and ".join(f"{path} has {np.dtype(name)}" for name, path in types.items())
+            raise DataError(f"{shown}; give each type a TokenFile of its own, and Concat those")
+        self._dtype = np.dtype(indexes[0]["dtype"])
+        self._offsets = RowsByFile([each["offsets"] for each in indexes])
+        self._starts = np.array([each["start"] for each in indexes])
+        self.schema = schema_of([field_of("tokens", np.int64, (-1,), kind="tokens")])
+        self.warnings = shortened([each for index in indexes for each in index["warnings"]])
+
+    def name(self, record: int) -> str:
+        ((file, row),) = self._places(np.array([record]))
+        return f"{self._paths[file]}, document {row}"
+
+    def examples(self) -> list[dict[str, Array]]:
+        return [{"tokens": hollow((1,), np.int64)}]
+
+    def lengths(self, name: str, records: Array) -> Array:
+        files, rows = self._files_and_rows(records)
+        lengths: Array = self._offsets.take(files, rows + 1) - self._offsets.take(files, rows)
+        return lengths
+
+    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+        (files, rows), failures = self._files_and_rows(records), {}
+        firsts = self._offsets.take(files, rows)
+        if reading.spans is None:
+            counts = self._offsets.take(files, rows + 1) - firsts
+            for row in np.flatnonzero(8 * counts > limits.SAMPLE_BYTES).tolist():
+                failures[row] = (
+                    f"its {counts[row]} tokens are over the limit for a sample. Cut it into rows "
+                    "with Packed, or say where documents end with eos="
+                )
+                counts[row] = 0
+        else:
+            firsts, counts = firsts + reading.spans[:, 0], reading.spans[:, 1]
+        spans = np.column_stack([firsts, counts]) * self._dtype.itemsize
+        spans[:, 0] += self._starts[files]
+        reads = Reads(self._listed, files, self._version_table[files], spans)
+        rest = partial(self._read_rest, reads, reading.ahead)
+        tokens = self._storage.read_batch(self._paths[0], reads, rest).joined().view(self._dtype)
+        # Spans are about to be copied anyway, so they stay as narrow as they are stored.
+        tokens = tokens.astype(np.int64) if reading.spans is None else tokens
+        return Samples({"tokens": Ragged(tokens, counts[:, None])}, failures)
+
+    def _read_rest(self, reads: Reads, ahead: bool, rows: list[int]) -> list[bytes]:
+        def read(part: tuple[int, Array]) -> dict[int, bytes]:
+            file, places = part
+            chosen = spans[places].tolist()
+            found = self._storage.read(self._paths[file], self._versions[file], chosen, ahead)
+            return dict(zip(places.tolist(), found, strict=True))
+
+        spans, parts = reads.spans[rows], list(by_part(reads.files[rows]))
+        # Within one object the ranges are fetched side by side. Among many, each range is a task.
+        parts = (
+            parts
+            if len(parts) == 1 or ahead
+            else [(f, p) for f, own in parts for p in own[:, None]]
+        )
+        each = (
+            self._storage.each(self._paths[0], read, parts) if len(parts) > 1 else map(read, parts)
+        )
+        found = {place: data for part in each for place, data in part.items()}
+        return [found[place] for place in range(len(rows))]
+
+
+def _files_of(storage: Storage, patterns: list[str]) -> dict[str, str | None]:
+    """Each file of tokens, and its .idx. Megatron names such a pair without the suffixes."""
+
+    def existing(paths: list[str]) -> set[str]:
+        found = {p for p in paths if storage.exists(p)}
+        remote = [p for p in paths if storage.at(p) is not storage.at("/")]
+        versions = storage.at(remote[0]).versions(remote) if remote else []
+        return found | {
+            p for p, version in zip(remote, versions, strict=True) if version != MISSING
+        }
+
+    named = files_named(storage, patterns)
+    stems = {
+        path: path.removesuffix(".idx") for path in named if not path.endswith((".bin", ".npy"))
+    }
+    pairs = existing([f"{stem}.bin" for stem in stems.values()])
+    paths = [f"{stems[p]}.bin" if p in stems and f"{stems[p]}.bin" in pairs else p for p in named]
+    wanted = {path: f"{path[:-4]}.idx" for path in paths if path.endswith(".bin")}
+    there = existing(list(wanted.values()))
+    return {path: wanted[path] if wanted.get(path) in there else None for path in paths}
+
+
+def _index_of(storage: Storage, path: str, idx: str | None, source: pb.TokenFile) -> Index:
+    def by_idx() -> Index:
+        assert idx is not None
+        return _documents(*formats.megatron_documents(storage, idx, path, version.size))
+
+    def by_eos() -> Index:
+        return _documents(layout, formats.documents_by_eos(storage, path, layout, source.eos))
+
+    version, warnings = storage.version(path), []
+    if idx is not None:
+        index = indexed(storage, [idx], ["megatron", version.size], by_idx)
+    else:
+        (head,) = storage.read(path, version, [(0, min(formats.HEADER_BYTES, version.size))])
+        layout = formats.layout_of(path, head, version.size, np.dtype(source.dtype))
+        if source.HasField("eos"):
+            if source.eos > np.iinfo(layout.dtype).max:
+                raise SpecError(f"eos={source.eos} cannot be in {path}, which has {layout.dtype}")
+            index = indexed(storage, [path], ["eos", layout.dtype.str, source.eos], by_eos)
+            if index["count"] == 1 and layout.tokens > 1 << 16:
+                warnings.append(f"{path} is one document, as eos={source.eos} parts it nowhere")
+        else:
+            step = layout.row_tokens or max(layout.tokens, 1)
+            index = _documents(layout, np.arange(0, layout.tokens + 1, step))
+    tokens = _probed(storage, path, version, index)
+    if idx is None and not layout.is_stated and (other := _likelier_type(tokens)):
+        warnings.append(
+            f'{path} is read as {tokens.dtype}, but looks like {other}; pass dtype="{other}"'
+        )
+    fingerprint = digest(index["digest"].encode(), tokens.astype(np.int64))
+    return index | {"version": version, "fingerprint": fingerprint, "warnings": warnings}
+
+
+def _documents(layout: formats.Layout, offsets: Array) -> Index:
+    stored = {"dtype": layout.dtype.str, "start": layout.start}
+    return stored | {"offsets": offsets, "count": len(offsets) - 1, "digest": digest(offsets)}
+
+
+def _probed(storage: Storage, path: str, version: Version, index: Index) -> Array:
+    """A few runs from all over the file. To hash all of it would take as long as an epoch."""
+    dtype, total = np.dtype(index["dtype"]), int(index["offsets"][-1])
+    count = min(_PROBED_TOKENS, total) * dtype.itemsize
+    firsts = {(total - count // dtype.itemsize) * n // (_PROBES - 1) for n in range(_PROBES)}
+    spans = [(index["start"] + first * dtype.itemsize, count) for first in sorted(firsts)]
+    runs = storage.read(path, version, spans)
+    return np.frombuffer(b"".join(runs), dtype)
+
+
+def _likelier_type(tokens: Array) -> str | None:
+    if len(tokens) < _PROBED_TOKENS:
+        return None
+    if tokens.itemsize > 2 and (tokens.astype(np.uint64) > _LARGEST_VOCABULARY).mean() > 0.25:
+        return "uint16" if tokens.itemsize == 4 else "uint32"
+    # The high half of each wider token would be all but 0.
+    halves = tokens[: _PROBED_TOKENS // 2 * 2].reshape(-1, 2)
+    is_halved = tokens.itemsize < 8 and halves[:, 1].max() < 4 and halves[:, 0].max() > 255
+    return f"uint{16 * tokens.itemsize}".replace("uint64", "int64") if is_halved else None

@@ -1,0 +1,224 @@
+import collections
+import itertools
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import feedline as fl
+from direct import compiled_of, dataset, reader_of, sound, values_of, warnings_of
+from feedline_server.codecs.tokenizer import Tokenizer
+from feedline_server.engine import token_scan
+from feedline_server.plan.packing import whole_in_rows
+from feedline_server.sources import text_lines
+from support import forever, npy, shared, tar_file, tokenizer_file, write_files
+
+sources, Packed = fl.sources, fl.sources.Packed
+LENGTHS = [3, 0, 17, 1, 8, 8, 30, 2, 5]
+# No token comes twice, and none is the eos or the padding.
+DOCUMENTS = [
+    each.tolist() for each in np.split(np.arange(2, 2 + sum(LENGTHS)), np.cumsum(LENGTHS)[:-1])
+]
+EOS = 1
+
+
+def token_files(root, documents=DOCUMENTS):
+    for number, each in enumerate(documents):
+        np.array(each, np.uint16).tofile(root / f"{number:03}.bin")
+    return sources.TokenFile(root / "*.bin")
+
+
+def table(root, documents=DOCUMENTS):
+    column = pa.array(documents, pa.list_(pa.int32()))
+    pyarrow.parquet.write_table(
+        pa.table({"input_ids": column, "id": range(len(column))}), root / "a.parquet"
+    )
+    return sources.Parquet(root / "a.parquet")
+
+
+def code(root):
+    return dataset(root, [{"tokens": np.array(each, np.int64)} for each in DOCUMENTS])
+
+
+def tars(root):
+    members = {f"{n}.npy": npy(np.array(each, np.int32)) for n, each in enumerate(DOCUMENTS)}
+    source = sources.WebDataset(tar_file(root / "a.tar", members), fields={"tokens": "npy"})
+    return source.declare({"tokens": "tokens"})
+
+
+def joined(root):
+    whole = token_files(root)
+    return sources.Concat([whole.take(3), whole.select(range(3, 8))])
+
+
+def segments_in(rows):
+    """Each row's runs of tokens. It checks `segments` and `positions` on the way."""
+    found = []
+    for tokens, segments, positions in zip(
+        *(rows[n] for n in ("tokens", "segments", "positions")), strict=True
+    ):
+        runs = [(key, len(list(run))) for key, run in itertools.groupby(segments.tolist())]
+        counts = [count for key, count in runs if key]
+        assert [key for key, _ in runs] in ([*range(1, len(counts) + 1), *end] for end in ([], [0]))
+        assert positions.tolist() == [n for count in counts for n in range(count)] + [0] * (
+            len(tokens) - sum(counts)
+        )
+        found.append([each.tolist() for each in np.split(tokens, np.cumsum(counts))[:-1]])
+    return found
+
+
+@pytest.mark.parametrize("source_in", [token_files, table, code, tars, joined])
+@pytest.mark.parametrize("length", [1, 8, 9, 500])
+def test_rows_hold_the_documents_end_to_end(tmp_path, source_in, length):
+    rows = segments_in(sound(Packed(source_in(tmp_path), length, seed=None)))
+    flat, firsts = list(itertools.chain(*DOCUMENTS)), {each[0] for each in DOCUMENTS if each}
+    assert [list(itertools.chain(*row)) for row in rows] == [
+        flat[n : n + length] for n in range(0, len(flat), length)
+    ]
+    assert {run[0] for row in rows for run in row} == firsts | set(flat[::length])
+
+
+@pytest.mark.parametrize(("length", "split"), [(4, True), (9, True), (31, False), (40, False)])
+def test_shuffled_documents_stay_whole_and_end_in_the_eos(tmp_path, length, split):
+    orders = []
+    for seed in (0, 0, 1):
+        rows = segments_in(sound(Packed(table(tmp_path), length, eos=EOS, split=split, seed=seed)))
+        flat = np.concatenate([run for row in rows for run in row])
+        orders.append(
+            [each.tolist() for each in np.split(flat, np.flatnonzero(flat == EOS)[:-1] + 1)]
+        )
+        assert sorted(orders[-1]) == sorted([*each, EOS] for each in DOCUMENTS)
+        assert split or [run for row in rows for run in row] == orders[-1]
+        assert not split or all(sum(map(len, row)) == length for row in rows[:-1])
+    assert orders[0] == orders[1] != orders[2]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=60), st.integers(20, 45))
+def test_whole_documents_never_overlap_or_cross_a_row(lengths, length):
+    order, starts = whole_in_rows(lengths := np.array(lengths), length)
+    stops = starts + lengths[order]
+    assert sorted(order) == list(range(len(lengths))) and (starts[1:] >= stops[:-1]).all()
+    assert (starts // length == (stops - 1) // length).all()
+    assert np.count_nonzero(np.bincount(starts // length, lengths[order]) <= length / 2) <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("test_sentences", 256), ("valid", 512), ("valid", 2048)]
+)
+def test_whole_documents_of_wikitext_fill_their_rows(name, length):
+    source = sources.TextLines(shared(f"text/wikitext2_{name}.txt"))
+    assert (sound(Packed(source, length, eos=1, split=False))["segments"] > 0).mean() > 0.98
+
+
+def test_a_document_longer_than_a_row_is_named_with_the_remedies(tmp_path):
+    message = (
+        r"row 6 has 31 tokens with its eos.*row of 10. 2 do not.*split=True, or a length of 31"
+    )
+    with pytest.raises(fl.DataError, match=message):
+        reader_of(Packed(table(tmp_path), 10, eos=EOS, split=False))
+
+
+def test_text_is_tokenized_alike_from_lines_from_a_table_and_by_text_lines(tmp_path):
+    texts, path = ["the wolf", "  é", "the" * 20], tokenizer_file(tmp_path)
+    lines = "".join(json.dumps({"body": text, "n": 1}) + "\n" for text in texts)
+    write_files(tmp_path, {"a.txt": "\n".join(texts).encode(), "a.jsonl": lines.encode()})
+    expected = values_of(Packed(sources.TextLines(tmp_path / "a.txt", tokenizer=path), 16, eos=0))
+    for source in sources.TextLines(tmp_path / "a.txt"), sources.Table(tmp_path / "a.jsonl"):
+        packed = Packed(source, 16, tokenizer=path, eos=0)
+        assert (
+            values_of(packed) == expected and compiled_of(packed).program.vocabulary[0] == "<|end|>"
+        )
+        (pipeline := fl.Pipeline(Packed(source, 9, tokenizer=path, seed=None))).save(
+            tmp_path / "p.yaml"
+        )
+        assert fl.Pipeline.load(tmp_path / "p.yaml") == pipeline
+
+
+def test_a_bad_document_is_left_out_with_a_warning_as_is_a_second_eos(tmp_path):
+    packed = Packed(table(tmp_path, [[5, 1], None, [6, 1]]), 9, eos=1, seed=None)
+    assert segments_in(sound(packed)) == [[[5, 1, 1], [6, 1, 1]]]
+    warned = warnings_of(packed)
+    assert "leaves out 1 bad documents" in warned and "row 1: its input_ids is null" in warned
+    assert "end in 1 already" in warned
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch, packs):
+    def encode(tokenizer, texts):
+        if len(seen) > stop_after:
+            raise KeyboardInterrupt
+        seen.extend(texts)
+        return real(tokenizer, texts)
+
+    (path := tmp_path / "a.txt").write_text("".join(f"the {n:0200}\n" for n in range(500)))
+    options = {"tokenizer": tokenizer_file(tmp_path)}
+    source = (
+        Packed(sources.TextLines(path), 64, **options)
+        if packs
+        else sources.TextLines(path, **options)
+    )
+    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "first"))
+    expected, seen, real, stop_after = reader_of(source).fingerprint, [], Tokenizer.encode, 250
+    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "second"))
+    monkeypatch.setattr(Tokenizer, "encode", encode)
+    for module, name in (
+        (token_scan, "PIECE_BYTES"),
+        (token_scan, "_BYTES_AT_ONCE"),
+        (text_lines, "_CHARACTERS_AT_ONCE"),
+    ):
+        monkeypatch.setattr(module, name, 5000)
+    with pytest.raises(KeyboardInterrupt):
+        reader_of(source)
+    stop_after = 9999
+    assert [reader_of(source).fingerprint for _ in range(2)] == [expected] * 2
+    assert 500 <= len(seen) < 550
+
+
+def test_a_mix_keeps_its_shares_in_tokens(tmp_path):
+    (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
+    full = Packed(table(tmp_path / "a", [[7] * 13] * 200), 16)
+    loose = Packed(table(tmp_path / "b", [[8] * 9] * 200), 16, split=False)
+    rows = sound(sources.Mix([full, loose.repeat(2)], [3, 1], size=1000))
+    counts = np.bincount(rows["source"], (rows["segments"] > 0).sum(axis=1))
+    assert counts[0] / counts.sum() == pytest.approx(0.75, abs=0.002)
+
+
+def test_every_token_comes_once_through_a_kill_and_a_resume_at_another_size(
+    tmp_path, load, servers
+):
+    documents = np.split(
+        np.arange(1, 5001), np.random.default_rng(0).integers(0, 5000, 99).cumsum() // 55
+    )
+    pipeline, server = fl.Pipeline(Packed(token_files(tmp_path, documents), 32)), servers.serve()
+    first = [load(pipeline, 3, rank=n, world_size=2, address=server.address) for n in range(2)]
+    batches = [batch for loader in first for batch in itertools.islice(forever(loader), 7)]
+    server.children()[0].kill()
+    for rank in range(3):
+        (
+            loader := load(pipeline, 5, rank=rank, world_size=3, address=server.address)
+        ).load_state_dict(first[0].state_dict())
+        batches += loader
+    seen = collections.Counter(
+        np.concatenate([b["tokens"][b["segments"] > 0] for b in batches]).tolist()
+    )
+    assert seen == dict.fromkeys(range(1, 5001), 1)
+
+
+@pytest.mark.parametrize(
+    ("packed", "message"),
+    [
+        (lambda source: Packed(sources.Mix([source], [1]), 8), "Pack each source first"),
+        (lambda source: Packed(source, 0), "length"),
+        (lambda source: Packed(source, 8, field="id"), "needs 'id' to be a list of whole numbers"),
+        (lambda source: Packed(source, 8, tokenizer="t.json"), "needs 'text' to be text"),
+        (lambda source: Packed(source.select([1]), 8), "finds no tokens"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, packed, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        reader_of(packed(table(tmp_path)))

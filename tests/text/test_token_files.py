@@ -1,0 +1,137 @@
+import struct
+import warnings
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from direct import compiled_of, reader_of, values_of, warnings_of
+
+TokenFile = fl.sources.TokenFile
+DOCUMENTS = [[5, 6, 7, 9], [9], [300, 20_000, 9], [1, 2]]
+FLAT = np.concatenate(DOCUMENTS)
+
+
+@pytest.fixture(scope="module")
+def megatron():
+    """Writes documents, each a list of sequences, with Megatron's own builder."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    import torch
+
+    def write(prefix, documents, dtype=np.uint16, **options):
+        builder = library.IndexedDatasetBuilder(f"{prefix}.bin", dtype, **options)
+        for sequences in documents:
+            for tokens in sequences:
+                builder.add_item(torch.tensor(tokens))
+            builder.end_document()
+        builder.finalize(f"{prefix}.idx")
+        return prefix
+
+    return write
+
+
+def documents_of(*arguments, **options):
+    return values_of(TokenFile(*arguments, **options))["tokens"]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", np.int32, "uint32", np.dtype("int64")])
+def test_a_bin_is_one_document_or_ends_one_after_each_eos(tmp_path, dtype):
+    FLAT.astype(dtype).tofile(path := tmp_path / "train.bin")
+    assert documents_of(path, dtype) == [FLAT.tolist()]
+    assert documents_of(path, dtype, eos=9) == DOCUMENTS
+    assert documents_of(path, dtype, eos=2) == [FLAT.tolist()]
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">i4", "<i8"])
+def test_a_npy_states_its_type_and_its_rows_are_documents(tmp_path, dtype):
+    np.save(tmp_path / "a.npy", FLAT.astype(dtype))
+    np.save(tmp_path / "b.npy", FLAT.astype(dtype).reshape(2, 5))
+    np.save(tmp_path / "c.npy", FLAT.astype(dtype)[:0])
+    assert documents_of(tmp_path / "*.npy", eos=9) == DOCUMENTS * 2
+    assert documents_of(tmp_path / "*.npy") == [FLAT.tolist(), *FLAT.reshape(2, 5).tolist()]
+
+
+def test_the_header_of_llm_cs_files_is_no_tokens(tmp_path):
+    header = struct.pack("<3i", 20240520, 1, len(FLAT)).ljust(1024, b"\0")
+    (tmp_path / "a.bin").write_bytes(header + FLAT.astype("<u2").tobytes())
+    assert documents_of(tmp_path / "a.bin", eos=9) == DOCUMENTS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.bin", "a.idx", "a", "a.*"])
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])
+def test_megatrons_documents_end_where_its_idx_says(tmp_path, megatron, name, dtype):
+    sequences = [[each[:1], each[1:]] for each in DOCUMENTS]
+    megatron(tmp_path / "a", sequences, dtype, multimodal=dtype is np.int64)
+    assert documents_of(tmp_path / name, eos=6) == DOCUMENTS
+
+
+@pytest.mark.slow
+def test_an_idx_of_another_file_or_a_damaged_one_is_refused(tmp_path, megatron):
+    megatron(tmp_path / "a", [[each] for each in DOCUMENTS])
+    megatron(tmp_path / "b", [[each] for each in DOCUMENTS[1:]])
+    megatron(tmp_path / "c", [[each] for each in DOCUMENTS], np.float32)
+    own = (idx := tmp_path / "a.idx").read_bytes()
+    for data, message in [
+        ((tmp_path / "b.idx").read_bytes(), "is for 12 bytes of uint16, and .*a.bin has 20"),
+        ((tmp_path / "c.idx").read_bytes(), "not Megatron's index of whole numbers"),
+        (own[:-3], "cut short"),
+        (own[:58] + b"\1" + own[59:], "do not follow each other"),
+        (b"0\t0\n", "not Megatron's"),
+    ]:
+        idx.write_bytes(data)
+        with pytest.raises(fl.DataError, match=message):
+            reader_of(TokenFile(tmp_path / "a.bin"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "message"),
+    [
+        ("a.bin", bytes(7), {}, "7 bytes, which is no whole number of uint16"),
+        ("a.bin", bytes(6), {"dtype": "uint32"}, "no whole number of uint32"),
+        ("a.bin", b"", {}, "holds no samples"),
+        ("a.bin", bytes(6), {"eos": 70_000}, "cannot be in"),
+        ("a.bin", bytes(8), {"dtype": "float32"}, "dtype"),
+        ("a.bin.zst", bytes(8), {}, "is compressed"),
+        ("a.npy", bytes(8), {}, "no sound .npy header"),
+        ("a.npy", np.zeros(3), {}, "holds float64"),
+        ("a.npy", np.zeros((2, 2, 2), int), {}, "of shape"),
+    ],
+)
+def test_what_is_not_tokens_is_refused(tmp_path, name, data, options, message):
+    np.save(tmp_path / name, data) if isinstance(data, np.ndarray) else (
+        tmp_path / name
+    ).write_bytes(data)
+    with pytest.raises(fl.FeedlineError, match=message):
+        reader_of(TokenFile(tmp_path / name, **options))
+
+
+def test_a_npy_that_is_cut_short_and_files_of_two_types_are_refused(tmp_path):
+    np.save(tmp_path / "a.npy", FLAT), np.save(tmp_path / "b.npy", FLAT.astype("u2"))
+    with pytest.raises(fl.DataError, match="a TokenFile of its own"):
+        reader_of(TokenFile(tmp_path / "*.npy"))
+    (tmp_path / "a.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-8])
+    with pytest.raises(fl.DataError, match="its header says"):
+        reader_of(TokenFile(tmp_path / "a.npy"))
+
+
+@pytest.mark.parametrize(
+    ("written", "read"), [("uint32", "uint16"), ("uint16", "uint32"), ("int64", "uint32")]
+)
+def test_a_wrong_type_that_fits_the_size_is_warned_of(tmp_path, written, read):
+    np.random.default_rng(0).integers(0, 50_000, 4000).astype(written).tofile(
+        path := tmp_path / "a.bin"
+    )
+    assert f'pass dtype="{written}"' in warnings_of(TokenFile(path, read))
+    assert not warnings_of(TokenFile(path, written))
+
+
+def test_other_tokens_have_another_fingerprint_and_a_change_is_an_error(tmp_path):
+    FLAT.astype("u2").tofile(path := tmp_path / "a.bin")
+    before = compiled_of(TokenFile(path)).reader
+    FLAT[::-1].astype("u2").tofile(path)
+    assert reader_of(TokenFile(path)).fingerprint != before.fingerprint
+    with pytest.raises(fl.DataChangedError):
+        before.read(np.zeros(1, np.int64))
