@@ -318,10 +318,13 @@ def tf_data(files, dtype, folder):
         yield image
 
 
-def time_when_asked(contenders, data, folder, dtype, name, *arguments):
+def of_photographs(contenders, data, folder, dtype, name, *arguments):
+    yield from contenders[name](photographs(data) * REPEATS, dtype, folder, *arguments)
+
+
+def time_when_asked(batches):
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    batches = contenders[name](photographs(data) * REPEATS, dtype, folder, *arguments)
     for line in sys.stdin:
         unmeasured, measured = map(int, line.split())
         # What was prefetched while others ran must not count.
@@ -336,4 +339,4 @@ def time_when_asked(contenders, data, folder, dtype, name, *arguments):
 
 
 if __name__ == "__main__":
-    time_when_asked(globals(), *sys.argv[1:])
+    time_when_asked(of_photographs(globals(), *sys.argv[1:]))

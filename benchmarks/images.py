@@ -48,11 +48,11 @@ def take_turns(commands, rounds, unmeasured, measured):
     return rates, [seconds for _, seconds in next(iter(results.values()), [])[1:]]
 
 
-def print_rates(rates, *peers):
+def print_rates(rates, *peers, unit="Images"):
     """With ratios to the best of each peer's settings that ran, taken round by round."""
     settings = ([name for name in rates if name.startswith(peer)] for peer in peers)
     best = [max(each, key=lambda n: statistics.median(rates[n])) for each in settings if each]
-    print("| Loader | Images/s |", *(f"Against {name} |" for name in best))
+    print(f"| Loader | {unit}/s |", *(f"Against {name} |" for name in best))
     print("|---" * (2 + len(best)) + "|")
     for name, own in rates.items():
         ratios = ([a / b for a, b in zip(own, rates[peer], strict=True)] for peer in best)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from common import BATCH, MEAN, ROOT, SIDE, STD, write_list
-from contenders import CORES, REPEATS, time_when_asked
+from contenders import CORES, REPEATS, of_photographs, time_when_asked
 
 COCO = ROOT.parent / "shared" / "data" / "coco"
 FILL = (124, 116, 104)
@@ -183,4 +183,4 @@ def dino_torch(files, dtype, folder, form):
 
 
 if __name__ == "__main__":
-    time_when_asked(globals(), *sys.argv[1:])
+    time_when_asked(of_photographs(globals(), *sys.argv[1:]))

@@ -57,7 +57,9 @@ class TokenScan:
             self._tokenizer and self._tokenizer.digest,
             self._keeps_tokens,
         ]
-        with activity.stage(printable(f"{doing} {source[0]} and on"), len(records), "samples"):
+        with activity.stage(
+            printable(f"{doing} documents, from {source[0]}"), len(records), "samples"
+        ):
             while first < len(records):
                 build = partial(self._piece, records[first:], activity, context, spend)
                 before = activity.snapshot().done

@@ -1,0 +1,134 @@
+"""Packed rows, tokenizing and tables against their peers, and how a large corpus opens."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+
+import numpy as np
+import psutil
+import pyarrow.parquet
+
+import feedline as fl
+from common import PHOTOS, feedline, index
+from images import exit_if_any_failed, print_rates, take_turns
+from recipes import TEST, commands_of
+from text_contenders import CORES, EOS, LENGTH
+
+WIKITEXT = PHOTOS.parent / "text" / "wikitext2_valid.txt"
+MEAN_DOCUMENT, PIECE = 1000, 10**7
+
+
+def token_file(path, count):
+    rng = np.random.default_rng(0)
+    with open(path, "wb") as file:
+        for _ in range(count // PIECE):
+            tokens = rng.integers(0, EOS, PIECE, np.uint16)
+            tokens[rng.integers(0, PIECE, PIECE // MEAN_DOCUMENT)] = EOS
+            file.write(tokens)
+    return path
+
+
+def race(title, contenders, batch, rounds, *peers, unmeasured=100):
+    print(f"\n{title}, batch {batch}: median (range) of {rounds} rounds\n", flush=True)
+    contenders = {name: (TEST, *map(str, words)) for name, words in contenders.items()}
+    commands = commands_of(contenders, "text_contenders.py", [f"BENCH_BATCH={batch}"])
+    print_rates(take_turns(commands, rounds, unmeasured, 32)[0], *peers, unit="Rows")
+
+
+def packed(folder, flags):
+    path = token_file(f"{folder}/a.bin", 10**8)
+    contenders = {"Feedline": ("packed", path)}
+    for title, fields in ("With segments", "all"), ("Tokens alone", "tokens"):
+        for name, peer in {
+            "torch": "memmap",
+            "Grain": "grain_rows",
+            "LitData": "litdata_rows",
+        }.items():
+            for workers in 0, CORES:
+                contenders[f"{title}: {name}, {workers} workers"] = peer, path, fields, workers
+    race("Packed rows", contenders, flags.batch, flags.rounds, "With segments", "Tokens alone")
+
+
+def sizes(folder, flags):
+    files = {f"10^{n} tokens": ("packed", token_file(f"{folder}/{n}.bin", 10**n)) for n in (9, 8)}
+    race("Packed rows by the file's size", files, flags.batch, flags.rounds, "10^8")
+
+
+def tokenizing(folder, flags):
+    from huggingface_hub import hf_hub_download
+
+    tokenizer = flags.tokenizer or hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    with open(flags.text) as lines, open(path := f"{folder}/a.jsonl", "w") as out:
+        out.writelines([json.dumps({"text": line}) + "\n" for line in lines if line.strip()] * 20)
+    contenders = {
+        "Feedline": ("tokenized", path, tokenizer),
+        "encode_batch": ("encode_batch", path, tokenizer),
+    }
+    race("Tokenizing JSON Lines", contenders, 256, flags.rounds, "encode_batch", unmeasured=20)
+
+
+def table(folder, flags):
+    columns = np.random.default_rng(0).normal(size=(40, 128 * 8192)).astype(np.float32)
+    rows = pyarrow.table({f"c{number}": each for number, each in enumerate(columns)})
+    pyarrow.parquet.write_table(rows, path := f"{folder}/a.parquet", row_group_size=1 << 17)
+    contenders = {"Feedline, shuffled": ("table", path)}
+    for name, threads in ("one thread", 0), ("all cores", 1):
+        contenders[f"pyarrow in order, {name}"] = "pyarrow_in_order", path, threads
+    race("A table of 40 numbers", contenders, 8192, flags.rounds, "pyarrow", unmeasured=20)
+
+
+def anonymous_megabytes(process):
+    with open(f"/proc/{process.pid}/status") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1000
+
+
+def corpus(folder, flags):
+    """Megatron's .idx for 10^7 documents, beside a sparse .bin."""
+    lengths = np.random.default_rng(0).integers(1, 2 * MEAN_DOCUMENT, count := 10**7, np.int32)
+    ends = 2 * lengths.cumsum(dtype=np.int64)
+    with open(f"{folder}/a.idx", "wb") as file, open(f"{folder}/a.bin", "wb") as tokens:
+        file.write(b"MMIDIDX\0\0" + np.uint64(1).tobytes() + b"\x08")
+        for part in np.array([count, count + 1]), lengths, ends - 2 * lengths, np.arange(count + 1):
+            file.write(part)
+        tokens.truncate(ends[-1])
+    pipeline = fl.Pipeline(fl.sources.Packed(fl.sources.TokenFile(f"{folder}/a.bin"), LENGTH))
+    pipeline.save(f"{folder}/a.yaml")
+    began = time.perf_counter()
+    index(f"{folder}/a.yaml")
+    print(f"\n{ends[-1] // 2:,} tokens are indexed in {time.perf_counter() - began:.1f} s.")
+    state = None
+    for doing in "Opening", "Resuming":
+        began = time.perf_counter()
+        with feedline("serve", "--listen=127.0.0.1:0", "--data-root", folder) as (server, address):
+            ready = time.perf_counter()
+            with fl.Loader(pipeline, flags.batch, address=address) as loader:
+                loader.load_state_dict(state) if state else loader.set_epoch(3, len(loader) // 2)
+                next(batches := iter(loader))
+                first = time.perf_counter()
+                for _ in range(500):
+                    next(batches)
+                state, family = loader.state_dict(), psutil.Process(server.pid).children(True)
+                held = [anonymous_megabytes(each) for each in (server, *family)]
+        print(
+            f"{doing}: a new server is ready in {ready - began:.2f} s, and gives the first batch "
+            f"{first - ready:.2f} s later. After 500 more, its processes hold "
+            f"{' + '.join(f'{each:.0f}' for each in held)} MB of anonymous memory."
+        )
+
+
+if __name__ == "__main__":
+    works = {each.__name__: each for each in (packed, sizes, tokenizing, table, corpus)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=works, default=works)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=32, help="of packed rows")
+    parser.add_argument("--text", default=WIKITEXT, help="a file with a document in each line")
+    parser.add_argument("--tokenizer", help="a tokenizer.json; by default GPT-2's is downloaded")
+    arguments = parser.parse_args()
+    for name in arguments.work:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["FEEDLINE_INDEX_DIR"] = f"{scratch}/indexes"
+            works[name](scratch, arguments)
+    exit_if_any_failed()

@@ -1,0 +1,139 @@
+"""One loader of text or of a table, timed whenever text.py asks. Each yields batches for ever."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from common import BATCH
+from contenders import CORES, time_when_asked
+
+LENGTH, EOS = 2048, 50256
+
+
+def for_ever(batches):
+    while True:
+        yield from batches
+
+
+def packed(path):
+    import feedline as fl
+
+    rows = fl.sources.Packed(fl.sources.TokenFile(path, eos=EOS), LENGTH)
+    with fl.Loader(fl.Pipeline(rows), BATCH, last_batch="drop") as loader:
+        yield from loader.stream()
+
+
+def with_segments(tokens):
+    """What `Packed` gives, for a whole batch at once."""
+    is_first = np.ones(tokens.shape, bool)
+    np.equal(tokens[:, :-1], EOS, out=is_first[:, 1:])
+    firsts = np.flatnonzero(is_first).astype(np.int32)
+    lengths = np.diff(firsts, append=tokens.size)
+    numbers = np.arange(len(firsts), dtype=np.int32)
+    numbers += 1 - numbers[firsts % LENGTH == 0][firsts // LENGTH]
+    positions = np.arange(tokens.size, dtype=np.int32) - firsts.repeat(lengths)
+    return tokens, numbers.repeat(lengths).reshape(tokens.shape), positions.reshape(tokens.shape)
+
+
+def finishing(fields):
+    return with_segments if fields == "all" else np.asarray
+
+
+class Rows:
+    """As nanoGPT reads its file. It shuffles the rows, but not the documents."""
+
+    def __init__(self, path):
+        self.path, self.tokens = path, None
+
+    def __len__(self):
+        return os.path.getsize(self.path) // 2 // LENGTH
+
+    def __getitem__(self, row):
+        if self.tokens is None:
+            self.tokens = np.asarray(np.memmap(self.path, np.uint16, "r"))
+        return self.tokens[row * LENGTH : (row + 1) * LENGTH]
+
+
+def memmap(path, fields, workers):
+    import torch
+
+    def collate(rows):
+        return torch.utils.data.default_convert(finishing(fields)(np.array(rows, np.int64)))
+
+    options = {"num_workers": int(workers), "persistent_workers": int(workers) > 0}
+    yield from for_ever(
+        torch.utils.data.DataLoader(
+            Rows(path), BATCH, True, collate_fn=collate, drop_last=True, **options
+        )
+    )
+
+
+def grain_rows(path, fields, workers):
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    rows = grain.MapDataset.source(Rows(path)).shuffle(0).repeat()
+    batches = rows.batch(BATCH, batch_fn=lambda rows: finishing(fields)(np.array(rows, np.int64)))
+    batches = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    yield from batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=int(workers)))
+
+
+def litdata_rows(path, fields, workers):
+    import litdata
+    import torch
+    from litdata.streaming import Cache
+
+    def collate(rows):
+        return torch.utils.data.default_convert(finishing(fields)(np.array(rows, np.int64)))
+
+    if not os.path.exists(folder := f"{path}.litdata"):
+        os.mkdir(folder)
+        chunks = Cache(folder, chunk_bytes="64MB", item_loader=litdata.TokensLoader())
+        for number, piece in enumerate(np.array_split(np.memmap(path, np.uint16, "r"), 1000)):
+            chunks[number] = np.array(piece)
+        chunks.done()
+        chunks.merge()
+    rows = litdata.StreamingDataset(folder, item_loader=litdata.TokensLoader(LENGTH), shuffle=True)
+    options = {"num_workers": int(workers), "collate_fn": collate, "drop_last": True}
+    yield from for_ever(litdata.StreamingDataLoader(rows, batch_size=BATCH, **options))
+
+
+def tokenized(path, tokenizer):
+    import feedline as fl
+
+    pipeline = fl.Pipeline(fl.sources.Table(path), [fl.ops.Tokenize(tokenizer)])
+    with fl.Loader(pipeline, BATCH, last_batch="drop") as loader:
+        yield from loader.stream()
+
+
+def encode_batch(path, tokenizer):
+    """The texts are in memory already, and the tokens stay in the library's objects."""
+    import tokenizers
+
+    encoder = tokenizers.Tokenizer.from_file(tokenizer)
+    texts = [json.loads(line)["text"] for line in Path(path).read_text().splitlines()]
+    for first in for_ever(range(0, len(texts) - BATCH + 1, BATCH)):
+        yield encoder.encode_batch(texts[first : first + BATCH])
+
+
+def table(path):
+    import feedline as fl
+
+    with fl.Loader(fl.Pipeline(fl.sources.Parquet(path)), BATCH, last_batch="drop") as loader:
+        yield from loader.stream()
+
+
+def pyarrow_in_order(path, threads):
+    import pyarrow.parquet
+
+    pyarrow.set_cpu_count(CORES)
+    while True:
+        yield from pyarrow.parquet.ParquetFile(path).iter_batches(BATCH, use_threads=threads == "1")
+
+
+if __name__ == "__main__":
+    time_when_asked(globals()[sys.argv[1]](*sys.argv[2:]))
