@@ -39,7 +39,10 @@ def race(title, contenders, batch, rounds, *peers, unmeasured=100):
 
 def packed(folder, flags):
     path = token_file(f"{folder}/a.bin", 10**8)
-    contenders = {"Feedline": ("packed", path)}
+    contenders = {
+        "Feedline": ("packed", path),
+        "Tokens alone: torch's own collation": ("memmap_as_usual", path),
+    }
     for title, fields in ("With segments", "all"), ("Tokens alone", "tokens"):
         for name, peer in {
             "torch": "memmap",

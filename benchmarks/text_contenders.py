@@ -71,6 +71,18 @@ def memmap(path, fields, workers):
     )
 
 
+class WideRows(Rows):
+    def __getitem__(self, row):
+        return super().__getitem__(row).astype(np.int64)
+
+
+def memmap_as_usual(path):
+    """With torch's own collation."""
+    import torch
+
+    yield from for_ever(torch.utils.data.DataLoader(WideRows(path), BATCH, True, drop_last=True))
+
+
 def grain_rows(path, fields, workers):
     import grain
     from absl import flags

@@ -176,10 +176,14 @@ def run_python(code, *arguments, **options):
     return done
 
 
+def torchrun_command(ranks, *arguments):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [sys.executable, *launch, f"--nproc-per-node={ranks}", *map(str, arguments)]
+
+
 def torchrun(ranks, *arguments, **variables):
     """Gives what the ranks printed."""
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    words = [sys.executable, *launch, f"--nproc-per-node={ranks}", *map(str, arguments)]
+    words = torchrun_command(ranks, *arguments)
     done = subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr
     return done.stdout

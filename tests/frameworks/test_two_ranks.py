@@ -67,13 +67,16 @@ def test_lightning(run):
         assert seen["fabrics"][0] == seen["fabrics"][1]
         assert seen["limited_resumed"] == seen["limited"] != seen["unbroken"]
         means = [value for each in seen["validated"] + seen["tested"] for value in each.values()]
-        assert [seen["fitted"], *means] == pytest.approx([32] * 4)
+        assert [seen["fitted"], seen["budgeted"], *means] == pytest.approx([32] * 5)
         assert seen["predicted"] == seen["hooked"] == seen["indices"]
         assert [n for batch in seen["predicted"] for n in batch] == ALL[rank::2]
 
 
 def test_accelerate_and_distributed_checkpoints(run):
-    for seen in run("accelerate"):
+    ranks = run("accelerate")
+    assert sorted(n for seen in ranks for batch in seen["budgeted"] for n in batch) == ALL
+    for seen in ranks:
+        assert len(seen["budgeted"]) == seen["steps"] == ranks[0]["steps"]
         assert [seen[f"gathered{n}"] for n in (65, 64, 59, 3)] == [ALL[:n] for n in (65, 64, 59, 3)]
         assert (seen["skipped"], seen["split"]) == (ALL[48:], [4] * 9)
         assert seen["unbroken_rates"] == seen["torchs_rates"]
@@ -84,6 +87,7 @@ def test_accelerate_and_distributed_checkpoints(run):
 def test_transformers(run):
     for seen in run("transformers"):
         assert seen["resumed"] == seen["resumed_at_an_end"] == seen["unbroken"]
+        assert seen["budgeted_resumed"] == seen["budgeted"] != seen["unbroken"]
         assert seen["labels"] == [row["label"] for row in ROWS]
         assert (seen["metrics"]["eval_count"], seen["single"]) == (65, [1] * 33)
         assert seen["metrics"]["eval_loss"] == pytest.approx(seen["loss"], 1e-5)

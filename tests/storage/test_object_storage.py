@@ -48,6 +48,7 @@ def s3(tmp_path_factory):
     (root / "a.lst").write_text("0\t1\tfolder/c0/00003.jpg\n1\t2\t./folder/c0/00001.jpg\n")
     pyarrow.parquet.write_table(pyarrow.table({"x": [[1, 2], [3]]}), root / "a.parquet")
     for part in range(2):
+        (np.arange(40_000 + part, dtype=np.uint16) % 777).tofile(root / f"{part}.bin")
         tar_file(root / f"{part}.tar", {f"{part}{n}.jpg": images[n] for n in range(5)})
     with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         client, relay, variables = stack.enter_context(s3_server(tmp_path_factory.mktemp("weed")))
@@ -69,6 +70,8 @@ def s3(tmp_path_factory):
         lambda at: fl.Pipeline(sources.RecordIO(f"{at}/a.rec"), AUGMENT),
         lambda at: fl.Pipeline(sources.Coco(f"{at}/coco/instances.json", f"{at}/coco")),
         lambda at: fl.Pipeline(sources.TextLines(f"{at}/a.txt")),
+        lambda at: fl.Pipeline(sources.Packed(sources.TokenFile(f"{at}/*.bin", eos=776), 1000)),
+        lambda at: fl.Pipeline(sources.TokenFile(f"{at}/0.bin", eos=776)),
         lambda at: fl.Pipeline(sources.WebDataset(f"{at}/*.tar")),
         lambda at: fl.Pipeline(sources.Parquet(f"{at}/a.parquet")),
     ],

@@ -19,6 +19,7 @@ class _Bundle(NamedTuple):
 # An Ask costs each end a few hundred microseconds, so small batches travel many to an Ask. In
 # shared memory, or in parts, even large ones travel a few.
 _SMALL = _Bundle(limits.STEPS_PER_ASK, seconds=0.01, size=4 << 20)
+_SMALL_IN_MEMORY = _SMALL._replace(size=16 << 20)
 _LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
 
 
@@ -27,7 +28,8 @@ def steps_after(answer: Answer, parts: int, max_batch_size: int) -> int:
     steps, timing = len(answer.rows), answer.timing
     seconds = max((timing.read + timing.decode + timing.augment) / steps, 1e-6)
     size = max(answer.size / steps, 1)
-    small = min(_SMALL.steps, _SMALL.seconds / seconds, _SMALL.size / size)
+    bundle = _SMALL_IN_MEMORY if answer.segment else _SMALL
+    small = min(bundle.steps, bundle.seconds / seconds, bundle.size / size)
     large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size / parts)
     most = min(4 * steps, limits.BATCH_SIZE // max_batch_size)
     most = min(most, int(answer.best_size // size)) if answer.best_size else most

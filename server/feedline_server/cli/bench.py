@@ -55,7 +55,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
     from feedline_server.tools import local_pipeline, rates  # Slow, and only needed here.
 
     message, threads = pipeline.to_proto(), flags["threads"]
-    allocator.keep_freed_memory()
+    allocator.keep_freed_memory(threads)
     opened = local_pipeline.LocalPipeline(message.source, pipeline._attached, threads)
     compiled = opened.compile(message)
     warn(compiled.program.warnings)

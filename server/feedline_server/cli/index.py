@@ -30,7 +30,7 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     from feedline_server.sources.base import formats_in
     from feedline_server.tools import indexing, local_pipeline
 
-    allocator.keep_freed_memory()
+    allocator.keep_freed_memory(threads)
     source = pipeline.to_proto().source
     try:
         for each in sources_in(source):

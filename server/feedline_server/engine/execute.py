@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from feedline.wire.rows import gather
 from feedline_server.engine.asking import grown, rows_asked
 from feedline_server.engine.draft import Allocate, Draft
 from feedline_server.engine.dropping import drop_rows
+from feedline_server.engine.packing import PackedReader
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.engine.slices import in_slices
 from feedline_server.kernels.backend import Backend
@@ -22,6 +24,7 @@ from feedline_server.plan.draws import Draws
 from feedline_server.plan.homes import homes_of
 from feedline_server.schema import FILE, Schema
 from feedline_server.sources.base import Reading
+from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.usercode.policy import CodeFault
 
@@ -82,7 +85,12 @@ def make_batch(
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
         return np.empty(size, np.uint8)
 
-    in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
+    if isinstance(reader, PackedReader) and compiled.is_as_read:
+        pieces.append(
+            _in_place(reader, records, labels, allocate, Reading(ahead, None, context), timing)
+        )
+    else:
+        in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     answer.timing.CopyFrom(timing)
@@ -111,6 +119,22 @@ def make_batch(
     answer.columns.extend(packed.columns)
     answer.size = len(packed.buffer)
     return answer, packed.buffer
+
+
+def _in_place(
+    reader: PackedReader,
+    records: Array,
+    labels: dict[str, Array],
+    allocate: Allocate,
+    reading: Reading,
+    timing: pb.Timing,
+) -> layout.Packed:
+    """Packed rows cost as much to copy as to make, so they are made in the outgoing buffer."""
+    began, packed = time.perf_counter(), layout.pack(labels | reader.blanks(records), allocate)
+    with as_data_errors():
+        reader.read_into(layout.unpack(*packed), records, reading)
+    timing.read += time.perf_counter() - began
+    return packed
 
 
 def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.layout import check_size
+from feedline.wire.layout import Blank, check_size
 from feedline_server.codecs.tokenizer import Tokenizer
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.engine.token_scan import TokenScan
@@ -76,6 +77,15 @@ class PackedReader(Reader):
 
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         check_size(16 * self._length * len(records))
+        columns = {name: np.empty(b.shape, b.dtype) for name, b in self.blanks(records).items()}
+        self.read_into(columns, records, reading)
+        return Samples(dict(columns))
+
+    def blanks(self, records: Array) -> dict[str, Blank]:
+        shape = len(records), self._length
+        return {name: Blank(field.dtype, shape) for name, field in self.schema.items()}
+
+    def read_into(self, columns: Mapping[str, Any], records: Array, reading: Reading) -> None:
         begins = records * self._length
         firsts = np.searchsorted(self._stops, begins, "right")
         counts = np.searchsorted(self._starts, begins + self._length) - firsts
@@ -87,13 +97,8 @@ class PackedReader(Reader):
         tokens = self._tokens(
             self._records[documents], np.column_stack([low - starts, stored]), reading
         )
-        columns = {
-            name: np.empty((len(records), self._length), field.dtype)
-            for name, field in self.schema.items()
-        }
         spans = np.column_stack([rows, stored, high - low])
-        write_rows(tokens, spans, self._eos or 0, self._pad, *columns.values())
-        return Samples(dict(columns))
+        write_rows(tokens, spans, self._eos or 0, self._pad, *(columns[n] for n in self.schema))
 
     def _tokens(self, records: Array, spans: Array, reading: Reading) -> Array:
         """In one of the types that `write_rows` has been compiled for."""

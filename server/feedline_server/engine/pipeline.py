@@ -65,6 +65,7 @@ class CompiledPipeline:
         self.has_images = bool(of_kind(self.program.source_schema, "image"))
         # Whether a sample takes far longer to make than to copy.
         self.is_costly = bool(spatial_fields(self.program.source_schema)) or self.program.runs_code
+        self.is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
         # What each sample takes at least.
         dense = [f for f in self.schema.values() if not f.is_ragged and f.encoding != SPARSE]
         self.dense_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in dense)

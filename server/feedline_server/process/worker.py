@@ -51,6 +51,7 @@ class _Supervisor:
         self._socket = socket.socket(fileno=0)
         with self._socket.makefile("rb") as stream:
             self.settings: WorkerSettings = pickle.load(stream)
+        allocator.keep_freed_memory(self.settings.threads)
         self.report: Callable[[], WorkerReport] = WorkerReport
         threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
 
@@ -126,7 +127,6 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
 
 def main() -> NoReturn:
     gc.disable()  # Until it is ready: starting makes many objects, and no garbage.
-    allocator.keep_freed_memory()
     stop = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())

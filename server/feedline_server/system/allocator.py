@@ -4,25 +4,50 @@ from __future__ import annotations
 
 import ctypes
 import platform
+import threading
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
+# By all the arenas together, and by each at least.
+_KEPT_BYTES, _LEAST_KEPT_BYTES = 64 << 20, 8 << 20
+# Freeing this much has an arena look at how much it keeps.
+_NOTICED_BYTES = 128 << 10
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(threads: int) -> None:
     """Otherwise it goes back to the system, and fresh pages triple the cost of each read.
 
     Call it before any thread starts.
     """
-    if platform.libc_ver()[0] != "glibc":
+    if _IS_GLIBC:
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 4 << 20)
+        # Two threads that tokenize in one arena run at a third of their speed.
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, threads + 1)
+        _keep(_share_of(threads))
+
+
+def return_freed_memory(threads: int) -> None:
+    """malloc_trim shrinks only the first arena. The others shrink when a thread frees in them."""
+
+    def visit() -> None:
+        bytearray(_NOTICED_BYTES)
+        together.wait()  # A thread that ended would hand its arena to the next.
+
+    if not _IS_GLIBC:
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_MMAP_THRESHOLD, 4 << 20)
-    mallopt(_TRIM_THRESHOLD, 64 << 20)
-    mallopt(_TOP_PAD, 16 << 20)
-    # Each arena may keep that much, and malloc_trim gives back the top of only the first.
-    mallopt(_ARENA_MAX, 1)
+    _keep(0)
+    together = threading.Barrier(count := 2 * (threads + 1) + 1)
+    for _ in range(count - 1):
+        threading.Thread(target=visit, name="trim", daemon=True).start()
+    together.wait()
+    ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    _keep(_share_of(threads))
 
 
-def return_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+def _share_of(threads: int) -> int:
+    return max(_KEPT_BYTES // (threads + 1), _LEAST_KEPT_BYTES)
+
+
+def _keep(size: int) -> None:
+    ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, size)
+    ctypes.CDLL(None).mallopt(_TOP_PAD, size // 4)

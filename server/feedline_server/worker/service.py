@@ -252,7 +252,7 @@ class WorkerService:
                 if not self._tenants.all:
                     blobs.drop_kept()
                     self._tenants.pool.renew_threads()
-                allocator.return_freed_memory()
+                allocator.return_freed_memory(self._settings.threads)
 
     def _trim(self) -> None:
         """Shares shrink as jobs arrive, and an idle job would not notice."""

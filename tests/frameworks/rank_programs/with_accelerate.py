@@ -3,7 +3,7 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, DataLoaderConfiguration
 
 import feedline.torch
-from common import PHASE, ROOT, SIZE, die, points, report, weights_of
+from common import PHASE, ROOT, SIZE, die, pipeline, points, report, weights_of
 from feedline.huggingface import DataLoader
 
 EPOCHS, FIELDS = 2, ["x", "label", "ids"]
@@ -49,6 +49,8 @@ if PHASE == "first":
     for size in (SIZE, 64, 59, 3):
         part = DataLoader(points().source.take(size), 8, False, fields=["ids"])
         report(rank, **{f"gathered{size}": gathered(accelerator.prepare(part))})
+    budgeted = accelerator.prepare(DataLoader(pipeline("tokens"), batch_budget=30, fields=["ids"]))
+    report(rank, budgeted=[batch["ids"].tolist() for batch in budgeted], steps=len(budgeted))
     skipped = accelerator.skip_first_batches(accelerator.prepare(ours(shuffle=False)), 3)
     report(rank, skipped=gathered(skipped))
     splitting = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))

@@ -2,7 +2,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 
-from common import PHASE, ROOT, die, points, report, weights_of
+from common import PHASE, ROOT, die, pipeline, points, report, weights_of
 from feedline.torch import DataLoader
 
 FIELDS = ["x", "label", "ids", "weight"]
@@ -76,6 +76,8 @@ if PHASE == "first":
     trainer = trainer_of(Writer("epoch"))
     report(rank, validated=trainer.validate(Model(), loaders, verbose=False))
     report(rank, tested=trainer.test(Model(), loaders[0], verbose=False))
+    budgeted = DataLoader(pipeline("tokens"), batch_budget=30, fields=["ids"])
+    report(rank, budgeted=trainer_of().validate(Model(), budgeted, verbose=False)[0]["id"])
     report(rank, fabrics=under_fabric())
     report(rank, predicted=trainer.predict(Model(), loaders[0]), hooked=trainer.predict(Model()))
     fit("killed", Model(dies_at=11))

@@ -18,7 +18,7 @@ class Dying(transformers.TrainerCallback):
             die()
 
 
-def trainer_of(name, *callbacks):
+def trainer_of(name, *callbacks, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 99}
     config = transformers.BertConfig(num_attention_heads=1, num_labels=3, **sizes)
@@ -42,11 +42,12 @@ def trainer_of(name, *callbacks):
         DATA,
         compute_metrics=lambda seen: {"count": len(seen.label_ids)},
         callbacks=[*callbacks],
+        loader_options=options,
     )
 
 
-def train(name, *callbacks, checkpoint=None):
-    trainer = trainer_of(name, *callbacks)
+def train(name, *callbacks, checkpoint=None, **options):
+    trainer = trainer_of(name, *callbacks, **options)
     trainer.train(checkpoint and str(ROOT / checkpoint))
     report(trainer.args.process_index, **{name: weights_of(trainer.model)})
     return trainer
@@ -64,7 +65,9 @@ if PHASE == "first":
         trainer.args.process_index,
         single=[len(b["labels"]) for b in trainer.get_train_dataloader()],
     )
+    train("budgeted", batch_budget=30)
     train("killed", Dying())
 else:
+    train("budgeted_resumed", checkpoint="budgeted/checkpoint-4", batch_budget=30)
     train("resumed", checkpoint="killed/checkpoint-4")
     train("resumed_at_an_end", checkpoint="killed/checkpoint-3")
