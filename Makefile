@@ -47,7 +47,7 @@ RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
 # None of these needs a framework.
 WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator loader/test_bad_samples.py \
-	loader/test_epochs.py loader/test_verdicts.py pipeline process released sources/test_formats.py \
+	loader/test_epochs.py loader/test_verdicts.py media pipeline process released sources/test_formats.py \
 	sources/test_choosing.py sources/test_recordio.py sources/test_spreadsheets.py \
 	sources/test_tables.py sources/test_tars.py sources/test_text_lines.py storage/test_index.py \
 	storage/test_object_faults.py text tools worker)
@@ -55,7 +55,7 @@ WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator load
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
 test-on-%: export UV_PYTHON = $(VENVS)/$*/bin/python
 test-on-%: $(VENVS)/%/.installed
-	$(<D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,etcd,parquet,s3,text,tiff]'
+	$(<D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,etcd,parquet,s3,text,tiff,video]'
 	$(<D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
 	$(UV_PYTHON) -m feedline_server.engine.warm
 	$(UV_PYTHON) -m pytest --quiet $(QUICK) $(WITHOUT_TORCH)
@@ -81,6 +81,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/recipes.py
 	$(BIN)/python benchmarks/instances.py
 	$(BIN)/python benchmarks/text.py
+	$(BIN)/python benchmarks/media.py
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/gpu_host.py
 	$(BIN)/python benchmarks/reuse.py

@@ -73,6 +73,14 @@ def commands_of(contenders, script, settings, *arguments):
     }
 
 
+def race_in(script, unit, title, contenders, batch, rounds, *peers, unmeasured=100):
+    """Each contender is a function of the script, with its arguments."""
+    print(f"\n{title}, batch {batch}: median (range) of {rounds} rounds\n", flush=True)
+    contenders = {name: (TEST, *map(str, words)) for name, words in contenders.items()}
+    commands = commands_of(contenders, script, [f"BENCH_BATCH={batch}"])
+    print_rates(take_turns(commands, rounds, unmeasured, 32)[0], *peers, unit=unit)
+
+
 def measure(work, data, folder, rounds):
     if work in RECIPES:
         batch, peers = RECIPES[work]

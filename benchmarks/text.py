@@ -1,6 +1,7 @@
 """Packed rows, tokenizing and tables against their peers, and how a large corpus opens."""
 
 import argparse
+import functools
 import json
 import os
 import tempfile
@@ -12,12 +13,13 @@ import pyarrow.parquet
 
 import feedline as fl
 from common import PHOTOS, feedline, index
-from images import exit_if_any_failed, print_rates, take_turns
-from recipes import TEST, commands_of
+from images import exit_if_any_failed
+from recipes import race_in
 from text_contenders import CORES, EOS, LENGTH
 
 WIKITEXT = PHOTOS.parent / "text" / "wikitext2_valid.txt"
 MEAN_DOCUMENT, PIECE = 1000, 10**7
+race = functools.partial(race_in, "text_contenders.py", "Rows")
 
 
 def token_file(path, count):
@@ -28,13 +30,6 @@ def token_file(path, count):
             tokens[rng.integers(0, PIECE, PIECE // MEAN_DOCUMENT)] = EOS
             file.write(tokens)
     return path
-
-
-def race(title, contenders, batch, rounds, *peers, unmeasured=100):
-    print(f"\n{title}, batch {batch}: median (range) of {rounds} rounds\n", flush=True)
-    contenders = {name: (TEST, *map(str, words)) for name, words in contenders.items()}
-    commands = commands_of(contenders, "text_contenders.py", [f"BENCH_BATCH={batch}"])
-    print_rates(take_turns(commands, rounds, unmeasured, 32)[0], *peers, unit="Rows")
 
 
 def packed(folder, flags):

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 import feedline as fl
+from recordings import clip, noise, recording
 from support import (
     coco_file,
     encode,
@@ -76,6 +77,8 @@ KINDS = {
     "class": [("owl", "cat", "émeu")[n % 3] for n in range(SIZE)],
     "text": ["é" * n for n in range(SIZE)],
     "tokens": [list(range(n)) for n in range(SIZE)],
+    "audio": [recording(noise(n, 900 + 99 * n), 8000, ("FLAC", "WAV")[n % 2]) for n in range(SIZE)],
+    "video": [clip(6 + n, *_sides(n), seed=n, pix_fmt="yuv444p") for n in range(SIZE)],
     "plain": np.arange(SIZE, dtype=np.float32),
 }
 
@@ -102,6 +105,10 @@ def _token_file(root):
     return sources.TokenFile(_written(root / "a.bin", tokens.tobytes()), eos=0)
 
 
+def _classes(root, kind, suffix):
+    return write_files(root, {f"{n % 2}/{n}.{suffix}": each for n, each in enumerate(KINDS[kind])})
+
+
 def _folder(root, size):
     return sources.ImageFolder(image_folder(root / f"folder of {size}", size))
 
@@ -115,6 +122,8 @@ def _each_sort(root):
 
 SOURCES = {
     "ImageFolder": lambda root: sources.ImageFolder(image_folder(root, SIZE)),
+    "AudioFolder": lambda root: sources.AudioFolder(_classes(root, "audio", "wav")),
+    "VideoFolder": lambda root: sources.VideoFolder(_classes(root, "video", "mp4")),
     "ImageList": _image_list,
     "RecordIO": lambda root: sources.RecordIO(
         _written(root / "a.rec", b"".join(record(each, n) for n, each in enumerate(_jpegs())))
@@ -153,6 +162,11 @@ OPS = {
     "Tokenize": lambda root: ops.Tokenize(tokenizer_file(root), "a text", eos=3),
     "PadTo": ops.PadTo(12, field="a tokens", lengths="counts"),
     "Truncate": ops.Truncate(3, "a tokens"),
+    "Resample": ops.Resample(11025),
+    "AudioCrop": ops.AudioCrop(0.15),
+    "LogMel": ops.LogMel(20),
+    "SpecAugment": lambda root: [ops.LogMel(20), ops.SpecAugment(freq_mask_param=5)],
+    "SampleFrames": ops.SampleFrames(3, 2),
     "ColorJitter": ops.ColorJitter(0.4, 0.4, 0.4, 0.2),
     "GaussianBlur": ops.GaussianBlur(3),
     "RandomApply": ops.RandomApply([ops.Resize((9, 8)), ops.RandomGrayscale(1)]),

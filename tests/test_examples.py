@@ -135,3 +135,9 @@ def test_keras_learns_and_resumes_to_the_same_loss(tmp_path, server, monkeypatch
     data = tinted_folder(tmp_path / "data")
     assert accuracy_in(unbroken := train("a", 3)) > 0.9
     assert train("b", 1) != unbroken == train("b", 3)
+
+
+@pytest.mark.slow
+def test_the_spoken_digits_are_learnt():
+    printed = run(ROOT / "examples/spoken_digits.py", shared("audio/digits"))
+    assert float(re.findall(r"accuracy (\S+) of 48", printed)[-1]) > 0.8

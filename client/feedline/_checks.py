@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from feedline.errors import SpecError
 from feedline.wire import limits
@@ -76,3 +77,9 @@ def check_target(target: str, pickle: str) -> None:
 def is_importable_name(target: str) -> bool:
     module, _, name = target.partition(":")
     return all(part.isidentifier() for part in (*module.split("."), name))
+
+
+def check_class_folder(source: Any) -> None:
+    check_paths(root=source.root)
+    if len(set(source.classes)) < len(source.classes):
+        raise SpecError("classes names a class twice")

@@ -27,6 +27,8 @@ ANNOTATED = "annotated"  # Boxes or sizes as an annotation file states them.
 MIXED = "mixed"  # Boxes from several sources, in a MixedBoxes.
 # What a field looks like if it would be an image or a raster, but for the order of its axes.
 CHANNELS_FIRST = "channels first"
+# The kinds that are RGB pictures, which colour ops apply to.
+RGB_KINDS = ("image", "video")
 # The multiple of a field whose size has nothing to do with the first field's.
 UNRELATED = (0, 0)
 
@@ -81,6 +83,10 @@ class Field:
     unit: str = ""
     # The view that it belongs to, if Views has made it.
     view: str = ""
+    # For audio: the field that has each sample's rate, and its rate and duration if ops fix them.
+    rate_field: str = ""
+    rate: int = 0
+    seconds: float = 0.0
 
     @property
     def is_ragged(self) -> bool:

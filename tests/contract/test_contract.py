@@ -39,7 +39,8 @@ def pipeline_for(part, name, root):
         kinds = dict.fromkeys(["boxes"] * bool(KINDS[name].of_boxes) + [name])
         return fl.Pipeline(parts.table_with(root, kinds), GEOMETRY)
     op = parts.OPS.get(name) or getattr(fl.ops, name)()
-    return fl.Pipeline(parts.table_with(root, parts.KINDS), [op(root) if callable(op) else op])
+    made = op(root) if callable(op) else op
+    return fl.Pipeline(parts.table_with(root, parts.KINDS), made if type(made) is list else [made])
 
 
 def samples_of(batches):

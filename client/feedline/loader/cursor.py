@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
@@ -26,9 +27,9 @@ class Order:
     bucket_step: int = 0
     bucket_ranks: int = 0
     shuffle_block: int = 0
-    budget: int = 0
+    budget: float = 0
     lengths_digest: int = 0
-    earlier: tuple[int, ...] = ()
+    earlier: tuple[float, ...] = ()
 
 
 # Under a budget: gives the number of an epoch's positions.
@@ -161,7 +162,8 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
         cursor = Cursor.of(state["epoch"], state["step"], schedule, schedule)
         numbers = [cursor.epoch, cursor.step, *asdict(order).values(), *asdict(steps).values()]
         numbers.remove(order.earlier)
-        numbers += order.earlier
+        numbers.remove(order.budget)
+        numbers += [*order.earlier[1::2], *map(math.floor, (order.budget, *order.earlier[::2]))]
         numbers.remove(steps.last_batch)
         numbers.remove(str(order.bucket_by))
         sound = (
@@ -173,7 +175,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             and steps.first <= cursor.step <= steps.stop
             and state["position"] == cursor.position < steps.size
         )
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise StateError(f"this state is damaged ({error!r}); use an earlier checkpoint") from None
     if not sound:
         raise StateError("this state is damaged: its numbers disagree; use an earlier checkpoint")

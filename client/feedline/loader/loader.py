@@ -58,7 +58,7 @@ class BaseLoader(Generic[_Output]):
         token: str | None = None,
         tls: Tls | None = None,
         replicas: int = 1,
-        batch_budget: int | None = None,
+        batch_budget: float | None = None,
     ) -> None:
         self._options = Options(
             pipeline=pipeline,

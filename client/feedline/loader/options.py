@@ -24,7 +24,7 @@ class Options:
     pipeline: Pipeline
     batch_size: int | None
     global_batch_size: int | None
-    batch_budget: int | None
+    batch_budget: float | None
     shuffle: bool
     shuffle_block: int | None
     seed: int
@@ -54,6 +54,10 @@ class Options:
                 "give either batch_size (for each rank) or global_batch_size, or a batch_budget"
             )
         if self.batch_budget is not None:
+            if not isinstance(self.batch_budget, numbers.Real):
+                raise SpecError(f"batch_budget must be a number, not {self.batch_budget!r}")
+            self.batch_budget = float(self.batch_budget)
+            check_range("batch_budget", self.batch_budget, limits.LEAST_BUDGET, limits.BUDGET)
             self.bucket_by = "tokens" if self.bucket_by is None else self.bucket_by
             for name in ("max_batch_size", "shuffle_block"):
                 if getattr(self, name) is not None:
@@ -63,7 +67,6 @@ class Options:
         for name, low, high in (
             ("batch_size", 1, limits.BATCH_SIZE),
             ("global_batch_size", 1, limits.BATCH_SIZE * limits.WORLD_SIZE),
-            ("batch_budget", 1, limits.BUDGET),
             ("max_batch_size", 1, limits.BATCH_SIZE),
             ("max_skipped", 0, 1 << 62),
             ("shuffle_block", 1, 1 << 40),

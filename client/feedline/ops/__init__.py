@@ -3,12 +3,13 @@
 A size is one number, or a height and a width.
 """
 
-from feedline.ops import _affine, _code, _colour, _geometric, _nesting, _sequences
+from feedline.ops import _affine, _code, _colour, _geometric, _media, _nesting, _sequences
 from feedline.ops._affine import *  # noqa: F403
 from feedline.ops._base import Op
 from feedline.ops._code import *  # noqa: F403
 from feedline.ops._colour import *  # noqa: F403
 from feedline.ops._geometric import *  # noqa: F403
+from feedline.ops._media import *  # noqa: F403
 from feedline.ops._nesting import *  # noqa: F403
 from feedline.ops._sequences import *  # noqa: F403
 
@@ -17,5 +18,6 @@ __all__ += _affine.__all__
 __all__ += _code.__all__
 __all__ += _colour.__all__
 __all__ += _geometric.__all__
+__all__ += _media.__all__
 __all__ += _nesting.__all__
 __all__ += _sequences.__all__

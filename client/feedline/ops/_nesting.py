@@ -17,6 +17,9 @@ from feedline.wire.arguments import check_range, member_of
 
 __all__ = ["RandomApply", "RandomChoice", "Views"]
 
+_ON_LISTS = pb.Tokenize, pb.PadTo, pb.Truncate
+_ON_SOUND = pb.Resample, pb.AudioCrop, pb.LogMel, pb.SpecAugment
+
 
 class RandomApply(Op):
     """With probability `p`, applies all of `ops`."""
@@ -31,7 +34,7 @@ class RandomApply(Op):
     @staticmethod
     def _check(op: pb.RandomApply) -> None:
         check_range("p", op.p, 0, 1)
-        _check_nested(op.ops, pb.Normalize)
+        _check_nested(op.ops, pb.Normalize, pb.SampleFrames)
 
 
 class RandomChoice(Op):
@@ -51,7 +54,7 @@ class RandomChoice(Op):
             raise SpecError(f"p must have a weight for each of the {len(op.ops)} ops, not all 0")
         for weight in op.p:
             check_range("each weight in p", weight, 0, 1e12)
-        _check_nested(op.ops, pb.Normalize)
+        _check_nested(op.ops, pb.Normalize, pb.SampleFrames)
 
 
 class Views(Op):
@@ -86,6 +89,6 @@ def _inner_messages(ops: Sequence[Op]) -> list[Any]:
 
 def _check_nested(ops: Sequence[pb.Op], *barred: type) -> None:
     for op in map(member_of, ops):
-        if isinstance(op, (pb.Map, pb.Views, pb.Tokenize, pb.PadTo, pb.Truncate, *barred)):
+        if isinstance(op, (pb.Map, pb.Views, *_ON_LISTS, *_ON_SOUND, *barred)):
             raise SpecError(f"it cannot hold {type(op).__name__}")
         check_member(op)

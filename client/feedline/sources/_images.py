@@ -7,6 +7,7 @@ from typing import Any
 
 from feedline._builder import several
 from feedline._checks import (
+    check_class_folder,
     check_paths,
 )
 from feedline._paths import PathLike, absolute
@@ -27,11 +28,7 @@ class ImageFolder(Source):
     def __init__(self, root: PathLike, classes: Sequence[str] | None = None) -> None:
         super().__init__(root=absolute(root), classes=None if classes is None else several(classes))
 
-    @staticmethod
-    def _check(source: pb.ImageFolder) -> None:
-        check_paths(root=source.root)
-        if len(set(source.classes)) < len(source.classes):
-            raise SpecError("classes names a class twice")
+    _check = staticmethod(check_class_folder)
 
 
 class ImageList(Source):

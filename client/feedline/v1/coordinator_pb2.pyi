@@ -189,7 +189,7 @@ class JobSpec(google.protobuf.message.Message):
     shuffle_block: builtins.int
     replicas: builtins.int
     """If not 0, each run of this many ranks gets the same batches. Moves name a run by its first."""
-    batch_budget: builtins.int
+    batch_budget: builtins.float
     """If not 0, the batch sizes above count groups of samples under this budget."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
@@ -211,7 +211,7 @@ class JobSpec(google.protobuf.message.Message):
         bucket_by: builtins.str = ...,
         shuffle_block: builtins.int = ...,
         replicas: builtins.int = ...,
-        batch_budget: builtins.int = ...,
+        batch_budget: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["batch_budget", b"batch_budget", "bucket_by", b"bucket_by", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "replicas", b"replicas", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "size", b"size", "world_size", b"world_size"]) -> None: ...

@@ -37,6 +37,8 @@ class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     KIND_CLASS: _Kind.ValueType  # 9
     KIND_TEXT: _Kind.ValueType  # 10
     KIND_TOKENS: _Kind.ValueType  # 11
+    KIND_AUDIO: _Kind.ValueType  # 12
+    KIND_VIDEO: _Kind.ValueType  # 13
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """What a field is, which decides how it is decoded, moved and delivered."""
@@ -53,6 +55,8 @@ KIND_KEYPOINTS: Kind.ValueType  # 8
 KIND_CLASS: Kind.ValueType  # 9
 KIND_TEXT: Kind.ValueType  # 10
 KIND_TOKENS: Kind.ValueType  # 11
+KIND_AUDIO: Kind.ValueType  # 12
+KIND_VIDEO: Kind.ValueType  # 13
 global___Kind = Kind
 
 @typing.final
@@ -159,6 +163,8 @@ class Source(google.protobuf.message.Message):
     MIX_FIELD_NUMBER: builtins.int
     TOKEN_FILE_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
+    AUDIO_FOLDER_FIELD_NUMBER: builtins.int
+    VIDEO_FOLDER_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     @property
     def image_folder(self) -> global___ImageFolder: ...
@@ -203,6 +209,10 @@ class Source(google.protobuf.message.Message):
     @property
     def packed(self) -> global___Packed: ...
     @property
+    def audio_folder(self) -> global___AudioFolder: ...
+    @property
+    def video_folder(self) -> global___VideoFolder: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -228,11 +238,13 @@ class Source(google.protobuf.message.Message):
         mix: global___Mix | None = ...,
         token_file: global___TokenFile | None = ...,
         packed: global___Packed | None = ...,
+        audio_folder: global___AudioFolder | None = ...,
+        video_folder: global___VideoFolder | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder"] | None: ...
 
 global___Source = Source
 
@@ -256,6 +268,46 @@ class ImageFolder(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["classes", b"classes", "root", b"root"]) -> None: ...
 
 global___ImageFolder = ImageFolder
+
+@typing.final
+class AudioFolder(google.protobuf.message.Message):
+    """These two have ImageFolder's arguments."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROOT_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    root: builtins.str
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        root: builtins.str = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "root", b"root"]) -> None: ...
+
+global___AudioFolder = AudioFolder
+
+@typing.final
+class VideoFolder(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROOT_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    root: builtins.str
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        root: builtins.str = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "root", b"root"]) -> None: ...
+
+global___VideoFolder = VideoFolder
 
 @typing.final
 class ImageList(google.protobuf.message.Message):
@@ -916,6 +968,11 @@ class Op(google.protobuf.message.Message):
     TRIVIAL_AUGMENT_WIDE_FIELD_NUMBER: builtins.int
     TOKENIZE_FIELD_NUMBER: builtins.int
     PAD_TO_FIELD_NUMBER: builtins.int
+    RESAMPLE_FIELD_NUMBER: builtins.int
+    AUDIO_CROP_FIELD_NUMBER: builtins.int
+    LOG_MEL_FIELD_NUMBER: builtins.int
+    SPEC_AUGMENT_FIELD_NUMBER: builtins.int
+    SAMPLE_FRAMES_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -974,6 +1031,16 @@ class Op(google.protobuf.message.Message):
     def tokenize(self) -> global___Tokenize: ...
     @property
     def pad_to(self) -> global___PadTo: ...
+    @property
+    def resample(self) -> global___Resample: ...
+    @property
+    def audio_crop(self) -> global___AudioCrop: ...
+    @property
+    def log_mel(self) -> global___LogMel: ...
+    @property
+    def spec_augment(self) -> global___SpecAugment: ...
+    @property
+    def sample_frames(self) -> global___SampleFrames: ...
     def __init__(
         self,
         *,
@@ -1006,10 +1073,15 @@ class Op(google.protobuf.message.Message):
         trivial_augment_wide: global___TrivialAugmentWide | None = ...,
         tokenize: global___Tokenize | None = ...,
         pad_to: global___PadTo | None = ...,
+        resample: global___Resample | None = ...,
+        audio_crop: global___AudioCrop | None = ...,
+        log_mel: global___LogMel | None = ...,
+        spec_augment: global___SpecAugment | None = ...,
+        sample_frames: global___SampleFrames | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resize", b"resize", "scale_jitter", b"scale_jitter", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames"] | None: ...
 
 global___Op = Op
 
@@ -1333,6 +1405,164 @@ class PadTo(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_multiple", b"_multiple"]) -> typing.Literal["multiple"] | None: ...
 
 global___PadTo = PadTo
+
+@typing.final
+class Resample(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RATE_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    rate: builtins.int
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Here and below, empty means every field that suits the op."""
+
+    def __init__(
+        self,
+        *,
+        rate: builtins.int = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "rate", b"rate"]) -> None: ...
+
+global___Resample = Resample
+
+@typing.final
+class AudioCrop(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    RANDOM_FIELD_NUMBER: builtins.int
+    PAD_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    random: builtins.bool
+    """Otherwise it keeps the middle."""
+    pad: builtins.bool
+    """Whether a shorter sound gets silence at its end."""
+    def __init__(
+        self,
+        *,
+        seconds: builtins.float = ...,
+        random: builtins.bool = ...,
+        pad: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pad", b"pad", "random", b"random", "seconds", b"seconds"]) -> None: ...
+
+global___AudioCrop = AudioCrop
+
+@typing.final
+class LogMel(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    N_MELS_FIELD_NUMBER: builtins.int
+    N_FFT_FIELD_NUMBER: builtins.int
+    HOP_LENGTH_FIELD_NUMBER: builtins.int
+    WIN_LENGTH_FIELD_NUMBER: builtins.int
+    F_MIN_FIELD_NUMBER: builtins.int
+    F_MAX_FIELD_NUMBER: builtins.int
+    MEL_SCALE_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
+    FLOOR_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    n_mels: builtins.int
+    n_fft: builtins.int
+    hop_length: builtins.int
+    win_length: builtins.int
+    """Unset: n_fft."""
+    f_min: builtins.float
+    f_max: builtins.float
+    """Unset: half the rate."""
+    mel_scale: builtins.str
+    """"slaney" or "htk"."""
+    norm: builtins.bool
+    """Whether each band has the same area, and not the same height."""
+    log: builtins.str
+    """"ln", "log10", "db" or "whisper"."""
+    floor: builtins.float
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        n_mels: builtins.int = ...,
+        n_fft: builtins.int = ...,
+        hop_length: builtins.int = ...,
+        win_length: builtins.int | None = ...,
+        f_min: builtins.float = ...,
+        f_max: builtins.float | None = ...,
+        mel_scale: builtins.str = ...,
+        norm: builtins.bool = ...,
+        log: builtins.str = ...,
+        floor: builtins.float = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_f_max", b"_f_max", "_win_length", b"_win_length", "f_max", b"f_max", "win_length", b"win_length"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_f_max", b"_f_max", "_win_length", b"_win_length", "f_max", b"f_max", "f_min", b"f_min", "fields", b"fields", "floor", b"floor", "hop_length", b"hop_length", "log", b"log", "mel_scale", b"mel_scale", "n_fft", b"n_fft", "n_mels", b"n_mels", "norm", b"norm", "win_length", b"win_length"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_f_max", b"_f_max"]) -> typing.Literal["f_max"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_win_length", b"_win_length"]) -> typing.Literal["win_length"] | None: ...
+
+global___LogMel = LogMel
+
+@typing.final
+class SpecAugment(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    N_TIME_MASKS_FIELD_NUMBER: builtins.int
+    TIME_MASK_PARAM_FIELD_NUMBER: builtins.int
+    N_FREQ_MASKS_FIELD_NUMBER: builtins.int
+    FREQ_MASK_PARAM_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    ZERO_MASKING_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    n_time_masks: builtins.int
+    time_mask_param: builtins.int
+    n_freq_masks: builtins.int
+    freq_mask_param: builtins.int
+    p: builtins.float
+    """The largest share of the frames that one mask covers."""
+    zero_masking: builtins.bool
+    """Otherwise masks have the sample's mean."""
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        n_time_masks: builtins.int = ...,
+        time_mask_param: builtins.int = ...,
+        n_freq_masks: builtins.int = ...,
+        freq_mask_param: builtins.int = ...,
+        p: builtins.float = ...,
+        zero_masking: builtins.bool = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "freq_mask_param", b"freq_mask_param", "n_freq_masks", b"n_freq_masks", "n_time_masks", b"n_time_masks", "p", b"p", "time_mask_param", b"time_mask_param", "zero_masking", b"zero_masking"]) -> None: ...
+
+global___SpecAugment = SpecAugment
+
+@typing.final
+class SampleFrames(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    STRIDE_FIELD_NUMBER: builtins.int
+    RANDOM_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    stride: builtins.int
+    random: builtins.bool
+    """Otherwise it keeps the middle ones."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        stride: builtins.int = ...,
+        random: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "random", b"random", "stride", b"stride"]) -> None: ...
+
+global___SampleFrames = SampleFrames
 
 @typing.final
 class Normalize(google.protobuf.message.Message):

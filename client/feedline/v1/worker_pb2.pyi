@@ -365,14 +365,15 @@ class Order(google.protobuf.message.Message):
     bucket_ranks: builtins.int
     shuffle_block: builtins.int
     """If not 0, blocks of this many consecutive ids are shuffled, and then a few at a time are mixed."""
-    budget: builtins.int
+    budget: builtins.float
     """If not 0, a position holds a group of samples, whose count times the longest `bucket_by` is at
     most this. A step that reaches past the last group shares its groups among all its positions.
+    For audio it counts seconds.
     """
     lengths_digest: builtins.int
     """Identifies the lengths that decide the groups."""
     @property
-    def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Pairs of a budget that the epoch had before, and the position up to which it held. The samples
         that were left there were grouped afresh.
         """
@@ -387,9 +388,9 @@ class Order(google.protobuf.message.Message):
         bucket_step: builtins.int = ...,
         bucket_ranks: builtins.int = ...,
         shuffle_block: builtins.int = ...,
-        budget: builtins.int = ...,
+        budget: builtins.float = ...,
         lengths_digest: builtins.int = ...,
-        earlier: collections.abc.Iterable[builtins.int] | None = ...,
+        earlier: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
 

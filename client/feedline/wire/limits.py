@@ -18,7 +18,7 @@ EPOCHS = 1 << 62
 BATCH_SIZE = 1 << 20
 BATCH_BYTES = 4 << 30
 # Of a batch under a budget, and how often that may change within an epoch.
-BUDGET = 1 << 31
+LEAST_BUDGET, BUDGET = 0.001, 1 << 31
 BUDGET_CHANGES = 100
 # The tokens of a packed row.
 ROW_TOKENS = 1 << 26
@@ -35,6 +35,11 @@ SIDE = 1 << 16
 # Of a raster: its channels, and the values in all of them.
 CHANNELS = 4096
 RASTER_VALUES = 1 << 30
+# Of a sound or a video, as its header states them.
+SECONDS = 24 * 3600
+SAMPLE_RATE = 1 << 20
+FRAMES = 1 << 20
+FRAME_PIXELS = 1 << 26
 # All the names that are found in one class field.
 CLASS_NAME_BYTES = 32 << 20
 

@@ -32,8 +32,9 @@ class _Check(click.Command):
 def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -> None:
     """List the bad samples of a data set, each with its cause.
 
-    Every image is decoded whole, and a pipeline's ops are run. The exit status is 0 if all samples
-    are good, 1 if any is bad or any line is malformed, and 2 if the data set cannot be scanned.
+    Every image, sound and video is decoded whole, and a pipeline's ops are run. The exit status is
+    0 if all samples are good, 1 if any is bad or any line is malformed, and 2 if the data set
+    cannot be scanned.
     """
     # Slow, and only needed here.
     from feedline_server.storage.bad_lines import MOST, BadLinesError
@@ -45,8 +46,9 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
         _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
         sys.exit(1)
     compiled = bench.of_every_record().compile(pipeline.to_proto())
-    if compiled.has_images and not described:  # So that a batch of large images takes no memory.
-        pipeline = fl.Pipeline(pipeline.source, [fl.ops.Resize((8, 8))])
+    kinds = {field.kind for field in compiled.schema.values()}
+    if not described and (small := _shrinking(kinds)):
+        pipeline = fl.Pipeline(pipeline.source, small)
     warn(compiled.program.warnings)
     size, bad = bench.reader.size, []
     notices: dict[str, str] = {}
@@ -64,6 +66,13 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
         samples = f"{size:,} {type(pipeline.source).__name__} samples"
         click.echo(f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good")
     sys.exit(1 if bad else 0)
+
+
+def _shrinking(kinds: set[str]) -> list[fl.ops.Op]:
+    """Ops that keep a batch of large samples from taking much memory."""
+    ops: list[fl.ops.Op] = [fl.ops.SampleFrames(1)] if "video" in kinds else []
+    ops += [fl.ops.Resize((8, 8))] if kinds & {"image", "video"} else []
+    return [*ops, fl.ops.AudioCrop(0.01)] if "audio" in kinds else ops
 
 
 def _list_lines(path: str, faults: list[tuple[int, str]], most: int, as_json: bool) -> None:

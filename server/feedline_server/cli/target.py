@@ -23,6 +23,8 @@ from feedline_server.cli.options import together
 
 _PLAIN: dict[str, Callable[[str], fl.sources.Source]] = {
     "folder": fl.sources.ImageFolder,
+    "audio": fl.sources.AudioFolder,
+    "video": fl.sources.VideoFolder,
     "webdataset": fl.sources.WebDataset,
     "parquet": fl.sources.Parquet,
     "table": fl.sources.Table,
@@ -45,10 +47,10 @@ _FORMATS = {
 }
 _HELP = """
 
-PATH_OR_PIPELINE is a pipeline file (.yaml or .json), a folder of classes, a COCO .json, or a .rec,
-.lst, .tar, .parquet, .csv, .jsonl, .txt, .bin or .svm. For several tars or Parquet files, give
-their folder or a quoted pattern. A pipeline file's Python is run, and is looked for beside it and
-in the working folder."""
+PATH_OR_PIPELINE is a pipeline file (.yaml or .json), a folder of classes with images, sound or
+video, a COCO .json, or a .rec, .lst, .tar, .parquet, .csv, .jsonl, .txt, .bin or .svm. For several
+tars or Parquet files, give their folder or a quoted pattern. A pipeline file's Python is run, and
+is looked for beside it and in the working folder."""
 
 
 def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +104,7 @@ def _source_at(
         path = _held_in(Path(path)) or path
     is_folder = os.path.isdir(path) or ("://" in path and not Path(path).suffix)
     suffix = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower())).suffix
-    form = form or ("folder" if is_folder else _FORMATS.get(suffix))
+    form = form or (_kind_of_folder(path) if is_folder else _FORMATS.get(suffix))
     if form is None:
         raise SpecError(f"the name {path!r} does not tell its format; pass --format")
     if form == "recordio":
@@ -114,6 +116,16 @@ def _source_at(
             raise SpecError(f"cannot tell where the images of {path} are; pass --images DIR")
         return fl.sources.Coco(path, folder)
     return _PLAIN[form](path)
+
+
+def _kind_of_folder(path: str) -> str:
+    """By the commonest among its first files. Images win a tie."""
+    from feedline_server.codecs import clips, sounds  # Slow, and only needed here.
+    from feedline_server.sources.image_folder import IMAGE_SUFFIXES
+
+    first = [each.name.lower() for each in itertools.islice(Path(path).glob("[!.]*/**/*.*"), 100)]
+    suffixes = {"folder": IMAGE_SUFFIXES, "audio": sounds.SUFFIXES, "video": clips.SUFFIXES}
+    return max(suffixes, key=lambda form: sum(name.endswith(suffixes[form]) for name in first))
 
 
 def _held_in(folder: Path) -> str | None:

@@ -59,18 +59,18 @@ def _within_budget(
 ) -> Rows:
     """A sample that is over the budget fails here, so it is never read."""
     order, reader = ask.order, compiled.reader
-    chosen = compiled.budgeting(order.bucket_by, context).choose(ask)
+    budgeting = compiled.budgeting(order.bucket_by, context)
+    chosen = budgeting.choose(ask)
     check_range("the batch size", len(chosen.ids), 0, limits.BATCH_SIZE)
     answer.step_samples.extend(chosen.step_samples.tolist())
-    fits = chosen.lengths <= order.budget
+    fits = chosen.lengths <= budgeting.lengths.units(order.budget)
     for row in np.flatnonzero(~fits).tolist():
         record = int(reader.records_at(chosen.ids[row, None], ask.epoch)[0])
         answer.failures.add(
             step=int(np.searchsorted(chosen.ends, row, "right")),
             sample_id=int(chosen.ids[row]),
             sample=printable(reader.name(record)),
-            reason=f"its {order.bucket_by} are {chosen.lengths[row]}, over the batch_budget of "
-            f"{order.budget}; raise that, or cut them with Truncate",
+            reason=budgeting.lengths.over(int(chosen.lengths[row]), order.budget),
             position=int(chosen.positions[row]),
             record=record,
         )

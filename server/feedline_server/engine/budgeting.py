@@ -33,7 +33,7 @@ class Chosen(NamedTuple):
 
 class Budgeting:
     def __init__(self, reader: Reader, lengths: Lengths) -> None:
-        self._reader, self._lengths = reader, lengths
+        self._reader, self.lengths = reader, lengths
         # Whether each epoch has other samples, and so another number of groups.
         self.varies = varies(reader)
         records = reader.records_of(None)
@@ -83,12 +83,12 @@ class Budgeting:
             order, epoch, np.arange(bounds[0], min(bounds[-1], end)) - origin
         )
         step_samples = np.diff(offsets_of(everyones)[bounds.clip(max=end) - bounds[0]])
-        lengths = self._lengths.delivered(self._reader.records_at(ids, epoch))
+        lengths = self.lengths.delivered(self._reader.records_at(ids, epoch))
         ends = offsets_of(sizes)[counts[1:] - counts[0]]
         return Chosen(ids, np.repeat(positions, sizes), lengths, ends, step_samples)
 
     def _groups_of(self, order: pb.Order, epoch: int) -> tuple[int, Groups]:
-        check_range("batch_budget", order.budget, 1, limits.BUDGET)
+        check_range("batch_budget", order.budget, limits.LEAST_BUDGET, limits.BUDGET)
         check_range(
             "the changes of budget in an epoch", len(order.earlier) / 2, 0, limits.BUDGET_CHANGES
         )
@@ -99,18 +99,22 @@ class Budgeting:
         return self._groups(order.budget, epoch if self.varies else 0, (), 0, False)
 
     def _plan(
-        self, budget: int, epoch: int, earlier: tuple[int, ...], seed: int, shuffle: bool
+        self, budget: float, epoch: int, earlier: tuple[float, ...], seed: int, shuffle: bool
     ) -> tuple[int, Groups]:
         """The first position under this budget, and the groups from there on."""
         size, order = self._reader.size, pb.Order(seed=seed, shuffle=shuffle)
         lengths, ids, origin = np.empty(size, np.int64), None, 0
         for first in range(0, size, _AT_ONCE):
             own = np.arange(first, min(first + _AT_ONCE, size))
-            lengths[own] = self._lengths.delivered(self._reader.records_at(own, epoch))
-        for former, stop in zip(earlier[::2], earlier[1::2], strict=False):
-            check_range("an earlier budget", former, 1, limits.BUDGET)
-            groups = Groups(lengths if ids is None else lengths[ids], former, ids)
+            lengths[own] = self.lengths.delivered(self._reader.records_at(own, epoch))
+        for former, stop in zip(earlier[::2], map(int, earlier[1::2]), strict=False):
+            check_range("an earlier budget", former, limits.LEAST_BUDGET, limits.BUDGET)
+            groups = Groups(
+                lengths if ids is None else lengths[ids], self.lengths.units(former), ids
+            )
             check_range("where a budget changed", stop, origin, origin + groups.count - 1)
             ids = np.sort(groups.at(order, epoch, np.arange(stop - origin, groups.count))[0])
             origin = stop
-        return origin, Groups(lengths if ids is None else lengths[ids], budget, ids)
+        return origin, Groups(
+            lengths if ids is None else lengths[ids], self.lengths.units(budget), ids
+        )

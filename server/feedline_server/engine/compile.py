@@ -6,20 +6,23 @@ same code that will make the batches, so the two cannot disagree.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from feedline._parts import declarations_of
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Timing
-from feedline_server.engine.draft import Draft, Footprint, Tools
+from feedline_server.engine.draft import Draft, Tools
 from feedline_server.engine.map_fields import MapTrial, declared_by, fields_to_render, schema_after
-from feedline_server.engine.slices import in_slices
+from feedline_server.engine.slices import Footprint, in_slices
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.engine.stages import (
     Adapt,
@@ -27,18 +30,21 @@ from feedline_server.engine.stages import (
     Branch,
     CallMap,
     Convert,
+    Open,
     Place,
     Plan,
     Read,
     Render,
+    Settle,
     Stage,
     followers_in,
     forked,
 )
 from feedline_server.engine.views import for_view, names_in_views, renamed
-from feedline_server.kinds.base import KINDS, has_a_place, is_moved
+from feedline_server.kinds.base import KINDS, Pending, has_a_place, is_moved
 from feedline_server.kinds.defaults import doubts_about
 from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.kinds.typing import declared_in
 from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import FILE, MIXED, SHARES, SPARSE, Schema, listed, of_kind, schema_of
@@ -73,10 +79,13 @@ class Program:
 def compile_pipeline(
     pipeline: pb.Pipeline, reader: Reader, tools: Tools, context: Context
 ) -> Program:
-    stored = source_schema(pipeline.source, reader, context, not pipeline.ignore_exif)
+    stored = source_schema(
+        _as_ops_imply(pipeline, reader), reader, context, not pipeline.ignore_exif
+    )
     compiler = _reading(stored, reader, tools, context, not pipeline.ignore_exif)
     reading_stages = len(compiler.stages)
     compiler.add_ops([(op, (place,)) for place, op in enumerate(pipeline.ops)])
+    compiler.settle(compiler.schema)
     for field in compiler.schema.values():
         if field.looks_like == FILE:
             compiler.warnings.setdefault(field.name, f"Feedline delivers {left_behind(field)}")
@@ -97,6 +106,19 @@ def compile_pipeline(
     )
 
 
+def _as_ops_imply(pipeline: pb.Pipeline, reader: Reader) -> pb.Source:
+    """Undeclared files of sound and video are delivered as bytes, unless an op needs them."""
+    source = copy.deepcopy(pipeline.source)
+    declared = declared_in(declarations_of(source))
+    known = {each.kind for each in declared.values()} | {f.kind for f in reader.schema.values()}
+    for op in itertools.takewhile(lambda op: not op.HasField("map"), pipeline.ops):
+        kind = "" if op.HasField("views") else type_of(op).implied_kind
+        if kind and kind in reader.schema.keys() - declared.keys() - known:
+            source.declared.add(field=kind, kind=f"KIND_{kind.upper()}")
+            known.add(kind)
+    return source
+
+
 def compile_fields(
     source: pb.Source, names: Sequence[str], reader: Reader, tools: Tools, context: Context
 ) -> tuple[list[Stage], Schema]:
@@ -106,7 +128,7 @@ def compile_fields(
     frame = spatial_fields(schema)[:1] if set(of_kind(schema, "instance-masks")) & {*names} else []
     stored = {name: field for name, field in schema.items() if name in (*names, *frame)}
     compiler = _reading(stored, reader, tools, context, True)
-    compiler.add(Render(tuple(name for name in stored if name in names)))
+    compiler.render([name for name in stored if name in names])
     return compiler.stages, stored
 
 
@@ -153,6 +175,7 @@ class _Compiler:
     def take(self, schema: Schema, new: Sequence[str], keeps_geometry: bool = False) -> None:
         """Takes over the `new` fields from a source or a Map, and has all that can follow do so."""
         self.add(Adapt(tuple(schema[name] for name in new)))
+        schema = self._open(schema, new)
         self._encoded |= {n for n in of_kind(schema, "image") if schema[n].encoding == FILE}
         self.warnings |= doubts_about(schema)
         following = followers_in(self._trial)
@@ -171,6 +194,17 @@ class _Compiler:
             for name, field in schema.items()
         }
         self._update_schema(list(followers_in(self._trial)))
+
+    def _open(self, schema: Schema, names: Sequence[str]) -> Schema:
+        """Gives the schema with the fields that opening these adds, each after its own."""
+        stored = schema
+        for name in names:
+            if made := schema_of(KINDS[schema[name].kind].companions(schema[name], schema)):
+                self.add(Open(made[name], stored))
+                order = list(schema)
+                order[order.index(name) + 1 : 0] = [each for each in made if each not in schema]
+                schema = {each: made.get(each) or schema[each] for each in order}
+        return schema
 
     def add_ops(self, ops: Sequence[tuple[pb.Op, Place]]) -> None:
         for number, (message, place) in enumerate(ops):
@@ -191,6 +225,7 @@ class _Compiler:
     def _add_conversion(self, op: ColumnOp[Any], place: Place) -> None:
         with as_data_errors():
             self.digests.append(op.open(self._trial.tools.storage).encode())
+        self.settle(() if op.takes_pending else op.fields)
         self.add(Convert(op, place))
         self.schema = self.schema | schema_of(op.fields_after(self.schema))
         self.vocabulary = self.vocabulary or op.vocabulary
@@ -199,7 +234,13 @@ class _Compiler:
         followers = followers_in(self._trial)
         self.schema = self.schema | {name: followers[name].field_after() for name in names}
 
-    def _render(self, names: Sequence[str]) -> None:
+    def settle(self, names: Iterable[str]) -> None:
+        for name in names:
+            if isinstance(self._trial.columns.get(name), Pending):
+                self.add(Settle(self.schema[name]))
+
+    def render(self, names: Sequence[str]) -> None:
+        self.settle(names)
         self.add(Render(tuple(names)))
         self._encoded -= set(names)
 
@@ -207,7 +248,7 @@ class _Compiler:
         before, reader = self.schema, self._trial.reader
         given = list(op.fields.names) if op.HasField("fields") else list(before)
         rendered = fields_to_render(op, given, before)
-        self._render(rendered)
+        self.render(rendered)
         declared = declared_by(op, given, before)
         call = CallMap(call_of(op, declared), tuple(given), place)
         # The picture must keep its size if a field that the Map is not given has a place in it.

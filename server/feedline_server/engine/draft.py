@@ -12,22 +12,17 @@ from feedline.fields import Array
 from feedline.v1.worker_pb2 import Timing
 from feedline.wire import layout
 from feedline_server.codecs.sandbox import Sandbox
+from feedline_server.engine.decoding import BatchDecoders
+from feedline_server.engine.slices import Footprint
 from feedline_server.kernels.backend import Backend
 from feedline_server.kinds.base import Follower, Notices, Renderer, Scope
 from feedline_server.plan.draws import Draws
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
-from feedline_server.usercode.forms import COPIES
 from feedline_server.usercode.runner import Runner
 
 Allocate = Callable[[int], Array]
-# About the most that one batch has in hand at once. A larger one is made in slices.
-SLICE_BYTES = 128 << 20
-
-
-class TooLargeError(Exception):
-    """These samples would take too much memory together. The Footprint now tells how much."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +32,6 @@ class Tools:
     runner: Runner
     # For the files that ops name.
     storage: Storage
-
-
-@dataclass
-class Footprint:
-    """The bytes that a sample has lately taken between stages."""
-
-    per_sample: int = 0
-
-    def note(self, size: int, rows: int) -> None:
-        if rows:
-            self.per_sample = max(COPIES * size // rows, int(0.9 * self.per_sample))
 
 
 @dataclass
@@ -68,6 +52,11 @@ class Draft:
     notices: Notices = dataclasses.field(default_factory=Notices)
     # The fields that the next op gives one geometry.
     scope: Scope | None = None
+
+    @property
+    def decoders(self) -> BatchDecoders:
+        given = self.reader, self.records, self.context, self.footprint, self.failures, self.timing
+        return BatchDecoders(self.tools.runner, *given)
 
     def render(
         self, names: Iterable[str], allocate: Allocate, labels: dict[str, Array] | None = None

@@ -94,7 +94,7 @@ def make_batch(
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     answer.timing.CopyFrom(timing)
-    if ask.order.budget:
+    if ask.order.budget and not compiled.shared.lengths[ask.order.bucket_by].is_of_sound:
         failures = grown(packed, ask.order, ends) | failures
     for topic, text in notices.items():
         answer.notices.add(topic=topic, text=printable(text))

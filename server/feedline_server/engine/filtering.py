@@ -12,11 +12,11 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Timing
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine.compile import compile_fields
-from feedline_server.engine.draft import Draft, Footprint, Tools
-from feedline_server.engine.slices import in_slices
+from feedline_server.engine.draft import Draft, Tools
+from feedline_server.engine.slices import Footprint, in_slices
 from feedline_server.engine.stages import CallMap
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.kinds.base import is_costly
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import SPARSE, listed
 from feedline_server.sources.base import Opening, Reader, Reading, opens
@@ -58,7 +58,7 @@ class _Scan:
             source.source, source.fields, reader, self._tools, opening.context
         )
         self._reading = Reading(ahead=True, context=opening.context, only=tuple(read))
-        self.is_costly = reader.runs_code or bool(spatial_fields(read))
+        self.is_costly = reader.runs_code or is_costly(read)
         call = Call(source.function, role=FILTER, pickle=source.pickle)
         self._call = CallMap(call, tuple(source.fields), ())
         self.footprint = Footprint()

@@ -18,9 +18,10 @@ from feedline.wire import limits
 from feedline.wire.arguments import check_range
 from feedline_server.engine.budgeting import Budgeting
 from feedline_server.engine.compile import Program, compile_pipeline
-from feedline_server.engine.draft import Draft, Footprint, Tools
+from feedline_server.engine.draft import Draft, Tools
 from feedline_server.engine.lengths import Lengths
-from feedline_server.kinds.base import KINDS
+from feedline_server.engine.slices import Footprint
+from feedline_server.kinds.base import KINDS, is_costly
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.plan.buckets import Buckets
 from feedline_server.plan.draws import Draws
@@ -64,7 +65,7 @@ class CompiledPipeline:
         self.schema = self.program.schema
         self.has_images = bool(of_kind(self.program.source_schema, "image"))
         # Whether a sample takes far longer to make than to copy.
-        self.is_costly = bool(spatial_fields(self.program.source_schema)) or self.program.runs_code
+        self.is_costly = is_costly(self.program.source_schema) or self.program.runs_code
         self.is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
         # What each sample takes at least.
         dense = [f for f in self.schema.values() if not f.is_ragged and f.encoding != SPARSE]
@@ -96,12 +97,12 @@ class CompiledPipeline:
         """It may read the whole data set. That goes on, and is kept, after a cancellation."""
 
         def prepare() -> None:
-            # Users' code runs only while its job does.
-            own = context if self.reader.runs_code else Context()
             with self._measuring, as_data_errors():
                 if name not in self.shared.lengths:
                     lengths = Lengths(self.program, self.reader, name)
-                    lengths.prepare(self._measured, own)
+                    # A job's own processes work only while it does.
+                    is_apart = self.reader.runs_code or lengths.is_of_sound
+                    lengths.prepare(self._measured, context if is_apart else Context(), self.tools)
                     self.shared.lengths[name] = lengths
 
         if name not in self.shared.lengths:
@@ -114,7 +115,7 @@ class CompiledPipeline:
             if field is None or field.shape[:1] != (-1,) or KINDS[field.kind].is_spatial:
                 raise SpecError(
                     f"batch_budget needs bucket_by={name!r} to be a list whose length varies, such "
-                    f"as tokens, among {listed(self.schema)}"
+                    f"as tokens or audio, among {listed(self.schema)}"
                 )
             made = Budgeting(self.reader, self.lengths_of(name, context))
             self.shared.budgetings.setdefault(name, made)
@@ -137,7 +138,9 @@ class CompiledPipeline:
             buckets = Buckets(order, self.reader.size, partial(self._measure, field))
             if KINDS[field.kind].is_spatial:
                 self._measure_images(context or Context())
-            elif Lengths(self.program, self.reader, field.name).tokenize:
+            elif (
+                own := Lengths(self.program, self.reader, field.name)
+            ).tokenize or own.is_of_sound:
                 self.lengths_of(field.name, context or Context())
             # A resumed epoch and the next may differ, so two are enough.
             self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
@@ -151,8 +154,8 @@ class CompiledPipeline:
             measured, sizes = self._image_sizes
             width, height = sizes[np.searchsorted(measured, records)].T
             return width / height, np.maximum(width / height, height / width)
-        if (measured_ahead := self.shared.lengths.get(field.name)) and measured_ahead.tokenize:
-            lengths = measured_ahead.before_ops(records)
+        if (ahead := self.shared.lengths.get(field.name)) and (ahead.tokenize or ahead.is_of_sound):
+            lengths = ahead.before_ops(records)
         else:
             lengths = self.reader.lengths_to_bucket(field.name, records)
         return lengths, lengths

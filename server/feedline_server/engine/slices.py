@@ -4,14 +4,39 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.fields import Array
 from feedline.wire.layout import check_size
-from feedline_server.engine.draft import SLICE_BYTES, Footprint, TooLargeError
 from feedline_server.sources.base import Reader
 from feedline_server.system.context import Context
+from feedline_server.usercode.forms import COPIES
+
+# About the most that one batch has in hand at once. A larger one is made in slices.
+SLICE_BYTES = 128 << 20
+
+
+class TooLargeError(Exception):
+    """These samples would take too much memory together. The Footprint now tells how much."""
+
+
+@dataclass
+class Footprint:
+    """The bytes that a sample has lately taken between stages."""
+
+    per_sample: int = 0
+
+    def note(self, size: int, rows: int) -> None:
+        if rows:
+            self.per_sample = max(COPIES * size // rows, int(0.9 * self.per_sample))
+
+    def expect(self, size: int, rows: int) -> None:
+        """Before the bytes are taken, within `in_slices`."""
+        self.note(size, rows)
+        if rows > 1 and COPIES * size > 1.5 * SLICE_BYTES:
+            raise TooLargeError
 
 
 def in_slices(

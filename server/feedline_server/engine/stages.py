@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import layout
-from feedline_server.engine.draft import SLICE_BYTES, Draft, TooLargeError
+from feedline_server.engine.draft import Draft
 from feedline_server.kinds.base import KINDS, Follower, Scope
 from feedline_server.kinds.number_files import decoded_rows
 from feedline_server.kinds.per_box import PerBoxFollower
@@ -20,7 +21,7 @@ from feedline_server.ops.base import ColumnOp, PlannedOp
 from feedline_server.schema import NUMBERS, Field, Schema, Stored
 from feedline_server.sources.base import read_with_marks
 from feedline_server.storage.storage import as_data_errors
-from feedline_server.usercode.forms import COPIES, Forms
+from feedline_server.usercode.forms import Forms
 from feedline_server.usercode.policy import Call
 from feedline_server.usercode.runner import Outcome, bytes_of
 
@@ -59,6 +60,31 @@ def adapted(field: Field, column: Stored, failures: dict[int, str]) -> Stored:
     return KINDS[field.kind].adapt(field, column, failures)
 
 
+@dataclass(frozen=True)
+class Open:
+    """Has a kind read the headers of a field that has no place in the picture."""
+
+    field: Field
+    schema: Schema
+
+    def run(self, draft: Draft) -> None:
+        KINDS[self.field.kind].open(self.field, self.schema, draft)
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Decodes a Pending column."""
+
+    field: Field
+    seen: set[Any] = dataclasses.field(default_factory=set)
+
+    def run(self, draft: Draft) -> None:
+        pending = draft.columns[name := self.field.name]
+        draft.columns[name] = pending.settled(self.field, draft)
+        if doubt := pending.doubt(draft.failures, self.seen):
+            draft.notices.add(f"doubt {name}", *doubt)
+
+
 class Attach:
     """Reads the headers of these fields, and from here on has them follow the geometry.
 
@@ -71,18 +97,19 @@ class Attach:
         self.names = [n for n in dict.fromkeys([*spatial_fields(schema), *names]) if n in names]
 
     def run(self, draft: Draft) -> None:
-        began = time.perf_counter()
+        began, decoding = time.perf_counter(), draft.timing.decode
         if self._is_fresh or draft.scope is None:
             draft.scope = Scope({}, self._exif, draft.failures, draft.notices, draft.is_inquisitive)
         scope = draft.scope
-        scope.schema = self._schema
+        scope.schema, scope.decoders = self._schema, draft.decoders
         for name in self.names:
             field = self._schema[name]
             kind = KINDS[field.kind]
             follower = (kind.follower or PerBoxFollower)(field, draft.columns[name], scope)
             scope.followers[name] = follower
             draft.columns[name] = follower if kind.follows_moves else follower.lay_out()
-        draft.timing.augment += time.perf_counter() - began
+        if draft.timing.decode == decoding:  # Otherwise it has only waited for the decoders.
+            draft.timing.augment += time.perf_counter() - began
 
 
 @dataclass(frozen=True)
@@ -118,9 +145,7 @@ class Render:
 
     def run(self, draft: Draft) -> None:
         def allocate(size: int) -> Array:
-            draft.footprint.note(size, rows := len(draft.draws.ids))
-            if rows > 1 and COPIES * size > 1.5 * SLICE_BYTES:
-                raise TooLargeError
+            draft.footprint.expect(size, len(draft.draws.ids))
             return np.empty(size, np.uint8)
 
         draft.columns |= layout.unpack(*draft.render(self.names, allocate))
@@ -171,6 +196,7 @@ class Branch:
     def run(self, draft: Draft) -> None:
         shared, made = followers_in(draft), dict[str, Any]()
         for follower in shared.values():
+            follower.has_views = True
             follower.lay_out()  # The ops so far may already have failed a sample.
         for names, stages in self.views:
             view = forked(draft)

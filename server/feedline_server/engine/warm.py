@@ -17,6 +17,7 @@ from feedline_server.kernels.cpu.colour_ops import gaussians
 from feedline_server.kernels.cpu.drawing import draw_outlines
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.kernels.cpu.resample import resample
+from feedline_server.kernels.cpu.spectra import mel_powers, transform_of
 from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images, render_probe
 from feedline_server.plan.mixture import Mixture
@@ -53,6 +54,8 @@ def warm_up() -> None:
     for dtype in STORED_TYPES:
         write_rows(np.empty(0, dtype), _NO_PAIRS, 0, 0, *rows)
     copy_items(_NONE, _NONE, _NONE, _NONE, np.empty(0, np.uint8), 1)
+    transform = transform_of(np.ones(4), np.ones((1, 3)))
+    mel_powers(np.zeros(4, np.float32), 1, transform, np.empty((1, 1), np.float32))
     Mixture([1], [1], 1).draw(_NONE, 0)
     SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
     images = probe_images()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,7 @@ from feedline_server.kernels.backend import Backend, RunTasks
 from feedline_server.plan.geometry import GeometryPlan, Move
 from feedline_server.schema import Field, Schema, Stored
 from feedline_server.storage.blobs import Blobs
+from feedline_server.system.context import Context
 
 KINDS: dict[str, Kind] = {}
 
@@ -33,6 +34,8 @@ class Kind:
     name: ClassVar[str]
     # Whether its samples have a width and a height.
     is_spatial: ClassVar[bool] = False
+    # Whether a sample takes far longer to make than to copy.
+    is_costly: ClassVar[bool] = False
     # Whether its length varies by its nature, whatever the samples tried at the start have.
     varies: ClassVar[bool] = False
     # Whether it has one entry for each box: "always", "if it fits", or "" for never.
@@ -60,6 +63,17 @@ class Kind:
         """Converts a batch's column from what its source holds. It may add failures."""
         return collated(field, column)
 
+    def outlasts_a_map(self, field: Field) -> bool:
+        """Whether what a Map gives under a declared field's name may keep that field's kind."""
+        return True
+
+    def companions(self, field: Field, schema: Schema) -> list[Field]:
+        """If it has an `open`: the field as that leaves it, and the fields that it adds."""
+        return []
+
+    def open(self, field: Field, schema: Schema, batch: Columns) -> None:
+        """Reads the headers of a batch's column, which it may replace with a Pending one."""
+
     def default_fill(self, dtype: np.dtype[Any]) -> float:
         return 0
 
@@ -75,6 +89,42 @@ class Notices:
         self.found.setdefault(topic, (row, text))
 
 
+class Decoders(Protocol):
+    """The job's own processes, for decoders that may crash or hang."""
+
+    def call(
+        self, function: Callable[..., Any], name: str, arguments: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, dict[str, Array]]:
+        """Calls it for each of these rows of the field `name`. One that fails has no result."""
+
+    def expect(self, size: int) -> None:
+        """The batch is about to hold this many bytes. It may be begun again in slices."""
+
+
+class Columns(Protocol):
+    """What a kind or a ColumnOp sees of a batch."""
+
+    columns: dict[str, Any]
+    failures: dict[int, str]
+    notices: Notices
+    context: Context
+
+    @property
+    def decoders(self) -> Decoders: ...
+
+
+class Pending:
+    """A column that has no place in the picture, and is decoded only when its values are needed."""
+
+    def settled(self, field: Field, batch: Columns) -> Column:
+        """`field` is as the ops so far have left it."""
+        raise NotImplementedError
+
+    def doubt(self, failures: dict[int, str], seen: set[Any]) -> tuple[int, str] | None:
+        """A row to give notice of, and the text. `seen` is its own to keep between batches."""
+        return None
+
+
 @dataclass
 class Scope:
     """The fields of one batch that get one geometry."""
@@ -87,6 +137,7 @@ class Scope:
     is_inquisitive: bool
     # The first spatial field starts it.
     geometry: GeometryPlan | None = None
+    decoders: Decoders | None = None
     # Weak, since a cycle would keep a batch's files in memory until the next collection.
     followers: MutableMapping[str, Follower] = dataclasses.field(
         default_factory=weakref.WeakValueDictionary
@@ -110,6 +161,7 @@ class Follower:
 
     # The follower that it is a view of, if any.
     trunk: Follower | None = None
+    has_views = False
 
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
         assert scope.geometry is not None
@@ -137,12 +189,17 @@ class Follower:
         assert scope.geometry is not None
         scope.followers[self.field.name] = view = copy.copy(self)
         view.trunk, view.scope, view.geometry = self, scope, scope.geometry
+        view.has_views = False
         return view
 
     def render_views(self, views: Sequence[tuple[Any, Any]], renderer: Renderer) -> None:
         """Renders its forks, each into its `out`. A kind that decodes does so once for them all."""
         for view, out in views:
             view.render(out, renderer)
+
+
+def is_costly(schema: Schema) -> bool:
+    return any(KINDS[field.kind].is_costly for field in schema.values())
 
 
 def is_moved(field: Field) -> bool:

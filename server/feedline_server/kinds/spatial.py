@@ -36,7 +36,7 @@ from feedline_server.storage.blobs import Blobs
 class SpatialKind(Kind):
     """Its column stays as it was read, a file or an array for each sample, until it is rendered."""
 
-    is_spatial = True
+    is_spatial = is_costly = True
     # Where the height is among a stored array's axes. The width comes next.
     height_axis: ClassVar[int] = 0
 

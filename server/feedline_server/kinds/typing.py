@@ -146,6 +146,8 @@ def _as_declared(
     try:
         if field.encoding == SPARSE:
             raise MisfitError("a sparse field can only be plain")
+        if declared.is_carried and not KINDS[kind].outlasts_a_map(field):
+            raise MisfitError
         if (result := KINDS[kind].typed(wanted, probes)).doubt and declared.is_carried:
             raise MisfitError(result.doubt)
         return result

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
-from feedline_server.kinds.base import Notices, is_moved
+from feedline_server.kinds.base import Columns, is_moved
 from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan, Origin
-from feedline_server.schema import CHANNELS_FIRST, FILE, UNRELATED, Field, Schema, listed, of_kind
+from feedline_server.schema import (
+    CHANNELS_FIRST,
+    FILE,
+    RGB_KINDS,
+    UNRELATED,
+    Field,
+    Schema,
+    listed,
+    of_kind,
+)
 from feedline_server.storage.storage import Storage
-from feedline_server.system.context import Context
 
 _Message = TypeVar("_Message")
 # By the name of an op's message.
@@ -29,6 +37,8 @@ class Op(Generic[_Message]):
 
     # Whether a sample can come out differently in another epoch.
     is_random: ClassVar[bool] = False
+    # A source's field of this name is taken to be of this kind, if it has none of that kind.
+    implied_kind: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -38,7 +48,7 @@ class Op(Generic[_Message]):
     def __init__(self, arguments: _Message, schema: Schema, warnings: Warnings) -> None:
         self.name, self.arguments = type(self).__name__, arguments
         self.fields = tuple(self.acts_on(schema, warnings))
-        has_images = any(schema[name].kind == "image" for name in self.fields)
+        has_images = any(schema[name].kind in RGB_KINDS for name in self.fields)
         self.origin = Origin(self.name, self.fields, has_images)
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
@@ -102,18 +112,9 @@ class GeometricOp(PlannedOp[_Message]):
 
 class ImageOp(PlannedOp[_Message]):
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        if not (images := of_kind(schema, "image")):
+        if not (images := of_kind(schema, *RGB_KINDS)):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
         return images
-
-
-class Columns(Protocol):
-    """What a ColumnOp sees of a batch."""
-
-    columns: dict[str, Any]
-    failures: dict[int, str]
-    notices: Notices
-    context: Context
 
 
 class ColumnOp(Op[_Message]):
@@ -121,6 +122,8 @@ class ColumnOp(Op[_Message]):
 
     # The word of each token that it makes.
     vocabulary: Sequence[str] = ()
+    # Whether it can be given columns that are still Pending.
+    takes_pending: ClassVar[bool] = False
 
     @property
     def outputs(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from feedline_server.kernels import changes
 from feedline_server.ops.base import ImageOp, PlannedOp, Warnings
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import GeometryPlan, fill_of
-from feedline_server.schema import Schema, of_kind
+from feedline_server.schema import RGB_KINDS, Schema, of_kind
 
 _ERASE_ATTEMPTS = 10
 
@@ -72,7 +72,7 @@ class RandomErasing(PlannedOp[pb.RandomErasing]):
     is_random = True
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        if not (names := of_kind(schema, "image") or of_kind(schema, "raster")):
+        if not (names := of_kind(schema, *RGB_KINDS) or of_kind(schema, "raster")):
             raise self.lacks("an image or a raster", schema)
         self.refuse_unrelated(names, schema)
         return names

@@ -9,12 +9,12 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.ops.base import PlannedOp, Warnings
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan
-from feedline_server.schema import Field, Normalization, Schema, of_kind
+from feedline_server.schema import RGB_KINDS, Field, Normalization, Schema, of_kind
 
 
 class Normalize(PlannedOp[pb.Normalize]):
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        candidates, named = of_kind(schema, "image", "raster"), list(self.arguments.fields)
+        candidates, named = of_kind(schema, *RGB_KINDS, "raster"), list(self.arguments.fields)
         if wrong := [name for name in named if name not in candidates]:
             raise self.lacks(f"{wrong[0]!r} to be an image or a raster", schema)
         if not candidates:
@@ -37,9 +37,9 @@ class Normalize(PlannedOp[pb.Normalize]):
         op = self.arguments
         if field.normalization is not None:
             return "a field can have only one Normalize"
-        if not {len(op.mean), len(op.std)} <= {1, field.shape[2]}:
+        if not {len(op.mean), len(op.std)} <= {1, field.shape[-1]}:
             return f"mean and std have {len(op.mean)} and {len(op.std)} numbers for its channels"
-        if field.kind == "image" and not all(abs(mean) <= 1 for mean in op.mean):
+        if field.kind in RGB_KINDS and not all(abs(mean) <= 1 for mean in op.mean):
             return f"its mean is on the 0 to 1 scale; divide {list(op.mean)} and std by 255"
         return None
 

@@ -14,7 +14,7 @@ from feedline_server.ops.base import GeometricOp, Warnings
 from feedline_server.plan import affine
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import GeometryPlan
-from feedline_server.schema import Schema, of_kind
+from feedline_server.schema import RGB_KINDS, Schema, of_kind
 
 _Message = TypeVar("_Message", pb.RandAugment, pb.TrivialAugmentWide)
 # The choices. The first changes nothing, and those after these change colours.
@@ -48,7 +48,7 @@ class _Policy(GeometricOp[_Message]):
     strongest: ClassVar[_Strongest]
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        if not of_kind(schema, "image"):
+        if not of_kind(schema, *RGB_KINDS):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
         return super().acts_on(schema, warnings)
 

@@ -13,8 +13,8 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.codecs.tokenizer import Tokenizer, joined, texts_in, with_eos
-from feedline_server.kinds.base import as_ragged, holds_bytes
-from feedline_server.ops.base import ColumnOp, Columns, Warnings
+from feedline_server.kinds.base import Columns, as_ragged, holds_bytes
+from feedline_server.ops.base import ColumnOp, Warnings
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import Field, Schema, field_of, listed
 from feedline_server.storage.storage import Storage
@@ -82,6 +82,9 @@ class Truncate(ColumnOp[pb.Truncate]):
             raise SpecError(f"Truncate would cut the text {name!r} inside a character")
         return [name]
 
+    def fields_after(self, schema: Schema) -> list[Field]:
+        return [replace(schema[self.arguments.field], seconds=0.0)]
+
     def lengths_after(self, lengths: Array) -> Array:
         return np.minimum(lengths, self.arguments.length)
 
@@ -110,7 +113,8 @@ class PadTo(ColumnOp[pb.PadTo]):
 
     def fields_after(self, schema: Schema) -> list[Field]:
         op, field = self.arguments, schema[self.arguments.field]
-        padded = replace(field, shape=(op.length or -1,), fill=self._fill, is_declared=False)
+        padded = replace(field, shape=(op.length or -1,), fill=self._fill, seconds=0.0)
+        padded = replace(padded, is_declared=field.kind == "audio")
         return [padded, *[field_of(op.lengths, np.int64, kind="plain", fill=0)] * bool(op.lengths)]
 
     def lengths_after(self, lengths: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,25 @@ class Origin(NamedTuple):
 @dataclass
 class Move:
     origin: Origin
+
+    def of_rows(self, rows: Array) -> Move:
+        """The same move for a batch of these samples. Each of its arrays has a row for each."""
+        arrays: Any = {name: a[rows] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        return replace(self, **arrays)
+
+
+@dataclass
+class PickFrames(Move):
+    count: int
+    stride: int
+    # Where each sample's first frame is among those that it can be. None takes the middle.
+    uniform: Array | None
+
+    def among(self, row: int, frames: int) -> Array:
+        """Which it takes of this many. The last stands for any that lie past it."""
+        spare = max(frames - 1 - (self.count - 1) * self.stride, 0)
+        first = spare // 2 if self.uniform is None else int(self.uniform[row] * (spare + 1))
+        return np.minimum(first + self.stride * np.arange(self.count), frames - 1)
 
 
 @dataclass

@@ -64,7 +64,10 @@ def open_image_folder(source: pb.ImageFolder, opening: Opening) -> ImageFiles:
 
 
 def scan(
-    source: pb.ImageFolder, storage: Storage, suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+    source: pb.ImageFolder | pb.AudioFolder | pb.VideoFolder,
+    storage: Storage,
+    suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
+    things: str = "images",
 ) -> Index:
     """Looks at every file."""
     root = source.root
@@ -85,17 +88,17 @@ def scan(
         if len(paths) > before and name not in label_of:
             raise DataError(f"{root} has a folder {name!r} that is not in classes; add or move it")
         if len(paths) == before and not source.classes:
-            warnings.append(f"{root}: the class {name!r} has no images, but still takes a label")
+            warnings.append(f"{root}: the class {name!r} has no {things}, but still takes a label")
         labels += [label_of.get(name, -1)] * (len(paths) - before)
     if not paths:
         raise DataError(
-            f"{root} has no images in subfolders; lay it out as ROOT/CLASS/IMAGE, with names that "
-            f"end in one of {' '.join(suffixes)}{remedy_for_arrays(ignored)}"
+            f"{root} has no {things} in subfolders; lay it out as ROOT/CLASS/FILE, with names that "
+            f"end in one of {' '.join(suffixes)}{remedy_for_arrays(ignored) * (things == 'images')}"
         )
     if ignored:
         warnings.append(
             f"{root}: {len(ignored)} files, such as {ignored[0]}, are not samples, as they are in "
-            "no class's folder or lack an image's suffix"
+            f"no class's folder or lack the suffix of {things}"
         )
     names = list(source.classes) or [printable(name) for name in folders]
     found = {"label": np.array(labels, np.int64), "classes": names, "warnings": warnings}

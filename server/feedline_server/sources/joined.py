@@ -151,7 +151,9 @@ class Joined(Reader):
         own, common = self.parts[number].schema[stored], self._stored[stored]
         if common.encoding == MIXED:
             return as_mixed_boxes(own, column, read.failures)
-        if (own.dtype.kind, common.dtype.kind) in (("i", "f"), ("u", "f")) and not own.encoding:
+        if (own.dtype.kind, common.dtype.kind) in (("i", "f"), ("u", "f")) and not (
+            own.encoding or common.encoding
+        ):
             for row in rounded_rows(column, common.dtype):
                 read.failures.setdefault(
                     row, f"its {name} would be rounded, as another source has it as floats"

@@ -14,19 +14,24 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.pipeline import Pipeline
 from feedline.v1 import pipeline_pb2
-from feedline.v1.worker_pb2 import Answer, Order
+from feedline.v1.worker_pb2 import Answer, Order, Timing
+from feedline_server.codecs import clips, sounds
 from feedline_server.codecs.libraries import complaint_about
+from feedline_server.engine.decoding import BatchDecoders
 from feedline_server.engine.pipeline import CompiledPipeline
+from feedline_server.engine.slices import Footprint
 from feedline_server.kinds.base import rows_of
 from feedline_server.schema import FILE, of_kind
 from feedline_server.sources.base import Reading
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.child_process import Helper, HelperEndedError, parent_connection
+from feedline_server.system.context import Context
 from feedline_server.tools.local_pipeline import LocalPipeline, make
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 _HANG_SECONDS = 120.0
 _QUEUED_PER_PROCESS = 64
+_VERIFIERS = {"audio": sounds.verify, "video": clips.verify}
 
 
 class SampleFault(NamedTuple):
@@ -91,11 +96,30 @@ def _examine(
             causes |= {
                 n: cause for n, data in zip(ids, files, strict=True) if (cause := _damage(data))
             }
+    for name in of_kind(stored, *_VERIFIERS) if ids else ():
+        if stored[name].encoding == FILE:
+            causes |= _undecodable(compiled, name, ids)
     compiled.batches = 0  # So that every batch is looked into for notices.
     answer = make(compiled, ids, Order())[0] if ids else Answer()
     causes |= {failure.sample_id: failure.reason for failure in answer.failures}
     faults = [(n, _name_of(compiled, n), cause) for n, cause in sorted(causes.items())]
     return faults, {notice.topic: notice.text for notice in answer.notices}
+
+
+def _undecodable(compiled: CompiledPipeline, name: str, ids: range) -> dict[int, str]:
+    """A Loader decodes only a part of a sound or a video, so it may meet a fault late or never."""
+    reader, causes = compiled.reader, {}
+    verify = _VERIFIERS[compiled.program.source_schema[name].kind]
+    for sample_id in ids:
+        records = reader.records_at(np.array([sample_id]), 0)
+        with as_data_errors():
+            samples = reader.read(records, Reading(only=[name]))
+        given = reader, records, Context(), Footprint(), samples.failures, Timing()
+        data = rows_of(samples.columns[name])[0].tobytes()
+        BatchDecoders(compiled.tools.runner, *given).call(verify, name, {0: (data,)})
+        if samples.failures:
+            causes[sample_id] = samples.failures[0]
+    return causes
 
 
 def _name_of(compiled: CompiledPipeline, sample_id: int) -> str:

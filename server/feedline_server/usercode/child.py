@@ -25,8 +25,9 @@ import numpy as np
 
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
+from feedline_server.codecs.containers import BadMediaError
 from feedline_server.system.child_process import parent_connection
-from feedline_server.usercode.policy import DATASET, FILTER, Call, CodeFault, Policy
+from feedline_server.usercode.policy import DATASET, DECODE, FILTER, Call, CodeFault, Policy
 from feedline_server.usercode.values import fields_of
 
 _IDLE_SECONDS = 60.0
@@ -171,6 +172,8 @@ def _seed(seed: int, own: list[Any]) -> None:
 
 def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[str, Any] | str:
     """A sample's fields, or why there are none."""
+    if call.role == DECODE:
+        return _decode(call, begun, item)
     found, own = _load(call, policy)
     os.write(begun, b".")
     try:
@@ -190,6 +193,22 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
         ):
             raise UnavailableError(f"{call.target} raised {error!r}") from None
         return CodeFault(f"{call.target} raised an exception:\n{traceback.format_exc()}")
+
+
+def _decode(call: Call, begun: int, arguments: tuple[Any, ...]) -> dict[str, Any] | str:
+    module, _, name = call.target.partition(":")
+    function = getattr(importlib.import_module(module), name)
+    os.write(begun, b".")
+    try:
+        return dict(function(*arguments))
+    except BadMediaError as error:
+        return str(error)
+    except MemoryError:
+        raise UnavailableError("the decoder is out of memory") from None
+    except FeedlineError:
+        raise
+    except Exception as error:  # The libraries raise many kinds for a damaged file.
+        return f"the decoder raised {error!r}"
 
 
 def _verdict(function: Any, sample: Any) -> Any:

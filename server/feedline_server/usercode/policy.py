@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # What a piece of code is for.
 DATASET, MAP, FILTER = "dataset", "map", "filter"
+# One of Feedline's own decoders, which runs as users' code does since it may crash or hang.
+DECODE = "decode"
 
 
 class CodeFault(str):
@@ -39,3 +41,7 @@ class Call(NamedTuple):
     role: str = DATASET
     # The digest of the pickle that holds the code and its arguments, if it does not go by name.
     pickle: str = ""
+
+    @property
+    def title(self) -> str:
+        return "the decoder" if self.role == DECODE else self.target

@@ -123,7 +123,7 @@ class CodeProcess:
             if (seconds := polls * POLL_SECONDS) >= context.deadline_seconds:
                 return False
             doing = f"working on {name_of(self._place)}" if self._place >= 0 else "loading"
-            slow = _Slow(f"{call.target} has been {doing}", seconds, context.deadline_seconds)
+            slow = _Slow(f"{call.title} has been {doing}", seconds, context.deadline_seconds)
             self._slow = slow if seconds >= _SLOW_SECONDS else None
             if self._charge(context) and context.is_ahead():
                 self._pause(context)

@@ -17,7 +17,7 @@ from feedline.v1.activity_pb2 import Activity
 from feedline_server.kinds.base import holds_bytes
 from feedline_server.schema import hollow
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
-from feedline_server.usercode.policy import FILTER, Call, CodeFault, Policy
+from feedline_server.usercode.policy import DECODE, FILTER, Call, CodeFault, Policy
 from feedline_server.usercode.process import CodeEndedError, CodeProcess
 
 # The most that goes to a process at once. Work can be cancelled only between these chunks.
@@ -137,7 +137,7 @@ class Runner:
         module = call.target.partition(":")[0]
         if call.pickle and not self._policy.pickles:
             raise AccessError(refusal_of(call.target, "run by a shared server"))
-        if not self._policy.allows(module):
+        if call.role != DECODE and not self._policy.allows(module):
             raise AccessError(f"this worker runs {call.target} only with --allow-module {module}")
 
     def _work_on(self, mapping: _Mapping) -> None:
@@ -168,8 +168,9 @@ class Runner:
                 )
             except CodeEndedError as error:
                 if error.place < 0:
-                    raise SpecError(f"as it was loading, {call.target} {error}") from None
-                mapping.outcomes[places.pop(error.place)] = CodeFault(f"{call.target} {error}")
+                    raise SpecError(f"as it was loading, {call.title} {error}") from None
+                fault = str if call.role == DECODE else CodeFault
+                mapping.outcomes[places.pop(error.place)] = fault(f"{call.title} {error}")
             else:
                 outcomes = map(outline_of, made) if mapping.shapes_only else made
                 mapping.outcomes.update(zip(places, outcomes, strict=True))

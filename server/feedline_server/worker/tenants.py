@@ -123,7 +123,9 @@ class Tenants:
 
     def _code_allowance(self) -> int:
         total = _CODE_PROCESSES_PER_THREAD * self._settings.threads
-        return max(1, total // max(self._running_code(), 1))
+        # Jobs with sound or video have such processes too, for their decoders.
+        having = sum(each.runs_code or each.runner.process_count > 0 for each in self.all)
+        return max(1, total // max(having, 1))
 
 
 class JobContext(Context):

@@ -18,7 +18,7 @@ from feedline_server.jit.compiled import intrinsic
 RUN = 32
 # Rows whose pixels are blended at once. Each pixel takes four lanes, the last of them unused.
 ROWS = 4
-# Pixels that are normalized at once.
+# Pixels that are normalized at once, and frames of sound that are transformed at once.
 SPAN = 8
 
 _FLOAT, _BYTE, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(32)
@@ -163,23 +163,6 @@ def load_normalized(_: Any, levels: Any, index: Any, mean: Any, std: Any) -> Any
 
 
 @intrinsic
-def scale(_: Any, vector: Any, weight: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value, factor = arguments
-        return builder.fmul(value, _each(builder, factor, value.type))
-
-    return vector(vector, types.float32), emit
-
-
-@intrinsic
-def add(_: Any, first: Any, second: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fadd(*arguments)
-
-    return first(first, second), emit
-
-
-@intrinsic
 def prefetch(_: Any, levels: Any, index: Any) -> Any:
     """Asks for a byte's cache line. It never faults, wherever that lies."""
 
@@ -190,3 +173,38 @@ def prefetch(_: Any, levels: Any, index: Any) -> Any:
         builder.call(hint, [pointer, _INT(0), _INT(3), _INT(1)])  # To read, to keep, data.
 
     return types.void(levels, types.intp), emit
+
+
+@intrinsic
+def load_span(_: Any, floats: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (array, at), pointee = arguments, ir.VectorType(_FLOAT, SPAN)
+        return builder.load(_pointer(context, builder, floats, array, at, pointee), align=4)
+
+    return _Floats(SPAN)(floats, types.intp), emit
+
+
+def _by_lane(instruction: str, first: Any, second: Any) -> Any:
+    """`second` is a vector like the first, or one number for all its lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        left, right = arguments
+        right = right if second == first else _each(builder, right, left.type)
+        return getattr(builder, instruction)(left, right)
+
+    return first(first, first if second == first else types.float32), emit
+
+
+@intrinsic
+def add(_: Any, first: Any, second: Any) -> Any:
+    return _by_lane("fadd", first, second)
+
+
+@intrinsic
+def subtract(_: Any, first: Any, second: Any) -> Any:
+    return _by_lane("fsub", first, second)
+
+
+@intrinsic
+def scale(_: Any, first: Any, second: Any) -> Any:
+    return _by_lane("fmul", first, second)

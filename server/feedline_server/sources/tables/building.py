@@ -63,7 +63,9 @@ def build(storage: Storage, path: str, request: Request) -> Index:
         "is_spreadsheet": contents.is_spreadsheet,
         "classes": {n: list(map(str, f["names"])) for n, f in features.items() if f.get("names")},
         # Audio and video are stored as images are.
-        "other_media": [n for n, f in features.items() if f.get("_type", "Image") != "Image"],
+        "other_media": {
+            n: f["_type"] for n, f in features.items() if f.get("_type", "Image") != "Image"
+        },
         "units": {each.name: unit for each in types if (unit := _unit_of(each.type))},
         "placeholders": [n for n, column in origins.items() if column in contents.placeholders],
         "warnings": contents.warnings,

@@ -27,8 +27,15 @@ from feedline_server.sources.tables.request import (
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
 
-MEDIA_KINDS = (pb.KIND_IMAGE, pb.KIND_RASTER, pb.KIND_MASK, pb.KIND_INSTANCE_MASKS)
-_INDEX_VERSION = 3
+MEDIA_KINDS = (
+    pb.KIND_IMAGE,
+    pb.KIND_RASTER,
+    pb.KIND_MASK,
+    pb.KIND_INSTANCE_MASKS,
+    pb.KIND_AUDIO,
+    pb.KIND_VIDEO,
+)
+_INDEX_VERSION = 4
 _TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 

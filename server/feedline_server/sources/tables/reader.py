@@ -25,6 +25,7 @@ from feedline_server.sources.base import (
     opens,
 )
 from feedline_server.sources.many_files import ManyFiles
+from feedline_server.sources.media_folder import media_field
 from feedline_server.sources.merging import merged_blobs
 from feedline_server.sources.tables.indexes import MEDIA_KINDS, building, index_table
 from feedline_server.sources.tables.media import Media
@@ -166,12 +167,15 @@ class TableReader(ManyFiles):
             self._find_media(name, name if is_text else name + PATH)
         if name in self._images or (is_media and is_declared(pb.KIND_IMAGE)):
             return file_field(name, "image")
+        stated = str(self._indexes[0]["other_media"].get(name)).lower()
+        if self._is_table and stated in ("audio", "video") and column.form.layout == BYTES:
+            return media_field(name, stated)
         if is_media:
             return file_field(name)
         if (
             is_text
             and self._is_table
-            and name in ("image", "mask")
+            and name in ("image", "mask", "audio", "video")
             and not is_declared(pb.KIND_TEXT)
         ):
             self.warnings = [

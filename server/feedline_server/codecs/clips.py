@@ -1,0 +1,243 @@
+"""Video, through FFmpeg. It runs in a job's decoding processes.
+
+Frames are numbered as decoding from the start gives them. Where the packets' times are known to
+show that order, only the packets from a key frame to a wanted frame are decoded.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import io
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import needed
+from feedline.fields import Array
+from feedline.wire import limits
+from feedline_server.codecs.containers import CUT_OFF, BadMediaError, check_is_whole
+
+SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv")
+# None of these formats is a playlist, and with no protocol none can open a file or an address.
+_CONFINED = {
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,gif",
+    "protocol_whitelist": "none",
+}
+_DECODING = {"max_pixels": str(limits.FRAME_PIXELS), "threads": "1"}
+# Each packet of these is one frame, unless it is interlaced.
+_FRAME_FOR_PACKET = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "mpeg2video")
+# A smaller packet of MPEG-4 may say only that there is no frame.
+_SMALLEST_MPEG4_FRAME = 20
+_PROGRESSIVE_ORDERS = (0, 1)
+# By the signs of a display matrix's four corner terms, the orientation as EXIF numbers it.
+_ORIENTATIONS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+class Header(NamedTuple):
+    # As stored.
+    width: int
+    height: int
+    orientation: int
+    frames: int
+    # If not 0, its frames are the packets with the latest times, in that order.
+    is_timed: int
+
+
+def header(data: bytes) -> dict[str, Array]:
+    with _opened(data) as (stream, packets):
+        decoder = stream.codec_context
+        frames = _decoded(decoder, packets)
+        if (first := next(frames, None)) is None:
+            raise BadMediaError("it has no frame that can be decoded")
+        if is_timed := _is_timed(stream, packets, first):
+            count = sum(each.pts >= first.pts and not each.is_discard for each in packets)
+        else:
+            count = 1 + sum(1 for _ in frames)
+        found = Header(first.width, first.height, _orientation_of(first), count, is_timed)
+        return {"header": np.array(found)}
+
+
+def decode(
+    data: bytes, found: Header, numbers: Sequence[int], region: Sequence[int]
+) -> dict[str, Array]:
+    """These frames, which ascend, in RGB. The region is x, y, width and height as stored."""
+    x, y, width, height = region
+    pixels = np.empty((len(numbers), height, width, 3), np.uint8)
+    converter = _library().video.reformatter.VideoReformatter()
+    with _opened(data) as (stream, packets):
+        ways = (_by_time, _by_count) if found.is_timed else (_by_count,)
+        for way in ways:
+            made, frames = 0, way(stream.codec_context, packets, found, numbers)
+            for made, frame in enumerate(frames, 1):
+                _check_frame(frame)
+                rgb = converter.reformat(frame, found.width, found.height, "rgb24", threads=1)
+                pixels[made - 1] = rgb.to_ndarray()[y : y + height, x : x + width]
+            if made == len(numbers):
+                return {"frames": pixels}
+    raise BadMediaError(f"it is cut off or damaged: its frame {numbers[made]} cannot be decoded")
+
+
+def verify(data: bytes) -> dict[str, Array]:
+    """Decodes all of it, and keeps none."""
+    stated, count = Header(*header(data)["header"].tolist()).frames, 0
+    with _opened(data) as (stream, packets):
+        for frame in _decoded(stream.codec_context, packets):
+            _check_frame(frame)
+            count += 1
+    if count != stated:
+        raise BadMediaError(f"it is damaged: it states {stated} frames, and has {count}")
+    return {"frames": np.array(count)}
+
+
+def _library() -> Any:
+    return needed("av", "video", "video")
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
+    """Its first video stream, and that stream's packets."""
+    av = _library()
+    check_is_whole(data)
+    try:
+        container = av.open(
+            io.BytesIO(data),
+            options=_DECODING,
+            container_options=_CONFINED,
+            metadata_errors="ignore",
+        )
+    except av.FFmpegError as error:
+        raise BadMediaError(
+            f"it is cut off, or is not video in MP4, WebM, AVI or the like ({error.strerror})"
+        ) from None
+    with container:
+        try:
+            cover = av.stream.Disposition.attached_pic
+            stream = next((s for s in container.streams.video if not s.disposition & cover), None)
+            if stream is None or stream.codec_context is None:
+                raise BadMediaError("it has no video stream that FFmpeg can decode")
+            _check_limits(stream, (container.duration or 0) / av.time_base)
+            stream.codec_context.thread_count = 1
+            stream.codec_context.options = {"max_pixels": _DECODING["max_pixels"]}
+            yield stream, _packets_of(stream, data)
+        except av.FFmpegError as error:
+            raise BadMediaError(f"it is cut off or damaged ({error.strerror})") from None
+
+
+def _check_limits(stream: Any, seconds: float) -> None:
+    if not 0 < stream.width * stream.height <= limits.FRAME_PIXELS:
+        raise BadMediaError(
+            f"its frames have no size, or are over the limit of {limits.FRAME_PIXELS} pixels"
+        )
+    if seconds > limits.SECONDS:
+        raise BadMediaError(f"it lasts {seconds:.0f} s, and the limit is {limits.SECONDS}")
+
+
+def _packets_of(stream: Any, data: bytes) -> list[Any]:
+    filled = (each for each in stream.container.demux(stream) if each.size)
+    packets = (
+        [] if stream.frames > limits.FRAMES else [*itertools.islice(filled, limits.FRAMES + 1)]
+    )
+    if max(stream.frames, len(packets)) > limits.FRAMES:
+        raise BadMediaError(f"it has over {limits.FRAMES} frames, which is the limit")
+    is_odd = stream.container.format.name == "mpegts" and all(
+        len(data) % n for n in (188, 192, 204)
+    )
+    if is_odd or (packets and packets[-1].is_corrupt):
+        raise BadMediaError(CUT_OFF)
+    return packets
+
+
+def _is_timed(stream: Any, packets: Sequence[Any], first: Any) -> bool:
+    decoder, times = stream.codec_context, [each.pts for each in packets]
+    if None in times or len(set(times)) < len(times) or first.pts not in times:
+        return False
+    if first.interlaced_frame or decoder.field_order not in _PROGRESSIVE_ORDERS:
+        return False
+    # These formats keep no times of display, so FFmpeg makes them up.
+    if decoder.has_b_frames and stream.container.format.name in ("avi", "asf", "mpeg"):
+        return False
+    if (name := decoder.codec.canonical_name) == "mpeg4":
+        return bool(min(each.size for each in packets) >= _SMALLEST_MPEG4_FRAME)
+    return name in _FRAME_FOR_PACKET
+
+
+def _orientation_of(frame: Any) -> int:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    terms = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]
+    return _ORIENTATIONS.get(tuple(np.rint(terms / max(np.abs(terms).max(), 1)).tolist()), 1)
+
+
+def _check_frame(frame: Any) -> None:
+    if frame.is_corrupt:
+        raise BadMediaError("it is damaged: a frame cannot be decoded whole")
+
+
+def _decoded(decoder: Any, packets: Sequence[Any], wanted: Container[int] = ()) -> Iterator[Any]:
+    """With `wanted` times, it leaves out each other frame that no frame is predicted from."""
+    # Only in H.264 does that mark hold for every later frame.
+    may_skip = wanted and decoder.codec.canonical_name == "h264"
+    if decoder.is_open:
+        decoder.flush_buffers()
+    for packet in packets:
+        decoder.skip_frame = "NONREF" if may_skip and packet.pts not in wanted else "DEFAULT"
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
+
+
+def _by_count(
+    decoder: Any, packets: Sequence[Any], found: Header, numbers: Sequence[int]
+) -> Iterator[Any]:
+    wanted, frames = set(numbers), itertools.islice(_decoded(decoder, packets), numbers[-1] + 1)
+    return (frame for number, frame in enumerate(frames) if number in wanted)
+
+
+def _by_time(
+    decoder: Any, packets: Sequence[Any], found: Header, numbers: Sequence[int]
+) -> Iterator[Any]:
+    """It stops early if the stream is not as its packets said."""
+    shown = sorted((each.pts, place) for place, each in enumerate(packets) if not each.is_discard)
+    wanted = [shown[number - found.frames] for number in numbers]
+    times, due = {time for time, _ in wanted}, [time for time, _ in reversed(wanted)]
+    runs = _runs_for(packets, wanted)
+    if runs[0].start and decoder.pix_fmt != "yuv420p":
+        # The first packet may name an old encoder, whose faults in such formats FFmpeg follows.
+        list(_decoded(decoder, packets[:1]))
+    for run in runs:
+        for place, frame in enumerate(_decoded(decoder, packets[run], times)):
+            # A stream that refreshes a part of each frame has key frames that are not whole.
+            is_start = not place and run.start and frame.pts == packets[run.start].pts
+            if (is_start and frame.pict_type != _library().video.frame.PictureType.I) or (
+                frame.pts in times and (frame.is_corrupt or frame.pts != due.pop())
+            ):
+                return
+            if frame.pts in times:
+                yield frame
+
+
+def _runs_for(packets: Sequence[Any], wanted: Sequence[tuple[int, int]]) -> list[slice]:
+    """The runs of packets that give the frames with these times and places."""
+    keys, runs = [place for place, each in enumerate(packets) if each.is_keyframe], list[slice]()
+    spans = []
+    for time, place in wanted:
+        before = bisect.bisect_right(keys, place)
+        # A frame that is shown before its key frame is predicted from earlier ones too.
+        while before and packets[keys[before - 1]].pts > time:
+            before -= 1
+        spans.append((keys[before - 1] if before else 0, place + 1))
+    for start, stop in sorted(spans):
+        if runs and start <= runs[-1].stop:
+            start, stop = runs[-1].start, max(stop, runs.pop().stop)
+        runs.append(slice(start, stop))
+    return runs

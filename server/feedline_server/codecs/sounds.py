@@ -1,0 +1,171 @@
+"""Sound, through libsndfile and soxr. It runs in a job's decoding processes, a block at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import needed
+from feedline.fields import Array
+from feedline.wire import limits
+from feedline_server.codecs import mpeg_audio
+from feedline_server.codecs.containers import CUT_OFF, BadMediaError, check_is_whole
+
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
+_VALUES_AT_ONCE = 1 << 20
+_UNKNOWN_LENGTH = (1 << 63) - 1
+# In any other encoding, a sample depends on where decoding began.
+_SEEKS_EXACTLY = re.compile(r"PCM_.*|FLOAT|DOUBLE|ULAW|ALAW")
+_LOGGED_CUT = re.compile(r"^ *(?:riff|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+
+
+class Step(NamedTuple):
+    """Resamples to `rate` if it differs, and keeps `length` samples from `start`, or silence."""
+
+    rate: int
+    start: int
+    length: int
+
+
+def header(data: bytes) -> dict[str, Array]:
+    with _opened(data) as (file, length):
+        if length is None:
+            length = sum(map(len, _blocks(file, limits.SECONDS * file.samplerate + 1)))
+        check_limits(length, file.samplerate)
+        return {"header": np.array([length, file.samplerate])}
+
+
+def check_limits(length: int, rate: int) -> None:
+    if not 0 < rate <= limits.SAMPLE_RATE:
+        raise BadMediaError(f"its rate is {rate} Hz, and must be from 1 to {limits.SAMPLE_RATE}")
+    if not length:
+        raise BadMediaError("it holds no sound")
+    if length > limits.SECONDS * rate:
+        raise BadMediaError(f"it lasts {length // rate} s, and the limit is {limits.SECONDS}")
+
+
+def decode(
+    stored: bytes | Array, length: int, rate: int, steps: Sequence[Step]
+) -> dict[str, Array]:
+    """`length` and `rate` are as stored. There is at least one step."""
+    if not isinstance(stored, bytes):
+        return {"samples": _through([stored], rate, steps)}
+    first, *later = steps
+    with _opened(stored) as (file, stated):
+        can_seek = stated is not None and file.seekable()
+        # Otherwise soundfile seeks after each read, which disturbs an MP3's decoder.
+        file.seekable = bool
+        start, stop = 0, length
+        if first.rate == rate:
+            stop = min(first.start + first.length, length)
+        if can_seek and _SEEKS_EXACTLY.fullmatch(file.subtype):
+            if (stop < length or later) and file.format == "FLAC":
+                file.seek(length - 1)  # So that a file that is cut off fails under every crop.
+                next(_exactly(file, 1))
+            start = min(first.start, length - 1) if first.rate == rate else 0
+        if can_seek and (file.tell() or start or file.format == "MP3"):
+            file.seek(start)
+        steps = [first._replace(start=first.start - start), *later]
+        return {"samples": _through(_exactly(file, stop - start), rate, steps)}
+
+
+def verify(data: bytes) -> dict[str, Array]:
+    """Decodes all of it, and keeps none."""
+    length = int(header(data)["header"][0])
+    with _opened(data) as (file, _):
+        return {"blocks": np.array(sum(1 for _ in _exactly(file, length)))}
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[tuple[Any, int | None]]:
+    """Also gives its length, unless only decoding can tell."""
+    library = needed("soundfile", "audio", "audio")
+    check_is_whole(data)
+    try:
+        file = library.SoundFile(io.BytesIO(data))
+    except library.LibsndfileError as error:
+        raise BadMediaError(
+            f"it is not sound in WAV, FLAC, Ogg, Opus, MP3 or the like ({error.error_string})"
+        ) from None
+    try:
+        with contextlib.ExitStack() as stack:
+            length = stack.enter_context(file).frames
+            if file.format == "MP3" and data[:4] != b"RIFF" and (found := mpeg_audio.counted(data)):
+                if length < found.samples:  # libsndfile would stop at its guess.
+                    longer = io.BytesIO(data.ljust(found.size, b"\0"))
+                    file = stack.enter_context(library.SoundFile(longer))
+                length = found.samples
+            _check_stated(file, data)
+            yield file, None if length == _UNKNOWN_LENGTH else length
+    except library.LibsndfileError as error:
+        raise BadMediaError(f"it is cut off or damaged ({error.error_string})") from None
+
+
+def _check_stated(file: Any, data: bytes) -> None:
+    """What `check_is_whole` does not know of."""
+    sizes = _LOGGED_CUT.findall(file.extra_info) if file.format in ("W64", "AU") else []
+    if file.format == "NIST":
+        sizes = [(n, file.frames) for n in re.findall(rb"sample_count -i (\d+)", data[:1024])]
+    if any(int(stated) > int(found) for stated, found in sizes):
+        raise BadMediaError(CUT_OFF)
+    if file.format == "OGG" and data[14:18] != data[data.rfind(b"OggS\0") + 14 :][:4]:
+        raise BadMediaError("it is several Ogg streams in one file; encode it again")
+
+
+def _blocks(file: Any, most: int) -> Iterator[Array]:
+    """In mono."""
+    file.seekable, at_once = bool, max(1, _VALUES_AT_ONCE // file.channels)
+    while most and len(block := file.read(min(most, at_once), "float32")):
+        most -= len(block)
+        if file.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(block).all():
+            raise BadMediaError("it has samples that are NaN or infinite")
+        yield mono(block)
+
+
+def _exactly(file: Any, count: int) -> Iterator[Array]:
+    for block in _blocks(file, count):
+        count -= len(block)
+        yield block
+    if count:
+        raise BadMediaError(CUT_OFF)
+
+
+def mono(values: Array) -> Array:
+    """The mean of the channels, which come last. NumPy is slow along so short an axis."""
+    if values.ndim == 1:
+        return values
+    mean: Array = sum(values.T[1:], values[:, 0]) / np.float32(values.shape[1])
+    return mean
+
+
+def _through(blocks: Iterable[Array], rate: int, steps: Sequence[Step]) -> Array:
+    for step in steps:
+        blocks = _resampled(blocks, rate, step.rate) if step.rate != rate else blocks
+        blocks, rate = _window(blocks, step.start, step.length), step.rate
+    made = list(blocks)
+    return made[0] if len(made) == 1 else np.concatenate([np.empty(0, np.float32), *made])
+
+
+def _resampled(blocks: Iterable[Array], rate: int, wanted: int) -> Iterator[Array]:
+    stream = needed("soxr", "audio", "Resample").ResampleStream(rate, wanted, 1)
+    at_once = max(1, min(_VALUES_AT_ONCE // 16, _VALUES_AT_ONCE * rate // wanted))
+    for block in blocks:
+        for first in range(0, len(block), at_once):
+            yield stream.resample_chunk(block[first : first + at_once])
+    yield stream.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def _window(blocks: Iterable[Array], start: int, count: int) -> Iterator[Array]:
+    """It takes no more blocks than it needs."""
+    for block in blocks:
+        if len(part := block[start : start + count]):
+            yield part
+        start, count = max(0, start - len(block)), count - len(part)
+        if not count:
+            return
+    yield np.zeros(count, np.float32)

@@ -1,0 +1,97 @@
+"""Ops that change a sound's rate or its length. They only plan, so little has to be decoded."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.fields import Array
+from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.kinds.audio import RATE, Sounds
+from feedline_server.kinds.base import Columns
+from feedline_server.ops.base import ColumnOp, Warnings
+from feedline_server.plan.draws import Draws, below
+from feedline_server.schema import Field, Schema, of_kind
+
+_Message = TypeVar("_Message")
+
+
+class SoundOp(ColumnOp[_Message]):
+    """It acts on the audio fields that its `fields` name, by default on all."""
+
+    implied_kind = "audio"
+
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        every = of_kind(schema, "audio")
+        names = list(getattr(self.arguments, "fields", ())) or every
+        if not names or (wrong := [name for name in names if name not in every]):
+            wanted = f"{wrong[0]!r} to be audio" if names else "audio, before any LogMel"
+            raise self.lacks(wanted, schema)
+        for name in names:
+            if not schema[name].rate_field:
+                raise SpecError(
+                    f"{self.name} needs a field {RATE!r} beside the samples in {name!r}"
+                )
+        self._schema = {name: schema[name] for name in names}
+        return names
+
+    def rates_and_lengths(self, name: str, rates: Array, lengths: Array) -> tuple[Array, Array]:
+        """What it makes of those."""
+        return rates, lengths
+
+
+class _Planning(SoundOp[_Message]):
+    takes_pending = True
+
+    def starts(self, spare: Array, draws: Draws) -> Array:
+        """Where the kept part begins, given how many samples are left out."""
+        return np.zeros_like(spare)
+
+    def convert(self, batch: Columns, draws: Draws) -> None:
+        for name, field in self._schema.items():
+            batch.columns[name] = column = Sounds.of(field, batch)
+            rates, lengths = self.rates_and_lengths(name, column.rates, column.lengths)
+            column.add_step(rates, self.starts((column.lengths - lengths).clip(0), draws), lengths)
+            batch.columns[field.rate_field] = rates
+
+
+class Resample(_Planning[pb.Resample]):
+    def fields_after(self, schema: Schema) -> list[Field]:
+        return [_shaped(each, rate=self.arguments.rate) for each in self._schema.values()]
+
+    def rates_and_lengths(self, name: str, rates: Array, lengths: Array) -> tuple[Array, Array]:
+        wanted = np.full_like(rates, self.arguments.rate)
+        if seconds := self._schema[name].seconds:
+            return wanted, _samples_in(seconds, wanted)
+        return wanted, np.maximum((2 * lengths * wanted + rates) // (2 * rates), 1)
+
+
+class AudioCrop(_Planning[pb.AudioCrop]):
+    is_random = True
+
+    def fields_after(self, schema: Schema) -> list[Field]:
+        seconds = self.arguments.seconds if self.arguments.pad else 0.0
+        return [_shaped(each, seconds=seconds) for each in self._schema.values()]
+
+    def rates_and_lengths(self, name: str, rates: Array, lengths: Array) -> tuple[Array, Array]:
+        wanted = _samples_in(self.arguments.seconds, rates)
+        return rates, wanted if self.arguments.pad else np.minimum(lengths, wanted)
+
+    def starts(self, spare: Array, draws: Draws) -> Array:
+        return below(draws.uniform(1)[:, 0], spare + 1) if self.arguments.random else spare // 2
+
+
+def _samples_in(seconds: float, rates: Array) -> Array:
+    counts: Array = np.maximum(np.rint(seconds * rates), 1).astype(np.int64)
+    return counts
+
+
+def _shaped(field: Field, **changes: Any) -> Field:
+    """It is dense once the ops have fixed both its rate and its duration."""
+    field = replace(field, **changes)
+    is_fixed = field.rate and field.seconds
+    length = int(_samples_in(field.seconds, np.array(field.rate))) if is_fixed else -1
+    return replace(field, shape=(length,))

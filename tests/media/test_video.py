@@ -1,0 +1,181 @@
+import io
+import socket
+
+import av
+import numpy as np
+import pytest
+
+import feedline as fl
+from direct import dataset, images_of, make, sound, source_of
+from feedline_server.codecs import clips
+from recordings import clip, noise, recording, seen, video_folder
+from support import encode, picture, shared, tar_file, write_files
+
+ops = fl.ops
+B_FRAMES = {"g": 12, "x264-params": "bframes=3:b-adapt=0:scenecut=0"}
+UNEVEN = np.cumsum(np.arange(60) % 7 + 1).tolist()
+# Each clip's options, and whether a frame can be found without decoding all before it.
+CLIPS = {
+    "B-frames": (B_FRAMES, True),
+    "open groups": ({"g": 12, "x264-params": "bframes=3:b-adapt=0:open-gop=1"}, True),
+    "refreshed in parts": ({"g": 12, "x264-params": "intra-refresh=1"}, False),
+    "a variable rate": (B_FRAMES | {"times": UNEVEN}, True),
+    "a late start": (B_FRAMES | {"times": range(500, 560), "form": "matroska"}, True),
+    "an edit list": (B_FRAMES | {"times": range(-7, 53)}, True),
+    "fragments": (B_FRAMES | {"container_options": {"movflags": "frag_keyframe+empty_moov"}}, True),
+    "4:4:4": (B_FRAMES | {"pix_fmt": "yuv444p"}, True),
+    "10 bits": (B_FRAMES | {"pix_fmt": "yuv420p10le"}, True),
+    "interlaced": ({"g": 12, "x264-params": "interlaced=1"}, False),
+    "MPEG-TS": (B_FRAMES | {"form": "mpegts"}, True),
+    "H.264 in AVI": (B_FRAMES | {"form": "avi"}, False),
+    "HEVC": ({"codec": "libx265", "g": 12, "x265-params": "log-level=0:b-adapt=0"}, True),
+    "VP9": ({"codec": "libvpx-vp9", "form": "webm", "g": 12}, True),
+    "VP8": ({"codec": "libvpx", "form": "webm", "g": 12}, False),
+    "MPEG-4": ({"codec": "mpeg4", "form": "avi"}, True),
+    "MPEG-4 with B-frames": ({"codec": "mpeg4", "form": "avi", "bf": 2}, False),
+    "MPEG-2": ({"codec": "mpeg2video", "form": "mpegts", "bf": 2}, True),
+    "Motion JPEG": ({"codec": "mjpeg", "form": "avi", "pix_fmt": "yuvj420p"}, True),
+}
+
+
+def numbers_of(frames, whole):
+    return [next(n for n, each in enumerate(whole) if np.array_equal(each, f)) for f in frames]
+
+
+def check_sampling(source, whole, count, stride):
+    """Gives where the samples began."""
+    made = sound(source.repeat(12), [ops.SampleFrames(count, stride)])["video"]
+    numbers = np.array([numbers_of(frames, whole) for frames in made])
+    assert numbers.shape == (12, count) and (np.diff(numbers) == stride).all()
+    return set(numbers[:, 0])
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_sampled_frames_are_those_of_decoding_from_the_start(tmp_path, name, monkeypatch):
+    options, seeks = CLIPS[name]
+    source = video_folder(tmp_path, [data := clip(60, **options)])
+    np.testing.assert_array_equal(sound(source)["video"][0], whole := seen(data))
+    assert len(check_sampling(source, whole, 4, 3)) > 6 and check_sampling(source, whole, 2, 41)
+    if seeks:
+        monkeypatch.setattr(clips, "_by_count", None)
+        found = clips.Header(*clips.header(data)["header"].tolist())
+        for number, frame in enumerate(whole):
+            assert (clips.decode(data, found, [number], (0, 0, 64, 48))["frames"] == frame).all()
+
+
+def test_a_real_clip(tmp_path):
+    data = shared("video/big_buck_bunny_small.mp4").read_bytes()
+    made = sound(video_folder(tmp_path, [data]), [ops.SampleFrames(16, 4, random=False)])["video"]
+    np.testing.assert_array_equal(made[0], seen(data)[35:96:4])
+
+
+def test_a_short_clip_repeats_its_last_frame(tmp_path):
+    source = video_folder(tmp_path, [data := clip(5)])
+    (made,) = sound(source, [ops.SampleFrames(5, 2)])["video"]
+    assert numbers_of(made, seen(data)) == [0, 2, 4, 4, 4]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_clip_is_upright_as_its_tag_says(tmp_path, degrees, mirrored):
+    source = video_folder(tmp_path, [data := clip(3, turn=(degrees, mirrored))])
+    upright = np.rot90(seen(data), degrees // 90, (1, 2))[:, :, :: -1 if mirrored else 1]
+    np.testing.assert_array_equal(sound(source)["video"][0], upright)
+    part = sound(source, [ops.Crop(3, 5, 20, 10)])["video"][0]
+    np.testing.assert_array_equal(part, upright[:, 5:15, 3:23])
+    np.testing.assert_array_equal(sound(source, exif=False)["video"][0], seen(data))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [ops.RandomResizedCrop(20), ops.RandomFlip(), ops.Normalize(0.5, 0.2)],
+        [ops.RandAugment(4), ops.ColorJitter(0.4, 0.4, 0.4, 0.2), ops.GaussianBlur(3)],
+        [
+            ops.RandomCrop(30, 9),
+            ops.Normalize(0.5, 0.2, "float16", "HWC"),
+            ops.RandomErasing(1, value="random"),
+        ],
+        [ops.RandomChoice([ops.Resize(9), ops.RandomRotation(40, expand=True)])],
+    ],
+)
+def test_each_frame_gets_what_an_image_in_its_place_would(tmp_path, steps):
+    files = [clip(3, 40 + 2 * n, 30, seed=n) for n in range(6)]
+    source = video_folder(tmp_path / "files", files)
+    decoded = dataset(tmp_path, [{"video": seen(data)} for data in files]).declare(
+        {"video": "video"}
+    )
+    made = [sound(each, steps)["video"] for each in (source, decoded)]
+    made.append(sound(source, [*steps, ops.SampleFrames(3)])["video"])
+    for number in range(3):
+        stills = source_of(tmp_path / f"{number}", [encode(seen(d)[number], "PNG") for d in files])
+        for row, image in enumerate(images_of(stills, steps)):
+            assert all(np.array_equal(each[row][number], image) for each in made)
+
+
+def test_views_take_frames_of_their_own(tmp_path):
+    source = video_folder(tmp_path, [data := clip(20)])
+    views = {"slow": [ops.SampleFrames(2, 8, False)], "fast": [ops.SampleFrames(4, 1, False)]}
+    made = sound(source, [ops.Views(views), ops.CenterCrop((48, 64))])
+    assert made["fast"].shape == (1, 4, 48, 64, 3)
+    assert [numbers_of(made[name][0], seen(data)) for name in views] == [[5, 13], [8, 9, 10, 11]]
+
+
+def test_a_large_batch_is_made_in_groups_and_a_bad_clip_leaves_the_rest(tmp_path, monkeypatch):
+    files = [clip(4, seed=n) for n in range(7)]
+    monkeypatch.setattr("feedline_server.kinds.video._BYTES_AT_ONCE", 70_000)
+    for steps in [], [ops.SampleFrames(4), ops.CenterCrop((48, 64))]:
+        made, failures = make(video_folder(tmp_path, [*files[:3], b"", *files[3:]]), steps)
+        np.testing.assert_array_equal(list(made["video"]), [*map(seen, files)])
+        assert list(failures) == [3]
+
+
+def test_tars_and_tables_hold_clips(tmp_path):
+    write_files(tmp_path, named := {"0.mp4": (data := clip(4))} | {"a.csv": b"path\n0.mp4\n"})
+    tar = fl.sources.WebDataset(
+        tar_file(tmp_path / "a.tar", {"0.mp4": named["0.mp4"]}), {"video": "mp4"}
+    )
+    table = fl.sources.Table(tmp_path / "a.csv", {"video": "path"}).declare({"video": "video"})
+    for source in tar, table, fl.sources.Concat([tar, table]).declare({"video": "video"}):
+        np.testing.assert_array_equal(sound(source, [ops.SampleFrames(4)])["video"][0], seen(data))
+    assert sound(tar)["video"][0].tobytes() == data
+
+
+def test_a_bad_file_is_named_whichever_frames_are_taken(tmp_path):
+    whole = [clip(60, **options) for options, _ in CLIPS.values()]
+    cases = {each[: len(each) * 8 // 10 + 1]: "cut off" for each in whole} | {
+        b"": "empty",
+        b"<html>Not found</html>": "not video",
+        encode(picture(0)): "not video",
+        recording(noise(0, 999)): "not video",
+        clip(2, times=[0, 25 * 90_000], form="matroska"): "the limit is 86400",
+    }
+    _, failures = make(video_folder(tmp_path, cases), [ops.SampleFrames(1)])
+    assert [n for n, words in enumerate(cases.values()) if words not in failures.get(n, "")] == []
+
+
+def test_a_frame_over_the_limit_is_refused_from_its_header(tmp_path):
+    data = bytearray(clip(1, codec="mjpeg", form="avi", pix_fmt="yuvj420p"))
+    at = data.index(b"\xff\xc0") + 5
+    data[at : at + 4] = (12_000).to_bytes(2, "big") * 2
+    assert list(make(video_folder(tmp_path, [data]))[1]) == [0]
+
+
+def test_a_playlist_opens_no_file_and_no_address(tmp_path):
+    write_files(tmp_path, {"secret.ts": (data := clip(3, form="mpegts"))})
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        places = tmp_path / "secret.ts", f"http://127.0.0.1:{listener.getsockname()[1]}/a.ts"
+        forms = (
+            "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n",
+            "ffconcat version 1.0\nfile '{}'\n",
+        )
+        lists = [form.format(place).encode() for form in forms for place in places]
+        with av.open(
+            io.BytesIO(lists[2]), options={"safe": "0", "protocol_whitelist": "file"}
+        ) as own:
+            assert len(list(own.decode(video=0))) == len(seen(data))
+        _, failures = make(video_folder(tmp_path / "set", lists))
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert len(failures) == 4 and all("not video" in each for each in failures.values())

@@ -1,0 +1,72 @@
+"""Made-up sound and video."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import soundfile
+
+import feedline as fl
+from support import picture, write_files
+
+
+def noise(seed, length, channels=1):
+    """With a tone in it, so that lossy formats keep something."""
+    hiss = np.random.default_rng(seed).normal(0, 0.05, (length, channels))
+    return (hiss + 0.3 * np.sin(np.arange(length) / (3 + seed % 7))[:, None]).astype(np.float32)
+
+
+def recording(samples, rate=16000, form="FLAC", subtype=None, **options):
+    soundfile.write(stream := io.BytesIO(), samples, rate, subtype, format=form, **options)
+    return stream.getvalue()
+
+
+def heard(data):
+    """What soundfile makes of a file, in mono."""
+    return soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].mean(axis=1)
+
+
+def clip(
+    frames,
+    width=64,
+    height=48,
+    *,
+    seed=0,
+    form="mp4",
+    codec="libx264",
+    pix_fmt="yuv420p",
+    times=None,
+    turn=None,
+    container_options=None,
+    **options,
+):
+    """A picture that slides. `times` are in 25ths of a second, and `turn` is a display rotation."""
+    stream, wide = io.BytesIO(), picture(seed, width + frames, height)
+    with av.open(stream, "w", form, container_options=container_options or {}) as container:
+        video = container.add_stream(codec, 25, {n: str(each) for n, each in options.items()})
+        video.width, video.height, video.pix_fmt = width, height, pix_fmt
+        if turn:
+            video.set_display_rotation(turn[0], hflip=turn[1])
+        for number, time in enumerate(range(frames) if times is None else times):
+            frame = av.VideoFrame.from_ndarray(wide[:, number : number + width].copy())
+            frame.pts, frame.time_base = time, Fraction(1, 25)
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+    return stream.getvalue()
+
+
+def seen(data):
+    """Every frame, as decoding from the start gives them."""
+    with av.open(io.BytesIO(data)) as container:
+        return np.array([each.to_ndarray(format="rgb24") for each in container.decode(video=0)])
+
+
+def audio_folder(root, files):
+    named = {f"a/{number:04}.wav": data for number, data in enumerate(files)}
+    return fl.sources.AudioFolder(write_files(root, named))
+
+
+def video_folder(root, files):
+    named = {f"a/{number:04}.mp4": data for number, data in enumerate(files)}
+    return fl.sources.VideoFolder(write_files(root, named))
