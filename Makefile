@@ -99,7 +99,8 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/scale.py
 
 chaos: $(VENVS)/test/.ready
-	CHAOS_FAULTS=$(or $(FAULTS),250) $(BIN)/pytest -s --timeout=0 tests/faults/test_chaos.py
+	CHAOS_FAULTS=$(or $(FAULTS),2000) $(BIN)/pytest -rP --show-capture=stdout --timeout=0 \
+		--numprocesses $(or $(JOBS),3) tests/faults/test_chaos.py
 
 # The GPU targets use $(PYTHON) and what it has: see docs/gpu.md. These wheels add the rest.
 GPU_PYTHON_VERSION ?= 3.12

@@ -1,47 +1,16 @@
 """A real S3 server on loopback, behind a relay that can add delay or cut it off."""
 
-import asyncio
 import contextlib
 import json
 import shutil
 import subprocess
-import threading
 import time
 from pathlib import Path
 
 from programs import free_ports
+from relay import Relay
 
 WEED = shutil.which("weed") or shutil.which(Path(__file__).parents[1] / ".venvs/seaweedfs/bin/weed")
-
-
-class Relay:
-    def __init__(self, target):
-        self.delay, self.cut, self.requests, self.refused = 0.0, False, 0, 0
-        self.bytes_per_second = None
-        self._target, self._loop = target, asyncio.new_event_loop()
-        server = self._loop.run_until_complete(
-            asyncio.start_server(self._serve, "127.0.0.1", 0, limit=1 << 20)
-        )
-        self.port = server.sockets[0].getsockname()[1]
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
-
-    async def _serve(self, reader, writer):
-        replies, requests = await asyncio.open_connection("127.0.0.1", self._target, limit=1 << 20)
-        await asyncio.gather(self._pass(reader, requests, True), self._pass(replies, writer, False))
-
-    async def _pass(self, reader, writer, inward):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            while data := await reader.read(1 << 20):
-                if self.cut:
-                    self.refused += 1
-                    return
-                if inward and data.startswith((b"GET ", b"HEAD ")):
-                    self.requests += 1
-                    await asyncio.sleep(self.delay)
-                if self.bytes_per_second:
-                    await asyncio.sleep(len(data) / self.bytes_per_second)
-                writer.write(data)
-                await writer.drain()
 
 
 @contextlib.contextmanager

@@ -228,3 +228,17 @@ def shift(sample, rng, by, names=()):
 
 def has_a_large_mask(sample):
     return sample["masks"].sum() > 50
+
+
+class FlakyTokens:
+    def __init__(self, error):
+        self.error = {"RuntimeError": RuntimeError, "TimeoutError": TimeoutError}[error]
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, number):
+        if number == 77:
+            time.sleep(0.7)
+            raise self.error("no answer")
+        return {"tokens": [number] * (1 + number % 3)}

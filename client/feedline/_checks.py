@@ -38,6 +38,12 @@ def check_fill(fill: Sequence[float]) -> None:
     check_numbers("fill", fill, (1, 3), -LARGEST_FLOAT, LARGEST_FLOAT)
 
 
+def token_id(eos: int | None) -> int | None:
+    if isinstance(eos, str):
+        raise SpecError(f"eos is a token's id, not its text; pass tokenizer.token_to_id({eos!r})")
+    return eos
+
+
 def check_token(name: str, token: int) -> None:
     check_range(f"{name}, a token's id,", token, 0, (1 << 32) - 1)
 

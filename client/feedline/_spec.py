@@ -69,5 +69,6 @@ def check_job(job: coordinator_pb2.JobSpec) -> None:
     check_range("batch_size", largest, 1, limits.BATCH_SIZE)
     check_range("max_batch_size", job.max_batch_size, largest, limits.BATCH_SIZE)
     if job.bucket_by and job.sharding == "contiguous":
-        raise SpecError('bucket_by rearranges the samples, so it cannot go with "contiguous"')
+        cause = "batch_budget" if job.batch_budget else "bucket_by"
+        raise SpecError(f'{cause} rearranges the samples, so it cannot go with "contiguous"')
     check_pipeline(job.pipeline)

@@ -73,6 +73,8 @@ class Field:
     is_declared: bool = False
     # Whether its source knows that its bytes are text.
     is_text: bool = False
+    # Whether its bytes are a whole file, which as text may begin with a byte-order mark.
+    is_file: bool = False
     # The kind that a plain field seems to be of, or FILE. An op that leaves it behind warns.
     looks_like: str = ""
     # Whether leaving it behind is certain to be wrong, and so is an error.

@@ -1,175 +1,149 @@
-"""Real processes under random kills, freezes and moves. `make chaos` runs it at length."""
+"""Real processes under random faults, against an undisturbed run. `make chaos` runs it at length."""
 
-import collections
 import contextlib
+import functools
 import itertools
-import json
 import os
-import random
-import shutil
 import subprocess
-import sys
 import threading
-import zlib
 
-import psutil
+import numpy as np
 import pytest
 
 import feedline as fl
-from programs import program
-from support import forever, wait_until
+from chaos import Chaos, Trainers, rows_of
+from programs import free_ports
+from recordings import audio_folder, clip, noise, recording, video_folder
+from relay import Relay
+from support import image_folder, text_file, tokenizer_file
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", "20"))
+ops, sources = fl.ops, fl.sources
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
-WORLD, SIZE, BATCH = 3, 100, 4
-SIDE = 96
-
-TRAINER = f"""
-import json, sys, zlib
-import feedline as fl
-from support import forever
-folder, address, rank = sys.argv[1:]
-options = dict(job="chaos", num_shards=6, max_batch_size=8, address=address, rank=int(rank))
-transport = ["shm", "grpc"][int(rank) % 2]
-pipeline = fl.Pipeline(fl.sources.ImageFolder(folder), [fl.ops.RandomResizedCrop({SIDE})])
-with fl.Loader(pipeline, {BATCH}, world_size={WORLD}, transport=transport, **options) as loader:
-    for _, batch in zip(sys.stdin, forever(loader)):
-        rows = zip(batch.ids.tolist(), batch["label"].tolist(), map(zlib.crc32, batch["image"]))
-        print(json.dumps([batch.epoch, batch.step, list(rows)]), flush=True)
-"""
+LENGTHS = np.random.default_rng(0).geometric(0.08, 900).clip(max=60)
 
 
-class Chaos:
-    def __init__(self, coordinator, workers, trainers, admin, state):
-        self.random = random.Random(SEED)
-        self.coordinator, self.workers, self.trainers = coordinator, workers, trainers
-        self.admin, self.state = admin, state
-        self.done = collections.Counter()
-        self.timers = []
-
-    def strike(self):
-        """Counts a fault only if it happened."""
-        faults = [
-            self.kill_worker,
-            self.freeze,
-            self.kill_coordinator,
-            self.move,
-            self.pin,
-            self.drain,
-        ]
-        (fault,) = self.random.choices(faults, [4, 3, 2, 5, 1, 1])
-        with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
-            self.done[fault() or fault.__name__] += 1
-
-    def later(self, longest, action):
-        self.timers.append(threading.Timer(self.random.uniform(0, longest), action))
-        self.timers[-1].start()
-
-    def kill_worker(self):
-        self.random.choice(self.workers).children()[0].kill()
-
-    def freeze(self):
-        pids = [self.coordinator.process.pid, *(each.pid for each in self.trainers)]
-        workers = [child for each in self.workers for child in each.children()]
-        victim = self.random.choice([*map(psutil.Process, pids), *workers * 2])
-        victim.suspend()
-
-        def thaw():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                victim.resume()
-
-        self.later(self.random.choice([0.5, 2, 2, 12]), thaw)
-
-    def kill_coordinator(self):
-        def move_meanwhile():
-            with contextlib.suppress(fl.FeedlineError):
-                self.move()
-
-        self.later(0, move_meanwhile)
-        self.timers[-1].join(self.random.uniform(0, 0.006))
-        self.coordinator.kill()
-        if loses_state := self.random.random() < 0.3:
-            self.erase_state()
-        self.coordinator.start()
-        return "kill_coordinator_and_state" if loses_state else None
-
-    def erase_state(self):
-        if not self.state.startswith("etcd://"):
-            shutil.rmtree(self.state)
-            return
-        address, _, prefix = self.state.removeprefix("etcd://").partition("/")
-        command = [program("etcdctl", "etcd"), "--endpoints", address, "del", "--prefix"]
-        subprocess.run([*command, f"/{prefix}/"], capture_output=True, check=True)
-
-    def move(self):
-        if self.random.random() < 0.3:
-            result = self.admin.rebalance("chaos")
-        else:
-            result = self.admin.reassign(
-                "chaos", self.random.randrange(6), rank=self.random.randrange(WORLD)
-            )
-        if not result["changed"]:
-            raise fl.RefusedError("it was already there")
-
-    def pin(self):
-        self.admin.reassign("chaos", self.random.randrange(6), worker=self.random.choice("abc"))
-
-    def drain(self):
-        name = self.random.choice("abc")
-        self.admin.drain(name)
-        wait_until(lambda: self.undrain(name))
-
-    def undrain(self, name):
-        with contextlib.suppress(fl.UnavailableError, fl.WaitTimeoutError):
-            with contextlib.suppress(fl.NotFoundError):
-                self.admin.undrain(name)
-            return True
+def images(root):
+    return fl.Pipeline(sources.ImageFolder(image_folder(root, 100)), [ops.RandomResizedCrop(96)])
 
 
-# With a third of the data set in each cache, batches come in parts.
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("state", "cache"), [("sqlite", "0"), ("etcd", "110KB")], indirect=["state"]
-)
-def test_no_sample_is_lost_repeated_or_changed(servers, folder, load, state, cache):
+def mixture(root):
+    parts = [sources.ImageFolder(image_folder(root / f"{n}", n)) for n in (30, 70)]
+    return fl.Pipeline(sources.Mix(parts, [1, 2], size=77), [ops.RandAugment()])
+
+
+def packed(root):
+    lines = text_file(root / "a.txt", LENGTHS)
+    return fl.Pipeline(sources.Packed(lines, 256, tokenizer=tokenizer_file(root), eos=0))
+
+
+def budgeted(root):
+    return fl.Pipeline(text_file(root / "a.txt", LENGTHS), [ops.Tokenize(tokenizer_file(root))])
+
+
+def audio(root):
+    forms = itertools.cycle(["FLAC", "WAV", "OGG"])
+    files = [recording(noise(n, 900 + 40 * n), 8000 + n % 2, next(forms)) for n in range(100)]
+    steps = [ops.Resample(8000), ops.AudioCrop(0.4, pad=False), ops.LogMel(9), ops.SpecAugment()]
+    return fl.Pipeline(audio_folder(root, files), steps)
+
+
+def video(root):
+    source = video_folder(root, [clip(9, 32, 24, seed=n, g=4) for n in range(50)])
+    return fl.Pipeline(source, [ops.SampleFrames(2), ops.RandomResizedCrop(16)])
+
+
+def users_code(root):
+    source = sources.Dataset("users_code:pictures", size=50)
+    return fl.Pipeline(source, [ops.RandomResizedCrop(16), ops.Map("users_code:invert")])
+
+
+# Each one's store, its workers' cache and its budget. With a third of the images in each cache,
+# batches come in parts.
+WORK = {
+    images: ("etcd", "110KB", None),
+    mixture: ("sqlite", "0", None),
+    packed: ("sqlite", "0", None),
+    budgeted: ("etcd", "0", {"batch_budget": 900, "bucket_by": "tokens"}),
+    audio: ("sqlite", "0", {"batch_budget": 1.5, "bucket_by": "audio"}),
+    video: ("sqlite", "0", None),
+    users_code: ("etcd", "0", None),
+}
+FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "35")) // len(WORK))
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A small file system that can be filled, or None where mounting one is not allowed."""
+    (place := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=16m", "chaos", place]
+    is_mounted = not subprocess.run(mount, capture_output=True).returncode
+    yield place if is_mounted else None
+    subprocess.run(["umount", "--lazy", place], capture_output=True)
+
+
+def service(servers, folder, state, cache):
+    """Gives the coordinator, the workers, and their relays. The first relay is for the trainers."""
     coordinator = servers.coordinator("--state", state)
-    workers = servers.workers(coordinator, *"abc", env={"FEEDLINE_CACHE_BYTES": cache})
-    undisturbed = forever(load(SIZE, BATCH * WORLD, [fl.ops.RandomResizedCrop(SIDE)], world_size=1))
+    relays = [Relay(int(coordinator.address.rpartition(":")[2])) for _ in range(2)]
+    variables = {"FEEDLINE_CACHE_BYTES": cache, "FEEDLINE_INDEX_DIR": str(folder / "indexes")}
+    workers = []
+    for name, port in zip("abc", free_ports(3), strict=True):
+        relays.append(relay := Relay(port))
+        flags = [f"--listen=127.0.0.1:{port}", f"--advertise={relay.address}"]
+        flags += ["--allow-module=users_code"]
+        workers.append(servers.worker(relays[1], name, *flags, env=variables, wait=False))
+    return coordinator, [each.wait_ready() for each in workers], relays
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", WORK)
+def test_no_sample_is_lost_repeated_or_changed(request, servers, tmp_path, disk, load, work):
+    @functools.lru_cache(16)
+    def undisturbed(epoch):
+        alone.set_epoch(epoch)
+        rows = [row for batch in alone for row in rows_of(batch)]
+        assert sorted(sample_id for sample_id, _ in rows) == list(range(len(rows)))
+        return rows
+
+    def start(count, state):
+        size = chaos.random.choice([12, 12, 24, 7])
+        trainers.start(count, budget or {"global_batch_size": size, "max_batch_size": size}, state)
+
+    (store, cache, budget), pipeline = WORK[work], work(tmp_path)
+    state = request.getfixturevalue("etcd_url") if store == "etcd" else f"{tmp_path}/disk/state"
+    coordinator, workers, relays = service(servers, tmp_path / "disk", state, cache)
+    alone = load(pipeline, **budget or {"batch_size": 12})
     with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        command = [sys.executable, "-c", TRAINER, folder(SIZE), coordinator.address]
-        trainers = [
-            stack.enter_context(subprocess.Popen([*command, str(r)], **pipes)) for r in range(WORLD)
-        ]
-        for trainer in trainers:
-            stack.callback(trainer.kill)
+        trainers = Trainers(pipeline, relays[0].address, tmp_path)
+        stack.callback(trainers.kill)
         admin = stack.enter_context(fl.Admin(coordinator.address, timeout=8))
-        chaos = Chaos(coordinator, workers, trainers, admin, state)
-        samples, striking = 0, threading.Thread()
+        seed = f"{SEED} {work.__name__}"
+        chaos = Chaos(seed, coordinator, workers, trainers, admin, state, relays, disk)
+        stack.callback(lambda: [timer.cancel() for timer in chaos.timers])
+        start(3, None)
+        samples, epoch, done, striking = 0, 0, 0, threading.Thread()
+        saved = None, epoch, done
         striking.start()
-        # The ranks keep step with each other, as an all-reduce makes them, while faults strike.
         for step in itertools.count(1):
-            for trainer in trainers:
-                print(file=trainer.stdin)
-            got, batch = (
-                [json.loads(each.stdout.readline()) for each in trainers],
-                next(undisturbed),
-            )
-            rows = zip(
-                batch.ids.tolist(),
-                batch["label"].tolist(),
-                map(zlib.crc32, batch["image"]),
-                strict=True,
-            )
-            assert {(epoch, number) for epoch, number, _ in got} == {(batch.epoch, batch.step)}
-            assert sorted(tuple(row) for *_, each in got for row in each) == sorted(rows)
-            samples += len(batch.ids)
-            if step % 25 == 0 and not striking.is_alive():
-                if chaos.done.total() >= FAULTS:
+            epochs, batches, states = zip(*trainers.step(), strict=True)
+            # A step is the next samples of the undisturbed epoch, whatever the ranks and sizes.
+            rows = sorted(row for batch in batches for row in batch)
+            assert set(epochs) == {epoch} and all(each == states[0] for each in states)
+            assert rows == sorted(undisturbed(epoch)[done : done + len(rows)])
+            samples, done = samples + len(rows), done + len(rows)
+            if done == len(undisturbed(epoch)):
+                epoch, done = epoch + 1, 0
+            if step % 7 == 0:
+                saved = states[0], epoch, done
+            if step % 10 == 0 and not striking.is_alive():
+                if chaos.is_resume_due:
+                    trainers.kill()
+                    start(chaos.random.randint(1, 4), saved[0])
+                    chaos.is_resume_due, (_, epoch, done) = False, saved
+                elif chaos.done.total() >= FAULTS:
                     break
-                striking = threading.Thread(target=chaos.strike)
-                striking.start()
-        for timer in chaos.timers:
-            timer.cancel()
-    print(f"\n{chaos.done.total()} faults: {dict(chaos.done)}")
+                else:
+                    striking = threading.Thread(target=chaos.strike)
+                    striking.start()
+    print(f"\n{work.__name__}, {chaos.done.total()} faults: {dict(chaos.done)}")
     print(f"{samples:,} samples compared: 0 lost, repeated or changed")

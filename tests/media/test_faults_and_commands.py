@@ -29,15 +29,15 @@ if "feedline_server.process.worker" in " ".join(sys.orig_argv):
     tenants._SHORTEST_DEADLINE_SECONDS = 1
 """
 KINDS = {
-    "audio": (audio_folder, lambda n: recording(noise(n, 40_000))),
-    "video": (video_folder, lambda n: clip(40, seed=n, g=10)),
+    "audio": (audio_folder, lambda n, form="FLAC": recording(noise(n, 40_000), form=form)),
+    "video": (video_folder, lambda n, form=None: clip(40, seed=n, g=10)),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_decoder_that_crashes_or_hangs_costs_that_sample_alone(tmp_path, servers, load, kind):
     folder, good = KINDS[kind]
-    files = [good(n) + {2: b"crash", 5: b"hang"}.get(n, b"") for n in range(8)]
+    files = [good(n, "WAV") + {2: b"crash", 5: b"hang"}.get(n, b"") for n in range(8)]
     pipeline = fl.Pipeline(folder(tmp_path / "set", files))
     server = servers.serve(env=patched(tmp_path, FAULTY))
     workers, options = server.children(), {"address": server.address, "shuffle": False}

@@ -194,3 +194,11 @@ def test_images_have_no_budget(tmp_path, load):
     pipeline = fl.Pipeline(fl.sources.ImageFolder(image_folder(tmp_path, 3)))
     with pytest.raises(fl.SpecError, match="such as tokens"):
         len(load(pipeline, batch_budget=9999, bucket_by="image"))
+
+
+def test_samples_over_the_budget_are_warned_of_and_spread_over_the_batches(tmp_path, load):
+    pipeline = fl.Pipeline(text_file(tmp_path / "a.txt", [99] * 20 + [10] * 4000))
+    ranks = ranks_of(load, pipeline, 4, 50, on_error="skip")
+    with pytest.warns(UserWarning, match="line 1: its tokens are 99, over the batch_budget of 50"):
+        assert sorted(ids_of_all := [n for s in epoch_of(ranks) for b in s for n in b.ids])[0] == 20
+    assert len(ids_of_all) == 4000 and all(each.stats()["skipped"] for each in ranks)

@@ -1,6 +1,7 @@
 import collections
 import itertools
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,16 @@ from feedline_server.codecs.tokenizer import Tokenizer
 from feedline_server.engine import token_scan
 from feedline_server.plan.packing import whole_in_rows
 from feedline_server.sources import text_lines
-from support import forever, npy, shared, tar_file, tokenizer_file, write_files
+from support import (
+    command,
+    forever,
+    npy,
+    shared,
+    tar_file,
+    text_file,
+    tokenizer_file,
+    write_files,
+)
 
 sources, Packed = fl.sources, fl.sources.Packed
 LENGTHS = [3, 0, 17, 1, 8, 8, 30, 2, 5]
@@ -149,11 +159,11 @@ def test_a_bad_document_is_left_out_with_a_warning_as_is_a_second_eos(tmp_path):
 
 @pytest.mark.parametrize("packs", [True, False])
 def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch, packs):
-    def encode(tokenizer, texts):
+    def encode(tokenizer, texts, share, failures):
         if len(seen) > stop_after:
             raise KeyboardInterrupt
-        seen.extend(texts)
-        return real(tokenizer, texts)
+        seen.extend(filter(None, texts[share.start : share.stop]))
+        return real(tokenizer, texts, share, failures)
 
     (path := tmp_path / "a.txt").write_text("".join(f"the {n:0200}\n" for n in range(500)))
     options = {"tokenizer": tokenizer_file(tmp_path)}
@@ -222,3 +232,69 @@ def test_every_token_comes_once_through_a_kill_and_a_resume_at_another_size(
 def test_a_mistake_is_named(tmp_path, packed, message):
     with pytest.raises(fl.FeedlineError, match=message):
         reader_of(packed(table(tmp_path)))
+
+
+def test_two_members_of_one_tar_are_not_taken_for_each_other(tmp_path):
+    members = {f"{n}.{e}": word * 9 for n in range(3) for e, word in (("en", b"a"), ("de", b"b"))}
+    tar, path = tar_file(tmp_path / "a.tar", members), tokenizer_file(tmp_path)
+    packed = (
+        Packed(sources.WebDataset(tar, {"text": e}), 27, tokenizer=path) for e in ("en", "de")
+    )
+    english, german = (set(sound(each)["tokens"][0]) for each in packed)
+    assert len(english) == len(german) == 1 and english != german
+
+
+def test_a_layout_is_not_kept_for_a_tokenizer_that_differs_only_at_the_ends_of_lines(tmp_path):
+    (tmp_path / "a.txt").write_text(" a\n" * 100_000)
+    strip = {"type": "Strip", "strip_left": True, "strip_right": True}
+    for changes, rows in ({}, 200), ({"normalizer": strip}, 100):
+        lines = sources.TextLines(tmp_path / "a.txt", tokenizer_file(tmp_path, **changes))
+        assert reader_of(Packed(lines, 1000)).size == rows
+
+
+def test_a_datasets_exception_is_raised_as_other_ranks_may_not_meet_it(load):
+    source = sources.Dataset("users_code:FlakyTokens", error="RuntimeError")
+    with pytest.raises(fl.DataError, match=r"(?s)\[77\] must be read.*no answer.*`select`"):
+        reader_of(Packed(source, 16))
+    with pytest.raises(fl.DataError, match=r"\[77\] must be read"):
+        len(load(fl.Pipeline(source), batch_budget=99))
+
+
+@pytest.mark.slow
+def test_a_scan_that_fails_alike_each_time_times_out_with_the_cause(load):
+    source = sources.Dataset("users_code:FlakyTokens", error="TimeoutError")
+    with pytest.raises(fl.WaitTimeoutError, match=r"TimeoutError.*no answer"):
+        len(load(fl.Pipeline(Packed(source, 16)), 1, timeout=4))
+
+
+def test_a_table_that_changes_under_its_stored_tokens_is_an_error(tmp_path):
+    reader = reader_of(Packed(table(tmp_path), 10))
+    (tmp_path / "a.parquet").write_bytes(b"")
+    with pytest.raises(fl.DataChangedError):
+        reader.read(np.arange(1))
+
+
+def test_check_lists_the_documents_that_are_left_out(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"tokens": [1]}\n{"tokens": null}\n{"tokens": null}\n')
+    fl.Pipeline(Packed(sources.Table(tmp_path / "a.jsonl"), 4)).save(tmp_path / "a.yaml")
+    done = command("check", tmp_path / "a.yaml")
+    assert done.returncode == 1 and re.findall(r"line (\d) is left out", done.stdout) == ["2", "3"]
+
+
+def test_a_mixtures_shares_leave_out_the_padding_of_a_last_row(tmp_path):
+    for name, count in ("a", 10), ("b", 400):
+        np.save(tmp_path / name, np.ones(count, np.uint16))
+    parts = [Packed(sources.TokenFile(tmp_path / f"{name}.npy"), 100) for name in "ab"]
+    made = sound(sources.Mix(parts, [1, 1], size=110))
+    assert np.bincount(made["source"], made["tokens"].sum(axis=1)).tolist() == [1000, 1000]
+
+
+def test_rows_are_not_packed_again_and_an_eos_must_be_a_token(tmp_path):
+    lines = text_file(tmp_path / "a.txt", [3])
+    for source, eos, message in (
+        (Packed(lines, 4), 0, "packed already"),
+        (lines, 99, "not among"),
+        (lines, "</s>", "token's id"),
+    ):
+        with pytest.raises(fl.SpecError, match=message):
+            reader_of(Packed(source, 8, eos=eos))

@@ -135,3 +135,27 @@ def test_other_tokens_have_another_fingerprint_and_a_change_is_an_error(tmp_path
     assert reader_of(TokenFile(path)).fingerprint != before.fingerprint
     with pytest.raises(fl.DataChangedError):
         before.read(np.zeros(1, np.int64))
+
+
+def test_a_missing_idx_and_a_file_of_something_else_are_refused(tmp_path, megatron):
+    for name in "ab":
+        megatron(tmp_path / name, [[each] for each in DOCUMENTS])
+    (tmp_path / "b.idx").unlink(), (tmp_path / "meta.json").write_text("{}")
+    for pattern, message in {
+        "b": "no .*b.idx",
+        "b.idx": "no .*b.idx",
+        "*.bin": "b.bin has no .idx",
+        "m*": "not a file of tokens",
+    }.items():
+        with pytest.raises(fl.DataError, match=message):
+            reader_of(TokenFile(tmp_path / pattern))
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"), [("uint16", "int16"), ("int64", "uint16"), ("int64", "int32")]
+)
+def test_the_warning_names_the_right_type(tmp_path, stored, given):
+    np.random.default_rng(0).integers(0, 50_000, 9999).astype(stored).tofile(tmp_path / "a.bin")
+    assert f'pass dtype="{stored}"' in warnings_of(TokenFile(tmp_path / "a.bin", given))
+    with pytest.raises(fl.SpecError, match=">u2"):
+        TokenFile(tmp_path / "a.bin", ">u2")

@@ -127,7 +127,7 @@ def test_pad_to_a_length_is_dense_and_a_longer_sample_is_bad(tmp_path):
         (lambda path: [ops.Tokenize(path, "body")], fl.SpecError, "needs 'body' to be text"),
         (lambda path: [ops.Tokenize(path)] * 2, fl.SpecError, "would replace the field 'tokens'"),
         (lambda path: [ops.Tokenize(path, eos=999)], fl.SpecError, "not among the 262 tokens"),
-        (lambda path: [ops.Tokenize(path, eos="<|end|>")], fl.SpecError, "eos="),
+        (lambda path: [ops.Tokenize(path, eos="<|end|>")], fl.SpecError, "a token's id"),
         (lambda path: [ops.Tokenize(path.parent / "a.jsonl")], fl.DataError, "not a Hugging Face"),
         (lambda path: [ops.Tokenize("gpt2")], fl.DataError, "cannot read .*gpt2"),
         (lambda path: [ops.RandomApply([ops.Tokenize(path)])], fl.SpecError, "cannot hold"),
@@ -140,3 +140,37 @@ def test_pad_to_a_length_is_dense_and_a_longer_sample_is_bad(tmp_path):
 def test_a_mistake_is_named(tmp_path, steps, error, message):
     with pytest.raises(error, match=message):
         compiled_of(json_lines(tmp_path), steps(tokenizer_file(tmp_path)))
+
+
+def test_a_string_from_code_keeps_what_looks_like_a_byte_order_mark(tmp_path):
+    source, path = dataset(tmp_path, [{"text": "\ufeffx"}, {"text": ""}]), tokenizer_file(tmp_path)
+    assert (
+        sound(source, [ops.Tokenize(path)])["tokens"][0].tolist() == encoded(path, ["\ufeffx"])[0]
+    )
+
+
+def test_a_text_that_cannot_be_encoded_is_bad_alone(tmp_path):
+    path = tokenizer_file(
+        tmp_path, model={"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}
+    )
+    columns, failures = make(json_lines(tmp_path, ["a", "b", "a"]), [ops.Tokenize(path)])
+    assert list(failures) == [1] and columns["tokens"].values.tolist() == [0, 0]
+
+
+def test_a_folders_pad_token_and_a_templates_large_token_are_kept(tmp_path):
+    template = [
+        {"SpecialToken": {"id": "s", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
+    special = {"s": {"id": "s", "ids": [70_000], "tokens": ["s"]}}
+    processor = {
+        "type": "TemplateProcessing",
+        "single": template,
+        "pair": template,
+        "special_tokens": special,
+    }
+    path, source = tokenizer_file(tmp_path, post_processor=processor), json_lines(tmp_path, ["a"])
+    path.with_name("tokenizer_config.json").write_text('{"pad_token": "b"}')
+    expected = [[70_000, *encoded(path, ["ab"])[0][1:]]]
+    assert sound(source, [ops.Tokenize(tmp_path), ops.PadTo(3)])["tokens"].tolist() == expected
+    assert sound(fl.sources.Packed(source, 3, tokenizer=tmp_path))["tokens"].tolist() == expected

@@ -107,8 +107,9 @@ class Cursor(NamedTuple):
         size, saved_size = self.later.steps.size, saved.current.steps.size
         counts_samples = not (self.later.order.budget or saved.current.order.budget)
         if state["fingerprint"] != fingerprint or (counts_samples and saved_size != size):
+            counted = "batches" if saved.current.order.budget else "samples"
             raise StateError(
-                f"this state is from other data: {saved_size} samples with fingerprint "
+                f"this state is from other data: {saved_size} {counted} with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
                 + f"If it is from Feedline 0.1, that is why: {correction}. " * bool(correction)
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from feedline._checks import LARGEST_FLOAT, check_field_names, check_paths, check_token
+from feedline._checks import LARGEST_FLOAT, check_field_names, check_paths, check_token, token_id
 from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
 from feedline.ops._base import Op
@@ -26,7 +26,9 @@ class Tokenize(Op):
         output: str = "tokens",
         eos: int | None = None,
     ) -> None:
-        super().__init__(tokenizer=absolute(tokenizer), field=field, output=output, eos=eos)
+        super().__init__(
+            tokenizer=absolute(tokenizer), field=field, output=output, eos=token_id(eos)
+        )
 
     @staticmethod
     def _check(op: pb.Tokenize) -> None:

@@ -13,8 +13,9 @@ from feedline._checks import (
     check_paths,
     check_patterns,
     check_token,
+    token_id,
 )
-from feedline._parts import give_text
+from feedline._parts import give_text, sources_in
 from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
 from feedline.sources._base import Patterns, Source, patterns_of, with_one_list
@@ -82,8 +83,8 @@ class TokenFile(Source):
 
     def __init__(self, pattern: Patterns, dtype: Any = "uint16", eos: int | None = None) -> None:
         with contextlib.suppress(TypeError):  # The check will name it.
-            dtype = np.dtype(dtype).name
-        super().__init__(**patterns_of(pattern), dtype=dtype, eos=eos)
+            dtype = np.dtype(dtype).name if np.dtype(dtype).isnative else np.dtype(dtype).str
+        super().__init__(**patterns_of(pattern), dtype=dtype, eos=token_id(eos))
 
     def _written(self) -> dict[str, Any]:
         return with_one_list(super()._written())
@@ -115,7 +116,12 @@ class Packed(Derived):
         split: bool = True,
         seed: int | None = 0,
     ) -> None:
-        given = {"tokenizer": absolute(tokenizer), "field": field, "eos": eos, "split": split}
+        given = {
+            "tokenizer": absolute(tokenizer),
+            "field": field,
+            "eos": token_id(eos),
+            "split": split,
+        }
         super().__init__([source], "source", length=length, seed=seed, **given)
         if tokenizer is not None and field in (None, "text"):
             give_text(self._message.packed.source)
@@ -126,6 +132,8 @@ class Packed(Derived):
     @staticmethod
     def _check(source: pb.Packed) -> None:
         check_is_steady(source.source, "Pack each source first, and Mix the packed ones")
+        if any(each.HasField("packed") for each in sources_in(source.source)):
+            raise SpecError("its source is packed already; pack the documents themselves")
         check_range("length", source.length, 1, limits.ROW_TOKENS)
         if source.tokenizer:
             check_paths(tokenizer=source.tokenizer)

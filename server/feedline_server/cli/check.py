@@ -37,6 +37,7 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     cannot be scanned.
     """
     # Slow, and only needed here.
+    from feedline_server.sources.base import formats_in
     from feedline_server.storage.bad_lines import MOST, BadLinesError
     from feedline_server.tools import local_pipeline, scan
 
@@ -60,12 +61,18 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
                 print(f"{printable(each.sample)} (sample {each.id}): {cause}", flush=True)
             advance(count)
     warn(list(notices.values()))
+    lost = [fault for each in formats_in(bench.reader) for fault in each.left_out]
+    for name, cause in () if as_json else lost:
+        click.echo(printable(f"{name} is left out: {cause}"))
     if as_json:
-        click.echo(json.dumps({"samples": size, "bad": [each._asdict() for each in bad]}, indent=2))
+        listed = [each._asdict() for each in bad]
+        listed += [{"id": None, "sample": name, "cause": cause} for name, cause in lost]
+        click.echo(json.dumps({"samples": size, "bad": listed}, indent=2))
     else:
         samples = f"{size:,} {type(pipeline.source).__name__} samples"
-        click.echo(f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good")
-    sys.exit(1 if bad else 0)
+        verdict = f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good"
+        click.echo(verdict + f", and {len(lost):,} bad documents are in none of them" * bool(lost))
+    sys.exit(1 if bad or lost else 0)
 
 
 def _shrinking(kinds: set[str]) -> list[fl.ops.Op]:

@@ -50,7 +50,9 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     for name, count in counted.items():
         click.echo(f"{printable(name)} has {count:,} tokens")
     if not with_images:
-        click.echo(f"{whole.size:,} samples, and no image files to make a seek index of")
+        click.echo(
+            f"{whole.size:,} samples are indexed, with no image files to make a seek index of"
+        )
 
 
 def _report(built: Any, count: int, folder: str) -> None:

@@ -57,13 +57,16 @@ class Header(NamedTuple):
 def header(data: bytes) -> dict[str, Array]:
     with _opened(data) as (stream, packets):
         decoder = stream.codec_context
-        frames = _decoded(decoder, packets)
-        if (first := next(frames, None)) is None:
+        times = [each.pts for each in packets]
+        is_first = times and None not in times and times[0] == min(times)
+        # A decoder that is given more would decode those too, before it shows the first.
+        first = next(_decoded(decoder, packets[:1]), None) if is_first else None
+        if (first := first or next(_decoded(decoder, packets), None)) is None:
             raise BadMediaError("it has no frame that can be decoded")
         if is_timed := _is_timed(stream, packets, first):
             count = sum(each.pts >= first.pts and not each.is_discard for each in packets)
         else:
-            count = 1 + sum(1 for _ in frames)
+            count = sum(1 for _ in _decoded(decoder, packets))
         found = Header(first.width, first.height, _orientation_of(first), count, is_timed)
         return {"header": np.array(found)}
 
@@ -109,10 +112,12 @@ def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
     """Its first video stream, and that stream's packets."""
     av = _library()
     check_is_whole(data)
+    # Opening decodes a few frames, to learn what an MP4's header tells by itself.
+    probing = _DECODING | ({"skip_frame": "all"} if data[4:8] == b"ftyp" else {})
     try:
         container = av.open(
             io.BytesIO(data),
-            options=_DECODING,
+            options=probing,
             container_options=_CONFINED,
             metadata_errors="ignore",
         )

@@ -1,4 +1,4 @@
-"""Sound, through libsndfile and soxr. It runs in a job's decoding processes, a block at a time."""
+"""Sound, a block at a time, through soxr and libsndfile. Workers call the latter in a child."""
 
 from __future__ import annotations
 
@@ -36,25 +36,11 @@ def header(data: bytes) -> dict[str, Array]:
     with _opened(data) as (file, length):
         if length is None:
             length = sum(map(len, _blocks(file, limits.SECONDS * file.samplerate + 1)))
-        check_limits(length, file.samplerate)
         return {"header": np.array([length, file.samplerate])}
 
 
-def check_limits(length: int, rate: int) -> None:
-    if not 0 < rate <= limits.SAMPLE_RATE:
-        raise BadMediaError(f"its rate is {rate} Hz, and must be from 1 to {limits.SAMPLE_RATE}")
-    if not length:
-        raise BadMediaError("it holds no sound")
-    if length > limits.SECONDS * rate:
-        raise BadMediaError(f"it lasts {length // rate} s, and the limit is {limits.SECONDS}")
-
-
-def decode(
-    stored: bytes | Array, length: int, rate: int, steps: Sequence[Step]
-) -> dict[str, Array]:
+def decode(stored: bytes, length: int, rate: int, steps: Sequence[Step]) -> dict[str, Array]:
     """`length` and `rate` are as stored. There is at least one step."""
-    if not isinstance(stored, bytes):
-        return {"samples": _through([stored], rate, steps)}
     first, *later = steps
     with _opened(stored) as (file, stated):
         can_seek = stated is not None and file.seekable()
@@ -71,7 +57,7 @@ def decode(
         if can_seek and (file.tell() or start or file.format == "MP3"):
             file.seek(start)
         steps = [first._replace(start=first.start - start), *later]
-        return {"samples": _through(_exactly(file, stop - start), rate, steps)}
+        return {"samples": through(_exactly(file, stop - start), rate, steps)}
 
 
 def verify(data: bytes) -> dict[str, Array]:
@@ -143,7 +129,7 @@ def mono(values: Array) -> Array:
     return mean
 
 
-def _through(blocks: Iterable[Array], rate: int, steps: Sequence[Step]) -> Array:
+def through(blocks: Iterable[Array], rate: int, steps: Sequence[Step]) -> Array:
     for step in steps:
         blocks = _resampled(blocks, rate, step.rate) if step.rate != rate else blocks
         blocks, rate = _window(blocks, step.start, step.length), step.rate

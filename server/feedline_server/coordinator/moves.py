@@ -97,6 +97,11 @@ def _check_headroom(job: Job, ranks: dict[int, int]) -> None:
         after[rank].add(shard)
     for rank, shards in after.items():
         largest = largest_batch(shards, spec.num_shards, spec.global_batch_size)
+        if largest > spec.max_batch_size and spec.batch_budget:
+            raise RefusedError(
+                f"rank {rank} would get more than the job's batch_budget at a step. Under a "
+                "budget, shards can move only between workers"
+            )
         if largest > spec.max_batch_size:
             raise RefusedError(
                 f"rank {rank} would get batches of {largest}, over the job's max_batch_size of "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.errors import DataChangedError, SpecError
+from feedline.errors import DataChangedError, SpecError, printable
 from feedline.fields import Array, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits, shards
@@ -36,14 +36,18 @@ class Budgeting:
         self._reader, self.lengths = reader, lengths
         # Whether each epoch has other samples, and so another number of groups.
         self.varies = varies(reader)
-        records = reader.records_of(None)
-        parts = (
-            lengths.delivered(own) for own in np.split(records, range(0, len(records), _AT_ONCE))
-        )
+        records, digests = reader.records_of(None), []
+        self._longest = self._longest_record = 0
+        for first in range(0, len(records), _AT_ONCE):
+            own = lengths.delivered(records[first : first + _AT_ONCE]).astype(np.int64)
+            digests.append(digest(own).encode())
+            if own.max() > self._longest:
+                self._longest, self._longest_record = (
+                    int(own.max()),
+                    int(records[first + own.argmax()]),
+                )
         # It fits a JSON number.
-        self.digest = int(
-            digest(*(digest(each.astype(np.int64)).encode() for each in parts))[:12], 16
-        )
+        self.digest = int(digest(*digests)[:12], 16)
         # A resumed epoch, the next one, and the one that is being counted.
         self._groups = functools.lru_cache(3)(self._plan)
 
@@ -51,6 +55,12 @@ class Budgeting:
         """The positions of an epoch."""
         origin, groups = self._groups_of(order, epoch)
         return origin + groups.count
+
+    def warnings(self, budget: float) -> list[str]:
+        if self._longest <= self.lengths.units(budget):
+            return []
+        name = printable(self._reader.name(self._longest_record))
+        return [f"some samples are bad, such as {name}: {self.lengths.over(self._longest, budget)}"]
 
     def choose(self, ask: pb.Ask) -> Chosen:
         order, epoch, bounds = ask.order, ask.epoch, np.array(ask.bounds, np.int64)

@@ -15,6 +15,7 @@ from feedline.v1.worker_pb2 import Timing
 from feedline_server.engine.draft import Draft, Tools
 from feedline_server.engine.slices import Footprint
 from feedline_server.engine.stages import Adapt, Open, Read
+from feedline_server.engine.token_scan import refuse_faults_of_code
 from feedline_server.kinds.audio import rate_names
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import Field, Schema
@@ -38,7 +39,12 @@ class DurationScan:
     def run(self, activity: Activity, context: Context) -> None:
         reader, pieces = self._reader, []
         self._records = records = reader.records_of(None)
-        source = [reader.name(int(records[0])), reader.fingerprint, self._field.name]
+        source = [
+            reader.name(int(records[0])),
+            reader.arguments,
+            reader.fingerprint,
+            self._field.name,
+        ]
         with activity.stage(
             printable(f"measuring sounds, from {source[0]}"), len(records), "samples"
         ):
@@ -74,6 +80,7 @@ class DurationScan:
                 Open(self._field, self._schema),
             ):
                 stage.run(draft)
+            refuse_faults_of_code(self._reader, own, draft.failures)
             sounds = draft.columns[self._field.name]
             headers[first:][: len(own)] = np.column_stack([sounds.rates, sounds.lengths])
             headers[first:][list(draft.failures)] = 1, 0

@@ -18,6 +18,7 @@ from feedline.wire.arguments import member_of
 from feedline_server.engine.numbering import numbered
 from feedline_server.sources.base import OPENERS, Opening, Reader, seekable_field
 from feedline_server.sources.joined import SOURCE
+from feedline_server.storage.digest import digest
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
 from feedline_server.system.context import Context
@@ -70,6 +71,7 @@ class _Opener:
         given = self.storage, self.runner, self.context, self.attached, self.token
         opening = Opening(*given, declared, self._part)
         reader = OPENERS[type(member)](member, opening)
+        reader.arguments = digest(source.SerializeToString(deterministic=True))
         if not reader.parts and seekable_field(reader):
             place = member.ListFields()[0][1]  # The first argument of such a source is its path.
             reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp, reader.size)

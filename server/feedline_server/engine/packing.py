@@ -44,6 +44,8 @@ class PackedReader(Reader):
             tokenizer = Tokenizer(opening.storage, source.tokenizer)
             tokenizer.check_eos(source.eos)
             self._pad, self.vocabulary = tokenizer.pad, tokenizer.vocabulary
+        elif part.vocabulary and source.eos >= len(part.vocabulary):
+            raise SpecError(f"eos={source.eos} is not among the {len(part.vocabulary)} tokens")
         self._scan: TokenScan | None = None
         self._bad: Array = np.empty(0, np.int64)
         if tokenizer or not part.reads_spans:
@@ -55,7 +57,7 @@ class PackedReader(Reader):
         self._stops = found.get("stops", self._starts[1:])
         self._starts = self._starts[: len(self._records)]
         self.size = checked_size(-(-int(self._stops[-1]) // self._length))
-        self.tokens_per_sample = self._length if source.split else found["tokens"] / self.size
+        self.tokens_per_sample = found["tokens"] / self.size
         self.warnings = [*self.warnings, *found["warnings"], *self._doubt_of_eos()]
         described = [self._length, -1 if self._eos is None else self._eos, checksum >> 1]
         self.fingerprint = digest(
@@ -104,6 +106,8 @@ class PackedReader(Reader):
         """In one of the types that `write_rows` has been compiled for."""
         if self._scan is not None:
             tokens = self._scan.read(records, spans)
+            if not self._part.runs_code:  # It raises if the files have changed.
+                self._part.read(records, Reading(only=()))
         else:
             asked = Reading(reading.ahead, context=reading.context, only=[self._name], spans=spans)
             column = self._part.read(records, asked).columns[self._name]
@@ -118,9 +122,10 @@ class PackedReader(Reader):
             scan.run(storage.activity, context, partial(index.spend, storage))
         finally:
             context.activity = None
-        self._scan, self._bad = scan, scan.bad_records
+        self._scan, self._bad, self.left_out = scan, scan.bad_records, scan.faults
         if len(self._bad):
-            lost = f"Packed leaves out {len(self._bad)} bad documents, such as {scan.first_fault}"
+            first = ": ".join(scan.faults[0])
+            lost = f"Packed leaves out {len(self._bad)} bad documents, such as {first}"
             self.warnings = [*self.warnings, lost]
 
     def _lay_out(
@@ -170,7 +175,7 @@ class PackedReader(Reader):
             f"{self._part.name(int(records[longest]))} has {lengths[longest]} tokens"
             f"{' with its eos' * (self._eos is not None)}, and with split=False a document must "
             f"fit in a row of {self._length}. {count} do not. Pass split=True, or a length of "
-            f"{lengths[longest]}, or leave the long ones out with filter or select"
+            f"{lengths[longest]}, or leave the long ones out with `select`"
         )
 
     def _doubt_of_eos(self) -> list[str]:

@@ -165,7 +165,7 @@ class CompiledPipeline:
         reader, activity, stored = self.reader, self._measured, self.program.source_schema
         if not (spatial := spatial_fields(stored)):
             raise SpecError("the source has no images, so those of a Map cannot be bucketed")
-        identity = ["image sizes", reader.name(0), reader.fingerprint]
+        identity = ["image sizes", reader.arguments, reader.fingerprint]
         if self._ignores_exif or stored[spatial[0]].is_declared:
             identity += [repr((self._ignores_exif, spatial[0], stored[spatial[0]].kind))]
 

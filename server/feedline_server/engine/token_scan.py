@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import printable
+from feedline.errors import DataError, printable
 from feedline.fields import Array, Ragged, offsets_of
 from feedline_server.codecs.tokenizer import Tokenizer, texts_in
 from feedline_server.engine.stages import adapted
@@ -24,11 +24,14 @@ from feedline_server.sources.many_files import RowsByFile
 from feedline_server.storage import index
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
+from feedline_server.usercode.policy import CodeFault
 
 # Of text, or of tokens as they are read.
 PIECE_BYTES, _BYTES_AT_ONCE = 32 << 20, 2 << 20
 _FIRST_AT_ONCE, _MOST_AT_ONCE, _MOST_OF_CODE_AT_ONCE = 16, 1 << 16, 256
 _BYTES_PER_DOCUMENT = 16
+# In each piece.
+_MOST_FAULTS_NAMED = 1000
 
 
 class TokenScan:
@@ -39,7 +42,7 @@ class TokenScan:
     ) -> None:
         self._reader, self._field, self._tokenizer = reader, field, tokenizer
         self._keeps_tokens = keeps_tokens
-        is_narrow = tokenizer is not None and len(tokenizer.vocabulary) <= 1 << 16
+        is_narrow = tokenizer is not None and tokenizer.largest < 1 << 16
         self._dtype = np.dtype(np.uint16 if is_narrow else np.int32 if tokenizer else field.dtype)
         self._at_once = _FIRST_AT_ONCE
 
@@ -50,7 +53,12 @@ class TokenScan:
         reader, pieces, first = self._reader, [], 0
         records = reader.records_of(None)
         doing = "tokenizing" if self._tokenizer else "reading the tokens of"
-        source = [reader.name(int(records[0])), reader.fingerprint, self._field.name]
+        source = [
+            reader.name(int(records[0])),
+            reader.arguments,
+            reader.fingerprint,
+            self._field.name,
+        ]
         identity = [
             "tokens",
             *source,
@@ -83,7 +91,7 @@ class TokenScan:
         # The same however the pieces are cut.
         self.checksum: int = sum(each["checksum"] for each in pieces) % (1 << 64)
         self.bad_records = np.concatenate([each["bad"] for each in pieces])
-        self.first_fault: str = next((each["fault"] for each in pieces if each["fault"]), "")
+        self.faults: list[list[str]] = [fault for each in pieces for fault in each["faults"]]
         del self._reader
 
     def lengths(self, records: Array) -> Array:
@@ -134,7 +142,7 @@ class TokenScan:
             "tokens": np.concatenate(kept),
             "checksum": checksum,
             "bad": np.array(list(faults), np.int64),
-            "fault": next((f"{reader.name(record)}: {why}" for record, why in faults.items()), ""),
+            "faults": [[reader.name(n), faults[n]] for n in list(faults)[:_MOST_FAULTS_NAMED]],
         }
 
     def _read(
@@ -143,17 +151,28 @@ class TokenScan:
         """The documents' tokens, of which a bad one has none, and how many bytes were read."""
         field = self._field
         samples = self._reader.read(records, Reading(True, context=context, only=[field.name]))
+        refuse_faults_of_code(self._reader, records, samples.failures)
         stored: Any = adapted(field, samples.columns[field.name], failures := samples.failures)
         column = as_ragged(stored)
         spend(size := column.values.nbytes + _BYTES_PER_DOCUMENT * len(records))
         if self._tokenizer is not None:
-            texts = texts_in(column, field.name, failures, not field.is_text)
-            column = self._tokenizer.encode_on_all_cores(texts)
+            texts = texts_in(column, field.name, failures, field.is_file)
+            column = self._tokenizer.encode_on_all_cores(texts, failures)
         if failures:
             is_sound = np.isin(np.arange(len(records)), list(failures), invert=True)
             values = column.values[np.repeat(is_sound, np.diff(column.offsets))]
             column = Ragged(values, column.shapes * is_sound[:, None])
         return column, failures, size
+
+
+def refuse_faults_of_code(reader: Reader, records: Array, failures: dict[int, str]) -> None:
+    """Another worker might not meet the same fault, and would then plan other batches."""
+    for row, reason in failures.items():
+        if isinstance(reason, CodeFault):
+            raise DataError(
+                f"{printable(reader.name(int(records[row])))} must be read to plan the batches, "
+                f"and {reason}\nFix that code, or leave the sample out with `select`"
+            )
 
 
 def _checksum(tokens: Ragged, records: Array) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1.worker_pb2 import Order
+from feedline_server.codecs import flac
 from feedline_server.codecs.decode import decode_whole
 from feedline_server.codecs.images import ORIENTATION
 from feedline_server.codecs.jpeg.marks import marks_of
@@ -17,7 +18,7 @@ from feedline_server.kernels.cpu.colour_ops import gaussians
 from feedline_server.kernels.cpu.drawing import draw_outlines
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.kernels.cpu.resample import resample
-from feedline_server.kernels.cpu.spectra import mel_powers, transform_of
+from feedline_server.kernels.cpu.spectra import mel_powers, take_logs, transform_of
 from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images, render_probe
 from feedline_server.plan.mixture import Mixture
@@ -56,6 +57,8 @@ def warm_up() -> None:
     copy_items(_NONE, _NONE, _NONE, _NONE, np.empty(0, np.uint8), 1)
     transform = transform_of(np.ones(4), np.ones((1, 3)))
     mel_powers(np.zeros(4, np.float32), 1, transform, np.empty((1, 1), np.float32))
+    take_logs(np.empty(0, np.float32), 1.0, 1.0)
+    flac.decode(np.zeros(42, np.uint8), np.empty(0, np.float32))
     Mixture([1], [1], 1).draw(_NONE, 0)
     SeekIndex("/", "", "", 0).marks_for(_NONE, Blobs(_NONE))
     images = probe_images()

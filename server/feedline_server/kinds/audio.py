@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from feedline.fields import Array, Column, Ragged, offsets_of
+from feedline.fields import Array, Column, Ragged
 from feedline.wire import limits
 from feedline.wire.layout import check_size
-from feedline_server.codecs import sounds
-from feedline_server.codecs.containers import BadMediaError
+from feedline_server.codecs import flac, sounds
+from feedline_server.kernels.backend import in_decoding_tasks
 from feedline_server.kinds.base import (
     Columns,
     Kind,
@@ -26,9 +27,13 @@ from feedline_server.kinds.base import (
 )
 from feedline_server.schema import FILE, Field, Schema, Stored, field_of
 from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.blocks import reused
 
 RATE = "sample_rate"
 _FLOAT = np.dtype(np.float32)
+# In samples. A short file takes less time to decode whole than to send to another process.
+_SHORT, _SAMPLES_PER_TASK, _LONGEST_MADE_HERE = 1 << 16, 1 << 20, 1 << 24
+_SCRATCH_PER_SAMPLE = 12
 
 
 class Sounds(Pending):
@@ -59,25 +64,64 @@ class Sounds(Pending):
                 f"its {field.name} would have {self.lengths[row]} samples, and the limit is "
                 f"{limits.SAMPLE_BYTES // 4}; take a part of it with AudioCrop",
             )
-        lengths, steps = self.lengths.copy(), np.stack(self._steps, axis=1)
-        lengths[list(batch.failures)] = max(field.shape[0], 0)
+        lengths, failures = self.lengths.copy(), batch.failures
+        lengths[list(failures)] = max(field.shape[0], 0)
         check_size(size := 4 * int(lengths.sum()))
         batch.decoders.expect(size)
+        out = Ragged(reused(size // 4, _FLOAT), lengths[:, None])
+        steps = [_needed(each) for each in np.stack(self._steps, axis=1).tolist()]
+        rows = [row for row in range(len(out)) if row not in failures]
+        made = self._make_here(rows, steps, out, batch)
         asked = {
-            row: (self._stored[row], *self._headers[row].tolist(), _needed(steps[row].tolist()))
-            for row in range(len(lengths))
-            if row not in batch.failures
+            row: (self._stored[row], *self._headers[row].tolist(), steps[row])
+            for row in rows
+            if row not in made
         }
-        is_decoded = isinstance(self._stored, Ragged) and len(self._steps) == 1
-        made = {} if is_decoded else batch.decoders.call(sounds.decode, field.name, asked)
-        values, offsets = np.empty(lengths.sum(), _FLOAT), offsets_of(lengths)
-        for row in range(len(lengths)):
-            own = values[offsets[row] : offsets[row + 1]]
-            is_bad = row in batch.failures
-            own[:] = 0 if is_bad else self._stored[row] if is_decoded else made.pop(row)["samples"]
-        if field.is_ragged:
-            return Ragged(values, lengths[:, None])
-        return values.reshape(len(lengths), *field.shape)
+        for row, decoded in batch.decoders.call(sounds.decode, field.name, asked).items():
+            out[row][:] = decoded["samples"]
+        for row in failures:
+            out[row][:] = 0
+        return out if field.is_ragged else out.values.reshape(len(out), *field.shape)
+
+    def _make_here(
+        self, rows: list[int], steps: list[list[sounds.Step]], out: Ragged, batch: Columns
+    ) -> set[int]:
+        """On the worker's threads, those that need no library's decoder. It gives their rows."""
+
+        def make(own: Array) -> None:
+            began = time.perf_counter()
+            made.update(row for row in own.tolist() if self._make(row, steps[row], out[row]))
+            seconds.append(time.perf_counter() - began)
+
+        made, seconds = set[int](), list[float]()
+        chosen = np.array([row for row in rows if self._is_plain(row, steps[row][0])], np.int64)
+        lengths = np.maximum(self._headers[chosen, 0], self.lengths[chosen])
+        count = max(1, _SAMPLES_PER_TASK * len(chosen) // max(lengths.sum(), 1))
+        batch.context.run(in_decoding_tasks(make, chosen, _SCRATCH_PER_SAMPLE * lengths, count))
+        batch.timing.decode += sum(seconds)
+        return made
+
+    def _is_plain(self, row: int, first: sounds.Step) -> bool:
+        """Whether it is samples already, or a FLAC of which much is needed."""
+        if isinstance(self._stored, Ragged):
+            return True
+        length, rate = self._headers[row].tolist()
+        needed = first.length if first.rate == rate else length
+        is_worth_it = length <= min(_LONGEST_MADE_HERE, max(3 * needed, _SHORT))
+        return is_worth_it and flac.header(self._stored.view(row)) is not None
+
+    def _make(self, row: int, steps: list[sounds.Step], out: Array) -> bool:
+        length, rate = self._headers[row].tolist()
+        is_whole = steps == [(rate, 0, length)]
+        if isinstance(self._stored, Ragged):
+            samples = self._stored[row]
+        elif not flac.decode(
+            self._stored.view(row), samples := out if is_whole else np.empty(length, _FLOAT)
+        ):
+            return False
+        if samples is not out:
+            out[:] = sounds.through([samples], rate, steps)
+        return True
 
     def doubt(self, failures: dict[int, str], seen: set[Any]) -> tuple[int, str] | None:
         for row, rate in enumerate(self.rates.tolist()):
@@ -131,22 +175,25 @@ class Audio(Kind):
     def open(self, field: Field, schema: Schema, batch: Columns) -> None:
         column, failures = batch.columns[field.name], batch.failures
         if field.encoding == FILE:
-            asked = {row: (column[row],) for row in range(len(column)) if row not in failures}
-            headers = np.tile([0, 1], (len(column), 1))
+            headers, asked = np.tile([0, 1], (len(column), 1)), {}
+            for row in (row for row in range(len(column)) if row not in failures):
+                if plain := flac.header(column.view(row)):
+                    headers[row] = plain
+                else:
+                    asked[row] = (column[row],)
             for row, found in batch.decoders.call(sounds.header, field.name, asked).items():
                 headers[row] = found["header"]
             lengths, rates = headers.T
         elif field.rate_field:
             lengths = column.shapes[:, 0]
             rates = np.nan_to_num(batch.columns[_stated_rate(field, schema)]).astype(np.int64)
-            for row, pair in enumerate(zip(lengths.tolist(), rates.tolist(), strict=True)):
-                try:
-                    sounds.check_limits(*pair)
-                except BadMediaError as error:
-                    failures.setdefault(row, f"its {field.name} cannot be used: {error}")
-            rates[list(failures)] = 1
         else:
             return
+        for row, pair in enumerate(zip(lengths.tolist(), rates.tolist(), strict=True)):
+            if reason := _past_limits(*pair):
+                failures.setdefault(row, f"its {field.name} cannot be used: {reason}")
+        rates[list(failures)] = 1
+        lengths = np.where(np.isin(np.arange(len(rates)), list(failures)), 0, lengths)
         batch.columns[field.name] = Sounds(field, column, lengths, rates)
         batch.columns[field.rate_field] = rates
 
@@ -154,6 +201,14 @@ class Audio(Kind):
 def rate_names(name: str) -> list[str]:
     """The fields that may state the rate of decoded samples. The last two are Hugging Face's."""
     return [f"{name}_{RATE}", RATE, "sampling_rate", f"{name.rpartition('.')[0]}.sampling_rate"]
+
+
+def _past_limits(length: int, rate: int) -> str | None:
+    if not 0 < rate <= limits.SAMPLE_RATE:
+        return f"its rate is {rate} Hz, and must be from 1 to {limits.SAMPLE_RATE}"
+    if length > limits.SECONDS * rate:
+        return f"it lasts {length // rate} s, and the limit is {limits.SECONDS}"
+    return None if length else "it holds no sound"
 
 
 def _stated_rate(field: Field, schema: Schema) -> str:

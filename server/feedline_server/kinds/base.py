@@ -108,6 +108,7 @@ class Columns(Protocol):
     failures: dict[int, str]
     notices: Notices
     context: Context
+    timing: Timing
 
     @property
     def decoders(self) -> Decoders: ...

@@ -135,6 +135,7 @@ def _as_declared(
         follows="" if is_per_box and kind == "class" else None,
         is_declared=True,
         is_text=field.is_text,
+        is_file=field.is_file,
     )
     if field.encoding == FILE:
         wanted = replace(wanted, dtype=np.dtype(np.uint8))

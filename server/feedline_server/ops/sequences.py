@@ -29,7 +29,7 @@ class Tokenize(ColumnOp[pb.Tokenize]):
             )
         if output in schema and output != name:
             raise SpecError(f"Tokenize would replace the field {output!r}; pass another output=")
-        self._is_file = not schema[name].is_text
+        self._is_file = schema[name].is_file
         return [name]
 
     @property
@@ -53,7 +53,7 @@ class Tokenize(ColumnOp[pb.Tokenize]):
 
     def convert(self, batch: Columns, draws: Draws) -> None:
         def encode(number: int) -> None:
-            parts[number] = tokenizer.encode(shares[number])
+            parts[number] = tokenizer.encode(texts, shares[number], batch.failures)
 
         op, tokenizer = self.arguments, self.tokenizer
         texts = texts_in(
@@ -105,6 +105,10 @@ class PadTo(ColumnOp[pb.PadTo]):
             )
         if op.lengths in schema:
             raise SpecError(f"PadTo would replace the field {op.lengths!r}; pass another lengths=")
+        if op.multiple and op.lengths == f"{op.field}_lengths":
+            raise SpecError(
+                f"a Loader that pads would replace {op.lengths!r}; pass another lengths="
+            )
         self._fill = op.fill if op.HasField("fill") else field.fill or 0
         with np.errstate(invalid="ignore"):
             if field.dtype.kind != "f" and np.array(self._fill).astype(field.dtype) != self._fill:

@@ -14,17 +14,19 @@ from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.kernels.backend import in_tasks
-from feedline_server.kernels.cpu.spectra import Transform, mel_powers, transform_of
+from feedline_server.kernels.cpu.spectra import Transform, mel_powers, take_logs, transform_of
 from feedline_server.kinds.base import Columns, as_ragged
 from feedline_server.ops.base import ColumnOp, Warnings
 from feedline_server.ops.sound import SoundOp
 from feedline_server.plan.draws import Draws, below
 from feedline_server.schema import Field, Schema
+from feedline_server.storage.blocks import reused
 
 LOG_MEL = "log-mel"
-_SAMPLES_PER_TASK = 1 << 21
+_SAMPLES_PER_TASK = 1 << 20
 # What turns a natural logarithm into each of the others.
 _LOG_SCALES = {"ln": 1.0, "log10": 1 / math.log(10), "db": 10 / math.log(10)}
+_LOG_SCALES["whisper"] = _LOG_SCALES["log10"]
 # Slaney's scale is linear up to here, and logarithmic above.
 _KNEE_HERTZ, _KNEE_MELS, _MELS_PER_E = 1000.0, 15.0, 27 / math.log(6.4)
 
@@ -57,7 +59,7 @@ class LogMel(SoundOp[pb.LogMel]):
             check_size(size := 4 * int(frames.sum()) * bands)
             batch.decoders.expect(max(size, sounds.values.nbytes))
             shapes = np.column_stack([frames, np.full_like(frames, bands)])
-            made = Ragged(np.empty(size // 4, np.float32), shapes)
+            made = Ragged(reused(size // 4, np.float32), shapes)
             work = functools.partial(self._fill, sounds, rates, made, batch.failures)
             count = max(1, _SAMPLES_PER_TASK * len(frames) // max(len(sounds.values), 1))
             batch.context.run(in_tasks(work, np.arange(len(frames)), count))
@@ -89,9 +91,7 @@ class LogMel(SoundOp[pb.LogMel]):
                 continue
             padded = np.pad(sounds[row], op.n_fft // 2, "reflect")
             mel_powers(padded, op.hop_length, self._transform_at(int(rates[row])), out)
-            np.log(np.maximum(out, np.float32(op.floor), out=out), out=out)
-            if op.log != "ln":
-                out *= np.float32(_LOG_SCALES.get(op.log, _LOG_SCALES["log10"]))
+            take_logs(out.reshape(-1), op.floor, _LOG_SCALES[op.log])
             if op.log == "whisper":
                 out[:] = (np.maximum(out, out.max() - np.float32(8)) + 4) / 4
 

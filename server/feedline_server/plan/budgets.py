@@ -27,9 +27,12 @@ _STEPS = 1 << _BITS - 1
 class Groups:
     def __init__(self, lengths: Array, budget: int, ids: Array | None = None) -> None:
         """`lengths` has one for each of `ids`, which by default are all the samples'."""
-        # A sample over the budget is bad, and goes where its loss leaves the least room empty.
-        fitting = budget // np.where(lengths > budget, 1, lengths.clip(1))
-        np.minimum(fitting, limits.BATCH_SIZE, out=fitting)
+        fitting = np.minimum(budget // lengths.clip(1), limits.BATCH_SIZE)
+        # Samples over the budget are bad. They are spread among the others, so that no rank meets
+        # them all at once, and no batch is left empty if that can be helped.
+        if len(bad := np.flatnonzero(fitting == 0)):
+            hosts = fitting[fitting > 1] if fitting.max() > 1 else np.ones(1, np.int64)
+            fitting[bad] = hosts[np.arange(len(bad)) * len(hosts) // len(bad)]
         shifts = np.maximum(np.frexp(fitting.astype(np.float32))[1] - _BITS, 0)
         classes = (_STEPS * shifts + (fitting >> shifts)).astype(np.int16)
         members = np.argsort(classes, kind="stable")

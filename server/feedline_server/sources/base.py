@@ -65,6 +65,10 @@ class Reader(abc.ABC):
     fingerprint: str
     # Differs once any file's time does.
     stamp: str
+    # A digest of its source's arguments, which may choose other fields from the same files.
+    arguments = ""
+    # The name and the fault of what it leaves out as bad, so that no sample has those faults.
+    left_out: Sequence[Sequence[str]] = ()
     # Differs for each opening of a source whose changes the fingerprint and stamp cannot show.
     opening = ""
     # Whether a read runs users' code. Then it is slow, and its sizes are only estimates.

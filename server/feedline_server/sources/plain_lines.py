@@ -45,7 +45,7 @@ class LinesReader(ManyFiles):
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         files, rows = self._files_and_rows(records)
         self._check_unchanged(files)
-        return Samples({"text": self._column.take(files, rows)})
+        return Samples({"text": self._column.take(files, rows)} if reading.wants("text") else {})
 
 
 def _build(storage: Storage, path: str) -> Index:

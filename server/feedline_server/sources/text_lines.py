@@ -66,6 +66,10 @@ class TextLinesReader(IndexedFile):
             storage, paths, options, lambda: _build(source, paths, others, storage), others
         )
         self.classes = self.vocabulary = self._index["vocabulary"]
+        if (
+            source.tokenizer
+        ):  # The fingerprint is of stripped lines, which another may encode alike.
+            self.stamp = digest(self.stamp.encode(), self._index["offsets"])
         tokens = field_of("tokens", np.int64, (-1,), kind="tokens", fill=self._index["pad"])
         self.schema = schema_of([tokens])
 
@@ -75,6 +79,8 @@ class TextLinesReader(IndexedFile):
         firsts, counts = offsets[records], run_lengths(offsets, records)
         if reading.spans is not None:
             firsts, counts = firsts + reading.spans[:, 0], reading.spans[:, 1]
+            if (firsts + counts > offsets[records + 1]).any():
+                raise IndexError("a span reaches past its line")
         check_size(8 * counts.sum())
         tokens = np.empty(counts.sum(), np.int32)
         copy_runs(self._index["tokens"].ctypes.data + 4 * firsts, 4 * counts, tokens.view(np.uint8))
@@ -164,7 +170,9 @@ class _Resumable:
 
     def encode(self, lines: list[str]) -> Ragged:
         def build() -> Index:
-            made = self.own.encode_on_all_cores(lines)
+            made = self.own.encode_on_all_cores(lines, failures := dict[int, str]())
+            for row, reason in failures.items():
+                raise DataError(f"a line begins {lines[row][:60]!r}, and {reason}")
             return {"values": made.values.astype(np.int32), "shapes": made.shapes}
 
         if sum(map(len, lines)) < _CHARACTERS_AT_ONCE // 2:

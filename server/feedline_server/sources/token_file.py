@@ -26,6 +26,7 @@ from feedline_server.storage.storage import Storage
 # The fingerprint takes this many runs of a file's tokens, of this length.
 _PROBES, _PROBED_TOKENS = 8, 512
 _LARGEST_VOCABULARY = 1 << 24
+_NOT_TOKENS = (".json", ".jsonl", ".txt", ".md", ".pkl", ".yaml", ".csv", ".py")
 
 
 @opens(pb.TokenFile)
@@ -123,6 +124,16 @@ def _files_of(storage: Storage, patterns: list[str]) -> dict[str, str | None]:
     paths = [f"{stems[p]}.bin" if p in stems and f"{stems[p]}.bin" in pairs else p for p in named]
     wanted = {path: f"{path[:-4]}.idx" for path in paths if path.endswith(".bin")}
     there = existing(list(wanted.values()))
+    for path in stems.keys() - paths:
+        if f"{stems[path]}.idx" not in there:
+            raise DataError(f"there is no {stems[path]}.idx, which tells how to read its .bin")
+    if others := [path for path in paths if path.lower().endswith(_NOT_TOKENS)]:
+        raise DataError(f"{others[0]} is not a file of tokens; end the pattern in .bin or .npy")
+    if there and (bare := [path for path, idx in wanted.items() if idx not in there]):
+        raise DataError(
+            f"{bare[0]} has no .idx, and {min(there)} is there for another; restore it, or give "
+            "the two kinds a TokenFile each, and Concat those"
+        )
     return {path: wanted[path] if wanted.get(path) in there else None for path in paths}
 
 
@@ -178,7 +189,12 @@ def _likelier_type(tokens: Array) -> str | None:
         return None
     if tokens.itemsize > 2 and (tokens.astype(np.uint64) > _LARGEST_VOCABULARY).mean() > 0.25:
         return "uint16" if tokens.itemsize == 4 else "uint32"
-    # The high half of each wider token would be all but 0.
-    halves = tokens[: _PROBED_TOKENS // 2 * 2].reshape(-1, 2)
-    is_halved = tokens.itemsize < 8 and halves[:, 1].max() < 4 and halves[:, 0].max() > 255
-    return f"uint{16 * tokens.itemsize}".replace("uint64", "int64") if is_halved else None
+    if tokens.itemsize == 2 and tokens.min() < -1000:
+        return "uint16"
+    # The higher parts of each wider token would be all but 0.
+    for name in ("int64", "uint32", "uint16"):
+        if (count := np.dtype(name).itemsize // tokens.itemsize) > 1:
+            parts = tokens[:_PROBED_TOKENS].reshape(-1, count)
+            if parts[:, 1].max() < 4 and not parts[:, 2:].any() and parts[:, 0].max() > 255:
+                return name
+    return None

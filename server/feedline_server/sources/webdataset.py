@@ -205,7 +205,7 @@ def _field(name: str, extensions: str) -> Field:
     if name == "image":
         return file_field(name, "image")
     is_media = any(f".{each}".endswith(IMAGE_SUFFIXES) for each in extensions.lower().split(";"))
-    return field_of(name, np.uint8, (-1,), looks_like=FILE * is_media)
+    return field_of(name, np.uint8, (-1,), looks_like=FILE * is_media, is_file=True)
 
 
 def _default_fields(extensions: list[str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ class Wrapper(Reader):
         self.runs_code, self.names_its_sources = part.runs_code, part.names_its_sources
         self.warnings, self.correction = part.warnings, part.correction
         self.reads_spans, self.tokens_per_sample = part.reads_spans, part.tokens_per_sample
-        self.vocabulary = part.vocabulary
+        self.vocabulary, self.arguments = part.vocabulary, part.arguments
 
     @property
     def parts(self) -> Sequence[Reader]:

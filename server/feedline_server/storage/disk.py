@@ -109,8 +109,11 @@ class Disk:
                 # What was opened, since a link may have been swapped in after the check.
                 link = f"/proc/self/fd/{descriptor}"
                 self._check(path, os.readlink(link) if sys.platform == "linux" else None)
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise DataError(f"{path} is not a regular file")
+            if not stat.S_ISREG(mode := os.fstat(descriptor).st_mode):
+                remedy = f"; for the files in it, pass a pattern such as {path}/*" * stat.S_ISDIR(
+                    mode
+                )
+                raise DataError(f"{path} is not a regular file{remedy}")
         except BaseException:
             os.close(descriptor)
             raise

@@ -78,7 +78,7 @@ def lines(
                 returns, first_return = returns + 1, first_return or number - 1
             after_return, feeds = line[-1] == "\r" and bool(stripped), feeds + (line[-1] == "\n")
             if "\0" in line or not (line.isascii() or _is_utf8(line)):
-                faults.add(number, NOT_UTF_8)
+                faults.add(number, NOT_UTF_8 + ", with no NUL character" * ("\0" in line))
                 if number == 1 and line.startswith(_UTF_16_MARKS):  # So is all the rest.
                     break
             elif stripped:

@@ -27,6 +27,7 @@ from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableEr
 from feedline.wire.child import LOADING_USERS_CODE
 from feedline_server.codecs.containers import BadMediaError
 from feedline_server.system.child_process import parent_connection
+from feedline_server.usercode import replies
 from feedline_server.usercode.policy import DATASET, DECODE, FILTER, Call, CodeFault, Policy
 from feedline_server.usercode.values import fields_of
 
@@ -254,11 +255,13 @@ def _serve() -> None:
             number, call, items = parent.recv()
             try:
                 if items is None:
-                    parent.send((number, _size_and_classes(call, policy)))
+                    replies.send(parent, (number, _size_and_classes(call, policy)))
                 else:
-                    parent.send((number, [_run(call, policy, begun, *each) for each in items]))
+                    replies.send(
+                        parent, (number, [_run(call, policy, begun, *each) for each in items])
+                    )
             except FeedlineError as error:
-                parent.send((number, error))
+                replies.send(parent, (number, error))
             sys.stdout.flush()  # It may be killed at any time from now on.
 
 

@@ -16,6 +16,7 @@ from feedline.errors import printable
 from feedline.v1.activity_pb2 import Activity
 from feedline_server.system.child_process import ChildProcess
 from feedline_server.system.context import POLL_SECONDS, Context
+from feedline_server.usercode import replies
 from feedline_server.usercode.policy import Call, Policy
 
 # The processes are the parallelism. Libraries' own threads would only contend.
@@ -87,7 +88,7 @@ class CodeProcess:
                 connection.send((self._requests, call, items))
                 is_overdue = not self._wait(call, name_of, context)
                 if not is_overdue:
-                    (number, reply), self.has_answered = connection.recv(), True
+                    (number, reply), self.has_answered = replies.receive(connection), True
                     # The reply to another request would give these samples the wrong content.
                     if number == self._requests:
                         return reply

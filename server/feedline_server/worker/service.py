@@ -25,7 +25,7 @@ from feedline.wire.arguments import check_name
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine.draft import Allocate
 from feedline_server.kernels.backend import Backend
-from feedline_server.storage import blobs
+from feedline_server.storage import blocks
 from feedline_server.system import allocator
 from feedline_server.system.context import Context
 from feedline_server.worker import requests
@@ -126,6 +126,7 @@ class WorkerService:
                 if request.order.budget:
                     budgeting = compiled.budgeting(request.order.bucket_by, context)
                     description.groups = budgeting.count(request.order, request.epoch)
+                    description.warnings.extend(budgeting.warnings(request.order.budget))
                     description.groups_vary = budgeting.varies
                     description.lengths_digest = budgeting.digest
                 context.check()
@@ -250,7 +251,7 @@ class WorkerService:
                 due -= 1
                 gc.collect()
                 if not self._tenants.all:
-                    blobs.drop_kept()
+                    blocks.drop_kept()
                     self._tenants.pool.renew_threads()
                 allocator.return_freed_memory(self._settings.threads)
 

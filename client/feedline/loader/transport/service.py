@@ -21,6 +21,7 @@ from feedline.wire.auth import Credentials
 from feedline.wire.channel import connect, host_name, resolve
 from feedline.wire.replicas import Replicas
 
+_OPENING = "a worker to open the data set"
 _RETRY_SECONDS = 0.03
 _EXPLAIN_SECONDS, _LEAVE_SECONDS = 2.0, 0.5
 
@@ -90,7 +91,10 @@ class Service:
                     try:
                         return self._describe_at_any(found.workers, request, wait)
                     except UnavailableError as error:
-                        awaited, trouble = "a worker to open the data set", str(error)
+                        # The last try is cut short, and says less than one that has failed.
+                        if not (wait.is_over and awaited == _OPENING):
+                            awaited, trouble = _OPENING, str(error)
+                            wait.failed(trouble)
                 else:
                     awaited = "a worker"
                     trouble = f"the coordinator at {self.address} has none that serves"

@@ -22,6 +22,8 @@ class Wait:
         self.interval = min(_ASK_SECONDS, timeout / 8)
         self._ask_at = time.monotonic() + self.interval
         self.deadline = time.monotonic() + timeout
+        # Why work that had shown progress last failed, and whether it has failed so twice.
+        self._failure, self._is_stuck, self._has_advanced = "", False, False
         self._display = Display()
         self._calls: list[Any] = []
         self._heard: list[Activity] = []
@@ -39,11 +41,19 @@ class Wait:
         if not self._calls and time.monotonic() >= self._ask_at:
             self._ask_at, self._calls = time.monotonic() + self.interval, list(explain())
 
+    def failed(self, trouble: str) -> None:
+        """Work that begins again and fails alike each time would show progress for ever."""
+        if not self._is_stuck and (self._has_advanced or not self._failure):
+            self._is_stuck = self._has_advanced and trouble == self._failure
+            self._failure, self._has_advanced = trouble, False
+
     def hear(self, activities: Sequence[Activity]) -> None:
+        activities = [each for each in activities if not (self._is_stuck and each.advances)]
         now, known = time.monotonic(), {each.advances for each in self._heard}
         self._heard = list(activities)
         for each in activities:
             if each.advances and each.advances not in known:
+                self._has_advanced = True
                 self.deadline = max(self.deadline, now + self._timeout)
             elif self._outlasts_code and each.seconds_left > 0:
                 self.deadline = max(self.deadline, now + each.seconds_left + self._timeout)
@@ -57,7 +67,8 @@ class Wait:
             f"it has got no further with {described(each)}" if each.advances else described(each)
             for each in self._heard
         )
-        return WaitTimeoutError(f"waited {self._timeout:g} s for {awaited}: {doing or trouble}")
+        cause = self._failure if self._is_stuck else doing or trouble
+        return WaitTimeoutError(f"waited {self._timeout:g} s for {awaited}: {cause}")
 
     def close(self) -> None:
         self._display.close()

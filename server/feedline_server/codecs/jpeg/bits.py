@@ -2,21 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from feedline.fields import Array
-from feedline_server.codecs.jpeg.words import RUN, copy_until_ff, load
-from feedline_server.jit.compiled import inlined, lean
+from feedline_server.codecs.words import RUN, copy_until_ff
+from feedline_server.jit.compiled import lean
 
-_U = np.uint64
 _FIRST_RESTART = 0xD0
-
-
-@inlined
-def peek(data: Array, position: int) -> np.uint64:
-    """At least 57 bits from a bit position on, the first highest."""
-    word: np.uint64 = load(data, position >> 3)
-    return word << _U(position & 7)
 
 
 @lean

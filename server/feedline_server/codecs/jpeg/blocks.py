@@ -6,10 +6,10 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.codecs.jpeg import frame as f
-from feedline_server.codecs.jpeg.bits import peek
 from feedline_server.codecs.jpeg.frame import ZIGZAG
 from feedline_server.codecs.jpeg.huffman import LARGEST_AC, symbol_at
 from feedline_server.codecs.jpeg.walk import POSITION, PREDICTOR_RANGE, Scan, dc_at, value_of
+from feedline_server.codecs.words import peek
 from feedline_server.jit.compiled import inlined, lean, signed
 
 _U = np.uint64

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.codecs.jpeg import frame as f
-from feedline_server.codecs.jpeg.bits import peek, unstuff
+from feedline_server.codecs.jpeg.bits import unstuff
 from feedline_server.codecs.jpeg.blocks import LOOK_SIZE, put_steps
 from feedline_server.codecs.jpeg.huffman import build_singles
 from feedline_server.codecs.jpeg.opening import Room
@@ -23,6 +23,7 @@ from feedline_server.codecs.jpeg.walk import (
     limit_of,
     restart,
 )
+from feedline_server.codecs.words import peek
 from feedline_server.jit.compiled import inlined, lean, signed
 
 _UNREAD, _HIGHEST_SHIFT = 0xFF, 13

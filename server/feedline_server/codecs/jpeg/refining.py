@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.codecs.jpeg.bits import peek
 from feedline_server.codecs.jpeg.frame import ZIGZAG
 from feedline_server.codecs.jpeg.huffman import LARGEST_AC, symbol_at
 from feedline_server.codecs.jpeg.walk import value_of
-from feedline_server.codecs.jpeg.words import count_ones, lowest_one
+from feedline_server.codecs.words import count_ones, lowest_one, peek
 from feedline_server.jit.compiled import inlined, signed
 
 _U = np.uint64

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from feedline_server.codecs.jpeg.words import pointer_to
+from feedline_server.codecs.words import pointer_to
 from feedline_server.jit.compiled import intrinsic
 
 # Pixels that `to_rgb` converts, and that `upsample` makes.

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.codecs.jpeg.bits import peek
 from feedline_server.codecs.jpeg.frame import (
     AC_OF,
     CHROMA_BLOCKS,
@@ -23,6 +22,7 @@ from feedline_server.codecs.jpeg.frame import (
     component_of,
 )
 from feedline_server.codecs.jpeg.huffman import ENDS, LEAP_BITS, LEAPS, symbol_at
+from feedline_server.codecs.words import peek
 from feedline_server.jit.compiled import inlined, lean, signed
 
 _U = np.uint64

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from feedline.fields import Array
-from feedline_server.codecs.jpeg.words import pointer_to
+from feedline_server.codecs.words import pointer_to
 from feedline_server.jit.compiled import inlined, intrinsic, lean, signed
 
 _U = np.uintp

@@ -16,7 +16,10 @@ from feedline_server.kernels.cpu.vectors import SPAN, add, load_span, scale, sto
 _U = np.uintp
 _COS_1, _COS_2 = np.float32(np.cos(0.4 * np.pi)), np.float32(np.cos(0.8 * np.pi))
 _SIN_1, _SIN_2 = np.float32(np.sin(0.4 * np.pi)), np.float32(np.sin(0.8 * np.pi))
-_ZERO = np.float32(0)
+_ZERO, _ONE, _LOG_2 = np.float32(0), np.float32(1), np.float32(np.log(2))
+_ROOT_OF_HALF = np.float32(0.5**0.5).view(np.int32)
+# Of the series for the logarithm of (1 + x) / (1 - x), the highest first.
+_LOG_TERMS = tuple(np.float32(2 / n) for n in (9, 7, 5, 3, 1))
 # A vector of real parts, and one of imaginary parts.
 _Complex = tuple[Any, Any]
 
@@ -80,6 +83,22 @@ def mel_powers(samples: Array, hop: int, transform: Transform, out: Array) -> No
             store_run(sums, 0, total)
             for lane in range(lanes):
                 out[_U(first + lane), _U(band)] = sums[_U(lane)]
+
+
+@compiled
+def take_logs(values: Array, floor: float, factor: float) -> None:
+    """In place, and times `factor`. NumPy's is slower, and its last bits vary by processor."""
+    least, scaled = np.float32(floor), np.float32(factor)
+    for at in range(len(values)):
+        bits = np.float32(max(values[at], least)).view(np.int32)
+        # It is 2 to this power, times a number from the root of a half to the root of 2.
+        power = np.int32(np.int32(bits - _ROOT_OF_HALF) >> np.int32(23))
+        rest = np.int32(bits - (power << np.int32(23))).view(np.float32)
+        ratio = (rest - _ONE) / (rest + _ONE)
+        total, square = _ZERO, ratio * ratio
+        for term in _LOG_TERMS:
+            total = total * square + term
+        values[at] = (total * ratio + np.float32(power) * _LOG_2) * scaled
 
 
 @lean

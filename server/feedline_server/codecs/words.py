@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from feedline_server.jit.compiled import intrinsic
+from feedline.fields import Array
+from feedline_server.jit.compiled import inlined, intrinsic
 
 RUN = 32
 _WORD, _RUN = ir.IntType(64), ir.VectorType(ir.IntType(8), RUN)
@@ -73,3 +75,20 @@ def lowest_one(_: Any, word: Any) -> Any:
         return builder.cttz(arguments[0], cgutils.false_bit)
 
     return types.int64(types.uint64), emit
+
+
+@intrinsic
+def highest_zeros(_: Any, word: Any) -> Any:
+    """How many bits are above the highest that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctlz(arguments[0], cgutils.false_bit)
+
+    return types.int64(types.uint64), emit
+
+
+@inlined
+def peek(data: Array, position: int) -> np.uint64:
+    """At least 57 bits from a bit position on, the first highest."""
+    word: np.uint64 = load(data, position >> 3)
+    return word << np.uint64(position & 7)
