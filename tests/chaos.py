@@ -45,7 +45,9 @@ class Trainers:
         """Each rank's epoch, rows and checkpoint. They wait for each other, as in an all-reduce."""
         for each in self.processes:
             print(file=each.stdin)
-        return [json.loads(each.stdout.readline()) for each in self.processes]
+        lines = [each.stdout.readline() for each in self.processes]
+        assert all(lines), "a trainer has ended"
+        return list(map(json.loads, lines))
 
     def kill(self):
         for each in self.processes:
@@ -60,7 +62,7 @@ class Chaos:
         self.admin, self.state = admin, state
         self.done = collections.Counter()
         self.timers = []
-        self.is_resume_due = False
+        self.is_resume_due, self.restarting = False, threading.Lock()
 
     def strike(self):
         """Counts a fault only if it happened."""
@@ -80,8 +82,8 @@ class Chaos:
         with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
             self.done[fault() or fault.__name__] += 1
 
-    def later(self, longest, action):
-        self.timers.append(threading.Timer(self.random.uniform(0, longest), action))
+    def later(self, longest, action, least=0):
+        self.timers.append(threading.Timer(least + self.random.uniform(0, longest), action))
         self.timers[-1].start()
 
     def kill_worker(self):
@@ -106,10 +108,21 @@ class Chaos:
         with contextlib.suppress(OSError), open(self.disk / "filler", "ab", 0) as filler:
             while filler.write(bytes(1 << 20)):
                 pass
-        self.later(4, lambda: (self.disk / "filler").unlink(missing_ok=True))
+        self.later(4, self.make_room)
+        self.later(0, self.make_room, least=8)  # For one that was still ending then.
         with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
             self.kill_worker()
             self.move()
+
+    def make_room(self):
+        """A coordinator ends if it cannot store its state. This starts it, as Kubernetes would."""
+        if self.disk:
+            (self.disk / "filler").unlink(missing_ok=True)
+        with self.restarting:
+            if self.coordinator.process.poll() is not None:
+                self.coordinator.kill()
+                with contextlib.suppress(AssertionError):  # The disk may be full again.
+                    self.coordinator.start()
 
     def freeze(self):
         pids = [self.coordinator.process.pid, *(each.pid for each in self.trainers.processes)]
@@ -130,17 +143,16 @@ class Chaos:
 
         self.later(0, move_meanwhile)
         self.timers[-1].join(self.random.uniform(0, 0.006))
-        self.coordinator.kill()
-        if loses_state := self.random.random() < 0.3:
-            self.erase_state()
-        if self.disk:  # It refuses to start if it cannot write its state.
-            (self.disk / "filler").unlink(missing_ok=True)
-        self.coordinator.start()
+        with self.restarting:
+            self.coordinator.kill()
+            if loses_state := self.random.random() < 0.3:
+                self.erase_state()
+        self.make_room()
         return "kill_coordinator_and_state" if loses_state else None
 
     def erase_state(self):
         if not self.state.startswith("etcd://"):
-            shutil.rmtree(self.state)
+            shutil.rmtree(self.state, ignore_errors=True)
             return
         address, _, prefix = self.state.removeprefix("etcd://").partition("/")
         command = [program("etcdctl", "etcd"), "--endpoints", address, "del", "--prefix"]

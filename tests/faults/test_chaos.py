@@ -1,4 +1,4 @@
-"""Real processes under random faults, against an undisturbed run. `make chaos` runs it at length."""
+"""Real processes under random faults, against an undisturbed run. `make chaos` runs it longer."""
 
 import contextlib
 import functools
@@ -109,7 +109,8 @@ def test_no_sample_is_lost_repeated_or_changed(request, servers, tmp_path, disk,
         size = chaos.random.choice([12, 12, 24, 7])
         trainers.start(count, budget or {"global_batch_size": size, "max_batch_size": size}, state)
 
-    (store, cache, budget), pipeline = WORK[work], work(tmp_path)
+    (root := tmp_path / "data").mkdir()
+    (store, cache, budget), pipeline = WORK[work], work(root)
     state = request.getfixturevalue("etcd_url") if store == "etcd" else f"{tmp_path}/disk/state"
     coordinator, workers, relays = service(servers, tmp_path / "disk", state, cache)
     alone = load(pipeline, **budget or {"batch_size": 12})
@@ -119,7 +120,7 @@ def test_no_sample_is_lost_repeated_or_changed(request, servers, tmp_path, disk,
         admin = stack.enter_context(fl.Admin(coordinator.address, timeout=8))
         seed = f"{SEED} {work.__name__}"
         chaos = Chaos(seed, coordinator, workers, trainers, admin, state, relays, disk)
-        stack.callback(lambda: [timer.cancel() for timer in chaos.timers])
+        stack.callback(lambda: [(timer.cancel(), timer.join()) for timer in chaos.timers])
         start(3, None)
         samples, epoch, done, striking = 0, 0, 0, threading.Thread()
         saved = None, epoch, done

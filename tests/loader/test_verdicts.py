@@ -10,7 +10,7 @@ import pytest
 
 import feedline as fl
 from programs import free_ports
-from seaweed import Relay
+from relay import Relay
 from support import encode, forever, text_file, wait_until, write_files
 
 ops = fl.ops

@@ -82,7 +82,7 @@ class SqliteStore:
             yield
         except (sqlite3.Error, OSError, DecodeError) as error:
             raise StateError(
-                f"cannot use {self._path}: {error}. Check that no other coordinator has it and "
-                "that it is writable; if it is damaged, move it away, and running ranks will "
-                "rebuild their jobs"
+                f"cannot use {self._path}: {error}. Check that no other coordinator has it, and "
+                "that it is writable and its disk has room; if it is damaged, move it away, and "
+                "running ranks will rebuild their jobs"
             ) from None
