@@ -59,6 +59,7 @@ def test_check_finds_damage_that_a_crop_may_miss_and_preview_draws_the_rest(tmp_
         1,
         2,
     ]
+    assert kind != "audio" or "audio lasts 8 seconds" in command("index", tmp_path / "set").stdout
     steps = (
         [fl.ops.LogMel()]
         if kind == "audio"

@@ -21,7 +21,8 @@ from feedline_server.system import allocator
 def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     """Index a data set, so that it opens sooner and only the crops of its JPEGs are decoded.
 
-    For a pipeline file with Packed or Tokenize, it also tokenizes the text.
+    For a pipeline file with Packed or Tokenize, it also tokenizes the text. For sound, it finds
+    the durations.
 
     The data is not changed, nor are the batches. The index goes in FEEDLINE_INDEX_DIR, by default
     ~/.cache/feedline, where workers find it. If this is stopped, running it again goes on.
@@ -38,6 +39,7 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
         whole = (opened := local_pipeline.LocalPipeline(source, pipeline._attached)).reader
         warn(whole.warnings)
         counted = indexing.count_tokens(opened, pipeline.to_proto())
+        measured = indexing.measure_sounds(opened, source)
         with_images = [(each, each.seeks) for each in formats_in(whole) if each.seeks is not None]
         for reader, seeks in with_images:
             with progress_bar("indexing", reader.size) as advance:
@@ -49,6 +51,8 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
         ) from None
     for name, count in counted.items():
         click.echo(f"{printable(name)} has {count:,} tokens")
+    for name, seconds in measured.items():
+        click.echo(f"{printable(name)} lasts {humanfriendly.format_timespan(round(seconds))}")
     if not with_images:
         click.echo(
             f"{whole.size:,} samples are indexed, with no image files to make a seek index of"

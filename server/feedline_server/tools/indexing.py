@@ -10,9 +10,11 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
+from feedline._parts import declarations_of
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.jpeg.marks import marks_of
+from feedline_server.schema import of_kind
 from feedline_server.sources import image_folder, listing
 from feedline_server.sources.base import Reader, Reading, seekable_field
 from feedline_server.storage.blobs import Blobs
@@ -57,6 +59,19 @@ def count_tokens(opened: LocalPipeline, pipeline: pb.Pipeline) -> dict[str, int]
         measured = {name: compiled.lengths_of(name, Context()) for name in names}
     records = opened.reader.records_of(None)
     return {name: int(each.before_ops(records).sum()) for name, each in measured.items()}
+
+
+def measure_sounds(opened: LocalPipeline, source: pb.Source) -> dict[str, float]:
+    """Keeps the durations that a budget or bucketing needs. Gives each field's seconds in all."""
+    is_declared = any(each.kind == pb.KIND_AUDIO for each in declarations_of(source))
+    if opened.reader.runs_code or not (is_declared or of_kind(opened.reader.schema, "audio")):
+        return {}
+    compiled = opened.compile(pb.Pipeline(source=source))
+    names = [name for name, field in compiled.schema.items() if field.rate_field]
+    with shown(compiled.shared.activity):
+        measured = {name: compiled.lengths_of(name, Context()) for name in names}
+    records = opened.reader.records_of(None)
+    return {name: each.before_ops(records).sum() / 1e6 for name, each in measured.items()}
 
 
 def build_seeks(

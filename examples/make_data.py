@@ -1,0 +1,106 @@
+"""Makes small data sets under data/, so that the manual's examples run as they are written.
+
+python examples/make_data.py shapes scenes corpus sounds clips
+"""
+
+import argparse
+import json
+import wave
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+CORNERS = {"hexagon": 6, "square": 4, "triangle": 3}
+WIDTH, HEIGHT = 320, 240
+rng = np.random.default_rng(0)
+
+
+def made(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def background():
+    tints = rng.integers(170, 256, (3, 4, 3), np.uint8)
+    return Image.fromarray(tints).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
+
+
+def draw(image, name, centre, radius):
+    """Gives the shape's corners."""
+    turns = 2 * np.pi * (np.arange(CORNERS[name]) / CORNERS[name] + rng.random())
+    corners = centre + radius * np.column_stack([np.cos(turns), np.sin(turns)])
+    ImageDraw.Draw(image).polygon(corners.ravel().tolist(), tuple(rng.integers(0, 170, 3)))
+    return corners
+
+
+def shapes(root):
+    """A folder of images for each class."""
+    for name in CORNERS:
+        for number in range(100):
+            draw(image := background(), name, rng.normal((WIDTH / 2, HEIGHT / 2), 9), 90)
+            image.save(made(root / name / f"{number}.jpg"))
+
+
+def scenes(root):
+    """Images of a few shapes each, with COCO's annotations."""
+    images, objects = [], []
+    for number in range(40):
+        image = background()
+        for cell in rng.permutation(6)[: rng.integers(2, 5)]:
+            kind, centre = int(rng.integers(3)), (55 + 105 * (cell % 3), 60 + 120 * (cell // 3))
+            corners = draw(image, list(CORNERS)[kind], centre, rng.uniform(30, 52))
+            box = [*corners.min(axis=0), *np.ptp(corners, axis=0)]
+            shape = {"bbox": box, "segmentation": [corners.ravel().tolist()], "category_id": kind}
+            objects.append({"id": len(objects), "image_id": number, **shape})
+        image.save(made(root / "images" / f"{number}.jpg"))
+        images.append({"id": number, "file_name": f"{number}.jpg"})
+    categories = [{"id": number, "name": name} for number, name in enumerate(CORNERS)]
+    document = {"images": images, "annotations": objects, "categories": categories}
+    (root / "instances.json").write_text(json.dumps(document))
+
+
+def corpus(root):
+    """JSON Lines, and a tokenizer whose token 0 ends a document."""
+    from tokenizers.implementations import ByteLevelBPETokenizer
+
+    facts = [f"A {name} has {count} corners." for name, count in CORNERS.items()]
+    texts = [" ".join(rng.choice(facts, rng.integers(1, 40))) for _ in range(600)]
+    made(root / "0.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, 300, show_progress=False, special_tokens=["<|end|>"])
+    tokenizer.save(str(root / "tokenizer.json"))
+
+
+def sounds(root):
+    """Whistles of 1 to 6 s, at two rates."""
+    for name, slope in {"falling": -1, "rising": 1}.items():
+        for number in range(40):
+            rate = (16000, 22050)[number % 2]
+            hertz = 2000 + slope * np.linspace(-900, 900, int(rate * rng.uniform(1, 6)))
+            with wave.open(str(made(root / name / f"{number}.wav")), "wb") as file:
+                file.setparams((1, 2, rate, 0, "NONE", ""))
+                file.writeframes((9999 * np.sin(2 * np.pi * hertz.cumsum() / rate)).astype("<i2"))
+
+
+def clips(root):
+    """A picture that slides to one side."""
+    import av
+
+    for name, step in {"left": -4, "right": 4}.items():
+        for number in range(8):
+            draw(image := background(), "square", (WIDTH / 2, HEIGHT / 2), 50)
+            with av.open(made(root / name / f"{number}.mp4"), "w") as file:
+                stream = file.add_stream("mpeg4", 25, width=WIDTH, height=HEIGHT)
+                for time in range(50):
+                    frame = av.VideoFrame.from_ndarray(np.roll(image, step * time, axis=1))
+                    file.mux(stream.encode(frame))
+                file.mux(stream.encode())
+
+
+if __name__ == "__main__":
+    makers = {each.__name__: each for each in (shapes, scenes, corpus, sounds, clips)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=makers)
+    for each in parser.parse_args().names:
+        makers[each](Path("data", each))
