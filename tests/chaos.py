@@ -63,6 +63,11 @@ class Chaos:
         self.done = collections.Counter()
         self.timers = []
         self.is_resume_due, self.restarting = False, threading.Lock()
+        self.is_over, self.watcher = (
+            threading.Event(),
+            threading.Thread(target=self.keep_coordinator_up),
+        )
+        self.watcher.start()
 
     def strike(self):
         """Counts a fault only if it happened."""
@@ -82,8 +87,8 @@ class Chaos:
         with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
             self.done[fault() or fault.__name__] += 1
 
-    def later(self, longest, action, least=0):
-        self.timers.append(threading.Timer(least + self.random.uniform(0, longest), action))
+    def later(self, longest, action):
+        self.timers.append(threading.Timer(self.random.uniform(0, longest), action))
         self.timers[-1].start()
 
     def kill_worker(self):
@@ -108,21 +113,24 @@ class Chaos:
         with contextlib.suppress(OSError), open(self.disk / "filler", "ab", 0) as filler:
             while filler.write(bytes(1 << 20)):
                 pass
-        self.later(4, self.make_room)
-        self.later(0, self.make_room, least=8)  # For one that was still ending then.
+        self.later(4, lambda: (self.disk / "filler").unlink(missing_ok=True))
         with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
             self.kill_worker()
             self.move()
 
-    def make_room(self):
-        """A coordinator ends if it cannot store its state. This starts it, as Kubernetes would."""
-        if self.disk:
-            (self.disk / "filler").unlink(missing_ok=True)
-        with self.restarting:
-            if self.coordinator.process.poll() is not None:
-                self.coordinator.kill()
-                with contextlib.suppress(AssertionError):  # The disk may be full again.
+    def keep_coordinator_up(self):
+        """It ends if it cannot store its state. This starts it again, as Kubernetes would."""
+        while not self.is_over.wait(0.1):
+            with self.restarting, contextlib.suppress(AssertionError):  # The disk may be full.
+                if self.coordinator.process.poll() is not None:
+                    self.coordinator.kill()
                     self.coordinator.start()
+
+    def close(self):
+        self.is_over.set()
+        for timer in self.timers:
+            timer.cancel()
+        self.watcher.join()
 
     def freeze(self):
         pids = [self.coordinator.process.pid, *(each.pid for each in self.trainers.processes)]
@@ -147,7 +155,7 @@ class Chaos:
             self.coordinator.kill()
             if loses_state := self.random.random() < 0.3:
                 self.erase_state()
-        self.make_room()
+        wait_until(lambda: self.coordinator.process.poll() is None)
         return "kill_coordinator_and_state" if loses_state else None
 
     def erase_state(self):

@@ -1,4 +1,4 @@
-"""The first example of each guide runs as it is written, on the data that the guide has one make."""
+"""The first example of each guide runs as it is written, on the data that the guide names."""
 
 import re
 import shlex

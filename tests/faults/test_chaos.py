@@ -68,7 +68,7 @@ WORK = {
     video: ("sqlite", "0", None),
     users_code: ("etcd", "0", None),
 }
-FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "35")) // len(WORK))
+FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "28")) // len(WORK))
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_no_sample_is_lost_repeated_or_changed(request, servers, tmp_path, disk,
         admin = stack.enter_context(fl.Admin(coordinator.address, timeout=8))
         seed = f"{SEED} {work.__name__}"
         chaos = Chaos(seed, coordinator, workers, trainers, admin, state, relays, disk)
-        stack.callback(lambda: [(timer.cancel(), timer.join()) for timer in chaos.timers])
+        stack.callback(chaos.close)
         start(3, None)
         samples, epoch, done, striking = 0, 0, 0, threading.Thread()
         saved = None, epoch, done

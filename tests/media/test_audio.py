@@ -234,3 +234,29 @@ def test_a_sound_over_the_budget_is_bad(tmp_path, load):
 def test_a_mistake_is_named(tmp_path, steps, message):
     with pytest.raises(fl.SpecError, match=message):
         compiled_of(audio_folder(tmp_path, [recording(noise(0, 99))]), steps())
+
+
+def test_tags_in_front_and_mp3_inside_wav_change_no_sample(tmp_path):
+    tag, mp3 = b"ID3\4\0\0\0\0\0\x0d" + bytes(13), mp3_without_a_tag()
+    wav = b"RIFF\0\0\0\0WAVEfmt \2\0\0\0U\0data" + len(mp3).to_bytes(4, "little") + mp3
+    plain = sound(audio_folder(tmp_path / "a", [*each_format(), mp3]))["audio"]
+    tagged = sound(audio_folder(tmp_path / "b", [*(tag + f for f in each_format()), wav]))["audio"]
+    assert np.array_equal(tagged.values, plain.values)
+
+
+def test_a_lost_page_and_joined_files_are_bad(tmp_path):
+    ogg, flac = recording(noise(0, 90_000), form="OGG"), recording(noise(0, 999))
+    holed = ogg[: len(ogg) // 3] + bytes(600) + ogg[len(ogg) // 3 + 600 :]
+    _, failures = make(audio_folder(tmp_path, [holed, ogg * 2, flac * 2]), [ops.AudioCrop(0.01)])
+    assert "checksum" in failures[0] and "several" in failures[1] and "several" in failures[2]
+
+
+def test_an_array_keeps_its_stated_rate_beside_a_file(tmp_path):
+    sample = {
+        "audio": recording(noise(0, 441), 44100),
+        "hum": np.ones(80, "f"),
+        "sample_rate": 8000,
+    }
+    source = dataset(tmp_path, [sample]).declare({"audio": "audio", "hum": "audio"})
+    made = sound(source, [ops.Resample(16000)])
+    assert len(made["audio"][0]) == len(made["hum"][0]) == 160

@@ -34,6 +34,8 @@ CLIPS = {
     "MPEG-4": ({"codec": "mpeg4", "form": "avi"}, True),
     "MPEG-4 with B-frames": ({"codec": "mpeg4", "form": "avi", "bf": 2}, False),
     "MPEG-2": ({"codec": "mpeg2video", "form": "mpegts", "bf": 2}, True),
+    "FLV": (B_FRAMES | {"form": "flv"}, True),
+    "WMV": ({"codec": "wmv2", "form": "asf"}, False),
     "Motion JPEG": ({"codec": "mjpeg", "form": "avi", "pix_fmt": "yuvj420p"}, True),
 }
 
@@ -116,6 +118,9 @@ def test_each_frame_gets_what_an_image_in_its_place_would(tmp_path, steps):
 def test_views_take_frames_of_their_own(tmp_path):
     source = video_folder(tmp_path, [data := clip(20)])
     views = {"slow": [ops.SampleFrames(2, 8, False)], "fast": [ops.SampleFrames(4, 1, False)]}
+    thinned = ops.Views({"slow": [ops.SampleFrames(2, 3)], "fast": []})
+    both = sound(source, [ops.SampleFrames(4), thinned])
+    np.testing.assert_array_equal(both["slow"][0], both["fast"][0][::3])
     made = sound(source, [ops.Views(views), ops.CenterCrop((48, 64))])
     assert made["fast"].shape == (1, 4, 48, 64, 3)
     assert [numbers_of(made[name][0], seen(data)) for name in views] == [[5, 13], [8, 9, 10, 11]]
@@ -179,3 +184,26 @@ def test_a_playlist_opens_no_file_and_no_address(tmp_path):
         with pytest.raises(BlockingIOError):
             listener.accept()
     assert len(failures) == 4 and all("not video" in each for each in failures.values())
+
+
+def copied(data, retime):
+    """The same packets in an MP4. `retime` gives the times of display and of decoding."""
+    with av.open(io.BytesIO(data)) as old, av.open(stream := io.BytesIO(), "w", "mp4") as new:
+        own = new.add_stream_from_template(old.streams.video[0])
+        for number, packet in enumerate(each for each in old.demux(video=0) if each.size):
+            (packet.pts, packet.dts), packet.stream = retime(number, packet), own
+            new.mux(packet)
+    return stream.getvalue()
+
+
+def test_times_that_do_not_show_the_order_are_not_trusted(tmp_path):
+    def squeezed(number, packet):
+        return (packet.pts, packet.dts) if number < 48 else (48 * 512 + number,) * 2
+
+    data = clip(60, **B_FRAMES)
+    late, early = (clip(9, seed=n, form="mpegts", times=range(n, n + 9)) for n in (500, 0))
+    files = [copied(data, lambda n, _: (512 * n,) * 2), copied(data, squeezed), late + early]
+    for number, data in enumerate(files):
+        source = video_folder(tmp_path / f"{number}", [data])
+        np.testing.assert_array_equal(sound(source)["video"][0], seen(data))
+        assert check_sampling(source, seen(data), 3, 5)

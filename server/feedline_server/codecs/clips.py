@@ -31,6 +31,7 @@ _DECODING = {"max_pixels": str(limits.FRAME_PIXELS), "threads": "1"}
 _FRAME_FOR_PACKET = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "mpeg2video")
 # A smaller packet of MPEG-4 may say only that there is no frame.
 _SMALLEST_MPEG4_FRAME = 20
+_SQUEEZED = 0.1
 _PROGRESSIVE_ORDERS = (0, 1)
 # By the signs of a display matrix's four corner terms, the orientation as EXIF numbers it.
 _ORIENTATIONS = {
@@ -93,14 +94,16 @@ def decode(
 
 def verify(data: bytes) -> dict[str, Array]:
     """Decodes all of it, and keeps none."""
-    stated, count = Header(*header(data)["header"].tolist()).frames, 0
+    found, times = Header(*header(data)["header"].tolist()), []
     with _opened(data) as (stream, packets):
         for frame in _decoded(stream.codec_context, packets):
             _check_frame(frame)
-            count += 1
-    if count != stated:
-        raise BadMediaError(f"it is damaged: it states {stated} frames, and has {count}")
-    return {"frames": np.array(count)}
+            times.append(frame.pts)
+    if len(times) != found.frames:
+        raise BadMediaError(f"it is damaged: it states {found.frames} frames, and has {len(times)}")
+    if found.is_timed and times != sorted(times):
+        raise BadMediaError("its frames' times are out of order; encode it again")
+    return {"frames": np.array(len(times))}
 
 
 def _library() -> Any:
@@ -131,7 +134,9 @@ def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
             stream = next((s for s in container.streams.video if not s.disposition & cover), None)
             if stream is None or stream.codec_context is None:
                 raise BadMediaError("it has no video stream that FFmpeg can decode")
-            _check_limits(stream, (container.duration or 0) / av.time_base)
+            _check_limits(
+                stream, ((container.duration or 0) - (container.start_time or 0)) / av.time_base
+            )
             stream.codec_context.thread_count = 1
             stream.codec_context.options = {"max_pixels": _DECODING["max_pixels"]}
             yield stream, _packets_of(stream, data)
@@ -140,20 +145,18 @@ def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
 
 
 def _check_limits(stream: Any, seconds: float) -> None:
-    if not 0 < stream.width * stream.height <= limits.FRAME_PIXELS:
-        raise BadMediaError(
-            f"its frames have no size, or are over the limit of {limits.FRAME_PIXELS} pixels"
-        )
+    if stream.width * stream.height > limits.FRAME_PIXELS:
+        raise BadMediaError(f"its frames are over the limit of {limits.FRAME_PIXELS} pixels")
     if seconds > limits.SECONDS:
         raise BadMediaError(f"it lasts {seconds:.0f} s, and the limit is {limits.SECONDS}")
 
 
 def _packets_of(stream: Any, data: bytes) -> list[Any]:
     filled = (each for each in stream.container.demux(stream) if each.size)
-    packets = (
-        [] if stream.frames > limits.FRAMES else [*itertools.islice(filled, limits.FRAMES + 1)]
-    )
-    if max(stream.frames, len(packets)) > limits.FRAMES:
+    # An AVI that was written to a pipe states a number that means nothing.
+    stated = 0 if stream.container.format.name == "avi" else stream.frames
+    packets = [] if stated > limits.FRAMES else [*itertools.islice(filled, limits.FRAMES + 1)]
+    if max(stated, len(packets)) > limits.FRAMES:
         raise BadMediaError(f"it has over {limits.FRAMES} frames, which is the limit")
     is_odd = stream.container.format.name == "mpegts" and all(
         len(data) % n for n in (188, 192, 204)
@@ -169,12 +172,25 @@ def _is_timed(stream: Any, packets: Sequence[Any], first: Any) -> bool:
         return False
     if first.interlaced_frame or decoder.field_order not in _PROGRESSIVE_ORDERS:
         return False
-    # These formats keep no times of display, so FFmpeg makes them up.
-    if decoder.has_b_frames and stream.container.format.name in ("avi", "asf", "mpeg"):
+    # These formats keep no times of display, so FFmpeg makes them up. It may have done so for a
+    # copy too, and then they ascend although the frames are out of order.
+    if decoder.has_b_frames and (
+        stream.container.format.name in ("avi", "asf", "mpeg") or times == sorted(times)
+    ):
+        return False
+    if _is_joined(packets):
         return False
     if (name := decoder.codec.canonical_name) == "mpeg4":
         return bool(min(each.size for each in packets) >= _SMALLEST_MPEG4_FRAME)
     return name in _FRAME_FOR_PACKET
+
+
+def _is_joined(packets: Sequence[Any]) -> bool:
+    """Where clips were joined, times begin again, or were squeezed to keep them ascending."""
+    times = np.array([each.pts for each in packets])
+    is_key, gaps = np.array([each.is_keyframe for each in packets]), np.diff(np.sort(times))
+    begins_again = (is_key & (times < np.maximum.accumulate(times))).any()
+    return bool(begins_again or (len(gaps) and gaps.min() < _SQUEEZED * np.median(gaps)))
 
 
 def _orientation_of(frame: Any) -> int:

@@ -17,6 +17,8 @@ _U, _AT = np.uint64, np.uintp
 _HEADER_BYTES, _MOST_TERMS = 42, 32
 # Zeros after the file. No step reads further than this before its position is checked.
 _SLACK = 256
+# Its size and its first byte.
+_ID3V1 = 128, ord("T")
 # Of a word that `peek` gives.
 _GOOD_BITS = 57
 _DEPTHS = np.array([0, 8, 12, -1, 16, 20, 24, 32])
@@ -61,8 +63,8 @@ def decode(file: Array, out: Array) -> bool:
             return False
         _mix(blocks, np.float32(1 / (1 << depth - 1)), out[done : done + count])
         done += count
-    # A frame after the stated end would be samples that are lost.
-    return done == len(out) and (at >= len(file) or data[at] != 0xFF)
+    # Anything after the stated end but an ID3v1 tag may be samples that would be lost.
+    return done == len(out) and (at == len(file) or (len(file) - at, data[at]) == _ID3V1)
 
 
 @inlined

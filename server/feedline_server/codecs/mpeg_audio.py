@@ -51,10 +51,16 @@ def counted(data: bytes) -> Counted | None:
     return None
 
 
-def _next_run(data: bytes, at: int) -> int:
-    """Passes over tags and junk."""
+def after_tags(data: bytes, at: int = 0) -> int:
+    """Where any ID3 tags that begin here end."""
     while data[at : at + 3] == b"ID3":
         at += 10 + sum(byte << 7 * n for n, byte in enumerate(data[at + 6 : at + 10][::-1]))
+    return at
+
+
+def _next_run(data: bytes, at: int) -> int:
+    """Passes over tags and junk."""
+    at = after_tags(data, at)
     while (at := data.find(b"\xff", at)) >= 0:
         end = at
         for _ in range(_FRAMES_IN_A_ROW):

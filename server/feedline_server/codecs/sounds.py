@@ -18,6 +18,8 @@ from feedline_server.codecs.containers import CUT_OFF, BadMediaError, check_is_w
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
 _VALUES_AT_ONCE = 1 << 20
+_MP3_IN_WAV = b"fmt U\0"
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _UNKNOWN_LENGTH = (1 << 63) - 1
 # In any other encoding, a sample depends on where decoding began.
 _SEEKS_EXACTLY = re.compile(r"PCM_.*|FLOAT|DOUBLE|ULAW|ALAW")
@@ -54,7 +56,7 @@ def decode(stored: bytes, length: int, rate: int, steps: Sequence[Step]) -> dict
                 file.seek(length - 1)  # So that a file that is cut off fails under every crop.
                 next(_exactly(file, 1))
             start = min(first.start, length - 1) if first.rate == rate else 0
-        if can_seek and (file.tell() or start or file.format == "MP3"):
+        if can_seek:  # Even to 0, as soundfile.read does. That moves the start of some Opus files.
             file.seek(start)
         steps = [first._replace(start=first.start - start), *later]
         return {"samples": through(_exactly(file, stop - start), rate, steps)}
@@ -63,7 +65,9 @@ def decode(stored: bytes, length: int, rate: int, steps: Sequence[Step]) -> dict
 def verify(data: bytes) -> dict[str, Array]:
     """Decodes all of it, and keeps none."""
     length = int(header(data)["header"][0])
-    with _opened(data) as (file, _):
+    with _opened(data) as (file, stated):
+        if stated is not None and file.seekable():
+            file.seek(0)
         return {"blocks": np.array(sum(1 for _ in _exactly(file, length)))}
 
 
@@ -71,17 +75,21 @@ def verify(data: bytes) -> dict[str, Array]:
 def _opened(data: bytes) -> Iterator[tuple[Any, int | None]]:
     """Also gives its length, unless only decoding can tell."""
     library = needed("soundfile", "audio", "audio")
-    check_is_whole(data)
+    # Taggers put ID3 before any format, and libsndfile copes with that only in some.
+    check_is_whole(data := data[mpeg_audio.after_tags(data) :])
+    if data[:4] == b"RIFF" and data[12:16] + data[20:22] == _MP3_IN_WAV:
+        data = data[data.find(b"data") + 8 :]
     try:
         file = library.SoundFile(io.BytesIO(data))
     except library.LibsndfileError as error:
         raise BadMediaError(
-            f"it is not sound in WAV, FLAC, Ogg, Opus, MP3 or the like ({error.error_string})"
+            f"it is not sound that libsndfile reads ({error.error_string}). If it plays, as AAC "
+            "would, convert it to FLAC, WAV, Opus or MP3"
         ) from None
     try:
         with contextlib.ExitStack() as stack:
             length = stack.enter_context(file).frames
-            if file.format == "MP3" and data[:4] != b"RIFF" and (found := mpeg_audio.counted(data)):
+            if file.format == "MP3" and (found := mpeg_audio.counted(data)):
                 if length < found.samples:  # libsndfile would stop at its guess.
                     longer = io.BytesIO(data.ljust(found.size, b"\0"))
                     file = stack.enter_context(library.SoundFile(longer))
@@ -99,8 +107,8 @@ def _check_stated(file: Any, data: bytes) -> None:
         sizes = [(n, file.frames) for n in re.findall(rb"sample_count -i (\d+)", data[:1024])]
     if any(int(stated) > int(found) for stated, found in sizes):
         raise BadMediaError(CUT_OFF)
-    if file.format == "OGG" and data[14:18] != data[data.rfind(b"OggS\0") + 14 :][:4]:
-        raise BadMediaError("it is several Ogg streams in one file; encode it again")
+    if file.format == "FLAC" and _FLAC_START.search(data, 1):
+        raise BadMediaError("it is several FLAC files end to end; encode it again")
 
 
 def _blocks(file: Any, most: int) -> Iterator[Array]:

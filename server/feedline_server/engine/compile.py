@@ -111,7 +111,8 @@ def _as_ops_imply(pipeline: pb.Pipeline, reader: Reader) -> pb.Source:
     source = copy.deepcopy(pipeline.source)
     declared = declared_in(declarations_of(source))
     known = {each.kind for each in declared.values()} | {f.kind for f in reader.schema.values()}
-    for op in itertools.takewhile(lambda op: not op.HasField("map"), pipeline.ops):
+    first = list(itertools.takewhile(lambda op: not op.HasField("map"), pipeline.ops))
+    for op in *first, *(inner for each in first for view in each.views.views for inner in view.ops):
         kind = "" if op.HasField("views") else type_of(op).implied_kind
         if kind and kind in reader.schema.keys() - declared.keys() - known:
             source.declared.add(field=kind, kind=f"KIND_{kind.upper()}")
@@ -197,13 +198,16 @@ class _Compiler:
 
     def _open(self, schema: Schema, names: Sequence[str]) -> Schema:
         """Gives the schema with the fields that opening these adds, each after its own."""
-        stored = schema
+        stored, opened = schema, []
         for name in names:
             if made := schema_of(KINDS[schema[name].kind].companions(schema[name], schema)):
-                self.add(Open(made[name], stored))
+                opened.append(made[name])
                 order = list(schema)
                 order[order.index(name) + 1 : 0] = [each for each in made if each not in schema]
                 schema = {each: made.get(each) or schema[each] for each in order}
+        # Files come last, as their rates may replace the one that is stated for arrays.
+        for field in sorted(opened, key=lambda field: field.encoding == FILE):
+            self.add(Open(field, stored))
         return schema
 
     def add_ops(self, ops: Sequence[tuple[pb.Op, Place]]) -> None:

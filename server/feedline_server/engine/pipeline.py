@@ -115,7 +115,7 @@ class CompiledPipeline:
             if field is None or field.shape[:1] != (-1,) or KINDS[field.kind].is_spatial:
                 raise SpecError(
                     f"batch_budget needs bucket_by={name!r} to be a list whose length varies, such "
-                    f"as tokens or audio, among {listed(self.schema)}"
+                    f"as tokens or audio, among {listed(self.schema)}; name one with bucket_by="
                 )
             made = Budgeting(self.reader, self.lengths_of(name, context))
             self.shared.budgetings.setdefault(name, made)

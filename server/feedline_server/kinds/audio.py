@@ -152,7 +152,10 @@ class Audio(Kind):
             return replace(field, dtype=_FLOAT, shape=(-1,), encoding=FILE)
         is_samples = field.dtype.kind == "f" or field.dtype in (np.int16, np.int32)
         if not is_samples or len(field.shape) not in (1, 2):
-            raise MisfitError("audio is a file, or its samples as floats, int16 or int32")
+            raise MisfitError(
+                "audio is a file, or its samples as floats, int16 or int32. For a table's paths, "
+                "call `declare` on the table"
+            )
         return replace(field, dtype=_FLOAT, shape=(-1,))
 
     def outlasts_a_map(self, field: Field) -> bool:

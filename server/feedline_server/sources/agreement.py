@@ -67,6 +67,8 @@ def _common_file(file: Field, other: Field) -> Field:
         raise DisagreementError('if that text is paths, `declare` it, such as an "image"')
     is_pixels = len(other.shape) > 1 and (file.kind != "image" or other.dtype == np.uint8)
     if other.kind not in ("", file.kind) or not (_is_bytes(other) or is_pixels):
+        if file.kind == "audio":
+            raise DisagreementError("give the audio of both as files, or of both as samples")
         raise DisagreementError("give images as files, as PIL images or as uint8 HWC")
     if other.encoding == FILE and other.kind:
         return replace(file, dtype=np.result_type(file.dtype, other.dtype))
