@@ -127,6 +127,7 @@ def encode_batch(path, tokenizer):
     import tokenizers
 
     encoder = tokenizers.Tokenizer.from_file(tokenizer)
+    encoder = encoder.compile() if hasattr(encoder, "compile") else encoder  # From version 1.
     texts = [json.loads(line)["text"] for line in Path(path).read_text().splitlines()]
     for first in for_ever(range(0, len(texts) - BATCH + 1, BATCH)):
         yield encoder.encode_batch(texts[first : first + BATCH])
