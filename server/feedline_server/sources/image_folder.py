@@ -91,9 +91,10 @@ def scan(
             warnings.append(f"{root}: the class {name!r} has no {things}, but still takes a label")
         labels += [label_of.get(name, -1)] * (len(paths) - before)
     if not paths:
+        leaf, remedy = ("IMAGE", remedy_for_arrays(ignored)) if things == "images" else ("FILE", "")
         raise DataError(
-            f"{root} has no {things} in subfolders; lay it out as ROOT/CLASS/FILE, with names that "
-            f"end in one of {' '.join(suffixes)}{remedy_for_arrays(ignored) * (things == 'images')}"
+            f"{root} has no {things} in subfolders; lay it out as ROOT/CLASS/{leaf}, with names "
+            f"that end in one of {' '.join(suffixes)}{remedy}"
         )
     if ignored:
         warnings.append(
