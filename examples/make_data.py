@@ -62,14 +62,14 @@ def scenes(root):
 
 def corpus(root):
     """JSON Lines, and a tokenizer whose token 0 ends a document."""
-    from tokenizers.implementations import ByteLevelBPETokenizer
-
     facts = [f"A {name} has {count} corners." for name, count in CORNERS.items()]
     texts = [" ".join(rng.choice(facts, rng.integers(1, 40))) for _ in range(600)]
     made(root / "0.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts, 300, show_progress=False, special_tokens=["<|end|>"])
-    tokenizer.save(str(root / "tokenizer.json"))
+    words = ["<|end|>", "<|other|>", ".", *sorted({*" ".join(facts).replace(".", "").split()})]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<|other|>"}
+    tokenizer = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (root / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def sounds(root):

@@ -45,7 +45,8 @@ def clip(
     stream, wide = io.BytesIO(), picture(seed, width + frames, height)
     with av.open(stream, "w", form, container_options=container_options or {}) as container:
         video = container.add_stream(codec, 25, {n: str(each) for n, each in options.items()})
-        video.width, video.height, video.pix_fmt = width, height, pix_fmt
+        encoder = video.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, pix_fmt
         if turn:
             video.set_display_rotation(turn[0], hflip=turn[1])
         for number, time in enumerate(range(frames) if times is None else times):

@@ -291,15 +291,16 @@ def text_file(path, lengths):
 
 def tokenizer_file(root, **changes):
     """A byte-level BPE as GPT-2's is, with a few merges. `changes` are to its JSON."""
-    import tokenizers
-
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
     merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("Ġ", "w"), ("Ġ", "Ġ")]
     words = ["<|end|>", *letters, *map("".join, merges)]
-    made = tokenizers.Tokenizer(tokenizers.models.BPE({w: n for n, w in enumerate(words)}, merges))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    root.mkdir(parents=True, exist_ok=True)
-    (root / "tokenizer.json").write_text(json.dumps(json.loads(made.to_str()) | changes))
+    document = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
+        "model": {"type": "BPE", "vocab": {w: n for n, w in enumerate(words)}, "merges": merges},
+    }
+    write_files(root, {"tokenizer.json": json.dumps(document | changes).encode()})
     return root / "tokenizer.json"
 
 

@@ -197,7 +197,7 @@ def test_a_dead_trainers_memory_and_job_are_reclaimed(servers, folder):
 
 CRASHING_DECODER = """
 import ctypes, os, resource, sys
-from PIL import PngImagePlugin
+from PIL import BmpImagePlugin
 
 def load(image):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -205,14 +205,14 @@ def load(image):
         print(sys.orig_argv[-1], file=log)
     ctypes.string_at(0)
 
-PngImagePlugin.PngImageFile.load = load
+BmpImagePlugin.BmpImageFile.load = load
 """
 
 
 @pytest.mark.slow
 def test_a_sample_that_crashes_the_decoder_is_found(servers, load, tmp_path):
     data = image_folder(tmp_path / "data", 60)
-    (data / "c1" / "00030.jpg").write_bytes(encode(picture(0), "PNG"))
+    (data / "c1" / "00030.jpg").write_bytes(encode(picture(0), "BMP"))
     server = servers.serve("--workers", 3, env=patched(tmp_path, CRASHING_DECODER))
 
     def workers_lost():

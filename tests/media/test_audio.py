@@ -53,7 +53,8 @@ def test_each_format_gives_soundfiles_samples_and_a_crop_is_a_run_of_them(tmp_pa
     }
     starts = set()
     for row, data in enumerate(files):
-        np.testing.assert_array_equal(whole["audio"][row], heard(data), strict=True)
+        np.testing.assert_array_equal(whole["audio"][row], heard(data))
+        assert whole["audio"][row].dtype == np.float32
         assert [len(each["audio"][row]) for each in crops] == [4000] * 2
         starts |= {start_of(each["audio"][row], heard(data)) for each in crops}
     assert len(starts) > len(files) and max(starts) > 20_000

@@ -71,6 +71,13 @@ def test_a_real_clip(tmp_path):
     np.testing.assert_array_equal(made[0], seen(data)[35:96:4])
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    data = clip(5)
+    assert b"VideoHandler" in data
+    source = video_folder(tmp_path, [data.replace(b"VideoHandler", b"Vid\xe9oHandler")])
+    np.testing.assert_array_equal(sound(source)["video"][0], seen(data))
+
+
 def test_a_short_clip_repeats_its_last_frame(tmp_path):
     source = video_folder(tmp_path, [data := clip(5)])
     (made,) = sound(source, [ops.SampleFrames(5, 2)])["video"]

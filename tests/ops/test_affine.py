@@ -1,7 +1,5 @@
 """Turns, shears and the policies, against torchvision v2."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -296,9 +294,8 @@ def test_only_what_a_later_crop_needs_is_decoded(op, most):
     assert most - 4 < PixelPlan(sizes, geometry.moves).regions[:, 2:].max() <= most
 
 
-@pytest.mark.parametrize(
-    ("dtype", "layout"), itertools.product(["float32", "float16"], ["CHW", "HWC"])
-)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("layout", ["CHW", "HWC"])
 def test_random_erasing_after_normalize_is_normal_noise(copies, dtype, layout):
     normalize, options = ops.Normalize(0.5, 0.5, dtype, layout), {"bounds": [0, 50]}
     marked = np.array(images_of(copies, [normalize, ops.RandomErasing(value=9)], **options))

@@ -150,9 +150,8 @@ def test_a_string_from_code_keeps_what_looks_like_a_byte_order_mark(tmp_path):
 
 
 def test_a_text_that_cannot_be_encoded_is_bad_alone(tmp_path):
-    path = tokenizer_file(
-        tmp_path, model={"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}
-    )
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}
+    path = tokenizer_file(tmp_path, model=model, pre_tokenizer=None)
     columns, failures = make(json_lines(tmp_path, ["a", "b", "a"]), [ops.Tokenize(path)])
     assert list(failures) == [1] and columns["tokens"].values.tolist() == [0, 0]
 
@@ -166,7 +165,7 @@ def test_a_folders_pad_token_and_a_templates_large_token_are_kept(tmp_path):
     processor = {
         "type": "TemplateProcessing",
         "single": template,
-        "pair": template,
+        "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}],
         "special_tokens": special,
     }
     path, source = tokenizer_file(tmp_path, post_processor=processor), json_lines(tmp_path, ["a"])

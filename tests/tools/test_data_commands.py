@@ -178,7 +178,7 @@ def test_a_real_data_set_is_known_by_its_path(name, flags, kind):
     ("arguments", "message"),
     [
         ("bench {}/none", "no file or folder"),
-        ("check {}/a.bin", "does not tell its format"),
+        ("check {}/a.dat", "does not tell its format"),
         ("preview {}/a.txt", "no image to show"),
         ("preview {}/a.yaml", "a.yaml"),
         ("preview {}/set --output {}/none/a.png", "cannot write"),
@@ -187,7 +187,7 @@ def test_a_real_data_set_is_known_by_its_path(name, flags, kind):
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, arguments, message):
-    write_files(tmp_path, {"a.bin": b"", "a.txt": b"a b", "a.yaml": b"source: ["})
+    write_files(tmp_path, {"a.dat": b"", "a.txt": b"a b", "a.yaml": b"source: ["})
     image_folder(tmp_path / "set", 2)
     done = command(*arguments.replace("{}", str(tmp_path)).split())
     (line,) = done.stderr.splitlines()

@@ -29,6 +29,7 @@ _CONFINED = {
 _DECODING = {"max_pixels": str(limits.FRAME_PIXELS), "threads": "1"}
 # Each packet of these is one frame, unless it is interlaced.
 _FRAME_FOR_PACKET = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "mpeg2video")
+_PLAIN_H264 = ("Constrained Baseline", "Baseline", "Main", "High")
 # A smaller packet of MPEG-4 may say only that there is no frame.
 _SMALLEST_MPEG4_FRAME = 20
 _SQUEEZED = 0.1
@@ -117,12 +118,11 @@ def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
     check_is_whole(data)
     # Opening decodes a few frames, to learn what an MP4's header tells by itself.
     probing = _DECODING | ({"skip_frame": "all"} if data[4:8] == b"ftyp" else {})
+    # Before version 19, a title that is not UTF-8 is an error by default.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         container = av.open(
-            io.BytesIO(data),
-            options=probing,
-            container_options=_CONFINED,
-            metadata_errors="ignore",
+            io.BytesIO(data), options=probing, container_options=_CONFINED, **lenient
         )
     except av.FFmpegError as error:
         raise BadMediaError(
@@ -134,9 +134,8 @@ def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
             stream = next((s for s in container.streams.video if not s.disposition & cover), None)
             if stream is None or stream.codec_context is None:
                 raise BadMediaError("it has no video stream that FFmpeg can decode")
-            _check_limits(
-                stream, ((container.duration or 0) - (container.start_time or 0)) / av.time_base
-            )
+            duration = (container.duration or 0) - (container.start_time or 0)
+            _check_limits(stream.codec_context, duration / av.time_base)
             stream.codec_context.thread_count = 1
             stream.codec_context.options = {"max_pixels": _DECODING["max_pixels"]}
             yield stream, _packets_of(stream, data)
@@ -144,8 +143,8 @@ def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
             raise BadMediaError(f"it is cut off or damaged ({error.strerror})") from None
 
 
-def _check_limits(stream: Any, seconds: float) -> None:
-    if stream.width * stream.height > limits.FRAME_PIXELS:
+def _check_limits(decoder: Any, seconds: float) -> None:
+    if decoder.width * decoder.height > limits.FRAME_PIXELS:
         raise BadMediaError(f"its frames are over the limit of {limits.FRAME_PIXELS} pixels")
     if seconds > limits.SECONDS:
         raise BadMediaError(f"it lasts {seconds:.0f} s, and the limit is {limits.SECONDS}")
@@ -170,7 +169,8 @@ def _is_timed(stream: Any, packets: Sequence[Any], first: Any) -> bool:
     decoder, times = stream.codec_context, [each.pts for each in packets]
     if None in times or len(set(times)) < len(times) or first.pts not in times:
         return False
-    if first.interlaced_frame or decoder.field_order not in _PROGRESSIVE_ORDERS:
+    # Version 17, the last for Python 3.10, does not tell the order of fields.
+    if first.interlaced_frame or getattr(decoder, "field_order", 0) not in _PROGRESSIVE_ORDERS:
         return False
     # These formats keep no times of display, so FFmpeg makes them up. It may have done so for a
     # copy too, and then they ascend although the frames are out of order.
@@ -232,8 +232,9 @@ def _by_time(
     wanted = [shown[number - found.frames] for number in numbers]
     times, due = {time for time, _ in wanted}, [time for time, _ in reversed(wanted)]
     runs = _runs_for(packets, wanted)
-    if runs[0].start and decoder.pix_fmt != "yuv420p":
-        # The first packet may name an old encoder, whose faults in such formats FFmpeg follows.
+    is_plain = decoder.codec.canonical_name == "h264" and decoder.profile in _PLAIN_H264
+    if runs[0].start and not is_plain:
+        # The first packet may name an old encoder, whose faults FFmpeg then follows.
         list(_decoded(decoder, packets[:1]))
     for run in runs:
         for place, frame in enumerate(_decoded(decoder, packets[run], times)):
