@@ -100,7 +100,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 
 chaos: $(VENVS)/test/.ready
 	CHAOS_FAULTS=$(or $(FAULTS),2000) $(BIN)/pytest -rP --show-capture=stdout --timeout=0 \
-		--numprocesses $(or $(JOBS),3) tests/faults/test_chaos.py
+		--numprocesses $(or $(JOBS),4) tests/faults/test_chaos.py
 
 # The GPU targets use $(PYTHON) and what it has: see docs/gpu.md. These wheels add the rest.
 GPU_PYTHON_VERSION ?= 3.12

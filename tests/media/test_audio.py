@@ -169,6 +169,31 @@ def test_tars_tables_and_hugging_faces_columns_give_the_same(tmp_path):
         assert sound(source, [ops.Resample(4000), ops.AudioCrop(0.01)])["audio"].shape == (3, 40)
 
 
+def test_resample_leaves_no_old_rate_behind(tmp_path):
+    samples = noise(0, 80)[:, 0]
+    pyarrow.parquet.write_table(
+        pa.table({"audio": [{"array": samples, "sampling_rate": 8000}]}), tmp_path / "a.parquet"
+    )
+    table = fl.sources.Table(tmp_path / "a.parquet").declare({"audio.array": "audio"})
+    assert sound(table, [ops.Resample(4000)])["audio.sampling_rate"].tolist() == [4000]
+    pair = dataset(tmp_path, [{"a": samples, "b": samples, "sampling_rate": np.int16(8000)}])
+    pair = pair.declare({"a": "audio", "b": "audio"})
+    for resampled, rate in ("a", 48000), ("b", 8000):
+        made = sound(pair, [ops.Resample(48000, fields=resampled)])
+        assert made["sampling_rate"].tolist() == made["sample_rate"].tolist() == [rate]
+
+
+def test_a_dataset_gives_sounds_as_hugging_face_does(tmp_path):
+    first, second = (
+        {"path": None, "array": noise(n, 80)[:, 0], "sampling_rate": n} for n in (8, 4)
+    )
+    source = dataset(tmp_path, [{"audio": first, "clean": second}])
+    made = sound(source.declare({"audio": "audio", "clean": "audio"}))
+    assert (made["sample_rate"][0], made["clean_sample_rate"][0]) == (8, 4)
+    np.testing.assert_allclose(made["clean"][0], second["array"], atol=1e-7)
+    assert len(sound(source, [ops.Resample(4)])["audio"][0]) == 40
+
+
 def test_two_sounds_get_one_crop_and_a_rate_each(tmp_path):
     clean = (noise(0, 999)[:, 0] * 32767).astype(np.int16)
     samples = [{"noisy": -clean, "clean": clean, "sample_rate": 100}]

@@ -13,8 +13,8 @@ _REMEDIES = {
     "outage": "no worker was in reach; see the workers' logs, or run a second",
     "storage": "use a faster disk or more workers, pack small files with `feedline pack`, or for "
     "object storage set shuffle_block= and --disk-cache-bytes",
-    "decode": "add workers or cores, run `feedline index`, set --cache-bytes, or store smaller "
-    "images; a Dataset's own code counts here",
+    "decode": "add workers or cores. For images, run `feedline index`, set --cache-bytes, or store "
+    "smaller ones, and for video, store more key frames; a Dataset's own code counts here",
     "augment": "add workers or cores, resize before the other ops, or speed up Map functions",
     "transport": "run a worker on the trainer's host, for shared memory, or send uint8 and "
     "normalize on the GPU",

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.kinds.audio import RATE, Sounds
+from feedline_server.kinds.audio import RATE, Sounds, rate_names
 from feedline_server.kinds.base import Columns
 from feedline_server.ops.base import ColumnOp, Warnings
 from feedline_server.plan.draws import Draws, below
@@ -59,8 +59,29 @@ class _Planning(SoundOp[_Message]):
 
 
 class Resample(_Planning[pb.Resample]):
+    """A field in which the source stated the old rate gets the new one too."""
+
+    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+        names = super().acts_on(schema, warnings)
+        stated = {each for name in names for each in rate_names(name)}
+        stated -= {each.rate_field for each in schema.values()}
+        if not any(schema[name].rate_field == RATE for name in names):
+            stated -= set(rate_names(""))  # That one is the rate of the first sound.
+        self._stated = [
+            replace(each, dtype=np.dtype(np.int64))
+            for each in schema.values()
+            if each.name in stated and each.kind == "plain" and not each.shape
+        ]
+        return names
+
     def fields_after(self, schema: Schema) -> list[Field]:
-        return [_shaped(each, rate=self.arguments.rate) for each in self._schema.values()]
+        sounds = [_shaped(each, rate=self.arguments.rate) for each in self._schema.values()]
+        return [*sounds, *self._stated]
+
+    def convert(self, batch: Columns, draws: Draws) -> None:
+        super().convert(batch, draws)
+        for each in self._stated:
+            batch.columns[each.name] = np.full(len(batch.columns[each.name]), self.arguments.rate)
 
     def rates_and_lengths(self, name: str, rates: Array, lengths: Array) -> tuple[Array, Array]:
         wanted = np.full_like(rates, self.arguments.rate)

@@ -12,6 +12,8 @@ from PIL import Image
 from feedline_server.codecs.libraries import rgb_of
 from feedline_server.usercode.policy import Call
 
+_HUGGING_FACE_DECODER = "datasets.features._torchcodec", "AudioDecoder"
+
 
 def fields_of(item: Any, call: Call) -> dict[str, Any]:
     if not isinstance(item, Mapping):
@@ -26,8 +28,22 @@ def fields_of(item: Any, call: Call) -> dict[str, Any]:
     kinds = dict(call.kinds)
     return {
         str(name): _array(name, _as_declared(value, kinds.get(name)), call)
-        for name, value in item.items()
+        for name, value in _with_sounds_unpacked(item).items()
     }
+
+
+def _with_sounds_unpacked(item: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Hugging Face's data sets give samples with their rate, in a dict or in a decoder."""
+    fields = {}
+    for name, value in item.items():
+        is_decoder = (type(value).__module__, type(value).__name__) == _HUGGING_FACE_DECODER
+        if is_decoder or (isinstance(value, Mapping) and {"array", "sampling_rate"} <= {*value}):
+            is_taken = "sample_rate" in item or "sample_rate" in fields
+            fields[name] = value["array"]
+            fields[f"{name}_sample_rate" if is_taken else "sample_rate"] = value["sampling_rate"]
+        else:
+            fields[name] = value
+    return fields
 
 
 def _parts_of(item: Any, call: Call) -> list[Any]:
