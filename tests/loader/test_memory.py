@@ -1,8 +1,9 @@
 import gc
 import itertools
+import os
+from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import feedline as fl
@@ -56,17 +57,22 @@ def test_a_small_budget_bounds_the_worker_and_changes_nothing(load, servers):
 
 
 def test_a_closed_loader_leaves_no_shared_memory_in_either_process(load, server):
-    def segments(process):
-        return [each for each in process.memory_maps() if "memfd:feedline" in each.path]
+    def segments(pid):
+        lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "memfd:feedline" in line}
 
+    # Other tests in this process may still hold batches, so segments are told apart by inode.
+    trainer, worker = os.getpid(), server.children()[0].pid
+    others = segments(trainer)
     loader = load(26, 2, LARGE)
     batch = next(iter(loader))
-    assert segments(psutil.Process())
+    own = segments(trainer) - others
+    assert own & segments(worker)
     loader.close()
     del batch
     gc.collect()
-    assert not segments(psutil.Process())
-    wait_until(lambda: not segments(server.children()[0]))
+    assert segments(trainer) <= others
+    wait_until(lambda: segments(worker) <= others)
 
 
 @pytest.mark.slow
