@@ -218,6 +218,9 @@ def test_mixed_rates_are_warned_of_unless_they_are_resampled(tmp_path, load, rec
     assert len(list(load(fl.Pipeline(source, [ops.Resample(16000)]), 1))) == 2 and not recwarn
     with pytest.warns(UserWarning, match=r"is at (8000|44100) Hz, and other .* Resample"):
         list(load(fl.Pipeline(source, [ops.LogMel(9)]), 1))
+    # The worker has seen both rates by now.
+    with pytest.warns(UserWarning, match="Resample"):
+        list(load(fl.Pipeline(source, [ops.LogMel(9)]), 1))
 
 
 @pytest.mark.parametrize(

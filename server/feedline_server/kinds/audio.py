@@ -124,8 +124,9 @@ class Sounds(Pending):
         return True
 
     def doubt(self, failures: dict[int, str], seen: set[Any]) -> tuple[int, str] | None:
+        # Every batch says so once two rates are seen, as any one batch may never be taken.
         for row, rate in enumerate(self.rates.tolist()):
-            if row not in failures and rate not in seen:
+            if row not in failures:
                 seen.add(rate)
                 if others := seen - {rate}:
                     return row, (
