@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,27 @@ def test_a_closed_loader_leaves_no_shared_memory_in_either_process(load, server)
     gc.collect()
     assert segments(trainer) <= others
     wait_until(lambda: segments(worker) <= others)
+
+
+@pytest.mark.parametrize("error", [fl.DataChangedError, fl.JobError, fl.SampleError])
+def test_a_dropped_loader_is_freed_after_an_error(load, server, tmp_path, error):
+    write_files(tmp_path, {"a/0.bmp": encode(np.zeros((4, 4, 3), np.uint8), "BMP")})
+    if error is fl.SampleError:
+        write_files(tmp_path, {"a/1.bmp": b"bad"})
+    pipeline = fl.Pipeline(fl.sources.ImageFolder(tmp_path))
+    loader = fl.Loader(pipeline, 1, address=server.address, job=tmp_path.name)
+    len(loader)
+    if error is fl.DataChangedError:
+        write_files(tmp_path, {"a/0.bmp": b"other"})
+    if error is fl.JobError:
+        len(load(pipeline, 1, job=tmp_path.name))
+    with pytest.raises(error):
+        for _ in forever(loader):
+            pass
+    dropped = weakref.ref(loader)
+    del loader
+    gc.collect()
+    assert dropped() is None
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ waits for the coordinator only to join, and at a fence.
 
 from __future__ import annotations
 
+import copy
 import logging
 import threading
 import time
@@ -68,7 +69,8 @@ class Membership:
 
     def check(self) -> None:
         if self._failure is not None:
-            raise self._failure
+            # A copy, as a traceback on the kept one would keep the Loader alive for ever.
+            raise copy.copy(self._failure)
 
     def claim(
         self, cursor: Cursor, following: Cursor, shards: tuple[int, ...], timeout: float
