@@ -20,7 +20,8 @@ def keep_freed_memory(threads: int) -> None:
     Call it before any thread starts.
     """
     if _IS_GLIBC:
-        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 4 << 20)
+        # A block that fits in what an arena keeps comes from there, as a zoomed-out image does.
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, _share_of(threads) * 3 // 4)
         # Two threads that tokenize in one arena run at a third of their speed.
         ctypes.CDLL(None).mallopt(_ARENA_MAX, threads + 1)
         _keep(_share_of(threads))
