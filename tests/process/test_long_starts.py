@@ -28,6 +28,13 @@ def lines(storage, path, *more, real=text.lines, **options):
 
 text.lines = lines
 """
+SLOW_START = """
+import sys, time
+
+began = time.monotonic()
+while "feedline_server.process.indexer" in sys.argv and time.monotonic() - began < 6:
+    pass
+"""
 KERNEL = """
 from feedline_server.jit.compiled import compiled
 from feedline_server.trial_constant import FACTOR
@@ -65,6 +72,13 @@ def test_indexing_outlasts_the_timeout_and_is_shown(
         assert len(load(fl.Pipeline(source), 100, address=address, timeout=3)) == lines // 100
     assert f"indexing {tmp_path}/a.txt (" in caplog.text
     assert (tmp_path / "a.txt.notes").read_text() == "read\n"
+
+
+@pytest.mark.slow
+def test_an_indexer_that_is_slow_to_start_is_not_taken_for_a_hang(servers, load, tmp_path):
+    pipeline = fl.Pipeline(words(tmp_path / "a.txt", 200_000))
+    address = servers.serve(env=patched(tmp_path, SLOW_START)).address
+    assert len(load(pipeline, 100, address=address, timeout=3)) == 2000
 
 
 @pytest.mark.slow

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from feedline.errors import FeedlineError
 from feedline.v1 import pipeline_pb2
 from feedline.wire import status
@@ -14,10 +12,9 @@ from feedline_server.system.child_process import parent_connection
 
 def _serve() -> None:
     parent = parent_connection()
-    parent.send(os.getpid())
     serialized, attached, access = parent.recv()
     logs.configure(access.log_level, access.log_format)
-    # Only now, so that the parent can see it advance while they load.
+    # Only now: the parent watches it advance once the greeting, which may be large, is sent.
     from feedline_server.engine.opening import open_reader
     from feedline_server.storage.storage import Storage
 

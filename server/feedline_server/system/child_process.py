@@ -49,6 +49,11 @@ class ChildProcess:
     def has_ended(self) -> bool:
         return self._process.returncode is not None
 
+    @property
+    def pid(self) -> int:
+        """The keeper's."""
+        return self._process.pid
+
     def end(self) -> None:
         """From any thread, without waiting. Whoever uses the connection then gets an error."""
         with contextlib.suppress(OSError):

@@ -37,11 +37,11 @@ def build(
     )
     try:
         with contextlib.suppress(EOFError, OSError, psutil.Error):
-            process, cpu_seconds = psutil.Process(child.connection.recv()), 0.0
+            keeper, cpu_seconds = psutil.Process(child.pid), 0.0
             while True:
                 while not child.connection.poll(_SILENT_SECONDS):
-                    # One call of a parser can hold the GIL, and so silence its reports, for long.
-                    before, cpu_seconds = cpu_seconds, sum(process.cpu_times()[:2])
+                    # It is silent while it starts, and while one call of a parser holds the GIL.
+                    before, cpu_seconds = cpu_seconds, _cpu_seconds_under(keeper)
                     if cpu_seconds > before:
                         activity.advance()
                 kind, body = child.connection.recv()
@@ -57,3 +57,10 @@ def build(
         f"the process that indexes this data set ended ({how}); if it ran out of memory, run "
         "`feedline index` where there is more, with the worker's FEEDLINE_INDEX_DIR"
     )
+
+
+def _cpu_seconds_under(keeper: psutil.Process) -> float:
+    """0 once they have ended, as the child's last message may still be unread."""
+    with contextlib.suppress(psutil.Error):
+        return sum(sum(each.cpu_times()[:2]) for each in (keeper, *keeper.children()))
+    return 0.0
