@@ -23,7 +23,8 @@ def lines(storage, path, *more, real=text.lines, **options):
     with open(f"{path}.notes", "a") as notes:
         print("read", file=notes)
     for number, line in real(storage, path, *more, **options):
-        time.sleep(0.01 * (number % EVERY == 0))
+        if number % EVERY == 0:
+            time.sleep(0.01)
         yield number, line
 
 text.lines = lines
@@ -75,10 +76,12 @@ def test_indexing_outlasts_the_timeout_and_is_shown(
 
 
 @pytest.mark.slow
-def test_an_indexer_that_is_slow_to_start_is_not_taken_for_a_hang(servers, load, tmp_path):
+def test_an_indexer_that_starts_slowly_is_waited_for_and_shown(servers, load, tmp_path, caplog):
     pipeline = fl.Pipeline(words(tmp_path / "a.txt", 200_000))
-    address = servers.serve(env=patched(tmp_path, SLOW_START)).address
+    address = servers.serve(env=patched(tmp_path, f"EVERY = 500{SLOW_LINES}{SLOW_START}")).address
     assert len(load(pipeline, 100, address=address, timeout=3)) == 2000
+    assert "is opening the data set" in caplog.text
+    assert f"indexing {tmp_path}/a.txt (" in caplog.text
 
 
 @pytest.mark.slow

@@ -26,12 +26,17 @@ class Display:
     def __init__(self) -> None:
         self._due = time.monotonic() + _QUIET_SECONDS
         self._has_bar = False
+        self._has_vague_line = self._has_amount_line = False
 
     def show(self, activity: Activity) -> None:
-        if not activity.what or time.monotonic() < self._due:
+        # The first line that tells how far it has got does not wait behind one that could not.
+        is_news = self._has_vague_line and not self._has_amount_line and _amount(activity)
+        if not activity.what or (time.monotonic() < self._due and not is_news):
             return
         if not (sys.stderr and sys.stderr.isatty()):
             self._due = time.monotonic() + _LINE_SECONDS
+            self._has_vague_line |= not _amount(activity)
+            self._has_amount_line |= bool(_amount(activity))
             _log.warning("Feedline is %s", described(activity))
             return
         filled = round(_BAR_WIDTH * _share(activity))
