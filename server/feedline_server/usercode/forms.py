@@ -143,9 +143,13 @@ class Forms:
 
     def _check(self, field: Field, array: Array) -> None:
         name, dtype, shape = field.name, field.dtype, field.shape
-        if array.ndim != len(shape) or any(
-            side not in (-1, given) for side, given in zip(shape, array.shape, strict=True)
-        ):
+        if array.ndim != len(shape):
+            raise SpecError(
+                f"{self._target} gave {name!r} the shape {array.shape}, and {len(shape)} axes in "
+                "another sample; give it the same number of axes in all, as by adding or "
+                "averaging an axis of channels"
+            )
+        if any(side not in (-1, given) for side, given in zip(shape, array.shape, strict=True)):
             raise SpecError(
                 f"{self._target} gave {name!r} the shape {array.shape}, and the samples tried "
                 f"at the start {shape}; if its sizes vary, pass ragged=[{name!r}]"
