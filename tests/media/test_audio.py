@@ -205,6 +205,42 @@ def test_two_sounds_get_one_crop_and_a_rate_each(tmp_path):
     assert (made["sample_rate"][0], made["clean_sample_rate"][0]) == (50, 100)
 
 
+def ramps(tmp_path, **sounds):
+    """Each field has a rate and a duration, and each of its samples is its own time."""
+    sample = {}
+    for name, (rate, seconds) in sounds.items():
+        sample[name] = np.arange(round(rate * seconds), dtype=np.float32) / rate
+        sample[f"{name}_sample_rate"] = rate
+    return dataset(tmp_path, [sample] * 30).declare(dict.fromkeys(sounds, "audio"))
+
+
+@pytest.mark.parametrize("random", [True, False])
+@pytest.mark.parametrize(
+    "noisy, clean", [((80, 5.3), (80, 5)), ((80, 5), (80, 5.3)), ((80, 5), (120, 5))]
+)
+def test_sounds_of_unequal_lengths_or_rates_stay_aligned(tmp_path, noisy, clean, random):
+    made = sound(ramps(tmp_path, noisy=noisy, clean=clean), [ops.AudioCrop(1, random)])
+    starts = [[row[0] for row in made[name]] for name in ("noisy", "clean")]
+    assert starts[0] == starts[1]
+    assert max(starts[0]) <= 4 and (len(set(starts[0])) > 20 if random else starts[0][0] == 2)
+
+
+def test_unrelated_sounds_are_warned_of_and_can_be_cropped_apart(tmp_path, load, recwarn):
+    source = ramps(tmp_path, mixture=(80, 9), voice=(80, 2))
+    apart = [ops.AudioCrop(1, fields="mixture"), ops.AudioCrop(0.5, fields="voice")]
+    (made,) = load(fl.Pipeline(source, apart), 30)
+    assert max(row[0] for row in made["mixture"]) > 5 and len(made["voice"][0]) == 40
+    assert not recwarn
+    with pytest.warns(UserWarning, match="9.00 s of 'mixture' and 2.00 s of 'voice'.* fields="):
+        list(load(fl.Pipeline(source, [ops.AudioCrop(1)]), 30))
+
+
+def test_mono_among_stereo_arrays_names_the_axes(tmp_path):
+    samples = [{"audio": each, "sample_rate": 80} for each in (noise(0, 99, 2), noise(0, 99)[:, 0])]
+    with pytest.raises(fl.SpecError, match=r"\(99,\), and 2 axes .* channels"):
+        sound(dataset(tmp_path, samples), [ops.AudioCrop(1)])
+
+
 def test_a_map_gets_samples_and_ops_go_on_after_it(tmp_path):
     source = audio_folder(tmp_path, [recording(noise(n, 2000 + n)) for n in range(3)])
     first, last = [ops.Resample(8000)], [ops.AudioCrop(0.1, random=False), ops.LogMel(9)]

@@ -133,6 +133,31 @@ def test_views_take_frames_of_their_own(tmp_path):
     assert [numbers_of(made[name][0], seen(data)) for name in views] == [[5, 13], [8, 9, 10, 11]]
 
 
+def counters(tmp_path, **lengths):
+    """Each frame is filled with its own number."""
+    frame = np.ones((4, 4, 3), np.uint8)
+    sample = {name: np.stack([n * frame for n in range(count)]) for name, count in lengths.items()}
+    return dataset(tmp_path, [sample] * 30).declare(dict.fromkeys(lengths, "video"))
+
+
+@pytest.mark.parametrize("between", [[], [ops.Map("users_code:same", fields=["flow"])]])
+@pytest.mark.parametrize("random", [True, False])
+def test_clips_of_unequal_lengths_stay_aligned(tmp_path, random, between):
+    steps = [ops.SampleFrames(9, 1, random), *between, ops.SampleFrames(3, 2, random)]
+    made = sound(counters(tmp_path, rgb=41, flow=38), steps)
+    np.testing.assert_array_equal(made["rgb"], made["flow"])
+    numbers = made["rgb"][:, :, 0, 0, 0]
+    assert (np.diff(numbers) == 2).all()
+    assert len(np.unique(numbers)) > 20 if random else (numbers == [16, 18, 20]).all()
+
+
+def test_clips_of_very_unequal_lengths_are_warned_of(tmp_path, load, recwarn):
+    list(load(fl.Pipeline(counters(tmp_path, rgb=41, flow=40), [ops.SampleFrames(4)]), 30))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="different numbers of frames"):
+        list(load(fl.Pipeline(counters(tmp_path, rgb=40, depth=20), [ops.SampleFrames(4)]), 30))
+
+
 def test_a_large_batch_is_made_in_groups_and_a_bad_clip_leaves_the_rest(tmp_path, monkeypatch):
     files = [clip(4, seed=n) for n in range(7)]
     monkeypatch.setattr("feedline_server.kinds.video._BYTES_AT_ONCE", 70_000)

@@ -31,11 +31,14 @@ class Resample(Op):
 class AudioCrop(Op):
     """Keeps `seconds` of audio, from a random place or else from the middle.
 
-    A shorter sound gets silence at its end, or with `pad=False` stays as it is.
+    A shorter sound gets silence at its end, or with `pad=False` stays as it is. All the
+    `fields` get the same span, within the shortest of them.
     """
 
-    def __init__(self, seconds: float, random: bool = True, *, pad: bool = True) -> None:
-        super().__init__(seconds=seconds, random=random, pad=pad)
+    def __init__(
+        self, seconds: float, random: bool = True, *, pad: bool = True, fields: _Names = None
+    ) -> None:
+        super().__init__(seconds=seconds, random=random, pad=pad, fields=fields and several(fields))
 
     @staticmethod
     def _check(op: pb.AudioCrop) -> None:

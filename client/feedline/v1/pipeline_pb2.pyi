@@ -1434,19 +1434,23 @@ class AudioCrop(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     RANDOM_FIELD_NUMBER: builtins.int
     PAD_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     random: builtins.bool
     """Otherwise it keeps the middle."""
     pad: builtins.bool
     """Whether a shorter sound gets silence at its end."""
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         seconds: builtins.float = ...,
         random: builtins.bool = ...,
         pad: builtins.bool = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pad", b"pad", "random", b"random", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "pad", b"pad", "random", b"random", "seconds", b"seconds"]) -> None: ...
 
 global___AudioCrop = AudioCrop
 

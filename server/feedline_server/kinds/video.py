@@ -30,6 +30,10 @@ from feedline_server.schema import FILE, Field, Stored
 # Of decoded frames, about the most that a batch has in hand.
 _BYTES_AT_ONCE = 48 << 20
 _ABSENT = clips.Header(1, 1, 1, 1, False)
+_UNEVEN = (
+    "has clips with very different numbers of frames. SampleFrames takes the same frames of each, "
+    "within the shortest, so bring them to one frame rate and length first"
+)
 
 
 class VideoFollower(SpatialFollower):
@@ -58,6 +62,7 @@ class VideoFollower(SpatialFollower):
         if not scope.exif:
             self._clips.table[:, ORIENTATION] = 1
         super().__init__(field, column, scope, self._clips.upright_sizes)
+        self._stored_counts = self.geometry.frames[field.name] = headers[:, 3]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -101,8 +106,8 @@ class VideoFollower(SpatialFollower):
 
     def _blank(self, fixed: tuple[int, int] | None) -> Ragged | Blank:
         count, failures = self._fixed_count(), self.scope.failures
-        stored = np.array([each.frames for each in self._headers], np.int64)
-        self._counts = stored if count < 0 else np.full(len(stored), count)
+        stored = self._stored_counts
+        self._counts = stored.copy() if count < 0 else np.full(len(stored), count)
         if fixed and count > 0:
             return super()._blank(fixed)
         # Views may yet take fewer frames, or smaller ones.
@@ -142,6 +147,8 @@ class VideoFollower(SpatialFollower):
                 continue
             numbers = np.arange(self._headers[row].frames)
             for pick in self._picks():
+                if pick.uneven[row]:
+                    self.scope.notices.add("uneven clips", row, _UNEVEN)
                 numbers = numbers[pick.among(row, len(numbers))]
             if isinstance(item := items[row], bytes):
                 distinct, which = np.unique(numbers, return_inverse=True)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.ops.base import PlannedOp, Warnings
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan, PickFrames
+from feedline_server.plan.windows import are_uneven, window_starts
 from feedline_server.schema import Schema, of_kind
 
 
@@ -19,6 +22,9 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
         return names
 
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
-        op = self.arguments
+        op, frames = self.arguments, np.array([geometry.frames[name] for name in self.fields])
         uniform = draws.uniform(1)[:, 0] if op.random else None
-        geometry.moves.append(PickFrames(self.origin, op.count, op.stride, uniform))
+        firsts = window_starts(frames - 1 - (op.count - 1) * op.stride, uniform)
+        pick = PickFrames(self.origin, op.count, op.stride, firsts, are_uneven(frames))
+        geometry.moves.append(pick)
+        geometry.frames |= dict.fromkeys(self.fields, np.full_like(firsts, op.count))

@@ -43,14 +43,14 @@ class Move:
 class PickFrames(Move):
     count: int
     stride: int
-    # Where each sample's first frame is among those that it can be. None takes the middle.
-    uniform: Array | None
+    firsts: Array
+    # Which samples have clips of very unequal lengths.
+    uneven: Array
 
     def among(self, row: int, frames: int) -> Array:
         """Which it takes of this many. The last stands for any that lie past it."""
-        spare = max(frames - 1 - (self.count - 1) * self.stride, 0)
-        first = spare // 2 if self.uniform is None else int(self.uniform[row] * (spare + 1))
-        return np.minimum(first + self.stride * np.arange(self.count), frames - 1)
+        numbers: Array = self.firsts[row] + self.stride * np.arange(self.count)
+        return numbers.clip(max=frames - 1)
 
 
 @dataclass
@@ -153,11 +153,13 @@ class GeometryPlan:
         self.active = np.ones(len(sizes), bool)
         # By field: gives its boxes after the moves so far, and how many each sample has.
         self.boxes: dict[str, Callable[[], tuple[Array, Array]]] = {}
+        # By field: how many frames each sample's clip has after the moves so far.
+        self.frames: dict[str, Array] = {}
 
     def fork(self) -> GeometryPlan:
         """A plan that has the moves so far, and then goes its own way."""
         fork = GeometryPlan(self.sizes, self.failures, self.fixed_size)
-        fork.moves = self.moves.copy()
+        fork.moves, fork.frames = self.moves.copy(), self.frames.copy()
         return fork
 
     def resize(self, sizes: Array, is_cubic: bool = False) -> None:
