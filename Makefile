@@ -7,8 +7,8 @@ BIN := $(VENVS)/test/bin
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-all test-installs test-deploy coverage image lint chaos bench stubs \
-	gpu-wheels test-gpu bench-gpu rehearse-gpu
+.PHONY: run test test-slow test-gluon test-all test-installs test-deploy coverage image lint chaos \
+	bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
 
 run: $(VENVS)/run/.ready
 	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
@@ -20,12 +20,14 @@ QUICK := -m "not slow and not alone"
 test: $(VENVS)/test/.compiled
 	$(BIN)/pytest $(or $(ARGS),$(QUICK) $(TOGETHER))
 
-test-slow: $(VENVS)/test/.compiled $(VENVS)/mxnet/.ready
+test-slow: $(VENVS)/test/.compiled
 	$(BIN)/pytest -m "slow and not alone" $(TOGETHER)
 	$(BIN)/pytest -m alone
+
+test-gluon: $(VENVS)/test/.compiled $(VENVS)/mxnet/.ready
 	$(VENVS)/mxnet/bin/pytest tests/gluon
 
-test-all: test test-slow
+test-all: test test-slow test-gluon
 
 # The lines that `make test` runs, and then those that `make test-all` does. Measuring adds a thread
 # to each process, which fails the tests that count them, so failures are ignored.
@@ -34,7 +36,7 @@ coverage: export COVERAGE_RCFILE := $(CURDIR)/tests/coverage.ini
 coverage: export PYTHONPATH := $(CURDIR)/tests
 coverage: $(VENVS)/test/.compiled
 	$(BIN)/coverage erase
-	for tests in test test-slow; do \
+	for tests in test 'test-slow test-gluon'; do \
 		COVERAGE_PROCESS_START=$$COVERAGE_RCFILE $(MAKE) -i $$tests; \
 		$(BIN)/coverage combine --quiet --append; $(BIN)/coverage report | tail -1; \
 	done
@@ -53,12 +55,15 @@ WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator load
 	storage/test_object_faults.py text tools worker)
 
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
-test-on-%: export UV_PYTHON = $(VENVS)/$*/bin/python
-test-on-%: $(VENVS)/%/.installed
-	$(<D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,etcd,parquet,s3,text,tiff,video]'
-	$(<D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
-	$(UV_PYTHON) -m feedline_server.engine.warm
-	$(UV_PYTHON) -m pytest --quiet $(QUICK) $(WITHOUT_TORCH)
+$(VENVS)/%/.compiled: export UV_PYTHON = $(@D)/bin/python
+$(VENVS)/oldest/.compiled $(VENVS)/newest/.compiled: $(VENVS)/%/.compiled: $(VENVS)/%/.installed pyproject.toml
+	$(@D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,etcd,parquet,s3,text,tiff,video]'
+	$(@D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
+	$(@D)/bin/python -m feedline_server.engine.warm
+	touch $@
+
+test-on-%: $(VENVS)/%/.compiled
+	$(<D)/bin/python -m pytest --quiet $(QUICK) $(WITHOUT_TORCH)
 
 # Needs root, iproute2 and dnsmasq, for hosts in network namespaces.
 test-deploy: $(VENVS)/test/.ready $(VENVS)/etcd/.installed $(VENVS)/cluster/.installed
