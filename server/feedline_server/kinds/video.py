@@ -62,7 +62,7 @@ class VideoFollower(SpatialFollower):
         if not scope.exif:
             self._clips.table[:, ORIENTATION] = 1
         super().__init__(field, column, scope, self._clips.upright_sizes)
-        self._stored_counts = self.geometry.frames[field.name] = headers[:, 3]
+        self.geometry.frames[field.name] = headers[:, 3]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -106,8 +106,8 @@ class VideoFollower(SpatialFollower):
 
     def _blank(self, fixed: tuple[int, int] | None) -> Ragged | Blank:
         count, failures = self._fixed_count(), self.scope.failures
-        stored = self._stored_counts
-        self._counts = stored.copy() if count < 0 else np.full(len(stored), count)
+        stored = np.array([each.frames for each in self._headers], np.int64)
+        self._counts = stored if count < 0 else np.full(len(stored), count)
         if fixed and count > 0:
             return super()._blank(fixed)
         # Views may yet take fewer frames, or smaller ones.
