@@ -156,7 +156,8 @@ $(VENVS)/test/.compiled: $(VENVS)/test/.ready
 	touch $@
 
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)
+# Few of the frameworks' modules are ever imported, and Python compiles those as it meets them.
 $(VENVS)/%/.ready: requirements/%.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --requirement $<
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	touch $@

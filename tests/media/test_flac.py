@@ -73,10 +73,7 @@ def test_it_gives_libsndfiles_samples_and_declines_no_sound_file():
 
 @pytest.mark.slow
 def test_a_damaged_file_is_declined_within_bounds(tmp_path, monkeypatch):
-
     (tmp_path / "files").write_bytes(pickle.dumps(list(files())))
-    (
-        monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1"),
-        monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path)),
-    )
+    monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     assert not run_python(FUZZ, tmp_path / "files", 300).stdout
