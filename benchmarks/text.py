@@ -51,7 +51,8 @@ def packed(folder, flags):
 
 def sizes(folder, flags):
     files = {f"10^{n} tokens": ("packed", token_file(f"{folder}/{n}.bin", 10**n)) for n in (9, 8)}
-    race("Packed rows by the file's size", files, flags.batch, flags.rounds, "10^8")
+    # The difference is within the noise of a few rounds.
+    race("Packed rows by the file's size", files, flags.batch, 3 * flags.rounds, "10^8")
 
 
 def tokenizing(folder, flags):
