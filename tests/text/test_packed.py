@@ -14,7 +14,7 @@ import feedline as fl
 from direct import compiled_of, dataset, reader_of, sound, values_of, warnings_of
 from feedline_server.codecs.tokenizer import Tokenizer
 from feedline_server.engine import token_scan
-from feedline_server.plan.packing import whole_in_rows
+from feedline_server.plan.packing import Places, spans_in_rows, whole_in_rows
 from feedline_server.sources import text_lines
 from support import (
     command,
@@ -115,6 +115,30 @@ def test_whole_documents_never_overlap_or_cross_a_row(lengths, length):
     assert sorted(order) == list(range(len(lengths))) and (starts[1:] >= stops[:-1]).all()
     assert (starts // length == (stops - 1) // length).all()
     assert np.count_nonzero(np.bincount(starts // length, lengths[order]) <= length / 2) <= 1
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 20)), min_size=1, max_size=40),
+    st.integers(1, 25),
+    st.booleans(),
+    st.data(),
+)
+def test_any_rows_have_the_tokens_at_their_places(gaps_and_lengths, length, has_eos, data):
+    laid, places = [], []
+    for number, (gap, count) in enumerate(gaps_and_lengths):
+        record = 100 - number
+        laid += [None] * gap + [(record, at) for at in range(count - has_eos)] + ["eos"] * has_eos
+        places.append((record, len(laid) - count, len(laid)))
+    rows = data.draw(st.lists(st.integers(0, (len(laid) - 1) // length), max_size=8))
+    found = [[] for _ in rows]
+    parts = spans_in_rows(
+        Places.of(*np.array(places).T.copy()), np.array(rows, np.int64), length, has_eos
+    )
+    for record, (first, count), (row, stored, whole) in zip(*parts, strict=True):
+        assert count == stored and whole > 0
+        found[row] += [(record, first + at) for at in range(count)] + ["eos"] * (whole - count)
+    assert found == [list(filter(None, laid[row * length :][:length])) for row in rows]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,13 @@ from feedline_server.engine.token_scan import TokenScan
 from feedline_server.kinds.base import holds_bytes
 from feedline_server.plan.keys import key_of
 from feedline_server.plan.order import permute
-from feedline_server.plan.packing import STORED_TYPES, whole_in_rows, write_rows
+from feedline_server.plan.packing import (
+    STORED_TYPES,
+    Places,
+    spans_in_rows,
+    whole_in_rows,
+    write_rows,
+)
 from feedline_server.schema import Field, Schema, field_of, listed, probe_ids, schema_of
 from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
 from feedline_server.sources.groups import kept_if_large
@@ -53,10 +59,9 @@ class PackedReader(Reader):
         checksum = self._scan.checksum if self._scan else 0
         build = partial(self._lay_out, source, opening, tokenizer)
         found = kept_if_large(source, part, opening, build, checksum)
-        self._records, self._starts = found["records"], found["starts"]
-        self._stops = found.get("stops", self._starts[1:])
-        self._starts = self._starts[: len(self._records)]
-        self.size = checked_size(-(-int(self._stops[-1]) // self._length))
+        records, starts = found["records"], found["starts"]
+        self._places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
+        self.size = checked_size(-(-int(self._places.stops[-1]) // self._length))
         self.tokens_per_sample = found["tokens"] / self.size
         self.warnings = [*self.warnings, *found["warnings"], *self._doubt_of_eos()]
         described = [self._length, -1 if self._eos is None else self._eos, checksum >> 1]
@@ -74,8 +79,8 @@ class PackedReader(Reader):
         )
 
     def name(self, record: int) -> str:
-        first = np.searchsorted(self._stops, record * self._length, "right")
-        return f"packed row {record}, from {self._part.name(int(self._records[first]))}"
+        first = np.searchsorted(self._places.stops, record * self._length, "right")
+        return f"packed row {record}, from {self._part.name(int(self._places.records[first]))}"
 
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         check_size(16 * self._length * len(records))
@@ -88,18 +93,9 @@ class PackedReader(Reader):
         return {name: Blank(field.dtype, shape) for name, field in self.schema.items()}
 
     def read_into(self, columns: Mapping[str, Any], records: Array, reading: Reading) -> None:
-        begins = records * self._length
-        firsts = np.searchsorted(self._stops, begins, "right")
-        counts = np.searchsorted(self._starts, begins + self._length) - firsts
-        rows = np.repeat(np.arange(len(records)), counts)
-        documents = np.arange(len(rows)) + (firsts - offsets_of(counts)[:-1])[rows]
-        starts, stops = self._starts[documents], self._stops[documents]
-        low, high = np.maximum(starts, begins[rows]), np.minimum(stops, begins[rows] + self._length)
-        stored = high - low - ((high == stops) & (self._eos is not None))
-        tokens = self._tokens(
-            self._records[documents], np.column_stack([low - starts, stored]), reading
-        )
-        spans = np.column_stack([rows, stored, high - low])
+        has_eos, rows = self._eos is not None, np.array(records, np.int64)
+        documents, reads, spans = spans_in_rows(self._places, rows, self._length, has_eos)
+        tokens = self._tokens(documents, reads, reading)
         write_rows(tokens, spans, self._eos or 0, self._pad, *(columns[n] for n in self.schema))
 
     def _tokens(self, records: Array, spans: Array, reading: Reading) -> Array:
@@ -179,12 +175,13 @@ class PackedReader(Reader):
         )
 
     def _doubt_of_eos(self) -> list[str]:
-        chosen = probe_ids(len(self._records))
-        lasts = self._stops[chosen] - self._starts[chosen] - 2
+        records, starts, stops = self._places
+        chosen = probe_ids(len(records))
+        lasts = stops[chosen] - starts[chosen] - 2
         if self._eos is None or lasts.min() < 0:
             return []
         spans = np.column_stack([lasts, np.ones_like(lasts)])
-        if (self._tokens(self._records[chosen], spans, ONE_OFF) == self._eos).mean() < 0.9:
+        if (self._tokens(records[chosen], spans, ONE_OFF) == self._eos).mean() < 0.9:
             return []
         return [
             f"the documents end in {self._eos} already, and Packed adds another; leave out its eos="

@@ -23,7 +23,13 @@ from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images, render_probe
 from feedline_server.plan.mixture import Mixture
 from feedline_server.plan.order import ids_at
-from feedline_server.plan.packing import STORED_TYPES, whole_in_rows, write_rows
+from feedline_server.plan.packing import (
+    STORED_TYPES,
+    Places,
+    spans_in_rows,
+    whole_in_rows,
+    write_rows,
+)
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads, read_in_bulk
 from feedline_server.storage.seeks import SeekIndex
@@ -51,6 +57,7 @@ def warm_up() -> None:
     copy_words(_NONE, _NO_PAIRS)
     Blobs.copied_from(_NONE, _NONE)
     whole_in_rows(np.ones(1, np.int64), 1)
+    spans_in_rows(Places.of(_NONE, _NONE, _NONE), _NONE, 1, False)
     rows = [np.empty((0, 1), dtype) for dtype in (np.int64, np.int32, np.int32)]
     for dtype in STORED_TYPES:
         write_rows(np.empty(0, dtype), _NO_PAIRS, 0, 0, *rows)

@@ -5,10 +5,12 @@ The rows, end to end, are one run of places. Each document has consecutive ones.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from feedline.fields import Array, offsets_of
-from feedline_server.jit.compiled import compiled, lean, signed
+from feedline_server.jit.compiled import compiled, inner, lean, signed
 
 # Whole documents find their row among this many. More would fill rows no better.
 _WINDOW = 1 << 18
@@ -71,6 +73,57 @@ def _unplaced_among(unplaced: Array, count: int) -> int:
         unplaced[count] = unplaced[unplaced[count]]
         count = unplaced[count]
     return count
+
+
+class Places(NamedTuple):
+    """Each document's record, first place and end, in the order of the places."""
+
+    records: Array
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def of(cls, records: Array, starts: Array, stops: Array) -> Places:
+        """All are made read-only, as an index's are, so that one compiled kernel serves."""
+        return cls(*(np.broadcast_to(each, len(records)) for each in (records, starts, stops)))
+
+
+@compiled
+def spans_in_rows(
+    places: Places, rows: Array, length: int, has_eos: bool
+) -> tuple[Array, Array, Array]:
+    """For each part of a document in these rows: its record, the first and the count of the
+    tokens to read from it, and its span as `write_rows` takes it."""
+    firsts = _first_ending_after(places.stops, rows * length)
+    ends, total = firsts.copy(), 0
+    for row in range(len(rows)):
+        while ends[row] < len(places.starts) and (
+            places.starts[ends[row]] < (rows[row] + 1) * length
+        ):
+            ends[row], total = ends[row] + 1, total + 1
+    records = np.empty(total, np.int64)
+    reads, spans, at = np.empty((total, 2), np.int64), np.empty((total, 3), np.int64), 0
+    for row in range(len(rows)):
+        for document in range(firsts[row], ends[row]):
+            start, stop = places.starts[document], places.stops[document]
+            low, high = max(start, rows[row] * length), min(stop, (rows[row] + 1) * length)
+            stored = high - low - (has_eos and high == stop)
+            records[at], reads[at, 0], reads[at, 1] = places.records[document], low - start, stored
+            spans[at, 0], spans[at, 1], spans[at, 2] = row, stored, high - low
+            at += 1
+    return records, reads, spans
+
+
+@inner
+def _first_ending_after(stops: Array, places: Array) -> Array:
+    """The searches go in step, so that in a large corpus their waits for memory overlap."""
+    firsts, among = np.zeros(len(places), np.int64), len(stops) + 1
+    while among > 1:
+        half = among // 2
+        for index in range(len(places)):
+            firsts[index] += half * (stops[firsts[index] + half - 1] <= places[index])
+        among -= half
+    return firsts
 
 
 @compiled
