@@ -11,7 +11,15 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.jit.compiled import compiled, inlined, lean
-from feedline_server.kernels.cpu.vectors import SPAN, add, load_span, scale, store_run, subtract
+from feedline_server.kernels.cpu.vectors import (
+    SPAN,
+    add,
+    load_columns,
+    load_span,
+    scale,
+    store_run,
+    subtract,
+)
 
 _U = np.uintp
 _COS_1, _COS_2 = np.float32(np.cos(0.4 * np.pi)), np.float32(np.cos(0.8 * np.pi))
@@ -65,9 +73,13 @@ def mel_powers(samples: Array, hop: int, transform: Transform, out: Array) -> No
     sums = np.zeros(SPAN, np.float32)
     for first in range(0, len(out), SPAN):
         lanes = min(SPAN, len(out) - first)
+        in_squares = size - size % SPAN if lanes == SPAN else 0
+        for at in range(0, in_squares, SPAN):
+            for offset, column in enumerate(load_columns(samples, first * hop + at, hop)):
+                store_run(one, SPAN * (at + offset), scale(column, window[_U(at + offset)]))
         for lane in range(lanes):
             start = (first + lane) * hop
-            for at in range(size):
+            for at in range(in_squares, size):
                 one[_U(SPAN * at + lane)] = samples[_U(start + at)] * window[_U(at)]
         for lane in range(lanes, SPAN):
             one[lane::SPAN] = 0

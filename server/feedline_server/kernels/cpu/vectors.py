@@ -184,6 +184,33 @@ def load_span(_: Any, floats: Any, index: Any) -> Any:
     return _Floats(SPAN)(floats, types.intp), emit
 
 
+@intrinsic
+def load_columns(_: Any, floats: Any, index: Any, stride: Any) -> Any:
+    """The columns of a square of SPAN rows, which begin `stride` apart."""
+    if (floats.dtype, floats.layout) != (types.float32, "C"):
+        raise TypeError("only contiguous float32 can be loaded as vectors")
+    result = types.UniTuple(_Floats(SPAN), SPAN)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (array, at, step), pointee, rows = arguments, ir.VectorType(_FLOAT, SPAN), []
+        for _row in range(SPAN):
+            pointer = _pointer(context, builder, floats, array, at, pointee)
+            rows.append(builder.load(pointer, align=4))
+            at = builder.add(at, step)
+        half = SPAN // 2
+        woven = [lane + second for lane in range(SPAN) for second in (0, SPAN)]
+        # Each round of weaving moves one bit of the row's number into the lane's.
+        for _round in range(SPAN.bit_length() - 1):
+            rows = [
+                _lanes(builder, rows[row], rows[row + half], part)
+                for row in range(half)
+                for part in (woven[:SPAN], woven[SPAN:])
+            ]
+        return context.make_tuple(builder, result, rows)
+
+    return result(floats, types.intp, types.intp), emit
+
+
 def _by_lane(instruction: str, first: Any, second: Any) -> Any:
     """`second` is a vector like the first, or one number for all its lanes."""
 
