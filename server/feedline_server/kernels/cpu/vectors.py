@@ -43,6 +43,17 @@ def _pointer(
     return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
 
 
+def _load_rows(
+    context: Any, builder: Any, floats: Any, arguments: Any, count: int, lanes: int
+) -> list[Any]:
+    """`arguments` are the array, the first row's index, and the stride between rows."""
+    (array, at, step), pointee, rows = arguments, ir.VectorType(_FLOAT, lanes), []
+    for _ in range(count):
+        rows.append(builder.load(_pointer(context, builder, floats, array, at, pointee), align=4))
+        at = builder.add(at, step)
+    return rows
+
+
 def _lanes(builder: Any, first: Any, second: Any, indices: Any) -> Any:
     mask = list(indices)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(mask)), mask))
@@ -90,12 +101,7 @@ def load_pixels(_: Any, floats: Any, index: Any, stride: Any) -> Any:
     """Four floats from each of ROWS rows."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, at, step = arguments
-        pixels = []
-        for _row in range(ROWS):
-            pointer = _pointer(context, builder, floats, array, at, ir.VectorType(_FLOAT, 4))
-            pixels.append(builder.load(pointer, align=4))
-            at = builder.add(at, step)
+        pixels = _load_rows(context, builder, floats, arguments, ROWS, 4)
         halves = [_lanes(builder, pixels[first], pixels[first + 1], range(8)) for first in (0, 2)]
         return _lanes(builder, halves[0], halves[1], range(16))
 
@@ -192,11 +198,7 @@ def load_columns(_: Any, floats: Any, index: Any, stride: Any) -> Any:
     result = types.UniTuple(_Floats(SPAN), SPAN)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (array, at, step), pointee, rows = arguments, ir.VectorType(_FLOAT, SPAN), []
-        for _row in range(SPAN):
-            pointer = _pointer(context, builder, floats, array, at, pointee)
-            rows.append(builder.load(pointer, align=4))
-            at = builder.add(at, step)
+        rows = _load_rows(context, builder, floats, arguments, SPAN, SPAN)
         half = SPAN // 2
         woven = [lane + second for lane in range(SPAN) for second in (0, SPAN)]
         # Each round of weaving moves one bit of the row's number into the lane's.
