@@ -123,6 +123,17 @@ def test_boxes_and_masks(backend, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_frames_of_clips(backend, tmp_path):
+    recordings = pytest.importorskip("recordings", reason="it needs the audio and video extras")
+    source = recordings.video_folder(tmp_path, [recordings.clip(count) for count in (2, 9, 20)])
+    steps = [ops.SampleFrames(3, 2), ops.RandomResizedCrop(16), ops.RandomFlip(), ops.RandAugment()]
+    pipeline = [*steps, ops.Normalize(0.45, 0.225)]
+    made, failures = make(source, pipeline, backend)
+    assert made["video"].shape == (3, 3, 3, 16, 16) and not failures
+    assert_same(source, pipeline, backend)
+
+
+@pytest.mark.slow
 def test_many_threads_share_the_queues(backend, tmp_path):
     source = photographs(tmp_path, 24)
     with ThreadPoolExecutor(8) as pool:
