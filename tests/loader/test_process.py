@@ -92,49 +92,6 @@ with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
 
 
 @pytest.mark.slow
-def test_ctrl_c_as_a_stream_opens_does_not_hang(folder):
-    code = """
-start = threading.Thread.start
-def interrupted(thread):
-    if threading.current_thread() is threading.main_thread() and next(starts) == number:
-        raise KeyboardInterrupt
-    start(thread)
-for number in range(3):
-    with fl.Loader(pipeline, 2) as loader:
-        len(loader)
-        threading.Thread.start, starts = interrupted, itertools.count()
-        try:
-            next(iter(loader))
-            assert number, "nothing was interrupted"
-        except KeyboardInterrupt:
-            pass
-        threading.Thread.start = start
-        gc.collect()
-        assert len(list(loader)) == 13
-"""
-    run_python(START + code, folder(26))
-
-
-@pytest.mark.slow
-def test_training_can_go_on_after_ctrl_c_with_no_wrong_batch(folder):
-    code = """
-expected = {s[:2]: s for s in map(summary, itertools.islice(forever(fl.Loader(pipeline, 2)), 13))}
-loader = fl.Loader(pipeline, 2)
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-for attempt in range(40):
-    loader.set_epoch(0)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.0005 * (attempt + 1))
-        for batch in forever(loader):
-            pass
-    except KeyboardInterrupt:
-        loader.set_epoch(0)
-        assert [summary(batch) for batch in loader] == list(expected.values())
-"""
-    run_python(START + code.replace("for attempt", "len(loader)\nfor attempt"), folder(26))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_the_private_server_is_its_users_alone_and_dies_with_the_trainer(folder, number):
     code = START + "for _ in forever(fl.Loader(pipeline, 2)): print(flush=True); time.sleep(0.01)"

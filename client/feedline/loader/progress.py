@@ -140,9 +140,10 @@ class Progress:
     def advance(self, following: Cursor) -> None:
         """The step was delivered. Until this is called, `step_for` gives the same one."""
         if following.epoch != self.cursor.epoch:
-            self.loop = LOOP.after(self.loop, "end epoch")
-            self.resume, self.restarts = RESUME.after(self.resume, "end epoch"), 0
-            self._abandoned = 0
+            # The calls come first. Ctrl-C can land in a call, but not between the assignments.
+            states = LOOP.after(self.loop, "end epoch"), RESUME.after(self.resume, "end epoch")
+            self.loop, self.resume = states
+            self.restarts = self._abandoned = 0
         self.cursor = following
 
     def load(self, checkpoint: Cursor) -> None:

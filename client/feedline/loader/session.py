@@ -74,6 +74,8 @@ class Session:
         self._skipped: set[int] = set()
         self._skipped_epoch = -1
         self._notices_shown = 0
+        # Ctrl-C can land anywhere, the fetcher's reset included. This is set until a reset ends.
+        self._distrusts_fetcher = False
         self._resolved = resolved = options.resolved_rank()
         self.rank, self.world_size = resolved.rank, resolved.world_size
         if resolved.doubt:
@@ -190,6 +192,8 @@ class Session:
         timeout = self._options.timeout
         self._stats.begin_wait()
         try:
+            if self._distrusts_fetcher:
+                self._reset_fetcher()
             self._start_check.before(cursor)
             while True:
                 delivery = self._fetcher.take(cursor, following, timeout)
@@ -198,8 +202,9 @@ class Session:
         except FeedlineError:
             raise
         except BaseException:
+            self._distrusts_fetcher = True
             self._membership.check()  # Another thread may have closed the Loader under this call.
-            self._fetcher.reset()  # Ctrl-C can land anywhere, so trust none of its state.
+            self._reset_fetcher()
             raise
         finally:
             self._stats.end_wait()
@@ -222,8 +227,13 @@ class Session:
         try:
             return self._fetcher.peek()
         except BaseException:
-            self._fetcher.reset()
+            self._distrusts_fetcher = True
+            self._reset_fetcher()
             raise
+
+    def _reset_fetcher(self) -> None:
+        self._fetcher.reset()
+        self._distrusts_fetcher = False
 
     def close(self) -> None:
         if os.getpid() == self._pid:

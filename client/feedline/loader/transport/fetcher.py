@@ -136,6 +136,7 @@ class Fetcher:
                     self._links[lane].cancel(ask_ids)
                 case Connect(lane):
                     self._links[lane] = self._connect(lane.worker)
+                    self._links[lane].start()
                 case Disconnect(lane):
                     self._disconnect(lane)
                 case WarnOfRefusal(lane):
@@ -157,9 +158,10 @@ class Fetcher:
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 
     def _disconnect(self, lane: Lane) -> None:
-        if link := self._links.pop(lane, None):
+        if link := self._links.get(lane):
             self._inbox.forget(link)
             link.close()
+            self._links.pop(lane, None)  # Last, so that `reset` finishes an interrupted close.
 
     def _handle_arrived(self) -> None:
         while event := self._inbox.next(0):

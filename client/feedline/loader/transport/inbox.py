@@ -36,8 +36,10 @@ class Inbox:
 
     def forget(self, link: Link) -> None:
         """Before the link closes, since its descriptor's number may be used again."""
-        if self._watched.pop(link.fileno(), None):
-            self._poll.unregister(link)
+        if link.fileno() in self._watched:
+            with contextlib.suppress(KeyError):  # Ctrl-C cut `watch` short, or an earlier call.
+                self._poll.unregister(link)
+            del self._watched[link.fileno()]
 
     def next(self, timeout: float) -> Event | None:
         if not self._posted:

@@ -69,6 +69,9 @@ class Link:
         self._call: Any = None
         self._thread = threading.Thread(target=self._run, name="feedline-link", daemon=True)
         _LINKS.add(self)
+
+    def start(self) -> None:
+        """Opens the stream. Keep the link first, so that it is closed even after a Ctrl-C here."""
         self._thread.start()
 
     @property
@@ -118,9 +121,10 @@ class Link:
         return Event(self, answer, buffer, None)
 
     def close(self) -> None:
+        """May be called again if it was interrupted."""
         self._closed = True
         self._hang_up()
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
         self._channel.close()
         self._release()

@@ -43,7 +43,10 @@ class Membership:
             job=job, spec=spec, rank=rank, session=service.caller.session, host=host_name()
         )
         self._progress = progress
-        self._changed = threading.Condition()
+        # Always taken directly: the Condition's own `with` is Python code, in which a Ctrl-C
+        # would leave the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._closed = threading.Event()
         self._call: Any = None
         self._failure: FeedlineError | None = None
@@ -57,7 +60,7 @@ class Membership:
         self._thread.start()
 
     def wait_until_joined(self, timeout: float) -> None:
-        with self._changed:
+        with self._lock:
             if not self._changed.wait_for(
                 lambda: self.ownership.generation or self._failure, timeout
             ):
@@ -78,7 +81,7 @@ class Membership:
         """Records a step as delivered, unless a move has changed its shards."""
         point = (cursor.epoch, cursor.position)
         ownership = self.ownership
-        with self._changed:
+        with self._lock:
             if ownership.fence is not None and not self._changed.wait_for(
                 lambda: self._failure or not ownership.is_fenced(point), timeout
             ):
@@ -116,12 +119,12 @@ class Membership:
         return True
 
     def note_crashing(self, *sample_ids: int) -> None:
-        with self._changed:
+        with self._lock:
             known = sorted(self.crashing_ids.union(sample_ids))
             self.crashing_ids = frozenset(known[: limits.CRASHING_IDS])
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed.set()
             self._failure = self._failure or FeedlineError("the Loader was closed")
             self._changed.notify_all()
@@ -139,7 +142,7 @@ class Membership:
                 self.trouble = str(error)
                 self._service.replicas.try_next()
             except FeedlineError as error:
-                with self._changed:
+                with self._lock:
                     self._failure = self._failure or error
                     self._changed.notify_all()
                 return
@@ -161,12 +164,12 @@ class Membership:
         finally:
             if self._call is not None:
                 self._call.cancel()
-            with self._changed:
+            with self._lock:
                 ended.set()
                 self._changed.notify_all()
 
     def _apply(self, view: pb.RankView) -> None:
-        with self._changed:
+        with self._lock:
             self.ownership.apply(view, self._progress().next)
             if view.workers:
                 self.workers, self.standby = list(view.workers), list(view.standby)
@@ -176,7 +179,7 @@ class Membership:
 
     def _reports(self, ended: threading.Event) -> Iterator[pb.RankReport]:
         ownership = self.ownership
-        with self._changed:
+        with self._lock:
             report = self._report()
             report.join.CopyFrom(self._join)
             report.join.generation = ownership.generation
@@ -186,7 +189,7 @@ class Membership:
             if report.leaving:
                 return
             due = time.monotonic() + _REPORT_SECONDS
-            with self._changed:
+            with self._lock:
                 while not (ended.is_set() or self._closed.is_set()):
                     unanswered = ownership.fence and ownership.fence.id != report.fence.id
                     if unanswered or not self._changed.wait(due - time.monotonic()):

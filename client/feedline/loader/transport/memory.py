@@ -1,4 +1,7 @@
-"""The trainer's side of batch memory: a buffer is reused only once nothing refers to it."""
+"""The trainer's side of batch memory: a buffer is reused only once nothing refers to it.
+
+No Python code runs as a batch is freed, because Python drops a Ctrl-C that lands in a finalizer.
+"""
 
 from __future__ import annotations
 
@@ -39,18 +42,15 @@ def detach_small(columns: dict[str, Column]) -> dict[str, Column]:
 
 
 class Segments:
-    """The shared memory of one stream.
-
-    Finalizers run on any thread, even inside the garbage collector, so they only append to a deque.
-    """
+    """The shared memory of one stream. Only the trainer's thread uses it."""
 
     def __init__(self) -> None:
         self._mappings: dict[int, mmap.mmap] = {}
-        # A weak reference to the root array of each segment in use.
+        # A weak reference to the root array of each segment in use. The link's credit and
+        # HELD_SEGMENTS keep them few.
         self._leases: dict[int, weakref.ref[Array]] = {}
         self._held: set[int] = set()
         self._seen_by_child: set[int] = set()
-        self._collected: collections.deque[int] = collections.deque()
 
     def add(self, segment: int, descriptor: int) -> None:
         try:
@@ -65,13 +65,12 @@ class Segments:
     def lease(self, segment: int, size: int) -> Array:
         """The root array of a segment. NumPy makes every view of it refer to it."""
         root = np.frombuffer(self._mappings[segment], np.uint8, size)
-        collected = self._collected
-        self._leases[segment] = weakref.ref(root, lambda _: collected.append(segment))
+        self._leases[segment] = weakref.ref(root)
         return root
 
     def hand_out(self, segment: int, root: Array) -> Array:
         """The array to give to the trainer: the root, or a copy if it already holds its share."""
-        if len(self._held.difference(self._collected.copy())) >= HELD_SEGMENTS:
+        if len(self._held.difference(self._unused())) >= HELD_SEGMENTS:
             return root.copy()
         self._held.add(segment)
         return root
@@ -80,9 +79,8 @@ class Segments:
         """The segments that the worker may write again, and those that it never may."""
         released: list[int] = []
         retired: list[int] = []
-        while self._collected:
-            segment = self._collected.popleft()
-            self._leases.pop(segment, None)
+        for segment in self._unused():
+            del self._leases[segment]
             self._held.discard(segment)
             (retired if segment in self._seen_by_child else released).append(segment)
         self._seen_by_child.difference_update(retired)
@@ -97,26 +95,38 @@ class Segments:
         """Unmaps what no batch uses. The rest goes when its batch does."""
         self._mappings.clear()
 
+    def _unused(self) -> list[int]:
+        return [segment for segment, root in self._leases.items() if root() is None]
+
+
+class _Loan(weakref.ref[Array]):
+    """A weak reference to a batch's root array, which carries the memory under that array."""
+
+    __slots__ = ("memory",)
+    memory: Array
+    # A weak reference would use the hash of the array, which has none.
+    __hash__ = object.__hash__
+
 
 class PrivateBuffers:
     """Private memory for batches that arrive as bytes. Reuse saves the cost of fresh pages."""
 
     def __init__(self) -> None:
-        self._free: collections.deque[Array] = collections.deque(maxlen=HELD_SEGMENTS)
+        self._free: collections.deque[_Loan] = collections.deque(maxlen=HELD_SEGMENTS)
+        self._lent: dict[_Loan, _Loan] = {}
 
     def take(self, size: int) -> Array:
-        memory = self._free.pop() if self._free else None
+        memory = self._free.pop().memory if self._free else None
         if memory is None or not size <= len(memory) <= 2 * size:
             memory = np.empty(size + size // 8, np.uint8)
         # Through a memoryview, so that views refer to this root and not to `memory`.
         root = np.frombuffer(memory.data, np.uint8, size)
-        weakref.finalize(root, _give_back, weakref.ref(self._free), memory).atexit = False
+        # When the root goes, two built-in methods move its loan from `_lent` to `_free`.
+        loan = _Loan(root, self._free.append)
+        loan.memory = memory
+        self._lent[_Loan(root, self._lent.pop)] = loan
         return root
 
     def clear(self) -> None:
         self._free = collections.deque(maxlen=0)
-
-
-def _give_back(pool: weakref.ref[collections.deque[Array]], memory: Array) -> None:
-    if (free := pool()) is not None:
-        free.append(memory)
+        self._lent.clear()
