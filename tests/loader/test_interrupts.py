@@ -33,7 +33,7 @@ def interrupt_somewhere_new(frame, event, _):
     code = frame.f_code
     # Closing a generator is reported as a call, but looks for no signal.
     can_land = event == "c_return" or (event == "call" and not code.co_flags & inspect.CO_GENERATOR)
-    place = code, frame.f_lasti, event
+    place = code, frame.f_lasti, event, frame.f_back and frame.f_back.f_lasti
     if can_land and place not in tried and frame.f_globals is not globals() and is_ours(frame):
         tried.add(place)
         landed.append(f"{code.co_filename}:{frame.f_lineno}")
@@ -98,6 +98,27 @@ loader.close()
 wait_until(lambda: threading.active_count() == 1)
 """
     run_python(START + EVERYWHERE + code, folder(26), transport)
+
+
+def test_ctrl_c_while_connecting_leaves_no_rank_behind(folder):
+    code = """
+from feedline.loader.session import Session
+def interrupt_between_parts(frame, event, argument):
+    if event == "call" and frame.f_back.f_code is Session.__init__.__code__:
+        interrupt_somewhere_new(frame, event, argument)
+while True:
+    with fl.Loader(pipeline, 2) as loader:
+        try:
+            sys.setprofile(interrupt_between_parts)
+            len(loader)
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            assert [summary(batch) for batch in loader] == expected
+assert len(tried) > 20
+wait_until(lambda: threading.active_count() == 1)
+"""
+    run_python(START + EVERYWHERE + code, folder(26))
 
 
 def test_ctrl_c_as_a_stream_opens_does_not_hang(folder):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.loader.transport.memory import HELD_SEGMENTS, PrivateBuffers
 from support import encode, forever, summary, wait_until, write_files
 
 LARGE = [fl.ops.Resize((300, 300))]
@@ -34,6 +35,27 @@ def test_one_view_keeps_its_bytes_and_can_be_written(load, transport):
     for batch in itertools.islice(batches, 100):
         batch["image"][...] = 0
     np.testing.assert_array_equal(view, expected)
+
+
+def test_private_memory_is_used_again_once_its_last_view_goes_and_little_is_kept():
+    def memory_of(root):
+        return weakref.ref(root.base.obj)
+
+    buffers = PrivateBuffers()
+    root = buffers.take(100)
+    memory, view = memory_of(root), root[3:]
+    del root
+    other = buffers.take(100)
+    assert not np.shares_memory(other, view)
+    del view
+    assert np.shares_memory(buffers.take(100), memory())
+
+    roots = [buffers.take(100) for _ in range(20)]
+    memories = list(map(memory_of, roots))
+    del roots
+    assert sum(each() is not None for each in memories) == HELD_SEGMENTS
+    buffers.clear()
+    assert all(each() is None for each in memories)
 
 
 @pytest.mark.parametrize("transport", ["shm", "grpc"])

@@ -93,7 +93,8 @@ class Session:
         spec.pipeline.CopyFrom(luggage.message)
         # How many different batches a step has.
         self._groups = spec.world_size
-        with contextlib.ExitStack() as parts:
+        self._parts = parts = contextlib.ExitStack()
+        try:
             service = Service(options.address, options.credentials, caller, luggage)
             parts.callback(service.close)
             with contextlib.closing(Wait(options.timeout, spec.on_error == "skip")) as wait:
@@ -123,7 +124,7 @@ class Session:
             if counter is not None:
                 membership = self._membership
                 counter.known_workers = lambda: [*membership.workers, *membership.standby]
-            self._membership.wait_until_joined(options.timeout)
+            self._membership.join(options.timeout)
             self._start_check = StartCheck(
                 self._membership, bool(options.job) and self.world_size > 1
             )
@@ -132,7 +133,9 @@ class Session:
             )
             parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.
-            self._parts = parts.pop_all()
+        except BaseException:  # Not `with` and `pop_all`, after which a Ctrl-C would close nothing.
+            parts.close()
+            raise
 
     def _schedule_of(self, spec: JobSpec) -> Schedule:
         contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0

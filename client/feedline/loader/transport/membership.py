@@ -57,9 +57,10 @@ class Membership:
         self.crashing_ids: frozenset[int] = frozenset()
         self.trouble = "it has not answered"
         self._thread = threading.Thread(target=self._run, name="feedline-membership", daemon=True)
-        self._thread.start()
 
-    def wait_until_joined(self, timeout: float) -> None:
+    def join(self, timeout: float) -> None:
+        """Call `close` afterwards, even if this fails or is interrupted."""
+        self._thread.start()
         with self._lock:
             if not self._changed.wait_for(
                 lambda: self.ownership.generation or self._failure, timeout
@@ -128,7 +129,7 @@ class Membership:
             self._closed.set()
             self._failure = self._failure or FeedlineError("the Loader was closed")
             self._changed.notify_all()
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(_LEAVE_SECONDS if not self.trouble else 0)
             if self._call is not None:
                 self._call.cancel()
