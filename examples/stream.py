@@ -1,8 +1,10 @@
-"""Starts the service, streams a few epochs to two ranks, and shows what each one got."""
+"""Starts the service, streams photographs to two ranks, and says what they got and how fast."""
 
 import argparse
+import collections
 import contextlib
 import importlib.resources
+import logging
 import shutil
 import subprocess
 import sys
@@ -10,13 +12,18 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
-from rich.progress import Progress
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 import feedline as fl
 
 PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
-RANKS = 2
+RANKS, BATCH, SECONDS = 2, 32, 20
+# The rate is that of these last seconds. In a new installation, a slower decoder serves at first.
+RECENT_SECONDS = 3
+console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
 def sample_folder(root):
@@ -33,7 +40,6 @@ def sample_folder(root):
 
 @contextlib.contextmanager
 def service(data):
-    print("Starting the service. The first start compiles its kernels.")
     command = ["serve", "--listen=127.0.0.1:0", f"--data-root={data}", "--log-level=warning"]
     with subprocess.Popen(
         [sys.executable, "-m", "feedline_server", *command], stdout=subprocess.PIPE, text=True
@@ -44,40 +50,69 @@ def service(data):
             server.terminate()
 
 
-def stream(loaders, epochs):
-    shares, began = [0] * RANKS, time.perf_counter()
-    with Progress() as progress:
-        bar = progress.add_task("", total=epochs * len(loaders[0]))
-        for epoch in range(epochs):
-            for batches in zip(*loaders, strict=True):
-                shares = [n + len(batch.ids) for n, batch in zip(shares, batches, strict=True)]
-                rate = sum(shares) / (time.perf_counter() - began)
-                progress.update(bar, advance=1, description=f"epoch {epoch}, {rate:,.0f} images/s")
-    print(f"{sum(shares):,} images of {len(loaders[0].classes)} classes at {rate:,.0f} images/s")
+def stream(loaders, steps):
+    """Gives the sample ids, by epoch, step and rank, and the last rate."""
+    epochs, began, images = collections.defaultdict(list), time.perf_counter(), 0
+    recent = collections.deque([(began, 0)])
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=1)
+        for batches in zip(*(loader.stream() for loader in loaders), strict=True):
+            epochs[batches[0].epoch].append([batch.ids for batch in batches])
+            images += sum(len(batch.ids) for batch in batches)
+            recent.append((now := time.perf_counter(), images))
+            while now - recent[1][0] > RECENT_SECONDS:
+                recent.popleft()
+            rate = (images - recent[0][1]) / (now - recent[0][0])
+            words = f"epoch {batches[0].epoch:3}  {rate:6,.0f} images/s"
+            done = sum(map(len, epochs.values())) / steps if steps else (now - began) / SECONDS
+            bar.update(task, completed=done, description=words)
+            if done >= 1:
+                break
+    return list(epochs.values()), rate
+
+
+def report(epochs, rate):
+    shares = np.sum([[len(ids) for ids in step] for steps in epochs for step in steps], axis=0)
+    console.print(f"Streamed {shares.sum():,} images, lately at {rate:,.0f} images/s.")
     for rank, share in enumerate(shares):
-        print(f"rank {rank}: {share:,} images ({share / sum(shares):.1%})")
+        console.print(f"  rank {rank}: {share:,} images ({share / shares.sum():.1%})")
+    seen = [np.concatenate([ids for step in steps for ids in step]) for steps in epochs]
+    repeats = sum(len(ids) - len(np.unique(ids)) for ids in seen)
+    console.print(f"Epochs begun: {len(epochs)}. Images that came twice within one: {repeats}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help="one subfolder for each class")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=0, help=f"by default, {SECONDS} s of them")
     flags = parser.parse_args()
+    # A loop with no model always waits for its data, which a Loader would warn of.
+    logging.getLogger("feedline").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
         data = flags.folder or sample_folder(
             Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
         data = Path(data).expanduser()
         ops = [fl.ops.RandomResizedCrop(224), fl.ops.RandomFlip()]
-        pipeline = fl.Pipeline(fl.sources.ImageFolder(data), ops)
-        options = {
-            "world_size": RANKS,
-            "job": "demo",
-            "address": stack.enter_context(service(data)),
-        }
-        # In real training each rank is a process, and its launcher gives it its number.
-        loaders = [fl.Loader(pipeline, 32, rank=rank, **options) for rank in range(RANKS)]
-        stream([stack.enter_context(loader) for loader in loaders], max(flags.epochs, 1))
+        pipeline, began = fl.Pipeline(fl.sources.ImageFolder(data), ops), time.perf_counter()
+        with console.status("Starting the service. A new installation compiles a few kernels."):
+            address = stack.enter_context(service(data))
+            # In real training each rank is a process, and its launcher gives it its number.
+            options = {"world_size": RANKS, "job": "demo", "address": address}
+            loaders = [
+                stack.enter_context(fl.Loader(pipeline, BATCH, rank=rank, **options))
+                for rank in range(RANKS)
+            ]
+            first = next(iter(loaders[0]))["image"]
+            loaders[0].set_epoch(0)
+        console.print(
+            f"The first batch came after {time.perf_counter() - began:.1f} s: {len(first)} random "
+            f"crops of 224 by 224, from photographs in {len(loaders[0].classes)} classes."
+        )
+        report(*stream(loaders, max(flags.epochs, 0) * len(loaders[0])))
 
 
 if __name__ == "__main__":
