@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from feedline.errors import UnavailableError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
@@ -27,13 +29,13 @@ def write(answer: pb.Answer, buffer: Array | None) -> Iterator[bytes]:
 
 def read_into(buffer: Array, messages: Iterator[bytes]) -> None:
     """Fills the buffer from the frames that follow an Answer."""
-    target = buffer.data
     for start in range(0, len(buffer), FRAME_BYTES):
         size = min(FRAME_BYTES, len(buffer) - start)
         prefix, frame = _prefix(size), next(messages, b"")
         if not frame.startswith(prefix) or len(frame) != len(prefix) + size:
             raise UnavailableError("the stream ended in the middle of a batch")
-        target[start : start + size] = memoryview(frame)[len(prefix) :]
+        # NumPy copies without the GIL, which the trainer needs.
+        buffer[start : start + size] = np.frombuffer(frame, np.uint8, size, len(prefix))
 
 
 def _prefix(size: int) -> bytes:
