@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from feedline_server.system.context import CancelledError, LargeTask
+from feedline_server.system.scheduling import thread_time
 
 _Task = Callable[[], None]
 # What a job can save up while it is idle, and how far ahead one may be before it is held back.
@@ -119,13 +120,14 @@ class FairPool:
             if not account.tasks:
                 self._waiting.remove(account)
             self._scratch_in_use += _scratch_of(task)
-        began, cpu_began = time.perf_counter(), time.thread_time()
+        began, cpu_began = time.perf_counter(), thread_time()
         try:
             task()
         except BaseException as error:
             group.error = error
+        cpu_seconds = thread_time() - cpu_began
         with self._changed:
-            account.served += time.thread_time() - cpu_began
+            account.served += cpu_seconds
             self.busy_seconds += time.perf_counter() - began
             if scratch := _scratch_of(task):
                 self._scratch_in_use -= scratch
