@@ -11,7 +11,6 @@ ENV PATH=/opt/feedline/bin:$PATH \
     NUMBA_CACHE_DIR=/tmp/kernels \
     NUMBA_CPU_NAME=$PROCESSOR \
     NUMBA_CPU_FEATURES="" \
-    FEEDLINE_CUBIN_DIR=/opt/feedline/cubins \
     FEEDLINE_INDEX_DIR=/tmp/indexes \
     FEEDLINE_LOG_FORMAT=json
 
@@ -25,8 +24,7 @@ FROM sources AS build-cuda
 ARG PIP_NO_INDEX PIP_FIND_LINKS
 ARG EXTRAS=etcd,s3
 ARG CUDA=cuda13
-RUN sh /source/image/install "$CUDA,$EXTRAS" \
-    && python -m feedline_server.kernels.cuda.cubins
+RUN sh /source/image/install "$CUDA,$EXTRAS"
 
 FROM sources AS build-cpu
 ARG PIP_NO_INDEX PIP_FIND_LINKS

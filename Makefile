@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 	bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
 
 run: $(VENVS)/run/.ready
-	$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
+	@$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
 
 # Tests spend much of their time waiting for other processes, so two cores keep three busy.
 TOGETHER := --numprocesses 3 --dist worksteal
@@ -90,6 +90,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/gpu_host.py
 	$(BIN)/python benchmarks/reuse.py
+	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/rasters.py
@@ -158,6 +159,7 @@ $(VENVS)/test/.compiled: $(VENVS)/test/.ready
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)
 # Few of the frameworks' modules are ever imported, and Python compiles those as it meets them.
 $(VENVS)/%/.ready: requirements/%.txt pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --requirement $<
-	touch $@
+	@echo "Installing $< into $(@D)"
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	@touch $@

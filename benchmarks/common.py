@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -115,6 +116,25 @@ def wait_until_quiet():
     for _ in range(50):
         if psutil.cpu_percent(0.2) < 25:
             return
+
+
+def gil_seconds(pid, batches):
+    """For a sample: how long a worker holds the GIL, by py-spy, while this takes its batches."""
+    command = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
+    command += ["--format=raw", "--rate=200", "--duration=10", "--pid", str(pid), "--output"]
+    with (
+        tempfile.NamedTemporaryFile() as out,
+        subprocess.Popen(
+            [*command, os.environ.get("SPY") or out.name], stdout=subprocess.PIPE, text=True
+        ) as spy,
+    ):
+        began, samples = time.perf_counter(), 0
+        while spy.poll() is None:
+            samples += len(next(batches).ids)
+        per_second = samples / (time.perf_counter() - began)
+        # An error is a sample that found the GIL held, but could not read the stack.
+        counts = re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read()).groups()
+    return sum(map(int, counts)) / 2000 / per_second
 
 
 def race(name, ours, theirs, batch_size, batches, rounds):

@@ -1,35 +1,49 @@
-"""The host's CPU time for an indexed image: the CUDA backend's, with a device that does nothing.
+"""A whole worker's CPU time and GIL for an indexed image, with a GPU that does nothing.
 
-Each backend starts from the bytes in memory. The time covers the index's checksums, the headers,
-the crops, and all that the backend does.
+It reads the files, does all that the CUDA backend does on the host, and serves a trainer.
 """
 
+import argparse
 import contextlib
+import itertools
 import os
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
+import psutil
 
-from common import PHOTOS, SIDE, crops_of, photographs, spread, subsampled
-from feedline_server.codecs.images import inspect
-from feedline_server.codecs.jpeg.marks import marks_of
-from feedline_server.kernels.backend import Output, Rendering
-from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.kernels.cuda.backend import CudaBackend
-from feedline_server.kernels.probe import run_in_turn
-from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.seeks import SeekIndex
+import feedline as fl
+from common import (
+    PHOTOS,
+    feedline,
+    gil_seconds,
+    index,
+    photographs,
+    spread,
+    subsampled,
+    training_pipeline,
+    write_list,
+)
 
-BATCH, BATCHES, ROUNDS = 256, 4, 7
+BATCH = 256
+# For the worker's process.
+IDLE_CARD = """
+import sys
+if "feedline_server.process.worker" in sys.orig_argv:
+    import gpu_host
+    from feedline_server.kernels import choose
+    choose.backend_for_worker = gpu_host.idle_backend
+"""
 
 
-class IdleLane:
+class IdleQueue:
     capacity = 1 << 28
     until_done = contextlib.nullcontext
 
     def __init__(self):
+        import numpy as np
+
         self._staging = np.zeros(self.capacity, np.uint8)
 
     def reserve(self, sent, scratch):
@@ -41,35 +55,40 @@ class IdleLane:
     clear = launch = download = upload
 
 
-def times_for(root):
-    """Microseconds for an image in each round, by backend."""
-    files = [Path(name).read_bytes() for name, _ in photographs(root)]
-    ids = np.random.default_rng(0).integers(0, len(files), (BATCHES, BATCH))
-    batches, everything = [Blobs.of([files[n] for n in each]) for each in ids], Blobs.of(files)
-    marks, offsets = marks_of(everything.addresses, everything.sizes)
-    seeks = SeekIndex(str(root), "", "", len(files))
-    seeks.write(0, list(map(seeks.entry, files, np.split(marks, offsets[1:-1]))))
-    out, places = np.empty(BATCH * 3 * SIDE**2, np.uint8), np.arange(BATCH + 1) * 3 * SIDE**2
-    backends = {"cuda": CudaBackend("cuda:0", [IdleLane()], 0), "cpu": CpuBackend()}
-    times = {name: [] for name in backends}
-    for _ in range(1 + ROUNDS):
-        for name, backend in backends.items():
-            began = time.process_time()
-            for own, blobs in zip(ids, batches, strict=True):
-                images, _ = inspect(blobs)
-                images.put_marks(slice(None), seeks.marks_for(own, blobs))
-                backend.render(
-                    Rendering(images, [Output(crops_of(images), out, places)]), run_in_turn
-                )
-            times[name].append((time.process_time() - began) / ids.size * 1e6)
-    return times["cuda"][1:], times["cpu"][1:]
+def idle_backend(device, gpu_memory, marks_bytes, threads):
+    from feedline_server.kernels.cuda.backend import QUEUES, CudaBackend
+
+    return CudaBackend("cuda:0", [IdleQueue() for _ in range(QUEUES)], marks_bytes, threads)
+
+
+def measure(title, root, folder, rounds):
+    index(listed := write_list(photographs(root) * 100, folder))
+    pipeline = training_pipeline(fl.sources.ImageList(listed), "uint8")
+    flags = "--listen=127.0.0.1:0", f"--data-root={root}", f"--data-root={folder}", "--workers=1"
+    with (
+        feedline("serve", *flags) as (process, address),
+        fl.Loader(pipeline, BATCH, address=address) as loader,
+    ):
+        (worker,), batches = psutil.Process(process.pid).children(), loader.stream()
+        times = []
+        for _ in range(1 + rounds):
+            began, cpu = time.perf_counter(), sum(worker.cpu_times()[:2])
+            samples = sum(len(each.ids) for each in itertools.islice(batches, 200))
+            cpu, seconds = sum(worker.cpu_times()[:2]) - cpu, time.perf_counter() - began
+            times.append((1e6 * cpu / samples, samples / seconds))
+        cpu, rates = zip(*times[1:], strict=True)
+        gil = 1e6 * gil_seconds(worker.pid, batches)
+    print(f"| {title} | {spread(cpu)} | {gil:.1f} | {spread(rates)} |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Photographs | CUDA backend, µs | CPU backend, µs | Share |\n|---|---|---|---|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    print("| Photographs | CPU time, µs | The GIL, µs | Images/s |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sitecustomize.py").write_text(IDLE_CARD)
+        os.environ["PYTHONPATH"] = os.pathsep.join([folder, os.path.dirname(__file__)])
         os.environ["FEEDLINE_INDEX_DIR"] = f"{folder}/indexes"
         for title, root in {"4:4:4": PHOTOS, "4:2:0": subsampled(PHOTOS, f"{folder}/data")}.items():
-            cuda, cpu = times_for(root)
-            shares = [ours / theirs for ours, theirs in zip(cuda, cpu, strict=True)]
-            print(f"| {title} | {spread(cuda)} | {spread(cpu)} | {spread(shares, '{:.1%}')} |")
+            measure(title, root, folder, rounds)

@@ -4,10 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import re
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -24,6 +21,7 @@ from common import (
     BATCH,
     PHOTOS,
     feedline,
+    gil_seconds,
     index,
     photographs,
     spread,
@@ -178,28 +176,8 @@ def gil(what, source, *flags):
     with serving(*flags) as (process, address), contextlib.ExitStack() as stack:
         batches, (worker,) = steps(stack, source, address), psutil.Process(process.pid).children()
         rate(batches)
-        out = stack.enter_context(tempfile.NamedTemporaryFile("r"))
-        command = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
-        command += ["--format=raw", "--rate=200", "--duration=10", "--pid", str(worker.pid)]
-        with subprocess.Popen(
-            [*command, "--output", out.name], stdout=subprocess.PIPE, text=True
-        ) as spy:
-            began, samples = time.perf_counter(), 0
-            while spy.poll() is None:
-                samples += len(next(batches).ids)
-            per_second = samples / (time.perf_counter() - began)
-            # An error is a sample that found the GIL held, but could not read the stack.
-            held = (
-                sum(
-                    map(int, re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read()).groups())
-                )
-                / 2000
-            )
-    threads = len(os.sched_getaffinity(0))
-    print(
-        f"The GIL, {what}: {held / threads:.1%} of a thread's time, "
-        f"{1e6 * held / per_second:.0f} µs an image"
-    )
+        seconds = gil_seconds(worker.pid, batches)
+    print(f"The GIL, {what}: {1e6 * seconds:.1f} µs an image")
 
 
 def million_files(folder):

@@ -1,4 +1,4 @@
-"""The service's own costs: the gRPC transport, the first batch, and memory over many epochs."""
+"""The service's own costs: the gRPC transport, and memory over many epochs."""
 
 import argparse
 import contextlib
@@ -28,6 +28,7 @@ def serve_without_work(coordinator):
     from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
     from feedline_server.codecs.sandbox import Sandbox
     from feedline_server.kernels.cpu.backend import CpuBackend
+    from feedline_server.system import allocator, scheduling
     from feedline_server.worker.registration import Registration
     from feedline_server.worker.service import WorkerService
     from feedline_server.worker.settings import WorkerSettings
@@ -40,9 +41,18 @@ def serve_without_work(coordinator):
         size = int(request)
         return itertools.repeat(np.random.bytes(size), BATCHES * BATCH_BYTES // size)
 
+    def copied(request, context):
+        for start in list(range(0, BATCH_BYTES, FRAME_BYTES)) * BATCHES:
+            yield batch[start : start + FRAME_BYTES].tobytes()
+
+    batch = np.random.default_rng(0).integers(0, 256, BATCH_BYTES, np.uint8)
+    # As in a worker's own process. The bare stream gains from these too.
+    scheduling.wake_without_preempting()
+    allocator.keep_freed_memory(2)
     settings = WorkerSettings(coordinator, "", ("/",), threads=2)
     service = WorkerService(settings, Idle(), Sandbox())
-    handler = {"Stream": grpc.unary_stream_rpc_method_handler(bare)}
+    streaming = grpc.unary_stream_rpc_method_handler
+    handler = {"Stream": streaming(bare), "Copied": streaming(copied)}
     handlers = [service.handler(), grpc.method_handlers_generic_handler("Bare", handler)]
     server = grpc.server(ThreadPoolExecutor(8), handlers)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
@@ -74,26 +84,26 @@ def transport(rounds):
             began = time.perf_counter()
             return sum(sizes) / (time.perf_counter() - began) / 1e6
 
-        ours, bare = [], []
+        def copied():
+            """A bare stream that takes each message from one array, and puts it in another."""
+            messages = channel.unary_stream("/Bare/Copied")(b"")
+            for start, message in zip(
+                itertools.cycle(range(0, BATCH_BYTES, FRAME_BYTES)), messages
+            ):
+                room[start : start + len(message)] = np.frombuffer(message, np.uint8)
+                yield len(message)
+
+        ours, bare, copying, room = [], [], [], np.ones(BATCH_BYTES, np.uint8)
         for _ in range(rounds):
             bare.append(rate(map(len, stream(b"%d" % FRAME_BYTES))))
+            copying.append(rate(copied()))
             rate(batch["image"].nbytes for batch in itertools.islice(batches, 6))
             ours.append(rate(batch["image"].nbytes for batch in itertools.islice(batches, BATCHES)))
             time.sleep(0.5)  # For the prefetch to end.
-    share = [a / b for a, b in zip(ours, bare, strict=True)]
-    print(f"gRPC transport, MB/s: {spread(ours)}; a bare stream: {spread(bare)}")
-    print(f"gRPC transport against the bare stream: {spread(share, '{:.0%}')}")
-
-
-def first_batch(data, rounds):
-    code = (
-        "import sys, time; began = time.perf_counter(); import feedline as fl\n"
-        "ops = [fl.ops.RandomResizedCrop(224), fl.ops.RandomFlip()]\n"
-        "pipeline = fl.Pipeline(fl.sources.ImageFolder(sys.argv[1]), ops)\n"
-        "next(iter(fl.Loader(pipeline, 64))); print(time.perf_counter() - began)"
-    )
-    runs = [subprocess.check_output([sys.executable, "-c", code, data]) for _ in range(rounds + 1)]
-    print(f"First batch, from the import, s: {spread([float(run) for run in runs[1:]], '{:.2f}')}")
+    print(f"gRPC transport, MB/s: {spread(ours)}")
+    for name, theirs in {"a bare stream": bare, "one from array to array": copying}.items():
+        share = spread([a / b for a, b in zip(ours, theirs, strict=True)], "{:.0%}")
+        print(f"Against {name}, which gives {spread(theirs)}: {share}")
 
 
 def memory(data):
@@ -120,5 +130,4 @@ if __name__ == "__main__":
         serve_without_work(flags.serve)
     else:
         transport(flags.rounds)
-        first_batch(flags.data, flags.rounds)
         memory(flags.data)

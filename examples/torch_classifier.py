@@ -19,7 +19,9 @@ parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--checkpoint", help="a file to resume from, if it exists, and to save to")
 parser.add_argument("--stop-after", type=int, help="save and stop after this many steps")
 parser.add_argument("--job", help="the name under which operators see the ranks, and move shards")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where it trains")
 flags = parser.parse_args()
+device = f"cuda:{os.environ['LOCAL_RANK']}" if flags.device == "cuda" else "cpu"
 
 
 def train(loader, model, optimizer):
@@ -47,8 +49,8 @@ pipeline = fl.Pipeline(
     fl.sources.ImageFolder(flags.folder),
     [fl.ops.RandomResizedCrop(32), fl.ops.RandomFlip(), fl.ops.Normalize(mean=0.45, std=0.25)],
 )
-fields = ["image", "label", "weight"]
-with DataLoader(pipeline, global_batch_size=16, job=flags.job, fields=fields) as loader:
+options = {"job": flags.job, "fields": ["image", "label", "weight"], "device": device}
+with DataLoader(pipeline, global_batch_size=16, **options) as loader:
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(3, 16, 3, stride=2),
@@ -58,11 +60,11 @@ with DataLoader(pipeline, global_batch_size=16, job=flags.job, fields=fields) as
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(32, len(loader.classes)),
-    )
+    ).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     parts = {"loader": loader, "model": model, "optimizer": optimizer}
     if flags.checkpoint and os.path.exists(flags.checkpoint):
-        for name, state in torch.load(flags.checkpoint).items():
+        for name, state in torch.load(flags.checkpoint, "cpu").items():
             parts[name].load_state_dict(state)
     train(loader, model, optimizer)
     if flags.checkpoint and loader.rank == 0:

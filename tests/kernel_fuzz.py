@@ -56,6 +56,9 @@ def sanitized_backend():
     api.install(guarded := GuardedMachine(), setattr)
     guarded.compiler_flags = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
     findings.driver, part.Program = lambda: findings.Driver(13, 1), ProgramWithGaps
+    from feedline_server.kernels.cuda import backend
+
+    backend.is_worth_sending = lambda work: work.images.table[:, 0] > 0
     return choose_backend("cuda", 4 << 30, 0)
 
 

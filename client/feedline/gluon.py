@@ -8,6 +8,7 @@ require("mxnet", "1.6", "mxnet")
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
@@ -18,6 +19,7 @@ from feedline._frameworks.samples import ABSENT, pipeline_of, rows_of, seeded, u
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
+from feedline.loader.levels import Levels
 from feedline.loader.loader import BaseLoader, Loader
 from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
@@ -75,13 +77,17 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
     def _settled(self, options: Options) -> Options:
         return seeded(options, self._seed)
 
+    @property
+    def _collates(self) -> bool:
+        return self._is_pickled or self._batchify is not None
+
     def _begin(self, batch: Batch) -> Callable[[], tuple[Any, ...]]:
         device, ctx = self._options.device, None
         if device != "cpu":
             if not mx.context.num_gpus():
                 raise SpecError(f"device={device!r} needs a GPU, and MXNet finds none")
             ctx = mx.gpu(card_of(device) or 0)
-        if self._is_pickled or self._batchify:
+        if self._collates:
             batchify = self._batchify or mx.gluon.data.dataloader.default_batchify_fn
             samples = self._samples_of(batch)
             return lambda: _moved(batchify(samples), ctx)
@@ -251,7 +257,25 @@ def _moved(value: Any, ctx: Any) -> Any:
     return value.as_in_context(ctx) if ctx and isinstance(value, mx.nd.NDArray) else value
 
 
+def _looked_up(levels: Levels, ctx: Any) -> Any:
+    """Only the classic arrays have the same operators whether or not NumPy's form is turned on."""
+
+    def take(table: Any, levels: Any, channels: Any, out: Any) -> None:
+        mx.nd.take(table, mx.nd.broadcast_add(levels.astype(np.int32), channels), out=out)
+
+    if not levels.levels.size:
+        return _to_mxnet(levels.on_host(), ctx)
+    inputs = [_to_mxnet(each, ctx).as_nd_ndarray() for each in levels.inputs]
+    levels.write(out := mx.nd.empty(levels.shape, ctx, levels.dtype.type), inputs, take)
+    return out.as_np_ndarray() if mx.is_np_array() else out
+
+
 def _to_mxnet(value: Any, ctx: Any = None) -> Any:
+    if isinstance(value, Ragged) and isinstance(levels := value.values, Levels):
+        samples = Ragged(levels.levels, value.shapes)
+        return [_to_mxnet(replace(levels, levels=each, shapes=None), ctx) for each in samples]
+    if isinstance(value, Levels):
+        return _looked_up(value, ctx)
     if isinstance(value, Ragged):
         return [_to_mxnet(sample, ctx) for sample in value]
     if isinstance(value, Csr):

@@ -16,9 +16,9 @@ import torch
 
 from feedline._frameworks import torch_arguments
 from feedline._frameworks.samples import ABSENT, pipeline_of, seeded
-from feedline._frameworks.tensors import TorchUploader
+from feedline._frameworks.tensors import Collated, TorchUploader
 from feedline._frameworks.torch_epochs import Epochs
-from feedline._frameworks.torch_form import Collate, Form
+from feedline._frameworks.torch_form import Collate, Form, own_randomness
 from feedline._frameworks.torch_members import BatchSampler, Sampler, Samples, member
 from feedline.batch import Batch
 from feedline.errors import SpecError
@@ -182,17 +182,28 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             self._samples.description = session.description
         return session
 
+    @property
+    def _collates(self) -> bool:
+        return self._form.collates
+
     def _begin(self, batch: Batch) -> Callable[[], Any]:
-        form, device, indices = self._form, self._options.device, self._indices()
-        fields = self._connected().description.fields
-        values = None if form.collates else self._upload(TorchUploader, form.selected(batch))
+        form, options, indices = self._form, self._options, self._indices()
+        fields, is_on_host = self._connected().description.fields, options.device == "cpu"
+        if not form.collates:
+            values: Any = form.selected(batch)
+        elif is_on_host:
+            values = form.collated(batch, fields)
+        else:
+            # Replicas must get the same batch.
+            with own_randomness(
+                options.seed, batch.epoch, batch.step, self.rank // options.replicas
+            ):
+                values = Collated(form.collated(batch, fields))
+        uploaded = self._upload(TorchUploader, values)
 
         def finish() -> Any:
-            if values is None:
-                output = form.placed(form.collated(batch, fields), device)
-            else:
-                output = form.of_columns(values())
-                output = form.placed(output, device) if device == "cpu" else output
+            output = uploaded() if form.collates else form.of_columns(uploaded())
+            output = form.pinned(output) if is_on_host else output
             if indices is not None:
                 indices.append(batch.ids.tolist())
             return output

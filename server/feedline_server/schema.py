@@ -42,7 +42,8 @@ class MixedBoxes(Ragged):
 
 
 class Normalization(NamedTuple):
-    mean: tuple[float, ...]
+    # None keeps the levels, and only lays them out.
+    mean: tuple[float, ...] | None
     std: tuple[float, ...]
     dtype: np.dtype[Any]
     # Whether the channels come first.

@@ -45,10 +45,8 @@ def scaled(value):
     return FACTOR * value
 """
 USE_KERNEL = """
-from feedline_server.jit.kernel_cache import compiling_together
 from feedline_server.trial_kernel import scaled
-with compiling_together():
-    print(scaled(10), "loaded" if scaled.stats.cache_hits else "compiled")
+print(scaled(10), "loaded" if scaled.stats.cache_hits else "compiled")
 """
 
 

@@ -4,14 +4,13 @@ import ctypes
 import math
 import sys
 import weakref
-from pathlib import Path
 
 import cupy
 import numpy as np
 from cupy import cuda
 from cupy_backends.cuda.api import runtime
 
-from stand_in.machine import FREED, NEW, Queue
+from stand_in.machine import FREED, NEW, OUT_OF_MEMORY, Queue
 from stand_in.signatures import like
 
 machine = None
@@ -150,6 +149,9 @@ def memsetAsync(ptr, value, size, stream):
 
 @like(runtime.hostRegister)
 def hostRegister(ptr, size, flags):
+    if machine.refuses_to_pin:
+        raise runtime.CUDARuntimeError(OUT_OF_MEMORY)
+    machine.note(f"pinned {size}")
     is_free = not (machine.pinning_at(ptr) or machine.pinning_at(ptr + size - 1))
     machine.require(is_free, "memory was pinned twice, or unmapped while it was pinned")
     machine.pinned[ptr] = size
@@ -162,11 +164,9 @@ def hostUnregister(ptr):
 
 class RawModule:
     @like(cupy.RawModule)
-    def __init__(self, code=None, *, path=None, options=()):
-        from feedline_server.kernels.cuda.source import kernel_source
-
-        assert Path(path).read_bytes()[:4] == b"\x7fELF" if path else "--fmad=false" in options
-        self._library = machine.build(code or kernel_source())
+    def __init__(self, code, *, options=()):
+        assert "--fmad=false" in options
+        self._library = machine.build(code)
 
     @like(cupy.RawModule.get_function)
     def get_function(self, name):
@@ -196,12 +196,35 @@ class RawKernel:
 class ndarray:
     """As in CuPy's pool, its memory serves the stream's next array as soon as it is dropped."""
 
-    def __init__(self, values):
-        self._values = values
+    def __init__(self, values, base=None):
+        self._values, self._base = values, base
         self.shape, self.dtype = values.shape, values.dtype
 
     def __len__(self):
         return len(self._values)
+
+    def __getitem__(self, index):
+        return ndarray(self._values[index], self)
+
+    def __setitem__(self, index, value):
+        target = self._values[index]
+        get_current_stream().queue.add(lambda: target.fill(value))
+
+    def __add__(self, other):
+        first, second = self._values, other._values
+        total = empty(np.broadcast_shapes(self.shape, other.shape), np.result_type(first, second))
+        target = total._values
+        get_current_stream().queue.add(lambda: np.add(first, second, out=target))
+        return total
+
+    def reshape(self, shape):
+        return ndarray(self._values.reshape(shape, copy=False), self)
+
+    @like(cupy.ndarray.take)
+    def take(self, indices, out):
+        assert (out.shape, out.dtype) == (indices.shape, self.dtype)
+        table, places, target = self._values, indices._values, out._values
+        get_current_stream().queue.add(lambda: table.take(places, out=target, mode="wrap"))
 
     @like(cupy.ndarray.set)
     def set(self, arr, stream):

@@ -15,6 +15,7 @@ from cupy.cuda.runtime import CUDARuntimeError
 
 NEW, FREED = 0xCD, 0xDD
 OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
+PROBED_IMAGES = 3
 _QUARANTINED = 16
 
 
@@ -23,6 +24,7 @@ class Machine:
         self.cards = 2
         self.capacity = 1 << 40
         self.compiler_flags = []
+        self.refuses_to_pin = False
         self.thread = threading.local()
         # The cards that have a context, and the name of each kernel that was launched.
         self.contexts, self.launches = set(), collections.deque(maxlen=1000)
@@ -41,12 +43,20 @@ class Machine:
         if not 0 <= number < self.cards:
             raise CUDARuntimeError(101)
         # From CUDA 12 on, even choosing a card makes its context.
+        if number not in self.contexts:
+            self.note(f"context {number}")
         self.contexts.add(number)
         self.thread.card = number
 
     @property
     def bytes_in_use(self):
         return sum(map(len, list(self.allocations.values())))
+
+    def note(self, event):
+        """For a test that watches another process."""
+        if log := os.environ.get("STAND_IN_LOG"):
+            with open(log, "a") as file:
+                print(event, file=file)
 
     def require(self, holds, rule):
         if not holds:
@@ -85,6 +95,10 @@ class Machine:
         if (trigger := os.environ.get("STAND_IN_FAILS_IF")) and os.path.exists(trigger):
             os.remove(trigger)
             self.require(False, "a planted fault")
+        if grid[1] > PROBED_IMAGES:  # Faults that the probe does not reach.
+            self.require(os.environ.get("STAND_IN_BATCHES") != "fail", "a planted fault")
+            if os.environ.get("STAND_IN_BATCHES") == "hang":
+                threading.Event().wait()
         address, word = ctypes.c_void_p(memory), ctypes.c_longlong(table)
         library.launch(getattr(library, name), *grid, address, word)
 

@@ -16,6 +16,7 @@ import numpy as np
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr
+from feedline.loader.levels import on_host
 from feedline.loader.options import Options
 from feedline.pipeline import Pipeline
 from feedline.sources import Dataset, Source
@@ -91,7 +92,7 @@ def rows_of(
     """A dict for each sample, with text as strings. `split` gives any other column's rows."""
     texts = [batch[each.name] for each in fields if each.is_text]
     count, columns = len(batch.ids), {}
-    for name, value in values.items():
+    for name, value in zip(values, map(on_host, values.values()), strict=True):
         if any(value is each for each in texts) and not isinstance(value, np.ndarray):
             columns[name] = [row.tobytes().decode(errors="replace") for row in value]
         elif isinstance(value, Csr):

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import operator
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from feedline._frameworks.samples import rows_of, unpickled
@@ -45,10 +50,29 @@ class Form:
             samples = [*map(self._shaped, rows)]
         return (self.collate or default_collate)([samples[row] for row in chosen] or samples)
 
-    def placed(self, output: Any, device: str) -> Any:
-        if device != "cpu":
-            return with_each(output, "to", device)
-        return with_each(output, "pin_memory") if self.pins else output
+    def pinned(self, output: Any) -> Any:
+        pin = operator.methodcaller("pin_memory")
+        return with_each(output, "pin_memory", pin) if self.pins else output
 
     def _shaped(self, values: dict[str, Any]) -> Any:
         return tuple(values.values()) if self.as_tuple else values
+
+
+@contextlib.contextmanager
+def own_randomness(*coordinates: int) -> Iterator[None]:
+    """For a `collate_fn` that may be called a step early, or not, as the batch arrives.
+
+    Neither its draws nor the trainer's may depend on that.
+    """
+    seeds = np.random.SeedSequence(list(coordinates)).generate_state(3).tolist()
+    generator = torch.default_generator
+    states = random.getstate(), np.random.get_state(), generator.get_state()
+    try:
+        random.seed(seeds[0])
+        np.random.seed(seeds[1])
+        generator.manual_seed(seeds[2])
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        generator.set_state(states[2])

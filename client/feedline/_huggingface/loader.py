@@ -16,7 +16,7 @@ from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import feedline.torch
-from feedline._frameworks.tensors import with_each
+from feedline._frameworks.tensors import moved
 from feedline._frameworks.torch_members import BatchSampler, Samples, count_batches, member
 from feedline.batch import Batch
 from feedline.errors import SpecError
@@ -169,7 +169,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         def placed() -> Any:
             if keeps:
                 last[:] = [batch]
-            return finish() if device is None else with_each(finish(), "to", device)
+            return finish() if device is None else moved(finish(), device)
 
         return placed
 

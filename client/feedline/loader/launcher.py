@@ -90,6 +90,8 @@ def host_share() -> HostShare:
         cores = slurm.cores_of_task(tasks) or _bound_cores(tasks, "SLURM_LOCALID")
         return HostShare(local_rank or task or 0, tasks, cores, "Slurm's variables")
     count, source = _ranks_on_host(local_rank)
+    if local_rank is None and (found := _from_torch()):  # As under torch.multiprocessing.
+        local_rank = found.rank % count
     return HostShare(local_rank or task or 0, count, None, source)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 import weakref
@@ -189,11 +190,20 @@ class BaseLoader(Generic[_Output]):
         """Starts to put a batch in its final form. For a GPU, this is called a step early."""
         raise NotImplementedError
 
+    @property
+    def _collates(self) -> bool:
+        """Whether the batch is taken apart into samples on the host, for a function to join."""
+        return False
+
+    @property
+    def _takes_levels(self) -> bool:
+        return self._options.device != "cpu" and not self._collates
+
     def _settled(self, options: Options) -> Options:
         """The options, with what a framework knows only when the Loader is first used."""
         return options
 
-    def _upload(self, kind: Callable[[str], Uploader], values: dict[str, Any]) -> Pending:
+    def _upload(self, kind: Callable[[str], Uploader], values: Any) -> Pending:
         if self._options.device == "cpu":
             return lambda: values
         self._uploader = self._uploader or kind(self._options.device)
@@ -203,7 +213,7 @@ class BaseLoader(Generic[_Output]):
         if self._session is None:
             self._check_open()
             self._options = self._settled(self._options)
-            self._session = Session(self._options, self._stats)
+            self._session = Session(self._options, self._stats, self._takes_levels)
             weakref.finalize(self, self._session.close)
         return self._session
 
@@ -255,8 +265,11 @@ class BaseLoader(Generic[_Output]):
         delivery = session.take(cursor, following)
         if ahead is None or ahead[0] is not delivery:
             ahead = delivery, self._begin(session.batch_of(cursor, delivery))
-        if self._options.device != "cpu" and (upcoming := session.peek()):
-            self._ahead = upcoming, self._begin(session.batch_of(following, upcoming))
+        # The trainer may change what its function does between two epochs.
+        is_known = following.epoch == cursor.epoch or not self._collates
+        if self._options.device != "cpu" and is_known and (upcoming := session.peek()):
+            with contextlib.suppress(Exception):  # It is tried again, and raised, at its own step.
+                self._ahead = upcoming, self._begin(session.batch_of(following, upcoming))
         return ahead[1]()
 
     def _advance(self, cursor: Cursor, following: Cursor) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Ragged
+from feedline.loader.levels import Levels
 from feedline.v1 import worker_pb2 as pb
 
 Padded: TypeAlias = bool | str | Sequence[str] | Mapping[str, float]
@@ -64,7 +65,10 @@ class Padder:
                     f"{name} needs the shape {tuple(column.shapes.max(axis=0).tolist())} in this "
                     f"batch, and pad_to gives it {least}; raise that, or cut it with an op"
                 )
-            fields[name] = column.to_padded(fill, at_least=least)
+            if isinstance(column.values, Levels):
+                fields[name] = column.values.padded(fill, least)
+            else:
+                fields[name] = column.to_padded(fill, at_least=least)
             lengths = column.shapes[:, 0] if only_length_varies else column.shapes
             fields[f"{name}_lengths"] = lengths.copy()
         return fields

@@ -18,6 +18,7 @@ from feedline.errors import DATA_REMEDY, FeedlineError, SampleError, SpecError, 
 from feedline.fields import Array
 from feedline.loader.cursor import Cursor, Order, Schedule
 from feedline.loader.launcher import Rank
+from feedline.loader.levels import as_levels
 from feedline.loader.options import Options
 from feedline.loader.padding import Padder, check_bucket_by
 from feedline.loader.progress import Progress
@@ -62,7 +63,8 @@ def _introduce(resolved: Rank, service: Service) -> None:
 
 
 class Session:
-    def __init__(self, options: Options, stats: Stats) -> None:
+    def __init__(self, options: Options, stats: Stats, takes_levels: bool = False) -> None:
+        """With `takes_levels`, batches hold Levels in place of the fields that can travel so."""
         if child.LOADING_USERS_CODE in os.environ:
             raise SpecError(
                 "a worker imported this script to find its Dataset or Map, and that started a "
@@ -128,8 +130,16 @@ class Session:
             self._start_check = StartCheck(
                 self._membership, bool(options.job) and self.world_size > 1
             )
+            fields = self.description.fields if takes_levels else ()
+            self._as_levels = [each for each in fields if each.HasField("lookup")]
             self._fetcher = Fetcher(
-                service, self._membership, self.job, spec, options.transport, stats
+                service,
+                self._membership,
+                self.job,
+                spec,
+                options.transport,
+                stats,
+                bool(self._as_levels),
             )
             parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.
@@ -248,6 +258,8 @@ class Session:
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
         weight = samples * self._groups / (delivery.step_samples or planned)
+        made = fields.pop(layout.MADE, valid)
+        fields |= {f.name: as_levels(fields[f.name], f, made) for f in self._as_levels}
         fields = self._padder.apply(fields)
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)

@@ -239,6 +239,7 @@ class Field(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
     IS_TEXT_FIELD_NUMBER: builtins.int
+    LOOKUP_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
     """A Kind as users spell it, such as "image" or "per-box"; or "original size"."""
@@ -252,6 +253,10 @@ class Field(google.protobuf.message.Message):
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Of one sample; -1 where it varies."""
 
+    @property
+    def lookup(self) -> global___Lookup:
+        """Set if it can travel as levels: see Open."""
+
     def __init__(
         self,
         *,
@@ -262,10 +267,34 @@ class Field(google.protobuf.message.Message):
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         fill: builtins.float = ...,
         is_text: builtins.bool = ...,
+        lookup: global___Lookup | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "form", b"form", "is_text", b"is_text", "kind", b"kind", "name", b"name", "shape", b"shape"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["lookup", b"lookup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "form", b"form", "is_text", b"is_text", "kind", b"kind", "lookup", b"lookup", "name", b"name", "shape", b"shape"]) -> None: ...
 
 global___Field = Field
+
+@typing.final
+class Lookup(google.protobuf.message.Message):
+    """Turns the 8-bit levels of RGB pixels into the values that Normalize gives."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: builtins.int
+    PLANAR_FIELD_NUMBER: builtins.int
+    table: builtins.bytes
+    """For each channel in turn, the value of each of the 256 levels, in the field's dtype."""
+    planar: builtins.bool
+    """Whether the channels come before the height and the width, and not after them."""
+    def __init__(
+        self,
+        *,
+        table: builtins.bytes = ...,
+        planar: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["planar", b"planar", "table", b"table"]) -> None: ...
+
+global___Lookup = Lookup
 
 @typing.final
 class ReadRequest(google.protobuf.message.Message):
@@ -302,6 +331,7 @@ class Open(google.protobuf.message.Message):
     CALLER_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     OPS_DIGEST_FIELD_NUMBER: builtins.int
+    AS_LEVELS_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -315,6 +345,10 @@ class Open(google.protobuf.message.Message):
     """If not 0, this many streams will ask for the same steps, which the worker then makes once."""
     ops_digest: builtins.str
     """The Description's."""
+    as_levels: builtins.bool
+    """Each field that has a Lookup is to come as uint8, in its usual shape, for the client to look up.
+    An Answer then has one more column, of whether each row was made and not left blank.
+    """
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     @property
@@ -331,9 +365,10 @@ class Open(google.protobuf.message.Message):
         caller: global___Caller | None = ...,
         replicas: builtins.int = ...,
         ops_digest: builtins.str = ...,
+        as_levels: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["as_levels", b"as_levels", "caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 

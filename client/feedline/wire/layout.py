@@ -13,8 +13,8 @@ from feedline.fields import Array, Column, Csr, Ragged
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 
-# The first two columns, and the third of a part. No field can have these names.
-IDS, VALID, POSITIONS = ".ids", ".valid", ".positions"
+# The first two columns, the third of a part, and one beside levels. No field can have these names.
+IDS, VALID, POSITIONS, MADE = ".ids", ".valid", ".positions", ".made"
 _ALIGNMENT = 64
 
 

@@ -16,7 +16,9 @@ from feedline_server.worker.settings import DEFAULT_GPU_MEMORY
 @click.command()
 def doctor() -> None:
     """Show what this machine has, try each backend, and say what to install."""
-    from feedline_server.kernels.choose import choose_backend  # Slow, and only needed here.
+    # Slow, and only needed here.
+    from feedline_server.kernels.choose import choose_backend
+    from feedline_server.kernels.probe import render_probe
 
     def say(subject: str, found: str) -> None:
         click.echo(f"{subject:14} {found}")
@@ -26,7 +28,7 @@ def doctor() -> None:
     say("libraries", ", ".join(f"{n} {packages.get(n)}" for n in ("grpcio", "numba", "pillow")))
     say("threads", str(lifecycle.available_threads()))
     say("shared memory", "yes" if local.SUPPORTED else "no; batches travel over gRPC")
-    choose_backend("cpu", 0, 0)
+    render_probe(choose_backend("cpu", 0, 0))
     say("cpu", "works")
     examined = findings.examine(driver, packages)
     for each in examined:

@@ -145,7 +145,7 @@ _worker_flags = together(
 @_coordinator_flags
 @flag(
     "--workers",
-    "Worker processes. By default one for each GPU, or for each 8 cores.",
+    "Worker processes. By default one for each 8 cores, and at least one for each GPU.",
     type=click.IntRange(1, 256),
 )
 @flag(
@@ -161,13 +161,13 @@ def serve(**flags: Any) -> None:
     if gate.guarded and "worker" not in gate.tokens:
         gate = replace(gate, tokens={**gate.tokens, "worker": secrets.token_hex(16)})
     each_device = devices.for_workers(flags["device"], flags["workers"])
-    parts = 1 if flags["workers"] or flags["worker_port"] else _parts(flags)
+    parts = 1 if flags["workers"] or flags["worker_port"] else _parts(flags, len(each_device))
 
     def workers(address: str) -> list[WorkerSettings]:
         whole = _worker_settings(flags, gate, address, len(each_device))
         return [
             replace(
-                whole.divided(number % parts, parts),
+                whole.divided(number // len(each_device), parts),
                 device=device,
                 listen=_beside(address, number, flags["worker_port"]),
                 name=f"{channel.host_name()}-{number}",
@@ -225,7 +225,7 @@ def worker(**flags: Any) -> None:
     parts = (
         1
         if flags["name"] or flags["advertise"] or not flags["listen"].endswith(":0")
-        else _parts(flags)
+        else _parts(flags, 1)
     )
     _run(flags, None, lambda _: [settings.divided(number, parts) for number in range(parts)])
 
@@ -238,11 +238,13 @@ def _bracketed(address: str | None) -> str | None:
     return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else address
 
 
-def _parts(flags: dict[str, Any]) -> int:
-    """The processes that a CPU worker is divided into."""
-    if flags["threads"]:
-        return 1
-    return processes_for(lifecycle.available_threads(), flags["cache_bytes"], flags["device"])
+def _parts(flags: dict[str, Any], count: int) -> int:
+    """The processes that each of `count` workers is divided into."""
+    return 1 if flags["threads"] else processes_for(_threads(flags, count), flags["cache_bytes"])
+
+
+def _threads(flags: dict[str, Any], count: int) -> int:
+    return int(flags["threads"] or -(-lifecycle.available_threads() // count))
 
 
 def _gate(flags: dict[str, Any]) -> Gate:
@@ -268,7 +270,7 @@ def _worker_settings(flags: dict[str, Any], gate: Gate, address: str, count: int
         coordinator=address,
         listen=flags["listen"],
         data_roots=flags["data_root"],
-        threads=flags["threads"] or -(-lifecycle.available_threads() // count),
+        threads=_threads(flags, count),
         device=flags["device"],
         gpu_memory=flags["gpu_memory"],
         marks_bytes=flags["marks_bytes"],

@@ -29,7 +29,8 @@ ORIENTATION = 5
 MARKS, MARK_COUNT = 6, 7  # The address of its entry in the seek index, and that entry's words.
 COLUMNS = 8
 # The forms: not to be made, RGB, four kinds of file that compiled code decodes, and any other file.
-ABSENT, PIXELS, BASELINE, PROGRESSIVE, PNG, WEBP, OTHER_FILE = range(7)
+FORMS = 7
+ABSENT, PIXELS, BASELINE, PROGRESSIVE, PNG, WEBP, OTHER_FILE = range(FORMS)
 FILES = range(BASELINE, OTHER_FILE + 1)
 
 
@@ -42,7 +43,7 @@ class Images:
     deep_rows: list[int] = field(default_factory=list)
 
     def rows_of(self, *forms: int) -> Array:
-        is_chosen = np.bincount(forms, minlength=OTHER_FILE + 1)
+        is_chosen = np.bincount(forms, minlength=FORMS)
         return np.flatnonzero(is_chosen[self.table[:, FORM]])
 
     @property
@@ -120,7 +121,9 @@ def inspect(
     images.owners.append(files)
     if files.marks is not None:
         images.put_marks(slice(None), files.marks)
-    _inspect_usual(table, np.empty(FRAME_SIZE, np.int64), webp.IS_AVAILABLE)
+    frame = np.empty(FRAME_SIZE, np.int64)
+    if files.sizes.any() and _inspect_jpegs(table, frame):
+        _inspect_pngs_and_webps(table, frame, webp.IS_AVAILABLE)
     if not exif:
         table[:, ORIENTATION] = table[:, ORIENTATION].clip(max=1)
     for row in np.flatnonzero((table[:, FORM] != ABSENT) & (table[:, ORIENTATION] < 1)).tolist():
@@ -145,18 +148,30 @@ def inspect_one(data: bytes) -> Images:
 
 
 @compiled
-def _inspect_usual(table: Array, frame: Array, reads_webp: bool) -> None:
-    for image in table:
+def _inspect_jpegs(table: Array, frame: Array) -> bool:
+    """Tells whether there are files that are no JPEGs."""
+    has_others = False
+    for row in range(len(table)):
+        image = table[row]
         if image[FORM] == ABSENT:
             continue
         data = file_of(image)
-        form, header = OTHER_FILE, jpeg_header(data)
-        if header[2] > 0 and read_frame(data, frame):
-            form = PROGRESSIVE if frame[IS_PROGRESSIVE] else BASELINE
-        elif header[2] == UNUSUAL:
-            form, header = PNG, png_header(data)
-            if not header[0] and reads_webp:
-                form, header = WEBP, webp.webp_header(data, frame)
+        image[WIDTH], image[HEIGHT], image[ORIENTATION] = jpeg_header(data)
+        if image[WIDTH] and image[ORIENTATION] > 0 and read_frame(data, frame):
+            image[FORM] = PROGRESSIVE if frame[IS_PROGRESSIVE] else BASELINE
+        has_others |= len(data) > 0 and data[0] != 0xFF
+    return has_others
+
+
+@compiled
+def _inspect_pngs_and_webps(table: Array, frame: Array, reads_webp: bool) -> None:
+    for row in range(len(table)):
+        image = table[row]
+        if image[FORM] != OTHER_FILE or image[ORIENTATION] != UNUSUAL:
+            continue
+        form, header = PNG, png_header(file_of(image))
+        if not header[0] and reads_webp:
+            form, header = WEBP, webp.webp_header(file_of(image), frame)
         image[FORM] = form if header[0] else OTHER_FILE
         image[WIDTH], image[HEIGHT], image[ORIENTATION] = header
 

@@ -67,7 +67,7 @@ def webp_header(data: Array, spare: Array) -> tuple[int, int, int]:
 def decode_webp(
     data: Array, width: int, height: int, region: Array, memory: Array
 ) -> tuple[int, int]:
-    """As `decode_region`, for a file of this size that `webp_header` has taken."""
+    """As `decode_baseline`, for a file of this size that `webp_header` has taken."""
     left, top = max(region[0] - _MARGIN, 0) & -2, max(region[1] - _MARGIN, 0) & -2
     across, down = min(region[0] + region[2] + _MARGIN, width) - left, height - top
     if len(memory) < _CONFIG_BYTES + 3 * across * down or not _configure(memory.ctypes.data, _ABI):

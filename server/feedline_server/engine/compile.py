@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from feedline._parts import declarations_of
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.v1.worker_pb2 import Timing
+from feedline.v1.worker_pb2 import Lookup, Timing
 from feedline_server.engine.draft import Draft, Tools
 from feedline_server.engine.map_fields import MapTrial, declared_by, fields_to_render, schema_after
 from feedline_server.engine.slices import Footprint, in_slices
@@ -43,11 +43,21 @@ from feedline_server.engine.stages import (
 from feedline_server.engine.views import for_view, names_in_views, renamed
 from feedline_server.kinds.base import KINDS, Pending, has_a_place, is_moved
 from feedline_server.kinds.defaults import doubts_about
-from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.kinds.spatial import RgbFollower, spatial_fields
 from feedline_server.kinds.typing import declared_in
 from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
 from feedline_server.plan.draws import Draws
-from feedline_server.schema import FILE, MIXED, SHARES, SPARSE, Schema, listed, of_kind, schema_of
+from feedline_server.schema import (
+    FILE,
+    MIXED,
+    RGB_KINDS,
+    SHARES,
+    SPARSE,
+    Schema,
+    listed,
+    of_kind,
+    schema_of,
+)
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.storage.digest import digest
 from feedline_server.storage.storage import as_data_errors
@@ -74,11 +84,15 @@ class Program:
     runs_code: bool
     # Whether the images that are decoded from files come out alike in every epoch.
     is_fixed: bool
+    # For each field that a trainer can normalize by itself.
+    lookups: Mapping[str, Lookup]
 
 
 def compile_pipeline(
     pipeline: pb.Pipeline, reader: Reader, tools: Tools, context: Context
 ) -> Program:
+    if of_kind(reader.schema, *RGB_KINDS):
+        tools.backend.prepare()
     stored = source_schema(
         _as_ops_imply(pipeline, reader), reader, context, not pipeline.ignore_exif
     )
@@ -103,6 +117,7 @@ def compile_pipeline(
         (*reader.warnings, *compiler.warnings.values()),
         reader.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
         compiler.is_fixed,
+        compiler.lookups(),
     )
 
 
@@ -237,6 +252,19 @@ class _Compiler:
     def _update_schema(self, names: Sequence[str]) -> None:
         followers = followers_in(self._trial)
         self.schema = self.schema | {name: followers[name].field_after() for name in names}
+
+    def lookups(self) -> dict[str, Lookup]:
+        """A field that a Map has been given is no longer a follower, and so has none."""
+        plans = {
+            name: follower.plan_of(follower.moves)
+            for name, follower in followers_in(self._trial).items()
+            if isinstance(follower, RgbFollower)
+        }
+        return {
+            name: Lookup(table=plan.finish.values.tobytes(), planar=plan.finish.planar)
+            for name, plan in plans.items()
+            if plan.is_looked_up
+        }
 
     def settle(self, names: Iterable[str]) -> None:
         for name in names:

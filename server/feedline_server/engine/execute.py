@@ -54,6 +54,8 @@ def make_batch(
     labels = {layout.IDS: ids, layout.VALID: valid}
     if ask.HasField("part"):
         labels[layout.POSITIONS] = positions
+    if compiled.as_levels:
+        labels[layout.MADE] = np.ones(len(ids), bool)
     pieces: list[layout.Packed] = []
     failures: dict[int, str] = {}
     crashes: set[int] = set()
@@ -73,6 +75,8 @@ def make_batch(
         draft.failures.update(crashed)
         for stage in later:
             stage.run(draft)
+        for name in compiled.as_levels:
+            draft.columns[name].as_levels = True
         own = {name: column[rows] for name, column in labels.items()}
         room = allocate if len(draws.ids) == len(ids) else allocate_piece
         pieces.append(draft.render(compiled.schema, room, own))

@@ -58,18 +58,24 @@ class CompiledPipeline:
         tools: Tools,
         context: Context,
         shared: Shared | None = None,
+        as_levels: bool = False,
     ) -> None:
         self.reader, self.tools, self.footprint = reader, tools, Footprint()
         self.shared = shared or Shared(compile_pipeline(pipeline, reader, tools, context))
         self.program = self.shared.program
         self.schema = self.program.schema
+        # The fields that the trainer normalizes.
+        self.as_levels = tuple(self.program.lookups if as_levels else ())
         self.has_images = bool(of_kind(self.program.source_schema, "image"))
         # Whether a sample takes far longer to make than to copy.
         self.is_costly = is_costly(self.program.source_schema) or self.program.runs_code
         self.is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
         # What each sample takes at least.
         dense = [f for f in self.schema.values() if not f.is_ragged and f.encoding != SPARSE]
-        self.dense_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in dense)
+        self.dense_bytes = sum(
+            math.prod(field.shape) * (1 if field.name in self.as_levels else field.dtype.itemsize)
+            for field in dense
+        )
         # How many batches it has begun.
         self.batches = 0
         self._ignores_exif = pipeline.ignore_exif
@@ -81,7 +87,7 @@ class CompiledPipeline:
     def describe(self) -> pb.Description:
         return pb.Description(
             size=self.reader.size,
-            fields=map(_described, self.schema.values()),
+            fields=[_described(f, self.program.lookups.get(f.name)) for f in self.schema.values()],
             classes=self.program.classes,
             vocabulary=()
             if self.program.vocabulary == self.program.classes
@@ -199,7 +205,7 @@ class CompiledPipeline:
         return {"sizes": sizes}
 
 
-def _described(field: Field) -> pb.Field:
+def _described(field: Field, lookup: pb.Lookup | None) -> pb.Field:
     form = pb.FORM_RAGGED if field.is_ragged else pb.FORM_DENSE
     return pb.Field(
         name=field.name,
@@ -209,4 +215,5 @@ def _described(field: Field) -> pb.Field:
         shape=field.shape,
         fill=field.fill or 0,
         is_text=len(field.shape) == 1 and (field.is_text or field.kind == "text"),
+        lookup=lookup,
     )

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
+from numba import types
 
 from feedline_server.jit import kernel_cache
 
@@ -21,10 +24,15 @@ intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.extending.
 
 
 def compiled(function: _Function) -> _Function:
-    """For a function that Python calls."""
-    made = _jitted(function, no_cfunc_wrapper=True, **_OPTIONS)
-    kernel_cache.enable(made)
-    return made
+    """For a function that Python calls. Its first call compiles it, so it should be small."""
+    made: Any = entry_point(function)
+    made.compile = partial(kernel_cache.compile_once, made, kernel_cache.enable(made))
+    return cast(_Function, made)
+
+
+def entry_point(function: _Function) -> _Function:
+    """Callable from Python, and not yet cached."""
+    return _jitted(function, no_cfunc_wrapper=True, **_OPTIONS)
 
 
 def lean(function: _Function) -> _Function:
@@ -42,6 +50,19 @@ def inner(function: _Function) -> _Function:
     return _jitted(function, **_INNER | {"_nrt": True})
 
 
+def spliced(function: _Function) -> _Function:
+    """As `inner`, for a large one with one caller. It is compiled only as a part of that."""
+    return _jitted(function, inline="always", **_INNER | {"_nrt": True})
+
+
+def skip_blas() -> None:
+    """For a process of Feedline's own. Numba would load SciPy's BLAS, which no kernel uses."""
+    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
+
+
 def _jitted(function: _Function, **options: object) -> _Function:
-    kernel_cache.TURN.functions += 1
-    return cast(_Function, numba.njit(**options)(function))
+    made = numba.njit(**options)(function)
+    # Numba would compile it again for each constant that a caller passes.
+    compile_for = made.compile
+    made.compile = lambda arguments: compile_for(tuple(map(types.unliteral, arguments)))
+    return cast(_Function, made)

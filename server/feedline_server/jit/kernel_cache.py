@@ -13,9 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from numba.core import caching, config, event
+from numba.core import caching, config
+from numba.core.compiler_lock import global_compiler_lock
 
 import feedline
+from feedline.v1 import activity_pb2 as pb
 from feedline_server.system.activity import Activity, once_on_host
 
 _log = logging.getLogger(__name__)
@@ -23,91 +25,84 @@ _SERVER = Path(__file__).parents[1]
 _PACKAGES = {"feedline_server": _SERVER, "feedline": Path(feedline.__file__).parent}
 _IMPORT = re.compile(r"^from (feedline(?:_server)?)\b([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _TRIAL_BYTES = 1 << 16
-_WAITING = "waiting for the kernels, which another process on this host is building"
+_COMPILING = "compiling kernels, once for this installation"
 
 
-class _Turn(event.Listener):  # type: ignore[misc]
-    """This process's turn to compile, which begins when it first finds a kernel missing."""
+class _Compiling(Activity):
+    """Stands for the kernels that this process's threads are waiting for. With none it is empty."""
 
     def __init__(self) -> None:
-        self.activity = Activity()
-        self.functions = 0
-        # While it is over 0, a turn lasts beyond the kernel that began it.
-        self.holders = 0
-        self._held: contextlib.ExitStack | None = None
+        super().__init__()
+        self._awaited: list[Activity] = []
 
-    def begin(self, folder: Path) -> bool:
-        """Whether it is new, and so another process may have compiled the kernel meanwhile."""
-        if self._held is not None:
-            return False
-        self._held = stack = contextlib.ExitStack()
-        stack.enter_context(once_on_host(folder / "compiling.lock", self.activity, _WAITING))
-        what = "compiling the kernels, once for this installation"
-        stack.enter_context(self.activity.stage(what, self.functions, "functions"))
-        stack.enter_context(event.install_listener("numba:compile", self))
-        self.activity.watch_this_thread()
-        return True
+    @contextlib.contextmanager
+    def awaiting(self, kernel: Activity) -> Iterator[None]:
+        self._awaited.append(kernel)
+        try:
+            yield
+        finally:
+            self._awaited.remove(kernel)
 
-    def end(self, at_once: bool = False) -> None:
-        if self._held is not None and (at_once or not self.holders):
-            self._held.close()
-            self._held = None
-
-    def on_start(self, _: Any) -> None:
-        pass
-
-    def on_end(self, ended: Any) -> None:
-        is_ours = ended.data["dispatcher"].py_func.__module__.startswith(_SERVER.name)
-        self.activity.advance(is_ours, "functions")
+    def snapshot(self) -> pb.Activity:
+        awaited = self._awaited.copy()
+        advances = sum(each.snapshot().advances for each in awaited)
+        self.mirror(pb.Activity(what=_COMPILING, advances=advances) if awaited else pb.Activity())
+        return super().snapshot()
 
 
-TURN = _Turn()
+COMPILING = _Compiling()
 
 
-@contextlib.contextmanager
-def compiling_together() -> Iterator[None]:
-    """If any kernel in the block is missing, one process compiles them all, and the others wait."""
-    TURN.holders += 1
-    try:
-        yield
-    finally:
-        TURN.holders -= 1
-        TURN.end()
+class KernelCache(caching.FunctionCache):  # type: ignore[misc]
+    """One function's compiled code, for each of its signatures."""
 
+    def __init__(self, dispatcher: Any, folder: Path) -> None:
+        function, self.folder = dispatcher.py_func, folder
+        configured, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+        try:
+            super().__init__(function)
+        finally:
+            config.CACHE_DIR = configured
+        # Numba looks at the function's own file alone, and would miss a change to what it imports.
+        self._cache_file._source_stamp = digest_of(Path(function.__code__.co_filename))
+        self._target = dispatcher.targetctx
+        self._lock_path = folder / f"{function.__module__}.{function.__name__}.lock"
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba calls these under its compiler's lock."""
+    def has(self, arguments: tuple[Any, ...]) -> bool:
+        with contextlib.suppress(OSError):
+            key = self._index_key(arguments, self._target.codegen())
+            return key in self._cache_file._load_index()
+        return False
 
-    folder: Path
-
-    def load_overload(self, signature: Any, target: Any) -> Any:
-        found = super().load_overload(signature, target)
-        if found is None and TURN.begin(self.folder):
-            found = super().load_overload(signature, target)
-            if found is not None:  # The other process has finished, so nobody need wait for this.
-                TURN.end(at_once=True)
-        return found
+    def turn(self, activity: Activity) -> contextlib.AbstractContextManager[None]:
+        """Waits for any process on this host that is compiling the function."""
+        return once_on_host(self._lock_path, activity)
 
     def save_overload(self, signature: Any, result: Any) -> None:
         try:
             super().save_overload(signature, result)
         except OSError as error:
             _warn_once(f"{self.folder}: {error.strerror}")
-        TURN.end()
 
 
-def enable(dispatcher: Any) -> None:
+def enable(dispatcher: Any) -> KernelCache | None:
     """Keeps a compiled function on disk, if there is anywhere to write."""
     if (folder := _folder()) is None:
-        return
-    configured, config.CACHE_DIR = config.CACHE_DIR, str(folder)
-    try:
-        dispatcher._cache = cache = _Cache(dispatcher.py_func)
-    finally:
-        config.CACHE_DIR = configured
-    cache.folder = folder
-    # Numba looks at the function's own file alone, and would miss a change to what that imports.
-    cache._cache_file._source_stamp = digest_of(Path(dispatcher.py_func.__code__.co_filename))
+        return None
+    dispatcher._cache = cache = KernelCache(dispatcher, folder)
+    return cache
+
+
+def compile_once(dispatcher: Any, cache: KernelCache | None, arguments: tuple[Any, ...]) -> Any:
+    """Loads the function, or compiles it on this thread for the whole host."""
+    with contextlib.ExitStack() as stack:
+        # Under Numba's own lock, waiting for a thread that has the turn would never end.
+        if not (global_compiler_lock.is_locked() or (cache and cache.has(arguments))):
+            stack.enter_context(COMPILING.awaiting(activity := Activity()))
+            activity.watch_this_thread()
+            if cache:
+                stack.enter_context(cache.turn(activity))
+        return type(dispatcher).compile(dispatcher, arguments)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
@@ -138,6 +138,20 @@ def copy(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> A
         cgutils.raw_memcpy(builder, to, of, arguments[4], 1)
 
     return types.void(target, types.intp, source, types.intp, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, data: Any, index: Any) -> Any:
+    """Asks for a byte's cache line. It never faults, wherever that lies."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = context.make_array(data)(context, builder, arguments[0]).data
+        pointer, number = builder.gep(first, [arguments[1]]), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [pointer, number(0), number(3), number(1)])  # To read, to keep, data.
+
+    return types.void(data, types.intp), emit
 
 
 @lean

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,10 @@ from feedline_server.system.context import LargeTask
 _LARGE_BYTES = 12 << 20
 # Runs tasks on the worker's threads, and returns once all have ended.
 RunTasks = Callable[[Sequence[Callable[[], None]]], None]
+
+
+class Transient(mmap.mmap):
+    """Memory for an Output that serves one batch only, so a backend should not prepare it."""
 
 
 class Output(NamedTuple):
@@ -84,8 +89,12 @@ def in_decoding_tasks(
 
 
 class Backend(Protocol):
-    # As `--device` spells it.
-    device: str
+    @property
+    def device(self) -> str:
+        """As `--device` spells it."""
+
+    def prepare(self) -> None:
+        """Images are to come, so it begins to compile what all of them need. It does not wait."""
 
     def render(self, work: Rendering, run: RunTasks) -> None:
         """Writes each image, or records why it failed. Any number of threads may call this."""

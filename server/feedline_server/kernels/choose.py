@@ -3,25 +3,68 @@
 from __future__ import annotations
 
 import logging
+from concurrent.futures import Future, wait
+from functools import partial
 
 from feedline.errors import FeedlineError, SpecError
-from feedline_server.kernels.backend import Backend
+from feedline_server.codecs.jpeg.marks import mark_each
+from feedline_server.jit.kernel_cache import COMPILING
+from feedline_server.kernels.backend import Backend, Rendering, RunTasks
 from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.kernels.cpu.chain import make_images, run_steps
 from feedline_server.kernels.cuda import findings
+from feedline_server.kernels.cuda.watchdog import OPENING_SECONDS, WATCHDOG
 from feedline_server.kernels.devices import check_device
 from feedline_server.kernels.probe import PROBED_JPEGS, render_probe
+from feedline_server.system.context import POLL_SECONDS, on_own_thread
 
 _log = logging.getLogger(__name__)
 
 
-def choose_backend(device: str, gpu_memory: int, marks_bytes: int) -> Backend:
+class Upgrading:
+    """Makes images on the CPU until a card has been proven. The bytes are the same."""
+
+    def __init__(self, cpu: Backend, chosen: Future[Backend]) -> None:
+        self._cpu, self._chosen = cpu, chosen
+
+    @property
+    def _current(self) -> Backend:
+        return self._chosen.result() if self._chosen.done() else self._cpu
+
+    @property
+    def device(self) -> str:
+        return self._current.device
+
+    def prepare(self) -> None:
+        self._current.prepare()
+
+    def render(self, work: Rendering, run: RunTasks) -> None:
+        self._current.render(work, run)
+
+    def batches_to_fill(self, threads: int, samples: int) -> int:
+        return self._current.batches_to_fill(threads, samples)
+
+
+def backend_for_worker(device: str, gpu_memory: int, marks_bytes: int, threads: int) -> Backend:
+    """Under "auto", no job waits for the kernels that a card's probe has to compile."""
+    choose = partial(choose_backend, device, gpu_memory, marks_bytes, threads)
+    if not device.startswith("auto"):
+        return choose()
+    chosen = on_own_thread(choose)
+    while not wait([chosen], POLL_SECONDS).done:
+        if COMPILING.snapshot().what:
+            return Upgrading(CpuBackend(threads), chosen)
+    return chosen.result()
+
+
+def choose_backend(device: str, gpu_memory: int, marks_bytes: int, threads: int = 1) -> Backend:
     """As a device, "auto:N" is "auto" for the N-th card, counting round if there are fewer."""
-    cpu = CpuBackend()
-    render_probe(cpu)
+    cpu = CpuBackend(threads)
     kind, _, number = check_device(device).partition(":")
     if kind == "cpu":
         return cpu
-    driver = findings.driver()
+    with WATCHDOG.within(device, OPENING_SECONDS):
+        driver = findings.driver()
     try:
         if fault := findings.first_fault(driver):
             raise SpecError(fault)
@@ -29,7 +72,7 @@ def choose_backend(device: str, gpu_memory: int, marks_bytes: int) -> Backend:
         card = int(number or 0) % driver.gpus if kind == "auto" else int(number or 0)
         if card >= driver.gpus:
             raise SpecError(f"only {driver.gpus} GPUs are visible, numbered from 0")
-        return _open_card(card, gpu_memory, marks_bytes)
+        return _open_card(card, gpu_memory, marks_bytes, threads)
     except FeedlineError as error:
         if kind == "cuda":
             raise SpecError(f"cannot use {device}: {error}. `feedline doctor` tells more") from None
@@ -39,8 +82,10 @@ def choose_backend(device: str, gpu_memory: int, marks_bytes: int) -> Backend:
         return cpu
 
 
-def _open_card(number: int, gpu_memory: int, marks_bytes: int) -> Backend:
+def _open_card(number: int, gpu_memory: int, marks_bytes: int, threads: int) -> Backend:
     """The backend, once it has matched the CPU's on a probe."""
+    for each in (make_images, run_steps, mark_each):
+        each.start()
     try:
         from feedline_server.kernels.cuda.backend import QUEUES, CudaBackend
         from feedline_server.kernels.cuda.device import CudaQueue, Device
@@ -49,7 +94,7 @@ def _open_card(number: int, gpu_memory: int, marks_bytes: int) -> Backend:
         queues = [CudaQueue(device, gpu_memory // QUEUES) for _ in range(QUEUES)]
     except Exception as error:  # Whatever a broken installation raises.
         raise SpecError(f"CuPy cannot start, or cannot compile the kernels: {error}") from error
-    backend = CudaBackend(f"cuda:{number}", queues, marks_bytes)
+    backend = CudaBackend(f"cuda:{number}", queues, marks_bytes, threads)
     try:
         pixels = render_probe(backend)
     except Exception as error:

@@ -99,6 +99,13 @@ class PixelPlan:
         self.passes[0].regions = self.regions
 
     @property
+    def is_looked_up(self) -> bool:
+        """Whether it normalizes, and each value that it gives is then that of some level."""
+        last = self.passes[-1]
+        has_others = last.fill_is_normalized or last.noise_is_normalized
+        return self.finish.mean is not None and not has_others
+
+    @property
     def largest_between(self) -> Array:
         """For each image, the most pixels that it has between two passes."""
         sizes = [each[SIZE] for each in self.passes[:-1]]

@@ -1,4 +1,4 @@
-"""A small real batch, which warms a backend up and shows whether it works."""
+"""A small real batch, which shows whether a backend works."""
 
 from __future__ import annotations
 

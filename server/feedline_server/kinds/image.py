@@ -9,14 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
-from feedline.wire.layout import Blank
 from feedline_server.codecs.images import HEIGHT, ORIENTATION, WIDTH, inspect
 from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
 from feedline_server.kernels.backend import Output, Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kinds.base import MisfitError, Renderer, Scope
 from feedline_server.kinds.spatial import (
-    SpatialFollower,
+    RgbFollower,
     SpatialKind,
     normalization_in,
     with_channels,
@@ -26,7 +25,7 @@ from feedline_server.schema import FILE, Field, Stored, hollow
 from feedline_server.storage.blobs import Blobs
 
 
-class ImageFollower(SpatialFollower):
+class ImageFollower(RgbFollower):
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
         items: Any = column
         self._images, failures = inspect(items, scope.failures, scope.exif)
@@ -46,24 +45,8 @@ class ImageFollower(SpatialFollower):
     def stored_sizes(self) -> Array:
         return self._images.table[:, WIDTH : HEIGHT + 1]
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        normalization = normalization_in(self.moves)
-        return normalization.dtype if normalization else self.field.dtype
-
     def shapes_of(self, sizes: Array) -> Array:
         return with_channels(sizes, 3, normalization_in(self.moves))
-
-    def field_after(self) -> Field:
-        self._plan_of(self.moves)  # It refuses what cannot be fused.
-        return replace(super().field_after(), normalization=normalization_in(self.moves))
-
-    def lay_out(self) -> Ragged | Blank:
-        blank = super().lay_out()
-        self._plan = self._plan_of(self.own_moves)
-        for sizes in self._plan.sizes_between:
-            self.check_sizes(sizes)
-        return blank
 
     def render(self, out: Any, renderer: Renderer) -> None:
         self._render([self._output(out)], None, renderer)
@@ -73,7 +56,7 @@ class ImageFollower(SpatialFollower):
         plans = [output.plan for output in outputs]
         self._render(outputs, PixelPlan(self.sizes, self.own_moves, views=plans), renderer)
 
-    def _plan_of(self, moves: Sequence[Move]) -> PixelPlan:
+    def plan_of(self, moves: Sequence[Move]) -> PixelPlan:
         """A view's begins with the pixels that the shared moves give."""
         shared, sizes = len(self.trunk.moves) if self.trunk else 0, self.sizes
         for move in moves[:shared]:

@@ -18,6 +18,7 @@ from feedline_server.codecs.arrays import decode_array
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
 from feedline_server.codecs.libraries import BadImageError
 from feedline_server.kernels.backend import in_decoding_tasks
+from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kinds.base import (
     KINDS,
     Follower,
@@ -195,6 +196,41 @@ def spatial_fields(schema: dict[str, Field]) -> list[str]:
     kinds = {name: KINDS[field.kind] for name, field in schema.items()}
     spatial = [name for name, kind in kinds.items() if kind.is_spatial]
     return sorted(spatial, key=lambda name: kinds[name].varies)
+
+
+class RgbFollower(SpatialFollower):
+    """For the kinds whose pixels the worker's backend makes."""
+
+    # Whether it lays the pixels out as Normalize would, but leaves their values to the trainer.
+    as_levels = False
+
+    @property
+    def moves(self) -> list[Move]:
+        return [
+            Normalize(move.origin, move.normalization._replace(mean=None, dtype=np.dtype(np.uint8)))
+            if self.as_levels and isinstance(move, Normalize)
+            else move
+            for move in super().moves
+        ]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        normalization = normalization_in(self.moves)
+        return normalization.dtype if normalization else self.field.dtype
+
+    def field_after(self) -> Field:
+        self.plan_of(self.moves)  # It refuses what cannot be fused.
+        return replace(super().field_after(), normalization=normalization_in(self.moves))
+
+    def lay_out(self) -> Ragged | Blank:
+        blank = super().lay_out()
+        self._plan = self.plan_of(self.own_moves)
+        for sizes in self._plan.sizes_between:
+            self.check_sizes(sizes)
+        return blank
+
+    def plan_of(self, moves: Sequence[Move]) -> PixelPlan:
+        return PixelPlan(self.sizes, moves, self.field.name)
 
 
 class ArrayFollower(SpatialFollower):

@@ -19,7 +19,7 @@ from feedline_server.kernels.backend import Output, Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kinds.base import MisfitError, Renderer, Scope
 from feedline_server.kinds.spatial import (
-    SpatialFollower,
+    RgbFollower,
     SpatialKind,
     normalization_in,
     with_channels,
@@ -36,7 +36,7 @@ _UNEVEN = (
 )
 
 
-class VideoFollower(SpatialFollower):
+class VideoFollower(RgbFollower):
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
         items: Any = column
         self._headers, files = [_ABSENT] * len(items), {}
@@ -64,25 +64,9 @@ class VideoFollower(SpatialFollower):
         super().__init__(field, column, scope, self._clips.upright_sizes)
         self.geometry.frames[field.name] = headers[:, 3]
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        normalization = normalization_in(self.moves)
-        return normalization.dtype if normalization else self.field.dtype
-
     def shapes_of(self, sizes: Array) -> Array:
         shapes = with_channels(sizes, 3, normalization_in(self.moves))
         return np.column_stack([np.full(len(sizes), self._fixed_count()), shapes])
-
-    def field_after(self) -> Field:
-        PixelPlan(self.sizes, self.moves, self.field.name)  # It refuses what cannot be fused.
-        return replace(super().field_after(), normalization=normalization_in(self.moves))
-
-    def lay_out(self) -> Ragged | Blank:
-        blank = super().lay_out()
-        self._plan = PixelPlan(self.sizes, self.own_moves, self.field.name)
-        for sizes in self._plan.sizes_between:
-            self.check_sizes(sizes)
-        return blank
 
     def render(self, out: Any, renderer: Renderer) -> None:
         data = (out.values if isinstance(out, Ragged) else out).reshape(-1).view(np.uint8)

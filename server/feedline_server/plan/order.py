@@ -9,14 +9,14 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1.worker_pb2 import Order
-from feedline_server.jit.compiled import compiled
+from feedline_server.jit.compiled import compiled, inlined
 from feedline_server.plan.keys import GOLDEN, key_of, mix
 
 _ROUNDS = 8
 _BLOCKS_MIXED = 16
 # Narrower halves leave a small data set's orders measurably uneven.
 _FEWEST_HALF_BITS = 4
-_mix = compiled(mix)
+_mix = inlined(mix)
 
 
 def ids_at(order: Order, epoch: int, size: int, positions: Array) -> Array:

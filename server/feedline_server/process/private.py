@@ -14,6 +14,7 @@ from feedline.errors import FeedlineError
 from feedline.loader.launcher import HostShare
 from feedline.wire.auth import Gate
 from feedline_server.coordinator.replica import CoordinatorSettings
+from feedline_server.kernels import devices
 from feedline_server.process import lifecycle, logs
 from feedline_server.system import sizes
 from feedline_server.usercode.policy import Policy
@@ -37,7 +38,8 @@ def main(
         sys.exit(f"feedline: FEEDLINE_THREADS={threads!r} is not a positive whole number")
     with contextlib.suppress(OSError):
         os.write(0, str(int(threads)).encode())
-    device = os.environ.get("FEEDLINE_DEVICE", "auto")
+    # A second context would take memory and time from the trainer's card.
+    device = os.environ.get("FEEDLINE_DEVICE") or "cpu"
     address = f"unix:{folder}/server"
     worker = WorkerSettings(
         coordinator=address,
@@ -49,15 +51,14 @@ def main(
         cache_bytes=_size("FEEDLINE_CACHE_BYTES", "0"),
         threads=int(threads),
         name="private",
-        # Each rank of a host takes the card of its number.
-        device=f"{device}:{share.local_rank}" if device == "auto" else device,
+        device=devices.for_rank(device, share.local_rank),
         marks_bytes=_size("FEEDLINE_MARKS_BYTES", "1GiB"),
         is_private=True,
         log_level=level,
     )
     try:
         coordinator = CoordinatorSettings(address, None, Gate())
-        parts = processes_for(worker.threads, worker.cache_bytes, device)
+        parts = processes_for(worker.threads, worker.cache_bytes)
         workers = [worker.divided(0, parts)] + [
             replace(worker.divided(n, parts), name=f"private-{n}", listen=f"{worker.listen}-{n}")
             for n in range(1, parts)

@@ -15,6 +15,7 @@ from dataclasses import replace
 from feedline.errors import FeedlineError
 from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import child
+from feedline_server.kernels.cuda.watchdog import CARD_FAILED
 from feedline_server.worker.settings import WorkerSettings
 
 _log = logging.getLogger(__name__)
@@ -22,6 +23,11 @@ _STOP_SECONDS = 8.0
 # Counted one by one, so that a suspended laptop does not look like a frozen worker.
 _SILENT_SECONDS = 30
 _LONGEST_RESTART_DELAY = 5.0
+# A GPU worker that fails this often, for whatever cause, goes on with the CPU.
+_GPU_FAILURES, _GPU_FAILURE_SECONDS = 3, 600.0
+# In place of the status of one that had to be killed.
+_FROZEN = -signal.SIGSTOP
+_ENDED_FROM_OUTSIDE = (0, -signal.SIGKILL, -signal.SIGTERM)
 
 
 class Supervised:
@@ -29,6 +35,8 @@ class Supervised:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
+        self._first_listen = settings.listen
+        self._gpu_failures: list[float] = []
         self.ready = asyncio.Event()
         self.report = WorkerReport()
         self.restarts = 0
@@ -39,15 +47,34 @@ class Supervised:
         while True:
             began = time.monotonic()
             status, served = await self._run_once()
-            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
-            if status > 0 and not self.ready.is_set():
-                raise FeedlineError(f"the worker could not start, and ended with {cause}")
-            _log.warning(
-                "a worker ended (%s); starting it again", cause, extra={"event": "worker_restarted"}
-            )
+            cause = _cause_of(status)
+            if self._should_leave_card(status):
+                _log.warning(
+                    "a GPU worker ended (%s); it goes on with the CPU, which gives the same "
+                    "batches. `feedline doctor` tries the card, and a restart takes it again",
+                    cause,
+                    extra={"event": "gpu_given_up"},
+                )
+                self._settings = replace(self._settings, device="cpu")
+            elif status > 0 and not self.ready.is_set():
+                raise FeedlineError(f"the worker could not start, and ended ({cause})")
+            else:
+                event = {"event": "worker_restarted"}
+                _log.warning("a worker ended (%s); starting it again", cause, extra=event)
             self.restarts += 1
             delay = 0.0 if served else min(2 * delay + 0.1, _LONGEST_RESTART_DELAY)
             await asyncio.sleep(delay - (time.monotonic() - began))
+
+    def _should_leave_card(self, status: int) -> bool:
+        """Otherwise a batch that makes the card fail would do so after each restart, for ever."""
+        device, now = self._settings.device, time.monotonic()
+        if status == CARD_FAILED and device.startswith("auto"):
+            return True
+        if "cpu" in (device, self.report.device) or status in _ENDED_FROM_OUTSIDE:
+            return False
+        recent = [each for each in self._gpu_failures if now - each < _GPU_FAILURE_SECONDS]
+        self._gpu_failures = [*recent, now]
+        return len(self._gpu_failures) >= _GPU_FAILURES
 
     async def _run_once(self) -> tuple[int, bool]:
         ours, theirs = socket.socketpair()
@@ -67,10 +94,15 @@ class Supervised:
             raise
         finally:
             writer.close()
-            await asyncio.wait([ended], timeout=0.5)
+            is_frozen = not (await asyncio.wait([ended], timeout=0.5))[0]
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
-        return await ended, served
+        if not (await asyncio.wait([ended], timeout=_STOP_SECONDS))[0]:
+            # A process that is stuck in a driver cannot be killed, and keeps its port.
+            self._settings = replace(self._settings, listen=self._first_listen)
+            return _FROZEN, served
+        status = ended.result()
+        return _FROZEN if is_frozen and status == -signal.SIGKILL else status, served
 
     async def _watch(self, reader: asyncio.StreamReader) -> bool:
         """Until the worker ends or freezes. Returns whether it became ready."""
@@ -100,6 +132,13 @@ class Supervised:
             if "registered" in news:
                 self.ready.set()
         return served
+
+
+def _cause_of(status: int) -> str:
+    named = {CARD_FAILED: "its card failed", _FROZEN: "it froze"}
+    return named.get(status) or (
+        str(signal.strsignal(-status)) if status < 0 else f"status {status}"
+    )
 
 
 async def _line(reader: asyncio.StreamReader) -> bytes:

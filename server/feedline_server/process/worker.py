@@ -15,7 +15,6 @@ import pickle
 import select
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,18 +22,21 @@ from functools import partial
 from typing import Any, NoReturn
 
 import grpc
+import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from feedline.errors import FeedlineError
 from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
+from feedline.v1.worker_pb2 import Order
 from feedline.wire import channel, limits
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.warm import warm_up
-from feedline_server.jit.kernel_cache import TURN, compiling_together
-from feedline_server.kernels.choose import choose_backend
+from feedline_server.jit.compiled import skip_blas
+from feedline_server.jit.kernel_cache import COMPILING
+from feedline_server.kernels.choose import backend_for_worker
+from feedline_server.plan.order import ids_at
 from feedline_server.process import logs
-from feedline_server.system import allocator, listening
+from feedline_server.system import allocator, listening, scheduling
 from feedline_server.system.context import on_own_thread
 from feedline_server.worker.registration import Registration, announced
 from feedline_server.worker.service import SERVICE_NAME, WorkerService
@@ -82,9 +84,12 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     sandbox = Sandbox()
     if settings.is_restart:  # The first steps that it is asked for will be suspect.
         threading.Thread(target=sandbox.crash_of, args=(b"",), daemon=True).start()
-    with announced(settings, TURN.activity), compiling_together():
-        backend = choose_backend(settings.device, settings.gpu_memory, settings.marks_bytes)
-        warm_up()
+    with announced(settings, COMPILING):
+        backend = backend_for_worker(
+            settings.device, settings.gpu_memory, settings.marks_bytes, settings.threads
+        )
+        # Nearly every job shuffles, and Numba is slow to load its first kernel.
+        ids_at(Order(shuffle=True), 0, 2, np.arange(2))
     service = WorkerService(settings, backend, sandbox)
     options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]
     server = grpc.server(
@@ -109,7 +114,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     endpoint = Endpoint(name=name, address=settings.advertise or address, host=host)
     endpoint.has_cache = settings.cache_bytes > 0
     endpoint.tls_name = settings.tls_name
-    identity = WorkerReport(endpoint=endpoint, device=backend.device)
+    identity = WorkerReport(endpoint=endpoint)
     supervisor.report = service.report
     _log.info("worker %s is on %s: %s, %d threads", name, address, backend.device, settings.threads)
     supervisor.tell(address=address)
@@ -127,12 +132,12 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
 
 def main() -> NoReturn:
     gc.disable()  # Until it is ready: starting makes many objects, and no garbage.
+    scheduling.wake_without_preempting()
     stop = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     supervisor = _Supervisor()
-    # Numba would spend a quarter of the start on loading SciPy's BLAS, which no kernel uses.
-    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
+    skip_blas()
     logs.configure(supervisor.settings.log_level, supervisor.settings.log_format)
     listening.allow_many_descriptors()
     try:

@@ -50,7 +50,9 @@ class Files:
         sizes = self._versions[records, 0]
         return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
 
-    def read(self, records: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
+    def read(
+        self, records: Array, ahead: bool, is_hashed: bool = False
+    ) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
         versions = self._versions[records]
         failures: dict[int, str] = {}
@@ -74,7 +76,7 @@ class Files:
         wanted = np.column_stack([sizes, versions[:, 1]])
         spans = np.column_stack([np.zeros_like(sizes), sizes.clip(0)])
         rest = partial(self._storage.each, self._place, read)
-        reads = Reads(self._paths, records, wanted, spans)
+        reads = Reads(self._paths, records, wanted, spans, is_hashed)
         return self._storage.read_batch(self._place, reads, rest), failures
 
 
@@ -100,7 +102,8 @@ class ImageFiles(LabelledImages):
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
         if not reading.wants("image"):
             return self._labelled(records, Blobs.of([]))
-        images, failures = self._files.read(records, reading.ahead)
+        has_seeks = self.seeks is not None and not self.seeks.is_absent
+        images, failures = self._files.read(records, reading.ahead, has_seeks)
         samples = self._labelled(records, images)
         samples.failures = failures
         return samples

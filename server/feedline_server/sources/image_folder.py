@@ -36,9 +36,11 @@ class _Listed(Files):
         super().__init__(storage, source.root, table)
         self._source = source
 
-    def read(self, records: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
+    def read(
+        self, records: Array, ahead: bool, is_hashed: bool = False
+    ) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(records, ahead)
+            return super().read(records, ahead, is_hashed)
         except DataChangedError as error:
             listing.discard(self._source)
             raise DataChangedError(

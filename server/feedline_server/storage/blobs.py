@@ -28,6 +28,8 @@ class Blobs(Sequence[bytes]):
         self.memory = reused(int(offsets[-1]), np.uint8)
         self.starts, self.sizes = offsets[:-1], np.diff(offsets)
         self.marks: Marks | None = None
+        # Of each one's bytes, by XXH3, or 0 where that is not known.
+        self.hashes = np.zeros(len(sizes), np.int64)
 
     @classmethod
     def of(cls, items: Sequence[bytes | Array]) -> Blobs:

@@ -1,12 +1,14 @@
 """Reads a batch's local files in one call, without the GIL.
 
-It makes the checks that `Disk.read` makes, and leaves to it any read that is not plainly sound.
+It makes the checks that `Disk.read` makes, and leaves to it any read that is not plainly sound,
+and all of them while its kernel is being compiled.
 """
 
 from __future__ import annotations
 
 import os
 import stat
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +16,9 @@ import numpy as np
 from numba import types
 
 from feedline.fields import Array, offsets_of
-from feedline_server.jit.compiled import compiled, lean, signed
+from feedline_server.jit.background import TABLE, WORDS, kernel
+from feedline_server.jit.compiled import inlined, lean, signed
+from feedline_server.jit.hashing import hash_64
 from feedline_server.jit.native import LIBC, c_function, copy
 from feedline_server.storage.blobs import Blobs
 
@@ -28,6 +32,7 @@ _statx = c_function(LIBC, ["statx"], _INT(_INT, _WORD, _INT, _INT, _WORD))
 _EMPTY_PATH, _TYPE_TIME_AND_SIZE = 0x1000, 0x241
 _FLAGS, _REGULAR = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC, stat.S_IFREG
 _LONGEST_PATH, _SLASH = 4096, ord("/")
+_IS_LITTLE_ENDIAN = sys.byteorder == "little"
 _LINKS = np.frombuffer(b"/proc/self/fd/", np.uint8)
 
 
@@ -56,24 +61,40 @@ class Reads(NamedTuple):
     files: Array
     versions: Array
     spans: Array
+    # Whether to fill in `Blobs.hashes`. While the bytes are in the cache, that takes half as long.
+    is_hashed: bool = False
 
 
 def read_in_bulk(reads: Reads, roots: Sequence[str], blobs: Blobs) -> Array:
     """Gives whether each read was made. Each root ends in a slash."""
     done, paths, allowed = np.zeros(len(blobs), bool), reads.paths, Paths.of(roots)
-    if _statx is not None:
+    if _statx is not None and len(blobs) and read_each.is_ready():
         names = paths.offsets[reads.files], paths.offsets[reads.files + 1]
         table = np.column_stack([*names, reads.versions, reads.spans, blobs.addresses])
         prefix = np.frombuffer(os.fsencode(paths.prefix), np.uint8)
         order = np.argsort(reads.files, kind="stable")  # So that each file is opened once.
-        _read_each(prefix, paths.names, np.ascontiguousarray(table[order]), *allowed[1:], done)
+        hashes = np.zeros(len(blobs) * reads.is_hashed, np.int64)
+        read_each(
+            prefix, paths.names, np.ascontiguousarray(table[order]), *allowed[1:], done, hashes
+        )
+        if reads.is_hashed:
+            blobs.hashes[order] = hashes * done
         done[order] = done.copy()
     return done
 
 
-@compiled
-def _read_each(
-    prefix: Array, names: Array, table: Array, roots: Array, root_offsets: Array, done: Array
+_NAMES, _OFFSETS = (types.Array(each, 1, "C", readonly=True) for each in (types.uint8, types.int64))
+
+
+@kernel(types.none(_NAMES, _NAMES, TABLE, _NAMES, _OFFSETS, types.boolean[::1], WORDS))
+def read_each(
+    prefix: Array,
+    names: Array,
+    table: Array,
+    roots: Array,
+    root_offsets: Array,
+    done: Array,
+    hashes: Array,
 ) -> None:
     path, status = np.empty(2 * _LONGEST_PATH, np.uint8), np.empty(33, np.int64)
     # A root that is a slash alone, with no other, allows everything.
@@ -98,6 +119,8 @@ def _read_each(
         for row in range(first, stop if is_sound else first):
             offset, count, address = table[row, 4], table[row, 5], table[row, 6]
             done[row] = _pread(descriptor, address, count, offset) == count
+            if len(hashes) and done[row]:
+                hashes[row] = hash_64(address, count, 0)
         # Again, so that a write during the reads shows too.
         if is_sound and not _has_version(descriptor, size, modified, status):
             for row in range(first, stop):
@@ -149,10 +172,16 @@ def _has_version(descriptor: int, size: int, modified: int, status: Array) -> bo
     status[32], result = 0, status.ctypes.data
     if _statx(descriptor, status[32:].ctypes.data, _EMPTY_PATH, _TYPE_TIME_AND_SIZE, result):
         return False
-    halves, quarters = status.view(np.uint32), status.view(np.uint16)
     return bool(
-        signed(halves[0]) & _TYPE_TIME_AND_SIZE == _TYPE_TIME_AND_SIZE
-        and signed(quarters[14]) & 0xF000 == _REGULAR
+        _part_of(status, 0, 4) & _TYPE_TIME_AND_SIZE == _TYPE_TIME_AND_SIZE
+        and _part_of(status, 28, 2) & 0xF000 == _REGULAR
         and status[5] == size
-        and status[14] * 1_000_000_000 + signed(halves[30]) == modified
+        and status[14] * 1_000_000_000 + _part_of(status, 120, 4) == modified
     )
+
+
+@inlined
+def _part_of(words: Array, at: int, size: int) -> int:
+    """The unsigned number of `size` bytes at byte `at`. A view would take long to compile."""
+    before = at % 8 if _IS_LITTLE_ENDIAN else 8 - size - at % 8
+    return signed(words[at // 8]) >> 8 * before & (1 << 8 * size) - 1

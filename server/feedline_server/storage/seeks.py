@@ -40,10 +40,10 @@ def _checksum(image: bytes, marks: Array) -> int:
 
 
 @compiled
-def _find_marks(parts: Array, wanted: Array, spans: Array, faults: Array) -> None:
-    """`wanted` has each image's file and place in the index, and its address and size."""
+def find_marks(parts: Array, wanted: Array, spans: Array, faults: Array) -> None:
+    """`wanted` has each image's file and place in the index, and its address, size and hash."""
     for row in range(len(wanted)):
-        number, at, image, size = wanted[row]
+        number, at, image, size, known = wanted[row]
         offsets, checksums, count, marks, mark_count = parts[number]
         if not (offsets and size):
             continue
@@ -55,7 +55,8 @@ def _find_marks(parts: Array, wanted: Array, spans: Array, faults: Array) -> Non
             continue
         faults[row] = _STALE
         if 0 <= start < end <= mark_count:
-            checksum = hash_64(marks + 8 * start, 8 * (end - start), hash_64(image, size, 0))
+            seed = np.uint64(known) if known else hash_64(image, size, 0)
+            checksum = hash_64(marks + 8 * start, 8 * (end - start), seed)
             if np.int64(checksum) == words_at(checksums, count)[at]:
                 spans[row, 0], spans[row, 1], faults[row] = marks + 8 * start, end - start, 0
 
@@ -79,6 +80,11 @@ class SeekIndex:
         self._loading = threading.Lock()
         self._has_warned = False
 
+    @property
+    def is_absent(self) -> bool:
+        """As far as any batch has yet found."""
+        return not self._loaded[1]
+
     def marks_for(self, ids: Array, images: Blobs) -> Marks:
         numbers, places = np.divmod(ids, IDS_PER_FILE)
         with self._loading:
@@ -86,8 +92,10 @@ class SeekIndex:
                 self._load(set(due.tolist()))
             loaded = self._loaded
         spans, faults = np.zeros((len(ids), 2), np.int64), np.zeros(len(ids), np.int64)
-        wanted = np.column_stack([numbers, places, images.addresses, images.sizes])
-        _find_marks(loaded[0], wanted, spans, faults)
+        if not loaded[1]:
+            return Marks(spans, None)
+        wanted = np.column_stack([numbers, places, images.addresses, images.sizes, images.hashes])
+        find_marks(loaded[0], wanted, spans, faults)
         if faults.any():
             doubted, again = numbers[faults > 0], time.monotonic() + _LOOK_AGAIN_SECONDS
             self._due[doubted] = np.minimum(self._due[doubted], again)

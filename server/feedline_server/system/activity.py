@@ -126,10 +126,10 @@ def shown(activity: Activity) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def once_on_host(lock_path: Path, activity: Activity, waiting: str = "") -> Iterator[None]:
+def once_on_host(lock_path: Path, activity: Activity) -> Iterator[None]:
     """Waits for any other process that is doing the same work, and meanwhile mirrors its progress.
 
-    Where the lock cannot be made, each process does the work. `waiting` replaces the other's words.
+    Where the lock cannot be made, each process does the work.
     """
     lock, progress = (
         filelock.FileLock(lock_path, thread_local=False),
@@ -141,7 +141,6 @@ def once_on_host(lock_path: Path, activity: Activity, waiting: str = "") -> Iter
             while not _try(lock):
                 with contextlib.suppress(OSError, DecodeError):
                     if (heard := pb.Activity.FromString(progress.read_bytes())).advances:
-                        heard.what = waiting or heard.what
                         activity.mirror(heard)
             stack.callback(lock.release)
             stack.callback(progress.unlink, missing_ok=True)

@@ -17,10 +17,8 @@ from feedline_server.engine.draft import Tools
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import open_reader
 from feedline_server.engine.pipeline import CompiledPipeline
-from feedline_server.engine.warm import warm_up_command
 from feedline_server.kernels.backend import Backend
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.sources.base import formats_in
 from feedline_server.sources.mix import EveryRecord, varies
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, shown
@@ -44,8 +42,6 @@ class LocalPipeline:
         with shown(activity):
             ids = {digest: np.frombuffer(data, "<i8") for digest, data in attached.items()}
             self.reader = open_reader(source, storage, self._runner, attached=ids)
-        if any(each.seeks is not None for each in formats_in(self.reader)):
-            warm_up_command()
 
     def of_every_record(self) -> LocalPipeline:
         """From now on it has each sample once that any epoch of a mixture may have."""

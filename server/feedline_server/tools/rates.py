@@ -20,9 +20,12 @@ from feedline_server.codecs.decode import decode_stored
 from feedline_server.codecs.images import FILES
 from feedline_server.codecs.libraries import BadImageError
 from feedline_server.codecs.orientation import stored_regions
+from feedline_server.jit.background import wait_for_started
+from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.kernels.backend import Rendering, RunTasks
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.storage.storage import as_data_errors
+from feedline_server.system.activity import shown
 from feedline_server.tools.local_pipeline import LocalPipeline, make
 
 _SHUFFLED = Order(shuffle=True)
@@ -61,7 +64,11 @@ def in_process(
             return samples / (time.perf_counter() - began)
 
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda _: step(), range(threads)))  # Whatever starts lazily.
+            # Whatever starts lazily. A kernel may begin to compile only once another has ended.
+            for _ in range(2):
+                list(pool.map(lambda _: step(), range(threads)))
+                with shown(COMPILING):
+                    wait_for_started()
             return sum(pool.map(keep_on, range(threads)))
 
     def read(positions: range, epoch: int) -> None:

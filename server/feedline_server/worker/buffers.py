@@ -8,6 +8,7 @@ import logging
 import mmap
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -15,8 +16,10 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import local
+from feedline_server.kernels.backend import Transient
 
 _log = logging.getLogger(__name__)
+_IDLE_SECONDS = 10.0
 
 
 @dataclass(eq=False)
@@ -26,13 +29,15 @@ class Buffer:
     segment: int = 0
     # Until it has been sent to the client.
     descriptor: int | None = None
+    freed_at: float = 0.0
 
 
 class SharedBuffers:
     """Never waits: a step that the trainer needs must not queue behind later ones.
 
     Past the stream's share, a batch gets private memory and travels as bytes. The stream's credit
-    bounds how many such there are. No buffer ever serves a second stream.
+    bounds how many such there are. They are used again, in place of shared ones, as fresh pages
+    and a GPU's pinning cost several times the sending. No buffer ever serves a second stream.
     """
 
     def __init__(self, share: Callable[[], int]) -> None:
@@ -43,32 +48,35 @@ class SharedBuffers:
         self._lent: dict[int, Buffer] = {}
         self._dropped: list[int] = []
         self._is_closed = False
-        self.bytes = 0
+        self.bytes = self._private_bytes = 0
 
     def take(self, size: int, shared: bool) -> Buffer:
+        # Ragged batches vary in size. Rounding up lets a buffer serve the next ones too.
+        unit = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
+        rounded, share = max(unit, size + -size % unit), self._share()
         with self._lock:
-            fits = [each for each in self._free if size <= len(each.memory)]
+            has_room = shared and self.bytes + rounded <= share
+            fits = [e for e in self._free if size <= len(e.memory) and (e.segment or not has_room)]
             if best := min(
                 fits, key=lambda each: (not each.segment, len(each.memory)), default=None
             ):
                 self._free.remove(best)
                 return best
-            # Ragged batches vary in size. Rounding up lets a buffer serve the next ones too.
-            unit = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
-            size = max(unit, size + -size % unit)
             if self._free:
                 self._discard(self._free.pop(0))
-            shared = shared and self.bytes + size <= self._share()
-            self.bytes += size
+            shared = shared and self.bytes + rounded <= share
+            self.bytes += rounded
         if shared:
             try:
-                descriptor, mapping = local.create_segment(size)
+                descriptor, mapping = local.create_segment(rounded)
                 return Buffer(np.frombuffer(mapping, np.uint8), next(self._numbers), descriptor)
             except OSError as error:
                 _log.warning("no shared memory for a batch, which goes as bytes: %s", error)
+        with self._lock:
+            self._private_bytes += rounded
         # Whole pages of its own, so that a GPU backend can pin it.
-        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        if size > self._share():
+        mapping = (Transient if rounded > share else mmap.mmap)(-1, rounded, mmap.MAP_PRIVATE)
+        if rounded > share:
             # Masks leave most pages unwritten, and those take no memory unless they are huge.
             with contextlib.suppress(AttributeError, OSError):
                 mapping.madvise(mmap.MADV_NOHUGEPAGE)
@@ -81,13 +89,10 @@ class SharedBuffers:
             descriptor, buffer.descriptor = buffer.descriptor, None
             return descriptor
 
-    def put_back(self, buffer: Buffer, wants_shared: bool = False) -> None:
+    def put_back(self, buffer: Buffer) -> None:
+        buffer.freed_at = time.monotonic()
         with self._lock:
-            if (
-                self._is_closed
-                or self.bytes > self._share()
-                or (wants_shared and not buffer.segment)
-            ):
+            if self._is_closed or self._is_surplus(buffer):
                 self._discard(buffer)
             else:
                 self._free.append(buffer)
@@ -108,8 +113,10 @@ class SharedBuffers:
 
     def trim(self) -> None:
         with self._lock:
-            while self._free and self.bytes > self._share():
-                self._discard(self._free.pop())
+            for buffer in sorted(self._free, key=lambda each: not each.segment):
+                if self._is_surplus(buffer):
+                    self._free.remove(buffer)
+                    self._discard(buffer)
 
     def close(self) -> None:
         with self._lock:
@@ -118,8 +125,16 @@ class SharedBuffers:
                 self._discard(self._free.pop())
             self._lent.clear()
 
+    def _is_surplus(self, buffer: Buffer) -> bool:
+        """Over the share, segments go first, since the trainer can keep those from the worker."""
+        if self.bytes <= (share := self._share()):
+            return False
+        is_idle = time.monotonic() - buffer.freed_at > _IDLE_SECONDS
+        return bool(buffer.segment) or self._private_bytes > share or is_idle
+
     def _discard(self, buffer: Buffer) -> None:
         self.bytes -= len(buffer.memory)
+        self._private_bytes -= 0 if buffer.segment else len(buffer.memory)
         if buffer.descriptor is not None:
             os.close(buffer.descriptor)
         elif buffer.segment:

@@ -18,7 +18,7 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
-from feedline_server.codecs.images import FILES
+from feedline_server.codecs.images import BASELINE, FILES
 from feedline_server.engine.draft import Allocate
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
@@ -43,21 +43,25 @@ def cached(
     elif compiled.program.is_fixed:
         name = fingerprint, *(op.SerializeToString() for op in pipeline.ops)
         with cache.shelf(name, _RESULTS_GRACE_SECONDS) as shelf:
-            yield _Results(backend, backend.device, cache, shelf)
-    elif backend.device == "cpu":
+            yield _Results(backend, cache, shelf)
+    else:
         with cache.shelf(fingerprint, 0.0) as shelf:
-            yield _Decoded(backend, backend.device, cache, shelf)
-    else:  # A GPU decodes a JPEG sooner than its pixels could be sent to it.
-        yield None
+            yield _Decoded(backend, cache, shelf)
 
 
 @dataclass
 class Caching:
     inner: Backend
-    device: str
     cache: Cache
     shelf: Shelf
     admits: bool = True
+
+    @property
+    def device(self) -> str:
+        return self.inner.device
+
+    def prepare(self) -> None:
+        self.inner.prepare()
 
     def render(self, work: Rendering, run: RunTasks) -> None:
         raise NotImplementedError
@@ -104,7 +108,9 @@ class _Decoded(Caching):
                 work.count_time(time.perf_counter() - began, 0)
 
         tried: set[int] = set()
-        images, rows = work.images.without([]), work.images.rows_of(*FILES)
+        # A GPU decodes a baseline JPEG sooner than its pixels could be sent to it.
+        forms = [form for form in FILES if form != BASELINE or self.device == "cpu"]
+        images, rows = work.images.without([]), work.images.rows_of(*forms)
         addresses, arrays = self.cache.find(self.shelf, keys := images.keys(rows))
         sizes = (3 * images.upright_sizes[rows].prod(axis=1)).tolist()
         missed = np.flatnonzero(addresses == 0).tolist()

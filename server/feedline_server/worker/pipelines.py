@@ -59,7 +59,7 @@ class OpenPipelines:
     ) -> Iterator[Make]:
         """Makes a stream's batches, by way of other jobs' and of the cache."""
         pipeline, cache = opening.pipeline, None
-        compiled = self._compile(pipeline, reader, tenant, context)
+        compiled = self._compile(pipeline, reader, tenant, context, opening.as_levels)
         if opening.ops_digest not in ("", compiled.program.ops_digest):
             raise DataChangedError(
                 "the tokenizer is not the one that the job began with: its file has changed, or "
@@ -71,9 +71,8 @@ class OpenPipelines:
             make: Make = partial(self._make_afresh, compiled, cache)
             if compiled.is_costly:
                 same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
-                shared = self.sharing.among(
-                    (*same, _identity(reader), compiled.program.ops_digest), make, opening.replicas
-                )
+                work = *same, _identity(reader), compiled.program.ops_digest, compiled.as_levels
+                shared = self.sharing.among(work, make, opening.replicas)
                 make = stack.enter_context(shared)
             if cache is not None:
                 make = cache.around(make, _distinct_samples(reader))
@@ -84,13 +83,20 @@ class OpenPipelines:
         return JobsReaders(self._library, tenant) if runs_code(source) else self._library
 
     def _compile(
-        self, pipeline: pipeline_pb2.Pipeline, reader: Reader, tenant: Tenant, context: Context
+        self,
+        pipeline: pipeline_pb2.Pipeline,
+        reader: Reader,
+        tenant: Tenant,
+        context: Context,
+        as_levels: bool = False,
     ) -> CompiledPipeline:
         storage, identity = self._library.storage.for_source(Activity()), _identity(reader)
         tools = Tools(self._backend, tenant.sandbox, tenant.runner, storage)
         with tenant.opening(context):
             earlier = tenant.compiled.get(identity)
-            prepare = partial(CompiledPipeline, pipeline, reader, tools, context, earlier)
+            prepare = partial(
+                CompiledPipeline, pipeline, reader, tools, context, earlier, as_levels
+            )
             compiled = context.result_of(on_own_thread(prepare))
             tenant.compiled = {identity: compiled.shared}
         return compiled

@@ -80,6 +80,7 @@ class WorkerService:
     def report(self) -> WorkerReport:
         tenants, cache, streams = self._tenants, self._pipelines.cache, self._streams
         report = WorkerReport(
+            device=self._backend.device,
             threads=self._settings.threads,
             busy_seconds=tenants.pool.busy_seconds,
             streams=len(streams),

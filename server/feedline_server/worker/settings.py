@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from feedline.wire.auth import Credentials, Gate
-from feedline_server.kernels import devices
 from feedline_server.usercode.policy import Policy
 
 DEFAULT_BUFFER_BYTES = 2 << 30
@@ -14,10 +13,9 @@ DEFAULT_GPU_MEMORY = 1 << 30
 THREADS_PER_PROCESS = 8
 
 
-def processes_for(threads: int, cache_bytes: int, device: str) -> int:
-    """A cache stays in one process, where it needs no parts and so no copy. So does a GPU."""
-    is_whole = threads <= THREADS_PER_PROCESS or cache_bytes or devices.uses_gpu(device)
-    return 1 if is_whole else -(-threads // THREADS_PER_PROCESS)
+def processes_for(threads: int, cache_bytes: int) -> int:
+    """A cache stays in one process, where it needs no parts and so no copy."""
+    return 1 if cache_bytes else -(-threads // THREADS_PER_PROCESS)
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,11 @@ class WorkerSettings:
     log_format: str = "text"
 
     def divided(self, number: int, count: int) -> WorkerSettings:
-        """For one of the processes that share its threads and buffers, for the GIL's sake."""
-        threads = (self.threads + number) // count
-        return replace(self, threads=threads, buffer_bytes=self.buffer_bytes // count)
+        """For one of the processes that share its threads and memory, for the GIL's sake."""
+        return replace(
+            self,
+            threads=(self.threads + number) // count,
+            buffer_bytes=self.buffer_bytes // count,
+            gpu_memory=self.gpu_memory // count,
+            marks_bytes=self.marks_bytes // count,
+        )

@@ -18,6 +18,7 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import frames, limits, local, status
 from feedline_server.engine.draft import Allocate
 from feedline_server.system.context import Context
+from feedline_server.system.scheduling import thread_time
 from feedline_server.worker.buffers import Buffer, SharedBuffers
 
 _log = logging.getLogger(__name__)
@@ -163,11 +164,11 @@ class Stream:
 
         def allocate(size: int) -> Array:
             if taken:
-                self.buffers.put_back(taken.pop(), self._pipe is not None)
+                self.buffers.put_back(taken.pop())
             taken.append(self.buffers.take(size, shared=self._pipe is not None))
             return taken[0].memory[:size]
 
-        cpu_began = time.thread_time()
+        cpu_began = thread_time()
         try:
             context.wait_for_turn()
             context.check()
@@ -179,11 +180,11 @@ class Stream:
             if not isinstance(error, FeedlineError):
                 _log.exception("cannot make a batch for job %r", self.job)
             answer = pb.Answer(error=status.to_message(error))
-        context.charge(time.thread_time() - cpu_began)
+        context.charge(thread_time() - cpu_began)
         with self._changed:
             del self._unanswered[context]
         if answer.HasField("error") and taken:
-            self.buffers.put_back(taken.pop(), self._pipe is not None)
+            self.buffers.put_back(taken.pop())
         answer.ask_id, answer.credit = ask.id, self._credit
         answer.best_size = self._share() // _BUFFERS_IN_USE
         answer.timing.elapsed = time.perf_counter() - arrived
@@ -233,7 +234,7 @@ class Stream:
 
     def _finish(self, buffer: Buffer | None) -> None:
         if buffer is not None:
-            self.buffers.put_back(buffer, self._pipe is not None)
+            self.buffers.put_back(buffer)
         with self._changed:
             self._in_work -= 1
             self._start_queued()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from feedline.v1.activity_pb2 import Activity
 from feedline.wire import limits
+from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.sources.base import Reader
 from feedline_server.system.context import Context
 from feedline_server.worker.tenants import Tenant
@@ -42,6 +43,8 @@ class Visits:
         calls = {c: tenant for c, (own, tenant) in self._calls.copy().items() if own == session}
         found = [each.snapshot() for each in {context.activity for context in calls} if each]
         found += [each for tenant in set(calls.values()) for each in tenant.runner.activities()]
+        if calls and (compiling := COMPILING.snapshot()).what:
+            found.append(compiling)
         return found[:_MOST_ACTIVITIES]
 
     def keep(self, caller: Hashable, reader: Reader, held: contextlib.ExitStack) -> None:

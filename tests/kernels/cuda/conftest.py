@@ -41,6 +41,23 @@ def card(request):
 
 
 @pytest.fixture
-def backend(card):
+def _sends_every_image(card, monkeypatch):
+    """So that noise, which no JPEG can hold, tests the card's resizing too."""
+    from feedline_server.kernels.cuda import backend
+
+    monkeypatch.setattr(backend, "is_worth_sending", lambda work: work.images.table[:, 0] > 0)
+
+
+@pytest.fixture
+def torch_card(card, monkeypatch):
+    from feedline._frameworks import tensors
+    from stand_in import for_torch
+
+    if card:
+        for_torch.install(tensors, monkeypatch.setattr)
+
+
+@pytest.fixture
+def backend(card, _sends_every_image):
     yield (made := choose_backend("cuda", 4 << 30, 1 << 30))
     vars(made).clear()  # pytest holds on to it until the stand-in has gone.

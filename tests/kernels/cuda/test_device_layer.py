@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 
 import feedline as fl
+import stand_in.machine
 from comparing import PIPELINES, TRAINING, assert_same, mixed
-from direct import make, source_of
+from direct import compiled_of, make, source_of, upright
 from feedline_server.codecs.images import inspect
-from feedline_server.kernels.backend import Output, Rendering
+from feedline_server.kernels.backend import Output, Rendering, Transient
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cuda.device import CudaQueue
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kernels.probe import run_in_turn
+from feedline_server.worker import caching
+from feedline_server.worker.cache import Cache
 from support import encode, picture
 
 
@@ -77,8 +80,60 @@ def test_an_outgoing_buffer_is_pinned_for_as_long_as_it_lives(machine):
     assert not machine.pinned and not machine.fault
 
 
-def test_no_earlier_batch_shows_in_place_of_a_bad_image(machine):
-    backend, good = open_card(), encode(picture(0), "PNG")
+def test_a_buffer_that_serves_once_is_not_pinned(machine):
+    buffer = np.frombuffer(Transient(-1, 2 << 20), np.uint8)
+    render(open_card(), [encode(picture(0))], buffer[64:][: 3 * 40 * 30])
+    assert not machine.pinned
+
+
+def test_a_refusal_to_pin_is_told_once_and_changes_no_byte(machine, caplog):
+    backend, machine.refuses_to_pin, file = open_card(), True, encode(picture(0))
+    for _ in range(2):
+        out = np.frombuffer(mmap.mmap(-1, 2 << 20), np.uint8)[: 3 * 40 * 30]
+        render(backend, [file], out)
+        assert out.tobytes() == upright(file).tobytes()
+    assert caplog.text.count("cannot pin host memory") == 1
+
+
+def test_no_kernel_reads_what_a_damaged_jpeg_left_unwritten(machine, monkeypatch):
+    """New memory is filled with one byte or another, and what the card gives back is the same."""
+
+    def given_back(filling):
+        monkeypatch.setattr(stand_in.machine, "NEW", filling)
+        copies, backend = [], open_card()
+        monkeypatch.setattr(CudaQueue, "_wait", lambda q: (wait(q), copies.append(out.copy())))
+        render(backend, [harsh], out)
+        assert backend.decoded_on_gpu == 2
+        return copies[-1].tobytes()
+
+    sound, wait = encode(picture(0, 64, 64), quality=100), CudaQueue._wait
+    steps, out = sound.index(b"\xff\xdb") + 5, np.zeros(3 * 64 * 64, np.uint8)
+    harsh = sound[:steps] + b"\xff" * 64 + sound[steps + 64 :]
+    assert given_back(0x11) == given_back(0xEE)
+
+
+def test_what_the_cpu_decodes_goes_to_the_card_only_for_more_than_a_resize(machine, tmp_path):
+    backend, source = open_card(), source_of(tmp_path, [encode(picture(0), "PNG")] * 3)
+    machine.launches.clear()
+    assert_same(source, TRAINING, backend)
+    assert not machine.launches
+    assert_same(source, PIPELINES["jitter"], backend)
+    assert "change_pixels" in machine.launches
+
+
+def test_a_gpu_workers_cache_keeps_what_the_card_cannot_decode(machine, tmp_path):
+    files = [encode(picture(n), form) for n, form in enumerate(["PNG", "JPEG", "WEBP"])]
+    source, cache = source_of(tmp_path, files), Cache(1 << 30)
+    pipeline = fl.Pipeline(source, TRAINING).to_proto()
+    with caching.cached(compiled_of(source, TRAINING, open_card()), pipeline, cache) as keeping:
+        for epoch in range(3):
+            assert_same(source, TRAINING, keeping, epoch=epoch)
+    assert (cache.misses, cache.hits) == (2, 4)
+
+
+@pytest.mark.parametrize("form", ["PNG", "JPEG"])
+def test_no_earlier_batch_shows_in_place_of_a_bad_image(backend, form):
+    good = encode(picture(0), form)
     for bad in (b"", good[:200]):
         render(backend, [good] * 3, out := np.zeros(3 * 3600, np.uint8))
         render(backend, [good, bad, good], out)

@@ -6,18 +6,18 @@ import sys
 import pytest
 
 import stand_in
-from feedline_server.kernels.cuda import cubins
-from feedline_server.kernels.cuda.source import KERNELS
+from feedline_server.kernels.cuda.source import KERNELS, OPTIONS, kernel_source
 from support import ROOT
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_each_architecture(tmp_path, monkeypatch):
-    monkeypatch.setenv("FEEDLINE_CUBIN_DIR", str(tmp_path))
-    subprocess.run([sys.executable, "-m", cubins.__name__], check=True)
-    for architecture in ("80", "90"):
-        cubin = cubins.path_for(architecture).read_bytes()
-        assert all(f".text.{name}".encode() in cubin for name in KERNELS)
+def test_the_kernels_compile_for_each_architecture():
+    from cupy.cuda import nvrtc
+
+    for architecture in nvrtc.getSupportedArchs():
+        program = nvrtc.createProgram(kernel_source(), "kernels.cu", [], [])
+        nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+        assert all(f".text.{name}".encode() in nvrtc.getCUBIN(program) for name in KERNELS)
 
 
 def sanitized(code):

@@ -1,12 +1,18 @@
 """Loaders that put their batches on the trainer's card."""
 
+import collections
 import itertools
+import random
+import threading
 
 import numpy as np
 import pytest
+import torch
 
 import feedline as fl
 import stand_in
+from feedline._frameworks.tensors import TorchUploader
+from feedline.loader.session import Session
 from feedline.loader.upload import CupyUploader
 from feedline.torch import DataLoader
 from feedline_server.kernels.cuda import findings
@@ -69,6 +75,65 @@ def test_copying_a_step_ahead_keeps_every_rule_of_the_stream(card, load, monkeyp
         assert ahead.state_dict() == plain.state_dict()
 
 
+class Parcel:
+    """It moves itself, as a graph does."""
+
+    def __init__(self, tensor):
+        self.tensor, self.mover = tensor, None
+
+    def to(self, device):
+        moved = Parcel(self.tensor.to(device))
+        moved.mover = threading.current_thread()
+        return moved
+
+
+@pytest.mark.usefixtures("torch_card")
+def test_what_a_collate_fn_makes_is_copied_a_step_early_by_another_thread(load, monkeypatch):
+    def collate(samples):
+        images = torch.stack([each["image"] for each in samples])
+        made.append(len(samples))
+        return collections.UserDict(images=[images], parcel=Parcel(images), count=len(samples))
+
+    made, copiers, copy = [], set(), TorchUploader._copy
+    monkeypatch.setattr(
+        TorchUploader, "_copy", lambda *given: (copiers.add(threading.get_ident()), copy(*given))
+    )
+    ours = load(26, 4, kind=DataLoader, collate_fn=collate, device="cuda")
+    batches, plain = forever(ours), forever(load(26, 4, kind=DataLoader))
+
+    def is_a_step_ahead():
+        batch, expected = next(batches), next(plain)["image"]
+        assert torch.equal(batch["images"][0].cpu(), expected) and batch["count"] == len(expected)
+        assert torch.equal(batch["parcel"].tensor.cpu(), expected)
+        assert batch["parcel"].mover is not threading.current_thread()
+        return len(made) == ours.stats()["batches"] + 1
+
+    wait_until(is_a_step_ahead)
+    assert copiers and threading.get_ident() not in copiers
+
+
+@pytest.mark.usefixtures("torch_card")
+def test_a_collate_fns_draws_and_errors_do_not_depend_on_when_a_batch_arrives(load, monkeypatch):
+    def collate(samples):
+        if len(samples) < 4:
+            raise ValueError("a short batch")
+        return torch.tensor([torch.rand(()), np.random.random(), random.random()])
+
+    def draws():
+        torch.manual_seed(0)
+        batches = iter(load(26, 4, kind=DataLoader, collate_fn=collate, device="cuda"))
+        drawn = [(*next(batches).tolist(), torch.rand(()).item()) for _ in range(6)]
+        with pytest.raises(ValueError, match="a short batch"):
+            next(batches)
+        return drawn
+
+    peek = Session.peek
+    monkeypatch.setattr(Session, "peek", lambda session: wait_until(lambda: peek(session)))
+    early = draws()
+    monkeypatch.setattr(Session, "peek", lambda session: None)
+    assert early == draws() and len(set(np.ravel(early))) == 24
+
+
 @pytest.mark.skipif(bool(findings.driver()), reason="this machine has a driver")
 @pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
 def test_a_trainer_with_no_gpu_is_told(load, kind):
@@ -81,8 +146,6 @@ def test_a_trainer_with_no_gpu_is_told(load, kind):
 @pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
 @pytest.mark.parametrize("ops", [LARGE, []])
 def test_torch_gets_its_batches_on_the_card_even_while_it_lags(load, kind, ops):
-    import torch
-
     busy, sums = torch.ones(4096, 4096, device="cuda"), []
     for batch in itertools.islice(forever(load(26, 4, ops, kind=kind, device="cuda")), 50):
         busy = busy @ busy / 4096  # So that the sum runs long after the batch was dropped.

@@ -41,6 +41,7 @@ class Fetcher:
         spec: JobSpec,
         transport: str,
         stats: Stats,
+        as_levels: bool,
     ) -> None:
         self._service = service
         self._membership = membership
@@ -48,6 +49,7 @@ class Fetcher:
         self._spec = spec
         self._transport = transport
         self._stats = stats
+        self._as_levels = as_levels
         self._scheduler = Scheduler(spec, host_name(), membership, membership.ownership.shards_at)
         self._inbox = Inbox()
         self._links: dict[Lane, Link] = {}
@@ -154,6 +156,7 @@ class Fetcher:
             caller=self._service.caller,
             replicas=self._spec.replicas,
             ops_digest=self._service.ops_digest,
+            as_levels=self._as_levels,
         )
         return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from feedline.fields import Array
 from feedline_server.codecs.words import RUN, copy_until_ff
 from feedline_server.jit.compiled import lean
+from feedline_server.jit.native import prefetch
 
 _FIRST_RESTART = 0xD0
+# A batch's files do not fit in the caches, and each 0xFF ends the processor's own reading ahead.
+_AHEAD = 1536
 
 
 @lean
@@ -20,6 +23,7 @@ def unstuff(
     at, size, count = start, 0, 0
     while size <= enough and at + 2 <= len(data):
         if at + RUN + 2 <= len(data):
+            prefetch(data, at + _AHEAD)
             plain = copy_until_ff(out, size, data, at)
             if plain == RUN:
                 at, size = at + RUN, size + RUN

@@ -34,31 +34,45 @@ def memory_for_scans(regions: Array, widths: Array) -> Array:
 
 
 @lean
-def decode_region(
+def decode_baseline(
     data: Array, marks: Array, region: Array, memory: Array, room: Room
 ) -> tuple[int, int]:
     """Puts RGB in `memory`. Gives the place of the region's corner there, and the bytes to a row.
 
     The place is -1 if the file is damaged, or not of the kind that `read_frame` takes.
     """
+    start, stride, plane = _lay_out(data, region, len(memory), room)
+    if start < 0 or room.frame[f.IS_PROGRESSIVE]:
+        return -1, 0
+    if not _fill_planes(data, marks, room, memory[start:], stride, plane):
+        return -1, 0
+    return _convert(room.frame, room.box, region, memory[start:], stride, plane, memory)
+
+
+@lean
+def decode_progressive(data: Array, region: Array, memory: Array, room: Room) -> tuple[int, int]:
+    """As `decode_baseline`."""
+    start, stride, plane = _lay_out(data, region, len(memory), room)
+    if start < 0 or not room.frame[f.IS_PROGRESSIVE]:
+        return -1, 0
+    if not progressive.fill_planes(data, room, memory[start:], stride, plane):
+        return -1, 0
+    return _convert(room.frame, room.box, region, memory[start:], stride, plane, memory)
+
+
+@lean
+def _lay_out(data: Array, region: Array, size: int, room: Room) -> tuple[int, int, int]:
+    """Reads the frame. Gives where the planes start, or -1, and the bytes of a row and of a plane.
+
+    After the RGB come three planes and two rows of upsampled chroma. Their rows have a margin.
+    """
     frame, box = room.frame, room.box
     if not (f.read_frame(data, frame) and find_box(frame, region, box)):
-        return -1, 0
-    across, down, height = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT], region[3]
-    pitch = -(-(box[2] - box[0]) * across // PIXELS) * PIXELS
-    # After the RGB come three planes and two rows of upsampled chroma. Their rows have a margin.
-    planes, stride = memory[3 * height * pitch :], pitch + PIXELS
-    plane = stride * (box[3] - box[1]) * down
-    if len(planes) < 3 * (plane + stride):
-        return -1, 0
-    if frame[f.IS_PROGRESSIVE]:
-        if not progressive.fill_planes(data, room, planes, stride, plane):
-            return -1, 0
-    elif not _fill_planes(data, marks, room, planes, stride, plane):
-        return -1, 0
-    left, top = region[0] - box[0] * across, region[1] - box[1] * down
-    _convert(frame, box, left + region[2], top, height, planes, stride, plane, memory, pitch)
-    return 3 * left, 3 * pitch
+        return -1, 0, 0
+    pitch = -(-(box[2] - box[0]) * frame[f.MCU_WIDTH] // PIXELS) * PIXELS
+    start, stride = 3 * region[3] * pitch, pitch + PIXELS
+    plane = stride * (box[3] - box[1]) * frame[f.MCU_HEIGHT]
+    return start if start + 3 * (plane + stride) <= size else -1, stride, plane
 
 
 @lean
@@ -106,18 +120,11 @@ def _fill_planes(
 
 @lean
 def _convert(
-    frame: Array,
-    box: Array,
-    right: int,
-    top: int,
-    height: int,
-    planes: Array,
-    stride: int,
-    plane: int,
-    out: Array,
-    pitch: int,
-) -> None:
+    frame: Array, box: Array, region: Array, planes: Array, stride: int, plane: int, out: Array
+) -> tuple[int, int]:
     """As libjpeg does, it blends chroma that is halved, and repeats any that is sparser."""
+    left, top = region[0] - box[0] * frame[f.MCU_WIDTH], region[1] - box[1] * frame[f.MCU_HEIGHT]
+    right, height, pitch = left + region[2], region[3], stride - PIXELS
     ratio_x, ratio_y, is_grey = frame[f.RATIO_X], frame[f.RATIO_Y], frame[f.COMPONENTS] == 1
     blends, is_sparse = ratio_x <= 2 and ratio_y <= 2, ratio_x * ratio_y > 1
     columns, rows = _true_chroma(frame, box, 0), _true_chroma(frame, box, 1)
@@ -147,6 +154,7 @@ def _convert(
             )
         for x in range(0, 0 if frame[f.IS_RGB] else right, PIXELS):
             to_rgb(planes, luma + x, blue + x, blue + step + x, out, line + 3 * x)
+    return 3 * left, 3 * pitch
 
 
 @inlined

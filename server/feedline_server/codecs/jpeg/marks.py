@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
+from numba import types
 
 from feedline.fields import Array, offsets_of
 from feedline_server.codecs.jpeg import frame as f
 from feedline_server.codecs.jpeg.huffman import build_tables
-from feedline_server.codecs.jpeg.opening import Room, open_scan, room_for
+from feedline_server.codecs.jpeg.opening import ROOM, Room, open_scan, room_for
 from feedline_server.codecs.jpeg.walk import POSITION, Scan, mark_of, walk
-from feedline_server.jit.compiled import compiled, lean
+from feedline_server.jit.background import TABLE, WORDS, kernel
+from feedline_server.jit.compiled import lean
 from feedline_server.jit.native import bytes_at
 
 # An image's marks take at most this share of its size.
@@ -26,14 +28,14 @@ def marks_of(addresses: Array, sizes: Array, fewest: int = 0) -> tuple[Array, Ar
     most = np.maximum((_SHARE * np.minimum(sizes, f.LARGEST_FILE) / 8).astype(np.int64) - 3, fewest)
     marks, counts = np.empty(most.sum() + len(most) + 1, np.int64), np.empty_like(most)
     files = np.column_stack([addresses, sizes, most])
-    _mark_each(files, marks, counts, *room_for(sizes.max(initial=0)))
+    mark_each(files, marks, counts, room_for(sizes.max(initial=0)))
     offsets = offsets_of(counts)
     return marks[: offsets[-1]], offsets
 
 
-@compiled
-def _mark_each(files: Array, marks: Array, counts: Array, *scratch: Array) -> None:
-    room, used = Room(*scratch), 0
+@kernel(types.none(TABLE, WORDS, WORDS, ROOM))
+def mark_each(files: Array, marks: Array, counts: Array, room: Room) -> None:
+    used = 0
     for row in range(len(files)):
         data = bytes_at(files[row, 0], files[row, 1])
         counts[row] = _mark(data, files[row, 2], marks[used:], room)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from feedline.fields import Array
@@ -45,6 +46,9 @@ class Room(NamedTuple):
             np.empty((3, LOOK_SIZE + 64), np.int32),
             np.empty(64, np.int16),
         )
+
+
+ROOM = numba.typeof(Room.of(0))
 
 
 class _ThreadState(threading.local):

@@ -90,7 +90,7 @@ def _may_turn(data: Array, at: int) -> bool:
 
 @lean
 def decode_png(data: Array, region: Array, memory: Array) -> tuple[int, int]:
-    """As `decode_region`, for a file that `png_header` has taken."""
+    """As `decode_baseline`, for a file that `png_header` has taken."""
     depth, colours = signed(data[_DEPTH_AT]), signed(data[_COLOURS_AT])
     left, top, width, height = region[0], region[1], region[2], region[3]
     bits = depth * _CHANNELS[colours]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
 from feedline.fields import Array, offsets_of
 from feedline_server.codecs.decode import stored_pixels
 from feedline_server.codecs.images import ORIENTATION
-from feedline_server.codecs.jpeg.opening import Room
+from feedline_server.codecs.jpeg.opening import ROOM, Room
 from feedline_server.codecs.orientation import turned
-from feedline_server.jit.compiled import compiled, inner
+from feedline_server.jit.background import BYTES, TABLE, WORDS, caller_of, kernel, wait_for
 from feedline_server.jit.native import seconds
 from feedline_server.kernels import changes, step
 from feedline_server.kernels.cpu.affine import map_image, room_for_pixels
@@ -41,11 +42,15 @@ class Chain(NamedTuple):
     # By step, and then by image. Those from `first_steps[n]` on follow pass n.
     steps: Array
     first_steps: Array
+    # The address of that kernel, if there are steps.
+    run_steps: int
 
     @classmethod
     def of(cls, plan: PixelPlan) -> Chain:
+        """It waits until the kernels that the plan needs are compiled."""
         passes, finish = plan.passes, plan.finish
         steps = [each.table for warp in passes for each in warp.steps]
+        wait_for(make_images, *[run_steps] * bool(steps))
         return cls(
             np.stack([each.table for each in passes]),
             np.stack([each.regions for each in passes]),
@@ -58,10 +63,25 @@ class Chain(NamedTuple):
             finish.planar,
             np.array(steps, np.int64).reshape(len(steps), len(plan.regions), step.COLUMNS),
             offsets_of(np.array([len(each.steps) for each in passes])),
+            run_steps.address,
         )
 
 
-@compiled
+_TABLES = types.int64[:, :, ::1]
+_CHAIN = types.NamedTuple(
+    [
+        *(_TABLES, _TABLES, types.uint8[:, ::1], BYTES, BYTES, BYTES, BYTES),
+        *(types.float32[:, ::1], types.boolean, _TABLES, WORDS, types.intp),
+    ],
+    Chain,
+)
+_STEPS = BYTES(BYTES, _TABLES, types.intp, types.intp, types.intp)
+_call_steps = caller_of(_STEPS)
+
+
+@kernel(
+    types.float64(TABLE, TABLE, WORDS, _CHAIN, BYTES, WORDS, types.boolean[::1], WORDS, BYTES, ROOM)
+)
 def make_images(
     images: Array,
     stored: Array,
@@ -70,40 +90,37 @@ def make_images(
     out: Array,
     starts: Array,
     declined: Array,
+    decoders: Array,
     memory: Array,
-    *scratch: Array,
+    room: Room,
 ) -> float:
-    """Gives the seconds of decoding. An image that only Pillow can decode is `declined`."""
-    room, clock, decoding = Room(*scratch), np.empty(2, np.int64), 0.0
+    """Gives the seconds of decoding. An image that no decoder here takes is `declined`."""
+    clock, decoding = np.empty(2, np.int64), 0.0
     for row in rows:
         began = seconds(clock)
-        pixels, pitch = stored_pixels(images[row], stored[row], memory, room)
+        pixels, pitch = stored_pixels(images[row], stored[row], decoders, memory, room)
         declined[row] = not pitch
         if pitch:
             pixels, pitch = turned(pixels, pitch, stored[row], images[row, ORIENTATION])
         decoding += seconds(clock) - began
-        if pitch:
-            _run_passes(pixels, pitch, chain, row, out[starts[row] :])
+        for number in range(len(chain.warps) if pitch else 0):
+            warp, is_last = chain.warps[number, row], number == len(chain.warps) - 1
+            region, area = chain.regions[number, row], warp[SIZE] * warp[SIZE + 1]
+            fill = chain.last_fill if is_last else chain.fills[number]
+            planar = is_last and chain.planar
+            made = out[starts[row] :][: len(fill) * area] if is_last else room_for_pixels(area)
+            warp_image(pixels, pitch, region, warp, chain.values, chain.moments, fill, planar, made)
+            erase(made, warp, fill, chain.last_noise if is_last else chain.noise, planar)
+            if not is_last:
+                first, stop = chain.first_steps[number], chain.first_steps[number + 1]
+                if first < stop:
+                    made = _call_steps(chain.run_steps, (made, chain.steps, first, stop, row))
+                pixels, pitch = made, 3 * chain.regions[number + 1, row, 2]
     return decoding
 
 
-@inner
-def _run_passes(pixels: Array, pitch: int, chain: Chain, row: int, out: Array) -> None:
-    for number in range(len(chain.warps)):
-        warp, is_last = chain.warps[number, row], number == len(chain.warps) - 1
-        region, area = chain.regions[number, row], warp[SIZE] * warp[SIZE + 1]
-        fill, planar = chain.last_fill if is_last else chain.fills[number], is_last and chain.planar
-        made = out[: len(fill) * area] if is_last else room_for_pixels(area)
-        warp_image(pixels, pitch, region, warp, chain.values, chain.moments, fill, planar, made)
-        erase(made, warp, fill, chain.last_noise if is_last else chain.noise, planar)
-        if not is_last:
-            first, stop = chain.first_steps[number], chain.first_steps[number + 1]
-            pixels = _run_steps(made, chain.steps, first, stop, row)
-            pitch = 3 * chain.regions[number + 1, row, 2]
-
-
-@inner
-def _run_steps(pixels: Array, steps: Array, first: int, stop: int, row: int) -> Array:
+@kernel(_STEPS)
+def run_steps(pixels: Array, steps: Array, first: int, stop: int, row: int) -> Array:
     table = np.empty(TABLE_SIZE, np.uint8)
     for number in range(first, stop):
         own = steps[number, row]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array, offsets_of
-from feedline_server.jit.compiled import compiled
+from feedline_server.jit.compiled import compiled, inlined, inner
 from feedline_server.plan.keys import GOLDEN, mix
 
-_mix = compiled(mix)
+_mix = inlined(mix)
 # torchvision tries for ever, which need not end if no option leaves the image as it is.
 _CROP_ROUNDS = 100
 
@@ -32,7 +32,7 @@ def draw_crops(
     return crops
 
 
-@compiled
+@inner
 def _uniform(state: Array) -> float:
     state[0] += GOLDEN
     return float(_mix(state[0]) >> np.uint64(11)) * 2.0**-53
@@ -58,7 +58,7 @@ def _draw_crops(
                 break
 
 
-@compiled
+@inner
 def _try_crops(
     boxes: Array, state: Array, bounds: Array, least_overlap: float, trials: int, crop: Array
 ) -> bool:

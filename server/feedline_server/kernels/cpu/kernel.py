@@ -9,20 +9,18 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.jit.compiled import inlined, inner, signed
-from feedline_server.jit.native import copy
+from feedline_server.jit.compiled import inlined, inner, lean, signed, spliced
+from feedline_server.jit.native import copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
-    ROWS,
-    RUN,
+    PIXELS,
     SPAN,
-    add,
+    add_each,
     load_normalized,
-    load_pixels,
-    load_run,
-    prefetch,
-    scale,
-    store_pixels,
+    store_columns,
     store_run,
+    store_tile,
+    weigh_pixels,
+    weigh_rows,
 )
 from feedline_server.kernels.warp import (
     AT,
@@ -46,7 +44,7 @@ _LAST_VALUE = NOISE_VALUES - 1
 _mix = inlined(mix)
 
 
-@inner
+@spliced
 def warp_image(
     pixels: Array,
     pitch: int,
@@ -76,48 +74,35 @@ def warp_image(
         return
     lefts, _, across = _taps(warp, region, _X)
     tops, counts, down = _taps(warp, region, _Y)
-    resizes = across.shape[1] > 1 or down.shape[1] > 1
+    resizes = len(across) > 1 or len(down) > 1
     calculates = planar and item == 4 and len(moments) > 0 and width >= SPAN
-    # Both have slack, as loads and stores reach a lane or two past the last pixel.
-    blended_stride, levels_stride = 3 * region[2] + 1, 3 * width + 2
-    blended = np.zeros(ROWS * blended_stride if resizes else 0, np.float32)
-    levels = np.empty(ROWS * levels_stride, np.uint8)
-    for first in range(0, height, ROWS):
-        rows = min(ROWS, height - first)
-        for row in range(rows):
-            y = first + row
-            if resizes:
-                _blend_rows(
-                    pixels,
-                    pitch,
-                    3 * region[2],
-                    tops[y],
-                    counts[y],
-                    down,
-                    y,
-                    blended,
-                    row * blended_stride,
-                )
-            else:
-                _pick_pixels(pixels, pitch * tops[y], lefts, levels, row * levels_stride)
+    # For each byte of the region's rows: a vector of its values in SPAN output rows.
+    blended = np.empty(SPAN * 3 * region[2] if resizes else 0, np.float32)
+    levels_stride = 3 * len(lefts) + 4  # A tile's store reaches past its last pixel.
+    levels = np.empty(SPAN * levels_stride, np.uint8)
+    for first in range(0, height, SPAN):
+        rows = min(SPAN, height - first)
         if resizes:
-            _blend_columns(blended, blended_stride, lefts, across, levels, levels_stride)
+            _blend_rows(pixels, pitch, 3 * region[2], tops, counts, down, first, blended)
+            _blend_columns(blended, lefts, across, levels, levels_stride)
+        for row in range(0 if resizes else rows):
+            _pick_pixels(
+                pixels, pitch * tops[first + row], lefts[:width], levels, row * levels_stride
+            )
         for row in range(rows):
             start = row * levels_stride
             at = (warp[AT + _Y] + first + row) * warp[SIZE + _X] + warp[AT + _X]
-            if item == 1:
+            if item == 1 and not planar:
                 copy(out, 3 * at, levels, start, 3 * width)
+            elif item == 1:
+                _split(levels[start : start + 3 * width], out, at)
             elif calculates:
-                _normalize(levels, start, width, moments, out.view(np.float32), at)
-            elif item == 2:
-                line = levels[start : start + 3 * width]
-                _look_up(line, values.view(np.uint16), planar, out.view(np.uint16), at)
+                _normalize(levels, start, width, moments, out, at)
             else:
-                line = levels[start : start + 3 * width]
-                _look_up(line, values.view(np.uint32), planar, out.view(np.uint32), at)
+                _look_up(levels[start : start + 3 * width], values, item, planar, out, at)
 
 
-@inner
+@lean
 def erase(out: Array, warp: Array, fill: Array, noise: Array, planar: bool) -> None:
     """Fills the hole in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
     item, seed = len(fill) // 3, np.uint64(warp[NOISE_SEED])
@@ -150,32 +135,46 @@ def _copy_item(out: Array, at: int, items: Array, number: int, size: int) -> Non
 def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
     """For each output along an axis: its first input, how many it uses, and their weights.
 
-    All the rows of weights have one length, and even so reach no input outside the region.
+    The weights go by tap, and then by output. All outputs have as many, and even so reach no input
+    outside the region. The last output is repeated up to a multiple of SPAN.
     """
-    size, outputs = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
+    size, wanted = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
     offset, available = warp[SOURCE + axis] - region[axis], region[2 + axis]
-    step = size / warp[SCALED_SIZE + axis]
+    step, outputs = size / warp[SCALED_SIZE + axis], wanted + -wanted % SPAN
     unit, cubic = max(step, 1.0), warp[CUBIC] != 0 and step != 1
     reach = 2 * unit if cubic else unit
     length = 1 if step == 1 else min(int(np.ceil(2 * reach)), available)
     starts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
-    weights = np.zeros((outputs, length), np.float32)
+    # As floats, so that the loops over the outputs are vectorized.
+    centres, firsts = np.empty(outputs, np.float64), np.empty(outputs, np.float64)
+    lows, highs = np.empty(outputs, np.float64), np.empty(outputs, np.float64)
+    totals, shares = np.empty(outputs, np.float64), np.empty(length * outputs, np.float64)
     for output in range(outputs):
-        index = outputs - 1 - output if warp[FLIP + axis] else output
+        index = min(output, wanted - 1)
+        index = wanted - 1 - index if warp[FLIP + axis] else index
         centre = (warp[WINDOW + axis] + index + 0.5) * step - 0.5
-        low = max(int(np.floor(centre - reach)) + 1, 0, -offset)
-        high = min(int(np.ceil(centre + reach)), size, available - offset, low + length)
+        low = max(int(np.floor(centre - reach)) + 1, max(0, -offset))
+        high = min(min(int(np.ceil(centre + reach)), size), min(available - offset, low + length))
         start = max(min(low + offset, available - length), 0)
-        total = 0.0
-        for tap in range(low, high):
-            total += _filter(abs(tap - centre) / unit, cubic)
-        for tap in range(low, high):
-            weights[output, tap + offset - start] = _filter(abs(tap - centre) / unit, cubic) / total
         starts[output], counts[output] = start, high + offset - start
+        centres[output], firsts[output], totals[output] = centre, start - offset, 0
+        lows[output], highs[output] = low, high
+    weights = np.empty((length, outputs), np.float32)
+    for tap in range(length):
+        own = shares[tap * outputs :]
+        for output in range(outputs):
+            place = firsts[output] + tap
+            share = _filter(abs(place - centres[output]) / unit, cubic)
+            own[output] = share if (lows[output] <= place) & (place < highs[output]) else 0.0
+            totals[output] += own[output]
+    for tap in range(length):
+        own = shares[tap * outputs :]
+        for output in range(outputs):
+            weights[tap, output] = own[output] / totals[output]
     return starts, counts, weights
 
 
-@inner
+@inlined
 def _filter(distance: float, cubic: bool) -> float:
     if not cubic:
         return 1 - distance
@@ -184,52 +183,65 @@ def _filter(distance: float, cubic: bool) -> float:
     return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
 
 
-@inner
+@lean
 def _blend_rows(
     pixels: Array,
     pitch: int,
     length: int,
-    top: int,
-    count: int,
+    tops: Array,
+    counts: Array,
     weights: Array,
     y: int,
     out: Array,
-    at: int,
 ) -> None:
-    if length < RUN:
-        for x in range(length):
-            level = np.float32(0)
-            for tap in range(count):
-                level += np.float32(pixels[(top + tap) * pitch + x]) * weights[y, tap]
-            out[at + x] = level
+    """For SPAN output rows from `y` on. A tap that a row does not use has a weight of 0."""
+    at, taps = tops[y:], 0
+    places = (
+        *(pitch * at[0], pitch * at[1], pitch * at[2], pitch * at[3]),
+        *(pitch * at[4], pitch * at[5], pitch * at[6], pitch * at[7]),
+    )
+    for row in range(SPAN):
+        taps = max(taps, counts[y + row])
+    if length < SPAN:
+        for index in range(SPAN * length):
+            x, row, level = index // SPAN, index % SPAN, np.float32(0)
+            for tap in range(taps):
+                level += np.float32(pixels[(at[row] + tap) * pitch + x]) * weights[tap, y + row]
+            out[index] = level
         return
-    for begin in range(0, length, RUN):
-        x = min(begin, length - RUN)  # The last run overlaps the one before.
-        index = top * pitch + x
-        run = scale(load_run(pixels, index), weights[np.uintp(y), 0])
-        for tap in range(1, count):
-            index += pitch
-            run = add(run, scale(load_run(pixels, index), weights[np.uintp(y), np.uintp(tap)]))
-        store_run(out, at + x, run)
+    ahead = places[SPAN - 1] - places[0] + taps * pitch
+    for begin in range(0, length, SPAN):
+        x = min(begin, length - SPAN)  # The last square overlaps the one before.
+        square = weigh_rows(pixels, places, x, weights, y)
+        for tap in range(1, taps):
+            square = add_each(
+                square, weigh_rows(pixels, places, tap * pitch + x, weights, tap * len(tops) + y)
+            )
+        store_columns(out, SPAN * x, square)
         # A cached image comes from main memory, in rows too short for the processor to foresee.
-        prefetch(pixels, index + 4 * pitch)
-        prefetch(pixels, index + 5 * pitch)
+        later = pitch * at[np.uintp(begin // SPAN % SPAN)] + ahead + x
+        prefetch(pixels, later)
+        prefetch(pixels, later + pitch)
 
 
-@inner
-def _blend_columns(
-    rows: Array, stride: int, lefts: Array, weights: Array, out: Array, out_stride: int
-) -> None:
-    for x in range(len(lefts)):
-        index = 3 * lefts[x]
-        total = scale(load_pixels(rows, index, stride), weights[x, 0])
-        for tap in range(1, weights.shape[1]):
-            index += 3
-            total = add(total, scale(load_pixels(rows, index, stride), weights[x, np.uintp(tap)]))
-        store_pixels(out, 3 * x, out_stride, total)
+@lean
+def _blend_columns(columns: Array, lefts: Array, weights: Array, out: Array, stride: int) -> None:
+    size = 3 * SPAN
+    for x in range(0, len(lefts), PIXELS):
+        at = np.uintp(x)
+        places = (
+            *(size * lefts[at], size * lefts[at + np.uintp(1)]),
+            *(size * lefts[at + np.uintp(2)], size * lefts[at + np.uintp(3)]),
+        )
+        tile = weigh_pixels(columns, places, 0, weights, x)
+        for tap in range(1, len(weights)):
+            tile = add_each(
+                tile, weigh_pixels(columns, places, size * tap, weights, tap * len(lefts) + x)
+            )
+        store_tile(out, 3 * x, stride, tile)
 
 
-@inner
+@lean
 def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -> None:
     if lefts[-1] - lefts[0] == len(lefts) - 1 and (len(lefts) < 2 or lefts[1] > lefts[0]):
         copy(out, at, pixels, start + 3 * lefts[0], 3 * len(lefts))
@@ -238,29 +250,41 @@ def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -
         copy(out, at + 3 * x, pixels, start + 3 * lefts[x], 3)
 
 
-@inner
+@lean
 def _normalize(levels: Array, start: int, width: int, moments: Array, out: Array, at: int) -> None:
     """Gives what `_look_up` would for planar float32, and sooner."""
     for channel in range(3):
-        mean, std, line = moments[0, channel], moments[1, channel], channel * (len(out) // 3) + at
+        mean, std, line = (
+            moments[0, channel],
+            moments[1, channel],
+            channel * (len(out) // 3) + 4 * at,
+        )
         for begin in range(0, width, SPAN):
             x = min(begin, width - SPAN)
-            store_run(out, line + x, load_normalized(levels, start + 3 * x + channel, mean, std))
+            store_run(
+                out, line + 4 * x, load_normalized(levels, start + 3 * x + channel, mean, std)
+            )
 
 
-@inner
-def _look_up(line: Array, values: Array, planar: bool, out: Array, at: int) -> None:
-    # Unsigned indices spare Numba's test for negative ones.
-    plane, step = (len(out) // 3, 1) if planar else (1, 3)
+@lean
+def _split(line: Array, out: Array, at: int) -> None:
+    plane = len(out) // 3
+    red, green, blue = out[at:], out[at + plane :], out[at + 2 * plane :]
+    for x in range(len(line) // 3):
+        red[x], green[x], blue[x] = line[3 * x], line[3 * x + 1], line[3 * x + 2]
+
+
+@lean
+def _look_up(line: Array, values: Array, item: int, planar: bool, out: Array, at: int) -> None:
+    plane, step = (len(out) // 3, item) if planar else (item, 3 * item)
     for x in range(len(line) // 3):
         for channel in range(3):
-            level = line[np.uintp(3 * x + channel)]
-            out[np.uintp((at + x) * step + channel * plane)] = values[
-                np.uintp(256 * channel + level)
-            ]
+            # Unsigned indices spare Numba's test for negative ones.
+            number = 256 * channel + signed(line[np.uintp(3 * x + channel)])
+            _copy_item(out, (at + x) * step + channel * plane, values, number, item)
 
 
-@inner
+@lean
 def _paint(out: Array, fill: Array, planar: bool) -> None:
     parts = 3 if planar else 1
     length, seed = len(out) // parts, len(fill) // parts

@@ -5,6 +5,9 @@ They are LLVM's portable vectors, so they compile for any processor. Nothing her
 
 from __future__ import annotations
 
+import functools
+import itertools
+import sys
 from typing import Any
 
 from llvmlite import ir
@@ -14,14 +17,15 @@ from numba.extending import models, register_model
 
 from feedline_server.jit.compiled import intrinsic
 
-# Samples of a row that are blended at once.
-RUN = 32
-# Rows whose pixels are blended at once. Each pixel takes four lanes, the last of them unused.
-ROWS = 4
-# Pixels that are normalized at once, and frames of sound that are transformed at once.
+# The lanes of a register: the rows that are resized at once, the pixels that are normalized at
+# once, and the frames of sound that are transformed at once.
 SPAN = 8
+# Of each of those rows, the pixels that are blended at once.
+PIXELS = 4
 
 _FLOAT, _BYTE, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(32)
+# Of each byte of a word, in the order of their addresses.
+_SHIFTS = (0, 8, 16, 24) if sys.byteorder == "little" else (24, 16, 8, 0)
 
 
 class _Floats(types.Type):  # type: ignore[misc]
@@ -43,17 +47,6 @@ def _pointer(
     return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
 
 
-def _load_rows(
-    context: Any, builder: Any, floats: Any, arguments: Any, count: int, lanes: int
-) -> list[Any]:
-    """`arguments` are the array, the first row's index, and the stride between rows."""
-    (array, at, step), pointee, rows = arguments, ir.VectorType(_FLOAT, lanes), []
-    for _ in range(count):
-        rows.append(builder.load(_pointer(context, builder, floats, array, at, pointee), align=4))
-        at = builder.add(at, step)
-    return rows
-
-
 def _lanes(builder: Any, first: Any, second: Any, indices: Any) -> Any:
     mask = list(indices)
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(mask)), mask))
@@ -64,27 +57,38 @@ def _each(builder: Any, number: Any, vector_type: Any) -> Any:
     return _lanes(builder, first, first, [0] * vector_type.count)
 
 
-def _load_levels(levels: Any, lanes: int) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _pointer(
-            context, builder, levels, arguments[0], arguments[1], ir.VectorType(_BYTE, lanes)
-        )
-        whole = builder.zext(builder.load(pointer, align=1), ir.VectorType(_INT, lanes))
-        return builder.sitofp(whole, ir.VectorType(_FLOAT, lanes))
-
-    return _Floats(lanes)(levels, types.intp), emit
+def _halves_transposed(builder: Any, four: list[Any]) -> list[Any]:
+    """Four vectors of SPAN hold two squares side by side. No lane leaves its half of a register."""
+    woven = [[0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]]
+    paired = [[0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]]
+    pairs = [[_lanes(builder, four[n], four[n + 1], mask) for n in (0, 2)] for mask in woven]
+    return [_lanes(builder, upper, lower, mask) for upper, lower in pairs for mask in paired]
 
 
-@intrinsic
-def load_run(_: Any, levels: Any, index: Any) -> Any:
-    """RUN bytes, as floats."""
-    return _load_levels(levels, RUN)
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    upper, lower = (_halves_transposed(builder, rows[n : n + 4]) for n in (0, 4))
+    halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+    return [_lanes(builder, upper[n], lower[n], mask) for mask in halves for n in range(4)]
+
+
+def _load(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: int) -> Any:
+    """Floats, or bytes as floats."""
+    floats = ir.VectorType(_FLOAT, lanes)
+    if kind.dtype == types.float32:
+        return builder.load(_pointer(context, builder, kind, array, index, floats), align=4)
+    pointer = _pointer(context, builder, kind, array, index, ir.VectorType(_BYTE, lanes))
+    whole = builder.zext(builder.load(pointer, align=1), ir.VectorType(_INT, lanes))
+    return builder.sitofp(whole, floats)
 
 
 @intrinsic
 def load_pixel(_: Any, levels: Any, index: Any) -> Any:
     """Four bytes, as floats."""
-    return _load_levels(levels, 4)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _load(context, builder, levels, arguments[0], arguments[1], 4)
+
+    return _Floats(4)(levels, types.intp), emit
 
 
 @intrinsic
@@ -96,20 +100,56 @@ def store_run(_: Any, floats: Any, index: Any, run: Any) -> Any:
     return types.void(floats, types.intp, run), emit
 
 
-@intrinsic
-def load_pixels(_: Any, floats: Any, index: Any, stride: Any) -> Any:
-    """Four floats from each of ROWS rows."""
+def _weighed(values: Any, weights: Any, count: int, spans: int) -> Any:
+    """For each of `count` places: the `spans` vectors that lie `shift` after it, times its weight.
+
+    The weights begin at `first`.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pixels = _load_rows(context, builder, floats, arguments, ROWS, 4)
-        halves = [_lanes(builder, pixels[first], pixels[first + 1], range(8)) for first in (0, 2)]
-        return _lanes(builder, halves[0], halves[1], range(16))
+        array, places, shift, factors, first = arguments
+        products = []
+        for number, place in enumerate(cgutils.unpack_tuple(builder, places, count)):
+            index = builder.add(first, first.type(number))
+            weight = builder.load(_pointer(context, builder, weights, factors, index, _FLOAT))
+            for span in range(spans):
+                index = builder.add(builder.add(place, shift), place.type(SPAN * span))
+                own = _load(context, builder, values, array, index, SPAN)
+                products.append(builder.fmul(own, _each(builder, weight, own.type)))
+        return context.make_tuple(builder, signature.return_type, products)
 
-    return _Floats(4 * ROWS)(floats, types.intp, types.intp), emit
+    given = values, types.UniTuple(types.intp, count), types.intp, weights, types.intp
+    return types.UniTuple(_Floats(SPAN), count * spans)(*given), emit
+
+
+@intrinsic
+def weigh_rows(_: Any, levels: Any, places: Any, shift: Any, weights: Any, first: Any) -> Any:
+    """A square: SPAN bytes from each of SPAN rows."""
+    return _weighed(levels, weights, SPAN, 1)
+
+
+@intrinsic
+def store_columns(_: Any, floats: Any, index: Any, square: Any) -> Any:
+    """A vector for each column of a square, end to end."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, at, value = arguments
+        for column in _transposed(builder, cgutils.unpack_tuple(builder, value)):
+            pointer = _pointer(context, builder, floats, array, at, column.type)
+            builder.store(column, pointer, align=4)
+            at = builder.add(at, at.type(SPAN))
+
+    return types.void(floats, types.intp, square), emit
+
+
+@intrinsic
+def weigh_pixels(_: Any, floats: Any, places: Any, shift: Any, weights: Any, first: Any) -> Any:
+    """A tile: for each of PIXELS pixels, the three vectors that `store_columns` wrote for it."""
+    return _weighed(floats, weights, PIXELS, 3)
 
 
 def _rounded(builder: Any, floats: Any) -> Any:
-    """To levels, four in each word."""
+    """To levels, as int32."""
     lanes = floats.type.count
     wide = ir.VectorType(_INT, lanes)
     whole = builder.fptosi(builder.fadd(floats, ir.Constant(floats.type, 0.5)), wide)
@@ -118,8 +158,7 @@ def _rounded(builder: Any, floats: Any) -> Any:
             builder.module, ir.FunctionType(wide, [wide, wide]), f"llvm.{name}.v{lanes}i32"
         )
         whole = builder.call(clamp, [whole, ir.Constant(wide, bound)])
-    narrow = builder.trunc(whole, ir.VectorType(_BYTE, lanes))
-    return builder.bitcast(narrow, ir.VectorType(_INT, lanes // 4))
+    return whole
 
 
 @intrinsic
@@ -127,7 +166,9 @@ def store_pixel(_: Any, levels: Any, index: Any, pixel: Any) -> Any:
     """Rounds to levels, and writes four bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = builder.extract_element(_rounded(builder, arguments[2]), _INT(0))
+        word = builder.bitcast(
+            builder.trunc(_rounded(builder, arguments[2]), ir.VectorType(_BYTE, 4)), _INT
+        )
         builder.store(
             word, _pointer(context, builder, levels, arguments[0], arguments[1], _INT), align=1
         )
@@ -136,23 +177,29 @@ def store_pixel(_: Any, levels: Any, index: Any, pixel: Any) -> Any:
 
 
 @intrinsic
-def store_pixels(_: Any, levels: Any, index: Any, stride: Any, pixels: Any) -> Any:
-    """Rounds to levels, and writes four bytes to each of ROWS rows."""
+def store_tile(_: Any, levels: Any, index: Any, stride: Any, tile: Any) -> Any:
+    """Rounds to levels, and writes 16 bytes to each of SPAN rows. The first 12 are its pixels."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, at, step, value = arguments
-        words = _rounded(builder, value)
-        for row in range(ROWS):
-            pointer = _pointer(context, builder, levels, array, at, _INT)
-            builder.store(builder.extract_element(words, _INT(row)), pointer, align=1)
+        rounded = [_rounded(builder, each) for each in cgutils.unpack_tuple(builder, value)]
+        shifted = [
+            builder.shl(each, ir.Constant(each.type, _SHIFTS[number % 4]))
+            for number, each in enumerate(rounded)
+        ]
+        words = [functools.reduce(builder.or_, shifted[n : n + 4]) for n in (0, 4, 8)]
+        pairs = _halves_transposed(builder, [*words, words[-1]])
+        for half, pair in itertools.product((range(4), range(4, 8)), pairs):
+            row = _lanes(builder, pair, pair, half)
+            builder.store(row, _pointer(context, builder, levels, array, at, row.type), align=1)
             at = builder.add(at, step)
 
-    return types.void(levels, types.intp, types.intp, pixels), emit
+    return types.void(levels, types.intp, types.intp, tile), emit
 
 
 @intrinsic
 def load_normalized(_: Any, levels: Any, index: Any, mean: Any, std: Any) -> Any:
-    """Every third of 3 * SPAN bytes, by the same float32 operations as `Finish.values`."""
+    """Every third of 3 * SPAN bytes, with the values that `Finish.values` has for them."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, at, centre, spread = arguments
@@ -161,7 +208,9 @@ def load_normalized(_: Any, levels: Any, index: Any, mean: Any, std: Any) -> Any
         channel = _lanes(builder, pixels, pixels, range(0, 3 * SPAN, 3))
         whole = builder.zext(channel, ir.VectorType(_INT, SPAN))
         floats = builder.sitofp(whole, ir.VectorType(_FLOAT, SPAN))
-        shares = builder.fdiv(floats, ir.Constant(floats.type, 255.0))
+        # For each of the 256 levels, this sum rounds as dividing by 255 does, and takes less time.
+        parts = (ir.Constant(floats.type, each) for each in (257 / 65536, 1 / 255 - 257 / 65536))
+        shares = builder.fadd(*(builder.fmul(floats, part) for part in parts))
         centred = builder.fsub(shares, _each(builder, centre, floats.type))
         return builder.fdiv(centred, _each(builder, spread, floats.type))
 
@@ -169,23 +218,9 @@ def load_normalized(_: Any, levels: Any, index: Any, mean: Any, std: Any) -> Any
 
 
 @intrinsic
-def prefetch(_: Any, levels: Any, index: Any) -> Any:
-    """Asks for a byte's cache line. It never faults, wherever that lies."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _pointer(context, builder, levels, arguments[0], arguments[1], _BYTE)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [pointer, _INT(0), _INT(3), _INT(1)])  # To read, to keep, data.
-
-    return types.void(levels, types.intp), emit
-
-
-@intrinsic
 def load_span(_: Any, floats: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (array, at), pointee = arguments, ir.VectorType(_FLOAT, SPAN)
-        return builder.load(_pointer(context, builder, floats, array, at, pointee), align=4)
+        return _load(context, builder, floats, arguments[0], arguments[1], SPAN)
 
     return _Floats(SPAN)(floats, types.intp), emit
 
@@ -198,17 +233,10 @@ def load_columns(_: Any, floats: Any, index: Any, stride: Any) -> Any:
     result = types.UniTuple(_Floats(SPAN), SPAN)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        rows = _load_rows(context, builder, floats, arguments, SPAN, SPAN)
-        half = SPAN // 2
-        woven = [lane + second for lane in range(SPAN) for second in (0, SPAN)]
-        # Each round of weaving moves one bit of the row's number into the lane's.
-        for _round in range(SPAN.bit_length() - 1):
-            rows = [
-                _lanes(builder, rows[row], rows[row + half], part)
-                for row in range(half)
-                for part in (woven[:SPAN], woven[SPAN:])
-            ]
-        return context.make_tuple(builder, result, rows)
+        array, at, step = arguments
+        starts = [builder.add(at, builder.mul(step, step.type(row))) for row in range(SPAN)]
+        rows = [_load(context, builder, floats, array, start, SPAN) for start in starts]
+        return context.make_tuple(builder, result, _transposed(builder, rows))
 
     return result(floats, types.intp, types.intp), emit
 
@@ -227,6 +255,17 @@ def _by_lane(instruction: str, first: Any, second: Any) -> Any:
 @intrinsic
 def add(_: Any, first: Any, second: Any) -> Any:
     return _by_lane("fadd", first, second)
+
+
+@intrinsic
+def add_each(_: Any, first: Any, second: Any) -> Any:
+    """For two tuples of vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sums = map(builder.fadd, *(cgutils.unpack_tuple(builder, each) for each in arguments))
+        return context.make_tuple(builder, first, list(sums))
+
+    return first(first, first), emit
 
 
 @intrinsic

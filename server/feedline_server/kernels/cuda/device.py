@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import mmap
 import threading
 import weakref
@@ -14,9 +15,11 @@ import numpy as np
 from cupy.cuda import runtime
 
 from feedline.fields import Array
-from feedline_server.kernels.cuda import cubins, source
+from feedline_server.kernels.backend import Transient
+from feedline_server.kernels.cuda import source, watchdog
 from feedline_server.kernels.cuda.program import BLOCK, Launch
 
+_log = logging.getLogger(__name__)
 _OUT_OF_MEMORY = 2  # In both of CUDA's lists of errors.
 _SMALLEST_PINNED = 1 << 20
 
@@ -29,24 +32,23 @@ class Device:
     """What a card's queues share."""
 
     def __init__(self, number: int) -> None:
+        self.name = f"cuda:{number}"
         self._card = cupy.cuda.Device(number)
         self._pinning = threading.Lock()
         self._seen: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
-        with self.calls():
-            cubin = cubins.path_for(self._card.compute_capability)
-            if cubin is not None and cubin.exists():
-                self._module = cupy.RawModule(path=str(cubin))
-            else:
-                self._module = cupy.RawModule(code=source.kernel_source(), options=cubins.OPTIONS)
+        self._has_warned = False
+        with self.calls(watchdog.OPENING_SECONDS):
+            self._module = cupy.RawModule(code=source.kernel_source(), options=source.OPTIONS)
             self.kernels = {name: self._module.get_function(name) for name in source.KERNELS}
 
     @contextlib.contextmanager
-    def calls(self) -> Iterator[None]:
-        """Around calls to CuPy, on any thread."""
+    def calls(self, seconds: int = 0) -> Iterator[None]:
+        """Around calls to CuPy, on any thread. If they hang, the process ends."""
         try:
-            # For good. Going back to a thread's first card would make a context on card 0.
-            self._card.use()
-            yield
+            with watchdog.WATCHDOG.within(self.name, seconds or watchdog.CALL_SECONDS):
+                # For good. Going back to a thread's first card would make a context on card 0.
+                self._card.use()
+                yield
         except RuntimeError as error:
             if getattr(error, "status", None) == _OUT_OF_MEMORY:
                 raise MemoryError from None
@@ -57,16 +59,29 @@ class Device:
         root = array.base
         if not isinstance(root, np.ndarray) or root.flags.owndata or root.nbytes < _SMALLEST_PINNED:
             return
+        # Pinning takes longer than the one copy that it would speed up.
+        if isinstance(getattr(root.base, "obj", root.base), Transient):
+            return
         address = root.ctypes.data
         with self._pinning:
             if address in self._seen or address % mmap.PAGESIZE:
                 return
             self._seen[address] = root
-            # If the system refuses, the copy is slower but still right.
-            with contextlib.suppress(runtime.CUDARuntimeError):
+            try:
                 runtime.hostRegister(address, root.nbytes, 0)
+            except runtime.CUDARuntimeError as error:
+                self._warn_of_pinning(error)
+            else:
                 # An array's weak references are cleared before its memory is let go.
                 weakref.finalize(root, self._unpin, address).atexit = False
+
+    def _warn_of_pinning(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%s cannot pin host memory (%s), so its copies are slower; check `ulimit -l`",
+                *(self.name, error),
+            )
 
     def _unpin(self, address: int) -> None:
         with self.calls():

@@ -1,4 +1,4 @@
-"""Collects what a GPU needs of each image: a JPEG's codes and the bits under its crop, or pixels.
+"""Collects what a GPU needs of each JPEG: its codes, and the bits under its crop.
 
 A run is the MCUs from one mark to the next. A JPEG is sent as its components' codes, then the runs
 that touch its box of MCUs, and then those runs' bits. kernels/jpeg.cu has the structures.
@@ -12,12 +12,9 @@ from feedline.fields import Array
 from feedline_server.codecs.images import (
     BASELINE,
     FORM,
-    LENGTH,
     ORIENTATION,
-    PIXELS,
     file_of,
     marks_in,
-    pixels_of,
 )
 from feedline_server.codecs.jpeg import frame as f
 from feedline_server.codecs.jpeg.opening import Room, find_box, open_scan
@@ -162,13 +159,3 @@ def _write_runs(jpeg: Array, marks: Array, scan: Array, end: int, runs: Array, b
             count += 2
         size += length
     return True
-
-
-@compiled
-def gather_pixels(images: Array, regions: Array, offsets: Array, staging: Array) -> None:
-    """Of those that have been decoded."""
-    for row in range(len(images)):
-        if images[row, FORM] == PIXELS:
-            pixels, length = pixels_of(images[row], regions[row]), 3 * regions[row, 2]
-            for y in range(regions[row, 3]):
-                copy(staging, offsets[row] + y * length, pixels, y * images[row, LENGTH], length)

@@ -15,6 +15,8 @@ KERNELS = (
     *("find_taps", "warp_pixels"),
     *("count_levels", "fill_levels", "blur_down", "change_pixels"),
 )
+# No multiplication is fused with an addition, as none is on the CPU.
+OPTIONS = ("--fmad=false",)
 # Each file's constants. Where names clash, the last module's counts.
 _CONSTANTS = {
     "jpeg": (frame, huffman, walk, gather),

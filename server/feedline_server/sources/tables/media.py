@@ -58,9 +58,11 @@ class Media(Files):
         self.missing: Array = found["missing"]
         self.named: int = found["named"]
 
-    def read(self, records: Array, ahead: bool) -> tuple[Blobs, dict[int, str]]:
+    def read(
+        self, records: Array, ahead: bool, is_hashed: bool = False
+    ) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(records, ahead)
+            return super().read(records, ahead, is_hashed)
         except DataChangedError:
             index.discard(self._identity)
             raise

@@ -228,6 +228,10 @@ KERNEL(convert_colours) {
     const int area = width * image[REGION + 3];
     const bool is_grey = image[COMPONENTS] == 1, is_rgb = image[IS_RGB];
     Byte* out = memory + image[RGB];
+    if (image[FAULT]) {  // Its planes are partly unwritten, and the later kernels read this.
+        FOR_EACH(byte, 3 * area) out[byte] = 0;
+        return;
+    }
     FOR_EACH(pixel, area) {
         const int x = left + pixel % width, y = top + pixel / width;
         const int first = luma.samples[(Word)y * luma.pitch + x];
