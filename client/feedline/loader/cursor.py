@@ -101,7 +101,7 @@ class Cursor(NamedTuple):
     def restored(self, state: Mapping[str, Any], fingerprint: str, correction: str = "") -> Cursor:
         """The cursor that continues a checkpoint under this one's batch and world size.
 
-        `correction` is what version 0.1 got wrong about this data, if anything.
+        `correction` is what an earlier version got wrong about this data, if anything.
         """
         saved = _parse(state)
         size, saved_size = self.later.steps.size, saved.current.steps.size
@@ -111,7 +111,8 @@ class Cursor(NamedTuple):
             raise StateError(
                 f"this state is from other data: {saved_size} {counted} with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
-                + f"If it is from Feedline 0.1, that is why: {correction}. " * bool(correction)
+                + f"If an earlier version of Feedline saved it, that is why: {correction}. "
+                * bool(correction)
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current

@@ -12,17 +12,24 @@ import feedline as fl
 from feedline.errors import printable
 from feedline_server.cli.options import json_flag, threads_flag
 from feedline_server.cli.target import on_pipeline, progress_bar, warn
+from feedline_server.system.refusing import collecting, is_guessing, refuse
 
 
 class _Check(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except fl.FeedlineError as error:
-            click.ClickException(str(error)).show()
-            sys.exit(2)
-        except KeyboardInterrupt:  # Click would make it 1.
-            sys.exit(130)
+        with collecting() as refusals:
+            try:
+                return super().invoke(ctx)
+            except fl.FeedlineError as error:
+                refuse(error)
+            except KeyboardInterrupt:  # Click would make it 1.
+                sys.exit(130)
+            except SystemExit:
+                if not refusals:
+                    raise
+            for refusal in refusals.values():
+                click.ClickException(str(refusal)).show()
+        sys.exit(2)
 
 
 @click.command(cls=_Check)
@@ -34,7 +41,7 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
 
     Every image, sound and video is decoded whole, and a pipeline's ops are run. The exit status is
     0 if all samples are good, 1 if any is bad or any line is malformed, and 2 if the data set
-    cannot be scanned.
+    cannot be scanned or a Loader would refuse it. All such refusals are listed in one run.
     """
     # Slow, and only needed here.
     from feedline_server.sources.base import formats_in
@@ -71,6 +78,8 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     else:
         samples = f"{size:,} {type(pipeline.source).__name__} samples"
         verdict = f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good"
+        if is_guessing() and not bad:
+            verdict = f"{samples} were examined, and a Loader would refuse them"
         click.echo(verdict + f", and {len(lost):,} bad documents are in none of them" * bool(lost))
     sys.exit(1 if bad or lost else 0)
 

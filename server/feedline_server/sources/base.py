@@ -81,7 +81,7 @@ class Reader(abc.ABC):
     # The word of each token.
     vocabulary: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    # What version 0.1 got wrong, if it took these files for other samples.
+    # What an earlier version got wrong, if it took these files for other samples.
     correction = ""
     # Whether it has the field that a Mix adds.
     names_its_sources = False

@@ -25,6 +25,7 @@ from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.mapping import contents_of
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, once_on_host
+from feedline_server.system.refusing import is_guessing
 
 FORMAT_VERSION = 1
 # Sources smaller than this take less time to read again than to look up.
@@ -91,6 +92,8 @@ def cached(
         if (index := _if_current(path, state)) is not None:
             return index
         index = build()
+        if is_guessing():
+            return index
         try:
             save(path, state, index)
         except OSError as error:

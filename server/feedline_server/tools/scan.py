@@ -26,6 +26,7 @@ from feedline_server.sources.base import Reading
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.child_process import Helper, HelperEndedError, parent_connection
 from feedline_server.system.context import Context
+from feedline_server.system.refusing import collecting, refuse
 from feedline_server.tools.local_pipeline import LocalPipeline, make
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
@@ -65,7 +66,9 @@ def scan(
             return [found for each in ids for found in ask(helper, range(each, each + 1))]
         if isinstance(reply, FeedlineError):
             raise reply
-        faults, noticed = reply
+        faults, noticed, refusals = reply
+        for topic, refusal in refusals.items():
+            refuse(refusal, topic)
         notices.update(noticed | notices)
         return [SampleFault(*each) for each in faults]
 
@@ -137,7 +140,7 @@ def _damage(data: bytes) -> str | None:
 
 def _serve() -> None:
     parent, compiled = parent_connection(), None
-    with contextlib.suppress(EOFError, OSError):
+    with contextlib.suppress(EOFError, OSError), collecting() as refusals:
         serialized, attached, sys.path[:] = parent.recv()
         pipeline = pipeline_pb2.Pipeline.FromString(serialized)
         while True:
@@ -146,7 +149,7 @@ def _serve() -> None:
                 if compiled is None:
                     opened = LocalPipeline(pipeline.source, attached).of_every_record()
                     compiled = opened.compile(pipeline)
-                parent.send(_examine(compiled, ids))
+                parent.send((*_examine(compiled, ids), refusals))
             except FeedlineError as error:
                 parent.send(error)
 
