@@ -145,7 +145,7 @@ class Parser:
         if all(each.id == "scalar" for each in self._mapping(declare, None).values()):
             given = {"kinds": declare}  # The short form, which has the kinds alone.
         else:
-            given = self._mapping(declare, ["kinds", "classes", "flip_pairs", "follows"])
+            given = self._mapping(declare, _declarations.ARGUMENTS)
         arguments = {key: self._argument(key, each, False) for key, each in given.items()}
         with self._at(declare):
             return source.declare(**arguments)

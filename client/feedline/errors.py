@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 DATA_REMEDY = 'Repair or remove it, or pass on_error="skip"'
+PIPELINE_REMEDY = "The pipeline does not suit this sample, so change the pipeline"
 
 
 class FeedlineError(Exception):

@@ -95,10 +95,16 @@ class Declaration(google.protobuf.message.Message):
     CLASSES_FIELD_NUMBER: builtins.int
     FLIP_PAIRS_FIELD_NUMBER: builtins.int
     FOLLOWS_FIELD_NUMBER: builtins.int
+    IGNORE_FIELD_NUMBER: builtins.int
+    CHANNELS_FIELD_NUMBER: builtins.int
     field: builtins.str
     kind: global___Kind.ValueType
     follows: builtins.str
     """The boxes field that it has one entry for each box of. Empty: the one that fits."""
+    ignore: builtins.int
+    """For a mask: the class of the pixels that padding adds."""
+    channels: builtins.int
+    """For a raster: how many channels it has. Unset: as many as the first samples have."""
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The name of each class. Empty: the sorted names that the field holds."""
@@ -115,8 +121,15 @@ class Declaration(google.protobuf.message.Message):
         classes: collections.abc.Iterable[builtins.str] | None = ...,
         flip_pairs: collections.abc.Iterable[builtins.int] | None = ...,
         follows: builtins.str = ...,
+        ignore: builtins.int | None = ...,
+        channels: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "field", b"field", "flip_pairs", b"flip_pairs", "follows", b"follows", "kind", b"kind"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_channels", b"_channels", "_ignore", b"_ignore", "channels", b"channels", "ignore", b"ignore"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_channels", b"_channels", "_ignore", b"_ignore", "channels", b"channels", "classes", b"classes", "field", b"field", "flip_pairs", b"flip_pairs", "follows", b"follows", "ignore", b"ignore", "kind", b"kind"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_channels", b"_channels"]) -> typing.Literal["channels"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ignore", b"_ignore"]) -> typing.Literal["ignore"] | None: ...
 
 global___Declaration = Declaration
 
@@ -365,6 +378,8 @@ class Coco(google.protobuf.message.Message):
     FIRST_CLASS_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
     KEYPOINTS_FIELD_NUMBER: builtins.int
+    DRAWN_ON_FIELD_NUMBER: builtins.int
+    SKIP_UNUSABLE_FIELD_NUMBER: builtins.int
     annotations: builtins.str
     images: builtins.str
     first_class: builtins.int
@@ -372,6 +387,10 @@ class Coco(google.protobuf.message.Message):
     masks: builtins.bool
     """Whether it also gives the fields of these names."""
     keypoints: builtins.bool
+    drawn_on: builtins.str
+    """For photographs that state a turn: "stored" or "upright". Empty: what their annotations show."""
+    skip_unusable: builtins.bool
+    """Whether annotations that have no image, or nothing to make a box of, are left out."""
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The category of each label. Empty: the file's, in the order of their ids."""
@@ -385,8 +404,10 @@ class Coco(google.protobuf.message.Message):
         first_class: builtins.int = ...,
         masks: builtins.bool = ...,
         keypoints: builtins.bool = ...,
+        drawn_on: builtins.str = ...,
+        skip_unusable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "classes", b"classes", "first_class", b"first_class", "images", b"images", "keypoints", b"keypoints", "masks", b"masks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "classes", b"classes", "drawn_on", b"drawn_on", "first_class", b"first_class", "images", b"images", "keypoints", b"keypoints", "masks", b"masks", "skip_unusable", b"skip_unusable"]) -> None: ...
 
 global___Coco = Coco
 
@@ -400,6 +421,8 @@ class ImageMasks(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     IMAGE_SUFFIX_FIELD_NUMBER: builtins.int
     MASK_SUFFIX_FIELD_NUMBER: builtins.int
+    IGNORE_IS_DEFAULT_FIELD_NUMBER: builtins.int
+    SKIP_UNPAIRED_FIELD_NUMBER: builtins.int
     images: builtins.str
     masks: builtins.str
     ignore: builtins.int
@@ -409,6 +432,10 @@ class ImageMasks(google.protobuf.message.Message):
     image_suffix: builtins.str
     """What the names end in. Empty: any image's suffix."""
     mask_suffix: builtins.str
+    ignore_is_default: builtins.bool
+    """Whether `ignore` is only the default, which the user did not state."""
+    skip_unpaired: builtins.bool
+    """Whether masks that have no image are left out."""
     def __init__(
         self,
         *,
@@ -418,8 +445,10 @@ class ImageMasks(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         image_suffix: builtins.str = ...,
         mask_suffix: builtins.str = ...,
+        ignore_is_default: builtins.bool = ...,
+        skip_unpaired: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "ignore", b"ignore", "image_suffix", b"image_suffix", "images", b"images", "mask_suffix", b"mask_suffix", "masks", b"masks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "ignore", b"ignore", "ignore_is_default", b"ignore_is_default", "image_suffix", b"image_suffix", "images", b"images", "mask_suffix", b"mask_suffix", "masks", b"masks", "skip_unpaired", b"skip_unpaired"]) -> None: ...
 
 global___ImageMasks = ImageMasks
 

@@ -185,7 +185,7 @@ class Description(google.protobuf.message.Message):
     stamp: builtins.str
     """As in Opened."""
     correction: builtins.str
-    """Set if version 0.1 took these files for other samples: what it got wrong."""
+    """Set if an earlier version took these files for other samples: what it got wrong."""
     ops_digest: builtins.str
     """Identifies the files that the ops read, such as a tokenizer. Empty if they read none."""
     groups: builtins.int
@@ -794,6 +794,7 @@ class Failure(google.protobuf.message.Message):
     POSITION_FIELD_NUMBER: builtins.int
     RECORD_FIELD_NUMBER: builtins.int
     IN_CODE_FIELD_NUMBER: builtins.int
+    IN_PIPELINE_FIELD_NUMBER: builtins.int
     step: builtins.int
     """Which step of the Ask, from 0."""
     sample_id: builtins.int
@@ -807,6 +808,8 @@ class Failure(google.protobuf.message.Message):
     """A number for the stored sample that, unlike a mixture's ids, holds in every epoch. Unset: its id."""
     in_code: builtins.bool
     """The fault is in a user's code, and not in the data."""
+    in_pipeline: builtins.bool
+    """The sample is sound, and the pipeline's ops or declarations do not suit it."""
     def __init__(
         self,
         *,
@@ -818,9 +821,10 @@ class Failure(google.protobuf.message.Message):
         position: builtins.int = ...,
         record: builtins.int | None = ...,
         in_code: builtins.bool = ...,
+        in_pipeline: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_record", b"_record", "record", b"record"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_record", b"_record", "crashed", b"crashed", "in_code", b"in_code", "position", b"position", "reason", b"reason", "record", b"record", "sample", b"sample", "sample_id", b"sample_id", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_record", b"_record", "crashed", b"crashed", "in_code", b"in_code", "in_pipeline", b"in_pipeline", "position", b"position", "reason", b"reason", "record", b"record", "sample", b"sample", "sample_id", b"sample_id", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_record", b"_record"]) -> typing.Literal["record"] | None: ...
 
 global___Failure = Failure
