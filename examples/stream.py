@@ -40,7 +40,7 @@ def sample_folder(root):
 
 @contextlib.contextmanager
 def service(data):
-    command = ["serve", "--listen=127.0.0.1:0", f"--data-root={data}", "--log-level=warning"]
+    command = ["serve", "--listen=127.0.0.1:0", f"--data-root={data}", "--log-level=error"]
     with subprocess.Popen(
         [sys.executable, "-m", "feedline_server", *command], stdout=subprocess.PIPE, text=True
     ) as server:
@@ -89,6 +89,8 @@ def main():
     parser.add_argument("folder", nargs="?", help="one subfolder for each class")
     parser.add_argument("--epochs", type=int, default=0, help=f"by default, {SECONDS} s of them")
     flags = parser.parse_args()
+    if flags.folder and not Path(flags.folder).expanduser().is_dir():
+        sys.exit(f"Error: {flags.folder} is not a folder")
     # A loop with no model always waits for its data, which a Loader would warn of.
     logging.getLogger("feedline").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
@@ -98,16 +100,16 @@ def main():
         data = Path(data).expanduser()
         ops = [fl.ops.RandomResizedCrop(224), fl.ops.RandomFlip()]
         pipeline, began = fl.Pipeline(fl.sources.ImageFolder(data), ops), time.perf_counter()
-        with console.status("Starting the service. A new installation compiles a few kernels."):
-            address = stack.enter_context(service(data))
-            # In real training each rank is a process, and its launcher gives it its number.
-            options = {"world_size": RANKS, "job": "demo", "address": address}
-            loaders = [
-                stack.enter_context(fl.Loader(pipeline, BATCH, rank=rank, **options))
-                for rank in range(RANKS)
-            ]
-            first = next(iter(loaders[0]))["image"]
-            loaders[0].set_epoch(0)
+        console.print("Starting the service. A new installation first compiles a few kernels.")
+        address = stack.enter_context(service(data))
+        # In real training each rank is a process, and its launcher gives it its number.
+        options = {"world_size": RANKS, "job": "demo", "address": address}
+        loaders = [
+            stack.enter_context(fl.Loader(pipeline, BATCH, rank=rank, **options))
+            for rank in range(RANKS)
+        ]
+        first = next(iter(loaders[0]))["image"]
+        loaders[0].set_epoch(0)
         console.print(
             f"The first batch came after {time.perf_counter() - began:.1f} s: {len(first)} random "
             f"crops of 224 by 224, from photographs in {len(loaders[0].classes)} classes."

@@ -53,6 +53,8 @@ def backend_for_worker(device: str, gpu_memory: int, marks_bytes: int, threads: 
     chosen = on_own_thread(choose)
     while not wait([chosen], POLL_SECONDS).done:
         if COMPILING.snapshot().what:
+            _log.info("using the CPU while the kernels for a GPU are compiled")
+            chosen.add_done_callback(lambda done: _log.info("now using %s", done.result().device))
             return Upgrading(CpuBackend(threads), chosen)
     return chosen.result()
 

@@ -16,8 +16,9 @@ from typing import NoReturn
 _log = logging.getLogger(__name__)
 # The exit status, by which the supervisor knows.
 CARD_FAILED = os.EX_SOFTWARE
-# A batch takes milliseconds. A driver that has to wake its cards may take much longer to start.
-CALL_SECONDS, OPENING_SECONDS = 30, 120
+# A batch takes milliseconds, and three hangs must fit in a Loader's default timeout. A driver that
+# has to wake its cards may take much longer to start.
+CALL_SECONDS, OPENING_SECONDS = 20, 120
 
 
 def end_process(device: str, cause: object) -> NoReturn:
