@@ -502,7 +502,9 @@ class TokenFile(google.protobuf.message.Message):
     MORE_PATTERNS_FIELD_NUMBER: builtins.int
     pattern: builtins.str
     dtype: builtins.str
-    """As NumPy names it. A file that states its type has that one."""
+    """As NumPy names it. A file that states its type has that one. Empty: uint16, unless the tokens
+    look wider.
+    """
     eos: builtins.int
     """The token that ends each document, in a file with no .idx."""
     @property
@@ -572,22 +574,28 @@ class LibSVM(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     NUM_FEATURES_FIELD_NUMBER: builtins.int
     ZERO_BASED_FIELD_NUMBER: builtins.int
+    QUERY_ID_FIELD_NUMBER: builtins.int
     path: builtins.str
     num_features: builtins.int
     """Unset: up to the highest index in the file."""
     zero_based: builtins.bool
     """Unset: true if the file has an index 0."""
+    query_id: builtins.bool
+    """Whether each line's qid is a field."""
     def __init__(
         self,
         *,
         path: builtins.str = ...,
         num_features: builtins.int | None = ...,
         zero_based: builtins.bool | None = ...,
+        query_id: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_num_features", b"_num_features", "_zero_based", b"_zero_based", "num_features", b"num_features", "zero_based", b"zero_based"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_features", b"_num_features", "_zero_based", b"_zero_based", "num_features", b"num_features", "path", b"path", "zero_based", b"zero_based"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_num_features", b"_num_features", "_query_id", b"_query_id", "_zero_based", b"_zero_based", "num_features", b"num_features", "query_id", b"query_id", "zero_based", b"zero_based"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_num_features", b"_num_features", "_query_id", b"_query_id", "_zero_based", b"_zero_based", "num_features", b"num_features", "path", b"path", "query_id", b"query_id", "zero_based", b"zero_based"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_num_features", b"_num_features"]) -> typing.Literal["num_features"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_query_id", b"_query_id"]) -> typing.Literal["query_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_zero_based", b"_zero_based"]) -> typing.Literal["zero_based"] | None: ...
 
