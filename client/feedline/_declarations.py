@@ -19,6 +19,8 @@ KIND_NAMES = {
     for name, number in pb.Kind.items()
     if number != pb.KIND_UNSPECIFIED
 }
+# Of `declare`, as a pipeline file spells them.
+ARGUMENTS = ["kinds", "classes", "flip_pairs", "follows", "ignore", "channels"]
 _OF_BOXES = (pb.KIND_PER_BOX, pb.KIND_INSTANCE_MASKS, pb.KIND_KEYPOINTS, pb.KIND_CLASS)
 
 
@@ -28,6 +30,8 @@ def declarations(
     classes: Mapping[str, Sequence[str]] | None = None,
     flip_pairs: Mapping[str, Sequence[Sequence[int]]] | None = None,
     follows: Mapping[str, str] | None = None,
+    ignore: Mapping[str, int] | None = None,
+    channels: Mapping[str, int] | None = None,
 ) -> list[pb.Declaration]:
     """Adds to the earlier ones. A field that is named only by an option gets that option's kind."""
     found = {each.field: copy.deepcopy(each) for each in earlier}
@@ -50,6 +54,16 @@ def declarations(
     for name, boxes in _by_field("follows", follows):
         entry = found.setdefault(name, pb.Declaration(field=name, kind=pb.KIND_PER_BOX))
         entry.follows = str(boxes)
+    for option, given, kind in (
+        ("ignore", ignore, pb.KIND_MASK),
+        ("channels", channels, pb.KIND_RASTER),
+    ):
+        for name, number in _by_field(option, given):
+            entry = found.setdefault(name, pb.Declaration(field=name, kind=kind))
+            try:
+                setattr(entry, option, operator.index(number))
+            except (TypeError, ValueError):
+                raise SpecError(f"{option} of {name!r} cannot be {number!r:.60}") from None
     check_declarations(declared := list(found.values()))
     return declared
 
@@ -59,12 +73,14 @@ def check_declarations(declared: Sequence[pb.Declaration]) -> None:
     for each in declared:
         if each.kind not in KIND_NAMES:
             raise SpecError(f"this server does not know the kind of {each.field!r}; upgrade it")
-        for option, kinds in (
-            ("classes", [pb.KIND_CLASS]),
-            ("flip_pairs", [pb.KIND_KEYPOINTS]),
-            ("follows", _OF_BOXES),
+        for option, is_given, kinds in (
+            ("classes", each.classes, [pb.KIND_CLASS]),
+            ("flip_pairs", each.flip_pairs, [pb.KIND_KEYPOINTS]),
+            ("follows", each.follows, _OF_BOXES),
+            ("ignore", each.HasField("ignore"), [pb.KIND_MASK]),
+            ("channels", each.HasField("channels"), [pb.KIND_RASTER]),
         ):
-            if getattr(each, option) and each.kind not in kinds:
+            if is_given and each.kind not in kinds:
                 raise SpecError(
                     f"{option} names {each.field!r}, which is declared as "
                     f"{KIND_NAMES[each.kind]}, not as {KIND_NAMES[kinds[0]]}"
@@ -82,6 +98,8 @@ def written(declared: Sequence[pb.Declaration]) -> dict[str, dict[str, Any]]:
         "classes": {each.field: list(each.classes) for each in declared if each.classes},
         "flip_pairs": {each.field: pairs_of(each) for each in declared if each.flip_pairs},
         "follows": {each.field: each.follows for each in declared if each.follows},
+        "ignore": {each.field: each.ignore for each in declared if each.HasField("ignore")},
+        "channels": {each.field: each.channels for each in declared if each.HasField("channels")},
     }
     return {key: value for key, value in arguments.items() if value}
 

@@ -39,6 +39,8 @@ class Map(Op):
         classes: Mapping[str, Sequence[str]] | None = None,
         flip_pairs: Mapping[str, Sequence[Sequence[int]]] | None = None,
         follows: Mapping[str, str] | None = None,
+        ignore: Mapping[str, int] | None = None,
+        channels: Mapping[str, int] | None = None,
     ) -> None:
         if not isinstance(args, Mapping | None) or not all(isinstance(k, str) for k in args or ()):
             raise SpecError(f"Map: args must be a dict of keyword arguments, not {args!r:.80}")
@@ -49,7 +51,7 @@ class Map(Op):
             pickle=code.digest,
             ragged=several(ragged),
             fields=None if fields is None else {"names": several(fields)},
-            kinds=declarations((), kinds, classes, flip_pairs, follows) or None,
+            kinds=declarations((), kinds, classes, flip_pairs, follows, ignore, channels) or None,
         )
         self._attached = code.attached
 

@@ -69,6 +69,10 @@ class Coco(Source):
     Classes count from `first_class`, in the order of the categories' ids. Pass the training
     loader's `classes` to keep its labels in a file that lacks a category. `masks` and `keypoints`
     each add a field of that name, with an entry for each box.
+
+    `drawn_on` is "stored" or "upright": how photographs that state a turn were shown to the
+    annotator, for those whose annotations do not tell. `skip_unusable` leaves out the annotations
+    that have no image, or nothing to make a box of.
     """
 
     def __init__(
@@ -79,6 +83,8 @@ class Coco(Source):
         first_class: int = 0,
         masks: bool = False,
         keypoints: bool = False,
+        drawn_on: str | None = None,
+        skip_unusable: bool = False,
     ) -> None:
         super().__init__(
             annotations=absolute(annotations),
@@ -87,6 +93,8 @@ class Coco(Source):
             first_class=first_class,
             masks=masks,
             keypoints=keypoints,
+            drawn_on=drawn_on,
+            skip_unusable=skip_unusable,
         )
 
     def _written(self) -> dict[str, Any]:
@@ -97,32 +105,44 @@ class Coco(Source):
         check_paths(annotations=source.annotations)
         check_paths(images=source.images)
         check_range("first_class", source.first_class, 0, 1000)
+        if source.drawn_on:
+            check_choice("drawn_on", source.drawn_on, "stored", "upright")
 
 
 class ImageMasks(Source):
     """`image` and `mask`, from two folders whose files have the same names but for the suffix.
 
-    Padding gives a mask the class `ignore`. `dtype` is "uint8", "int32" or "int64". A suffix such
-    as "_gtFine_labelIds.png" chooses the files that end in it, and is ignored in pairing them.
+    Padding gives a mask the class `ignore`, by default 255. `dtype` is "uint8", "int32" or "int64".
+    A suffix such as "_gtFine_labelIds.png" chooses the files that end in it, and is ignored in
+    pairing them. `skip_unpaired` leaves out the masks that have no image.
     """
 
     def __init__(
         self,
         images: PathLike,
         masks: PathLike,
-        ignore: int = 255,
+        ignore: int | None = None,
         dtype: str = "uint8",
         image_suffix: str | None = None,
         mask_suffix: str | None = None,
+        skip_unpaired: bool = False,
     ) -> None:
         super().__init__(
             images=absolute(images),
             masks=absolute(masks),
-            ignore=ignore,
+            ignore=255 if ignore is None else ignore,
+            ignore_is_default=ignore is None,
             dtype=dtype,
             image_suffix=image_suffix,
             mask_suffix=mask_suffix,
+            skip_unpaired=skip_unpaired,
         )
+
+    def _written(self) -> dict[str, Any]:
+        written = super()._written()
+        if written.pop("ignore_is_default"):
+            del written["ignore"]
+        return {key: value for key, value in written.items() if value is not False}
 
     @staticmethod
     def _check(source: pb.ImageMasks) -> None:
