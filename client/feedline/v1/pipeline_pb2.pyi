@@ -1472,11 +1472,14 @@ class AudioCrop(google.protobuf.message.Message):
     RANDOM_FIELD_NUMBER: builtins.int
     PAD_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
+    SHORTEST_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     random: builtins.bool
     """Otherwise it keeps the middle."""
     pad: builtins.bool
     """Whether a shorter sound gets silence at its end."""
+    shortest: builtins.bool
+    """Whether fields of very unequal durations are cropped within the shortest, and not refused."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -1486,8 +1489,9 @@ class AudioCrop(google.protobuf.message.Message):
         random: builtins.bool = ...,
         pad: builtins.bool = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
+        shortest: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "pad", b"pad", "random", b"random", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "pad", b"pad", "random", b"random", "seconds", b"seconds", "shortest", b"shortest"]) -> None: ...
 
 global___AudioCrop = AudioCrop
 
@@ -1590,18 +1594,26 @@ class SampleFrames(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     STRIDE_FIELD_NUMBER: builtins.int
     RANDOM_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    SHORTEST_FIELD_NUMBER: builtins.int
     count: builtins.int
     stride: builtins.int
     random: builtins.bool
     """Otherwise it keeps the middle ones."""
+    shortest: builtins.bool
+    """As in AudioCrop."""
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         count: builtins.int = ...,
         stride: builtins.int = ...,
         random: builtins.bool = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        shortest: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "random", b"random", "stride", b"stride"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "fields", b"fields", "random", b"random", "shortest", b"shortest", "stride", b"stride"]) -> None: ...
 
 global___SampleFrames = SampleFrames
 

@@ -11,6 +11,10 @@ from feedline.errors import FeedlineError
 _collected: dict[str, FeedlineError] | None = None
 
 
+class Unsuited(str):
+    """Why a sample failed, where it is undamaged. It says what to change in the pipeline."""
+
+
 def refuse(error: FeedlineError, topic: str = "") -> None:
     """Raises the error, which names the place and the argument that settles it.
 
