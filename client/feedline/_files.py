@@ -37,7 +37,7 @@ _PATHS = {
     "vocabulary",
 }
 # Lists of names, in which `no` and `007` are text.
-_NAMES = {"classes", "vocabulary", "columns", "fields", "ragged", "header"}
+_NAMES = {"classes", "exclude", "vocabulary", "columns", "fields", "ragged", "header"}
 _MOST_NODES = 1_000_000
 _MOST_IDS_WRITTEN_OUT = 1000
 

@@ -28,7 +28,10 @@ class DataChangedError(DataError):
 
 
 class SampleError(DataError):
-    """One sample cannot be made. `sample` names its file or record."""
+    """One sample cannot be made. `sample` names its file or record.
+
+    `sample_id` is -1 for one that was met as the source was scanned, before samples had their ids.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,8 @@ class SampleError(DataError):
         self._remedy = remedy
 
     def __str__(self) -> str:
-        return f"{printable(self.sample)} (sample {self.sample_id}): {self.reason}. {self._remedy}"
+        number = f" (sample {self.sample_id})" if self.sample_id >= 0 else ""
+        return f"{printable(self.sample)}{number}: {self.reason}. {self._remedy}"
 
 
 class AccessError(FeedlineError):

@@ -267,18 +267,24 @@ class ImageFolder(google.protobuf.message.Message):
 
     ROOT_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
     root: builtins.str
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The class of each label. Empty: the sorted subfolders."""
+
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns of the files and folders that are no part of the data set."""
 
     def __init__(
         self,
         *,
         root: builtins.str = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "root", b"root"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "exclude", b"exclude", "root", b"root"]) -> None: ...
 
 global___ImageFolder = ImageFolder
 
@@ -290,16 +296,20 @@ class AudioFolder(google.protobuf.message.Message):
 
     ROOT_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
     root: builtins.str
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         root: builtins.str = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "root", b"root"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "exclude", b"exclude", "root", b"root"]) -> None: ...
 
 global___AudioFolder = AudioFolder
 
@@ -309,16 +319,20 @@ class VideoFolder(google.protobuf.message.Message):
 
     ROOT_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
     root: builtins.str
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         root: builtins.str = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "root", b"root"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "exclude", b"exclude", "root", b"root"]) -> None: ...
 
 global___VideoFolder = VideoFolder
 
@@ -352,19 +366,23 @@ class RecordIO(google.protobuf.message.Message):
     REC_FIELD_NUMBER: builtins.int
     IDX_FIELD_NUMBER: builtins.int
     DETECTION_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
     rec: builtins.str
     idx: builtins.str
     """Empty: every record of the file."""
     detection: builtins.bool
     """The labels are MXNet's for detection."""
+    partial: builtins.bool
+    """Whether an idx that stops before the end of the file is meant to."""
     def __init__(
         self,
         *,
         rec: builtins.str = ...,
         idx: builtins.str = ...,
         detection: builtins.bool = ...,
+        partial: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detection", b"detection", "idx", b"idx", "rec", b"rec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detection", b"detection", "idx", b"idx", "partial", b"partial", "rec", b"rec"]) -> None: ...
 
 global___RecordIO = RecordIO
 

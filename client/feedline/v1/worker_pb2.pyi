@@ -179,6 +179,9 @@ class Description(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     GROUPS_VARY_FIELD_NUMBER: builtins.int
     LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
+    UNREADABLE_FIELD_NUMBER: builtins.int
+    LEFT_OUT_FIELD_NUMBER: builtins.int
+    NUMBERINGS_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
@@ -194,6 +197,8 @@ class Description(google.protobuf.message.Message):
     """
     groups_vary: builtins.bool
     lengths_digest: builtins.int
+    left_out: builtins.int
+    """How many of all those are left out, so that no step will report them."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
@@ -208,6 +213,14 @@ class Description(google.protobuf.message.Message):
     def vocabulary(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The word of each token, where `classes` does not hold those."""
 
+    @property
+    def unreadable(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Failure]:
+        """The first of the bad samples that were met as the source was scanned, by a filter, a split, a
+        balance or Packed. The Loader applies its on_error to them. Each has a sample and a reason.
+        """
+
+    @property
+    def numberings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Numbering]: ...
     def __init__(
         self,
         *,
@@ -223,10 +236,50 @@ class Description(google.protobuf.message.Message):
         groups: builtins.int = ...,
         groups_vary: builtins.bool = ...,
         lengths_digest: builtins.int = ...,
+        unreadable: collections.abc.Iterable[global___Failure] | None = ...,
+        left_out: builtins.int = ...,
+        numberings: collections.abc.Iterable[global___Numbering] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "lengths_digest", b"lengths_digest", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "left_out", b"left_out", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
+
+@typing.final
+class Numbering(google.protobuf.message.Message):
+    """What a field's numbers stand for. Loaders compare these, to catch a validation set that has
+    numbered its classes or its words for itself.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIELD_FIELD_NUMBER: builtins.int
+    THINGS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    ARGUMENT_FIELD_NUMBER: builtins.int
+    FIRST_INDEX_FIELD_NUMBER: builtins.int
+    field: builtins.str
+    things: builtins.str
+    """"classes", "words" or "features"."""
+    argument: builtins.str
+    """The argument that would fix the numbers. Empty if the user has given it."""
+    first_index: builtins.int
+    """For sparse features: the stored index of the first column."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: the Description's classes, or its vocabulary."""
+
+    def __init__(
+        self,
+        *,
+        field: builtins.str = ...,
+        things: builtins.str = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        argument: builtins.str = ...,
+        first_index: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["argument", b"argument", "field", b"field", "first_index", b"first_index", "names", b"names", "things", b"things"]) -> None: ...
+
+global___Numbering = Numbering
 
 @typing.final
 class Field(google.protobuf.message.Message):

@@ -69,6 +69,8 @@ class Reader(abc.ABC):
     arguments = ""
     # The name and the fault of what it leaves out as bad, so that no sample has those faults.
     left_out: Sequence[Sequence[str]] = ()
+    # The same for bad samples that it has met in a scan, and keeps. Each fails at its own step.
+    unreadable: Sequence[Sequence[str]] = ()
     # Differs for each opening of a source whose changes the fingerprint and stamp cannot show.
     opening = ""
     # Whether a read runs users' code. Then it is slow, and its sizes are only estimates.
