@@ -12,7 +12,7 @@ from feedline._checks import (
 )
 from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
-from feedline.sources._base import Source
+from feedline.sources._base import Source, class_folder
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import check_choice, check_range
 
@@ -22,11 +22,18 @@ __all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "RecordIO"]
 class ImageFolder(Source):
     """`image` and `label` from one subfolder for each class, in torchvision's order.
 
-    Pass the training loader's `classes` to keep its labels in a folder that lacks some.
+    Pass the training loader's `classes` to keep its labels in a folder that lacks some. `exclude`
+    has patterns, such as "*.heic", of the files and folders that are no part of the data set.
     """
 
-    def __init__(self, root: PathLike, classes: Sequence[str] | None = None) -> None:
-        super().__init__(root=absolute(root), classes=None if classes is None else several(classes))
+    def __init__(
+        self,
+        root: PathLike,
+        classes: Sequence[str] | None = None,
+        *,
+        exclude: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(**class_folder(root, classes, exclude))
 
     _check = staticmethod(check_class_folder)
 
@@ -52,11 +59,19 @@ class RecordIO(Source):
     """`image` and `label` from an MXNet .rec file, in the file's order.
 
     With `idx`, the records that it lists; without, all of them. With `detection`, the fields are
-    `image`, `boxes` and `classes`.
+    `image`, `boxes` and `classes`. `partial` says that `idx` is meant to stop before the end.
     """
 
-    def __init__(self, rec: PathLike, idx: PathLike | None = None, detection: bool = False) -> None:
-        super().__init__(rec=absolute(rec), idx=absolute(idx), detection=detection)
+    def __init__(
+        self,
+        rec: PathLike,
+        idx: PathLike | None = None,
+        detection: bool = False,
+        *,
+        partial: bool = False,
+    ) -> None:
+        stated = {"partial": partial} if partial else {}
+        super().__init__(rec=absolute(rec), idx=absolute(idx), detection=detection, **stated)
 
     @staticmethod
     def _check(source: pb.RecordIO) -> None:
