@@ -699,6 +699,12 @@ class Table(google.protobuf.message.Message):
     DELIMITER_FIELD_NUMBER: builtins.int
     DECIMAL_FIELD_NUMBER: builtins.int
     HEADER_FIELD_NUMBER: builtins.int
+    SKIP_ROWS_FIELD_NUMBER: builtins.int
+    QUOTING_FIELD_NUMBER: builtins.int
+    EXTRA_ROWS_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    WHOLE_FILES_FIELD_NUMBER: builtins.int
     pattern: builtins.str
     root: builtins.str
     """What the paths in it are relative to. Empty: each file's folder."""
@@ -707,6 +713,17 @@ class Table(google.protobuf.message.Message):
     delimiter: builtins.str
     """The rest are for CSV and TSV. Empty: as the file shows."""
     decimal: builtins.str
+    skip_rows: builtins.int
+    """The lines above the header, or above the first row if there is no header."""
+    quoting: builtins.bool
+    """Whether a cell may be in quotes. Otherwise a quotation mark is text."""
+    extra_rows: builtins.str
+    """"skip" or "keep", for totals, footnotes and repeated headers. Empty: they are refused."""
+    split: builtins.str
+    """For any format: the split and the configuration of a Hugging Face folder."""
+    config: builtins.str
+    whole_files: builtins.bool
+    """Whether a row gets its whole recording, though its columns state only a part."""
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty: all."""
@@ -733,8 +750,19 @@ class Table(google.protobuf.message.Message):
         delimiter: builtins.str = ...,
         decimal: builtins.str = ...,
         header: collections.abc.Iterable[builtins.str] | None = ...,
+        skip_rows: builtins.int | None = ...,
+        quoting: builtins.bool | None = ...,
+        extra_rows: builtins.str = ...,
+        split: builtins.str = ...,
+        config: builtins.str = ...,
+        whole_files: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "decimal", b"decimal", "delimiter", b"delimiter", "fields", b"fields", "fill_null", b"fill_null", "header", b"header", "more_patterns", b"more_patterns", "pattern", b"pattern", "root", b"root"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quoting", b"_quoting", "_skip_rows", b"_skip_rows", "quoting", b"quoting", "skip_rows", b"skip_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quoting", b"_quoting", "_skip_rows", b"_skip_rows", "columns", b"columns", "config", b"config", "decimal", b"decimal", "delimiter", b"delimiter", "extra_rows", b"extra_rows", "fields", b"fields", "fill_null", b"fill_null", "header", b"header", "more_patterns", b"more_patterns", "pattern", b"pattern", "quoting", b"quoting", "root", b"root", "skip_rows", b"skip_rows", "split", b"split", "whole_files", b"whole_files"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_quoting", b"_quoting"]) -> typing.Literal["quoting"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_skip_rows", b"_skip_rows"]) -> typing.Literal["skip_rows"] | None: ...
 
 global___Table = Table
 
