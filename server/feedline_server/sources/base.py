@@ -43,6 +43,8 @@ class Reading(NamedTuple):
     only: Collection[str] | None = None
     # For a reader that `reads_spans`: the first token, and the count, that are wanted of each.
     spans: Array | None = None
+    # Whether the images will be turned upright, so that their annotations must be too.
+    exif: bool = True
 
     def wants(self, name: str) -> bool:
         return self.only is None or name in self.only
