@@ -17,7 +17,7 @@ from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import open_reader
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.kinds.base import Notices, Scope
+from feedline_server.kinds.base import Scope
 from feedline_server.kinds.boxes import BoxesFollower
 from feedline_server.ops.base import op_of
 from feedline_server.plan.draws import Draws
@@ -63,7 +63,7 @@ def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=Non
 def planned(op, sizes, boxes=None):
     """The geometry that one op draws for images of these sizes, and the boxes that follow it."""
     schema = {"image": file_field("image", "image")}
-    scope = Scope(schema, True, {}, Notices(), False, GeometryPlan(sizes))
+    scope = Scope(schema, True, {}, GeometryPlan(sizes))
     if boxes is not None:
         schema["boxes"] = field_of("boxes", np.float64, (-1, 4), kind="boxes")
         boxes = BoxesFollower(schema["boxes"], boxes, scope)
