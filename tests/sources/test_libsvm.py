@@ -57,4 +57,15 @@ def test_several_labels_are_scikit_learns(tmp_path):
     _, theirs = load_svmlight_file(str(path), multilabel=True)
     labels = make(source := fl.sources.LibSVM(path))[0]["label"]
     assert (labels.values.dtype, [tuple(each) for each in labels]) == (np.int64, theirs)
-    assert "1 lines have a qid" in reader_of(source).warnings[0]
+    assert not reader_of(source).warnings
+
+
+def test_a_lone_return_is_white_space(tmp_path):
+    assert dense(tmp_path, "1 1:2\r 2:3\n-1\n") == ([[2, 3], [0, 0]], [1, -1])
+
+
+def test_a_width_needs_a_first_index_where_the_file_does_not_show_it(tmp_path):
+    with pytest.raises(fl.SpecError, match=r"neither index 0 nor 1.*zero_based="):
+        dense(tmp_path, "1 2:5", num_features=3)
+    assert dense(tmp_path, "1 2:5", num_features=3, zero_based=False)[0] == [[0, 5, 0]]
+    assert dense(tmp_path, "1 2:5", num_features=2)[0] == [[0, 5]]

@@ -6,7 +6,7 @@ import pytest
 from xopen import xopen
 
 import feedline as fl
-from direct import make, reader_of
+from direct import make, reader_of, values_of
 from feedline_server.sources import text_lines
 from support import shared, text_file
 
@@ -127,19 +127,20 @@ def test_a_tokenizer_gets_the_whole_line_and_released_checkpoints_keep_their_ord
     assert reader_of(source).lengths_to_bucket("tokens", np.arange(3)).tolist() == [3, 1, 2]
 
 
-def test_a_tokenizer_that_truncates_is_warned_of(tmp_path):
-    cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
-    tokenizer = indenting_tokenizer(tmp_path / "tokenizer.json", truncation=cut)
-    (warning,) = reader_of(text(tmp_path, "abab\nb\n", tokenizer=tokenizer)).warnings
-    assert "truncates at 3 tokens, which 1 lines reach" in warning
-
-
 @pytest.mark.parametrize(
-    ("data", "line"), [("a\nb\r c\nd\n", 2), ("a\rb\r", 0), ("a\r\r\nb\r\r\n", 0), ("a\nb\r", 0)]
+    ("data", "lines"),
+    [
+        ("a\nb\r c\nd\n", ["a", "b\r c", "d"]),
+        ("a\rb\rc\r\nd", ["a\rb\rc", "d"]),
+        ("a\rb\n", ["a\rb"]),
+        *((data, ["a", "b"]) for data in ("a\rb", "a\rb\r\n", "a\r\r\nb\r\r\n", "a\n\rb\r")),
+    ],
 )
-def test_a_lone_return_among_line_feeds_is_warned_of(tmp_path, data, line):
-    warnings = reader_of(text(tmp_path, data)).warnings
-    assert [f"line {line}: a lone carriage" in each for each in warnings] == [True] * bool(line)
+def test_a_return_ends_a_line_only_where_no_line_feed_does(tmp_path, data, lines):
+    assert values_of(text(tmp_path, data, text=True)) == {"text": lines}
+    for reader in reader_of(text(tmp_path, data)), reader_of(text(tmp_path, data, text=True)):
+        assert (reader.size, reader.warnings) == (len(lines), ())
+        assert bool(reader.correction) == ("\r" in "".join(lines))
 
 
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])

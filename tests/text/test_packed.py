@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from direct import compiled_of, dataset, reader_of, sound, values_of, warnings_of
 from feedline_server.codecs.tokenizer import Tokenizer
-from feedline_server.engine import token_scan
+from feedline_server.engine import packing, token_scan
 from feedline_server.plan.packing import Places, spans_in_rows, whole_in_rows
 from feedline_server.sources import text_lines
 from support import (
@@ -173,12 +173,34 @@ def test_text_is_tokenized_alike_from_lines_from_a_table_and_by_text_lines(tmp_p
         assert fl.Pipeline.load(tmp_path / "p.yaml") == pipeline
 
 
-def test_a_bad_document_is_left_out_with_a_warning_as_is_a_second_eos(tmp_path):
-    packed = Packed(table(tmp_path, [[5, 1], None, [6, 1]]), 9, eos=1, seed=None)
-    assert segments_in(sound(packed)) == [[[5, 1, 1], [6, 1, 1]]]
-    warned = warnings_of(packed)
-    assert "leaves out 1 bad documents" in warned and "row 1: its input_ids is null" in warned
-    assert "end in 1 already" in warned
+def test_a_bad_document_is_raised_or_else_skipped_and_counted(tmp_path, load):
+    packed = Packed(table(tmp_path, [[5, 1], None, [6, 1]]), 9, seed=None)
+    assert not warnings_of(packed)
+    for source in packed, sources.Mix([packed], [1]):
+        with pytest.raises(fl.SampleError, match=r"row 1.*its input_ids is null"):
+            len(load(fl.Pipeline(source), 1))
+    (batch,) = loader = load(fl.Pipeline(packed), 1, on_error="skip")
+    assert segments_in(batch) == [[[5, 1], [6, 1]]] and loader.stats()["skipped"] == 1
+
+
+@pytest.mark.parametrize("source_in", [token_files, table])
+@pytest.mark.parametrize("split", [True, False])
+def test_a_document_that_ends_in_the_eos_gets_no_other(tmp_path, source_in, split):
+    documents = [[5, 6]] * 40 + [[7, EOS], [EOS], [EOS, 8]] + [[5, 6]] * 40
+    source = source_in(tmp_path, documents)
+    packed = Packed(source, 999, eos=EOS, split=split, seed=None)
+    assert segments_in(sound(packed))[0][39:43] == [[5, 6, EOS], [7, EOS], [EOS], [EOS, 8, EOS]]
+    assert "added eos=1" in reader_of(packed).correction
+    assert not reader_of(Packed(source, 999, eos=9)).correction
+
+
+def test_the_ends_of_a_large_corpus_are_read_only_if_some_probed_ones_have_the_eos(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(packing, "_MOST_TOKENS_SEARCHED", 0)
+    source = token_files(tmp_path, [[5, EOS], [6]])
+    for eos, expected in (EOS, [5, EOS, 6, EOS, 0]), (9, [5, EOS, 9, 6, 9]):
+        assert sound(Packed(source, 5, eos=eos, seed=None))["tokens"].tolist() == [expected]
 
 
 @pytest.mark.parametrize("packs", [True, False])

@@ -6,6 +6,7 @@ import pytest
 
 import feedline as fl
 from direct import compiled_of, reader_of, values_of, warnings_of
+from support import shared
 
 TokenFile = fl.sources.TokenFile
 DOCUMENTS = [[5, 6, 7, 9], [9], [300, 20_000, 9], [1, 2]]
@@ -95,10 +96,13 @@ def test_an_idx_of_another_file_or_a_damaged_one_is_refused(tmp_path, megatron):
         ("a.bin", bytes(6), {"eos": 70_000}, "cannot be in"),
         ("a.bin", bytes(8), {"dtype": "float32"}, "dtype"),
         ("a.bin.zst", bytes(8), {}, "is compressed"),
-        ("a.npy", bytes(8), {}, "no sound .npy header"),
+        ("a.npy", bytes(8), {}, "no .npy header.*dtype="),
+        ("a.npy", b"\x93NUMPY\1\0", {"dtype": "uint16"}, "no sound .npy header"),
+        ("a.bin", bytes(1 << 18), {"eos": 9}, "eos=9 is nowhere"),
         ("a.npy", np.zeros(3), {}, "holds float64"),
         ("a.npy", np.zeros((2, 2, 2), int), {}, "of shape"),
     ],
+    ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_what_is_not_tokens_is_refused(tmp_path, name, data, options, message):
     np.save(tmp_path / name, data) if isinstance(data, np.ndarray) else (
@@ -117,15 +121,42 @@ def test_a_npy_that_is_cut_short_and_files_of_two_types_are_refused(tmp_path):
         reader_of(TokenFile(tmp_path / "a.npy"))
 
 
-@pytest.mark.parametrize(
-    ("written", "read"), [("uint32", "uint16"), ("uint16", "uint32"), ("int64", "uint32")]
-)
-def test_a_wrong_type_that_fits_the_size_is_warned_of(tmp_path, written, read):
-    np.random.default_rng(0).integers(0, 50_000, 4000).astype(written).tofile(
-        path := tmp_path / "a.bin"
-    )
-    assert f'pass dtype="{written}"' in warnings_of(TokenFile(path, read))
-    assert not warnings_of(TokenFile(path, written))
+@pytest.mark.parametrize("written", ["uint32", "int64"])
+@pytest.mark.parametrize(("count", "words"), [(5, 50_000), (4001, 65), (4001, 262_208)])
+def test_tokens_that_look_wider_are_refused_until_a_type_is_given(tmp_path, written, count, words):
+    tokens = np.random.default_rng(0).integers(1, words, count)
+    np.append(tokens, [0] * 2 * count).astype(written).tofile(path := tmp_path / "a.bin")
+    for options in {}, {"eos": 128_001}:
+        with pytest.raises(fl.DataError, match=f'a.bin states no type.*pass dtype="{written}"'):
+            reader_of(TokenFile(path, **options))
+    assert documents_of(path, written)[0][:count] == tokens.tolist()
+    assert not warnings_of(TokenFile(path, "uint16"))
+
+
+def test_narrow_tokens_need_no_type(tmp_path):
+    draws = np.random.default_rng(0).integers
+    listing = np.column_stack([draws(300, 999, 600), [11] * 600]).ravel()  # "1,2,3," for GPT-2
+    for tokens in (
+        *(draws(0, words, 4000) for words in (1, 2, 4, 16, 65, 65_536)),
+        np.append(listing, draws(0, 50_000, 4000)),
+        np.append(draws(0, 50_000, 10), [0] * 3990),
+        np.array([5, 0, 6, 0]),
+    ):
+        tokens.astype("uint16").tofile(tmp_path / "a.bin")
+        assert documents_of(tmp_path / "a.bin") == [tokens.tolist()]
+
+
+def test_the_reported_files():
+    wide, bare = shared("cases/wide_tokens/train.bin"), shared("cases/bare_npy/part-0.npy")
+    for path in wide, bare:
+        with pytest.raises(fl.DataError, match="dtype="):
+            reader_of(TokenFile(path))
+        assert documents_of(path, "uint32") == [np.fromfile(path, "uint32").tolist()]
+
+
+def test_a_long_file_may_be_one_document_with_its_eos(tmp_path):
+    np.append([700] * 70_000, 9).astype("uint16").tofile(tmp_path / "a.bin")
+    assert reader_of(TokenFile(tmp_path / "a.bin", eos=9)).size == 1
 
 
 def test_other_tokens_have_another_fingerprint_and_a_change_is_an_error(tmp_path):
@@ -151,11 +182,6 @@ def test_a_missing_idx_and_a_file_of_something_else_are_refused(tmp_path, megatr
             reader_of(TokenFile(tmp_path / pattern))
 
 
-@pytest.mark.parametrize(
-    ("stored", "given"), [("uint16", "int16"), ("int64", "uint16"), ("int64", "int32")]
-)
-def test_the_warning_names_the_right_type(tmp_path, stored, given):
-    np.random.default_rng(0).integers(0, 50_000, 9999).astype(stored).tofile(tmp_path / "a.bin")
-    assert f'pass dtype="{stored}"' in warnings_of(TokenFile(tmp_path / "a.bin", given))
+def test_a_type_in_another_byte_order_is_refused():
     with pytest.raises(fl.SpecError, match=">u2"):
-        TokenFile(tmp_path / "a.bin", ">u2")
+        TokenFile("a.bin", ">u2")

@@ -8,11 +8,37 @@ import pytest
 import tokenizers
 
 import feedline as fl
-from direct import compiled_of, dataset, make, sound, values_of
+from direct import compiled_of, dataset, make, reader_of, sound, values_of
+from feedline_server.system.context import Context
 from support import tar_file, tokenizer_file, write_files
 
 ops, sources = fl.ops, fl.sources
 TEXTS = ["the wolf", "    return x", "é 🦊 the\tend ", "x" * 70_000, "<|end|>", "a"]
+SAVED_PADDING = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_to_multiple_of": None}
+SAVED_PADDING |= {"pad_id": 7, "pad_type_id": 0, "pad_token": "'"}
+SAVED_TRUNCATION = {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "a", "b", "c"]
+BERT = {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]}
+
+
+def word_tokenizer(root, config=None, **changes):
+    """Each of WORDS is a token, and a text is put between [CLS] and [SEP]."""
+    model = {
+        "type": "WordLevel",
+        "vocab": {w: n for n, w in enumerate(WORDS)},
+        "unk_token": "[UNK]",
+    }
+    stages = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "post_processor": BERT}
+    write_files(root, {name: json.dumps(each).encode() for name, each in (config or {}).items()})
+    return tokenizer_file(root, model=model, **stages | changes)
+
+
+def ids_of(path, text):
+    return [json.loads(path.read_text())["model"]["vocab"][each] for each in text]
+
+
+def rows_of(source, steps=()):
+    return [each.tolist() for each in sound(source, steps)["tokens"]]
 
 
 def encoded(path, texts):
@@ -73,16 +99,11 @@ def test_declared_text_is_checked_for_each_sample_though_the_whole_is_sound(tmp_
     assert list(make(source)[1]) == [0, 1]
 
 
-def test_the_loader_has_the_vocabulary_the_pad_token_and_word_of_truncation(tmp_path, load):
-    padding = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
-    padding |= {"pad_id": 7, "pad_type_id": 0, "pad_token": "'"}
-    truncation = {"max_length": 9, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
-    path = tokenizer_file(tmp_path, padding=padding, truncation=truncation)
-    pipeline = fl.Pipeline(json_lines(tmp_path), [ops.Tokenize(path)])
-    loader = load(pipeline, 6, shuffle=False, padded=["tokens"])
-    with pytest.warns(UserWarning, match="line 2 is cut.*truncates at 9"):
-        (batch,) = loader
-    assert batch["tokens"][5].tolist() == [*encoded(path, ["a"])[0], *[7] * 8]
+def test_the_loader_has_the_vocabulary_and_the_pad_token(tmp_path, load):
+    path = tokenizer_file(tmp_path, padding=SAVED_PADDING)
+    pipeline = fl.Pipeline(json_lines(tmp_path), [ops.Tokenize(path), ops.Truncate(9)])
+    (batch,) = loader = load(pipeline, 6, shuffle=False, padded=["tokens"])
+    assert batch["tokens"][5].tolist() == [*ids_of(path, "a"), *[7] * 8]
     assert (loader.vocabulary[0], loader.classes) == ("<|end|>", [])
 
 
@@ -133,6 +154,7 @@ def test_pad_to_a_length_is_dense_and_a_longer_sample_is_bad(tmp_path):
         (lambda path: [ops.RandomApply([ops.Tokenize(path)])], fl.SpecError, "cannot hold"),
         (lambda path: [ops.PadTo(4)], fl.SpecError, "needs 'tokens' to be a list"),
         (lambda path: [ops.Tokenize(path), ops.PadTo(4, fill=0.5)], fl.SpecError, "cannot fill"),
+        (lambda path: [ops.Tokenize(path), ops.PadTo(4)], fl.SpecError, "no pad token.*fill="),
         (lambda path: [ops.PadTo(4, 8)], fl.SpecError, "either a length or a multiple"),
         (lambda path: [ops.PadTo(0)], fl.SpecError, "what to pad to"),
     ],
@@ -173,3 +195,87 @@ def test_a_folders_pad_token_and_a_templates_large_token_are_kept(tmp_path):
     expected = [[70_000, *encoded(path, ["ab"])[0][1:]]]
     assert sound(source, [ops.Tokenize(tmp_path), ops.PadTo(3)])["tokens"].tolist() == expected
     assert sound(fl.sources.Packed(source, 3, tokenizer=tmp_path))["tokens"].tolist() == expected
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_truncate_keeps_the_tokens_that_open_and_close_a_text(tmp_path, side):
+    path = word_tokenizer(tmp_path, {"tokenizer_config.json": {"truncation_side": side}})
+    (lines := tmp_path / "a.txt").write_text("a b c\nb\na b\n")
+    cut = [1, 4, 5, 2] if side == "right" else [1, 5, 6, 2]
+    expected, steps = [cut, [1, 5, 2, 3], [1, 4, 5, 2]], [ops.Truncate(4), ops.PadTo(4)]
+    assert rows_of(sources.TextLines(lines), [ops.Tokenize(path), *steps]) == expected
+    tokenized = sources.TextLines(lines, path)
+    assert rows_of(tokenized, [ops.Truncate(9), *steps]) == expected
+    assert rows_of(sources.Concat([tokenized, tokenized.take(1)]), steps) == [*expected, cut]
+    for wrong, message in (
+        ([ops.Truncate(1)], "no room for the 2 special"),
+        ([ops.PadTo(multiple=8), ops.Truncate(4)], "put it before PadTo"),
+    ):
+        with pytest.raises(fl.SpecError, match=message):
+            compiled_of(tokenized, wrong)
+
+
+@pytest.mark.parametrize(
+    ("processor", "eos", "expected"),
+    [
+        (BERT, 2, [[1, 4, 2], [1, 4, 2], [1, 4, 2], [1, 2], [1, 4, 5, 2]]),
+        (BERT, 6, [[1, 4, 2, 6], [1, 4, 2, 6], [1, 4, 2, 6], [1, 2, 6], [1, 4, 2, 6]]),
+        (None, 2, [[4, 2], [1, 4, 2], [4, 2], [2], [4, 5, 4, 2]]),
+    ],
+)
+def test_special_tokens_come_once_and_outlast_truncate(tmp_path, processor, eos, expected):
+    path = word_tokenizer(tmp_path, post_processor=processor)
+    source = json_lines(tmp_path, ["a", "[CLS] a", "a [SEP]", "", "a b a b a"])
+    steps = [ops.Tokenize(path, eos=eos), ops.Truncate(4)]
+    assert rows_of(source, steps) == expected
+    lengths = compiled_of(source, steps).lengths_of("tokens", Context()).delivered(np.arange(5))
+    assert lengths.tolist() == list(map(len, expected))
+    packed = sources.Packed(source.take(4), 1, tokenizer=path, eos=eos, seed=None)
+    assert sound(packed)["tokens"].ravel().tolist() == [n for row in expected[:4] for n in row]
+    assert reader_of(packed).correction
+
+
+def test_saved_truncation_and_padding_cut_and_pad_nothing(tmp_path):
+    path = word_tokenizer(tmp_path, truncation=SAVED_TRUNCATION, padding=SAVED_PADDING)
+    (file := tmp_path / "a.txt").write_text("a b c a\n")
+    lines, tokenized, whole = (
+        sources.TextLines(file),
+        sources.TextLines(file, path),
+        [1, 4, 5, 6, 4, 2],
+    )
+    assert rows_of(lines, [ops.Tokenize(path)]) == [whole]
+    for source in tokenized, sources.Packed(tokenized, 6), sources.Packed(lines, 6, tokenizer=path):
+        assert rows_of(source) == [whole] and "truncation" in reader_of(source).correction
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {
+            "tokenizer_config.json": {
+                "added_tokens_decoder": {"7": {"content": "<x>"}, "8": {"content": "<p>"}},
+                "pad_token": "<p>",
+            }
+        },
+        {"tokenizer_config.json": {"eos_token": "<x>", "pad_token": {"content": "<p>"}}},
+        {"added_tokens.json": {"<x>": 7}, "special_tokens_map.json": {"pad_token": "<p>"}},
+    ],
+)
+def test_tokens_that_only_the_files_beside_it_state_are_known(tmp_path, config):
+    (file := tmp_path / "a.txt").write_text("a<x>\n" * 20_000)  # So that it has an index.
+    (other := tmp_path / "b.txt").write_text("a\n")
+    path = word_tokenizer(tmp_path)
+    lines, other = sources.TextLines(file, path), sources.TextLines(other, path)
+    before = reader_of(lines).fingerprint, reader_of(other).fingerprint
+    write_files(tmp_path, {name: json.dumps(each).encode() for name, each in config.items()})
+    assert rows_of(lines.take(1), [ops.PadTo(5)]) == [[1, 4, 7, 2, 8]]
+    assert rows_of(json_lines(tmp_path, ["a<x>"]), [ops.Tokenize(path), ops.PadTo(5)]) == [
+        [1, 4, 7, 2, 8]
+    ]
+    assert reader_of(lines).fingerprint != before[0] and reader_of(other).fingerprint == before[1]
+
+
+def test_a_damaged_config_is_named(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("{")
+    with pytest.raises(fl.DataError, match=r"tokenizer_config\.json is not"):
+        compiled_of(json_lines(tmp_path), [ops.Tokenize(tokenizer_file(tmp_path))])

@@ -14,9 +14,10 @@ __all__ = ["PadTo", "Tokenize", "Truncate"]
 
 
 class Tokenize(Op):
-    """Adds the field `output`: the tokens of the text in `field`, and then `eos` if that is given.
+    """Adds the field `output`: the tokens of the text in `field`.
 
-    `tokenizer` is a Hugging Face tokenizer.json, or the folder that holds one.
+    `tokenizer` is a Hugging Face tokenizer.json, or the folder that holds one. `eos` is appended
+    to tokens that do not end in it.
     """
 
     def __init__(
@@ -64,7 +65,10 @@ class PadTo(Op):
 
 
 class Truncate(Op):
-    """Keeps the first `length` tokens."""
+    """Keeps the first `length` items of a list.
+
+    A tokenizer's tokens are cut as Transformers cuts them, so closing ones such as [SEP] stay.
+    """
 
     def __init__(self, length: int, field: str = "tokens") -> None:
         super().__init__(length=length, field=field)

@@ -78,12 +78,14 @@ class TokenFile(Source):
     """`tokens` of each document in nanoGPT's .bin, in a .npy, or in Megatron's .bin and .idx.
 
     Documents end where the .idx says, else after each `eos`, else with the file. `dtype` is for
-    files that state no type. The files are read in place.
+    files that state no type. Without it they are uint16, and are refused if they look wider. The
+    files are read in place.
     """
 
-    def __init__(self, pattern: Patterns, dtype: Any = "uint16", eos: int | None = None) -> None:
+    def __init__(self, pattern: Patterns, dtype: Any = None, eos: int | None = None) -> None:
         with contextlib.suppress(TypeError):  # The check will name it.
-            dtype = np.dtype(dtype).name if np.dtype(dtype).isnative else np.dtype(dtype).str
+            if dtype is not None:
+                dtype = np.dtype(dtype).name if np.dtype(dtype).isnative else np.dtype(dtype).str
         super().__init__(**patterns_of(pattern), dtype=dtype, eos=token_id(eos))
 
     def _written(self) -> dict[str, Any]:
@@ -93,7 +95,7 @@ class TokenFile(Source):
     def _check(source: pb.TokenFile) -> None:
         check_patterns(source.pattern, source.more_patterns)
         types = (f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
-        check_choice("dtype", source.dtype, *types)
+        check_choice("dtype", source.dtype or "uint16", *types)
         check_token("eos", source.eos)
 
 
@@ -101,8 +103,9 @@ class Packed(Derived):
     """A source's documents in rows of `length`: `tokens`, `segments` and `positions`.
 
     A row's documents count from 1 in `segments`, where 0 is padding, and `positions` counts from 0
-    in each. With a `tokenizer`, `field` holds text. `eos` is appended to each document.
-    `split=False` keeps documents whole. They are shuffled once by `seed`, unless that is None.
+    in each. With a `tokenizer`, `field` holds text. `eos` is appended to each document that does
+    not end in it. `split=False` keeps documents whole. They are shuffled once by `seed`, unless
+    that is None.
     """
 
     def __init__(

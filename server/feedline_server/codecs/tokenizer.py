@@ -2,68 +2,95 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import itertools
 import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import joblib
 import numpy as np
 
 from feedline.errors import DataError, FeedlineError, SpecError, needed
 from feedline.fields import Array, Ragged, offsets_of
+from feedline_server.codecs import tokenizer_files
 from feedline_server.storage.digest import digest
-from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
 
 _PADS = ("[PAD]", "<pad>", "<|pad|>")
+_SETTINGS_OF_A_CALL = ("padding", "truncation")
 # About 20 ms of work for version 0 of the library.
 _CHARACTERS_PER_TASK = 1 << 16
 
 
+class Conventions(NamedTuple):
+    """What a tokenizer's tokens must keep to when they are cut or padded."""
+
+    # Those that it puts before and after each text.
+    opening: Sequence[int]
+    closing: Sequence[int]
+    cuts_left: bool
+    # None if it has no token that could pad.
+    pad: int | None
+
+
 class Tokenizer:
     def __init__(self, storage: Storage, path: str) -> None:
-        library, self.path = needed("tokenizers", "text", "a tokenizer"), file_of(storage, path)
-        if not self.path.startswith(SCHEME) and not storage.exists(self.path):
-            raise DataError(
-                f"cannot read {self.path}, as there is no such file. Feedline downloads nothing: "
-                'for a model\'s name, pass huggingface_hub.hf_hub_download(name, "tokenizer.json")'
-            )
+        library = needed("tokenizers", "text", "a tokenizer")
+        self.path, *companions = tokenizer_files.files_of(storage, path)
         # Its own threads would be outside every job's share, so Feedline's call it side by side.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self._is_compiled = hasattr(library, "set_max_threads")  # From version 1.
-        with io.TextIOWrapper(storage.stream(self.path), "utf-8-sig") as file:
-            try:
-                document = json.load(file)
-                # Either would make a sample depend on its neighbours, or on chance.
-                padding, document["padding"] = document.get("padding") or {}, None
-                if document["model"].get("dropout"):
-                    document["model"]["dropout"] = None
-                tokenizer = library.Tokenizer.from_str(written := json.dumps(document))
-                if self._is_compiled:
-                    library.set_max_threads(1)
-                    tokenizer = tokenizer.compile()
-            except FeedlineError:
-                raise
-            except Exception as error:  # The library raises nothing narrower.
-                raise DataError(
-                    f"{self.path} is not a Hugging Face tokenizer.json: {error}"
-                ) from None
+        document = tokenizer_files.read(storage, self.path)
+        try:
+            # These are left over from its last call before it was saved.
+            padding, truncation = (document.pop(key, None) or {} for key in _SETTINGS_OF_A_CALL)
+            if document["model"].get("dropout"):  # It would make a sample depend on chance.
+                document["model"]["dropout"] = None
+            alone = json.dumps({"added_tokens": []} | document, sort_keys=True)
+            config = tokenizer_files.config_in(storage, companions)
+            # Those that only the companions state.
+            self.added_words = tokenizer_files.apply(config, document)
+            is_changed = json.dumps(document, sort_keys=True) != alone
+            written = json.dumps(document | dict.fromkeys(_SETTINGS_OF_A_CALL))
+            tokenizer = library.Tokenizer.from_str(written)
+            if self._is_compiled:
+                library.set_max_threads(1)
+                tokenizer = tokenizer.compile()
+            closing_count = tokenizer_files.closing_count(document.get("post_processor"))
+        except (FeedlineError, OSError):
+            raise
+        except Exception as error:  # The library raises nothing narrower.
+            read = " with ".join([self.path, *map(os.path.basename, companions)])
+            raise DataError(f"{read} is not a Hugging Face tokenizer.json: {error}") from None
         self._encode = tokenizer.encode_batch if self._is_compiled else tokenizer.encode_batch_fast
         ids = tokenizer.get_vocab()
-        names = [_pad_token_in(storage, path), *_PADS] if self.path != path else _PADS
-        self.pad: int = padding.get("pad_id", next((ids[n] for n in names if n in ids), 0))
         count = max(ids.values(), default=0) + 1
         self.vocabulary: list[str] = [tokenizer.id_to_token(n) or "" for n in range(count)]
-        # The length at which it truncates, if it does.
-        self.longest: int | None = (document.get("truncation") or {}).get("max_length")
-        self.digest = digest(written.encode(), np.array(self.pad))
+        pads = [ids.get(tokenizer_files.pad_word(config)), padding.get("pad_id")]
+        pads += [ids.get(word) for word in _PADS]
+        pads += [0 for each in document["added_tokens"] if each["id"] == 0 and each["special"]]
+        around = self._encode_as_it_is([""], range(1), {}).values.tolist()
+        split = len(around) - closing_count
+        side = config.get("truncation_side") or truncation.get("direction", "")
+        self.conventions = Conventions(
+            tuple(around[:split]),
+            tuple(around[split:]),
+            side.lower() == "left",
+            next((each for each in pads if each is not None), None),
+        )
+        self.pad = self.conventions.pad or 0
+        self.digest = digest(written.encode(), json.dumps(self.conventions).encode())
         # A template may add tokens that are not in the vocabulary.
-        self.largest = int(self.encode([""], range(1), {}).values.max(initial=count - 1))
+        self.largest: int = max([count - 1, *around])
+        # As a Reader's, for the texts that it has encoded so far.
+        self.correction = ""
+        if truncation:
+            self.correction = f"it cut texts short by the truncation saved in {self.path}"
+        elif is_changed:
+            self.correction = f"it took no tokens from the files beside {self.path}"
 
     def check_eos(self, eos: int) -> None:
         if eos >= len(self.vocabulary):
@@ -72,14 +99,32 @@ class Tokenizer:
             )
 
     def encode(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:
-        """The int64 tokens of these rows. One that cannot be encoded fails, and has none."""
+        """The int64 tokens of these rows. One that cannot be encoded fails, and has none.
+
+        A text that has the tokenizer's opening or closing tokens already does not get them twice.
+        """
+        tokens = self._encode_as_it_is(texts, share, failures)
+        opening, closing = self.conventions.opening, self.conventions.closing
+        for run, is_last in (opening, False), (closing, True):
+            lengths = tokens.shapes[:, 0]
+            places = lengths - 2 * len(run) if is_last else np.full_like(lengths, len(run))
+            has_room = lengths >= len(opening) + len(closing) + len(run)
+            if run and (is_doubled := has_room & holds(tokens, places, run)).any():
+                firsts = (tokens.offsets[:-1] + places)[is_doubled]
+                values = np.delete(tokens.values, firsts[:, None] + np.arange(len(run)))
+                tokens = Ragged(values, tokens.shapes - len(run) * is_doubled[:, None])
+                self.correction = self.correction or "it doubled the special tokens that texts have"
+        return tokens
+
+    def _encode_as_it_is(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:
         try:
             encodings = self._encode(texts[share.start : share.stop])
         except MemoryError:
             raise
         except Exception as error:
             if len(share) > 1:
-                return joined([self.encode(texts, range(n, n + 1), failures) for n in share])
+                singles = (range(n, n + 1) for n in share)
+                return joined([self._encode_as_it_is(texts, each, failures) for each in singles])
             failures.setdefault(share.start, f"{self.path} cannot encode its text: {error}")
             return Ragged(np.empty(0, np.int64), np.zeros((1, 1), np.int64))
         if self._is_compiled:
@@ -102,26 +147,6 @@ class Tokenizer:
         encode = partial(self.encode, texts, failures=failures)
         with ThreadPoolExecutor(joblib.cpu_count(), "tokenizing") as pool:
             return joined(list(pool.map(encode, self.shares_of(texts))))
-
-    def warning_of(self, count: int | str) -> str:
-        return (
-            f"{self.path} truncates at {self.longest} tokens, which {count} reach. To keep them "
-            'whole, set its "truncation" to null'
-        )
-
-
-def file_of(storage: Storage, path: str) -> str:
-    """A model's folder stands for the tokenizer.json in it."""
-    return os.path.join(path, "tokenizer.json") if storage.is_folder(path) else path
-
-
-def _pad_token_in(storage: Storage, folder: str) -> str:
-    """As Transformers saves it."""
-    path = os.path.join(folder, "tokenizer_config.json")
-    with contextlib.suppress(DataError, OSError, ValueError), storage.stream(path) as file:
-        token = json.load(file).get("pad_token") or ""
-        return str(token["content"] if isinstance(token, dict) else token)
-    return ""
 
 
 def joined(parts: Sequence[Ragged]) -> Ragged:
@@ -147,6 +172,16 @@ def texts_in(column: Ragged, name: str, failures: dict[int, str], is_file: bool)
     return texts
 
 
+def holds(tokens: Ragged, places: Array, run: Sequence[int]) -> Array:
+    """Whether each row has this run of tokens at its place."""
+    found: Array = (places >= 0) & (places + len(run) <= tokens.shapes[:, 0])
+    firsts = (tokens.offsets[:-1] + places)[found]
+    found[found] = (tokens.values[firsts[:, None] + np.arange(len(run))] == run).all(axis=1)
+    return found
+
+
 def with_eos(tokens: Ragged, eos: int) -> Ragged:
-    values: Array = np.insert(tokens.values, tokens.offsets[1:], eos)
-    return Ragged(values, tokens.shapes + 1)
+    """Appends it to each row that does not end in it."""
+    lacks = ~holds(tokens, tokens.shapes[:, 0] - 1, [eos])
+    values: Array = np.insert(tokens.values, tokens.offsets[1:][lacks], eos)
+    return Ragged(values, tokens.shapes + lacks[:, None])

@@ -62,6 +62,14 @@ class Budgeting:
         name = printable(self._reader.name(self._longest_record))
         return [f"some samples are bad, such as {name}: {self.lengths.over(self._longest, budget)}"]
 
+    def failures(self, budget: float) -> list[pb.Failure]:
+        """One sample that is known to be bad, if any is, so that a Loader can raise at once."""
+        faults = self.lengths.faults[:1]
+        if not faults and self._longest > self.lengths.units(budget):
+            name = self._reader.name(self._longest_record)
+            faults = [[name, self.lengths.over(self._longest, budget)]]
+        return [pb.Failure(sample=printable(name), reason=printable(why)) for name, why in faults]
+
     def choose(self, ask: pb.Ask) -> Chosen:
         order, epoch, bounds = ask.order, ask.epoch, np.array(ask.bounds, np.int64)
         if order.lengths_digest != self.digest:

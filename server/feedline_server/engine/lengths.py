@@ -62,6 +62,11 @@ class Lengths:
             scan.run(activity, context)
             self._scan = scan
 
+    @property
+    def faults(self) -> list[list[str]]:
+        """The name and the fault of each bad sample whose tokens it tried to count."""
+        return self._scan.faults if self._scan else []
+
     def before_ops(self, records: Array) -> Array:
         if self.is_of_sound:
             return _microseconds(*self._durations.rates_and_lengths(records))
@@ -76,6 +81,8 @@ class Lengths:
             rates, lengths = self._durations.rates_and_lengths(records)
         else:
             rates, lengths = records[:0], self.before_ops(records)
+        if self._scan and self.tokenize and self.tokenize.arguments.HasField("eos"):
+            lengths = lengths - self._scan.ends_in(records, self.tokenize.arguments.eos)
         for op in self._later:
             if isinstance(op, SoundOp):
                 rates, lengths = op.rates_and_lengths(self._name, rates, lengths)

@@ -32,7 +32,9 @@ from feedline_server.sources.select import checked_size
 from feedline_server.storage import index
 from feedline_server.storage.digest import digest
 
-_AT_ONCE = 1 << 20
+_AT_ONCE, _ENDS_AT_ONCE = 1 << 20, 1 << 16
+# To read each document's end is to fetch all the files. So larger ones are probed first.
+_MOST_TOKENS_SEARCHED, _PROBED_DOCUMENTS = 1 << 28, 1024
 
 
 @opens(pb.Packed)
@@ -44,8 +46,9 @@ class PackedReader(Reader):
         self._length, self._eos = source.length, source.eos if source.HasField("eos") else None
         schema = source_schema(source.source, part, opening.context)
         field, tokenizer = _field_to_pack(source, schema), None
-        self._name, self._pad, self.warnings = field.name, int(field.fill or 0), [*part.warnings]
+        self._name, self._pad, self.warnings = field.name, int(field.fill or 0), part.warnings
         self.vocabulary = part.vocabulary
+        self.left_out, self.unreadable = part.left_out, part.unreadable
         if source.tokenizer:
             tokenizer = Tokenizer(opening.storage, source.tokenizer)
             tokenizer.check_eos(source.eos)
@@ -57,18 +60,18 @@ class PackedReader(Reader):
         if tokenizer or not part.reads_spans:
             self._scan_with(TokenScan(part, field, tokenizer, keeps_tokens=True), opening)
         checksum = self._scan.checksum if self._scan else 0
-        build = partial(self._lay_out, source, opening, tokenizer)
-        found = kept_if_large(source, part, opening, build, checksum)
+        build = partial(self._lay_out, source, opening)
+        found = kept_if_large(source, part, opening, build, checksum, "one eos")
         records, starts = found["records"], found["starts"]
         self._places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
         self.size = checked_size(-(-int(self._places.stops[-1]) // self._length))
         self.tokens_per_sample = found["tokens"] / self.size
-        self.warnings = [*self.warnings, *found["warnings"], *self._doubt_of_eos()]
         described = [self._length, -1 if self._eos is None else self._eos, checksum >> 1]
         self.fingerprint = digest(
             part.fingerprint.encode(), found["digest"].encode(), np.array(described)
         )
-        self.stamp, self.correction = part.stamp, part.correction
+        self.stamp = part.stamp
+        self.correction = part.correction or found["correction"]
         self.schema = schema_of(
             field_of(name, dtype, (self._length,), kind="plain")
             for name, dtype in (
@@ -118,15 +121,10 @@ class PackedReader(Reader):
             scan.run(storage.activity, context, partial(index.spend, storage))
         finally:
             context.activity = None
-        self._scan, self._bad, self.left_out = scan, scan.bad_records, scan.faults
-        if len(self._bad):
-            first = ": ".join(scan.faults[0])
-            lost = f"Packed leaves out {len(self._bad)} bad documents, such as {first}"
-            self.warnings = [*self.warnings, lost]
+        self._scan, self._bad = scan, scan.bad_records
+        self.left_out = [*self.left_out, *scan.faults]
 
-    def _lay_out(
-        self, source: pb.Packed, opening: Opening, tokenizer: Tokenizer | None
-    ) -> index.Index:
+    def _lay_out(self, source: pb.Packed, opening: Opening) -> index.Index:
         part, activity = self._part, opening.storage.activity
         index.spend(opening.storage, 8 * part.size)
         measure = self._scan.lengths if self._scan else partial(part.lengths, self._name)
@@ -137,18 +135,17 @@ class PackedReader(Reader):
                 records[ids] = own = part.records_at(_shuffled(ids, part.size, source), 0)
                 lengths[ids] = measure(own)
                 activity.advance(len(ids), "samples")
-        is_cut = lengths >= (tokenizer.longest or np.inf) if tokenizer else np.zeros(1, bool)
-        warnings = (
-            [tokenizer.warning_of(f"{is_cut.sum()} documents")]
-            if tokenizer and is_cut.any()
-            else []
-        )
-        lengths += self._eos is not None
+        correction = self._scan.correction if self._scan else ""
+        if self._eos is not None:
+            # A document's own eos is taken off, as each gets one when it is read.
+            has_eos = self._end_in_eos(records, lengths, opening)
+            lengths += ~has_eos
+            if has_eos.any():
+                correction = f"it added eos={self._eos} to documents that end in it"
         is_kept = (lengths > 0) & np.isin(records, self._bad, invert=True)
         if not is_kept.any():
-            raise DataError(
-                ". ".join([f"Packed finds no tokens in {part.name(0)} and on", *self.warnings])
-            )
+            faults = "".join(f". {name} is bad: {reason}" for name, reason in self.left_out[:1])
+            raise DataError(f"Packed finds no tokens in {part.name(0)} and on{faults}")
         records, lengths = records[is_kept], lengths[is_kept]
         if source.split:
             arrays = {"records": records, "starts": offsets_of(lengths)}
@@ -159,7 +156,7 @@ class PackedReader(Reader):
         found = {
             "digest": digest(*arrays.values()),
             "tokens": int(lengths.sum()),
-            "warnings": warnings,
+            "correction": correction,
         }
         return arrays | found
 
@@ -174,18 +171,25 @@ class PackedReader(Reader):
             f"{lengths[longest]}, or leave the long ones out with `select`"
         )
 
-    def _doubt_of_eos(self) -> list[str]:
-        records, starts, stops = self._places
-        chosen = probe_ids(len(records))
-        lasts = stops[chosen] - starts[chosen] - 2
-        if self._eos is None or lasts.min() < 0:
-            return []
-        spans = np.column_stack([lasts, np.ones_like(lasts)])
-        if (self._tokens(records[chosen], spans, ONE_OFF) == self._eos).mean() < 0.9:
-            return []
-        return [
-            f"the documents end in {self._eos} already, and Packed adds another; leave out its eos="
-        ]
+    def _end_in_eos(self, records: Array, lengths: Array, opening: Opening) -> Array:
+        def end_in_eos(rows: Array, ahead: bool) -> Array:
+            spans = np.column_stack([lengths[rows] - 1, np.ones_like(rows)])
+            reading = Reading(ahead, context=opening.context)
+            found: Array = self._tokens(records[rows], spans, reading) == self._eos
+            return found
+
+        has_eos, rows = np.zeros(len(records), bool), np.flatnonzero(lengths)
+        if self._scan is None and lengths.sum() > _MOST_TOKENS_SEARCHED:
+            probed = rows[probe_ids(len(rows), _PROBED_DOCUMENTS)]
+            rows = rows if end_in_eos(probed, False).any() else rows[:0]
+        rows, activity = rows[np.argsort(records[rows])], opening.storage.activity
+        with activity.stage("finding the documents that end in eos", len(rows), "samples"):
+            for first in range(0, len(rows), _ENDS_AT_ONCE):
+                opening.context.check()
+                own = rows[first : first + _ENDS_AT_ONCE]
+                has_eos[own] = end_in_eos(own, True)
+                activity.advance(len(own), "samples")
+        return has_eos
 
 
 def _shuffled(ids: Array, size: int, source: pb.Packed) -> Array:

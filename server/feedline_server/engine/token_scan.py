@@ -30,8 +30,6 @@ from feedline_server.usercode.policy import CodeFault
 PIECE_BYTES, _BYTES_AT_ONCE = 32 << 20, 2 << 20
 _FIRST_AT_ONCE, _MOST_AT_ONCE, _MOST_OF_CODE_AT_ONCE = 16, 1 << 16, 256
 _BYTES_PER_DOCUMENT = 16
-# In each piece.
-_MOST_FAULTS_NAMED = 1000
 
 
 class TokenScan:
@@ -60,7 +58,7 @@ class TokenScan:
             self._field.name,
         ]
         identity = [
-            "tokens",
+            "scanned tokens",
             *source,
             self._tokenizer and self._tokenizer.digest,
             self._keeps_tokens,
@@ -86,6 +84,8 @@ class TokenScan:
         self._records = None if len(records) == reader.record_count else records
         self._firsts = offsets_of(np.array([len(each["offsets"]) - 1 for each in pieces]))
         self._offsets = RowsByFile([each["offsets"] for each in pieces])
+        self._lasts = RowsByFile([each["lasts"] for each in pieces])
+        self.correction: str = max(each["correction"] for each in pieces)
         self._tokens = [each["tokens"] for each in pieces]
         self._addresses = np.array([each.ctypes.data for each in self._tokens])
         # The same however the pieces are cut.
@@ -98,6 +98,11 @@ class TokenScan:
         pieces, rows = self._places(records)
         lengths: Array = self._offsets.take(pieces, rows + 1) - self._offsets.take(pieces, rows)
         return lengths
+
+    def ends_in(self, records: Array, token: int) -> Array:
+        """For a scan that keeps no tokens."""
+        found: Array = self._lasts.take(*self._places(records)) == token
+        return found
 
     def read(self, records: Array, spans: Array) -> Array:
         """Of each document, the tokens from a first one for a count, all end to end."""
@@ -122,7 +127,7 @@ class TokenScan:
             self._reader,
             _MOST_OF_CODE_AT_ONCE if self._reader.runs_code else _MOST_AT_ONCE,
         )
-        lengths, kept = list[Array](), [np.empty(0, self._dtype)]
+        lengths, kept, lasts = list[Array](), [np.empty(0, self._dtype)], [np.empty(0, np.int64)]
         faults: dict[int, str] = {}
         done = size = checksum = 0
         while done < len(records) and size < PIECE_BYTES:
@@ -133,6 +138,9 @@ class TokenScan:
             if self._keeps_tokens:
                 kept.append(tokens.values.astype(self._dtype))
                 checksum += _checksum(tokens, own)
+            else:  # The -1 is for a document with no tokens.
+                places = np.where(lengths[-1], tokens.offsets[1:], 0) - 1
+                lasts.append(np.append(tokens.values.astype(np.int64), -1)[places])
             faults |= {int(own[row]): reason for row, reason in sorted(failures.items())}
             done, size = done + len(own), size + taken
             self._at_once = max(1, min(4 * len(own), len(own) * _BYTES_AT_ONCE // taken, most))
@@ -140,9 +148,11 @@ class TokenScan:
         return {
             "offsets": offsets_of(np.concatenate(lengths)),
             "tokens": np.concatenate(kept),
+            "lasts": np.concatenate(lasts),
             "checksum": checksum,
+            "correction": self._tokenizer.correction if self._tokenizer else "",
             "bad": np.array(list(faults), np.int64),
-            "faults": [[reader.name(n), faults[n]] for n in list(faults)[:_MOST_FAULTS_NAMED]],
+            "faults": [[reader.name(record), reason] for record, reason in faults.items()],
         }
 
     def _read(

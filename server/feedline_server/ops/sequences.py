@@ -12,12 +12,21 @@ from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
-from feedline_server.codecs.tokenizer import Tokenizer, joined, texts_in, with_eos
+from feedline_server.codecs.tokenizer import (
+    Conventions,
+    Tokenizer,
+    holds,
+    joined,
+    texts_in,
+    with_eos,
+)
 from feedline_server.kinds.base import Columns, as_ragged, holds_bytes
+from feedline_server.kinds.tokenized import TokenizedField, tokenized
 from feedline_server.ops.base import ColumnOp, Warnings
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import Field, Schema, field_of, listed
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
 
 
 class Tokenize(ColumnOp[pb.Tokenize]):
@@ -43,12 +52,16 @@ class Tokenize(ColumnOp[pb.Tokenize]):
         return self.tokenizer.digest
 
     def fields_after(self, schema: Schema) -> list[Field]:
-        made = field_of(
-            self.arguments.output, np.int64, (-1,), kind="tokens", fill=self.tokenizer.pad
-        )
-        return [replace(made, is_declared=True)]
+        op, conventions = self.arguments, self.tokenizer.conventions
+        if op.HasField("eos") and op.eos not in conventions.closing[-1:]:
+            conventions = conventions._replace(closing=(*conventions.closing, op.eos))
+        if op.HasField("eos") and op.eos == 0 and conventions.pad is None:
+            conventions = conventions._replace(pad=0)  # It is no text's token, so it can pad.
+        made = field_of(op.output, np.int64, (-1,), kind="tokens", is_declared=True)
+        return [tokenized(made, conventions)]
 
     def lengths_after(self, lengths: Array) -> Array:
+        """`lengths` leaves out an eos that a text ends in already."""
         return lengths + self.arguments.HasField("eos")
 
     def convert(self, batch: Columns, draws: Draws) -> None:
@@ -63,10 +76,6 @@ class Tokenize(ColumnOp[pb.Tokenize]):
         parts: list[Any] = [None] * len(shares)
         batch.context.run([partial(encode, number) for number in range(len(shares))])
         tokens = joined(parts)
-        for row in np.flatnonzero(tokens.shapes[:, 0] >= (tokenizer.longest or np.inf))[
-            :1
-        ].tolist():
-            batch.notices.add(tokenizer.path, row, f"is cut: {tokenizer.warning_of('some texts')}")
         batch.columns[op.output] = with_eos(tokens, op.eos) if op.HasField("eos") else tokens
 
 
@@ -80,6 +89,17 @@ class Truncate(ColumnOp[pb.Truncate]):
             )
         if schema[name].kind == "text":
             raise SpecError(f"Truncate would cut the text {name!r} inside a character")
+        field, length = schema[name], self.arguments.length
+        self._conventions = Conventions((), (), False, None)
+        if isinstance(field, TokenizedField):
+            self._conventions = opening, closing, cuts_left, _ = field.conventions
+            if length < (least := len(opening) + len(closing)):
+                raise SpecError(
+                    f"Truncate({length}) has no room for the {least} special tokens of {name!r}; "
+                    "pass a greater length"
+                )
+            if field.is_padded and (closing or cuts_left):
+                refuse(SpecError(f"Truncate would cut {name!r} wrongly; put it before PadTo"))
         return [name]
 
     def fields_after(self, schema: Schema) -> list[Field]:
@@ -90,8 +110,15 @@ class Truncate(ColumnOp[pb.Truncate]):
 
     def convert(self, batch: Columns, draws: Draws) -> None:
         column, length = batch.columns[self.arguments.field], self.arguments.length
-        places = np.arange(len(column.values)) - np.repeat(column.offsets[:-1], column.shapes[:, 0])
-        cut = Ragged(column.values[places < length], self.lengths_after(column.shapes))
+        lengths, (opening, closing, cuts_left, _) = column.shapes[:, 0], self._conventions
+        # Each row keeps a head, and as much of its tail as then fits.
+        if cuts_left:
+            heads = len(opening) * holds(column, np.zeros_like(lengths), opening)
+        else:
+            heads = length - len(closing) * holds(column, lengths - len(closing), closing)
+        places = np.arange(len(column.values)) - np.repeat(column.offsets[:-1] + heads, lengths)
+        is_kept = (places < 0) | (places >= np.repeat(lengths - length, lengths))
+        cut = Ragged(column.values[is_kept], self.lengths_after(column.shapes))
         batch.columns[self.arguments.field] = cut
 
 
@@ -109,6 +136,14 @@ class PadTo(ColumnOp[pb.PadTo]):
             raise SpecError(
                 f"a Loader that pads would replace {op.lengths!r}; pass another lengths="
             )
+        lacks_pad = isinstance(field, TokenizedField) and field.conventions.pad is None
+        if lacks_pad and not (op.HasField("fill") or op.lengths):
+            refuse(
+                SpecError(
+                    f"the tokenizer of {op.field!r} has no pad token, so PadTo's padding could not "
+                    "be told from text; pass fill=, such as the id of its end token, or lengths="
+                )
+            )
         self._fill = op.fill if op.HasField("fill") else field.fill or 0
         with np.errstate(invalid="ignore"):
             if field.dtype.kind != "f" and np.array(self._fill).astype(field.dtype) != self._fill:
@@ -119,6 +154,9 @@ class PadTo(ColumnOp[pb.PadTo]):
         op, field = self.arguments, schema[self.arguments.field]
         padded = replace(field, shape=(op.length or -1,), fill=self._fill, seconds=0.0)
         padded = replace(padded, is_declared=field.kind == "audio")
+        if isinstance(padded, TokenizedField):
+            conventions = padded.conventions._replace(pad=int(self._fill))
+            padded = replace(padded, conventions=conventions, is_padded=True)
         return [padded, *[field_of(op.lengths, np.int64, kind="plain", fill=0)] * bool(op.lengths)]
 
     def lengths_after(self, lengths: Array) -> Array:

@@ -14,7 +14,7 @@ from feedline_server.storage.storage import Storage
 
 
 class IndexedFile(Reader):
-    """The index has "offsets", "lines" (the number of each sample's) and "fingerprint".
+    """The index has "offsets", "lines" (the number of each sample's), "fingerprint", "correction".
 
     For several files it has "firsts", the first sample of each. `others` are files that it needs.
     """
@@ -34,7 +34,7 @@ class IndexedFile(Reader):
         self.size = len(self._index["lines"])
         self.fingerprint = self._index["fingerprint"]
         self.stamp = digest(np.array(self._versions))
-        self.warnings = self._index.get("warnings", ())
+        self.correction = self._index["correction"]
 
     def name(self, record: int) -> str:
         path = self._paths[int(np.searchsorted(self._firsts, record, "right")) - 1]

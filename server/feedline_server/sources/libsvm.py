@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from feedline.errors import DataError
+from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Csr, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
@@ -32,7 +32,8 @@ from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
-from feedline_server.storage.text import lines
+from feedline_server.storage.text import LONE_RETURN, lines
+from feedline_server.system.refusing import refuse
 
 _FORM = "each line must be a label, then index:value pairs with rising indices, between spaces"
 
@@ -40,8 +41,8 @@ _FORM = "each line must be a label, then index:value pairs with rising indices, 
 @opens(pb.LibSVM)
 class LibSVMReader(IndexedFile):
     def __init__(self, source: pb.LibSVM, opening: Opening) -> None:
-        storage = opening.storage
-        super().__init__(storage, [source.path], "libsvm", lambda: _build(source.path, storage))
+        storage, options = opening.storage, ["libsvm", source.query_id]
+        super().__init__(storage, [source.path], options, lambda: _build(source, storage))
         (lowest, lowest_line), (highest, highest_line) = self._index["extremes"]
         self._first = int(not source.zero_based if source.HasField("zero_based") else lowest > 0)
         self._width = source.num_features or max(highest + 1 - self._first, 1)
@@ -54,18 +55,22 @@ class LibSVMReader(IndexedFile):
                 f"{source.path}, line {highest_line}: index {highest} is past num_features="
                 f"{self._width}; raise that to {highest + 1 - self._first}"
             )
-        if source.num_features and not source.HasField("zero_based") and 1 < lowest <= highest:
-            self.warnings = [
-                *self.warnings,
-                f"{source.path} has neither index 0 nor 1, and is taken to count from 1; "
-                "pass zero_based= to be sure that it matches your other files",
-            ]
+        # With a stated width, its columns must agree with those of other files.
+        is_unclear = not source.HasField("zero_based") and 1 < lowest <= highest
+        if is_unclear and highest < source.num_features:
+            refuse(
+                SpecError(
+                    f"{source.path} has neither index 0 nor 1, so it does not show where its "
+                    "indices count from; pass zero_based=False if from 1, or zero_based=True"
+                )
+            )
         self.fingerprint = digest(self.fingerprint.encode(), np.array([self._first]))
         # What the user has stated needs no check against other files.
         base = "" if source.HasField("zero_based") else f"indices from {self._first}"
         features = field_of("features", np.float32, (self._width,), encoding=SPARSE, unit=base)
         shape = (-1,) if "label_offsets" in self._index else ()
-        self.schema = schema_of([features, field_of("label", self._index["label"].dtype, shape)])
+        label = field_of("label", self._index["label"].dtype, shape)
+        self.schema = schema_of([features, label, *[field_of("qid", np.int64)] * source.query_id])
 
     def lengths(self, name: str, records: Array) -> Array:
         return run_lengths(self._index["label_offsets" if name == "label" else "offsets"], records)
@@ -79,26 +84,32 @@ class LibSVMReader(IndexedFile):
         features = Csr(
             index["values"][chosen], columns, offsets_of(lengths), (len(records), self._width)
         )
-        if "label_offsets" not in index:
-            return Samples({"features": features, "label": index["label"][records]})
-        chosen, lengths = runs(index["label_offsets"], records)
-        labels = Ragged(index["label"][chosen], lengths[:, None])
-        return Samples({"features": features, "label": labels})
+        if "label_offsets" in index:
+            chosen, lengths = runs(index["label_offsets"], records)
+            label = Ragged(index["label"][chosen], lengths[:, None])
+        else:
+            label = index["label"][records]
+        queries = {"qid": index["qid"][records]} if "qid" in index else {}
+        return Samples({"features": features, "label": label, **queries})
 
 
-def _build(path: str, storage: Storage) -> Index:
-    labels, values = array.array("d"), array.array("f")
+def _build(source: pb.LibSVM, storage: Storage) -> Index:
+    path, labels, values = source.path, array.array("d"), array.array("f")
     indices, ends, numbers = array.array("q"), array.array("q", [0]), array.array("q")
-    label_counts, queries, warnings = array.array("q"), 0, list[str]()
+    label_counts, queries, correction = array.array("q"), array.array("q"), ""
     with BadLines(path) as bad:
-        for number, line in lines(storage, path, bad, warnings):
+        for number, line in lines(storage, path, bad):
+            correction = correction or LONE_RETURN * ("\r" in line)
             if words := line.partition("#")[0].split():
                 before = len(labels)
                 try:
                     labels.extend(_labels_in(words.pop(0)) if ":" not in words[0] else ())
                     has_query = bool(words) and words[0].startswith("qid:")
                     _parse(words[has_query:], indices, values)
-                    queries += has_query
+                    if source.query_id and not has_query:
+                        raise ValueError("it has no qid after its label, which query_id=True needs")
+                    if source.query_id:
+                        queries.append(int(words[0].removeprefix("qid:")))
                 except (ValueError, OverflowError) as error:
                     bad.add(number, f"{error}; {_FORM}")
                 ends.append(len(indices))
@@ -121,14 +132,14 @@ def _build(path: str, storage: Storage) -> Index:
     if is_multilabel:
         index["label_offsets"] = offsets_of(np.frombuffer(label_counts, np.int64))
     if queries:
-        warnings.append(f"{path}: {queries} lines have a qid, which is left out of their samples")
+        index["qid"] = np.frombuffer(queries, np.int64)
     places = [index["indices"].argmin(), index["indices"].argmax()] if indices else []
     extremes = [[indices[at], numbers[np.searchsorted(ends, at, "right") - 1]] for at in places]
     return {
         **index,
         "fingerprint": digest(*index.values()),
         "lines": np.frombuffer(numbers, np.int64),
-        "warnings": warnings,
+        "correction": correction,
         "extremes": extremes or [[1, 0], [0, 0]],
     }
 

@@ -10,7 +10,6 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.schema import schema_of
-from feedline_server.sources.agreement import shortened
 from feedline_server.sources.base import ONE_OFF, Reading, Samples
 from feedline_server.sources.many_files import ManyFiles, index_of_file, indexes_of
 from feedline_server.sources.tables.request import TEXT
@@ -27,13 +26,13 @@ class LinesReader(ManyFiles):
 
     def __init__(self, source: pb.TextLines, storage: Storage) -> None:
         def index_of(path: str) -> Index:
-            return index_of_file(storage, path, "lines", partial(_build, storage, path))
+            return index_of_file(storage, path, "plain lines", partial(_build, storage, path))
 
         paths = files_named(storage, [source.path, *source.more_patterns])
         super().__init__(storage, paths, indexes := indexes_of(storage, paths, index_of))
         self._column = StoredColumn("text", indexes)
         self.schema = schema_of([self._column.field])
-        self.warnings = shortened([each for index in indexes for each in index["warnings"]])
+        self.correction = max(index["correction"] for index in indexes)
 
     def name(self, record: int) -> str:
         ((file, row),) = self._places(np.array([record]))
@@ -49,13 +48,8 @@ class LinesReader(ManyFiles):
 
 
 def _build(storage: Storage, path: str) -> Index:
-    data, ends, numbers, warnings = (
-        bytearray(),
-        array.array("q", [0]),
-        array.array("q"),
-        list[str](),
-    )
-    for number, line in text.lines(storage, path, warnings=warnings, strip=False):
+    data, ends, numbers = bytearray(), array.array("q", [0]), array.array("q")
+    for number, line in text.lines(storage, path, strip=False):
         data += line.encode()
         ends.append(len(data))
         numbers.append(number)
@@ -67,5 +61,5 @@ def _build(storage: Storage, path: str) -> Index:
         "lines": np.array(numbers, np.int64),
         "count": len(numbers),
         "fingerprint": digest(values, offsets),
-        "warnings": warnings,
+        "correction": text.LONE_RETURN * (b"\r" in data),
     }

@@ -13,13 +13,13 @@ from feedline.errors import DataError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
-from feedline_server.codecs import tokenizer
+from feedline_server.codecs import tokenizer, tokenizer_files
 from feedline_server.jit.native import copy_runs
+from feedline_server.kinds.tokenized import tokenized
 from feedline_server.schema import (
     field_of,
     schema_of,
 )
-from feedline_server.sources.agreement import shortened
 from feedline_server.sources.base import (
     ONE_OFF,
     Opening,
@@ -56,21 +56,21 @@ class TextLinesReader(IndexedFile):
     def __init__(self, source: pb.TextLines, opening: Opening) -> None:
         storage = opening.storage
         paths = files_named(storage, [source.path, *source.more_patterns])
-        others = [tokenizer.file_of(storage, source.tokenizer)] if source.tokenizer else []
+        others = tokenizer_files.files_of(storage, source.tokenizer) if source.tokenizer else []
         others += files_named(storage, [source.vocabulary_of]) if source.vocabulary_of else []
         words = digest(json.dumps([*source.vocabulary]).encode())
-        # Version 0.1 gave a tokenizer stripped lines, so its indexes of those do not serve.
-        options: list[object] = ["text", "whole lines" if source.tokenizer else False, words]
-        options += [len(paths)] if len(paths) > 1 or len(others) > 1 else []
+        options = ["lines of tokens", bool(source.tokenizer), words, len(paths)]
         super().__init__(
             storage, paths, options, lambda: _build(source, paths, others, storage), others
         )
         self.classes = self.vocabulary = self._index["vocabulary"]
-        if (
-            source.tokenizer
-        ):  # The fingerprint is of stripped lines, which another may encode alike.
-            self.stamp = digest(self.stamp.encode(), self._index["offsets"])
         tokens = field_of("tokens", np.int64, (-1,), kind="tokens", fill=self._index["pad"])
+        if source.tokenizer:
+            # The fingerprint is of stripped lines, which another may encode alike.
+            self.stamp = digest(self.stamp.encode(), self._index["offsets"])
+            opening_tokens, closing_tokens, *more = self._index["conventions"]
+            conventions = tokenizer.Conventions(tuple(opening_tokens), tuple(closing_tokens), *more)
+            tokens = tokenized(tokens, conventions)
         self.schema = schema_of([tokens])
 
     def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
@@ -118,13 +118,14 @@ def _build(
         vocabulary = list(source.vocabulary) or _vocabulary(others or paths, storage)
         pad = vocabulary.index(_PAD) if _PAD in vocabulary else 0
         encode = _by_words(vocabulary, source.path)
-    tokens, numbers, firsts, warnings = _Tokens(), array.array("q"), [], list[str]()
+    tokens, numbers, firsts, correction = _Tokens(), array.array("q"), [], ""
     # The fingerprint and the bucketed order go by the tokens of stripped lines, as checkpoints of
     # version 0.1 have them. That version took only one file.
     stripped = _Tokens() if source.tokenizer and len(paths) == 1 else tokens
     for path in paths:
         firsts.append(len(numbers))
-        for whole in _runs_of(text.lines(storage, path, None, warnings, False), numbers):
+        for whole in _runs_of(text.lines(storage, path, strip=False), numbers):
+            correction = correction or text.LONE_RETURN * any("\r" in line for line in whole)
             tokens.add(encoded := encode(whole))
             if stripped is not tokens:
                 bare = [line.strip() for line in whole]
@@ -132,10 +133,12 @@ def _build(
     if not numbers:
         raise DataError(f"{source.path} has no text")
     values, offsets = tokens.arrays()
+    own_words = vocabulary
     if resumable:
         resumable.discard()
-        if cut := np.count_nonzero(np.diff(offsets) >= (resumable.own.longest or np.inf)):
-            warnings.append(resumable.own.warning_of(f"{cut} lines"))
+        correction = correction or resumable.correction
+        # The others count towards the fingerprint only where the text has them.
+        own_words = vocabulary[: len(vocabulary) - len(resumable.own.added_words)]
     index = {
         "tokens": values,
         "offsets": offsets,
@@ -143,8 +146,9 @@ def _build(
         "firsts": np.array(firsts),
         "vocabulary": vocabulary,
         "pad": pad,
-        "warnings": shortened(warnings),
-        "fingerprint": digest(*stripped.arrays(), json.dumps(vocabulary).encode()),
+        "conventions": resumable.own.conventions if resumable else None,
+        "correction": correction,
+        "fingerprint": digest(*stripped.arrays(), json.dumps(own_words).encode()),
     }
     return index if stripped is tokens else index | {"stripped_offsets": stripped.arrays()[1]}
 
@@ -167,18 +171,23 @@ class _Resumable:
     def __init__(self, path: str, storage: Storage) -> None:
         self.own, self._activity = tokenizer.Tokenizer(storage, path), storage.activity
         self._kept: list[object] = []
+        self.correction = ""
 
     def encode(self, lines: list[str]) -> Ragged:
         def build() -> Index:
             made = self.own.encode_on_all_cores(lines, failures := dict[int, str]())
             for row, reason in failures.items():
                 raise DataError(f"a line begins {lines[row][:60]!r}, and {reason}")
-            return {"values": made.values.astype(np.int32), "shapes": made.shapes}
+            values = made.values.astype(np.int32)
+            return {"values": values, "shapes": made.shapes, "correction": self.own.correction}
 
         if sum(map(len, lines)) < _CHARACTERS_AT_ONCE // 2:
-            return Ragged(**build())
-        self._kept.append(["lines", self.own.digest, digest("\n".join(lines).encode())])
-        return Ragged(**indexes.cached(self._kept[-1], 0, build, self._activity))
+            found = build()
+        else:
+            self._kept.append(["lines", self.own.digest, digest("\n".join(lines).encode())])
+            found = indexes.cached(self._kept[-1], 0, build, self._activity)
+        self.correction = self.correction or found["correction"]
+        return Ragged(found["values"], found["shapes"])
 
     def discard(self) -> None:
         for identity in self._kept:

@@ -12,7 +12,6 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline_server.schema import field_of, hollow, schema_of
 from feedline_server.sources import token_formats as formats
-from feedline_server.sources.agreement import shortened
 from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.joined import by_part
 from feedline_server.sources.many_files import ManyFiles, RowsByFile, indexes_of
@@ -22,10 +21,14 @@ from feedline_server.storage.filesystem import MISSING, Version
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
 
 # The fingerprint takes this many runs of a file's tokens, of this length.
 _PROBES, _PROBED_TOKENS = 8, 512
-_LARGEST_VOCABULARY = 1 << 24
+# The upper half of a uint32 token is under this, in a vocabulary of up to a million.
+_UPPER_HALF_LIMIT = 16
+# Of tokens. A shorter file may well be one document with no eos.
+_LONGEST_WITHOUT_EOS = 1 << 16
 _NOT_TOKENS = (".json", ".jsonl", ".txt", ".md", ".pkl", ".yaml", ".csv", ".py")
 
 
@@ -48,7 +51,14 @@ class TokenFileReader(ManyFiles):
         self._offsets = RowsByFile([each["offsets"] for each in indexes])
         self._starts = np.array([each["start"] for each in indexes])
         self.schema = schema_of([field_of("tokens", np.int64, (-1,), kind="tokens")])
-        self.warnings = shortened([each for index in indexes for each in index["warnings"]])
+        is_long = max(each["offsets"][-1] for each in indexes) > _LONGEST_WITHOUT_EOS
+        if is_long and all(each["lacks_eos"] for each in indexes):
+            refuse(
+                SpecError(
+                    f"eos={source.eos} is nowhere in {source.pattern}; pass the id of the token "
+                    "that ends its documents, or leave out eos= if each file is one document"
+                )
+            )
 
     def name(self, record: int) -> str:
         ((file, row),) = self._places(np.array([record]))
@@ -145,28 +155,42 @@ def _index_of(storage: Storage, path: str, idx: str | None, source: pb.TokenFile
     def by_eos() -> Index:
         return _documents(layout, formats.documents_by_eos(storage, path, layout, source.eos))
 
-    version, warnings = storage.version(path), []
+    version = storage.version(path)
     if idx is not None:
         index = indexed(storage, [idx], ["megatron", version.size], by_idx)
+        stored = np.dtype(index["dtype"]), index["start"], int(index["offsets"][-1])
+        _, tokens = _probed(storage, path, version, formats.Layout(*stored))
     else:
-        (head,) = storage.read(path, version, [(0, min(formats.HEADER_BYTES, version.size))])
-        layout = formats.layout_of(path, head, version.size, np.dtype(source.dtype))
+        layout, tokens = _layout_and_probes(storage, path, version, source.dtype)
         if source.HasField("eos"):
             if source.eos > np.iinfo(layout.dtype).max:
-                raise SpecError(f"eos={source.eos} cannot be in {path}, which has {layout.dtype}")
+                raise SpecError(
+                    f"eos={source.eos} cannot be in {path}, which is read as {layout.dtype}; pass "
+                    "another eos=, or the dtype= that it was written with"
+                )
             index = indexed(storage, [path], ["eos", layout.dtype.str, source.eos], by_eos)
-            if index["count"] == 1 and layout.tokens > 1 << 16:
-                warnings.append(f"{path} is one document, as eos={source.eos} parts it nowhere")
         else:
             step = layout.row_tokens or max(layout.tokens, 1)
             index = _documents(layout, np.arange(0, layout.tokens + 1, step))
-    tokens = _probed(storage, path, version, index)
-    if idx is None and not layout.is_stated and (other := _likelier_type(tokens)):
-        warnings.append(
-            f'{path} is read as {tokens.dtype}, but looks like {other}; pass dtype="{other}"'
-        )
-    fingerprint = digest(index["digest"].encode(), tokens.astype(np.int64))
-    return index | {"version": version, "fingerprint": fingerprint, "warnings": warnings}
+    is_uncut = idx is None and source.HasField("eos") and index["count"] <= 1
+    return index | {
+        "version": version,
+        "fingerprint": digest(index["digest"].encode(), tokens.astype(np.int64)),
+        "lacks_eos": is_uncut and source.eos not in tokens[-1:].tolist(),
+    }
+
+
+def _layout_and_probes(
+    storage: Storage, path: str, version: Version, dtype: str
+) -> tuple[formats.Layout, Array]:
+    (head,) = storage.read(path, version, [(0, min(formats.HEADER_BYTES, version.size))])
+    layout = formats.layout_of(path, head, version.size, dtype)
+    places, tokens = _probed(storage, path, version, layout)
+    if layout.is_stated or not (wider := _wider_type(places, tokens, layout.tokens)):
+        return layout, tokens
+    advice = f'pass dtype="{wider}", or dtype="uint16" if that is what it holds'
+    refuse(DataError(f"{path} states no type, and its tokens look like {wider}; {advice}"), wider)
+    return _layout_and_probes(storage, path, version, wider)
 
 
 def _documents(layout: formats.Layout, offsets: Array) -> Index:
@@ -174,27 +198,28 @@ def _documents(layout: formats.Layout, offsets: Array) -> Index:
     return stored | {"offsets": offsets, "count": len(offsets) - 1, "digest": digest(offsets)}
 
 
-def _probed(storage: Storage, path: str, version: Version, index: Index) -> Array:
-    """A few runs from all over the file. To hash all of it would take as long as an epoch."""
-    dtype, total = np.dtype(index["dtype"]), int(index["offsets"][-1])
-    count = min(_PROBED_TOKENS, total) * dtype.itemsize
-    firsts = {(total - count // dtype.itemsize) * n // (_PROBES - 1) for n in range(_PROBES)}
-    spans = [(index["start"] + first * dtype.itemsize, count) for first in sorted(firsts)]
-    runs = storage.read(path, version, spans)
-    return np.frombuffer(b"".join(runs), dtype)
+def _probed(
+    storage: Storage, path: str, version: Version, layout: formats.Layout
+) -> tuple[Array, Array]:
+    """The places and the tokens of a few runs from all over the file, its end among them.
+
+    To hash all of it would take as long as an epoch.
+    """
+    count, size = min(_PROBED_TOKENS, layout.tokens), layout.dtype.itemsize
+    firsts = sorted({(layout.tokens - count) * n // (_PROBES - 1) for n in range(_PROBES)})
+    runs = storage.read(path, version, [(layout.start + n * size, count * size) for n in firsts])
+    places = np.add.outer(firsts, np.arange(count)).ravel()
+    return places, np.frombuffer(b"".join(runs), layout.dtype)
 
 
-def _likelier_type(tokens: Array) -> str | None:
-    if len(tokens) < _PROBED_TOKENS:
-        return None
-    if tokens.itemsize > 2 and (tokens.astype(np.uint64) > _LARGEST_VOCABULARY).mean() > 0.25:
-        return "uint16" if tokens.itemsize == 4 else "uint32"
-    if tokens.itemsize == 2 and tokens.min() < -1000:
-        return "uint16"
-    # The higher parts of each wider token would be all but 0.
-    for name in ("int64", "uint32", "uint16"):
-        if (count := np.dtype(name).itemsize // tokens.itemsize) > 1:
-            parts = tokens[:_PROBED_TOKENS].reshape(-1, count)
-            if parts[:, 1].max() < 4 and not parts[:, 2:].any() and parts[:, 0].max() > 255:
-                return name
-    return None
+def _wider_type(places: Array, halves: Array, total: int) -> str:
+    """Wider tokens that are read as uint16 have next to nothing in each upper part."""
+    for name, parts in ("int64", 4), ("uint32", 2):
+        lowest, second = halves[places % parts == 0], halves[places % parts == 1]
+        lowest, upper = lowest[lowest > 0], second.max(initial=0)
+        # A few small numbers may take turns with zeros by chance.
+        is_enough = len(lowest) >= 32 or (len(lowest) >= 3 and lowest.max() > 255)
+        is_empty_above = upper < _UPPER_HALF_LIMIT and not halves[places % parts > 1].any()
+        if not total % parts and is_enough and is_empty_above and np.median(lowest) > upper:
+            return name
+    return ""

@@ -29,19 +29,25 @@ class Layout(NamedTuple):
     tokens: int
     # Of each row of a 2-D array, or 0.
     row_tokens: int = 0
-    # Whether the file says what its type is.
+    # Whether the file or the user says what its type is.
     is_stated: bool = True
 
 
-def layout_of(path: str, head: bytes, size: int, dtype: np.dtype[Any]) -> Layout:
-    """`head` is the file's first bytes. `dtype` is for a file that states none."""
+def layout_of(path: str, head: bytes, size: int, given: str) -> Layout:
+    """`head` is the file's first bytes. `given` is the user's type, for a file that states none."""
+    dtype = np.dtype(given or "uint16")
     if path.lower().endswith(_COMPRESSED):
         raise DataError(f"{path} is compressed, and tokens are read in place; unpack it first")
     if head.startswith(_MEGATRON_MAGIC):
         raise DataError(f"{path} is Megatron's .idx; name its .bin, and keep this beside that")
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12))
-    if head.startswith(NPY_MAGIC) or path.lower().endswith(".npy"):
+    if head.startswith(NPY_MAGIC):
         layout = _npy_layout(path, head)
+    elif path.lower().endswith(".npy") and not given:
+        raise DataError(
+            f"{path} has no .npy header. If it holds bare tokens, as Dolma's files do, pass the "
+            'dtype= that it was written with, such as "uint16" or "uint32"'
+        )
     elif (magic, version) in _LLM_C_TYPES:
         layout = Layout(np.dtype(_LLM_C_TYPES[magic, version]), 1024, count)
     elif size % dtype.itemsize:
@@ -50,7 +56,7 @@ def layout_of(path: str, head: bytes, size: int, dtype: np.dtype[Any]) -> Layout
             "that it was written with, or copy it again if it was cut short"
         )
     else:
-        return Layout(dtype, 0, size // dtype.itemsize, is_stated=False)
+        return Layout(dtype, 0, size // dtype.itemsize, is_stated=bool(given))
     if (stated := layout.start + layout.tokens * layout.dtype.itemsize) != size:
         raise DataError(f"{path} has {size} bytes, and its header says {stated}; copy it again")
     return layout
@@ -63,9 +69,7 @@ def _npy_layout(path: str, head: bytes) -> Layout:
         read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
         shape, is_fortran, dtype = read(stream)
     except Exception as error:  # NumPy's parser raises many kinds.
-        raise DataError(
-            f"{path} has no sound .npy header ({error}). If it holds bare tokens, name it .bin"
-        ) from None
+        raise DataError(f"{path} has no sound .npy header ({error}); copy it again") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or is_fortran:
         raise DataError(
             f"{path} holds {dtype} of shape {shape}. Tokens are whole numbers, in one list or in "

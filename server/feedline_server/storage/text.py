@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -17,6 +18,7 @@ from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.storage import Storage
 
 NOT_UTF_8 = "this is not UTF-8; save it as UTF-8"
+LONE_RETURN = "it took a lone carriage return for the end of a line"
 _UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 # Text that begins with the three letters by which xopen knows bzip2.
 _LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
@@ -56,7 +58,6 @@ def lines(
     storage: Storage,
     path: str,
     bad: BadLines | None = None,
-    warnings: list[str] | None = None,
     strip: bool = True,
 ) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, each with its number.
@@ -64,30 +65,31 @@ def lines(
     Without `strip`, they lose only their line ends. Those that are not UTF-8 go to `bad`, or
     with none given are raised at the end.
     """
-    returns, first_return, feeds, after_return = 0, 0, 0, False
     with (
         contextlib.nullcontext(bad) if bad else BadLines(path) as faults,
         decompressed(storage, path) as binary,
-        io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline="") as file,
+        io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline="\n") as file,
     ):
-        for number, line in enumerate(iter(partial(file.readline, limits.SAMPLE_BYTES), ""), 1):
-            if len(line) == limits.SAMPLE_BYTES:
+        for number, line in enumerate(_raw_lines(file), 1):
+            if len(line) >= limits.SAMPLE_BYTES:
                 raise DataError(f"{path}, line {number}: it is over {limits.SAMPLE_BYTES} bytes")
             stripped = line.strip()
-            if after_return and stripped:
-                returns, first_return = returns + 1, first_return or number - 1
-            after_return, feeds = line[-1] == "\r" and bool(stripped), feeds + (line[-1] == "\n")
             if "\0" in line or not (line.isascii() or _is_utf8(line)):
                 faults.add(number, NOT_UTF_8 + ", with no NUL character" * ("\0" in line))
                 if number == 1 and line.startswith(_UTF_16_MARKS):  # So is all the rest.
                     break
             elif stripped:
-                yield number, stripped if strip else line.rstrip("\r\n")
-    if returns and feeds and warnings is not None:
-        warnings.append(
-            f"{path}, line {first_return}: a lone carriage return cuts it in two, as other lines "
-            f"end in line feeds ({returns} in all). If it is not meant as a line's end, remove it"
-        )
+                yield number, stripped if strip else line.strip("\r\n")
+
+
+def _raw_lines(file: io.TextIOWrapper) -> Iterator[str]:
+    """Carriage returns end lines only in a file that has no line feed between its lines."""
+    read = partial(file.readline, limits.SAMPLE_BYTES)
+    first, second = read(), read()
+    is_whole = not (first.endswith("\n") and second)
+    if is_whole and first.count("\r") > first.count("\n"):
+        return io.StringIO(first + second + file.read(), newline="")
+    return itertools.chain(filter(None, (first, second)), iter(read, ""))
 
 
 def _is_utf8(line: str) -> bool:
