@@ -49,12 +49,11 @@ def test_the_sampler_sets_the_epoch_and_a_state_resumes(load):
     assert other.epoch == 4
 
 
-def test_a_column_named_weight_is_warned_of_and_either_can_be_had(load, tmp_path):
+def test_a_column_named_weight_is_ambiguous_and_either_can_be_had(load, tmp_path):
     (tmp_path / "a.csv").write_text("weight,x\n70,1\n80,2\n")
     pipeline, options = fl.Pipeline(fl.sources.Table(tmp_path / "a.csv")), {"shuffle": False}
-    with pytest.warns(UserWarning, match="'field.weight' or 'batch.weight'"):
-        (batch,) = load(pipeline, 2, kind=DataLoader, fields=["weight"], **options)
-    assert batch["weight"].tolist() == [70, 80]
+    with pytest.raises(fl.SpecError, match=r"'field\.weight' or 'batch\.weight'"):
+        list(load(pipeline, 2, kind=DataLoader, fields=["weight"], **options))
     fields = {"kg": "field.weight", "share": "batch.weight"}
     (batch,) = load(pipeline, 2, kind=DataLoader, fields=fields, **options)
     assert (batch["kg"].tolist(), batch["share"].item()) == ([70, 80], 1)

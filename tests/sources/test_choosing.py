@@ -53,7 +53,7 @@ def test_they_nest_and_count_their_ids_from_0(table):
     assert numbers(joined) == [0, 1, 100, 101, 102, 100, 101, 102, 9, 8]
     assert numbers(joined.select([9, 3]), name=".ids") == [0, 1]
     assert reader_of(joined).name(10).endswith("100-3.csv, line 2")
-    assert "gives the 3 samples that there are" in warnings_of(other.take(4))
+    assert (numbers(other.take(4)), warnings_of(other.take(4))) == ([100, 101, 102], "")
 
 
 def test_each_repeat_has_draws_of_its_own(folder):
@@ -77,7 +77,7 @@ def test_a_split_keeps_the_shares_whatever_is_declared_later(table):
 
 def test_balance_gives_each_class_as_many_and_uses_each_up(table):
     source = table([0] * 50 + [1] * 8 + [2] * 2 + [""]).balance()
-    assert "leaves out 1 samples whose label cannot be read" in warnings_of(source)
+    assert len(reader_of(source).left_out) == 1
     assert set(np.bincount(numbers(source, name="label"))) == {20, 21}
     seen = collections.Counter(n for epoch in range(3) for n in numbers(source, epoch))
     assert {seen[n] for n in range(50)} == {1, 2}
@@ -100,7 +100,7 @@ def test_a_stored_field_named_source_is_kept_beside_a_mixtures(tmp_path):
         [7, 7],
         [0, 1],
     )
-    assert "stored_source" in warnings_of(mixture)
+    assert not warnings_of(mixture)
 
 
 def test_a_filter_sees_only_its_fields_as_a_batch_has_them(tmp_path, folder, table):
@@ -110,7 +110,7 @@ def test_a_filter_sees_only_its_fields_as_a_batch_has_them(tmp_path, folder, tab
     assert numbers(coco.filter("users_code:has_boxes", "boxes"), name="image_id") == [101]
     source = table(["owl", "cat", "", "emu"]).declare({"label": "class"})
     assert numbers(kept := source.filter("users_code:is_of_class_1", ["label"])) == [3]
-    assert "leaves out 1 bad samples, such as" in warnings_of(kept)
+    assert [name[-6:] for name, _ in reader_of(kept).left_out] == ["line 4"]
     with pytest.raises(
         fl.DataError, match=r"(?s)line 2 \(sample 0\).*bytes\(value\).*Fix that code"
     ):
@@ -128,9 +128,12 @@ def test_classes_are_matched_by_name(tmp_path, table):
     assert numbers(joined, name="label") == [1, 3, 2, 3, 3, 0, 2, 1]
     again = joined.declare(classes={"label": ["owl", "emu", "cat", "ant"]})
     assert numbers(again, name="label") == [2, 0, 1, 0, 0, 3, 1, 2]
-    assert "has no names for its label" in warnings_of(
-        sources.Concat([one, table([0])], fields="label")
-    )
+    unnamed = sources.Concat([one, table([1])], fields="label")
+    with pytest.raises(fl.SpecError, match=r"has no names for its label.*declare\(classes="):
+        reader_of(unnamed)
+    assert numbers(unnamed.declare(classes={"label": ["cat", "owl"]}), name="label") == [0, 1, 1]
+    digits = sources.Concat([classed(tmp_path / "c", ["0", "1"]), table([1])], fields="label")
+    assert numbers(digits, name="label") == [0, 1, 1]
     with pytest.raises(fl.SpecError, match=r"number 0 is 'cat' in one and 'emu'.*has no names"):
         reader_of(sources.Concat([one, other, table([0])], fields=["label"]))
 
@@ -149,6 +152,7 @@ def test_shapes_and_types_are_widened_and_files_go_with_pixels(tmp_path, folder)
     assert [each.tolist() for each in sound(joined)["x"]] == [[0, 1], [0.5] * 3]
     assert isinstance(sound(joined, bounds=[0, 1])["x"], fl.Ragged)
     files, pixels = sources.ImageFolder(folder(1)), dataset(tmp_path, [(picture(5), 0)])
+    pixels = pixels.declare(classes={"label": reader_of(files).classes})
     first, second = sound(sources.Concat([files, pixels]))["image"]
     np.testing.assert_array_equal(first, sound(files)["image"][0])
     np.testing.assert_array_equal(second, picture(5))
@@ -267,9 +271,61 @@ def test_check_goes_through_all_that_a_mixture_may_give(tmp_path):
     assert list(make(mixture)[0]) == [".ids", ".valid", "image", "label", "source"]
 
 
-def test_a_split_of_repeats_warns_that_its_parts_overlap(tmp_path):
-    part, _ = text_file(tmp_path / "a.txt", [1] * 6).repeat(3).split([0.5, 0.5])
-    assert "its parts share samples" in warnings_of(part)
+@pytest.mark.parametrize("by", [None, "label"])
+@pytest.mark.parametrize(
+    "repeated",
+    [
+        lambda source: source.repeat(3),
+        lambda source: source.repeat(2).take(55),
+        lambda source: source.select([n // 2 for n in range(79, 0, -1)]),
+        lambda source: sources.Concat([source, source.take(30)]),
+        lambda source: sources.Concat([source, source.declare({"n": "plain"}).take(9).repeat(2)]),
+    ],
+)
+def test_no_stored_sample_is_in_two_parts_of_a_split(table, repeated, by):
+    source = repeated(table([0, 0, 0, 1] * 10))
+    train, held_out = source.split([0.8, 0.2], by=by)
+    assert set(numbers(train)).isdisjoint(numbers(held_out))
+    assert sorted(numbers(train) + numbers(held_out)) == sorted(numbers(source))
+    assert len(set(numbers(held_out))) == 8
+    assert "repeats" in reader_of(train).correction
+
+
+def test_a_split_depends_only_on_the_distinct_samples(table):
+    one, other = table([0] * 20), table([0] * 20, 100)
+    held_out = numbers(table([0] * 40).split([0.8, 0.2])[1])
+    assert numbers(table([0] * 40).repeat(2).split([0.8, 0.2])[1]) == held_out * 2
+    joined = sources.Concat([one, other]).split([0.8, 0.2])[1]
+    assert numbers(joined) == [n if n < 20 else n + 80 for n in held_out]
+    assert not reader_of(joined).correction
+
+
+def test_rows_that_hold_a_document_twice_cannot_be_split(tmp_path):
+    text = text_file(tmp_path / "a.txt", [4] * 8)
+    twice = [sources.Packed(text, 4), sources.Packed(text, 8)]
+    for rows in (sources.Packed(text.repeat(2), 4), sources.Concat(twice)):
+        with pytest.raises(fl.SpecError, match="call split on the documents"):
+            reader_of(rows.split([0.5, 0.5])[0])
+    assert reader_of(sources.Packed(text, 4).repeat(2).split([0.5, 0.5])[0]).size == 8
+
+
+@pytest.mark.parametrize(
+    ("scanned", "count"),
+    [
+        (lambda source: source.filter("users_code:is_of_class_1", ["label"]), 3),
+        (lambda source: sources.Concat([source.balance()]).take(4), 4),
+        (lambda source: sources.Concat(source.split([0.5, 0.5], by="label")), 6),
+    ],
+)
+def test_on_error_applies_to_the_samples_that_a_scan_meets(load, table, scanned, count, caplog):
+    pipeline = fl.Pipeline(scanned(table([0, 1, "", 1, 0, 1, 0])))
+    with pytest.raises(fl.SampleError, match=r'line 4: its label.*on_error="skip"'):
+        len(load(pipeline, 8))
+    loader = load(pipeline, 8, on_error="skip")
+    assert [len(batch.ids) for batch in loader] == [count]
+    assert (loader.stats()["skipped"], caplog.text.count("line 4")) == (1, 1)
+    with pytest.raises(fl.SampleError, match="max_skipped"):
+        list(load(pipeline, 8, on_error="skip", max_skipped=0))
 
 
 def test_libsvm_files_that_seem_to_count_differently_are_joined_only_once_that_is_stated(tmp_path):
@@ -290,7 +346,8 @@ def test_boxes_of_every_origin_are_joined_and_stay_as_they_are_alone(tmp_path, o
     listed = sources.ImageList(tmp_path / "a.lst", tmp_path, detection=True)
     boxes = [[[1, 2, 3, 900]], []]
     own = [{"image": picture(1), "boxes": each, "classes": [0] * len(each)} for each in boxes]
-    parts = [coco, listed, dataset(tmp_path, own)]
+    names = {"classes": reader_of(coco).classes}
+    parts = [coco, *(each.declare(classes=names) for each in (listed, dataset(tmp_path, own)))]
     kept = ["image", "boxes", "classes"]
     joined = sound(
         sources.Concat([sources.Concat(parts[:2], fields=kept), parts[2]], fields=kept), ops

@@ -1,5 +1,8 @@
+import ast
 import os
+import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,12 +40,63 @@ def test_litter_is_neither_samples_nor_classes(tmp_path):
         "__MACOSX/a/x.jpg",
     ]
     reader = reader_of(fl.sources.ImageFolder(named(tmp_path, "a/a.jpg", *litter)))
-    assert (reader.classes, contents(reader), reader.warnings) == (["a"], [(b"a/a.jpg", 0)], [])
+    assert (
+        reader.classes,
+        contents(reader),
+    ) == (["a"], [(b"a/a.jpg", 0)])
 
 
-def test_other_files_are_mentioned(tmp_path):
-    reader = reader_of(fl.sources.ImageFolder(named(tmp_path, "a/a.jpg", "a/b.heic")))
-    assert "a/b.heic" in reader.warnings[0]
+def test_notes_sidecars_and_originals_are_ignored_in_silence(tmp_path):
+    notes = [
+        "README",
+        "labels.csv",
+        "all.zip",
+        "a/LICENSE.txt",
+        "a/1.npy",
+        "a/1.jpg.xmp",
+        "a/1.HEIC",
+    ]
+    (named(tmp_path, "a/1.jpg", "c/1.jpg", *notes) / "b").mkdir()
+    reader = reader_of(fl.sources.ImageFolder(tmp_path))
+    assert (contents(reader), reader.warnings) == ([(b"a/1.jpg", 0), (b"c/1.jpg", 2)], ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix", "stray"),
+    [
+        ("ImageFolder", "jpg", "a/2.HEIC"),
+        ("ImageFolder", "jpg", "a/deep/2.CR2"),
+        ("ImageFolder", "jpg", "a/IMG [2]"),
+        ("ImageFolder", "jpg", "2.jpg"),
+        ("ImageFolder", "jpg", "Annotations/1.xml"),
+        ("AudioFolder", "wav", "a/2.wma"),
+        ("AudioFolder", "wav", "a/2.mp4"),
+        ("VideoFolder", "mp4", "a/2.MTS2"),
+        ("VideoFolder", "mp4", "2.mov"),
+    ],
+)
+def test_what_looks_like_data_is_left_out_only_if_excluded(tmp_path, kind, suffix, stray):
+    folder = partial(getattr(fl.sources, kind), named(tmp_path / "set", f"a/1.{suffix}", stray))
+    with pytest.raises(fl.DataError, match=re.escape(stray.removesuffix("/1.xml"))) as refusal:
+        reader_of(folder())
+    advice = ast.literal_eval(str(refusal.value).rpartition("exclude=")[2])
+    fl.Pipeline(folder(exclude=advice)).save(tmp_path / "p.yaml")
+    reader = reader_of(fl.Pipeline.load(tmp_path / "p.yaml").source)
+    assert (reader.size, reader.classes) == (1, ["a"])
+
+
+def test_exclude_takes_files_and_folders_at_any_depth_or_from_the_root(tmp_path):
+    named(tmp_path, "a/1.jpg", "a/1_mask.png", "a/old/2.jpg", "a/b/3.jpg", "b/4.jpg")
+    reader = reader_of(fl.sources.ImageFolder(tmp_path, exclude=["*_MASK.*", "old", "/b"]))
+    assert (contents(reader), reader.classes) == ([(b"a/1.jpg", 0), (b"a/b/3.jpg", 0)], ["a"])
+
+
+def test_an_m4a_is_a_sample_unless_it_has_been_converted(tmp_path):
+    source = fl.sources.AudioFolder(named(tmp_path, "a/1.m4a", "a/1.wav", "a/cover.jpg"))
+    assert (reader_of(source).size, reader_of(source).correction) == (1, "")
+    named(tmp_path, "a/2.M4A", "a/3.aac")
+    assert reader_of(source).size == 3
+    assert ".m4a" in reader_of(source).correction
 
 
 def test_classes_keeps_the_training_labels(tmp_path):
@@ -125,7 +179,6 @@ def test_a_malformed_line_is_an_error_with_its_number(tmp_path, line):
 def test_a_missing_file_keeps_its_place(tmp_path):
     reader = listed(tmp_path, b"0\t1\tgone.jpg\n1\t2\ta b.jpg\n")
     assert reader.read(np.arange(2)).failures == {0: "there is no such file"}
-    assert "line 1" in reader.warnings[0]
     with pytest.raises(fl.DataError, match="root="):
         listed(tmp_path, b"0\t1\tgone.jpg\n")
 

@@ -61,10 +61,12 @@ def test_a_bad_idx_line_is_refused_by_number(rec, line):
         with_idx(rec, b"0\t0\n" + line + b"\n2\t80\n")
 
 
-def test_an_idx_of_some_records_says_so(rec):
+def test_an_idx_may_choose_records_but_one_that_stops_early_must_be_meant_to(rec):
     reader = with_idx(rec, b"0\t0\n2\t80\n")
-    assert reader.size == 2
-    assert "leaves out 40 bytes" in reader.warnings[0]
+    assert (reader.size, reader.warnings) == (2, ())
+    with pytest.raises(fl.DataError, match=r"last 40 bytes.*partial=True"):
+        with_idx(rec, b"0\t0\n1\t40\n")
+    assert reader_of(fl.sources.RecordIO(rec, rec.with_suffix(".idx"), partial=True)).size == 2
 
 
 @pytest.mark.parametrize("kept", [83, 100, 119])
@@ -91,7 +93,5 @@ def test_insightfaces_header_and_persons_are_not_samples(load, tmp_path, label_o
     assert (batch["label"].tolist(), batch["label"].dtype) == ([0, 0, 1, 1], np.int64)
     released = loader.state_dict()
     released["steps"]["size"] = 7
-    with pytest.raises(
-        fl.StateError, match=r"0.1, that is why: it took the header and the persons"
-    ):
+    with pytest.raises(fl.StateError, match=r"that is why: it took the header and the persons"):
         loader.load_state_dict(released)

@@ -1,5 +1,6 @@
 """Nothing in a tar is dropped in silence."""
 
+import gzip
 import tarfile
 
 import pytest
@@ -25,8 +26,10 @@ def test_joined_tars_are_read_whole_and_released_checkpoints_say_why_not(tmp_pat
     (tmp_path / "a.tar").write_bytes(one + other + b"signed by us")
     source = fl.sources.WebDataset(tmp_path / "a.tar")
     assert labels(source) == ([0, 1, 1, 2], {})
-    assert "12 bytes after its end" in warnings_of(source)
+    assert not reader_of(source).left_out
     assert "only the first of the tars" in reader_of(source).correction
+    (tmp_path / "a.tar").write_bytes(one + gzip.compress(other))
+    assert "no plain tar" in reader_of(source).left_out[0][1]
 
 
 @pytest.mark.parametrize("lacking", [0, 2])
@@ -35,12 +38,12 @@ def test_a_sample_that_lacks_a_member_is_bad(tmp_path, lacking, extension):
     del (members := samples(range(4)))[f"{lacking}.{extension}"]
     source = fl.sources.WebDataset(path := tar_file(tmp_path / "a.tar", members))
     if not lacking:  # The first sample's members are the fields, as all the others have them.
-        assert f"in no field (3 .{extension})" in warnings_of(source)
+        with pytest.raises(fl.DataError, match=rf"in no field \(3 .{extension}\).*fields="):
+            reader_of(source)
         source = fl.sources.WebDataset(path, {"image": "jpg", "label": "cls"})
     got, failures = labels(source)
     assert got == [n for n in range(4) if n != lacking]
     assert f"it has no .{extension}" in failures[lacking]
-    assert f"1 samples are bad, as they have no .{extension}" in warnings_of(source)
 
 
 def test_links_within_the_tar_are_files(tmp_path):
@@ -55,16 +58,40 @@ def test_links_within_the_tar_are_files(tmp_path):
             tar.addfile(link)
     source = fl.sources.WebDataset(tmp_path / "a.tar")
     assert labels(source) == ([0, 0], {})
-    assert "1 members, such as 2.jpg, are in no sample" in warnings_of(source)
+    assert [name for name, _ in reader_of(source).left_out] == [f"{tmp_path}/a.tar, member 2.jpg"]
 
 
-def test_members_that_no_field_takes_are_counted(tmp_path):
-    members = {"README": b"", **samples(range(3)), "2.json": b"{}", "2.png": b"", "._3.jpg": b""}
+def test_notes_and_litter_are_ignored_but_not_data_with_no_extension(tmp_path):
+    members = {"README": b"", **samples(range(3)), "2.json": b"{}", "._3.jpg": b"", "4": JPEG}
+    source = fl.sources.WebDataset(path := tar_file(tmp_path / "a.tar", members))
+    assert (labels(source), warnings_of(source)) == (([0, 1, 2], {}), "")
+    assert [name for name, _ in reader_of(source).left_out] == [f"{path}, member 4"]
+
+
+@pytest.mark.parametrize("jpegs", [(0, 1), (8, 9)])
+def test_photographs_that_no_field_takes_are_refused(tmp_path, jpegs):
+    members = {
+        name if int(name[0]) in jpegs else name.replace("jpg", "HEIC"): data
+        for name, data in samples(range(10)).items()
+    }
+    with pytest.raises(fl.DataError, match=r"in no field.*fields="):
+        reader_of(fl.sources.WebDataset(path := tar_file(tmp_path / "a.tar", members)))
+    assert labels(fl.sources.WebDataset(path, ["image", "label"]))[0] == list(jpegs)
+
+
+@pytest.mark.parametrize("extensions", ["output.cls", "cls;Output.CLS", "cls2", "a.class", "index"])
+def test_a_label_is_a_number_by_the_last_part_of_its_extension(tmp_path, extensions):
+    last = extensions.split(";")[-1]
+    members = {
+        f"{n}.{e}": data for n in (7, 12) for e, data in (("in.jpg", JPEG), (last, b"%d" % n))
+    }
     path = tar_file(tmp_path / "a.tar", members)
-    warnings = warnings_of(fl.sources.WebDataset(path))
-    assert "1 members, such as README" in warnings
-    assert "in no field (1 .json, 1 .png)" in warnings
-    assert "no field" not in warnings_of(fl.sources.WebDataset([path], ["label"]))
+    source = fl.sources.WebDataset(path, {"image": "in.jpg", "label": extensions})
+    assert labels(source) == ([7, 12], {})
+    as_text = source.declare({"label": "text"})
+    assert [bytes(row) for row in make(as_text)[0]["label"]] == [b"7", b"12"]
+    assert reader_of(source).fingerprint != reader_of(as_text).fingerprint
+    assert (bool(reader_of(source).correction), reader_of(as_text).correction) == (True, "")
 
 
 def test_a_tar_that_is_not_sorted_is_refused_with_the_remedy(tmp_path):

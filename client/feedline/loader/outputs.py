@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -37,10 +36,9 @@ def select(batch: Batch, fields: Fields) -> dict[str, Any]:
 def _value(batch: Batch, name: str) -> Any:
     if name in batch:
         if name in _EXTRAS:
-            warnings.warn(
-                f"fields names {name!r}, which gives the data's field and hides the batch's own "
-                f"{name}; ask for {_OF_FIELD + name!r} or {_OF_BATCH + name!r}",
-                stacklevel=1,
+            raise SpecError(
+                f"fields names {name!r}, which is both a field of the data and the batch's own "
+                f"{name}; ask for {_OF_FIELD + name!r} or {_OF_BATCH + name!r}"
             )
         return batch[name]
     if name.startswith(_OF_FIELD):

@@ -14,8 +14,16 @@ import numpy as np
 
 from feedline._version import __version__
 from feedline.batch import Batch
-from feedline.errors import DATA_REMEDY, FeedlineError, SampleError, SpecError, printable
+from feedline.errors import (
+    DATA_REMEDY,
+    PIPELINE_REMEDY,
+    FeedlineError,
+    SampleError,
+    SpecError,
+    printable,
+)
 from feedline.fields import Array
+from feedline.loader import numbering
 from feedline.loader.cursor import Cursor, Order, Schedule
 from feedline.loader.launcher import Rank
 from feedline.loader.levels import as_levels
@@ -33,7 +41,7 @@ from feedline.loader.transport.service import Service
 from feedline.loader.transport.start import StartCheck
 from feedline.loader.transport.waiting import Wait
 from feedline.v1.coordinator_pb2 import JobSpec
-from feedline.v1.worker_pb2 import Caller, DescribeRequest
+from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure
 from feedline.wire import child, layout, names
 
 _log = logging.getLogger("feedline")
@@ -60,6 +68,12 @@ def _introduce(resolved: Rank, service: Service) -> None:
         "Feedline: this process is rank %d of %d, from %s; %s.",
         *(resolved.rank, resolved.world_size, resolved.source, workers),
     )
+
+
+def _remedy_for(failure: Failure) -> str:
+    if failure.in_pipeline:
+        return PIPELINE_REMEDY
+    return _CODE_REMEDY if failure.in_code else DATA_REMEDY
 
 
 class Session:
@@ -112,6 +126,8 @@ class Session:
             spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
             for warning in self.description.warnings:
                 warnings.warn(printable(warning), stacklevel=4)
+            self._skip_or_raise_unreadable()
+            parts.callback(numbering.register(self.description))
             schedule = self._schedule_of(spec)
             self.check_steps(schedule.steps)
             self._padder = Padder(options.padded, self.description.fields)
@@ -264,6 +280,23 @@ class Session:
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
 
+    def _skip_or_raise_unreadable(self) -> None:
+        """For the bad samples that were met as the source was scanned."""
+        failures, count = self.description.unreadable, self.description.left_out
+        if not failures:
+            return
+        first, most = failures[0], self._options.max_skipped
+        if self._options.on_error == "raise":
+            raise SampleError(first.sample, first.reason, -1, _remedy_for(first))
+        if most is not None and count > most:
+            remedy = f"{count} bad samples would be left out. Repair them, or raise max_skipped"
+            raise SampleError(first.sample, first.reason, -1, remedy)
+        self._stats.skipped += count
+        for failure in failures[:count]:
+            _log.warning("skipped %s: %s", printable(failure.sample), failure.reason)
+        if count > len(failures):
+            _log.warning("skipped %d more bad samples", count - len(failures))
+
     def _skip_or_raise(self, cursor: Cursor, delivery: Delivery) -> None:
         if cursor.epoch != self._skipped_epoch:
             self._skipped, self._skipped_epoch = set(), cursor.epoch
@@ -272,15 +305,16 @@ class Session:
             most = min(max(_FEW_SKIPS, size // self._groups // 100), size - 1)
         for failure in delivery.failures:
             if self._options.on_error == "raise":
-                remedy = _CODE_REMEDY if failure.in_code else DATA_REMEDY
+                remedy = _remedy_for(failure)
                 raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
             cause = f"{printable(failure.sample)}: {failure.reason}"
             if failure.sample_id not in self._skipped:
                 if len(self._skipped) >= most:
+                    repair = "Fix that code" if failure.in_code else "Repair the data set"
+                    repair = "Change the pipeline" if failure.in_pipeline else repair
                     remedy = (
                         f"Too many samples were skipped: over {most} in epoch {cursor.epoch}. "
-                        f"{'Fix that code' if failure.in_code else 'Repair the data set'}, or "
-                        "raise max_skipped"
+                        f"{repair}, or raise max_skipped"
                     )
                     raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
                 self._skipped.add(failure.sample_id)

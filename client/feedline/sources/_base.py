@@ -27,14 +27,18 @@ class Source(Builder):
         classes: Mapping[str, Sequence[str]] | None = None,
         flip_pairs: Mapping[str, Sequence[Sequence[int]]] | None = None,
         follows: Mapping[str, str] | None = None,
+        ignore: Mapping[str, int] | None = None,
+        channels: Mapping[str, int] | None = None,
     ) -> _Source:
         """Returns a new source whose fields have these kinds, such as `{"depth": "raster"}`.
 
         `classes` fixes the names of a class field, as a validation set needs. `flip_pairs` says
         which keypoints change places under a flip. `follows` says which boxes a field belongs to,
-        where a sample has several fields of boxes.
+        where a sample has several fields of boxes. `ignore` is the class that a mask is padded
+        with, and `channels` is how many a raster has.
         """
-        declared = declarations(self._message.declared, kinds, classes, flip_pairs, follows)
+        options = classes, flip_pairs, follows, ignore, channels
+        declared = declarations(self._message.declared, kinds, *options)
         twin = copy.copy(self)
         twin._message = copy.deepcopy(self._message)
         twin._message.ClearField("declared")
@@ -52,7 +56,7 @@ class Source(Builder):
     def split(
         self, fractions: Sequence[float], seed: int = 0, by: str | None = None
     ) -> list[Source]:
-        """Disjoint random parts that cover it. The classes of `by` keep their shares."""
+        """Random parts that cover it, and share no sample. Classes of `by` keep their shares."""
         fractions = several(fractions)
         parts = range(max(len(fractions), 1))
         return [_derived("Split", self, fractions, part, seed, by) for part in parts]
@@ -80,6 +84,15 @@ def _derived(name: str, *arguments: Any) -> Source:
     builder: Callable[..., Any] = BUILDERS[name]
     source: Source = builder(*arguments)
     return source
+
+
+def class_folder(
+    root: PathLike, classes: Sequence[str] | None, exclude: str | Sequence[str] | None
+) -> dict[str, Any]:
+    """The arguments of a message for a folder with one subfolder for each class."""
+    lists = {"classes": classes, "exclude": exclude}
+    given = {key: several(each) for key, each in lists.items() if each is not None}
+    return {"root": absolute(root), **given}
 
 
 def patterns_of(given: Patterns, key: str = "pattern") -> dict[str, Any]:

@@ -40,10 +40,10 @@ def open_filter(source: pb.Filter, opening: Opening) -> Reader:
         raise SpecError(
             f"filter({source.function}) keeps none of the {part.size} samples. It gets each field "
             "as a batch would hold it: a class as its number, and text as an array of UTF-8 bytes"
-            + "".join(f". {each}" for each in scan.warnings())
+            + "".join(f". Some cannot be read, such as {n}: {why}" for n, why in scan.faults[:1])
         )
     reader = Selection(part, kept)
-    reader.warnings = [*reader.warnings, *scan.warnings()]
+    reader.left_out = [*reader.left_out, *scan.faults]
     return reader
 
 
@@ -63,7 +63,8 @@ class _Scan:
         self._call = CallMap(call, tuple(source.fields), ())
         self.footprint = Footprint()
         self.kept: list[Array] = []
-        self._unreadable, self._example = 0, ""
+        # The name and the fault of each sample that could not be given to the function.
+        self.faults: list[tuple[str, str]] = []
 
     def run(self, ids: Array, records: Array, rows: slice) -> None:
         ids, records = ids[rows], records[rows]
@@ -74,13 +75,9 @@ class _Scan:
         outcomes = self._call.outcomes(draft)
         for row, outcome in enumerate(outcomes):
             if isinstance(outcome, str):
-                sample = f"{printable(self._reader.name(int(records[row])))} (sample {ids[row]})"
+                name = self._reader.name(int(records[row]))
                 if isinstance(outcome, CodeFault) and row not in draft.failures:
+                    sample = f"{printable(name)} (sample {ids[row]})"
                     raise DataError(f"a filter failed on {sample}: {outcome}. Fix that code")
-                self._unreadable += 1
-                self._example = self._example or f"{sample}: {outcome}"
+                self.faults.append((name, outcome))
         self.kept.append(ids[[not isinstance(o, str) and bool(o[FILTER]) for o in outcomes]])
-
-    def warnings(self) -> list[str]:
-        text = f"filter leaves out {self._unreadable} bad samples, such as {self._example}"
-        return [text] if self._unreadable else []

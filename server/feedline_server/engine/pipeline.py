@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import threading
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline.errors import SpecError, printable
+from feedline.errors import SpecError, printable, printable_lines
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
@@ -20,6 +21,7 @@ from feedline_server.engine.budgeting import Budgeting
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.draft import Draft, Tools
 from feedline_server.engine.lengths import Lengths
+from feedline_server.engine.named_numbers import numberings_of
 from feedline_server.engine.slices import Footprint
 from feedline_server.kinds.base import KINDS, is_costly
 from feedline_server.kinds.spatial import spatial_fields
@@ -32,8 +34,11 @@ from feedline_server.storage import index
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
+from feedline_server.usercode.policy import CodeFault
 
 _HEADERS_AT_ONCE, _BYTES_AT_ONCE = 64, 16 << 20
+# Of the bad samples that a scan has met. The rest are only counted.
+_MOST_NAMED = 100
 
 
 @dataclass
@@ -78,13 +83,14 @@ class CompiledPipeline:
         )
         # How many batches it has begun.
         self.batches = 0
-        self._ignores_exif = pipeline.ignore_exif
+        self._source, self._ignores_exif = pipeline.source, pipeline.ignore_exif
         self._buckets: dict[bytes, Buckets] = {}
         # The records that the source can give, in order, and the size of each one's image.
         self._image_sizes: tuple[Array, Array] | None = None
         self._measuring, self._measured = self.shared.measuring, self.shared.activity
 
     def describe(self) -> pb.Description:
+        faults = itertools.chain(self.reader.left_out, self.reader.unreadable)
         return pb.Description(
             size=self.reader.size,
             fields=[_described(f, self.program.lookups.get(f.name)) for f in self.schema.values()],
@@ -97,6 +103,9 @@ class CompiledPipeline:
             stamp=self.reader.stamp,
             correction=self.reader.correction,
             warnings=map(printable, self.program.warnings),
+            unreadable=[_failure(*each) for each in itertools.islice(faults, _MOST_NAMED)],
+            left_out=len(self.reader.left_out),
+            numberings=numberings_of(self._source, self.reader, self.program),
         )
 
     def lengths_of(self, name: str, context: Context) -> Lengths:
@@ -203,6 +212,11 @@ class CompiledPipeline:
                 self._measured.advance(len(records), "images")
                 first += len(records)
         return {"sizes": sizes}
+
+
+def _failure(name: str, reason: str) -> pb.Failure:
+    in_code = isinstance(reason, CodeFault)
+    return pb.Failure(sample=printable(name), reason=printable_lines(reason), in_code=in_code)
 
 
 def _described(field: Field, lookup: pb.Lookup | None) -> pb.Field:

@@ -28,6 +28,8 @@ class Groups(NamedTuple):
     members: Array
     # The group of the samples whose class cannot be read, if there are any.
     unreadable: int | None
+    # The name and the fault of each of those.
+    faults: list[tuple[str, str]]
 
 
 def kept_if_large(
@@ -66,17 +68,19 @@ def groups_of(reader: Reader, name: str, opening: Opening) -> Groups:
     if not is_text and field.shape not in ((), (1,)):
         raise SpecError(f"by= needs one class for each sample, as a number or a name, not {field}")
     numbers: dict[Any, int] = {}
+    faults = []
     codes = np.empty(reader.size, np.int32)
     reading = Reading(ahead=True, context=opening.context, only=[name])
     count = _OF_CODE_AT_ONCE if reader.runs_code else _AT_ONCE
     for ids in runs_of_ids(reader, f"grouping the samples by {name}", opening, count):
-        samples = reader.read(reader.records_at(ids, 0), reading)
+        samples = reader.read(records := reader.records_at(ids, 0), reading)
         column: Any = samples.columns[name]
         values = [bytes(row).strip() for row in column] if is_text else _whole(column, name)
-        for row in samples.failures:
+        for row, reason in sorted(samples.failures.items()):
             values[row] = None
+            faults.append((reader.name(int(records[row])), reason))
         codes[ids] = [numbers.setdefault(value, len(numbers)) for value in values]
-    return Groups(np.bincount(codes), np.argsort(codes, kind="stable"), numbers.get(None))
+    return Groups(np.bincount(codes), np.argsort(codes, kind="stable"), numbers.get(None), faults)
 
 
 def _whole(column: Any, name: str) -> list[Any]:

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from feedline.errors import DataChangedError, DataError, printable
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.sources import listing
+from feedline_server.sources import listing, strays
 from feedline_server.sources.base import Opening, opens
 from feedline_server.sources.image_files import Files, ImageFiles, table_of
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import Version
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jp2"),
 )
-# What archivers and file servers leave behind. Names that begin with a dot are left out too.
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
+# What phones save. They are photographs, though no decoder here reads them.
+_UNREAD_SUFFIXES = (".heic", ".heif")
 # Of each folder that was listed.
 _States = dict[str, list[int]]
+_Folder = pb.ImageFolder | pb.AudioFolder | pb.VideoFolder
+_MOST_PATTERNS = 10
 
 
 class _Listed(Files):
@@ -62,50 +65,99 @@ def open_image_folder(source: pb.ImageFolder, opening: Opening) -> ImageFiles:
     with storage.activity.stage(f"listing {source.root}", unit="files"):
         found = saved or scan(source, storage, suffixes)
     files = _Listed(storage, source, found) if saved else Files(storage, source.root, found)
-    return ImageFiles(files, {"label": found["label"]}, found["classes"], found["warnings"])
+    return ImageFiles(files, {"label": found["label"]}, found["classes"])
 
 
 def scan(
-    source: pb.ImageFolder | pb.AudioFolder | pb.VideoFolder,
+    source: _Folder,
     storage: Storage,
     suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
     things: str = "images",
+    originals: tuple[str, ...] = (),
 ) -> Index:
-    """Looks at every file."""
-    root = source.root
+    """Looks at every file. One that ends in `originals` gives way to a converted copy beside it."""
+    root, excluded = source.root, strays.matcher(source.exclude) if source.exclude else None
+
+    def kept(names: Iterable[str]) -> list[str]:
+        return [name for name in names if not (excluded and excluded.search(f"/{name}"))]
+
     states: _States = {}
     folders, loose = _entries(root, "", storage, states)
-    classes = list(source.classes) or folders
-    label_of = {name: label for label, name in enumerate(classes)}
-    ignored = [name for name in loose if name.lower().endswith(suffixes)]
+    folders = kept(folders)
+    label_of = {name: label for label, name in enumerate(source.classes or folders)}
     paths: list[str] = []
     versions: list[Version] = []
     labels: list[int] = []
-    warnings = []
+    others: list[str] = []
+    # The folders that have files, and no sample among them.
+    unused: list[str] = []
     for name in folders:
-        before = len(paths)
-        for path, version in images_under(root, name, storage, suffixes, ignored, states):
-            paths.append(path)
-            versions.append(version)
-        if len(paths) > before and name not in label_of:
-            raise DataError(f"{root} has a folder {name!r} that is not in classes; add or move it")
-        if len(paths) == before and not source.classes:
-            warnings.append(f"{root}: the class {name!r} has no {things}, but still takes a label")
-        labels += [label_of.get(name, -1)] * (len(paths) - before)
+        ignored: list[str] = []
+        found = dict(images_under(root, name, storage, suffixes, ignored, states))
+        if excluded:
+            found, ignored = {path: found[path] for path in kept(found)}, kept(ignored)
+        if originals:
+            copies = {strays.stem_of(p) for p in found if not p.lower().endswith(originals)}
+            found = {
+                path: version
+                for path, version in found.items()
+                if not (path.lower().endswith(originals) and strays.stem_of(path) in copies)
+            }
+        if found and name not in label_of:
+            raise DataError(
+                f"{root} has a folder {name!r} that is not in classes; add it, or pass "
+                f"exclude={['/' + name]}"
+            )
+        paths += found
+        versions += found.values()
+        labels += [label_of.get(name, -1)] * len(found)
+        others += ignored
+        unused += [name] if ignored and not found else []
+    lost = strays.lost_data(others, paths)
     if not paths:
-        leaf, remedy = ("IMAGE", remedy_for_arrays(ignored)) if things == "images" else ("FILE", "")
+        leaf, remedy = ("IMAGE", remedy_for_arrays(others)) if things == "images" else ("FILE", "")
+        only = f", only files such as {lost[0]}" if lost else ""
         raise DataError(
-            f"{root} has no {things} in subfolders; lay it out as ROOT/CLASS/{leaf}, with names "
-            f"that end in one of {' '.join(suffixes)}{remedy}"
+            f"{root} has no {things} in subfolders{only}; lay it out as ROOT/CLASS/{leaf}, with "
+            f"names that end in one of {' '.join(suffixes)}{remedy}"
         )
-    if ignored:
-        warnings.append(
-            f"{root}: {len(ignored)} files, such as {ignored[0]}, are not samples, as they are in "
-            f"no class's folder or lack the suffix of {things}"
+    if lost:
+        remedy = remedy_for_arrays(lost) if things == "images" else ""
+        _refuse_left_out(
+            source,
+            f"{len(lost)} files, such as {lost[0]}, look like data but would be left out, as "
+            f"{things} must end in one of {' '.join(suffixes)}. Convert or rename them{remedy}",
+            [f"*{end}" if (end := _suffix_of(path)) else f"/{path}" for path in lost],
+        )
+    media = (*suffixes, *_UNREAD_SUFFIXES)
+    if lost := [n for n in kept(loose) if n.lower().endswith(media) and not strays.is_note(n)]:
+        _refuse_left_out(
+            source,
+            f"{len(lost)} files, such as {lost[0]}, would be left out, as they are in no class's "
+            "folder. Move them into one",
+            [f"/*{_suffix_of(name)}" for name in lost],
+        )
+    if unused and not source.classes:
+        _refuse_left_out(
+            source,
+            f"the folder {unused[0]!r} has files but no {things}, and would still take a label. If "
+            "it is a class, name all the classes with classes=",
+            [f"/{name}" for name in unused],
         )
     names = list(source.classes) or [printable(name) for name in folders]
-    found = {"label": np.array(labels, np.int64), "classes": names, "warnings": warnings}
-    return table_of(paths, versions) | found | {"folders": states}
+    labelled = {"label": np.array(labels, np.int64), "classes": names}
+    return table_of(paths, versions) | labelled | {"folders": states}
+
+
+def _suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _refuse_left_out(source: _Folder, fault: str, patterns: list[str]) -> None:
+    more = list(dict.fromkeys(patterns))
+    exclude = [*source.exclude, *more[:_MOST_PATTERNS]]
+    rest = " and so on" * (len(more) > _MOST_PATTERNS)
+    refuse(DataError(f"{source.root}: {fault}; or to go without, pass {exclude=}{rest}"))
 
 
 def remedy_for_arrays(ignored: list[str]) -> str:
@@ -139,7 +191,7 @@ def _entries(
     path = os.path.join(root, folder) if folder else root
     with contextlib.suppress(OSError):  # First, so that a change during the listing shows.
         states[folder] = listing.state_of(path)
-    folders, files = storage.at(path).entries(path, lambda name: name.lower() not in _LITTER)
+    folders, files = storage.at(path).entries(path, lambda name: name.lower() not in strays.LITTER)
     storage.activity.advance(len(files), "files")
     return folders, files
 

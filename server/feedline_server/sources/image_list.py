@@ -20,28 +20,28 @@ from feedline_server.storage.storage import Storage
 from feedline_server.storage.text import lines
 
 _FORM = "each line must be an index, its labels and a path, separated by tabs"
+_INDEX_VERSION = 2
 
 
 @opens(pb.ImageList)
 def open_image_list(source: pb.ImageList, opening: Opening) -> ImageFiles:
     lst, storage = source.lst, opening.storage
-    index = indexed(storage, [lst], ["lst", source.detection], lambda: _build(source, storage))
+    options = ["lst", _INDEX_VERSION, source.detection]
+    index = indexed(storage, [lst], options, lambda: _build(source, storage))
     files, missing = locate(storage, source.root or os.path.dirname(lst), index.pop("files"))
-    first = [f"{files.path(number)} on line {index['lines'][number]}" for number in missing[:1]]
     if len(missing) == files.count:
         raise DataError(
-            f"{lst}: none of its files exists, such as {first[0]}; "
-            "pass the folder that its paths start from as root="
+            f"{lst}: none of its files exists, such as {files.path(0)} on line "
+            f"{index['lines'][0]}; pass the folder that its paths start from as root="
         )
-    warnings = [f"{lst}: {len(missing)} files do not exist, such as {each}" for each in first]
-    return ImageFiles(files, index, warnings=[*index.get("warnings", ()), *warnings])
+    return ImageFiles(files, index)
 
 
 def _build(source: pb.ImageList, storage: Storage) -> Index:
-    paths, numbers, warnings = [], [], list[str]()
+    paths, numbers = [], []
     labels: list[Any] = []
     with BadLines(source.lst) as bad:
-        for number, line in lines(storage, source.lst, bad, warnings):
+        for number, line in lines(storage, source.lst, bad):
             try:
                 _, label, path = parse_line(line)
                 labels.append(parse_detection(label) if source.detection else label)
@@ -58,7 +58,7 @@ def _build(source: pb.ImageList, storage: Storage) -> Index:
                     bad.add(number, f"{fault} (for boxes, pass detection=True); {_FORM}")
     if not paths:
         raise DataError(f"{source.lst} lists no images")
-    listing = {"files": paths, "lines": np.array(numbers), "warnings": warnings}
+    listing = {"files": paths, "lines": np.array(numbers)}
     if source.detection:
         return listing | detection_index(labels)
     table = np.array(labels)

@@ -19,6 +19,7 @@ from feedline_server.sources.agreement import DisagreementError
 from feedline_server.sources.base import ONE_OFF, Reader, Reading, Samples, read_with_marks
 from feedline_server.sources.merging import as_mixed_boxes, merged, rounded_rows
 from feedline_server.storage.digest import digest
+from feedline_server.system.refusing import refuse
 
 # The field in which a Mix says which source a sample is from, and what a stored one then becomes.
 SOURCE, _STORED_SOURCE = "source", "stored_source"
@@ -45,6 +46,8 @@ class Joined(Reader):
         self.opening = "".join(dict.fromkeys(part.opening for part in parts))
         self.correction = next((part.correction for part in parts if part.correction), "")
         self.warnings = agreement.shortened([each for part in parts for each in part.warnings])
+        self.left_out = list(dict.fromkeys(tuple(f) for part in parts for f in part.left_out))
+        self.unreadable = [fault for part in parts for fault in part.unreadable]
         self._stored = self._common_schema(kept)
         # By field: the names of its classes, and for each part how its numbers change.
         self._classes: dict[str, list[str]] = {}
@@ -228,18 +231,14 @@ class Joined(Reader):
         if other is not None:
             self._renumberings[name] = [agreement.renumbering(names, united) for names in lists]
             self._stored[name] = replace(field, dtype=np.dtype(np.int64))
-        elif unnamed:
-            if odd := [n for place, n in enumerate(united) if n.isdigit() and n != str(place)]:
-                raise SpecError(
-                    f"in a {self._what}, {self._called(named[0])} has a class named {odd[0]!r}, "
-                    f"and the {name} of {self._called(unnamed[0])} is numbers, which may be such "
-                    f"names or places in the list. {remedy}"
+        elif unnamed and united != [str(place) for place in range(len(united))]:
+            refuse(
+                SpecError(
+                    f"in a {self._what}, {self._called(named[0])} names its classes, such as "
+                    f"{united[0][:60]!r}, but {self._called(unnamed[0])} has no names for its "
+                    f"{name}, so its numbers may stand for other classes. {remedy}"
                 )
-            self.warnings = [
-                *self.warnings,
-                f"in a {self._what}, {self._called(unnamed[0])} has no names for its {name}, so "
-                f"its numbers are taken for those of {self._called(named[0])}. {remedy}",
-            ]
+            )
 
     def _common_classes(self) -> Sequence[str]:
         lists = [part.classes for part in self.parts]
@@ -270,8 +269,6 @@ class Joined(Reader):
             if _STORED_SOURCE in self.schema:
                 raise SpecError(f"a Mix adds the field {SOURCE!r}; leave one out with fields=")
             self.schema[_STORED_SOURCE] = replace(self.schema.pop(SOURCE), name=_STORED_SOURCE)
-            renamed = f"a Mix adds the field {SOURCE!r}, so the stored one is {_STORED_SOURCE!r}"
-            self.warnings = [*self.warnings, renamed]
         self.schema[SOURCE] = field_of(SOURCE, np.int64)
 
     def _refusal(

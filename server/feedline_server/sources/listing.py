@@ -20,7 +20,7 @@ from feedline_server.storage.digest import digest
 from feedline_server.storage.filesystem import MISSING, cache_folder
 from feedline_server.storage.storage import Storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Fewer are looked at in about a second, and so always are.
 FEWEST_FILES = 100_000
 _SPOT_CHECKS = 1000
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def path_of(source: pb.ImageFolder) -> Path:
-    names = [os.path.realpath(source.root), *source.classes]
+    names = [os.path.realpath(source.root), *source.classes, *(f"/{e}" for e in source.exclude)]
     return cache_folder() / f"{digest(*map(os.fsencode, names))}.listing"
 
 

@@ -13,6 +13,9 @@ from feedline_server.sources.image_files import Files
 from feedline_server.sources.image_folder import scan
 from feedline_server.storage.digest import digest
 
+# Few tools read these, so a folder often has a WAV copy beside each, which is the same sample.
+_AAC_SUFFIXES = (".m4a", ".aac")
+
 
 def media_field(name: str, kind: str) -> Field:
     """For files that a source knows to be "audio" or "video"."""
@@ -26,14 +29,14 @@ class MediaFolderReader(Reader):
     def __init__(self, source: pb.AudioFolder | pb.VideoFolder, opening: Opening) -> None:
         is_audio, storage = isinstance(source, pb.AudioFolder), opening.storage
         self._name, suffixes = ("audio", sounds.SUFFIXES) if is_audio else ("video", clips.SUFFIXES)
+        originals = _AAC_SUFFIXES if is_audio else ()
         with storage.activity.stage(f"listing {source.root}", unit="files"):
-            found = scan(source, storage, suffixes, f"{self._name} files")
+            found = scan(source, storage, suffixes, f"{self._name} files", originals)
         self._files, self._labels = Files(storage, source.root, found), found["label"]
-        self.size, self.classes, self.warnings = (
-            self._files.count,
-            found["classes"],
-            found["warnings"],
-        )
+        self.size, self.classes = self._files.count, found["classes"]
+        names = found["paths"].tobytes().lower() if originals else b""
+        if any(suffix.encode() in names for suffix in originals):
+            self.correction = f"it left out the .m4a and .aac files in {source.root}"
         self.schema = schema_of([media_field(self._name, self._name), field_of("label", np.int64)])
         self.fingerprint = digest(*self._files.contents, self._labels)
         self.stamp = digest(self._files.times)

@@ -19,6 +19,8 @@ from feedline_server.sources.wrapper import Wrapper
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 
+_INDEX_VERSION = 2
+
 
 @opens(pb.Concat)
 class ConcatReader(Joined):
@@ -77,12 +79,12 @@ class BalanceReader(Wrapper):
         super().__init__(part := opening.part(source.source))
         looked_at = opening.part_as_written(source.source, part)
         build = partial(_classes_of, looked_at, source.by, opening)
-        found = kept_if_large(source, looked_at, opening, build)
+        found = kept_if_large(source, looked_at, opening, build, _INDEX_VERSION)
         self._members, self._firsts = found["members"], found["firsts"]
         sizes: Sequence[int] = found["counts"].tolist()
         self._mixture = Mixture(sizes, [1] * len(sizes), self.size)
         self.fingerprint = digest(b"balance", part.fingerprint.encode(), found["digest"].encode())
-        self.warnings = [*self.warnings, *found["warnings"]]
+        self.left_out = [*self.left_out, *found["faults"]]
 
     def records_at(self, ids: Array, epoch: int) -> Array:
         drawn = self._mixture.draw(ids, epoch)
@@ -106,19 +108,14 @@ class EveryRecord(Wrapper):
 
 
 def _classes_of(reader: Reader, name: str, opening: Opening) -> Index:
-    counts, members, unreadable = groups_of(reader, name, opening)
-    firsts, warnings = offsets_of(counts)[:-1], []
+    counts, members, unreadable, faults = groups_of(reader, name, opening)
+    firsts = offsets_of(counts)[:-1]
     if unreadable is not None:
-        example = reader.name(int(reader.records_at(members[[firsts[unreadable]]], 0)[0]))
-        warnings.append(
-            f"balance leaves out {counts[unreadable]} samples whose {name} cannot be read, such as "
-            f"{example}; `feedline check` says why"
-        )
         counts, firsts = np.delete(counts, unreadable), np.delete(firsts, unreadable)
         if not len(counts):
-            raise DataError(warnings[0])
+            raise DataError(f"balance can read no sample's {name}; {': '.join(faults[0])}")
     arrays = {"counts": counts, "firsts": firsts, "members": members}
-    return {**arrays, "digest": digest(*arrays.values()), "warnings": warnings}
+    return {**arrays, "digest": digest(*arrays.values()), "faults": faults}
 
 
 def varies(reader: Reader) -> bool:

@@ -31,6 +31,7 @@ from feedline_server.storage.bulk import Paths, Reads
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
 
 _MAGIC_NUMBER = 0xCED7230A
 _MAGIC = struct.pack("<I", _MAGIC_NUMBER)
@@ -61,7 +62,8 @@ class RecordIOReader(LabelledImages):
 
         paths = [path for path in (source.rec, source.idx) if path]
         self._index = indexed(storage, paths, ["rec", source.detection], scan)
-        unlisted = self._version.size - self._index["spans"][:, 1].sum()
+        if source.idx and not source.partial:
+            _check_not_cut_off(source, self._index["spans"], self._version.size)
         if faces := _insightface_images(self._index):
             self._index = faces
             self.correction = f"it took the header and the persons of {source.rec} for samples"
@@ -70,10 +72,6 @@ class RecordIOReader(LabelledImages):
         self.size = len(self._spans)
         self.fingerprint = self._index["fingerprint"]
         self.stamp = digest(np.array(self._version))
-        if unlisted:
-            self.warnings = [
-                f"{source.idx} leaves out {unlisted} bytes of {source.rec}; check that it is whole"
-            ]
 
     def name(self, record: int) -> str:
         return f"{self._path}, record {record} at byte {self._spans[record, 0]}"
@@ -94,6 +92,19 @@ class RecordIOReader(LabelledImages):
         reads = Reads(Paths.of([self._path]), np.zeros(len(records), np.int64), versions, spans)
         _keep_payloads(images := storage.read_batch(self._path, reads, read_rest))
         return self._labelled(records, images)
+
+
+def _check_not_cut_off(source: pb.RecordIO, spans: Array, size: int) -> None:
+    """An idx with gaps is a chosen subset. One that lists all up to some point may be cut off."""
+    end = int(spans[-1].sum())
+    if spans[:, 1].sum() == end < size:
+        refuse(
+            DataError(
+                f"{source.idx} stops after {len(spans)} records, and leaves out the last "
+                f"{size - end} bytes of {source.rec}. To read them all, leave out idx=; if only "
+                "those are wanted, pass partial=True"
+            )
+        )
 
 
 def _scan(source: pb.RecordIO, read_at: _ReadAt, size: int, storage: Storage) -> Index:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import re
 import tarfile
@@ -12,6 +13,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.fields import Array, offsets_of
+from feedline_server.sources import strays
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
@@ -19,7 +21,6 @@ from feedline_server.storage.storage import Storage
 # The webdataset library's rules: the key ends at the last component's first dot.
 _NAME = re.compile(r"((?:.*/|)[^.]+)[.]([^/]*)")
 _METADATA = re.compile(r"__[^/]*__($|/)")
-_LITTER = re.compile(r"(.*/|)(\._[^/]*|\.DS_Store)|__MACOSX/.*")
 _CLASS = re.compile(rb"(?:\xef\xbb\xbf)?\s*(-?\d{1,18})(?:\.0*)?\s*")
 _COMPRESSED = {
     b"\x1f\x8b": "gunzip",
@@ -28,22 +29,31 @@ _COMPRESSED = {
     b"\x28\xb5\x2f\xfd": "unzstd",
 }
 _MOST_LINKS = 16
+# The webdataset library decodes all these as whole numbers, by the last part of an extension.
+CLASS_ENDINGS = ("cls", "cls2", "class")
+_NUMBER_ENDINGS = (*CLASS_ENDINGS, "count", "index", "inx", "id")
+# Stands for a member that is absent, or holds something else.
+NO_NUMBER = -(1 << 63)
+
+
+def ending_of(extension: str) -> str:
+    return extension.rpartition(".")[2]
+
+
+def may_be_number(extension: str) -> bool:
+    return ending_of(extension) in _NUMBER_ENDINGS
 
 
 def build(storage: Storage, path: str) -> Index:
-    warnings: list[str] = []
+    # The name and the fault of what looks like data, and is in no sample.
+    faults: list[tuple[str, str]] = []
     with storage.stream(path) as file:
-        tars = list(_tars_in(file, path, warnings))
+        tars = list(_tars_in(file, path, faults))
         samples, stored = _Samples(file, path), _Samples(file, path)
         has_links = any(each.islnk() or each.issym() for members in tars for each in members)
         for members in tars:
             samples.add(_with_links_followed(members))
             stored.add([(each.name, each) for each in members if has_links and each.isreg()])
-    if samples.left_out:
-        warnings.append(
-            f"{path}: {len(samples.left_out)} members, such as {samples.left_out[0]}, are in no "
-            "sample, as they are hidden, have no extension, or are neither files nor links to one"
-        )
     # Checkpoints of version 0.1 have the fingerprint without the links.
     fingerprint = (stored if has_links else samples).fingerprint()
     correction = ""
@@ -52,13 +62,17 @@ def build(storage: Storage, path: str) -> Index:
     elif has_links and len(stored.keys) != len(samples.keys):
         correction = f"it left out the links in {path}"
     return samples.arrays() | {
-        "odd_classes": np.array(samples.odd_classes, np.int64),
+        **{
+            f"numbers {each}": samples.numbers(each)
+            for each in samples.spans
+            if may_be_number(each)
+        },
         "extensions": list(samples.spans),
         "count": len(samples.keys),
         "scattered": samples.scattered(),
         "fingerprint": fingerprint,
         "correction": correction,
-        "warnings": warnings,
+        "faults": samples.faults + faults,
     }
 
 
@@ -68,19 +82,19 @@ class _Samples:
         self.keys: list[bytes] = []
         # By extension and then by sample, a member's offset and size.
         self.spans: dict[str, dict[int, tuple[int, int]]] = {}
-        self._classes: dict[int, int] = {}
-        # The samples whose .cls is not a number, and the members that belong to no sample.
-        self.odd_classes: list[int] = []
-        self.left_out: list[str] = []
+        # By extension and then by sample, the number that a member holds.
+        self._numbers: dict[str, dict[int, int]] = collections.defaultdict(dict)
+        self.faults: list[tuple[str, str]] = []
         self._sampled: list[bytes] = []
 
     def add(self, members: Sequence[tuple[str, tarfile.TarInfo]]) -> None:
         """Takes one tar's members, each with its name."""
         first = len(self.keys)
         for name, member in members:
-            is_hidden = os.path.basename(name).startswith(".") or _METADATA.match(name)
-            if is_hidden or not member.isreg() or not (parts := _NAME.fullmatch(name)):
-                self.left_out += [] if member.isdir() or _LITTER.fullmatch(name) else [name]
+            if os.path.basename(name).startswith(".") or _METADATA.match(name) or member.isdir():
+                continue
+            if not member.isreg() or not (parts := _NAME.fullmatch(name)):
+                self._leave_out(name, member)
                 continue
             key, extension = parts[1].encode(errors="surrogateescape"), parts[2].lower()
             if len(self.keys) == first or self.keys[-1] != key:
@@ -93,20 +107,32 @@ class _Samples:
                 raise DataError(
                     f"{self._path} has {name} twice, or as a sparse file; pack it again"
                 )
-            if extension == "cls" or row < 8:
+            is_sampled, is_number = extension == "cls" or row < 8, may_be_number(extension)
+            if is_sampled or is_number:
                 self._file.seek(member.offset_data)
-                self._sampled.append(start := self._file.read(min(member.size, 4096)))
-            if extension == "cls":
-                number = _CLASS.fullmatch(start)
-                self._classes[row] = int(number[1]) if number else 0
-                self.odd_classes += [] if number else [row]
+                start = self._file.read(min(member.size, 4096))
+                self._sampled += [start] if is_sampled else []
+                if is_number and (number := _CLASS.fullmatch(start)):
+                    self._numbers[extension][row] = int(number[1])
+
+    def _leave_out(self, name: str, member: tarfile.TarInfo) -> None:
+        is_link = member.islnk() or member.issym()
+        is_hidden = any(part.startswith(".") for part in os.path.normpath(name).split("/"))
+        if (is_link or member.isreg()) and not (is_hidden or strays.is_note(name)):
+            reason = "its name has no extension, so it is no field of any sample"
+            if is_link:
+                reason = f"it links to {member.linkname}, which is no sample's file in the tar"
+            self.faults.append((f"{self._path}, member {name}", reason))
+
+    def numbers(self, extension: str, otherwise: int = NO_NUMBER) -> Array:
+        found = self._numbers[extension]
+        return np.array([found.get(row, otherwise) for row in range(len(self.keys))], np.int64)
 
     def arrays(self) -> dict[str, Array]:
         rows = range(len(self.keys))
         return {
             "keys": np.frombuffer(b"".join(self.keys), np.uint8),
             "key_offsets": offsets_of(np.array([len(key) for key in self.keys], np.int64)),
-            "classes": np.array([self._classes.get(row, 0) for row in rows], np.int64),
             **{
                 f"spans {extension}": np.array([at.get(row, (-1, -1)) for row in rows])
                 for extension, at in self.spans.items()
@@ -114,7 +140,8 @@ class _Samples:
         }
 
     def fingerprint(self) -> str:
-        return digest(*self.arrays().values(), *self._sampled)
+        keys, key_offsets, *spans = self.arrays().values()
+        return digest(keys, key_offsets, self.numbers("cls", 0), *spans, *self._sampled)
 
     def scattered(self) -> str:
         """A key whose members lie apart, if there is one."""
@@ -141,7 +168,9 @@ def _with_links_followed(members: list[tarfile.TarInfo]) -> list[tuple[str, tarf
     return [(each.name, target_of(each)) for each in members]
 
 
-def _tars_in(file: BinaryIO, path: str, warnings: list[str]) -> Iterator[list[tarfile.TarInfo]]:
+def _tars_in(
+    file: BinaryIO, path: str, faults: list[tuple[str, str]]
+) -> Iterator[list[tarfile.TarInfo]]:
     """The members of each tar, as `cat` may have joined several."""
     start = file.read(tarfile.BLOCKSIZE)
     file.seek(place := 0)
@@ -166,6 +195,7 @@ def _tars_in(file: BinaryIO, path: str, warnings: list[str]) -> Iterator[list[ta
                 f"with `{tool} --keep`"
             ) from None
         raise DataError(f"{path} is not a sound tar: {error}; copy or pack it again") from None
-    if block:
+    # Less than a block holds no member, unless it is compressed.
+    if len(block) == tarfile.BLOCKSIZE or block.startswith(tuple(_COMPRESSED)):
         rest = file.seek(0, os.SEEK_END) - place
-        warnings.append(f"{path}: {rest} bytes after its end are no tar, and are left out")
+        faults.append((f"{path}, from byte {place}", f"these {rest} bytes are no plain tar"))

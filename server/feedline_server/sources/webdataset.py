@@ -18,18 +18,19 @@ from feedline_server.schema import (
     probe_ids,
     schema_of,
 )
-from feedline_server.sources import tar_index
-from feedline_server.sources.agreement import shortened
+from feedline_server.sources import strays, tar_index
 from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
 from feedline_server.sources.image_folder import IMAGE_SUFFIXES
 from feedline_server.sources.many_files import ManyFiles, RowsByFile, index_of_file, indexes_of
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads
+from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
+from feedline_server.system.refusing import refuse
 
 _IMAGE = ";".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 
 
 @opens(pb.WebDataset)
@@ -56,24 +57,19 @@ class WebDatasetReader(ManyFiles):
             for name, extensions in self._fields.items()
         }
         self._found = {name: RowsByFile(spans) for name, spans in found.items()}
-        self._classes = RowsByFile([index["classes"] for index in self._indexes])
-        odd = [
-            first + each["odd_classes"]
-            for first, each in zip(self._firsts, self._indexes, strict=False)
-        ]
-        self._odd_classes = np.concatenate(odd)
-        # A .cls holds a class's number, unless none does.
-        has_numbers = len(self._odd_classes) < self._counts["cls"]
-        self._numbered = [
-            name for name, each in self._fields.items() if each == "cls" and has_numbers
-        ]
+        # For the fields that are numbers, each sample's.
+        self._numbers: dict[str, RowsByFile] = {}
+        for name, extensions in self._fields.items():
+            self._check_lacking(name, found[name])
+            if _is_label(name, extensions) and not opening.is_declared(name, pb.KIND_TEXT):
+                self._take_numbers(name, extensions)
         self.schema = schema_of(
-            field_of(name, np.int64) if name in self._numbered else _field(name, extensions)
+            field_of(name, np.int64) if name in self._numbers else _field(name, extensions)
             for name, extensions in self._fields.items()
         )
-        warnings = [each for index in self._indexes for each in index["warnings"]]
-        warnings += [text for name in found if (text := self._check_lacking(name, found[name]))]
-        self.warnings = shortened(warnings + ([] if chosen else self._unused(found)))
+        self.left_out = [fault for index in self._indexes for fault in index["faults"]]
+        if not chosen:
+            self._check_all_taken(found)
         self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
         self._warn_of_oversize(
             lambda index: sum(index[f"spans {e}"][:, 1].clip(0) for e in index["extensions"])
@@ -116,11 +112,13 @@ class WebDatasetReader(ManyFiles):
         spans = self._found[name].take(files, rows)
         for row in np.flatnonzero(spans[:, 1] < 0).tolist():
             failures.setdefault(row, f"it has no {self._member_for(name)}")
-        if name in self._numbered:
-            is_odd = np.isin(records, self._odd_classes) if len(self._odd_classes) else ()
-            for row in np.flatnonzero(is_odd).tolist():
-                failures.setdefault(row, "its .cls does not hold a class's number")
-            return self._classes.take(files, rows)
+        if name in self._numbers:
+            numbers = self._numbers[name].take(files, rows)
+            for row in np.flatnonzero(numbers == tar_index.NO_NUMBER).tolist():
+                member = self._fields[name].split(";")[0]
+                failures.setdefault(row, f"its .{member} does not hold a class's number")
+                numbers[row] = 0
+            return numbers
         spans = spans.clip(0)
         storage, (paths, versions) = self._storage, self._tars
 
@@ -144,7 +142,7 @@ class WebDatasetReader(ManyFiles):
         first = next(index for index in self._indexes if index["count"])
         own = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
         if all(self._counts[each] == self.size for each in own):
-            return own  # As in version 0.1. Any others get a warning.
+            return own
         images = [e for e, _ in self._counts.most_common() if f".{e}" in IMAGE_SUFFIXES]
         shares = {e: count / self.size for e, count in self._counts.items()}
         shares |= dict.fromkeys(images[:1], sum(shares[each] for each in images))
@@ -156,10 +154,20 @@ class WebDatasetReader(ManyFiles):
         spare = ["cls", *images[:1]] if set(images).isdisjoint(usual) else ["cls"]
         return usual + [e for e in spare if e not in usual and shares.get(e, 0) >= 0.5]
 
-    def _check_lacking(self, name: str, spans: list[Array]) -> str | None:
-        """Gives a warning if some samples lack a field."""
+    def _take_numbers(self, name: str, extensions: str) -> None:
+        """Such members hold numbers, unless none does. Then they are names."""
+        numbers = [_numbers_of(index, extensions) for index in self._indexes]
+        if all((each == tar_index.NO_NUMBER).all() for each in numbers):
+            return
+        self._numbers[name] = RowsByFile(numbers)
+        if extensions != "cls":
+            self.fingerprint = digest(self.fingerprint.encode(), b"numbers")
+            self.correction = f"it took each .{extensions} for text, and not for a number"
+
+    def _check_lacking(self, name: str, spans: list[Array]) -> None:
+        """A sample that lacks a field is bad, at its own step. This finds faults of a whole tar."""
         if not (count := self.size - sum(map(_count, spans))):
-            return None
+            return
         file = next(n for n, each in enumerate(spans) if _count(each) < len(each))
         if key := self._indexes[file]["scattered"]:
             raise DataError(
@@ -172,19 +180,33 @@ class WebDatasetReader(ManyFiles):
                 f"{first} has no {self._member_for(name)}, nor has any other sample; with fields=, "
                 f"choose among {', '.join(list(self._counts)[:50])}"
             )
-        return f"{count} samples are bad, as they have no {self._member_for(name)}, such as {first}"
 
-    def _unused(self, found: dict[str, list[Array]]) -> list[str]:
-        """A warning of the members that no field takes."""
+    def _check_all_taken(self, found: dict[str, list[Array]]) -> None:
+        """The default fields may leave out only a note that few samples have."""
         left = collections.Counter[str]()
         for file, index in enumerate(self._indexes):
             for extension in index["extensions"]:
                 spans = index[f"spans {extension}"]
                 taken = [each[file][:, 0] == spans[:, 0] for each in found.values()]
                 left[extension] += _count(spans[~np.any(taken, axis=0)])
-        listed = ", ".join(f"{count} .{each}" for each, count in (+left).most_common(10))
-        text = f"the tars have members that are in no field ({listed}); name them in fields="
-        return [text] if listed else []
+        lost = [
+            (extension, count)
+            for extension, count in (+left).most_common()
+            if 2 * count >= self.size or not strays.is_note(f".{extension}")
+        ]
+        if lost:
+            listed = ", ".join(f"{count} .{extension}" for extension, count in lost[:10])
+            file = next(
+                n for n, each in enumerate(self._indexes) if lost[0][0] in each["extensions"]
+            )
+            more = {"label" if each == "cls" else each: each for each, _ in lost[:10]}
+            refuse(
+                DataError(
+                    f"the tars, such as {self._paths[file]}, have members that would be in no field "
+                    f"({listed}), as the first sample or most samples lack them. To go without "
+                    f"them, pass fields={self._fields}; to have them, add {more} to that"
+                )
+            )
 
 
 def _count(spans: Array) -> int:
@@ -199,6 +221,27 @@ def _spans_of(index: Index, extensions: str) -> Array:
             absent = spans[:, 1:] < 0
             spans = more if absent.all() else np.where(absent, more, spans)
     return spans
+
+
+def _is_label(name: str, extensions: str) -> bool:
+    """A member such as .id may be text that only looks like a number, unless it is the label."""
+    return all(
+        tar_index.may_be_number(each)
+        if name == "label"
+        else tar_index.ending_of(each) in tar_index.CLASS_ENDINGS
+        for each in extensions.lower().split(";")
+    )
+
+
+def _numbers_of(index: Index, extensions: str) -> Array:
+    """From the first of these members that each sample has."""
+    present = [each for each in extensions.lower().split(";") if each in index["extensions"]]
+    if not present:
+        return np.full(index["count"], tar_index.NO_NUMBER)
+    numbers: Array = index[f"numbers {present.pop()}"]
+    for each in reversed(present):
+        numbers = np.where(index[f"spans {each}"][:, 1] < 0, numbers, index[f"numbers {each}"])
+    return numbers
 
 
 def _field(name: str, extensions: str) -> Field:

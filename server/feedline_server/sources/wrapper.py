@@ -19,6 +19,7 @@ class Wrapper(Reader):
         self.fingerprint, self.stamp, self.opening = part.fingerprint, part.stamp, part.opening
         self.runs_code, self.names_its_sources = part.runs_code, part.names_its_sources
         self.warnings, self.correction = part.warnings, part.correction
+        self.left_out, self.unreadable = part.left_out, part.unreadable
         self.reads_spans, self.tokens_per_sample = part.reads_spans, part.tokens_per_sample
         self.vocabulary, self.arguments = part.vocabulary, part.arguments
 
