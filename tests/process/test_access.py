@@ -1,5 +1,8 @@
 import contextlib
 import itertools
+import os
+import socket
+import stat
 import subprocess
 import threading
 
@@ -10,9 +13,73 @@ import trustme
 import feedline as fl
 from feedline.v1 import worker_pb2, worker_pb2_grpc
 from feedline.wire import limits
-from support import AUGMENT, COMMAND, forever
+from feedline_server.system import owner
+from support import AUGMENT, COMMAND, forever, run_python
 
 TOKENS = ["--token", "t", "--worker-token", "w", "--admin-token", "a"]
+# Prints the status of a call to the coordinator, an admin call and a call to the worker.
+ANOTHER_USER = """
+import os, sys, grpc, grpc._channel  # Now, as Python may lie where that user cannot read.
+os.setuid(54321)
+coordinator, worker = sys.argv[1:]
+calls = {"Coordinator/FindWorkers": coordinator, "Admin/ListJobs": coordinator}
+for method, address in (calls | {"Worker/Explain": worker}).items():
+    try:
+        grpc.insecure_channel(address).unary_unary(f"/feedline.v1.{method}")(b"", timeout=20)
+        print("OK")
+    except grpc.RpcError as error:
+        print(error.code().name, "--token" in error.details())
+"""
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+
+
+def worker_of(server):
+    with fl.Admin(server.address) as admin:
+        return admin.workers()[0]["report"]["endpoint"]["address"]
+
+
+@as_root
+def test_with_no_token_another_user_is_refused(server):
+    done = run_python(ANOTHER_USER, server.address, worker_of(server))
+    assert done.stdout.splitlines() == ["PERMISSION_DENIED True"] * 3
+
+
+@as_root
+@pytest.mark.slow
+def test_insecure_admits_another_user(servers):
+    server = servers.serve("--insecure")
+    done = run_python(ANOTHER_USER, server.address, worker_of(server))
+    # The worker admits the call, and then finds it empty.
+    assert done.stdout.splitlines() == ["OK", "OK", "INVALID_ARGUMENT False"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.2", "[::1]"])
+def test_the_owner_is_known_on_any_loopback_address(servers, host):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        if ":" in host:
+            pytest.skip("this host has no IPv6")
+    with fl.Admin(servers.coordinator(listen=f"{host}:0").address) as admin:
+        assert admin.jobs() == []
+
+
+@pytest.mark.slow
+def test_with_no_token_unix_sockets_are_private_under_any_umask(servers, tmp_path):
+    lax = ("sh", "-c", 'umask 0 && exec "$@"', "sh")
+    server = servers.serve(listen=f"unix:{tmp_path}/s", prefix=lax)
+    for address in (server.address, worker_of(server)):
+        assert stat.S_IMODE(os.stat(address.removeprefix("unix:")).st_mode) == 0o700
+
+
+@pytest.mark.parametrize("user_of", [owner.user_by_netlink, owner.user_by_search])
+def test_a_socket_has_a_user_only_while_it_is_open(user_of):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as client:
+            ends = client.getsockname(), server.getsockname()
+            assert user_of(*ends) == os.geteuid()
+        assert user_of(*ends) is None
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import click
 import feedline
 from feedline.wire import local
 from feedline_server.kernels.cuda import findings
-from feedline_server.process import lifecycle
+from feedline_server.system.cores import available_threads
 from feedline_server.worker.settings import DEFAULT_GPU_MEMORY
 
 
@@ -26,7 +26,7 @@ def doctor() -> None:
     packages, driver = findings.installed(), findings.driver()
     say("Feedline", f"{feedline.__version__} on Python {platform.python_version()}")
     say("libraries", ", ".join(f"{n} {packages.get(n)}" for n in ("grpcio", "numba", "pillow")))
-    say("threads", str(lifecycle.available_threads()))
+    say("threads", str(available_threads()))
     say("shared memory", "yes" if local.SUPPORTED else "no; batches travel over gRPC")
     render_probe(choose_backend("cpu", 0, 0))
     say("cpu", "works")

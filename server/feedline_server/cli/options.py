@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from feedline.wire.auth import Tls
-from feedline_server.process import lifecycle
+from feedline_server.system.cores import available_threads
 
 DEFAULT_ADDRESS = "127.0.0.1:7460"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -55,7 +55,7 @@ threads_flag = flag(
     "--threads",
     "How many cores to use.",
     type=click.IntRange(1, 1024),
-    default=lifecycle.available_threads,
+    default=available_threads,
     show_default="all",
 )
 _FILE = click.Path(exists=True, dir_okay=False)

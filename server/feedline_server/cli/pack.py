@@ -21,7 +21,7 @@ from rich.progress import track
 
 import feedline as fl
 from feedline_server.cli.target import warn
-from feedline_server.process import lifecycle
+from feedline_server.system.cores import available_threads
 
 _AT_ONCE = 256
 
@@ -107,7 +107,7 @@ def pack(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with (
         _whole_or_absent(rec, idx) as (records, offsets),
-        ThreadPoolExecutor(lifecycle.available_threads()) as pool,
+        ThreadPoolExecutor(available_threads()) as pool,
     ):
         parts = np.split(order, range(_AT_ONCE, len(order), _AT_ONCE))
         made = (data for part in parts for data in pool.map(record, part.tolist()))

@@ -29,6 +29,7 @@ from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.kernels import devices
 from feedline_server.process import lifecycle, logs
 from feedline_server.system import listening
+from feedline_server.system.cores import available_threads
 from feedline_server.system.sizes import size
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings, processes_for
@@ -49,7 +50,7 @@ _common_flags = together(
     flag("--token", "What trainers must present."),
     flag("--worker-token", "What workers present to the coordinator."),
     tls_flags,
-    flag("--insecure", "Admit anyone, even on an address that other hosts reach.", is_flag=True),
+    flag("--insecure", "With no token, admit anyone, and not only this user.", is_flag=True),
     flag(
         "--log-level",
         "The least that is logged.",
@@ -244,15 +245,14 @@ def _parts(flags: dict[str, Any], count: int) -> int:
 
 
 def _threads(flags: dict[str, Any], count: int) -> int:
-    return int(flags["threads"] or -(-lifecycle.available_threads() // count))
+    return int(flags["threads"] or -(-available_threads() // count))
 
 
 def _gate(flags: dict[str, Any]) -> Gate:
     logs.configure(flags["log_level"], flags["log_format"])
     names: dict[Role, str] = {"trainer": "token", "worker": "worker_token", "admin": "admin_token"}
     gate = Gate({role: flags[n] for role, n in names.items() if flags.get(n)}, tls_of(flags))
-    listening.check_exposure(flags["listen"], gate, flags["insecure"])
-    return gate
+    return listening.gate_for(flags["listen"], gate, flags["insecure"])
 
 
 def _coordinator_settings(flags: dict[str, Any], gate: Gate) -> CoordinatorSettings:

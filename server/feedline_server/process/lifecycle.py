@@ -9,8 +9,6 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import joblib
-
 from feedline_server.coordinator.replica import CoordinatorSettings, Replica
 from feedline_server.process import probes
 from feedline_server.process.supervisor import Supervised
@@ -26,11 +24,6 @@ class Watching:
 
     health: str | None = None
     metrics: str | None = None
-
-
-def available_threads() -> int:
-    """The cores that this process may use, within its cgroup's quota, rounded up."""
-    return int(joblib.cpu_count())
 
 
 def run(

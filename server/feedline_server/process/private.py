@@ -7,8 +7,10 @@ import os
 import select
 import shutil
 import sys
+import threading
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from feedline.errors import FeedlineError
 from feedline.loader.launcher import HostShare
@@ -17,8 +19,11 @@ from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.kernels import devices
 from feedline_server.process import lifecycle, logs
 from feedline_server.system import sizes
+from feedline_server.system.cores import available_threads
 from feedline_server.usercode.policy import Policy
 from feedline_server.worker.settings import WorkerSettings, processes_for
+
+_LOOK_SECONDS = 0.5
 
 
 def main(
@@ -31,7 +36,7 @@ def main(
     level = os.environ.get("FEEDLINE_LOG_LEVEL", "warning")
     logs.configure(level)
     # The host's other ranks each have a server too.
-    cores = lifecycle.available_threads()
+    cores = available_threads()
     own = min(cores, share.cores or -(-cores // share.sharers))
     threads = os.environ.get("FEEDLINE_THREADS", str(own))
     if not threads.isdecimal() or not int(threads):
@@ -41,6 +46,7 @@ def main(
     # A second context would take memory and time from the trainer's card.
     device = os.environ.get("FEEDLINE_DEVICE") or "cpu"
     address = f"unix:{folder}/server"
+    threading.Thread(target=_end_if_cut_off, args=(folder,), name="folder", daemon=True).start()
     worker = WorkerSettings(
         coordinator=address,
         listen=f"unix:{folder}/worker",
@@ -70,6 +76,21 @@ def main(
         # A trainer that lives on will start the server again, in the same folder.
         if select.select([0], [], [], 0)[0]:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _end_if_cut_off(folder: str) -> None:
+    """Once TMPDIR is emptied, no new connection can reach it. The trainer then starts another."""
+    # The marker shows an emptying that comes before the socket has been seen.
+    marker, socket = Path(folder, "in-use"), Path(folder, "server")
+    needed = set()
+    with contextlib.suppress(OSError):
+        marker.touch()
+        needed.add(marker)
+    while not select.select([0], [], [], _LOOK_SECONDS)[0]:
+        found = set(filter(os.path.exists, (marker, socket)))
+        if needed - found:
+            os._exit(0)
+        needed = found
 
 
 def _size(variable: str, default: str) -> int:

@@ -1,4 +1,4 @@
-"""Binding a gRPC server: never unguarded beyond this host, and never over a live socket."""
+"""Binding a gRPC server: never open to others by default, and never over a live socket."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import resource
 import socket
 import stat
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -14,14 +15,20 @@ import grpc
 from feedline.errors import SpecError
 from feedline.wire import channel
 from feedline.wire.auth import Gate
+from feedline_server.system import owner
 
 
-def check_exposure(address: str, gate: Gate, insecure: bool) -> None:
-    if not (channel.is_local(address) or gate.guarded or insecure):
+def gate_for(address: str, gate: Gate, insecure: bool) -> Gate:
+    """With no credential set, a server admits only its owner, unless it is `insecure`."""
+    if gate.guarded or insecure:
+        return gate
+    if not channel.is_local(address):
         raise SpecError(
             f"other hosts can reach {address}; pass --token, or --tls-ca with --tls-cert and "
             "--tls-key, or --insecure to admit anyone"
         )
+    owner.check_supported(address)
+    return owner.OwnerGate(tls=gate.tls)
 
 
 def bind(server: Any, address: str, gate: Gate, flag: str = "--listen") -> str:
@@ -33,18 +40,32 @@ def bind(server: Any, address: str, gate: Gate, flag: str = "--listen") -> str:
     else:
         address = f"unix:{os.path.abspath(path)}"
         _check_free(path)
-    credentials = gate.for_server()
+    credentials, is_owners = gate.for_server(), isinstance(gate, owner.OwnerGate)
     try:
-        if credentials is None:
-            bound = server.add_insecure_port(address)
-        else:
-            bound = server.add_secure_port(address, credentials)
+        with _private_files() if path and is_owners else contextlib.nullcontext():
+            if credentials is None:
+                bound = server.add_insecure_port(address)
+            else:
+                bound = server.add_secure_port(address, credentials)
     except RuntimeError:
         raise SpecError(
             f"cannot listen on {address}: it is in use, is not this host's, or the TLS files "
             f"are not valid; choose another {flag}"
         ) from None
-    return address if path else f"{address.rpartition(':')[0]}:{bound}"
+    address = address if path else f"{address.rpartition(':')[0]}:{bound}"
+    if isinstance(gate, owner.OwnerGate):
+        gate.listens_on(address)
+    return address
+
+
+@contextlib.contextmanager
+def _private_files() -> Iterator[None]:
+    # A chmod after the socket is bound would leave a moment in which others could connect.
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 async def try_out(address: str, gate: Gate) -> str:
