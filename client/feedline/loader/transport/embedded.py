@@ -9,6 +9,7 @@ import importlib.util
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -42,11 +43,14 @@ class PrivateServer:
                 'install Feedline with its "server" extra, or pass address= or FEEDLINE_ADDRESS'
             )
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="feedline-", dir=None if short else "/tmp")
+        os.makedirs(parent := tempfile.gettempdir() if short else "/tmp", exist_ok=True)
+        self._folder = tempfile.mkdtemp(prefix="feedline-", dir=parent)
+        self._owner = os.stat(self._folder).st_uid  # A file system may map users to others.
         self.address = f"unix:{self._folder}/server"
         self._users = 0
         # How many Loaders use each pickle.
         self._pickles: collections.Counter[str] = collections.Counter()
+        self._contents: dict[str, bytes] = {}
         self._threads: int | None = None
         self._start()
 
@@ -59,7 +63,9 @@ class PrivateServer:
                     server._stop()
             path = _module_path()
             server = cls._shared[path] = cls._shared.get(path) or cls(path)
-            server._store(pickles)
+            server._store({**server._contents, **pickles})
+            server._pickles.update(pickles.keys())
+            server._contents.update(pickles)
             server._users += 1
             return server
 
@@ -68,10 +74,19 @@ class PrivateServer:
             self._users -= 1
             self._pickles -= collections.Counter(pickles.keys())
             for digest in pickles.keys() - self._pickles.keys():
+                self._contents.pop(digest, None)
                 Path(self._folder, digest).unlink(missing_ok=True)
 
     def _store(self, pickles: Mapping[str, bytes]) -> None:
-        for digest in pickles.keys() - self._pickles.keys():
+        """Writes those that the folder lacks. It may have been emptied or removed."""
+        with contextlib.suppress(OSError):
+            os.makedirs(self._folder, 0o700)
+        if not _is_own(self._folder, self._owner):
+            raise FeedlineError(
+                f"the private server's folder {self._folder} was removed, and cannot be made "
+                "again; close every Loader, and then make new ones"
+            )
+        for digest in pickles.keys() - os.listdir(self._folder):
             try:
                 Path(self._folder, digest).write_bytes(pickles[digest])
             except OSError as error:
@@ -80,7 +95,6 @@ class PrivateServer:
                     f"cannot hand your objects to the private server through {self._folder} "
                     f"({error.strerror}); set TMPDIR to a folder with room"
                 ) from None
-        self._pickles.update(pickles.keys())
 
     def threads(self) -> int:
         """How many its workers have. Only once it has served."""
@@ -90,7 +104,8 @@ class PrivateServer:
 
     def _is_outdated(self) -> bool:
         """Whether a server that started now would differ, in its settings or in what code sees."""
-        return self._process.poll() is not None or self._surroundings != _surroundings()
+        is_gone = self._process.poll() is not None or not _is_own(self._folder, self._owner)
+        return is_gone or self._surroundings != _surroundings()
 
     def _stop(self) -> None:
         self._shared.pop(self._path, None)
@@ -103,7 +118,7 @@ class PrivateServer:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def keep_running(self) -> None:
-        """Starts the server again if it was killed. Raises if it gave up by itself."""
+        """Starts the server again if it was killed or cut off. Raises if it gave up by itself."""
         with self._lock:
             status = self._process.poll()
             if status is None or not self._users:
@@ -113,6 +128,7 @@ class PrivateServer:
                     f"the private server ended with status {status}; its message is on stderr"
                 )
             self._lifeline.close()
+            self._store(self._contents)
             self._start()
 
     def _start(self) -> None:
@@ -146,6 +162,15 @@ class PrivateServer:
         cls._lock = threading.RLock()
         while cls._shared:
             cls._shared.popitem()[1]._lifeline.close()  # Or the server would outlive the trainer.
+
+
+def _is_own(folder: str, owner: int) -> bool:
+    """Once a folder is gone, another user may take its name."""
+    try:
+        status = os.lstat(folder)
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == owner
 
 
 def _module_path() -> tuple[str, ...]:
