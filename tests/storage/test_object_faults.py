@@ -75,6 +75,7 @@ def mock(monkeypatch):
             stack.callback(server.shutdown)
             endpoint = f"http{'s' * bool(authority)}://127.0.0.1:{server.server_port}"
             monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+            monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
             for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
                 monkeypatch.setenv(f"AWS_{name}", "local")
 

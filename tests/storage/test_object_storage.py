@@ -52,7 +52,7 @@ def s3(tmp_path_factory):
         tar_file(root / f"{part}.tar", {f"{part}{n}.jpg": images[n] for n in range(5)})
     with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         client, relay, variables = stack.enter_context(s3_server(tmp_path_factory.mktemp("weed")))
-        for name, value in variables.items():
+        for name, value in (variables | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
             patch.setenv(name, value)
         files = filter(lambda path: path.is_file(), root.rglob("*"))
         with ThreadPoolExecutor(32) as pool:
@@ -144,7 +144,7 @@ def test_the_cache_saves_requests_and_stays_in_its_bound(s3, tmp_path, monkeypat
         b"".join(storage.read(url, version, [(at, 50_000) for at in range(0, len(data), 50_000)]))
         == data
     )
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*.val")) <= 4_000_000
+    assert sum(path.stat().st_size for path in (tmp_path / "ranges").iterdir()) <= 4_000_000
 
 
 def test_samples_that_cross_chunks_come_whole(s3):

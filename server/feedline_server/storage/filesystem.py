@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
+
+import psutil
 
 from feedline.errors import AccessError, DataChangedError
 
 
 class Version(NamedTuple):
     size: int
-    # A file's time, or a hash of an object's ETag.
+    # A file's time, or a hash of an object's ETag, or else minus its time.
     modified: int
 
 
 MISSING = Version(-1, 0)
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.")
 
 
 class FileSystem(Protocol):
@@ -27,6 +31,9 @@ class FileSystem(Protocol):
 
     def versions(self, paths: Sequence[str]) -> list[Version]:
         """MISSING for those that do not exist."""
+
+    def exists(self, path: str) -> bool:
+        """As a file or a folder, within the data roots."""
 
     def identity(self, path: str) -> tuple[str, list[int]]:
         """The file's one true name, and numbers that any change to it changes."""
@@ -51,6 +58,18 @@ class FileSystem(Protocol):
 def cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("FEEDLINE_INDEX_DIR") or Path(cache, "feedline"))
+
+
+@functools.cache
+def is_on_network(folder: Path) -> bool:
+    """Whether other hosts may write to it."""
+    real = Path(os.path.realpath(folder))
+    try:
+        types = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    except OSError:
+        return False
+    nearest = next((types[each] for each in (real, *real.parents) if each in types), "")
+    return nearest.startswith(_NETWORK_TYPES)
 
 
 def changed(path: str, how: str) -> DataChangedError:

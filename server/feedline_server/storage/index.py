@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import glob
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,8 +22,9 @@ from isal import isal_zlib
 
 from feedline.errors import UnavailableError
 from feedline.fields import Array
+from feedline.wire.channel import host_name
 from feedline_server.storage.digest import digest
-from feedline_server.storage.filesystem import cache_folder
+from feedline_server.storage.filesystem import cache_folder, is_on_network
 from feedline_server.storage.mapping import contents_of
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, once_on_host
@@ -85,11 +88,11 @@ def cached(
     identity: object, state: object, build: Callable[[], Index], activity: Activity
 ) -> Index:
     """One file for each identity, which a new state replaces."""
-    path = _path_of(identity)
-    if (index := _if_current(path, state, warn=False)) is not None:
+    if (index := _find(identity, state, warn=False)) is not None:
         return index
-    with once_on_host(path.with_suffix(".lock"), activity):
-        if (index := _if_current(path, state)) is not None:
+    path = _path_of(identity)
+    with once_on_host(cache_folder() / f"{_name_of(identity)}.lock", activity):
+        if (index := _find(identity, state)) is not None:
             return index
         index = build()
         if is_guessing():
@@ -97,7 +100,9 @@ def cached(
         try:
             save(path, state, index)
         except OSError as error:
-            _log.warning("cannot keep an index (%s); set FEEDLINE_INDEX_DIR to a folder", error)
+            _log.warning(
+                "cannot keep an index (%s); set FEEDLINE_INDEX_DIR to a folder with room", error
+            )
             return index
         return _if_current(path, state) or index
 
@@ -107,8 +112,29 @@ def discard(identity: object) -> None:
         _path_of(identity).unlink()
 
 
+def _name_of(identity: object) -> str:
+    return digest(json.dumps([FORMAT_VERSION, identity]).encode())
+
+
 def _path_of(identity: object) -> Path:
-    return cache_folder() / f"{digest(json.dumps([FORMAT_VERSION, identity]).encode())}.index"
+    """Over a network, replacing a file would crash another host that has it mapped.
+
+    So there each host writes a file of its own, which the others use if they have the same state.
+    """
+    host = f".{digest(os.fsencode(host_name()))[:8]}" if is_on_network(cache_folder()) else ""
+    return cache_folder() / f"{_name_of(identity)}{host}.index"
+
+
+def _find(identity: object, state: object, warn: bool = True) -> Index | None:
+    if (index := _if_current(_path_of(identity), state, warn)) is not None:
+        return index
+    if is_on_network(cache_folder()):
+        for path in glob.glob(f"{glob.escape(str(cache_folder()))}/{_name_of(identity)}.*.index"):
+            with contextlib.suppress(OSError, ValueError):
+                # The state first, since the checksum takes a read of the whole file.
+                if load(Path(path), verify=False)[0] == state:
+                    return _if_current(Path(path), state, warn=False)
+    return None
 
 
 def save(path: Path, state: object, index: Index) -> None:
@@ -122,7 +148,8 @@ def save(path: Path, state: object, index: Index) -> None:
     checksum, partial = 0, path.with_suffix(".partial")
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     try:
-        with open(partial, "wb") as file:
+        partial.unlink(missing_ok=True)  # With no lock, another writer may have it open.
+        with open(partial, "xb") as file:
             line = memoryview(json.dumps(header).encode() + b"\n")
             for part in (line, *map(_bytes_of, arrays.values())):
                 for data in (part, memoryview(bytes(-len(part) % _ALIGNMENT))):

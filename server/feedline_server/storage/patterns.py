@@ -50,7 +50,7 @@ def split_pattern(storage: Storage, pattern: str) -> tuple[str, str]:
     if not special:
         return pattern, ""
     longer = range(len(parts), special[0], -1)
-    stop = next((n for n in longer if storage.exists("/".join(parts[:n]))), special[0])
+    stop = next((n for n in longer if storage.at(pattern).exists("/".join(parts[:n]))), special[0])
     return "/".join(parts[:stop]), "".join(f"/{part}" for part in parts[stop:])
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import errno
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from feedline.errors import (
     AccessError,
@@ -19,12 +19,64 @@ from feedline.errors import (
     needed,
     printable,
 )
+from feedline_server.storage import credentials
 
 REQUESTS_AT_ONCE = 64
 
+# obstore reads these as AWS_ variables, but only if it is given no client option at all.
+_CLIENT_OPTIONS = (
+    *("allow_http", "allow_invalid_certificates", "connect_timeout", "http1_only", "http2_only"),
+    *("http2_keep_alive_interval", "http2_keep_alive_timeout", "http2_keep_alive_while_idle"),
+    *("pool_idle_timeout", "pool_max_idle_per_host", "proxy_ca_certificate", "proxy_excludes"),
+    *("proxy_url", "randomize_addresses", "read_timeout", "timeout", "user_agent"),
+)
+# The store's codes for credentials that newer ones may have replaced.
+_STALE = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId")
+_REMEDIES = {
+    **dict.fromkeys(_STALE, "renew the worker's credentials, in its AWS_ variables or its profile"),
+    "InvalidObjectState": "the object is archived, so restore it first",
+    "RequestTimeTooSkewed": "set the clock of the worker's host",
+    "AccessDenied": "allow it for the credentials in the worker's AWS_ variables or its profile",
+}
+# Every other status from 400 to 499 is a refusal that asking again will not mend.
+_PASSING_STATUSES = (408, 409, 416, 429, 499)
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException")
+_Result = TypeVar("_Result")
 
-def open_bucket(name: str) -> Any:
-    """Credentials, region and endpoint come from the usual AWS_ variables."""
+
+class DeniedError(AccessError):
+    """The store has refused. Its `code` is empty for a HEAD, whose answer has no body."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Bucket:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._store: Any = None
+        self._opening = threading.Lock()
+
+    def request(self, path: str, call: Callable[[Any], _Result]) -> _Result:
+        """Calls with obstore's store, and once more with new credentials if its own are stale."""
+        store = self._other_than(None)
+        try:
+            return _explained(path, call, store)
+        except DeniedError as error:
+            if error.code not in _STALE:
+                raise
+        return _explained(path, call, self._other_than(store))
+
+    def _other_than(self, stale: Any) -> Any:
+        with self._opening:  # The requests that fail together share one renewal.
+            if self._store is stale:
+                self._store = _open(self._name)
+            return self._store
+
+
+def _open(name: str) -> Any:
+    library = needed("obstore.store", "s3", "an s3:// path")
     # Brief, as the Loader retries a whole step for as long as its timeout allows.
     retries = {"max_retries": 3, "retry_timeout": datetime.timedelta(seconds=10)}
     options: dict[str, object] = {
@@ -32,42 +84,53 @@ def open_bucket(name: str) -> Any:
         # A request may open a connection and then use one that fell idle. Both would be kept.
         "pool_max_idle_per_host": str(REQUESTS_AT_ONCE),
         # Only silence ends a request. By default the library gives a whole object 30 s.
-        "timeout": os.environ.get("AWS_TIMEOUT") or "1day",
-        "read_timeout": os.environ.get("AWS_READ_TIMEOUT") or "30s",
+        "timeout": "1day",
+        "read_timeout": "30s",
     }
+    options |= {o: value for o in _CLIENT_OPTIONS if (value := os.environ.get(f"AWS_{o.upper()}"))}
     if bundle := os.environ.get("AWS_CA_BUNDLE"):
         try:
             options["root_certificate"] = Path(bundle).read_bytes()
         except OSError as error:
             raise AccessError(f"cannot read AWS_CA_BUNDLE={bundle}: {error.strerror}") from None
-    store = needed("obstore.store", "s3", "an s3:// path")
-    return store.S3Store(name, retry_config=retries, client_options=options)
-
-
-@contextlib.contextmanager
-def explained(path: str) -> Iterator[None]:
-    """Around a request."""
-    errors = needed("obstore.exceptions", "s3", "an s3:// path")
+    settings = credentials.settings()
+    endpoint = settings.get("endpoint") or credentials.endpoint() or ""
+    if endpoint.lower().startswith("http:") and not credentials.is_on("AWS_ALLOW_HTTP", "true"):
+        raise AccessError(
+            f"the worker's AWS_ALLOW_HTTP forbids the endpoint {endpoint}; use https, or unset it"
+        )
     try:
-        yield
+        return library.S3Store(name, retry_config=retries, client_options=options, **settings)
+    except (_errors().BaseError, ValueError) as error:
+        explanation = _explanation(f"s3://{name}", error)
+        if isinstance(explanation, UnavailableError):  # No request has been made.
+            explanation = AccessError(f"{explanation}; check the worker's AWS_ variables")
+        raise explanation from None
+
+
+def _errors() -> Any:
+    return needed("obstore.exceptions", "s3", "an s3:// path")
+
+
+def _explained(path: str, call: Callable[[Any], _Result], store: Any) -> _Result:
+    errors = _errors()
+    try:
+        return call(store)
     except (FileNotFoundError, errors.NotFoundError):
         raise FileNotFoundError(errno.ENOENT, "No such object", path) from None
     except (errors.BaseError, ValueError) as error:
-        raise _explanation(path, error, errors) from None
+        raise _explanation(path, error) from None
 
 
-def _explanation(path: str, error: Exception, errors: Any) -> FeedlineError:
+def _explanation(path: str, error: Exception) -> FeedlineError:
     """Most faults have no type of their own, only the server's reply or the library's dump."""
     summary, _, dump = str(error).partition("\n\nDebug source:")
     cause, problem = printable(summary.strip()), f"cannot read {path}"
-    if isinstance(error, errors.InvalidPathError):
+    if isinstance(error, _errors().InvalidPathError):
         return DataError(
             f"{problem}: {cause}. No key in a folder may have a control character or an empty "
             "part; rename or delete that one"
         )
-    denied = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError)
-    if denied or "403 Forbidden" in cause:
-        return AccessError(f"{path}: access is denied; check the worker's AWS_ variables")
     if "InvalidCertificate" in dump or "root_certificate" in cause:
         why = re.search(r"InvalidCertificate\(\s*(\w+)", dump)
         return AccessError(
@@ -80,5 +143,22 @@ def _explanation(path: str, error: Exception, errors: Any) -> FeedlineError:
         return AccessError(f"{problem}: the bucket is in another region; {remedy}")
     if isinstance(error, ValueError) or "404 Not Found" in cause:
         return DataError(f"{problem}: {cause}")
+    if isinstance(error, _errors().UnauthenticatedError) and "status code" not in cause:
+        return DeniedError(f"{problem}: {cause}", _STALE[0])  # The provider has raised.
+    if denial := _denial(problem, cause):
+        return denial
     reasons = re.findall(r'(?:message|error): "([^"]+)"', dump)
     return UnavailableError(f"{problem}: {cause}" + "".join(f" ({each})" for each in reasons[-1:]))
+
+
+def _denial(problem: str, cause: str) -> DeniedError | None:
+    answer = re.search(r"status code: ((4\d\d)[\w ]*)", cause)
+    code, message = (
+        found[1] if (found := re.search(f"<{tag}>([^<]*)<", cause)) else ""
+        for tag in ("Code", "Message")
+    )
+    if answer is None or int(answer[2]) in _PASSING_STATUSES or code in _PASSING_CODES:
+        return None
+    remedy = _REMEDIES.get(code, "check the worker's AWS_ variables or its profile")
+    said = f"{code or answer[1].strip()}{f' ({message})' if message else ''}"
+    return DeniedError(f"{problem}: the store answers {said}; {remedy}", code)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-import filelock
 from google.protobuf.message import DecodeError
 
 from feedline.v1 import activity_pb2 as pb
 from feedline.wire.progress import Display
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _RETRY_SECONDS = 0.25, 0.05
 # A thread that has had this much more CPU time has advanced.
 _CPU_STEP_SECONDS = 0.02
 
@@ -129,21 +130,19 @@ def shown(activity: Activity) -> Iterator[None]:
 def once_on_host(lock_path: Path, activity: Activity) -> Iterator[None]:
     """Waits for any other process that is doing the same work, and meanwhile mirrors its progress.
 
-    Where the lock cannot be made, each process does the work.
+    Where the lock cannot be made, as on a file system with no locks, each process does the work.
     """
-    lock, progress = (
-        filelock.FileLock(lock_path, thread_local=False),
-        lock_path.with_suffix(".progress"),
-    )
+    progress = lock_path.with_suffix(".progress")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             lock_path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(open(lock_path, "ab"))
             while not _try(lock):
                 with contextlib.suppress(OSError, DecodeError):
                     if (heard := pb.Activity.FromString(progress.read_bytes())).advances:
                         activity.mirror(heard)
-            stack.callback(lock.release)
-            stack.callback(progress.unlink, missing_ok=True)
+                time.sleep(_RETRY_SECONDS)
+            stack.callback(_release, lock, progress)
             stack.enter_context(
                 reported(activity, lambda now: progress.write_bytes(now.SerializeToString()))
             )
@@ -151,9 +150,16 @@ def once_on_host(lock_path: Path, activity: Activity) -> Iterator[None]:
         yield
 
 
-def _try(lock: filelock.BaseFileLock) -> bool:
+def _try(lock: BinaryIO) -> bool:
     try:
-        lock.acquire(_LOOK_SECONDS)
-    except filelock.Timeout:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         return False
     return True
+
+
+def _release(lock: BinaryIO, progress: Path) -> None:
+    with contextlib.suppress(OSError):
+        progress.unlink()
+    with contextlib.suppress(OSError):  # Closing would not do it, if a forked child has the file.
+        fcntl.flock(lock, fcntl.LOCK_UN)
