@@ -81,10 +81,8 @@ def overlaid(earlier: pb.Declaration | None, later: pb.Declaration) -> pb.Declar
     """As a second `declare` has it: the same kind keeps the options that are not given again."""
     if earlier is None or earlier.kind != later.kind:
         return later
-    return pb.Declaration(
-        field=later.field,
-        kind=later.kind,
-        classes=later.classes or earlier.classes,
-        flip_pairs=later.flip_pairs or earlier.flip_pairs,
-        follows=later.follows or earlier.follows,
-    )
+    merged = copy.deepcopy(earlier)
+    for option, _ in later.ListFields():
+        merged.ClearField(option.name)  # type: ignore[arg-type]
+    merged.MergeFrom(later)
+    return merged

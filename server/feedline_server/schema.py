@@ -61,6 +61,8 @@ class Field:
     encoding: str = ""
     # What it is padded with. None leaves that to its kind.
     fill: float | None = None
+    # Whether the fill is only the usual one, which nobody has stated.
+    has_default_fill: bool = False
     # The boxes field that it has one entry for each box of. Empty while that is being chosen.
     follows: str | None = None
     # Its width and height, as multiples of the first spatial field's. None if they vary.
@@ -69,19 +71,18 @@ class Field:
     # None leaves stored numbers as they are. Otherwise each stands for its name here, or past the
     # end for its own digits, and is delivered as that name's place in `classes`.
     stored_classes: tuple[str, ...] | None = None
-    flip_pairs: tuple[tuple[int, int], ...] = ()
+    # None if they differ from object to object, so that no flip can be right.
+    flip_pairs: tuple[tuple[int, int], ...] | None = ()
     normalization: Normalization | None = None
     is_declared: bool = False
     # Whether its source knows that its bytes are text.
     is_text: bool = False
     # Whether its bytes are a whole file, which as text may begin with a byte-order mark.
     is_file: bool = False
-    # The kind that a plain field seems to be of, or FILE. An op that leaves it behind warns.
+    # The kind that a plain field seems to be of, or FILE. No op may leave it behind.
     looks_like: str = ""
-    # Whether leaving it behind is certain to be wrong, and so is an error.
+    # Whether its name or its past says so too, and not only its shape.
     must_follow: bool = False
-    # A warning for the user, if it may not be what it is taken for.
-    doubt: str = ""
     # What its numbers count in, where its source says: a time's unit, a first index, or joints.
     unit: str = ""
     # The view that it belongs to, if Views has made it.

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from pycocotools.coco import COCO
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import feedline as fl
-from direct import difference, make, planned, reader_of
+from direct import difference, make, planned, reader_of, sound
 from feedline.torch import DataLoader
 from support import coco_file, encode, picture, record, shared, write_files
 
@@ -94,7 +93,9 @@ def test_a_box_stays_on_its_pixels_through_random_ops(tmp_path, last, orientatio
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encode(np.rot90(pixels) if orientation == 6 else pixels, "PNG", exif=exif)
-    got, _ = make(coco_file(tmp_path, [[(20, 10, 30, 30)]] * 100, data), [*SSD, last])
+    coco_file(tmp_path, [[(20, 10, 30, 30)]] * 100, data)
+    source = fl.sources.Coco(tmp_path / "instances.json", tmp_path, drawn_on="upright")
+    got, _ = make(source, [*SSD, last])
     for image, boxes in zip(got["image"], got["boxes"], strict=True):
         y, x = np.nonzero(image[..., 0] > 127)
         if len(boxes) and (boxes[0, 2:] - boxes[0, :2]).min() > 4:
@@ -167,33 +168,53 @@ def test_annotations_as_tools_export_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edit", "warning", "classes", "bad"),
+    ("edit", "words", "settling", "classes"),
     [
         (
             lambda d: d["annotations"][1].update(image_id=5),
-            "annotations[1], are of no",
+            r"annotations\[1\], are of no image.*skip_unusable",
+            {"skip_unusable": True},
             [[0], []],
-            0,
         ),
-        (lambda d: d["annotations"][1].update(category_id=4), "are not listed", [[0], [3]], 0),
-        (lambda d: d.pop("categories"), "are not listed", [[0], [0]], 0),
-        (lambda d: d["annotations"][0].update(bbox=[1, 2]), "[0], are malformed", [[0]], 1),
-        (lambda d: d["annotations"][0].update(bbox=[1, 2, 0, 3]), "no area", [[], [0]], 0),
-        (lambda d: d["images"].append(d["images"][0]), "images[2], have the id", [[0], [0]], 0),
-        (lambda d: d["images"][1].pop("file_name"), "1 images do not exist", [[0]], 1),
+        (
+            lambda d: d["annotations"][1].pop("bbox"),
+            r"annotations\[1\], have no bbox.*skip_unusable",
+            {"skip_unusable": True},
+            [[0], []],
+        ),
+        (
+            lambda d: d["annotations"][1].update(category_id=4),
+            "category 4.*classes=",
+            {"classes": ["4", "c3"]},
+            [[1], [0]],
+        ),
+        (lambda d: d["images"][1].update(id=100), r"'0.jpg' and '1.jpg' are both 100", None, None),
+        (lambda d: d["categories"][0].update(id=3), "'c17' and 'c3' are both 3", None, None),
     ],
 )
-def test_what_pycocotools_opens_opens_and_is_told_of(tmp_path, edit, warning, classes, bad):
+def test_what_would_lose_or_misplace_boxes_is_refused(tmp_path, edit, words, settling, classes):
     source = edited(coco_file(tmp_path, [[(1, 1, 4, 4)]] * 2), edit)
-    document = json.loads((tmp_path / "instances.json").read_text("utf-8-sig"))
-    (theirs := COCO()).dataset = document
-    for number, each in enumerate(document["annotations"]):
-        each["id"] = number
-    theirs.createIndex()
-    got, failures = make(source)
-    assert reader_of(source).size == len(theirs.imgs)
+    with pytest.raises(fl.DataError, match=words):
+        reader_of(source)
+    if settling:
+        source = fl.sources.Coco(tmp_path / "instances.json", tmp_path, **settling)
+        assert [each.tolist() for each in sound(source)["classes"]] == classes
+        assert not reader_of(source).warnings
+
+
+@pytest.mark.parametrize(
+    ("edit", "classes", "bad"),
+    [
+        (lambda d: d["annotations"][0].update(bbox=[1, 2]), [[0]], 1),
+        (lambda d: d["annotations"][0].update(bbox=[1, 2, 0, 3]), [[], [0]], 0),
+        (lambda d: d["images"].append(d["images"][0]), [[0], [0]], 0),
+        (lambda d: d["images"][1].pop("file_name"), [[0]], 1),
+        (lambda d: d["images"][1].update(width=30, height=40), [[0]], 1),
+    ],
+)
+def test_other_oddities_cost_at_most_their_own_image(tmp_path, edit, classes, bad):
+    got, failures = make(edited(coco_file(tmp_path, [[(1, 1, 4, 4)]] * 2), edit))
     assert ([each.tolist() for each in got["classes"]], len(failures)) == (classes, bad)
-    assert warning in "".join(reader_of(source).warnings)
 
 
 @pytest.mark.parametrize("folder", ["", "val2017"])

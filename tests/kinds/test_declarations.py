@@ -1,6 +1,7 @@
 """Classes, text and tokens, and what happens to fields that nobody has declared."""
 
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import feedline as fl
-from direct import compiled_of, dataset, make, sound, warnings_of
+from direct import compiled_of, dataset, make, sound, source_of, warnings_of
 from support import coco_file, encode, npy, picture, tar_file
 
 ops = fl.ops
@@ -118,14 +119,24 @@ def test_an_attention_mask_beside_an_image_is_padded_with_0(tmp_path, load):
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_a_field_that_would_be_left_behind_warns_until_it_is_declared(tmp_path, name, value, kind):
+def test_a_field_that_would_be_left_behind_is_refused_until_it_is_declared(
+    tmp_path, name, value, kind
+):
     source, steps = dataset(tmp_path, [TWO_BOXES | {name: value}]), [ops.RandomFlip()]
-    assert f'declare({{{name!r}: "{kind}"}})' in warnings_of(source, steps)
+    with pytest.raises(fl.SpecError, match=re.escape(f'declare({{{name!r}: "{kind}"}})')):
+        compiled_of(source, steps)
     assert not warnings_of(source.declare({name: kind}), steps)
     assert not warnings_of(source.declare({name: "plain"}), steps)
 
 
-def test_ordinary_fields_give_no_warning(tmp_path):
+@pytest.mark.parametrize("shapes", [[(1200,)], [(2, 30, 40, 3)], [(30, 40), (1, 1)]])
+def test_so_is_one_in_another_layout_or_in_only_some_samples(tmp_path, shapes):
+    samples = [{"image": picture(0), "x": np.zeros(shape)} for shape in shapes]
+    with pytest.raises(fl.SpecError, match="'x' cannot follow RandomFlip"):
+        compiled_of(dataset(tmp_path, samples), [ops.RandomFlip()])
+
+
+def test_ordinary_fields_are_not_refused(tmp_path):
     others = {"label": 3, "caption": "a cat", "embedding": np.zeros(30), "pose": np.eye(4)}
     others["features"] = npy(np.zeros(512))
     samples = [TWO_BOXES | others | {"tags": [1] * n} for n in (1, 2)]
@@ -133,16 +144,18 @@ def test_ordinary_fields_give_no_warning(tmp_path):
     assert not warnings_of(dataset(tmp_path, [TWO_BOXES | {"right": picture(1)}]), [])
 
 
-def test_the_trainer_is_warned_of_a_second_image_in_a_tar(tmp_path, load):
+def test_a_second_image_in_a_tar_is_not_left_behind(tmp_path):
     members = {"0.jpg": encode(picture(0)), "0.seg.png": encode(picture(0)[..., 0], "PNG")}
     source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
-    with pytest.warns(UserWarning, match=r"'seg\.png'.*declare"):
-        len(load(fl.Pipeline(source), 1))
+    assert sound(source)["seg.png"][0].tobytes() == members["0.seg.png"]
+    with pytest.raises(fl.SpecError, match=r"'seg\.png'.*declare"):
+        compiled_of(source, [ops.RandomFlip()])
     got = sound(source.declare({"seg.png": "mask"}), [ops.RandomFlip(1)])
     np.testing.assert_array_equal(got["seg.png"][0], picture(0)[:, ::-1, 0])
     members = {"0.jpg": encode(picture(0)), "0.depth.npy": npy(np.zeros((30, 40)))}
     source = fl.sources.WebDataset(tar_file(tmp_path / "b.tar", members))
-    assert "'depth.npy'" in warnings_of(source, [ops.RandomFlip()])
+    with pytest.raises(fl.SpecError, match=r"'depth\.npy'"):
+        compiled_of(source, [ops.RandomFlip()])
 
 
 @pytest.mark.parametrize(
@@ -215,7 +228,8 @@ def test_small_whole_numbers_are_not_taken_for_text(tmp_path):
     sample = TWO_BOXES | {"y": np.array([1, 0, 2], np.uint8), "track": np.array([4, 5], np.uint8)}
     source = dataset(tmp_path, [sample]).declare({"y": "class"})
     assert sound(source)["y"][0].tolist() == [1, 0, 2]
-    assert "'track'" in warnings_of(source, [ops.RandomFlip()])
+    with pytest.raises(fl.SpecError, match="'track'"):
+        compiled_of(source, [ops.RandomFlip()])
 
 
 @pytest.mark.slow
@@ -240,25 +254,73 @@ def test_torchvisions_tensors_are_brought_into_their_kinds_layout(tmp_path):
     assert got["boxes"][0].tolist() == [[8, 4, 12, 6]]
 
 
-def test_a_raster_that_looks_channels_first_is_refused_or_warned_of(tmp_path):
+def test_a_raster_that_looks_channels_first_is_refused(tmp_path):
     def raster(*shape):
         return dataset(tmp_path, [{"x": np.zeros(shape)}]).declare({"x": "raster"})
 
     with pytest.raises(fl.SpecError, match="channels last"):
         compiled_of(raster(3, 64, 64))
-    assert "channels last" in warnings_of(raster(13, 40, 60))
+    with pytest.raises(fl.SpecError, match=r"channels=\{'x': 60\}"):
+        compiled_of(raster(13, 40, 60))
+    assert sound(raster(13, 40, 60).declare(channels={"x": 60}))["x"].shape == (1, 13, 40, 60)
+    with pytest.raises(fl.SpecError, match="states 13, and its last axis has 60"):
+        compiled_of(raster(13, 40, 60).declare(channels={"x": 13}))
     assert not warnings_of(raster(9, 9, 200)) and not warnings_of(raster(30, 40, 200))
 
 
 @pytest.mark.parametrize("box", [[30, 20, 5, 5], [0.1, 0.1, 0.5, 0.6]])
-def test_boxes_that_are_not_corners_warn_once_an_op_moves_them(tmp_path, load, recwarn, box):
-    source = dataset(tmp_path, [{"image": picture(0), "boxes": [box]}])
-    list(load(fl.Pipeline(source), 1))
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="do not look like x0, y0, x1 and y1"):
-        list(load(fl.Pipeline(source, [ops.RandomFlip()]), 1))
+def test_boxes_that_are_not_corners_are_refused_once_an_op_moves_them(tmp_path, box):
+    odd, flip = {"image": picture(0), "boxes": [box]}, [ops.RandomFlip()]
+    source = dataset(tmp_path, [odd])
+    np.testing.assert_allclose(sound(source)["boxes"][0], [box])
+    for steps in flip, [*flip, ops.Map("users_code:same")], [ops.Views(a=flip)]:
+        with pytest.raises(fl.DataError, match=r"pickled\[0\].*convert them in a Map"):
+            compiled_of(source, steps)
+    sound(source.declare({"boxes": "plain"}), flip)
+    # The start does not look at the second sample.
+    rare = dataset(tmp_path, [TWO_BOXES, odd, *[TWO_BOXES] * 60])
+    compiled_of(rare, flip)
+    with pytest.raises(fl.DataError, match=r"pickled\[1\]"):
+        make(rare, flip)
 
 
-def test_boxes_beside_a_smaller_first_field_warn_of_their_frame(tmp_path):
-    source = dataset(tmp_path, [{"depth": np.zeros((15, 20))} | TWO_BOXES])
-    assert "in pixels of 'depth'" in warnings_of(source.declare({"depth": "raster"}))
+def test_boxes_that_pad_or_are_tiny_are_corners(tmp_path):
+    boxes = [[-1, -1, -1, -1], [0, 0, 0, 0], [0, 0, 0.5, 0.5], [0, 0, 45, 9]]
+    got = sound(dataset(tmp_path, [{"image": picture(0), "boxes": boxes}]), [ops.RandomFlip(1)])
+    assert got["boxes"][0].tolist() == [[39.5, 0, 40, 0.5], [0, 0, 40, 9]]
+
+
+def test_boxes_that_lie_outside_a_smaller_first_field_are_refused(tmp_path):
+    def source(boxes):
+        sample = {"depth": np.zeros((15, 20)), "image": picture(0), "boxes": boxes}
+        return dataset(tmp_path, [sample]).declare({"depth": "raster"})
+
+    with pytest.raises(fl.DataError, match="lie outside 'depth'"):
+        compiled_of(source([[30, 0, 39, 9]]), [ops.RandomFlip()])
+    got = sound(source([[15, 0, 19, 9]]), [ops.RandomFlip(1)])
+    assert got["boxes"][0].tolist() == [[1, 0, 5, 9]]
+
+
+@pytest.mark.parametrize("kind", ["image", "mask", "raster", "boxes", "keypoints", "tokens"])
+def test_text_is_never_taken_for_numbers(tmp_path, kind):
+    paths = table(tmp_path, x=[["a.pn", "b.pn"], ["c.pn"]])
+    with pytest.raises(fl.FeedlineError, match="'x'"):
+        compiled_of(paths.declare({"x": kind}))
+    with pytest.raises(fl.SpecError, match=f"cannot be {kind}"):
+        compiled_of(paths, [ops.Map("users_code:same", kinds={"x": kind})])
+    with pytest.raises(fl.FeedlineError, match="'x'"):
+        compiled_of(dataset(tmp_path, [{"x": "a.pn"}]).declare({"x": kind}))
+
+
+def test_text_gets_no_kind_from_its_name(tmp_path):
+    source = table(tmp_path, image=[encode(picture(0))], mask=[["a.png"]], tokens=[["a", "b"]])
+    schema = compiled_of(source).schema
+    assert (schema["mask"].kind, schema["tokens"].kind) == ("plain", "plain")
+
+
+@pytest.mark.parametrize("op", [ops.Pad(4), ops.RandomCrop(99)])
+def test_an_op_that_a_sound_image_does_not_suit_gets_the_blame(tmp_path, load, op):
+    source = source_of(tmp_path, [encode(picture(0))])
+    with pytest.raises(fl.SampleError, match="pipeline") as caught:
+        list(load(fl.Pipeline(source, [op]), 1))
+    assert "Repair" not in str(caught.value)

@@ -8,7 +8,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
-from direct import make, reader_of
+from direct import compiled_of, dataset, make, reader_of, sound
 from support import encode, picture, write_files
 
 ops = fl.ops
@@ -83,12 +83,70 @@ def test_a_mask_that_would_be_wrong_fails(tmp_path):
     assert all(cause in failures[number] for number, cause in enumerate(causes))
 
 
-def test_images_with_no_mask_are_counted_and_left_out(tmp_path):
+def test_images_with_no_mask_are_left_out(tmp_path):
     source = paired(tmp_path, [b"", b"", b""])
     (tmp_path / "masks/s/0.png").unlink()
     reader = reader_of(source)
     assert (reader.size, reader.name(0).endswith("s/1.png")) == (2, True)
-    assert "1 images, such as s/0.jpg, have no mask" in reader.warnings[0]
+    write_files(tmp_path, {"masks/README.txt": b"", "masks/s/1.xcf": b"", "images/s/9.heic": b""})
+    assert reader_of(source).size == 2 and not reader_of(source).warnings
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("images/s/0.jpg", "images/s/0.HEIC", "s/0.png, have no image"),
+        ("masks/s/0.png", "masks/s/0.mat", "s/0.mat, look like masks"),
+    ],
+)
+def test_a_mask_that_would_be_lost_is_refused(tmp_path, old, new, words):
+    source = paired(tmp_path, [b"", b""])
+    (tmp_path / old).rename(tmp_path / new)
+    with pytest.raises(fl.DataError, match=f"{words}.*skip_unpaired=True"):
+        reader_of(source)
+    settled = fl.sources.ImageMasks(tmp_path / "images", tmp_path / "masks", skip_unpaired=True)
+    assert reader_of(settled).size == 1
+
+
+BINARY = np.uint8(255) * (CLASSES > 100)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [ops.RandomCrop(50, pad_if_needed=True)],
+        [ops.CenterCrop(50), ops.Map("users_code:same")],
+        [ops.Map("users_code:same"), ops.Pad(50)],
+        [ops.RandomRotation((30, 30))],
+    ],
+)
+def test_a_mask_of_0_and_255_is_padded_only_as_the_user_says(tmp_path, steps):
+    files = [encode(each, "PNG") for each in (0 * BINARY, BINARY)]
+    own = dataset(tmp_path, [{"image": picture(0), "mask": each} for each in (0 * BINARY, BINARY)])
+    for source in paired(tmp_path, files), own, own.declare({"mask": "mask"}):
+        with pytest.raises(fl.DataError, match="only 0 and 255.*ignore="):
+            compiled_of(source, steps)
+    for ignore in 0, 255:
+        for source in paired(tmp_path, files, ignore=ignore), own.declare(ignore={"mask": ignore}):
+            assert sound(source, steps)["mask"][0].max() == ignore
+
+
+def test_masks_whose_padding_is_not_foreground_are_not_refused(tmp_path):
+    binary = paired(tmp_path / "a", [encode(BINARY, "PNG")])
+    sound(binary, [ops.CenterCrop(20), ops.RandomCrop(9, pad_if_needed=True)])
+    sound(binary, [ops.RandomRotation((10, 10)), ops.CenterCrop(8)])
+    sound(binary, [ops.Map("users_code:same", ignore={"mask": 0}), ops.Pad(50)])
+    with_void = paired(tmp_path / "b", [encode(each, "PNG") for each in (BINARY, CLASSES)])
+    assert sound(with_void, [ops.Pad(50)])["mask"][1, -1, -1] == 255
+
+
+def test_a_mask_of_0_and_255_is_not_padded_in_a_sample_that_the_start_did_not_try(tmp_path):
+    samples = [{"image": picture(0), "mask": BINARY}] * 40
+    samples[1] = {"image": picture(0, 9, 9), "mask": BINARY[:9, :9]}
+    source = dataset(tmp_path, samples, ragged=["image", "mask"])
+    compiled_of(source, [ops.CenterCrop(20)])
+    with pytest.raises(fl.DataError, match=r"pickled\[1\].*ignore="):
+        make(source, [ops.CenterCrop(20)])
 
 
 @pytest.mark.parametrize("ending", ["_gtFine_labelIds.png", "_GTFINE_labelids"])

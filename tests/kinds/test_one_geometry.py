@@ -158,7 +158,8 @@ def test_a_second_image_of_a_real_table_is_cropped_alike():
     source = fl.sources.Parquet(shared("cases/second_image/a.parquet"))
     compiled = compiled_of(source)
     first, second = compiled.schema
-    assert f"declare({{{second!r}" in compiled.program.warnings[0]
+    with pytest.raises(fl.SpecError, match=rf"declare\(\{{{second!r}"):
+        compiled_of(source, [ops.Crop(3, 4, 9, 8)])
     source = source.declare({second: "image"})
     whole, cropped = sound(source), sound(source, [ops.Crop(3, 4, 9, 8)])
     for name in (first, second):

@@ -121,7 +121,10 @@ def test_beside_an_image_each_normalize_takes_the_fields_that_it_fits(tmp_path):
     depth = noise(1, "float32")[..., 0]
     source = dataset(tmp_path, [{"image": picture(0), "depth": depth}]).declare({"depth": "raster"})
     for_image = ops.Normalize((0.1, 0.2, 0.3), 1)
-    assert "leaves 'depth'" in warnings_of(source, [for_image])
+    np.testing.assert_array_equal(sound(source, [for_image])["depth"][0, ..., 0], depth)
+    with pytest.raises(fl.SpecError, match=r"would leave 'image'.*fields="):
+        compiled_of(source, [ops.Normalize(2, 4)])
+    sound(source, [ops.Normalize(2, 4), for_image])
     steps = [ops.Pad((31, 40), fill=7), for_image, ops.Normalize(2, 4)]
     assert not warnings_of(source, steps)
     got = sound(source, steps)
@@ -168,31 +171,50 @@ def test_a_file_that_is_unlike_the_others_fails_alone(tmp_path):
     [
         (encode(noise(1, "float32")[..., 0], "TIFF"), "floats from"),
         (encode(noise(1, "uint16")[..., 0] >> 4, "PNG"), "16-bit values from"),
-        (deep_png(noise(3, "uint16") >> 4), "16-bit values from"),
+        (deep_png(noise(3, "uint16") >> 4), "16-bit values of up to"),
+        (deep_png(noise(3, "uint16") >> 8), "16-bit values of up to"),
         (tiff(noise(4, "uint8"), photometric="rgb"), "a fourth band"),
         (tiff(noise(4, "uint16"), photometric="rgb", extrasamples=[0]), "a fourth band"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
-def test_an_image_of_which_little_survives_warns_once(tmp_path, load, data, words):
+def test_an_image_of_which_little_survives_is_refused(tmp_path, data, words):
     source = folder_of(tmp_path, [encode(picture(0)), data, data])
-    with pytest.warns(UserWarning, match=rf"a/[12]\.tif .*{words}.*raster") as caught:
-        list(load(fl.Pipeline(source), 1))
-    assert len(caught) == 1
+    with pytest.raises(fl.DataError, match=rf"a/1\.tif: .*{words}.*raster"):
+        make(source)
+    if "band" in words:
+        sound(source.declare({"image": "image"}))
+    else:
+        with pytest.raises(fl.DataError, match=words):
+            make(source.declare({"image": "image"}))
+    sound(source.select([1]).declare({"image": "raster"}))
 
 
-@pytest.mark.filterwarnings("error")
-def test_what_survives_or_was_declared_an_image_does_not_warn(tmp_path, load):
-    opaque = Image.fromarray(picture(0)).convert("RGBA")
-    files = [encode(noise(1, "uint16")[..., 0], "PNG"), encode(noise(4, "uint8"), "PNG")]
-    assert (
-        len(list(load(fl.Pipeline(folder_of(tmp_path / "a", [*files, encode(opaque, "TIFF")])), 1)))
-        == 3
-    )
-    dark = folder_of(tmp_path / "b", [deep_png(noise(3, "uint16") >> 4)]).declare(
-        {"image": "image"}
-    )
-    assert len(list(load(fl.Pipeline(dark), 1))) == 1
+def test_floats_are_refused_late_in_an_epoch_and_are_not_skipped(tmp_path, load):
+    floats = shared("cases/float_tiff/set/a/x.tif").read_bytes()
+    source = folder_of(tmp_path, [*[encode(picture(0))] * 41, floats, encode(picture(0))])
+    with pytest.raises(fl.DataError, match=r"41\.tif: it holds floats.*raster"):
+        list(load(fl.Pipeline(source), 1, shuffle=False, on_error="skip"))
+
+
+def test_a_pil_image_of_floats_is_not_made_black(tmp_path):
+    source = dataset(tmp_path, [{"image": Image.fromarray(noise(1, "float32")[..., 0])}])
+    with pytest.raises(fl.DataError, match=r"holds floats.*raster"):
+        make(source)
+    assert sound(source.declare({"image": "raster"}))["image"].dtype == np.float32
+
+
+def test_what_survives_as_an_image_is_not_refused(tmp_path):
+    files = [
+        encode(noise(1, "uint16")[..., 0], "PNG"),
+        encode(0 * noise(1, "uint16")[..., 0], "PNG"),
+        encode(255 * noise(1, "float32")[..., 0], "TIFF"),
+        encode(noise(4, "uint8"), "PNG"),
+        encode(Image.fromarray(picture(0)).convert("RGBA"), "TIFF"),
+        deep_png(noise(3, "uint16")),
+        shared("odd_images/png_16bit_gray.png").read_bytes(),
+    ]
+    sound(folder_of(tmp_path, files))
 
 
 def test_many_bands_and_arrays_as_images_name_the_remedy(tmp_path):

@@ -1,121 +1,17 @@
-"""COCO's masks and keypoints, against pycocotools."""
+"""COCO's masks and keypoints: what is read, and what is malformed."""
 
-import json
 import tracemalloc
 
 import numpy as np
 import pytest
-from pycocotools import mask as rle
 
 import feedline as fl
-from direct import compiled_of, dataset, make, sound, warnings_of
-from support import encode, picture, shared, write_files
+from coco_files import HEIGHT, WIDTH, coco, drawn
+from direct import compiled_of, make, sound, warnings_of
 
 ops = fl.ops
-WIDTH, HEIGHT = 61, 47
 SQUARE = [[10, 10, 30, 10, 30, 30, 10, 30]]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-def coco(root, images, categories=({"id": 1, "name": "a"},), size=(WIDTH, HEIGHT), **options):
-    """`images` has a list of annotations for each. Their boxes cover the image, unless they say."""
-    stated = {"width": size[0], "height": size[1]} if options.pop("states_size", True) else {}
-    document = {
-        "images": [{"id": n, "file_name": "a.png", **stated} for n in range(len(images))],
-        "categories": list(categories),
-        "annotations": [
-            {"id": 700 + 10 * n + k, "image_id": n, "category_id": 1, "bbox": [0, 0, *size]} | each
-            for n, own in reversed(list(enumerate(images)))
-            for k, each in enumerate(own)
-        ],
-    }
-    files = {"a.json": json.dumps(document).encode(), "a.png": encode(picture(0, *size), "PNG")}
-    return fl.sources.Coco(write_files(root, files) / "a.json", root, **options)
-
-
-def drawn(segmentation, width=WIDTH, height=HEIGHT):
-    """As `COCO.annToMask`."""
-    if isinstance(segmentation, list):
-        return rle.decode(rle.merge(rle.frPyObjects(segmentation, height, width)))
-    is_plain = isinstance(segmentation["counts"], list)
-    return rle.decode(rle.frPyObjects(segmentation, height, width) if is_plain else segmentation)
-
-
-def any_segmentation(rng):
-    if rng.random() < 0.7:
-        reach, decimals = rng.choice([0, 3, 200]), rng.choice([0, 1, 2])
-        return [
-            rng.uniform(-reach, np.add([WIDTH, HEIGHT], reach), (rng.integers(3, 9), 2))
-            .round(decimals)
-            .ravel()
-            .tolist()
-            for _ in range(rng.integers(1, 4))
-        ]
-    flat = np.cumsum(rng.random(WIDTH * HEIGHT) < rng.choice([0, 0.002, 0.05, 0.6])) + rng.integers(
-        2
-    )
-    flat = (flat % 2).astype(np.uint8)
-    counts = np.diff([0, *np.flatnonzero(np.diff(flat, prepend=np.uint8(0))), len(flat)]).tolist()
-    if rng.random() < 0.5:
-        counts = rle.encode(flat.reshape(WIDTH, HEIGHT).T)["counts"].decode()
-    return {"size": [HEIGHT, WIDTH], "counts": counts}
-
-
-@pytest.fixture(scope="module")
-def shapes(tmp_path_factory):
-    """Of every sort, and the same masks from pycocotools through a Dataset."""
-    rng, root = np.random.default_rng(0), tmp_path_factory.mktemp("shapes")
-    images = [[{"segmentation": any_segmentation(rng)} for _ in range(n % 9)] for n in range(200)]
-    samples = [
-        {
-            "image": picture(0, WIDTH, HEIGHT),
-            "boxes": np.tile(np.float32([0, 0, WIDTH, HEIGHT]), (len(own), 1)),
-            "masks": np.uint8([drawn(n["segmentation"]) for n in own]).reshape(-1, HEIGHT, WIDTH),
-        }
-        for own in images
-    ]
-    return coco(root, images, masks=True), dataset(root, samples).declare(
-        {"masks": "instance-masks"}
-    )
-
-
-@pytest.mark.parametrize(
-    "steps",
-    [
-        [],
-        [ops.ScaleJitter(70), ops.RandomCrop(64, pad_if_needed=True), ops.RandomFlip()],
-        [ops.RandomVerticalFlip(), ops.RandomZoomOut(), ops.RandomResizedCrop((9, 130))],
-        [ops.RandomFlip(), ops.Resize((1, 1)), ops.Pad(3), ops.RandomVerticalFlip()],
-        [
-            ops.Resize(30),
-            ops.RandomRotation(90, expand=True),
-            ops.RandAugment(),
-            ops.RandomCrop(20),
-        ],
-    ],
-)
-def test_masks_are_pycocotools_after_any_ops(shapes, steps):
-    ours, theirs = (sound(source, steps)["masks"] for source in shapes)
-    np.testing.assert_array_equal(ours.shapes, theirs.shapes)
-    np.testing.assert_array_equal(ours.values, theirs.values, strict=True)
-
-
-def test_cocos_own_masks_are_pycocotools():
-    document = json.loads((path := shared("coco/instances.json")).read_text())
-    got = sound(fl.sources.Coco(path, shared("coco/images"), masks=True))
-    for image, masks in zip(document["images"], got["masks"], strict=True):
-        own = [each for each in document["annotations"] if each["image_id"] == image["id"]]
-        assert masks.shape == (len(own), image["height"], image["width"])
-        for mask, each in zip(masks, own, strict=True):
-            assert (mask == drawn(each["segmentation"], image["width"], image["height"])).all()
-
-
-def test_masks_mix_with_those_of_another_source_and_go_through_a_map(shapes):
-    both = fl.sources.Concat([each.take(9) for each in shapes], fields=["image", "boxes", "masks"])
-    masks = sound(both, [ops.Resize(20)])["masks"]
-    assert [each.tolist() for each in masks[:9]] == [each.tolist() for each in masks[9:]]
-    mapped = sound(shapes[0].take(9), [ops.Map("users_code:same"), ops.Resize(20)])["masks"]
-    np.testing.assert_array_equal(mapped.values, masks[:9].values)
 
 
 def test_a_mask_goes_with_its_box_and_is_never_drawn_at_full_size(tmp_path):
@@ -238,13 +134,15 @@ def test_keypoints_swap_by_their_names(tmp_path, names):
     assert flipped[0, :, 0].tolist() == [41, 31, 0, 20] and len(flipped) == 2
 
 
-def test_categories_with_other_pairs_are_warned_of(tmp_path):
+def test_categories_with_other_pairs_cannot_be_flipped(tmp_path):
     categories = [
         {"id": 1, "name": "a", "keypoints": ["left", "right"]},
         {"id": 2, "name": "b", "keypoints": ["top", "left", "right"]},
     ]
     source = coco(tmp_path, [[{"keypoints": [1, 2, 2, 3, 4, 2]}]], categories, keypoints=True)
-    assert "a flip swaps none" in warnings_of(source)
+    with pytest.raises(fl.SpecError, match=r"RandomFlip cannot swap.*flip_pairs="):
+        compiled_of(source, [ops.Map("users_code:same"), ops.RandomFlip()])
+    sound(source.declare(flip_pairs={"keypoints": [(0, 1)]}), [ops.RandomFlip()])
     assert sound(source)["keypoints"][0].shape == (1, 3, 3)
 
 

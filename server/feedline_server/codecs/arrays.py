@@ -28,7 +28,7 @@ from feedline_server.schema import hollow
 
 _MAGICS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", *TIFF_MAGICS)
 # For each EXIF orientation: whether the stored rows, and the stored columns, are reversed.
-_REVERSED = {2: (0, 1), 3: (1, 1), 4: (1, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
+REVERSED = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
 # The channels of a 16-bit PNG that Pillow would cut to 8 bits, by its name for their layout.
 _DEEP_PNGS = {"LA;16B": 2, "RGB;16B": 3, "RGBA;16B": 4}
 # NumPy reads a header with the `ast` module, which fails at random on two threads of Python 3.11.
@@ -54,7 +54,7 @@ def decode_array(
             return _from_npy(data)
         read = _from_tiff if all_bands and data.startswith(TIFF_MAGICS) else _from_pillow
         values, orientation = read(data, exif, header_only)
-    rows, columns = _REVERSED.get(orientation, (0, 0))
+    rows, columns = REVERSED.get(orientation, (0, 0))
     values = values[:: 1 - 2 * rows, :: 1 - 2 * columns]
     return values.swapaxes(0, 1) if orientation > 4 else values
 

@@ -13,7 +13,7 @@ from feedline.wire import limits
 from feedline_server.codecs import webp
 from feedline_server.codecs.headers import TRUNCATED, UNUSUAL, jpeg_header
 from feedline_server.codecs.jpeg.frame import FRAME_SIZE, IS_PROGRESSIVE, read_frame
-from feedline_server.codecs.libraries import BadImageError, header_by_pillow
+from feedline_server.codecs.libraries import BadImageError, header_by_pillow, reason_of
 from feedline_server.codecs.png.decoder import png_header
 from feedline_server.jit.compiled import compiled, inner
 from feedline_server.jit.hashing import keys_of
@@ -130,7 +130,7 @@ def inspect(
         try:
             _inspect_other(images, row, items[row], exif)
         except BadImageError as error:
-            failures[row], table[row, FORM] = str(error), ABSENT
+            failures[row], table[row, FORM] = reason_of(error), ABSENT
     areas = table[:, WIDTH] * table[:, HEIGHT].astype(np.float64)
     refused = (table[:, FORM] >= BASELINE) & ((areas <= 0) | (areas > limits.PIXELS))
     for row in np.flatnonzero(refused).tolist():

@@ -15,6 +15,7 @@ from PIL.ImageFile import ImageFile
 
 from feedline.fields import Array
 from feedline.wire import limits
+from feedline_server.system.refusing import Unsuited
 
 Image.MAX_IMAGE_PIXELS = None  # Feedline has its own limit.
 logging.getLogger("PIL").setLevel(logging.CRITICAL)  # What it logs, it raises too.
@@ -32,6 +33,14 @@ Region = tuple[int, int, int, int]
 
 class BadImageError(Exception):
     """The sample's fault, and the same on every attempt."""
+
+
+class WrongKindError(BadImageError):
+    """The file is sound, and its field is declared as what cannot hold it."""
+
+
+def reason_of(error: BadImageError, prefix: str = "") -> str:
+    return (Unsuited if isinstance(error, WrongKindError) else str)(f"{prefix}{error}")
 
 
 class _ThreadState(threading.local):
@@ -112,7 +121,7 @@ def header_by_pillow(data: bytes, exif: bool = True) -> tuple[int, int, int, boo
             return *image.size, orientation_of(image, data, exif), is_deep
     except UnidentifiedImageError:
         if data.startswith((NPY_MAGIC, *TIFF_MAGICS)):
-            raise BadImageError(
+            raise WrongKindError(
                 'its bands or values are not those of an RGB image; `declare` it as a "raster"'
             ) from None
         raise BadImageError("it is not an image of a known format, or its header is cut") from None
@@ -149,20 +158,31 @@ def _may_state_orientation(png: bytes) -> bool:
     return False
 
 
-def loss_as_rgb(data: bytes) -> str | None:
+def loss_as_rgb(data: bytes, may_drop_a_band: bool) -> str | None:
     """Says so if little of a deep image survives as 8-bit RGB. It decodes the image."""
+    # A damaged file is reported by its decoder.
     with contextlib.suppress(Exception), open_with_pillow(data) as image:
-        if _has_fourth_band(image):
-            is_opaque = image.mode == "RGBA" and image.getchannel("A").getextrema() == (255, 255)
-            return None if is_opaque else "has a fourth band, which is dropped"
-        # Pillow gives only the high byte of a 16-bit colour.
-        scale = 257 if has_deep_values(image, data) and image.mode[0] != "I" else 1
-        values = np.asarray(image)
-        low, high = scale * float(np.nanmin(values)), scale * float(np.nanmax(values))
-        white = 255 if image.mode == "F" else 65535
-        if low < 0 or high > white or high < white / 4:
-            what = "floats" if image.mode == "F" else "16-bit values"
-            return f"holds {what} from {low:g} to {high:g}, and 0 to {white} become its 256 levels"
+        is_deep = has_deep_values(image, data)  # First, as it cannot be told once it is decoded.
+        if _has_fourth_band(image) and not (may_drop_a_band or _is_opaque(image)):
+            return 'has a fourth band, which is dropped only if the field is declared as "image"'
+        if image.mode[0] in "IF":
+            return loss_in_range(np.asarray(image))
+        if is_deep:  # Pillow gives only the high byte of a colour, and the low one may hold it all.
+            return loss_in_range(np.array(int(rgb_of(image).max()) << 8 | 255))
+    return None
+
+
+def _is_opaque(image: Image.Image) -> bool:
+    return image.mode == "RGBA" and image.getchannel("A").getextrema() == (255, 255)
+
+
+def loss_in_range(values: Array) -> str | None:
+    """Says so if these values would be clipped, or would be nearly black, as 8-bit levels."""
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    white, what = (255, "floats") if values.dtype.kind == "f" else (65535, "16-bit values")
+    if low < 0 or high > white or 0 < high < white / 4:
+        span = f"from {low:g} to {high:g}" if low < high else f"of up to {high:g}"
+        return f"holds {what} {span}, and 0 to {white} become its 256 levels"
     return None
 
 

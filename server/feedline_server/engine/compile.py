@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ from feedline_server.engine.stages import (
     Branch,
     CallMap,
     Convert,
+    ForbidPadding,
     Open,
     Place,
     Plan,
@@ -40,12 +41,13 @@ from feedline_server.engine.stages import (
     followers_in,
     forked,
 )
+from feedline_server.engine.timelines import timeline_checks
 from feedline_server.engine.views import for_view, names_in_views, renamed
 from feedline_server.kinds.base import KINDS, Pending, has_a_place, is_moved
-from feedline_server.kinds.defaults import doubts_about
+from feedline_server.kinds.mask import MaskFollower, are_binary
 from feedline_server.kinds.spatial import RgbFollower, spatial_fields
 from feedline_server.kinds.typing import declared_in
-from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, left_behind, op_of, type_of
+from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, op_of, type_of
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import (
     FILE,
@@ -56,12 +58,14 @@ from feedline_server.schema import (
     Schema,
     listed,
     of_kind,
+    probe_ids,
     schema_of,
 )
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.storage.digest import digest
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
+from feedline_server.system.refusing import refuse
 from feedline_server.usercode.forms import Forms, call_of, try_samples
 
 
@@ -100,9 +104,10 @@ def compile_pipeline(
     reading_stages = len(compiler.stages)
     compiler.add_ops([(op, (place,)) for place, op in enumerate(pipeline.ops)])
     compiler.settle(compiler.schema)
-    for field in compiler.schema.values():
-        if field.looks_like == FILE:
-            compiler.warnings.setdefault(field.name, f"Feedline delivers {left_behind(field)}")
+    compiler.verify(compiler.schema)
+    for topic, fault in compiler.warnings.items():
+        if isinstance(fault, SpecError):
+            refuse(fault, topic)
     fields = [*stored.values(), *compiler.schema.values()]
     classes = next((field.classes for field in fields if field.classes), reader.classes)
     return Program(
@@ -114,7 +119,7 @@ def compile_pipeline(
         max(classes, reader.classes_of("classes"), key=len),
         compiler.vocabulary or reader.vocabulary,
         digest(*compiler.digests) if any(compiler.digests) else "",
-        (*reader.warnings, *compiler.warnings.values()),
+        (*reader.warnings, *(each for each in compiler.warnings.values() if isinstance(each, str))),
         reader.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
         compiler.is_fixed,
         compiler.lookups(),
@@ -161,7 +166,7 @@ def _reading(
 
     footprint = Footprint()
     compiler = _Compiler(draft_of, draft_of(np.empty(0, np.int64)), exif, {})
-    compiler.add(Read())
+    compiler.add(Read(exif))
     compiler.take(stored, list(stored))
     return compiler
 
@@ -193,7 +198,6 @@ class _Compiler:
         self.add(Adapt(tuple(schema[name] for name in new)))
         schema = self._open(schema, new)
         self._encoded |= {n for n in of_kind(schema, "image") if schema[n].encoding == FILE}
-        self.warnings |= doubts_about(schema)
         following = followers_in(self._trial)
         names = [
             name
@@ -227,6 +231,7 @@ class _Compiler:
 
     def add_ops(self, ops: Sequence[tuple[pb.Op, Place]]) -> None:
         for number, (message, place) in enumerate(ops):
+            self.stages += timeline_checks(message, self.schema, self.stages, self._draft_of)
             if message.HasField("views"):
                 self._add_views(message.views, place, ops[number + 1 :])
                 return
@@ -271,8 +276,33 @@ class _Compiler:
             if isinstance(self._trial.columns.get(name), Pending):
                 self.add(Settle(self.schema[name]))
 
+    def verify(self, names: Iterable[str]) -> None:
+        """Tries a few samples where the ops may not suit a field's values, to refuse them early."""
+        followers, size = followers_in(self._trial), self._trial.reader.size
+        for name in (name for name in names if name in followers and followers[name].is_in_doubt):
+            if isinstance(followers[name], MaskFollower):
+                if not are_binary(partial(self._followers_at, name), size):
+                    continue
+                self.add(ForbidPadding(name))
+            for follower in self._followers_at(name, probe_ids(size)):
+                follower.verify()
+
+    def _followers_at(self, name: str, ids: Array) -> Iterator[Any]:
+        """One sample at a time, as it may be large. Those that fail are left out."""
+        for one in ids[:, None]:
+            self._trial.context.check()
+            if not (draft := self._after_stages(one)).failures:
+                yield draft.columns[name]
+
+    def _after_stages(self, ids: Array) -> Draft:
+        draft = self._draft_of(ids)
+        for stage in self.stages:
+            stage.run(draft)
+        return draft
+
     def render(self, names: Sequence[str]) -> None:
         self.settle(names)
+        self.verify(names)
         self.add(Render(tuple(names)))
         self._encoded -= set(names)
 
@@ -295,10 +325,7 @@ class _Compiler:
 
     def _try(self, trial: MapTrial, ids: Array) -> list[Any]:
         def try_slice(rows: slice) -> None:
-            draft = self._draft_of(ids[rows])
-            for stage in self.stages:
-                stage.run(draft)
-            outcomes.extend(trial.outcomes(draft))
+            outcomes.extend(trial.outcomes(self._after_stages(ids[rows])))
 
         outcomes: list[Any] = []
         reader, footprint = self._trial.reader, self._trial.footprint

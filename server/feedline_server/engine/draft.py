@@ -15,7 +15,7 @@ from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine.decoding import BatchDecoders
 from feedline_server.engine.slices import Footprint
 from feedline_server.kernels.backend import Backend
-from feedline_server.kinds.base import Follower, Notices, Renderer, Scope
+from feedline_server.kinds.base import Follower, Renderer, Scope
 from feedline_server.plan.draws import Draws
 from feedline_server.sources.base import Reader, Reading
 from feedline_server.storage.storage import Storage
@@ -44,12 +44,9 @@ class Draft:
     draws: Draws
     reading: Reading
     timing: Timing
-    # Whether to spend time looking for what a notice would tell of.
-    is_inquisitive: bool = False
     # Each is as its kind holds it, or is a Follower, which makes its pixels only when they are due.
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
     failures: dict[int, str] = dataclasses.field(default_factory=dict)
-    notices: Notices = dataclasses.field(default_factory=Notices)
     # The fields that the next op gives one geometry.
     scope: Scope | None = None
 

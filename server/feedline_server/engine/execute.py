@@ -26,11 +26,8 @@ from feedline_server.schema import FILE, Schema
 from feedline_server.sources.base import Reading
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
+from feedline_server.system.refusing import Unsuited
 from feedline_server.usercode.policy import CodeFault
-
-# Looking for what a notice would tell of may cost a decode. Only a few batches pay that: the first
-# ones, and then one in this many.
-_INQUISITIVE_BATCHES = 16
 
 
 def make_batch(
@@ -59,17 +56,14 @@ def make_batch(
     pieces: list[layout.Packed] = []
     failures: dict[int, str] = {}
     crashes: set[int] = set()
-    notices: dict[str, str] = {}
     tools = replace(compiled.tools, backend=backend) if backend else compiled.tools
     ahead = bool(ask.order.shuffle_block) or not ask.order.shuffle
-    compiled.batches = number = compiled.batches + 1
-    is_inquisitive = number < _INQUISITIVE_BATCHES or not number % _INQUISITIVE_BATCHES
 
     def make_slice(rows: slice) -> None:
         draws, (read, *later) = Draws(ask.order.seed, ask.epoch, ids[rows]), compiled.program.stages
         reading = Reading(ahead, draws.words(1)[:, 0] if reader.runs_code else None, context)
         given = reader, records[rows], tools, context, compiled.footprint
-        draft = Draft(*given, draws, reading, timing, is_inquisitive)
+        draft = Draft(*given, draws, reading, timing)
         read.run(draft)
         crashed = _crashes(ask, draft, compiled.program.source_schema)
         draft.failures.update(crashed)
@@ -82,8 +76,6 @@ def make_batch(
         pieces.append(draft.render(compiled.schema, room, own))
         failures.update({rows.start + row: reason for row, reason in draft.failures.items()})
         crashes.update(rows.start + row for row in crashed)
-        for topic, (row, text) in draft.notices.found.items():
-            notices.setdefault(topic, f"{reader.name(int(draft.records[row]))} {text}")
 
     def allocate_piece(size: int) -> Array:
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
@@ -100,8 +92,6 @@ def make_batch(
     answer.timing.CopyFrom(timing)
     if ask.order.budget and not compiled.shared.lengths[ask.order.bucket_by].is_of_sound:
         failures = grown(packed, ask.order, ends) | failures
-    for topic, text in notices.items():
-        answer.notices.add(topic=topic, text=printable(text))
     kept = np.ones(len(ids), bool)
     for row, reason in sorted(failures.items()):
         kept[row] = False
@@ -115,6 +105,7 @@ def make_batch(
                 position=int(positions[row]),
                 record=int(records[row]),
                 in_code=isinstance(reason, CodeFault),
+                in_pipeline=isinstance(reason, Unsuited),
             )
     if failures:
         drop_rows(packed, compiled.schema, kept, ask.keep_failed_rows)

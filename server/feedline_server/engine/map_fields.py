@@ -37,7 +37,7 @@ def fields_to_render(op: pb.Map, given: Sequence[str], schema: Schema) -> list[s
 def declared_by(op: pb.Map, given: Sequence[str], schema: Schema) -> dict[str, Declared]:
     """A declared field that comes back under its name keeps its kind, if it still can."""
     carried = {
-        name: Declared(field.kind, field.classes, field.flip_pairs, field.follows or "", True)
+        name: Declared.carried_from(field)
         for name, field in schema.items()
         if field.is_declared and name in given
         if not (field.normalization and field.normalization.planar)
@@ -45,7 +45,9 @@ def declared_by(op: pb.Map, given: Sequence[str], schema: Schema) -> dict[str, D
     for name, own in declared_in(op.kinds).items():
         if (old := carried.pop(name, None)) and old.kind == own.kind:
             own = own._replace(
-                classes=own.classes or old.classes, flip_pairs=own.flip_pairs or old.flip_pairs
+                classes=own.classes or old.classes,
+                flip_pairs=own.flip_pairs or old.flip_pairs,
+                ignore=old.ignore if own.ignore is None else own.ignore,
             )
         carried[name] = own
     return carried
@@ -122,9 +124,16 @@ def schema_after(
         raise SpecError(f"{origin} gives {taken[0]!r}, so that must be among its fields=")
     # A source's own fill, such as its pad token, holds for whatever has that field's name.
     stored = {
-        name: replace(field, fill=reader.schema[name].fill) if name in reader.schema else field
+        name: replace(field, fill=own.fill, has_default_fill=own.has_default_fill)
+        if (own := reader.schema.get(name))
+        else field
         for name, field in forms.schema.items()
     }
+    # Text that comes back as it went in is still text, whatever it is now declared as.
+    for name in trial.still_ragged:
+        is_declared = name in trial.declared and not trial.declared[name].is_carried
+        if is_declared and before[name].is_text and stored[name].dtype == before[name].dtype:
+            stored[name] = replace(stored[name], is_text=True)
     merged = {name: stored.get(name) or kept[name] for name in _order(before, kept, stored)}
     probes, image_name = trial.probes_of(outcomes), image_name_of(reader)
     schema = typed(stored, trial.declared, probes, origin, merged if kept else None, image_name)

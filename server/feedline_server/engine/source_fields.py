@@ -40,7 +40,7 @@ def source_schema(
     kinds = {name: field.kind for name, field in reader.schema.items()}
     kinds |= {name: each.kind for name, each in declared.items()}
     with as_data_errors():
-        examples = reader.examples() or (_first_reads(reader, context) if declared else ())
+        examples = reader.examples() or (_first_reads(reader, context, exif) if declared else ())
         probes = [probe_of(each, kinds, exif) for each in examples]
         origin = member_of(source).DESCRIPTOR.name
         schema = typed(reader.schema, declared, probes, origin, image_name=image_name_of(reader))
@@ -55,11 +55,11 @@ def image_name_of(reader: Reader) -> str:
     return next((name for name, field in reader.schema.items() if field.kind == "image"), "image")
 
 
-def _first_reads(reader: Reader, context: Context) -> Iterator[Mapping[str, Array]]:
+def _first_reads(reader: Reader, context: Context, exif: bool) -> Iterator[Mapping[str, Array]]:
     """One at a time, as a sample may be large."""
     for record in probe_ids(reader.record_count):
         context.check()
-        samples = reader.read(np.array([record]), Reading(context=context))
+        samples = reader.read(np.array([record]), Reading(context=context, exif=exif))
         if not samples.failures:
             columns = samples.columns.items()
             yield {name: rows_of(each)[0] for name, each in columns if not isinstance(each, Csr)}

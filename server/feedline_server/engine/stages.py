@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,11 +32,14 @@ class Stage(Protocol):
     def run(self, draft: Draft) -> None: ...
 
 
+@dataclass(frozen=True)
 class Read:
+    exif: bool = True
+
     def run(self, draft: Draft) -> None:
         reader, began = draft.reader, time.perf_counter()
         with as_data_errors():
-            samples = read_with_marks(reader, draft.records, draft.reading)
+            samples = read_with_marks(reader, draft.records, draft.reading._replace(exif=self.exif))
         draft.timing.decode += samples.code_seconds
         draft.timing.read += 0 if reader.runs_code else time.perf_counter() - began
         draft.columns, draft.failures = samples.columns, samples.failures
@@ -76,13 +78,10 @@ class Settle:
     """Decodes a Pending column."""
 
     field: Field
-    seen: set[Any] = dataclasses.field(default_factory=set)
 
     def run(self, draft: Draft) -> None:
-        pending = draft.columns[name := self.field.name]
-        draft.columns[name] = pending.settled(self.field, draft)
-        if doubt := pending.doubt(draft.failures, self.seen):
-            draft.notices.add(f"doubt {name}", *doubt)
+        name = self.field.name
+        draft.columns[name] = draft.columns[name].settled(self.field, draft)
 
 
 class Attach:
@@ -99,9 +98,11 @@ class Attach:
     def run(self, draft: Draft) -> None:
         began, decoding = time.perf_counter(), draft.timing.decode
         if self._is_fresh or draft.scope is None:
-            draft.scope = Scope({}, self._exif, draft.failures, draft.notices, draft.is_inquisitive)
+            draft.scope = Scope({}, self._exif, draft.failures)
         scope = draft.scope
         scope.schema, scope.decoders = self._schema, draft.decoders
+        reader, records = draft.reader, draft.records  # The draft itself would make a cycle.
+        scope.name_of = lambda row: reader.name(int(records[row]))
         for name in self.names:
             field = self._schema[name]
             kind = KINDS[field.kind]
@@ -124,6 +125,16 @@ class Plan:
         for op, place in self.ops:
             op.apply(draft.scope.geometry, draft.draws.at(*place))
         draft.timing.augment += time.perf_counter() - began
+
+
+@dataclass(frozen=True)
+class ForbidPadding:
+    """For a mask whose default fill is its foreground."""
+
+    name: str
+
+    def run(self, draft: Draft) -> None:
+        draft.columns[self.name].may_be_padded = False
 
 
 @dataclass(frozen=True)

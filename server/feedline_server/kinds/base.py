@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from feedline.errors import DataError, printable
 from feedline.fields import Array, Column, Csr, Ragged
 from feedline.v1.worker_pb2 import Timing
 from feedline.wire.layout import Blank
@@ -20,6 +21,7 @@ from feedline_server.plan.geometry import GeometryPlan, Move
 from feedline_server.schema import Field, Schema, Stored
 from feedline_server.storage.blobs import Blobs
 from feedline_server.system.context import Context
+from feedline_server.system.refusing import refuse
 
 KINDS: dict[str, Kind] = {}
 
@@ -78,17 +80,6 @@ class Kind:
         return 0
 
 
-class Notices:
-    """Warnings that only samples' own bytes give rise to. Each topic is kept once."""
-
-    def __init__(self) -> None:
-        # For each topic: the row of a sample, and what is to be said of it.
-        self.found: dict[str, tuple[int, str]] = {}
-
-    def add(self, topic: str, row: int, text: str) -> None:
-        self.found.setdefault(topic, (row, text))
-
-
 class Decoders(Protocol):
     """The job's own processes, for decoders that may crash or hang."""
 
@@ -106,7 +97,6 @@ class Columns(Protocol):
 
     columns: dict[str, Any]
     failures: dict[int, str]
-    notices: Notices
     context: Context
     timing: Timing
 
@@ -121,10 +111,6 @@ class Pending:
         """`field` is as the ops so far have left it."""
         raise NotImplementedError
 
-    def doubt(self, failures: dict[int, str], seen: set[Any]) -> tuple[int, str] | None:
-        """A row to give notice of, and the text. `seen` is its own to keep between batches."""
-        return None
-
 
 @dataclass
 class Scope:
@@ -133,9 +119,6 @@ class Scope:
     schema: Schema
     exif: bool
     failures: dict[int, str]
-    notices: Notices
-    # Whether to spend time looking for what a notice would tell of.
-    is_inquisitive: bool
     # The first spatial field starts it.
     geometry: GeometryPlan | None = None
     decoders: Decoders | None = None
@@ -143,6 +126,13 @@ class Scope:
     followers: MutableMapping[str, Follower] = dataclasses.field(
         default_factory=weakref.WeakValueDictionary
     )
+    # A row's file or record, for messages.
+    name_of: Callable[[int], str] = str
+
+    def refuse(self, row: int, topic: str, text: str) -> None:
+        """For what one sample shows to be wrong with the whole field, so that no skip can help."""
+        if row not in self.failures:
+            refuse(DataError(f"{printable(self.name_of(row))}: {text}"), topic)
 
     def fork(self) -> Scope:
         """For a view. It has the moves so far, and no followers yet."""
@@ -181,6 +171,15 @@ class Follower:
     def lay_out(self) -> Column | Blank:
         """Returns its column, or blanks of the right shapes for `render` to fill."""
         raise NotImplementedError
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether its moves are wrong for some values. If so, some samples are tried first."""
+        return False
+
+    def verify(self) -> None:
+        """Refuses what making it would refuse, at less cost."""
+        self.lay_out()
 
     def render(self, out: Any, renderer: Renderer) -> None:
         """Fills what `lay_out` left blank, which now lies in a batch's buffer."""

@@ -19,14 +19,10 @@ from feedline_server.kinds.base import (
     converted_rows,
     holds_bytes,
 )
+from feedline_server.kinds.spatial import refuse_larger_frame
 from feedline_server.plan import affine
 from feedline_server.plan.geometry import Affine, Flip, GeometryPlan, Reframe, Resize, SpatialMove
 from feedline_server.schema import ANNOTATED, MIXED, SHARES, Field, MixedBoxes, Stored
-
-_NOT_CORNERS = (
-    "has {!r} that do not look like x0, y0, x1 and y1 in pixels. The ops take them for that, and "
-    'so misplace or drop them. Convert them first, or `declare` them as "plain"'
-)
 
 
 class BoxesFollower(Follower):
@@ -40,7 +36,7 @@ class BoxesFollower(Follower):
         self._rows = np.repeat(np.arange(len(column)), self.read_counts)
         self._kept = np.arange(len(self._rows))
         self._followed = 0
-        self._doubted: int | None = None
+        self._frames = self.geometry.sizes
         if field.encoding == SHARES:
             self._corners *= self._for_each_box(self.geometry.sizes)
         # A user's boxes may be in any form, so they are left alone until an op moves them.
@@ -51,8 +47,6 @@ class BoxesFollower(Follower):
             encodings, sizes = column.encodings[:, None], self.geometry.sizes
             self._corners *= self._for_each_box(np.where(encodings == SHARES, sizes, 1))
             self._clip(sizes, spared=column.encodings[self._rows] == "")
-        if field.encoding not in (SHARES, ANNOTATED) and scope.is_inquisitive:
-            self._doubted = self._first_doubted()
         self._offer_to(self.geometry)
 
     def fork(self, scope: Scope) -> Follower:
@@ -74,21 +68,40 @@ class BoxesFollower(Follower):
         self._so_far()
         if self._followed:  # Rounding may have taken a corner just outside.
             self._clip(self.geometry.sizes)
-            if self._doubted is not None:
-                name = self.field.name
-                self.scope.notices.add(name, self._doubted, _NOT_CORNERS.format(name))
         return self._kept, self._counts()
 
-    def _first_doubted(self) -> int | None:
-        """The row of a sample whose boxes seem to be widths and heights, or shares of the sides."""
-        is_odd = (self._corners[:, 1] < self._corners[:, 0]).any(axis=1)
-        if 0 < self._corners.max(initial=0) <= 1 and (self._corners % 1).any():
-            is_odd[:] = True
-        rows = [row for row in self._rows[is_odd].tolist() if row not in self.scope.failures]
-        return rows[0] if rows else None
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.field.encoding not in (SHARES, ANNOTATED) and bool(self._moves_of_corners())
+
+    def _moves_of_corners(self) -> list[SpatialMove]:
+        return [move for move in self.moves if isinstance(move, Resize | Reframe | Flip | Affine)]
+
+    def _refuse_other_forms(self) -> None:
+        """One box shows the form of them all, though many of the others would pass for corners."""
+        corners, rows, name = self._corners, self._rows, self.field.name
+        is_fraction = ((corners > 0) & (corners < 1)).any(axis=(1, 2))
+        is_in_pixels = np.isin(rows, rows[(corners > 1).any(axis=(1, 2))])
+        is_inverted = (corners[:, 1] < corners[:, 0]).any(axis=1)
+        is_sound = ~np.isin(rows, list(self.scope.failures))
+        for is_odd, form in (
+            (is_inverted, "x, y, width and height"),
+            (is_fraction & ~is_in_pixels, "shares of the image's sides"),
+        ):
+            for box in np.flatnonzero(is_odd & is_sound)[:1]:
+                self.scope.refuse(
+                    int(rows[box]),
+                    f"form of {name}",
+                    f"its {name!r} include {corners[box].ravel().round(3).tolist()}, which looks "
+                    f"like {form}. The ops take x0, y0, x1 and y1 in pixels, so convert them in a "
+                    'Map before the ops, or `declare` them as "plain" to keep them as they are',
+                )
+        refuse_larger_frame(self, self._frames, corners[:, 1], rows)
 
     def _so_far(self) -> tuple[Array, Array]:
-        moves = [move for move in self.moves if isinstance(move, Resize | Reframe | Flip | Affine)]
+        moves = self._moves_of_corners()
+        if not self._followed and self.is_in_doubt:
+            self._refuse_other_forms()
         for move in moves[self._followed :]:
             self._follow(move)
         self._followed = len(moves)

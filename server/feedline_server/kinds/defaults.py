@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -15,7 +16,8 @@ from feedline_server.schema import CHANNELS_FIRST, FILE, Field, Probe, Schema, o
 
 # Beside a field named "boxes", these have one entry for each box.
 PER_BOX_NAMES = ("classes", "labels", "iscrowd", "area")
-_WORDS_FOR_KEYPOINTS = ("point", "joint", "landmark", "kpt", "pose")
+_WORDS_FOR_KEYPOINTS = ("point", "joint", "landmark", "kpt", "pose", "polygon")
+_TELLING_SIDE = 16
 
 
 def by_name(schema: Schema, probes: Sequence[Probe], image_name: str, may_reorder: bool) -> Schema:
@@ -53,16 +55,16 @@ def _is_rgb(field: Field, probes: Sequence[Probe]) -> bool:
 
 def _by_name(field: Field, schema: Schema, probes: Sequence[Probe], has_pixels: bool) -> Field:
     name, ndim = field.name, len(field.shape)
-    if name == "mask" and has_pixels and ndim == 2:
+    if name == "mask" and has_pixels and ndim == 2 and not field.is_text:
         return replace(field, kind="mask")
     has_corners = all(p[name].shape[1:] in ((), (0,), (4,)) for p in probes if name in p)
-    if name == "boxes" and field.is_ragged and ndim == 2 and has_corners:
+    if name == "boxes" and field.is_ragged and ndim == 2 and has_corners and not field.is_text:
         return replace(field, kind="boxes", shape=(-1, 4))
     if name in PER_BOX_NAMES and field.is_ragged and "boxes" in of_kind(schema, "boxes"):
         return replace(field, kind="per-box", follows="boxes")
     if name in ("boxes", *PER_BOX_NAMES) and "boxes" in schema and field.fill is None:
         field = replace(field, fill=KINDS["boxes"].default_fill(field.dtype))
-    field = replace(field, kind="tokens" if name == "tokens" else "plain")
+    field = replace(field, kind="tokens" if name == "tokens" and not field.is_text else "plain")
     # A list of numbers named "mask" is an attention mask, which has nothing to do with pixels.
     is_mask = ndim > 1 or bool(field.looks_like) or _holds_images(field, probes)
     if name in ("boxes", "keypoints") or (name in ("mask", "masks") and is_mask):
@@ -71,7 +73,7 @@ def _by_name(field: Field, schema: Schema, probes: Sequence[Probe], has_pixels: 
     return field
 
 
-def with_doubts(schema: Schema, names: Collection[str], probes: Sequence[Probe]) -> Schema:
+def with_looks(schema: Schema, names: Collection[str], probes: Sequence[Probe]) -> Schema:
     """Marks those of the named fields that are plain but look spatial or per-box."""
     schema = dict(schema)
     for name in names if spatial_fields(schema) else ():
@@ -83,19 +85,6 @@ def with_doubts(schema: Schema, names: Collection[str], probes: Sequence[Probe])
     return schema
 
 
-def doubts_about(schema: Schema) -> dict[str, str]:
-    """Warnings, by topic, of fields that may not be what they are taken for."""
-    doubts = {f"doubt {name}": field.doubt for name, field in schema.items() if field.doubt}
-    first, images = next(iter(spatial_fields(schema)), ""), of_kind(schema, "image")
-    points = of_kind(schema, "boxes", "keypoints")
-    if points and images and schema[images[0]].multiple != (1, 1):
-        doubts["frame"] = (
-            f"{points[0]!r} are taken to be in pixels of {first!r}, the first spatial field, and "
-            f"not of the image {images[0]!r}. If they are the image's, scale them to {first!r}"
-        )
-    return doubts
-
-
 def _look_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> str:
     if _holds_images(field, probes):
         return FILE
@@ -103,13 +92,12 @@ def _look_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> str:
     kind = KINDS[schema[first].kind]
     assert isinstance(kind, SpatialKind)
     present = [probe for probe in probes if field.name in probe and probe[field.name].size]
-    looks = {
-        _spatial_look(probe[field.name], size)
-        for probe in present
-        if first in probe and (size := kind.size_of(probe[first]))
-    }
-    if looks and "" not in looks:
-        return min(looks)
+    sized = [
+        (p[field.name], size) for p in present if first in p and (size := kind.size_of(p[first]))
+    ]
+    looks = [_spatial_look(values, size) for values, size in sized]
+    if any(looks) and (all(looks) or any(_has_sides(*each) for each in sized)):
+        return min(filter(None, looks))
     name, widths = field.name.lower(), {probe[field.name].shape[1:][-1:] for probe in present}
     if widths in ({(2,)}, {(3,)}) and any(word in name for word in _WORDS_FOR_KEYPOINTS):
         return "keypoints"
@@ -120,6 +108,11 @@ def _look_of(field: Field, schema: Schema, probes: Sequence[Probe]) -> str:
         if pairs and all(len(values) == corners.size // 4 for values, corners in pairs):
             return "per-box"
     return ""
+
+
+def _has_sides(values: Array, size: tuple[int, int]) -> bool:
+    """Whether it has exactly this size, and one too large for that to be chance."""
+    return min(size) >= _TELLING_SIDE and size[::-1] in itertools.pairwise(values.shape)
 
 
 def _spatial_look(values: Array, size: tuple[int, int]) -> str:
@@ -138,7 +131,10 @@ def _spatial_look(values: Array, size: tuple[int, int]) -> str:
         return "image" if values.dtype == np.uint8 and values.shape[2] == 3 else "raster"
     if values.ndim == 3 and fits(values.shape[1:]):
         return CHANNELS_FIRST if values.dtype.kind == "f" else "instance-masks"
-    return ""
+    if values.ndim == 4 and _has_sides(values, size):
+        return "video"
+    is_flat = values.shape == (size[0] * size[1],) and min(size) >= _TELLING_SIDE
+    return "raster" if is_flat and not holds_bytes(values) else ""
 
 
 def _holds_images(field: Field, probes: Sequence[Probe]) -> bool:

@@ -9,9 +9,10 @@ from typing import Any, cast
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
-from feedline_server.codecs.images import HEIGHT, ORIENTATION, WIDTH, inspect
+from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
+from feedline_server.codecs.images import inspect
 from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
-from feedline_server.kernels.backend import Output, Rendering
+from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kinds.base import MisfitError, Renderer, Scope
 from feedline_server.kinds.spatial import (
@@ -31,19 +32,8 @@ class ImageFollower(RgbFollower):
         self._images, failures = inspect(items, scope.failures, scope.exif)
         for row, reason in failures.items():
             named = f"its {field.name} cannot be used: " if field.is_declared else ""
-            scope.failures.setdefault(row, named + reason)
+            scope.failures.setdefault(row, type(reason)(named + reason))
         super().__init__(field, column, scope, self._images.upright_sizes)
-        if scope.is_inquisitive and not field.is_declared and self._images.deep_rows:
-            self._note_loss(self._images.deep_rows[0])
-
-    @property
-    def is_turned(self) -> Array:
-        turned: Array = self._images.table[:, ORIENTATION] > 1
-        return turned
-
-    @property
-    def stored_sizes(self) -> Array:
-        return self._images.table[:, WIDTH : HEIGHT + 1]
 
     def shapes_of(self, sizes: Array) -> Array:
         return with_channels(sizes, 3, normalization_in(self.moves))
@@ -70,20 +60,29 @@ class ImageFollower(RgbFollower):
 
     def _render(self, outputs: list[Output], shared: PixelPlan | None, renderer: Renderer) -> None:
         failures = self.scope.failures
+        if deep := [row for row in self._images.deep_rows if row not in failures]:
+            self._refuse_losses(deep, renderer)
         work = Rendering(self._images.without(list(failures)), outputs, shared)
         renderer.backend.render(work, renderer.run)
         failures.update(work.failures)
         renderer.timing.decode += work.decode_seconds
         renderer.timing.augment += work.augment_seconds
 
-    def _note_loss(self, row: int) -> None:
-        if row not in self.scope.failures and (loss := loss_as_rgb(self._images.file(row))):
-            name = self.field.name
-            self.scope.notices.add(
-                f"{name} is deep",
-                row,
-                f"{loss}, as the field {name!r} is an 8-bit RGB image. To keep it whole, use "
-                f'source.declare({{{name!r}: "raster"}})',
+    def _refuse_losses(self, rows: list[int], renderer: Renderer) -> None:
+        def measure(some: Array) -> None:
+            for row in some.tolist():
+                if loss := loss_as_rgb(self._images.file(row), self.field.is_declared):
+                    losses[row] = loss
+
+        name, losses = self.field.name, dict[int, str]()
+        scratch = LIBRARY_BYTES_PER_PIXEL * self._images.upright_sizes[rows].prod(axis=1)
+        renderer.run(in_decoding_tasks(measure, np.array(rows), scratch, 2))
+        if losses:
+            self.scope.refuse(
+                min(losses),
+                f"deep {name}",
+                f"it {losses[min(losses)]}. The field {name!r} is an 8-bit RGB image; to keep it "
+                f'whole, use source.declare({{{name!r}: "raster"}})',
             )
 
 

@@ -79,7 +79,7 @@ def _check_runs(own: outlines.Outlines, size: Array) -> None:
     for number, width, height, _, _ in own.parts[stated.any(axis=1) & (stated != size).any(axis=1)]:
         raise BadImageError(
             f"the RLE of its annotation number {number + 1} is {width} by {height}, and the image "
-            f"{size[0]} by {size[1]}. If it was drawn on the image as stored, pass exif=False"
+            f"{size[0]} by {size[1]}. It must have the size of the image that it was drawn on"
         )
 
 

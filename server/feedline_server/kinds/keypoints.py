@@ -9,17 +9,43 @@ from statistics import mode
 
 import numpy as np
 
+from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
-from feedline_server.kinds.base import Follower, Kind, MisfitError, converted_rows, holds_bytes
+from feedline_server.kinds.base import (
+    Follower,
+    Kind,
+    MisfitError,
+    Scope,
+    converted_rows,
+    holds_bytes,
+)
 from feedline_server.kinds.per_box import with_boxes
+from feedline_server.kinds.spatial import refuse_larger_frame
 from feedline_server.plan import affine
-from feedline_server.plan.geometry import Affine, Flip, Reframe, Resize
+from feedline_server.plan.geometry import Affine, Flip, Reframe, Resize, SpatialMove
 from feedline_server.schema import Field, Stored
+from feedline_server.system.refusing import refuse
 
 _FORM = "(objects, joints, 3) of x, y and visibility"
 
 
 class KeypointsFollower(Follower):
+    def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
+        super().__init__(field, column, scope)
+        self._frames = self.geometry.sizes
+
+    def field_after(self) -> Field:
+        flips = [move.origin.op for move in self.moves if isinstance(move, Flip)]
+        if flips and self.field.flip_pairs is None:
+            name = self.field.name
+            problem = (
+                f"{flips[0]} cannot swap the left and right of {name!r}, as its categories have "
+                "them in different places. Leave flips out, or `declare` them with "
+                f"flip_pairs={{{name!r}: ...}}"
+            )
+            refuse(SpecError(problem), f"pairs of {name}")
+        return super().field_after()
+
     def lay_out(self) -> Ragged:
         assert isinstance(self.column, Ragged)
         column, joints = with_boxes(self, self.column), self.field.shape[1]
@@ -27,8 +53,11 @@ class KeypointsFollower(Follower):
         points = column.values.astype(np.float64).reshape(len(rows), joints, 3)
         # COCO writes a point that nobody has labelled as three zeros, and so it stays.
         is_labelled, opposites = points.any(axis=2), np.arange(joints)
-        for one, other in self.field.flip_pairs:
+        for one, other in self.field.flip_pairs or ():
             opposites[[one, other]] = other, one
+        if any(isinstance(move, SpatialMove) for move in self.moves):
+            reach = (points[..., :2] * (points[..., 2:] > 0)).max(axis=1, initial=0)
+            refuse_larger_frame(self, self._frames, reach, rows)
         for move in self.moves:
             places = points[..., :2]
             match move:
@@ -72,7 +101,7 @@ class Keypoints(Kind):
         if not shapes or not all(shapes) or holds_bytes(field):
             raise MisfitError(f"keypoints are an array of {_FORM}")
         joints = mode(shape[1] for shape in shapes)
-        if (highest := max(map(max, field.flip_pairs), default=-1)) >= joints:
+        if (highest := max(map(max, field.flip_pairs or ()), default=-1)) >= joints:
             raise MisfitError(
                 f"its flip_pairs name {highest}, and its joints are 0 to {joints - 1}"
             )

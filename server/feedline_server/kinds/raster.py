@@ -129,17 +129,23 @@ class Raster(SpatialKind):
         channels, usual = mode((each.shape[2], _delivered(each.dtype)) for each in fitting)
         if channels > limits.CHANNELS:
             raise MisfitError(f"it has {channels} channels, and the limit is {limits.CHANNELS}")
-        if all(_looks_channels_first(each.shape) for each in fitting):
-            remedy = "a raster has its channels last, so move them there"
-            if len(fitting[0]) <= 4:
-                raise MisfitError(remedy)
-            doubt = f"the raster {field.name!r} has the shape {fitting[0].shape}. If that is CHW: "
-            field = replace(field, doubt=doubt + remedy)
         dtype = usual if field.encoding == FILE else _delivered(dtype)
         return replace(field, dtype=dtype, shape=(*(shape[:2] or (-1, -1)), channels))
 
     def outline(self, data: bytes, exif: bool) -> Array | None:
         return decode_array(data, exif, header_only=True)
+
+
+def check_channels(field: Field, probes: Sequence[Array], stated: int | None) -> None:
+    """Raises MisfitError if its last axis may not be its channels."""
+    shapes, found = [each.shape for each in probes if each.ndim == 3], field.shape[2]
+    if stated not in (None, found):
+        raise MisfitError(f"channels= states {stated}, and its last axis has {found}")
+    if stated is None and shapes and all(map(_looks_channels_first, shapes)):
+        raise MisfitError(
+            f"a raster has its channels last, so move them there. If {shapes[0]} does have "
+            f"{found} channels, declare it with channels={{{field.name!r}: {found}}}"
+        )
 
 
 def _fill_of(move: Reframe | Erase | Affine) -> Array:

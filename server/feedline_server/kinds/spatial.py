@@ -16,7 +16,7 @@ from feedline.wire import limits
 from feedline.wire.layout import Blank
 from feedline_server.codecs.arrays import decode_array
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
-from feedline_server.codecs.libraries import BadImageError
+from feedline_server.codecs.libraries import BadImageError, reason_of
 from feedline_server.kernels.backend import in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kinds.base import (
@@ -32,6 +32,7 @@ from feedline_server.kinds.base import (
 from feedline_server.plan.geometry import GeometryPlan, Move, Normalize, SpatialMove, fail
 from feedline_server.schema import FILE, UNRELATED, Field, Normalization, Stored, hollow
 from feedline_server.storage.blobs import Blobs
+from feedline_server.system.refusing import Unsuited
 
 
 class SpatialKind(Kind):
@@ -175,7 +176,7 @@ class SpatialFollower(Follower):
         for row in np.flatnonzero((frames * multiples != self.sizes).any(axis=1)).tolist():
             own, wanted = (" by ".join(map(str, each[row])) for each in (self.sizes, frames))
             if name == first:
-                problem = (
+                problem: str = Unsuited(
                     f"a Map made its {name} {own}, and the fields that it was not given are for "
                     f"{wanted}; add those to its fields="
                 )
@@ -189,6 +190,20 @@ class SpatialFollower(Follower):
 def first_spatial(scope: Scope) -> str:
     """The field whose size the ops' arguments, the boxes and the keypoints refer to."""
     return next(iter(spatial_fields(scope.schema)), "")
+
+
+def refuse_larger_frame(follower: Follower, frames: Array, points: Array, rows: Array) -> None:
+    """Refuses points that lie far outside the first spatial field, beside a larger image."""
+    scope, name = follower.scope, follower.field.name
+    images = [f.name for f in scope.schema.values() if f.kind == "image" and f.multiple != (1, 1)]
+    for row in rows[(points > 1.1 * frames[rows]).any(axis=1)][:1].tolist() if images else ():
+        first = first_spatial(scope)
+        scope.refuse(
+            row,
+            f"frame {name}",
+            f"its {name!r} lie outside {first!r}, the first spatial field, in whose pixels they "
+            f"must be. If they are in those of {images[0]!r}, scale them to {first!r} in a Map",
+        )
 
 
 def spatial_fields(schema: dict[str, Field]) -> list[str]:
@@ -308,7 +323,9 @@ class ArrayFollower(SpatialFollower):
         return hollow(values.shape, values.dtype)
 
     def _fail(self, row: int, error: BadImageError) -> None:
-        self.scope.failures.setdefault(row, f"its {self.field.name} cannot be used: {error}")
+        self.scope.failures.setdefault(
+            row, reason_of(error, f"its {self.field.name} cannot be used: ")
+        )
 
 
 def normalization_in(moves: Sequence[Move]) -> Normalization | None:

@@ -16,9 +16,10 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.libraries import NPY_MAGIC, BadImageError
 from feedline_server.kinds.base import KINDS, MisfitError, holds_bytes
-from feedline_server.kinds.defaults import PER_BOX_NAMES, by_name, with_doubts
+from feedline_server.kinds.defaults import PER_BOX_NAMES, by_name, with_looks
 from feedline_server.kinds.keypoints import objects_in
 from feedline_server.kinds.number_files import numbers_in
+from feedline_server.kinds.raster import check_channels
 from feedline_server.kinds.spatial import SpatialKind, spatial_fields
 from feedline_server.schema import (
     FILE,
@@ -35,21 +36,39 @@ from feedline_server.schema import (
 # In a probe: an array with the size of the fields that a Map was not given.
 FRAME = ".frame"
 _START_BYTES = 4096
+# The kinds that text can be of. For any other, its characters would be taken for numbers.
+_OF_TEXT = ("text", "class", "plain", "per-box")
+_TEXT_REMEDIES = {"tokens": 'declare it as "text", and use Tokenize'} | dict.fromkeys(
+    ("image", "raster", "mask", "instance-masks", "audio", "video"),
+    "text is not a file's contents. Only a Table reads paths, and only one from each cell",
+)
 
 
 class Declared(NamedTuple):
     kind: str
     classes: tuple[str, ...] = ()
-    flip_pairs: tuple[tuple[int, int], ...] = ()
+    flip_pairs: tuple[tuple[int, int], ...] | None = ()
     follows: str = ""
     # Whether it only carries a field's kind over a Map, which may have made it something else.
     is_carried: bool = False
+    ignore: float | None = None
+    channels: int | None = None
+
+    @classmethod
+    def carried_from(cls, field: Field) -> Declared:
+        ignore = field.fill if field.kind == "mask" and not field.has_default_fill else None
+        return cls(field.kind, field.classes, field.flip_pairs, field.follows or "", True, ignore)
 
 
 def declared_in(messages: Sequence[pb.Declaration]) -> dict[str, Declared]:
     return {
         each.field: Declared(
-            KIND_NAMES[each.kind], tuple(each.classes), tuple(pairs_of(each)), each.follows
+            KIND_NAMES[each.kind],
+            tuple(each.classes),
+            tuple(pairs_of(each)),
+            each.follows,
+            ignore=each.ignore if each.HasField("ignore") else None,
+            channels=each.channels if each.HasField("channels") else None,
         )
         for each in messages
     }
@@ -111,10 +130,10 @@ def typed(
     for name in stored:
         field = schema[name]
         follows = _boxes_for(field, schema, declared, probes)
-        fill = _fill_of(field)
+        field = _with_fill(field, declared.get(name, Declared("")))
         multiple = _multiple_of(field, schema, probes)
-        schema[name] = replace(field, follows=follows, fill=fill, multiple=multiple)
-    return with_doubts(schema, stored, probes)
+        schema[name] = replace(field, follows=follows, multiple=multiple)
+    return with_looks(schema, stored, probes)
 
 
 def _as_declared(
@@ -130,6 +149,7 @@ def _as_declared(
         (-1,) if field.encoding == FILE else field.shape,
         kind,
         fill=field.fill if kind in ("mask", "tokens") else None,
+        has_default_fill=field.has_default_fill and kind == "mask",
         classes=classes,
         flip_pairs=flip_pairs,
         follows="" if is_per_box and kind == "class" else None,
@@ -149,8 +169,11 @@ def _as_declared(
             raise MisfitError("a sparse field can only be plain")
         if declared.is_carried and not KINDS[kind].outlasts_a_map(field):
             raise MisfitError
-        if (result := KINDS[kind].typed(wanted, probes)).doubt and declared.is_carried:
-            raise MisfitError(result.doubt)
+        if field.is_text and wanted.encoding != NUMBERS and kind not in _OF_TEXT:
+            raise MisfitError(_TEXT_REMEDIES.get(kind, "its characters are not that kind's values"))
+        result = KINDS[kind].typed(wanted, probes)
+        if kind == "raster":
+            check_channels(result, probes, declared.channels)
         return result
     except MisfitError as error:
         if declared.is_carried:
@@ -161,12 +184,20 @@ def _as_declared(
         raise SpecError(f"{origin} gives {field}, which cannot be {kind}: {error}") from None
 
 
-def _fill_of(field: Field) -> float:
+def _with_fill(field: Field, declared: Declared) -> Field:
     """A Map may have changed a field's type, so that its source's fill no longer fits."""
     fill, dtype = field.fill, field.dtype
+    if declared.ignore is not None and field.kind == "mask":
+        if np.array(declared.ignore).astype(dtype) == declared.ignore:
+            return replace(field, fill=declared.ignore, has_default_fill=False)
+        if not declared.is_carried:
+            raise SpecError(
+                f"ignore={declared.ignore} does not fit {field}; store it in a wider type"
+            )
     if fill is None or (dtype.kind in "iu" and np.array(fill).astype(dtype) != fill):
-        return KINDS[field.kind].default_fill(dtype)
-    return fill
+        is_mask = field.kind == "mask"
+        return replace(field, fill=KINDS[field.kind].default_fill(dtype), has_default_fill=is_mask)
+    return field
 
 
 def _boxes_for(

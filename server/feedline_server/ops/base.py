@@ -24,12 +24,14 @@ from feedline_server.schema import (
     of_kind,
 )
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
 
 _Message = TypeVar("_Message")
 # By the name of an op's message.
 OPS: dict[str, type[Op[Any]]] = {}
-# Each topic's text. They are shown when the pipeline is opened.
-Warnings = dict[str, str]
+# By topic: a text to show when the pipeline is opened, or an error to raise then. A later op may
+# take either back.
+Warnings = dict[str, str | SpecError]
 
 
 class Op(Generic[_Message]):
@@ -100,13 +102,8 @@ class GeometricOp(PlannedOp[_Message]):
             raise self.lacks("an image, as RGB uint8 HWC, or a raster or a mask", schema)
         self.refuse_unrelated(spatial_fields(schema), schema)
         for field in schema.values():
-            if field.must_follow:
-                raise SpecError(
-                    f"the field {field.name!r} cannot follow {self.name}, as {field.dtype} of "
-                    f"shape {field.shape}. {how_to_declare(field)}"
-                )
             if field.looks_like:
-                warnings.setdefault(field.name, f"{self.name} leaves {left_behind(field)}")
+                refuse(SpecError(_left_behind(field, self.name)), field.name)
         return [name for name, field in schema.items() if is_moved(field)]
 
 
@@ -146,23 +143,27 @@ class ColumnOp(Op[_Message]):
         raise NotImplementedError
 
 
-def left_behind(field: Field) -> str:
+def _left_behind(field: Field, op: str) -> str:
     looks = {FILE: "the files of images", CHANNELS_FIRST: "an image with its channels first"}.get(
         field.looks_like, f'the kind "{field.looks_like}"'
     )
     return (
-        f"the field {field.name!r} as it is, though it looks like {looks}. {how_to_declare(field)}"
+        f"the field {field.name!r} cannot follow {op}, as {field.dtype} of shape {field.shape}, "
+        f"though it looks like {looks}. {_how_to_declare(field)}"
     )
 
 
-def how_to_declare(field: Field) -> str:
+def _how_to_declare(field: Field) -> str:
     kind = "image" if field.looks_like == FILE else field.looks_like
     if kind == CHANNELS_FIRST:
         return (
             'Move its channels last and `declare` it, or declare it as "plain" to keep it as it is'
         )
     if field.kind == "class":
-        return f"To drop it with its boxes, pass follows={{{field.name!r}: ...}} to declare"
+        return (
+            f"To drop it with its boxes, pass follows={{{field.name!r}: ...}} to declare, or "
+            'declare it as "plain" to keep it as it is'
+        )
     return (
         f'Say what it is with source.declare({{{field.name!r}: "{kind}"}}) or Map(kinds=), or '
         'declare it as "plain" to keep it as it is'

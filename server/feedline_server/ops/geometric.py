@@ -169,7 +169,8 @@ class Pad(GeometricOp[pb.Pad]):
             geometry.fail(
                 (geometry.sizes - sizes).max(axis=1) > 0,
                 f"at {{width}} by {{height}} it is too large to Pad to {sizes[0]} by {sizes[1]}; "
-                "resize it first",
+                "resize it first. Pad takes the size to reach, where torchvision's takes a margin: "
+                "for a margin, use RandomCrop(size, padding=), or Crop with a negative corner",
             )
         else:
             sizes = geometry.sizes if geometry.fixed_size is None else np.array(geometry.fixed_size)

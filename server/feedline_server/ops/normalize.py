@@ -24,10 +24,11 @@ class Normalize(PlannedOp[pb.Normalize]):
         for name, why in misfits.items():
             if named or not fitting:
                 raise SpecError(f"Normalize cannot act on {schema[name]}: {why}")
-            if schema[name].normalization is None:
-                warnings[f"normalize {name}"] = (
-                    f"Normalize leaves {schema[name]} as it is: {why}. To say which fields it is "
-                    "for, pass fields="
+            # A raster is in units of its own, but an image would reach the model as 0 to 255.
+            if schema[name].normalization is None and schema[name].kind in RGB_KINDS:
+                warnings[f"normalize {name}"] = SpecError(
+                    f"Normalize would leave {schema[name]} as it is: {why}. To say which fields it "
+                    "is for, pass fields="
                 )
         for name in fitting:
             warnings.pop(f"normalize {name}", None)

@@ -11,6 +11,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.wire import limits
 from feedline_server.schema import Normalization
+from feedline_server.system.refusing import Unsuited
 
 Fill = tuple[float, float, float]
 BLACK: Fill = (0.0, 0.0, 0.0)
@@ -222,7 +223,8 @@ class GeometryPlan:
 
 
 def fail(failures: dict[int, str], rows: Array, sizes: Array, reason: str) -> None:
-    """Records why these samples are bad, unless they have failed already."""
+    """Records why the ops cannot take these samples, unless they have failed already."""
     for row in np.flatnonzero(rows).tolist():
         width, height = map(str, sizes[row])
-        failures.setdefault(row, reason.replace("{width}", width).replace("{height}", height))
+        text = reason.replace("{width}", width).replace("{height}", height)
+        failures.setdefault(row, Unsuited(text))

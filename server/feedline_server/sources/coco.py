@@ -1,22 +1,34 @@
-"""COCO's JSON for detection, instances and keypoints. What pycocotools opens, it opens."""
+"""COCO's JSON for detection, instances and keypoints."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from feedline.errors import DataError
+from feedline.errors import DataError, printable
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.codecs.images import ABSENT, FORM, ORIENTATION, WIDTH, inspect
 from feedline_server.schema import ANNOTATED, field_of, file_field, schema_of
 from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens, run_lengths
-from feedline_server.sources.coco_parser import parse
+from feedline_server.sources.coco_parser import (
+    DERIVED,
+    MALFORMED,
+    NO_BOX,
+    NO_IMAGE,
+    SAME_ID,
+    UNLISTED,
+    parse,
+)
+from feedline_server.sources.coco_turns import Turn
 from feedline_server.sources.image_files import ImageFiles, locate
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index, indexed
+from feedline_server.system.refusing import refuse
 
 
 @opens(pb.Coco)
@@ -25,7 +37,7 @@ class CocoReader(ImageFiles):
         storage, path = opening.storage, source.annotations
         wanted = [name for name in ("masks", "keypoints") if getattr(source, name)]
         index = indexed(
-            storage, [path], "+".join(["coco", *wanted]), lambda: parse(source, storage)
+            storage, [path], "+".join(["coco 2", *wanted]), lambda: parse(source, storage)
         )
         files, missing = locate(storage, source.images, names := index.pop("files"))
         if len(missing) == files.count and index.get("has_urls"):
@@ -35,12 +47,23 @@ class CocoReader(ImageFiles):
                 f"{path}: none of its images exists, such as {files.path(0)}; "
                 "pass the folder that its file names start from as images="
             )
-        lost = [
+        warnings = [
             f"{path}: {len(missing)} images do not exist, such as {files.path(n)}"
             for n in missing[:1]
         ]
+        oddities = index["oddities"]
+        _refuse_oddities(source, oddities)
+        if MALFORMED in oddities:
+            count, first = oddities[MALFORMED]
+            warnings.append(
+                f"{path}: {count} annotations, such as {first}, are malformed, which makes their "
+                "images bad samples"
+            )
         classes = list(source.classes) or index["names"]
-        super().__init__(files, index, classes, [*index["warnings"], *lost])
+        super().__init__(files, index, classes, warnings)
+        if DERIVED in oddities:
+            self.correction = f"it left out the objects that have no bbox in {path}"
+        self._drawn_on = source.drawn_on
         self._first_class = source.first_class
         self._labels = source.first_class + _labels_by_name(index, classes, path)
         self._faults = dict(index.get("faults", ()))
@@ -55,16 +78,13 @@ class CocoReader(ImageFiles):
         if source.masks:
             self.schema["masks"] = file_field("masks", "instance-masks", **of_boxes)
         if source.keypoints:
-            shape, pairs = (
-                (-1, *index["keypoints"].shape[1:]),
-                tuple(map(tuple, index["flip_pairs"])),
-            )
+            shape, pairs = (-1, *index["keypoints"].shape[1:]), index["flip_pairs"]
             self.schema["keypoints"] = field_of(
                 "keypoints",
                 np.float32,
                 shape,
                 kind="keypoints",
-                flip_pairs=pairs,
+                flip_pairs=None if pairs is None else tuple(map(tuple, pairs)),
                 unit=index["joints"],
                 **of_boxes,
             )
@@ -87,7 +107,45 @@ class CocoReader(ImageFiles):
         for row, record in enumerate(records.tolist() if self._faults else ()):
             if record in self._faults:
                 samples.failures.setdefault(row, self._faults[record])
+        if reading.wants("image"):
+            self._match_turns(samples, records, reading)
         return samples
+
+    def _match_turns(self, samples: Samples, records: Array, reading: Reading) -> None:
+        """Brings the annotations of each photograph that states a turn to its delivered pixels."""
+        columns: dict[str, Any] = samples.columns
+        table, masks = inspect(columns["image"], samples.failures)[0].table, {}
+        has_shapes = any(map(reading.wants, ("boxes", "masks", "keypoints")))
+        for row in np.flatnonzero(
+            (table[:, FORM] != ABSENT) & (table[:, ORIENTATION] > 1)
+        ).tolist():
+            turn = Turn(*table[row, WIDTH : ORIENTATION + 1].tolist())
+            stated, boxes = columns["original_size"][row, ::-1], columns["boxes"][row]
+            if stated.all() and sorted(stated) != sorted(turn.stored):
+                continue  # It is a bad sample.
+            drawn_on = self._drawn_on or turn.drawn_on(tuple(stated), boxes, reading.exif)
+            stated[:] = turn.upright if reading.exif else turn.stored
+            if not (has_shapes and len(boxes)):
+                continue
+            if not drawn_on:
+                problem = (
+                    f"{printable(self.name(int(records[row])))} states a turn in its EXIF data, "
+                    "and its annotations do not show whether they were drawn before or after it. "
+                    'Pass drawn_on="stored" or drawn_on="upright" to Coco, and see with '
+                    "`feedline preview` that the boxes fit"
+                )
+                refuse(DataError(problem), "turned")
+            elif (drawn_on == "upright") != reading.exif:
+                turn = turn if reading.exif else turn.undone()
+                turn.move_boxes(boxes)
+                if "keypoints" in columns:
+                    turn.move_points(columns["keypoints"][row], self.schema["keypoints"].flip_pairs)
+                if "masks" in columns:
+                    masks[row] = turn.moved_outlines(columns["masks"][row])
+        if masks:
+            columns["masks"] = Blobs.of(
+                [masks.get(n, own) for n, own in enumerate(columns["masks"])]
+            )
 
     def classes_of(self, name: str) -> Sequence[str]:
         unused = [f"<{label}>" for label in range(self._first_class)]
@@ -96,6 +154,28 @@ class CocoReader(ImageFiles):
     def known_sizes(self) -> Array | None:
         sizes: Array = self._index["sizes"]
         return sizes if sizes.all() else None
+
+
+def _refuse_oddities(source: pb.Coco, oddities: dict[str, tuple[int, str]]) -> None:
+    skip = "pass skip_unusable=True to leave them out"
+    for what, is_settled, problem in (
+        (SAME_ID, False, "have the id of another entry; give each an id of its own"),
+        (
+            NO_IMAGE,
+            source.skip_unusable,
+            f'are of no image among the "images"; add those, or {skip}',
+        ),
+        (NO_BOX, source.skip_unusable, f"have no bbox, and no shape to make one of; {skip}"),
+        (
+            UNLISTED,
+            bool(source.classes),
+            'have a category that is not among the "categories"; add it there, or pass classes= '
+            "with its id as its name",
+        ),
+    ):
+        if what in oddities and not is_settled:
+            count, first = oddities[what]
+            refuse(DataError(f"{source.annotations}: {count} entries, such as {first}, {problem}"))
 
 
 def _labels_by_name(index: Index, classes: Sequence[str], path: str) -> Array:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,15 @@ from feedline_server.storage.storage import Storage
 from feedline_server.storage.text import decompressed
 
 _Key = int | str
+# What a file's entries may have wrong. Its index has the count and the first of each, and the
+# reader decides what follows, since that depends on arguments that the index does not.
+MALFORMED, NO_IMAGE, NO_BOX, DERIVED, UNLISTED, SAME_ID = (
+    *("malformed", "no image", "no box", "derived", "unlisted", "same id"),
+)
 
 
 def parse(source: pb.Coco, storage: Storage) -> Index:
-    path, hook = source.annotations, shapes.with_parts if source.masks else _without_outline
+    path, hook = source.annotations, shapes.with_parts if source.masks else shapes.without_outline
     with decompressed(storage, path) as file:
         try:
             document = json.load(file, object_hook=hook)
@@ -39,11 +44,6 @@ def parse(source: pb.Coco, storage: Storage) -> Index:
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         problem = f"it has no {error}" if isinstance(error, KeyError) else error
         raise DataError(f"{path}, {parser.place}: {problem}; mend that entry") from None
-
-
-def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
-    entry.pop("segmentation", None)  # Most of the file, and of the memory.
-    return entry
 
 
 class _Parser:
@@ -63,7 +63,8 @@ class _Parser:
         return f"{self._list}[{self._number}]"
 
     def index(self, path: str) -> Index:
-        categories, entries = self._by_id("categories"), self._by_id("images")
+        categories = self._by_id("categories", lambda entry: entry.get("name"))
+        entries = self._by_id("images", _file_name_of)
         # Ids are numbers in COCO itself, and text from some tools.
         ordered = sorted(categories, key=lambda key: (isinstance(key, str), key))
         labels = {key: label for label, key in enumerate(ordered)}
@@ -81,17 +82,7 @@ class _Parser:
         table = table[order := np.argsort(table[:, 0], kind="stable")]
         offsets = offsets_of(np.bincount(table[:, 0].astype(np.int64), minlength=len(entries)))
         shaped = self._shape_index(order.tolist(), offsets, list(joints.values()))
-        warnings = [
-            f"{path}: {count} {what.format(f'such as {first}')}"
-            for what, (count, first) in self._oddities.items()
-        ]
-        if not (numeric := all(isinstance(key, int) and abs(key) < 1 << 63 for key in entries)):
-            warnings.append(f"{path}: its image ids are not numbers, so image_id counts from 0")
-        if shaped.pop("pairs_differ", False):
-            warnings.append(
-                f"{path}: its categories have their left and right keypoints in different places, "
-                "so a flip swaps none. Leave flips out, or `declare` the flip_pairs"
-            )
+        numeric = all(isinstance(key, int) and abs(key) < 1 << 63 for key in entries)
         return shaped | {
             "files": list(map(_file_name_of, entries.values())),
             "has_urls": not all(each.get("file_name") for each in entries.values()),
@@ -103,7 +94,7 @@ class _Parser:
             "boxes": table[:, 3:].astype(np.float32),
             "names": [printable(str(categories.get(key, {}).get("name", key))) for key in labels],
             "faults": [(number, f"in {path}, {fault}") for number, fault in self._faults.items()],
-            "warnings": warnings,
+            "oddities": self._oddities,
         }
 
     def _add_shapes(self, entry: Any, image: int, size: tuple[int, int], joints: int) -> None:
@@ -137,7 +128,7 @@ class _Parser:
     def _fail(self, image: int, entry: Any, problem: str) -> None:
         named = f" (id {entry['id']!r:.40})" if "id" in entry else ""
         self._faults.setdefault(image, f"{self.place}{named} {problem}")
-        self._note("annotations, {}, are malformed, which makes their images bad samples")
+        self._note(MALFORMED)
 
     def _entries(self, name: str) -> Iterator[Any]:
         self._list, self._number = name, 0
@@ -145,15 +136,17 @@ class _Parser:
             self._number = number
             yield entry
 
-    def _note(self, what: str) -> None:
-        count, first = self._oddities.get(what, (0, self.place))
+    def _note(self, what: str, detail: str = "") -> None:
+        count, first = self._oddities.get(what, (0, self.place + printable(detail)))
         self._oddities[what] = count + 1, first
 
-    def _by_id(self, name: str) -> dict[_Key, Any]:
-        found = {}
+    def _by_id(self, name: str, title_of: Callable[[Any], object]) -> dict[_Key, Any]:
+        """An entry that only repeats an earlier one does no harm."""
+        found: dict[_Key, Any] = {}
         for entry in self._entries(name):
-            if (key := _key(entry["id"])) in found:
-                self._note(f"{name}, {{}}, have the id of an earlier one, and replace it")
+            if (key := _key(entry["id"])) in found and title_of(found[key]) != title_of(entry):
+                both = f"{title_of(found[key])!r:.80} and {title_of(entry)!r:.80}"
+                self._note(SAME_ID, f" ({both} are both {key!r:.40})")
             found[key] = entry
         return found
 
@@ -162,11 +155,15 @@ class _Parser:
     ) -> tuple[float, ...]:
         """A category that is not listed is added to the labels."""
         if (image := images.get(_key(entry["image_id"]))) is None:
-            self._note('annotations, {}, are of no image among the "images", and are left out')
+            self._note(NO_IMAGE)
             return ()
         if not entry.get("bbox"):
-            self._note("annotations have no bbox, {}, and are left out")
+            # Tools write an empty list for a tag of the whole image, which has no box to lose.
+            if entry.get("bbox") != [] or any(entry.get("keypoints") or ()):
+                self._note(NO_BOX)
             return ()
+        if shapes.IS_DERIVED in entry:
+            self._note(DERIVED)
         try:
             category, crowd = _key(entry["category_id"]), int(entry.get("iscrowd") or 0)
             x, y, width, height = box = [float(number) for number in entry["bbox"]]
@@ -179,9 +176,7 @@ class _Parser:
             )
             return ()
         if category not in labels:
-            self._note("categories that are used, {}, are not listed, and come last by their ids")
-        if not (width and height):
-            self._note("boxes, {}, have no area, and are left out")
+            self._note(UNLISTED, f" (of the category {category!r:.40})")
         # A box that was drawn from right to left has a negative width.
         (x0, x1), (y0, y1) = sorted((x, x + width)), sorted((y, y + height))
         return image, labels.setdefault(category, len(labels)), crowd, x0, y0, x1, y1

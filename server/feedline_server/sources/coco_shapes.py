@@ -20,6 +20,45 @@ _SIDE = re.compile(
 # As in "lhip". Many words begin so, so one such pair alone is taken for chance.
 _FIRST_LETTER = re.compile(r"^[lr]")
 _OPPOSITES = {"left": "right", "right": "left", "l": "r", "r": "l"}
+# The key that marks an annotation whose box comes from its shapes.
+IS_DERIVED = "has a derived box"
+
+
+def with_box(entry: dict[str, Any]) -> dict[str, Any]:
+    """Gives an annotation that has no box, or one of four zeros, the box of its shapes."""
+    if entry.get("bbox") not in (None, [], [0, 0, 0, 0]) or "image_id" not in entry:
+        return entry
+    try:
+        points = _points_of(entry)
+    except (TypeError, ValueError, OverflowError):
+        entry["bbox"] = entry.get("bbox") or "none, and its shape is malformed"
+        return entry
+    if len(points) and (sides := np.ptp(points, axis=0)).all():
+        entry["bbox"], entry[IS_DERIVED] = [*points.min(axis=0), *sides], True
+    return entry
+
+
+def _points_of(entry: dict[str, Any]) -> Array:
+    """The corners of its polygons or of its runs, or else its labelled keypoints."""
+    if not (shape := entry.get("segmentation")):
+        points = np.array(entry.get("keypoints") or (), np.float64).reshape(-1, 3)
+        return points[points[:, 2] > 0, :2]
+    ends, _, height = outlines.parts_of(shape)[0]
+    if not height:
+        polygons = shape if isinstance(shape[0], list) else [shape]
+        return np.concatenate([each for each in polygons if len(each) >= 6]).reshape(-1, 2)
+    runs = np.column_stack([ends[:-1:2], ends[1::2] - 1])
+    x, y = np.divmod(runs[runs[:, 0] <= runs[:, 1]], height)
+    y[x[:, 0] < x[:, 1]] = 0, height - 1  # A run that goes on into the next column.
+    return np.stack([x, y], axis=2).astype(np.float64).reshape(-1, 2) + np.tile(
+        [[0], [1]], (len(x), 1)
+    )
+
+
+def without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    if "segmentation" in entry or "keypoints" in entry:
+        with_box(entry).pop("segmentation", None)  # Most of the file, and of the memory.
+    return entry
 
 
 def with_parts(entry: dict[str, Any]) -> dict[str, Any]:
@@ -27,6 +66,7 @@ def with_parts(entry: dict[str, Any]) -> dict[str, Any]:
 
     As lists of floats, the polygons would take eight times the memory.
     """
+    with_box(entry)
     if "segmentation" in entry:
         try:
             entry["segmentation"] = outlines.parts_of(entry["segmentation"])
@@ -84,9 +124,8 @@ def keypoint_index(objects: Sequence[Array], names: Sequence[Sequence[str]]) -> 
     pairs = {_flip_pairs(each) for each in names if each}
     return {
         "keypoints": table,
-        "flip_pairs": list(next(iter(pairs))) if len(pairs) == 1 else [],
+        "flip_pairs": None if len(pairs) > 1 else list(next(iter(pairs), ())),
         "joints": " / ".join(dict.fromkeys(" ".join(each).lower() for each in names if each)),
-        "pairs_differ": len(pairs) > 1,
     }
 
 

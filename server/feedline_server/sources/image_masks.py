@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,18 +19,22 @@ from feedline_server.schema import (
 from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
 from feedline_server.sources.image_files import Files, table_of
 from feedline_server.sources.image_folder import images_under, remedy_for_arrays, suffixes_of
+from feedline_server.sources.strays import lost_data
 from feedline_server.storage.digest import digest
 from feedline_server.storage.filesystem import Version
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
+
+# Each file's path and version.
+_ByStem = dict[str, tuple[str, Version]]
 
 
 @opens(pb.ImageMasks)
 class ImageMasksReader(Reader):
     def __init__(self, source: pb.ImageMasks, opening: Opening) -> None:
         storage = opening.storage
-        self.warnings = warnings = list[str]()
-        images, masks = (
-            _by_stem(root, storage, suffixes_of(name, opening), suffix, warnings)
+        (images, _), (masks, others) = (
+            _by_stem(root, storage, suffixes_of(name, opening), suffix)
             for name, root, suffix in (
                 ("image", source.images, source.image_suffix),
                 ("mask", source.masks, source.mask_suffix),
@@ -41,12 +46,9 @@ class ImageMasksReader(Reader):
                 f"the same name in {source.masks}, such as {min(masks.values())[0]}. If their "
                 "names end differently, pass those endings as image_suffix= and mask_suffix="
             )
-        for root, own, others, what in (
-            (source.images, images, masks, "images, such as {}, have no mask, and are left out"),
-            (source.masks, masks, images, "masks, such as {}, have no image"),
-        ):
-            if alone := [path for stem, (path, _) in own.items() if stem not in others]:
-                warnings.append(f"{root}: {len(alone)} {what.format(alone[0])}")
+        if not source.skip_unpaired:
+            _refuse_lost_masks(source, images, masks, others)
+        # Data sets such as VOC have masks for only some of their images.
         images = {stem: each for stem, each in images.items() if stem in masks}
         self._images, self._masks = (
             Files(storage, root, table_of(*zip(*(found[stem] for stem in images), strict=True)))
@@ -56,6 +58,7 @@ class ImageMasksReader(Reader):
         self.fingerprint = digest(*self._images.contents, *self._masks.contents)
         self.stamp = digest(self._images.times, self._masks.times)
         mask = Field("mask", np.dtype(source.dtype), (-1, -1), "mask", FILE, source.ignore)
+        mask = replace(mask, has_default_fill=source.ignore_is_default)
         self.schema = schema_of([file_field("image", "image"), mask])
 
     def name(self, record: int) -> str:
@@ -71,10 +74,30 @@ class ImageMasksReader(Reader):
         return Samples({"image": images, "mask": masks}, mask_failures | failures)
 
 
+def _refuse_lost_masks(
+    source: pb.ImageMasks, images: _ByStem, masks: _ByStem, others: list[str]
+) -> None:
+    skip = "or pass skip_unpaired=True to go without them"
+    if alone := [path for stem, (path, _) in masks.items() if stem not in images]:
+        problem = (
+            f"{source.masks}: {len(alone)} masks, such as {alone[0]}, have no image of a known "
+            f"format in {source.images}. Add or convert their images, {skip}"
+        )
+        refuse(DataError(problem))
+    chosen = [path for path in others if _stem_of(path, source.mask_suffix) is not None]
+    if lost := lost_data(chosen, (path for path, _ in masks.values())):
+        problem = (
+            f"{source.masks}: {len(lost)} files, such as {lost[0]}, look like masks but would be "
+            f"left out. Convert them to PNG{remedy_for_arrays(lost)}; {skip}"
+        )
+        refuse(DataError(problem))
+
+
 def _by_stem(
-    root: str, storage: Storage, suffixes: tuple[str, ...], ending: str, warnings: list[str]
-) -> dict[str, tuple[str, Version]]:
-    found: dict[str, tuple[str, Version]] = {}
+    root: str, storage: Storage, suffixes: tuple[str, ...], ending: str
+) -> tuple[_ByStem, list[str]]:
+    """Also gives the files that lack an image's suffix."""
+    found: _ByStem = {}
     ignored: list[str] = []
     for path, version in sorted(images_under(root, "", storage, suffixes, ignored)):
         if (stem := _stem_of(path, ending)) is None:
@@ -88,12 +111,7 @@ def _by_stem(
     if not found:
         which = f" whose names end in {ending!r}" if ending else ""
         raise DataError(f"{root} has no images{which}{remedy_for_arrays(ignored)}")
-    if ignored and not ending:
-        warnings.append(
-            f"{root}: {len(ignored)} files, such as {ignored[0]}, lack an image's suffix, and are "
-            "left out"
-        )
-    return found
+    return found, ignored
 
 
 def _stem_of(path: str, ending: str) -> str | None:

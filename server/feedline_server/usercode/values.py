@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline_server.codecs.libraries import rgb_of
+from feedline_server.codecs.libraries import loss_in_range, rgb_of
 from feedline_server.usercode.policy import Call
 
 _HUGGING_FACE_DECODER = "datasets.features._torchcodec", "AudioDecoder"
+# The kinds for which bytes are a file.
+_OF_FILES = ("image", "raster", "mask", "instance-masks", "audio", "video")
 
 
 def fields_of(item: Any, call: Call) -> dict[str, Any]:
@@ -65,8 +67,10 @@ def _is_uneven(value: Any) -> bool:
 
 
 def _array(name: str, value: Any, call: Call) -> Any:
+    if isinstance(value, str):
+        _check_text(name, value, dict(call.kinds).get(name))
     if isinstance(value, Image.Image):
-        value = rgb_of(value) if name in call.images else value
+        value = _as_rgb(name, value) if name in call.images else value
     elif isinstance(value, str | bytes):
         value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
     elif hasattr(value, "asnumpy"):
@@ -81,6 +85,19 @@ def _array(name: str, value: Any, call: Call) -> Any:
     return (
         array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array
     )
+
+
+def _check_text(name: str, text: str, kind: str | None) -> None:
+    """As an array, it could no longer be told from a file or from small numbers."""
+    if kind in _OF_FILES or (kind == "tokens" and not text.lstrip().startswith("[")):
+        remedy = "tokenize it" if kind == "tokens" else "for a path, give the file's bytes"
+        raise TypeError(f"{name!r} is declared as {kind}, but is the text {text!r:.60}; {remedy}")
+
+
+def _as_rgb(name: str, image: Image.Image) -> Any:
+    if image.mode[0] in "IF" and (loss := loss_in_range(np.asarray(image))):
+        raise ValueError(f'the image {name!r} {loss}; to keep it whole, `declare` it as a "raster"')
+    return rgb_of(image)
 
 
 def _sides(value: Any) -> tuple[int, ...]:
