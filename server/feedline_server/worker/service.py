@@ -127,7 +127,7 @@ class WorkerService:
                 if request.order.budget:
                     budgeting = compiled.budgeting(request.order.bucket_by, context)
                     description.groups = budgeting.count(request.order, request.epoch)
-                    description.warnings.extend(budgeting.warnings(request.order.budget))
+                    description.unreadable.extend(budgeting.failures(request.order.budget))
                     description.groups_vary = budgeting.varies
                     description.lengths_digest = budgeting.digest
                 context.check()
