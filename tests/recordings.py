@@ -27,6 +27,39 @@ def heard(data):
     return soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].mean(axis=1)
 
 
+class Pipe:
+    """A writer cannot go back in it to state a size."""
+
+    def __init__(self):
+        self.data = b""
+
+    def write(self, data):
+        self.data += bytes(data)
+        return len(data)
+
+    def getvalue(self):
+        return self.data
+
+
+def track(samples, form="ipod", codec="aac", rate=16000, stream=None):
+    """Sound as FFmpeg writes it."""
+    layout = {1: "mono", 2: "stereo", 8: "7.1"}[samples.shape[1]]
+    with av.open(stream := stream or io.BytesIO(), "w", form) as out:
+        audio = out.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        out.mux([*audio.encode(frame), *audio.encode()])
+    return stream.getvalue()
+
+
+def played(data):
+    """What FFmpeg makes of a file's sound, in mono."""
+    with av.open(io.BytesIO(data)) as container:
+        convert = av.AudioResampler("flt").resample
+        frames = [each for frame in container.decode(audio=0) for each in convert(frame)]
+        return np.concatenate([f.to_ndarray().reshape(f.samples, -1).mean(axis=1) for f in frames])
+
+
 def clip(
     frames,
     width=64,
@@ -39,10 +72,11 @@ def clip(
     times=None,
     turn=None,
     container_options=None,
+    stream=None,
     **options,
 ):
     """A picture that slides. `times` are in 25ths of a second, and `turn` is a display rotation."""
-    stream, wide = io.BytesIO(), picture(seed, width + frames, height)
+    stream, wide = stream or io.BytesIO(), picture(seed, width + frames, height)
     with av.open(stream, "w", form, container_options=container_options or {}) as container:
         video = container.add_stream(codec, 25, {n: str(each) for n, each in options.items()})
         encoder = video.codec_context

@@ -114,7 +114,7 @@ def test_other_bad_files_are_named(tmp_path):
     cases = {
         b"": "empty",
         b"<html>Not found</html>": "not sound",
-        encode(picture(0)): "not sound",
+        encode(picture(0)): "an image, not audio",
         recording(noise(0, 0), form="WAV"): "no sound",
         slow: "lasts 90000 s, and the limit is 86400",
         recording(noise(0, 9) * np.nan, form="WAV", subtype="FLOAT"): "NaN",
@@ -191,7 +191,7 @@ def test_a_dataset_gives_sounds_as_hugging_face_does(tmp_path):
     made = sound(source.declare({"audio": "audio", "clean": "audio"}))
     assert (made["sample_rate"][0], made["clean_sample_rate"][0]) == (8, 4)
     np.testing.assert_allclose(made["clean"][0], second["array"], atol=1e-7)
-    assert len(sound(source, [ops.Resample(4)])["audio"][0]) == 40
+    assert len(sound(source, [ops.Resample(4, fields="audio")])["audio"][0]) == 40
 
 
 def test_two_sounds_get_one_crop_and_a_rate_each(tmp_path):
@@ -225,14 +225,14 @@ def test_sounds_of_unequal_lengths_or_rates_stay_aligned(tmp_path, noisy, clean,
     assert max(starts[0]) <= 4 and (len(set(starts[0])) > 20 if random else starts[0][0] == 2)
 
 
-def test_unrelated_sounds_are_warned_of_and_can_be_cropped_apart(tmp_path, load, recwarn):
+def test_unrelated_sounds_are_refused_unless_cropped_apart_or_said_to_be_aligned(tmp_path):
     source = ramps(tmp_path, mixture=(80, 9), voice=(80, 2))
-    apart = [ops.AudioCrop(1, fields="mixture"), ops.AudioCrop(0.5, fields="voice")]
-    (made,) = load(fl.Pipeline(source, apart), 30)
+    with pytest.raises(fl.SpecError, match=r"9 s of 'mixture' and 2 s of 'voice'.* fields="):
+        compiled_of(source, [ops.AudioCrop(1)])
+    made = sound(source, [ops.AudioCrop(1, fields="mixture"), ops.AudioCrop(0.5, fields="voice")])
     assert max(row[0] for row in made["mixture"]) > 5 and len(made["voice"][0]) == 40
-    assert not recwarn
-    with pytest.warns(UserWarning, match="9.00 s of 'mixture' and 2.00 s of 'voice'.* fields="):
-        list(load(fl.Pipeline(source, [ops.AudioCrop(1)]), 30))
+    made = sound(source, [ops.AudioCrop(1, shortest=True)])
+    np.testing.assert_array_equal(made["mixture"].values, made["voice"].values)
 
 
 def test_mono_among_stereo_arrays_names_the_axes(tmp_path):
@@ -247,16 +247,6 @@ def test_a_map_gets_samples_and_ops_go_on_after_it(tmp_path):
     for options in {}, {"fields": ["audio"]}, {"fields": ["label"]}:
         through = sound(source, [*first, ops.Map("users_code:same", **options), *last])["audio"]
         np.testing.assert_array_equal(list(through), sound(source, first + last)["audio"])
-
-
-def test_mixed_rates_are_warned_of_unless_they_are_resampled(tmp_path, load, recwarn):
-    source = audio_folder(tmp_path, [recording(noise(0, 900), rate) for rate in (8000, 44100)])
-    assert len(list(load(fl.Pipeline(source, [ops.Resample(16000)]), 1))) == 2 and not recwarn
-    with pytest.warns(UserWarning, match=r"is at (8000|44100) Hz, and other .* Resample"):
-        list(load(fl.Pipeline(source, [ops.LogMel(9)]), 1))
-    # The worker has seen both rates by now.
-    with pytest.warns(UserWarning, match="Resample"):
-        list(load(fl.Pipeline(source, [ops.LogMel(9)]), 1))
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ class Treacherous(io.BytesIO):
             time.sleep(9999)
         super().__init__(data)
 
-import feedline_server.codecs.clips as clips, feedline_server.codecs.sounds as sounds
-clips.io = sounds.io = type("io", (), {"BytesIO": Treacherous})
+import feedline_server.codecs.ffmpeg as ffmpeg, feedline_server.codecs.sounds as sounds
+ffmpeg.io = sounds.io = type("io", (), {"BytesIO": Treacherous})
 import sys
 if "feedline_server.process.worker" in " ".join(sys.orig_argv):
     import feedline_server.worker.tenants as tenants

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from direct import sound, warnings_of
+from direct import sound
 from recordings import audio_folder, heard, noise, recording
 from support import shared
 
@@ -10,7 +10,7 @@ ops = fl.ops
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:n_fft=.* is too large")
+@pytest.mark.filterwarnings("ignore:n_fft=.* is too large", "ignore:Empty filters")
 @pytest.mark.parametrize(
     "options",
     [
@@ -18,6 +18,7 @@ ops = fl.ops
         {"n_mels": 64, "n_fft": 1024, "hop_length": 256, "mel_scale": "htk", "norm": False},
         {"n_mels": 40, "n_fft": 512, "win_length": 401, "f_min": 20, "f_max": 7600},
         {"n_mels": 9, "n_fft": 2 * 3 * 7 * 11, "hop_length": 999},
+        {"n_mels": 128, "mel_scale": "htk"},
     ],
 )
 def test_it_is_librosas_within_a_thousandth_of_the_power(tmp_path, options):
@@ -57,7 +58,6 @@ def test_a_tone_is_in_its_band_and_silence_at_the_floor(tmp_path):
     (made,) = sound(source, [ops.LogMel()])["audio"]
     assert made.shape == (51, 80) and set(made[2:23].argmax(axis=1)) == {26}
     np.testing.assert_allclose(made[27:], np.log(1e-10), 1e-6)
-    assert "raise n_fft" in warnings_of(source, [ops.Resample(16000), ops.LogMel(400, 64)])
 
 
 @pytest.mark.parametrize("zero_masking", [False, True])

@@ -151,11 +151,15 @@ def test_clips_of_unequal_lengths_stay_aligned(tmp_path, random, between):
     assert len(np.unique(numbers)) > 20 if random else (numbers == [16, 18, 20]).all()
 
 
-def test_clips_of_very_unequal_lengths_are_warned_of(tmp_path, load, recwarn):
-    list(load(fl.Pipeline(counters(tmp_path, rgb=41, flow=40), [ops.SampleFrames(4)]), 30))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="different numbers of frames"):
-        list(load(fl.Pipeline(counters(tmp_path, rgb=40, depth=20), [ops.SampleFrames(4)]), 30))
+def test_clips_of_very_unequal_lengths_are_refused_unless_an_argument_settles_it(tmp_path):
+    source = counters(tmp_path, rgb=40, depth=20)
+    for steps in [ops.SampleFrames(4)], [ops.Views({"slow": [ops.SampleFrames(4)]})]:
+        with pytest.raises(fl.SpecError, match=r"40 frames of 'rgb' and 20 .* shortest=True"):
+            make(source, steps)
+    made = sound(source, [ops.SampleFrames(4, shortest=True)])
+    np.testing.assert_array_equal(made["rgb"], made["depth"])
+    made = sound(source, [ops.SampleFrames(4, fields="rgb"), ops.SampleFrames(2, fields="depth")])
+    assert made["rgb"].max() > 30 and len(made["depth"][0]) == 2
 
 
 def test_a_large_batch_is_made_in_groups_and_a_bad_clip_leaves_the_rest(tmp_path, monkeypatch):
@@ -183,8 +187,8 @@ def test_a_bad_file_is_named_whichever_frames_are_taken(tmp_path):
     cases = {each[: len(each) * 8 // 10 + 1]: "cut off" for each in whole} | {
         b"": "empty",
         b"<html>Not found</html>": "not video",
-        encode(picture(0)): "not video",
-        recording(noise(0, 999)): "not video",
+        encode(picture(0)): "an image, not video",
+        recording(noise(0, 999)): "has audio and no video",
         clip(2, times=[0, 25 * 90_000], form="matroska"): "the limit is 86400",
     }
     _, failures = make(video_folder(tmp_path, cases), [ops.SampleFrames(1)])

@@ -15,6 +15,11 @@ from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
 from feedline.loader.upload import Pending, Steps, Uploader, card_of
 
+# Torch warns unless it is told whether to check. Before version 2 it cannot be told.
+_UNCHECKED: dict[str, Any] = (
+    {"check_invariants": False} if hasattr(torch.sparse, "check_sparse_tensor_invariants") else {}
+)
+
 
 class TorchUploader(Uploader):
     def __init__(self, device: str) -> None:
@@ -83,7 +88,7 @@ def _is_plain(value: Any) -> bool:
 def to_torch(value: Any) -> Any:
     if isinstance(value, Csr):
         indptr, indices, data = map(to_torch, (value.indptr, value.indices, value.data))
-        return torch.sparse_csr_tensor(indptr, indices, data, value.shape, check_invariants=False)
+        return torch.sparse_csr_tensor(indptr, indices, data, value.shape, **_UNCHECKED)
     if not isinstance(value, Ragged):
         return value if isinstance(value, torch.Tensor) else torch.from_numpy(value)
     samples = to_torch(value.values).split_with_sizes(value.shapes.prod(axis=1).tolist())

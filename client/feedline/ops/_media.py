@@ -32,13 +32,21 @@ class AudioCrop(Op):
     """Keeps `seconds` of audio, from a random place or else from the middle.
 
     A shorter sound gets silence at its end, or with `pad=False` stays as it is. All the
-    `fields` get the same span, within the shortest of them.
+    `fields` get the same span, within the shortest of them. If their durations differ by over a
+    tenth, that needs `shortest=True`.
     """
 
     def __init__(
-        self, seconds: float, random: bool = True, *, pad: bool = True, fields: _Names = None
+        self,
+        seconds: float,
+        random: bool = True,
+        *,
+        pad: bool = True,
+        fields: _Names = None,
+        shortest: bool = False,
     ) -> None:
-        super().__init__(seconds=seconds, random=random, pad=pad, fields=fields and several(fields))
+        names = fields and several(fields)
+        super().__init__(seconds=seconds, random=random, pad=pad, fields=names, shortest=shortest)
 
     @staticmethod
     def _check(op: pb.AudioCrop) -> None:
@@ -128,10 +136,21 @@ class SampleFrames(Op):
     """Keeps `count` frames of a video, `stride` apart, from a random place or else the middle.
 
     A clip that is too short starts at its first frame, and its last frame fills the rest.
+    All the `fields` get the same frames, within the shortest of them. If their lengths differ by
+    over a tenth, that needs `shortest=True`.
     """
 
-    def __init__(self, count: int, stride: int = 1, random: bool = True) -> None:
-        super().__init__(count=count, stride=stride, random=random)
+    def __init__(
+        self,
+        count: int,
+        stride: int = 1,
+        random: bool = True,
+        *,
+        fields: _Names = None,
+        shortest: bool = False,
+    ) -> None:
+        names = fields and several(fields)
+        super().__init__(count=count, stride=stride, random=random, fields=names, shortest=shortest)
 
     @staticmethod
     def _check(op: pb.SampleFrames) -> None:

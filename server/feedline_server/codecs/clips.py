@@ -8,25 +8,28 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import io
+import errno
 import itertools
+import zlib
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import needed
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs.containers import CUT_OFF, BadMediaError, check_is_whole
+from feedline_server.codecs import ffmpeg
+from feedline_server.codecs.containers import (
+    BadMediaError,
+    UnsuitedMediaError,
+    check_is_whole,
+    ends_with_a_full_packet,
+)
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv")
-# None of these formats is a playlist, and with no protocol none can open a file or an address.
-_CONFINED = {
-    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,gif",
-    "protocol_whitelist": "none",
-}
-_DECODING = {"max_pixels": str(limits.FRAME_PIXELS), "threads": "1"}
+# As H.273 numbers the ways to store colours.
+_UNSPECIFIED, _RESERVED = 2, 3
+_COLOURS = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
 # Each packet of these is one frame, unless it is interlaced.
 _FRAME_FOR_PACKET = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "mpeg2video")
 _PLAIN_H264 = ("Constrained Baseline", "Baseline", "Main", "High")
@@ -59,6 +62,7 @@ class Header(NamedTuple):
 def header(data: bytes) -> dict[str, Array]:
     with _opened(data) as (stream, packets):
         decoder = stream.codec_context
+        _check_last_frame(stream, packets, data)
         times = [each.pts for each in packets]
         is_first = times and None not in times and times[0] == min(times)
         # A decoder that is given more would decode those too, before it shows the first.
@@ -86,8 +90,7 @@ def decode(
             made, frames = 0, way(stream.codec_context, packets, found, numbers)
             for made, frame in enumerate(frames, 1):
                 _check_frame(frame)
-                rgb = converter.reformat(frame, found.width, found.height, "rgb24", threads=1)
-                pixels[made - 1] = rgb.to_ndarray()[y : y + height, x : x + width]
+                pixels[made - 1] = _rgb_of(frame, found, converter)[y : y + height, x : x + width]
             if made == len(numbers):
                 return {"frames": pixels}
     raise BadMediaError(f"it is cut off or damaged: its frame {numbers[made]} cannot be decoded")
@@ -95,10 +98,12 @@ def decode(
 
 def verify(data: bytes) -> dict[str, Array]:
     """Decodes all of it, and keeps none."""
-    found, times = Header(*header(data)["header"].tolist()), []
+    found, times = Header(*header(data)["header"].tolist()), list[int]()
     with _opened(data) as (stream, packets):
         for frame in _decoded(stream.codec_context, packets):
             _check_frame(frame)
+            if not times:
+                _rgb_of(frame, found, _library().video.reformatter.VideoReformatter())
             times.append(frame.pts)
     if len(times) != found.frames:
         raise BadMediaError(f"it is damaged: it states {found.frames} frames, and has {len(times)}")
@@ -108,39 +113,36 @@ def verify(data: bytes) -> dict[str, Array]:
 
 
 def _library() -> Any:
-    return needed("av", "video", "video")
+    return ffmpeg.library("video")
 
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
     """Its first video stream, and that stream's packets."""
-    av = _library()
     check_is_whole(data)
     # Opening decodes a few frames, to learn what an MP4's header tells by itself.
-    probing = _DECODING | ({"skip_frame": "all"} if data[4:8] == b"ftyp" else {})
-    # Before version 19, a title that is not UTF-8 is an error by default.
-    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    probing = ffmpeg.DECODING | ({"skip_frame": "all"} if data[4:8] == b"ftyp" else {})
+    with ffmpeg.opened(data, "video", probing) as stream:
+        duration = (stream.container.duration or 0) - (stream.container.start_time or 0)
+        _check_limits(stream.codec_context, duration / _library().time_base)
+        stream.codec_context.options = {"max_pixels": ffmpeg.DECODING["max_pixels"]}
+        yield stream, _packets_of(stream)
+
+
+def _rgb_of(frame: Any, found: Header, converter: Any) -> Array:
+    if frame.colorspace == _RESERVED:  # Some encoders write that for "not stated".
+        frame.colorspace = _UNSPECIFIED
     try:
-        container = av.open(
-            io.BytesIO(data), options=probing, container_options=_CONFINED, **lenient
-        )
-    except av.FFmpegError as error:
-        raise BadMediaError(
-            f"it is cut off, or is not video in MP4, WebM, AVI or the like ({error.strerror})"
+        rgb = converter.reformat(frame, found.width, found.height, "rgb24", threads=1)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        colours = _COLOURS.get(frame.colorspace, f"colour space {frame.colorspace} of H.273")
+        raise UnsuitedMediaError(
+            f"its colours are in {colours}, which FFmpeg's scaler cannot convert to RGB. Convert "
+            "them to BT.709 first, as with FFmpeg's zscale filter"
         ) from None
-    with container:
-        try:
-            cover = av.stream.Disposition.attached_pic
-            stream = next((s for s in container.streams.video if not s.disposition & cover), None)
-            if stream is None or stream.codec_context is None:
-                raise BadMediaError("it has no video stream that FFmpeg can decode")
-            duration = (container.duration or 0) - (container.start_time or 0)
-            _check_limits(stream.codec_context, duration / av.time_base)
-            stream.codec_context.thread_count = 1
-            stream.codec_context.options = {"max_pixels": _DECODING["max_pixels"]}
-            yield stream, _packets_of(stream, data)
-        except av.FFmpegError as error:
-            raise BadMediaError(f"it is cut off or damaged ({error.strerror})") from None
+    return np.asarray(rgb.to_ndarray())
 
 
 def _check_limits(decoder: Any, seconds: float) -> None:
@@ -150,19 +152,40 @@ def _check_limits(decoder: Any, seconds: float) -> None:
         raise BadMediaError(f"it lasts {seconds:.0f} s, and the limit is {limits.SECONDS}")
 
 
-def _packets_of(stream: Any, data: bytes) -> list[Any]:
-    filled = (each for each in stream.container.demux(stream) if each.size)
+def _packets_of(stream: Any) -> list[Any]:
+    filled = ffmpeg.packets_of(stream)
     # An AVI that was written to a pipe states a number that means nothing.
     stated = 0 if stream.container.format.name == "avi" else stream.frames
     packets = [] if stated > limits.FRAMES else [*itertools.islice(filled, limits.FRAMES + 1)]
     if max(stated, len(packets)) > limits.FRAMES:
         raise BadMediaError(f"it has over {limits.FRAMES} frames, which is the limit")
-    is_odd = stream.container.format.name == "mpegts" and all(
-        len(data) % n for n in (188, 192, 204)
-    )
-    if is_odd or (packets and packets[-1].is_corrupt):
-        raise BadMediaError(CUT_OFF)
     return packets
+
+
+def _check_last_frame(stream: Any, packets: Sequence[Any], data: bytes) -> None:
+    """MPEG-TS and MPEG-PS state no sizes, so only decoding shows a cut inside a frame."""
+    decoder, form = stream.codec_context, stream.container.format.name
+    if form != "mpeg" and not (form == "mpegts" and ends_with_a_full_packet(data, stream.id)):
+        return
+    tail = packets[max((n for n, each in enumerate(packets) if each.is_keyframe), default=0) :]
+    is_cut = any(frame.is_corrupt for frame in _decoded(decoder, tail))
+    if tail and decoder.codec.canonical_name == "hevc":
+        # Its decoder reads on past the end unawares. A whole frame is the same whatever follows.
+        longer = _library().Packet(bytes(tail[-1]) + b"\xaa" * 64)
+        plain, other = (
+            [zlib.crc32(_luma_of(frame)) for frame in _decoded(decoder, each)]
+            for each in (tail, [*tail[:-1], longer])
+        )
+        is_cut |= plain != other
+    if is_cut:
+        raise BadMediaError("it is cut off in the middle of a frame")
+
+
+def _luma_of(frame: Any) -> bytes:
+    """Without the padding of its rows."""
+    plane = frame.planes[0]
+    width = plane.width * -(-frame.format.components[0].bits // 8)
+    return np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, :width].tobytes()
 
 
 def _is_timed(stream: Any, packets: Sequence[Any], first: Any) -> bool:

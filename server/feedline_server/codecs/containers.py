@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import struct
 import zlib
+from typing import Literal
 
+from feedline_server.system.refusing import Unsuited
+
+_Order = Literal["little", "big"]
 CUT_OFF = "it is cut off: it ends before its header says"
-# What a program writes in place of a size when it cannot go back, as in a pipe.
-_UNKNOWN_SIZES = range(0x7F000000, 1 << 32)
+# A program that cannot go back, as in a pipe, states a size that is huge, or large and round.
+_HUGE, _ROUND, _HEADER_BYTES = 0x7F000000, (10**8, 1 << 28), 1024
 _BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip", b"moof")
-_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_EBML, _SEGMENT, _CLUSTER = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+_TS_SYNC = 0x47
+# The size of MPEG-TS's packets, and where the standard 188 bytes begin in each.
+_TS_PACKETS = {188: 0, 192: 4, 204: 0}
 _ASF, _ASF_PROPERTIES = (
     bytes.fromhex("3026b2758e66cf11"),
     bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365"),
@@ -20,6 +27,18 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 class BadMediaError(Exception):
     """The message is about the file, which it calls "it"."""
+
+    @property
+    def reason(self) -> str:
+        return str(self)
+
+
+class UnsuitedMediaError(BadMediaError):
+    """The file is healthy, and the message says what to change so that it can be used."""
+
+    @property
+    def reason(self) -> str:
+        return Unsuited(self)
 
 
 def check_is_whole(data: bytes) -> None:
@@ -37,7 +56,7 @@ def _stated_size(data: bytes) -> int:
     if data.startswith(b"FORM"):
         return _end_of_chunk(data, (b"SSND",), "big")
     if data.startswith(b"RF64"):
-        return int.from_bytes(data[20:28], "little")
+        return 0 if (size := int.from_bytes(data[20:28], "little")) >> 62 else size
     if data.startswith(b"FLV"):
         return _end_of_tags(data)
     if data.startswith(_ASF) and (at := data.find(_ASF_PROPERTIES)) > 0:
@@ -47,16 +66,42 @@ def _stated_size(data: bytes) -> int:
     return _end_of_boxes(data) if data[4:8] in _BOXES else 0
 
 
-def _end_of_chunk(data: bytes, names: tuple[bytes, ...], order: str) -> int:
-    """Of the one that holds the samples. The size of the whole is too often wrong."""
+def is_placeholder(size: int) -> bool:
+    """Whether a stated size only stands for "up to the end"."""
+    near = size + _HEADER_BYTES
+    return size >= _HUGE or any(near >= n and near % n <= 2 * _HEADER_BYTES for n in _ROUND)
+
+
+def with_true_size(data: bytes) -> bytes:
+    """A WAV whose header was written before its samples, and never again, says it has none."""
+    if not data.startswith((b"RIFF", b"RF64")):
+        return data
+    at, size = _chunk(data, (b"data",), "little")
+    if data.startswith(b"RF64") and at and not any(data[20:36]):
+        return data[:20] + struct.pack("<2Q", len(data) - 8, len(data) - at) + data[36:]
+    whole = int.from_bytes(data[4:8], "little")
+    if not at or size or (whole + 8 > at and not is_placeholder(whole)):
+        return data
+    return data[: at - 4] + (len(data) - at).to_bytes(4, "little") + data[at:]
+
+
+def _chunk(data: bytes, names: tuple[bytes, ...], order: _Order) -> tuple[int, int]:
+    """Where the contents of the first with such a name begin, and their stated size, or zeros."""
     at = 12
     while at + 8 <= len(data):
-        size = int.from_bytes(data[at + 4 : at + 8], "big" if order == "big" else "little")
-        name = data[at : at + 4]
+        name, size = data[at : at + 4], int.from_bytes(data[at + 4 : at + 8], order)
         if (data[at + 8 : at + 12] if name == b"LIST" else name) in names:
-            return 0 if size in _UNKNOWN_SIZES else at + 8 + size
+            return at + 8, size
         at += 8 + size + size % 2
-    return 0
+    return 0, 0
+
+
+def _end_of_chunk(data: bytes, names: tuple[bytes, ...], order: _Order) -> int:
+    """Of the one that holds the samples. Writers get its size wrong, or that of the whole."""
+    at, size = _chunk(data, names, order)
+    # A cut leaves no size that fits the file, counted with or without the first 8 bytes.
+    fits = {size, int.from_bytes(data[4:8], order)} & {len(data), len(data) - 8}
+    return 0 if fits or is_placeholder(size) else at + size
 
 
 def _end_of_boxes(data: bytes) -> int:
@@ -71,13 +116,37 @@ def _end_of_boxes(data: bytes) -> int:
 
 
 def _end_of_segment(data: bytes) -> int:
-    at = data.find(_SEGMENT, 0, 256) + len(_SEGMENT)
-    if not len(_SEGMENT) <= at < len(data):
+    """One that was written to a pipe states no size, but what lies inside it does."""
+    if (at := data.find(_SEGMENT, 0, 256)) < 0:
         return 0
-    width = 9 - data[at].bit_length()
-    unknown = (1 << 7 * width) - 1
-    size = int.from_bytes(data[at : at + width], "big") & unknown
-    return 0 if size == unknown else at + width + size
+    while at < len(data) and data[at] >= 0x10:
+        name = data[at : at + 9 - data[at].bit_length()]
+        if (at := at + len(name)) >= len(data):
+            return at + 1
+        width = 9 - data[at].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(data[at : at + width], "big") & unknown
+        at += width + (0 if size == unknown and name in (_SEGMENT, _CLUSTER) else size)
+        if name == _SEGMENT and size != unknown:
+            break
+    return at
+
+
+def ends_with_a_full_packet(data: bytes, stream: int) -> bool:
+    """For MPEG-TS. A frame's last packet is padded, unless the frame happens to fill it."""
+    for size, first in _TS_PACKETS.items():
+        if not len(data) % size and data[first] == data[first - size] == _TS_SYNC:
+            for at in range(len(data) - size + first, -1, -size):
+                has_payload, is_padded = data[at + 3] & 0x10, data[at + 3] & 0x20
+                if has_payload and int.from_bytes(data[at + 1 : at + 3], "big") & 0x1FFF == stream:
+                    # A frame's first packet may have the same flag for the sake of a clock.
+                    return not is_padded or bool(data[at + 4] and data[at + 5])
+    return True
+
+
+def has_whole_packets(data: bytes) -> bool:
+    """For MPEG-TS."""
+    return any(not len(data) % size for size in _TS_PACKETS)
 
 
 def _end_of_tags(data: bytes) -> int:

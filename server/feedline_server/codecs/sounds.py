@@ -1,9 +1,10 @@
-"""Sound, a block at a time, through soxr and libsndfile. Workers call the latter in a child."""
+"""Sound, a block at a time, through soxr and libsndfile or FFmpeg. Workers decode in a child."""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +14,17 @@ import numpy as np
 from feedline.errors import needed
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs import mpeg_audio
-from feedline_server.codecs.containers import CUT_OFF, BadMediaError, check_is_whole
+from feedline_server.codecs import ffmpeg, mpeg_audio
+from feedline_server.codecs.containers import (
+    CUT_OFF,
+    BadMediaError,
+    check_is_whole,
+    is_placeholder,
+    with_true_size,
+)
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
+_LOSSLESS = (".wav", ".flac", ".aif", ".aiff", ".au", ".sph")
+SUFFIXES = (*_LOSSLESS, ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aac")
 _VALUES_AT_ONCE = 1 << 20
 _MP3_IN_WAV = b"fmt U\0"
 _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
@@ -32,6 +40,41 @@ class Step(NamedTuple):
     rate: int
     start: int
     length: int
+
+
+class _Track:
+    """Sound that only FFmpeg decodes, with as much of a SoundFile as this module uses."""
+
+    subtype, channels = "FLOAT", 1
+
+    def __init__(self, stream: Any, data: bytes) -> None:
+        self.format = "FLAC" if stream.container.format.name == "flac" else "other"
+        # Of these formats, only FLAC states its length exactly.
+        self._due = int.from_bytes(data[21:26], "big") % (1 << 36) if self.format == "FLAC" else 0
+        if stream.container.format.name == "mp3":  # With padding before it.
+            mpeg_audio.counted(data)  # It raises if that is cut off.
+        frames = ffmpeg.sound_of(stream)
+        # A header may state half the rate that HE-AAC decodes to.
+        if (first := next(frames, None)) is None:
+            raise BadMediaError("it holds no sound")
+        self.samplerate = first[0]
+        self._frames, self._rest = itertools.chain([first], frames), np.empty(0, np.float32)
+
+    def read(self, count: int, dtype: str) -> Array:
+        """In mono."""
+        parts, held = [self._rest], len(self._rest)
+        while held < count and (frame := next(self._frames, None)):
+            rate, samples = frame
+            if rate != self.samplerate:
+                raise BadMediaError(
+                    f"its rate changes from {self.samplerate} to {rate} Hz; encode it again"
+                )
+            parts.append(mono(samples))
+            held, self._due = held + len(samples), self._due - len(samples)
+        if held < count and self._due > 0:
+            raise BadMediaError(CUT_OFF)
+        block, self._rest = np.split(np.concatenate(parts), [count])
+        return block
 
 
 def header(data: bytes) -> dict[str, Array]:
@@ -76,16 +119,18 @@ def _opened(data: bytes) -> Iterator[tuple[Any, int | None]]:
     """Also gives its length, unless only decoding can tell."""
     library = needed("soundfile", "audio", "audio")
     # Taggers put ID3 before any format, and libsndfile copes with that only in some.
-    check_is_whole(data := data[mpeg_audio.after_tags(data) :])
+    check_is_whole(data := with_true_size(data[mpeg_audio.after_tags(data) :]))
     if data[:4] == b"RIFF" and data[12:16] + data[20:22] == _MP3_IN_WAV:
         data = data[data.find(b"data") + 8 :]
     try:
         file = library.SoundFile(io.BytesIO(data))
-    except library.LibsndfileError as error:
-        raise BadMediaError(
-            f"it is not sound that libsndfile reads ({error.error_string}). If it plays, as AAC "
-            "would, convert it to FLAC, WAV, Opus or MP3"
-        ) from None
+    except library.LibsndfileError:
+        file = None
+    if file is None:
+        with ffmpeg.opened(data, "audio") as stream:
+            _check_stated(track := _Track(stream, data), data)
+            yield track, None
+        return
     try:
         with contextlib.ExitStack() as stack:
             length = stack.enter_context(file).frames
@@ -105,7 +150,7 @@ def _check_stated(file: Any, data: bytes) -> None:
     sizes = _LOGGED_CUT.findall(file.extra_info) if file.format in ("W64", "AU") else []
     if file.format == "NIST":
         sizes = [(n, file.frames) for n in re.findall(rb"sample_count -i (\d+)", data[:1024])]
-    if any(int(stated) > int(found) for stated, found in sizes):
+    if any(int(stated) > int(found) and not is_placeholder(int(stated)) for stated, found in sizes):
         raise BadMediaError(CUT_OFF)
     if file.format == "FLAC" and _FLAC_START.search(data, 1):
         raise BadMediaError("it is several FLAC files end to end; encode it again")

@@ -46,7 +46,9 @@ class BatchDecoders:
         self.timing.decode += seconds
         for row, outcome in zip(rows, outcomes, strict=True):
             if isinstance(outcome, str):
-                self.failures.setdefault(row, f"its {name} cannot be used: {outcome}")
+                # Its type says whose fault it is.
+                reason = type(outcome)(f"its {name} cannot be used: {outcome}")
+                self.failures.setdefault(row, reason)
             else:
                 made[row] = outcome
         return made

@@ -28,6 +28,7 @@ from feedline_server.kinds.base import (
 from feedline_server.schema import FILE, Field, Schema, Stored, field_of
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.blocks import reused
+from feedline_server.system.refusing import Unsuited
 
 RATE = "sample_rate"
 _FLOAT = np.dtype(np.float32)
@@ -59,11 +60,11 @@ class Sounds(Pending):
 
     def settled(self, field: Field, batch: Columns) -> Column:
         for row in np.flatnonzero(4 * self.lengths > limits.SAMPLE_BYTES).tolist():
-            batch.failures.setdefault(
-                row,
+            reason = Unsuited(
                 f"its {field.name} would have {self.lengths[row]} samples, and the limit is "
-                f"{limits.SAMPLE_BYTES // 4}; take a part of it with AudioCrop",
+                f"{limits.SAMPLE_BYTES // 4}; take a part of it with AudioCrop"
             )
+            batch.failures.setdefault(row, reason)
         lengths, failures = self.lengths.copy(), batch.failures
         lengths[list(failures)] = max(field.shape[0], 0)
         check_size(size := 4 * int(lengths.sum()))
@@ -122,18 +123,6 @@ class Sounds(Pending):
         if samples is not out:
             out[:] = sounds.through([samples], rate, steps)
         return True
-
-    def doubt(self, failures: dict[int, str], seen: set[Any]) -> tuple[int, str] | None:
-        # Every batch says so once two rates are seen, as any one batch may never be taken.
-        for row, rate in enumerate(self.rates.tolist()):
-            if row not in failures:
-                seen.add(rate)
-                if others := seen - {rate}:
-                    return row, (
-                        f"is at {rate} Hz, and other samples of {self.field.name!r} at "
-                        f"{min(others)}. To bring them to one rate, put Resample first in the ops"
-                    )
-        return None
 
 
 def _needed(steps: list[list[int]]) -> list[sounds.Step]:

@@ -26,14 +26,11 @@ from feedline_server.kinds.spatial import (
 )
 from feedline_server.plan.geometry import PickFrames
 from feedline_server.schema import FILE, Field, Stored
+from feedline_server.system.refusing import Unsuited
 
 # Of decoded frames, about the most that a batch has in hand.
 _BYTES_AT_ONCE = 48 << 20
 _ABSENT = clips.Header(1, 1, 1, 1, False)
-_UNEVEN = (
-    "has clips with very different numbers of frames. SampleFrames takes the same frames of each, "
-    "within the shortest, so bring them to one frame rate and length first"
-)
 
 
 class VideoFollower(RgbFollower):
@@ -114,11 +111,11 @@ class VideoFollower(RgbFollower):
         return picks[-1].count if (picks := self._picks()) else self.field.shape[0]
 
     def _fail_as_too_long(self, row: int) -> None:
-        self.scope.failures.setdefault(
-            row,
+        reason = Unsuited(
             f"the {self._counts[row]} frames of its {self.field.name} would take over "
-            f"{limits.SAMPLE_BYTES} bytes; take fewer with SampleFrames",
+            f"{limits.SAMPLE_BYTES} bytes; take fewer with SampleFrames"
         )
+        self.scope.failures.setdefault(row, reason)
 
     def _frames_of(self, rows: Array, regions: Array) -> Images:
         """A row for each frame of these clips. Those of a bad clip are absent."""
@@ -131,8 +128,6 @@ class VideoFollower(RgbFollower):
                 continue
             numbers = np.arange(self._headers[row].frames)
             for pick in self._picks():
-                if pick.uneven[row]:
-                    self.scope.notices.add("uneven clips", row, _UNEVEN)
                 numbers = numbers[pick.among(row, len(numbers))]
             if isinstance(item := items[row], bytes):
                 distinct, which = np.unique(numbers, return_inverse=True)

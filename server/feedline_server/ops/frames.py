@@ -8,7 +8,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.ops.base import PlannedOp, Warnings
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan, PickFrames
-from feedline_server.plan.windows import are_uneven, window_starts
+from feedline_server.plan.windows import window_starts
 from feedline_server.schema import Schema, of_kind
 
 
@@ -17,14 +17,15 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
     implied_kind = "video"
 
     def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        if not (names := of_kind(schema, "video")):
-            raise self.lacks("a video", schema)
+        every = of_kind(schema, "video")
+        names = list(self.arguments.fields) or every
+        if not names or (wrong := [name for name in names if name not in every]):
+            raise self.lacks(f"{wrong[0]!r} to be a video" if names else "a video", schema)
         return names
 
     def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
         op, frames = self.arguments, np.array([geometry.frames[name] for name in self.fields])
         uniform = draws.uniform(1)[:, 0] if op.random else None
         firsts = window_starts(frames - 1 - (op.count - 1) * op.stride, uniform)
-        pick = PickFrames(self.origin, op.count, op.stride, firsts, are_uneven(frames))
-        geometry.moves.append(pick)
+        geometry.moves.append(PickFrames(self.origin, op.count, op.stride, firsts, firsts))
         geometry.frames |= dict.fromkeys(self.fields, np.full_like(firsts, op.count))

@@ -14,14 +14,10 @@ from feedline_server.kinds.audio import RATE, Sounds, rate_names
 from feedline_server.kinds.base import Columns
 from feedline_server.ops.base import ColumnOp, Warnings
 from feedline_server.plan.draws import Draws
-from feedline_server.plan.windows import are_uneven, window_starts
+from feedline_server.plan.windows import window_starts
 from feedline_server.schema import Field, Schema, of_kind
 
 _Message = TypeVar("_Message")
-_ONE_CROP = (
-    "AudioCrop takes the same span of each, within the shortest. If they are unrelated, give each "
-    "an AudioCrop of its own, with fields="
-)
 
 
 class SoundOp(ColumnOp[_Message]):
@@ -51,14 +47,14 @@ class SoundOp(ColumnOp[_Message]):
 class _Planning(SoundOp[_Message]):
     takes_pending = True
 
-    def starts(self, rates: Array, lengths: Array, batch: Columns, draws: Draws) -> Array:
+    def starts(self, rates: Array, lengths: Array, draws: Draws) -> Array:
         """Where each kept part begins. Each array has a row for each field."""
         return np.zeros_like(lengths)
 
     def convert(self, batch: Columns, draws: Draws) -> None:
         columns = [Sounds.of(field, batch) for field in self._schema.values()]
         before = np.array([(each.rates, each.lengths) for each in columns])
-        starts = self.starts(before[:, 0], before[:, 1], batch, draws)
+        starts = self.starts(before[:, 0], before[:, 1], draws)
         for field, column, own in zip(self._schema.values(), columns, starts, strict=True):
             rates, lengths = self.rates_and_lengths(field.name, column.rates, column.lengths)
             column.add_step(rates, own, lengths)
@@ -108,13 +104,7 @@ class AudioCrop(_Planning[pb.AudioCrop]):
         wanted = _samples_in(self.arguments.seconds, rates)
         return rates, wanted if self.arguments.pad else np.minimum(lengths, wanted)
 
-    def starts(self, rates: Array, lengths: Array, batch: Columns, draws: Draws) -> Array:
-        durations = lengths / rates
-        uneven = np.flatnonzero(are_uneven(durations)).tolist()
-        if (row := next((row for row in uneven if row not in batch.failures), None)) is not None:
-            pairs = zip(self.fields, durations[:, row], strict=True)
-            text = " and ".join(f"{seconds:.2f} s of {name!r}" for name, seconds in pairs)
-            batch.notices.add("uneven sounds", row, f"has {text}. {_ONE_CROP}")
+    def starts(self, rates: Array, lengths: Array, draws: Draws) -> Array:
         # A crop begins at an instant where every field has a sample, whatever their rates.
         steps = rates // np.gcd.reduce(rates)
         spare = (lengths - _samples_in(self.arguments.seconds, rates)) // steps

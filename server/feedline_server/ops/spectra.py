@@ -21,6 +21,7 @@ from feedline_server.ops.sound import SoundOp
 from feedline_server.plan.draws import Draws, below
 from feedline_server.schema import Field, Schema
 from feedline_server.storage.blocks import reused
+from feedline_server.system.refusing import refuse
 
 LOG_MEL = "log-mel"
 _SAMPLES_PER_TASK = 1 << 20
@@ -38,11 +39,6 @@ class LogMel(SoundOp[pb.LogMel]):
         for rate in filter(None, (schema[name].rate for name in names)):
             if misfit := self._misfit(rate):
                 raise SpecError(f"after Resample({rate}), {misfit}")
-            if empty := np.count_nonzero(self._transform_at(rate).bands[:, 1] == 0):
-                warnings[LOG_MEL] = (
-                    f"{empty} bands of LogMel hold no frequency of its FFT, and are constant; "
-                    "raise n_fft or lower n_mels"
-                )
         return names
 
     def fields_after(self, schema: Schema) -> list[Field]:
@@ -52,9 +48,11 @@ class LogMel(SoundOp[pb.LogMel]):
     def convert(self, batch: Columns, draws: Draws) -> None:
         for name, field in self._schema.items():
             sounds, rates = as_ragged(batch.columns[name]), batch.columns[field.rate_field]
-            for row, rate in enumerate(rates.tolist()):
-                if misfit := self._misfit(rate):
-                    batch.failures.setdefault(row, f"its {name} is at {rate} Hz, and {misfit}")
+            # The stage before this one has seen to it that all have one rate.
+            good = (rate for row, rate in enumerate(rates.tolist()) if row not in batch.failures)
+            if (rate := next(good, 0)) and (misfit := self._misfit(rate)):
+                advice = "Lower them, or put a Resample to a higher rate before it"
+                refuse(SpecError(f"{name!r} is at {rate} Hz, so {misfit}. {advice}"), LOG_MEL)
             frames, bands = self._frames(sounds.shapes[:, 0]), self.arguments.n_mels
             check_size(size := 4 * int(frames.sum()) * bands)
             batch.decoders.expect(max(size, sounds.values.nbytes))
@@ -86,7 +84,7 @@ class LogMel(SoundOp[pb.LogMel]):
     ) -> None:
         op = self.arguments
         for row in rows.tolist():
-            if row in failures or not len(out := made[row]):
+            if row in failures or self._misfit(rates[row]) or not len(out := made[row]):
                 made[row][:] = 0
                 continue
             padded = np.pad(sounds[row], op.n_fft // 2, "reflect")

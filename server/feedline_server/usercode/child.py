@@ -203,7 +203,7 @@ def _decode(call: Call, begun: int, arguments: tuple[Any, ...]) -> dict[str, Any
     try:
         return dict(function(*arguments))
     except BadMediaError as error:
-        return str(error)
+        return error.reason
     except MemoryError:
         raise UnavailableError("the decoder is out of memory") from None
     except FeedlineError:
