@@ -8,6 +8,8 @@ import pytest
 
 import feedline as fl
 from direct import make, reader_of, values_of, warnings_of
+from feedline_server.system.refusing import collecting
+from support import shared
 
 CLEAN = "name,kg,count\n007,1.5,3\nåsa,1234.25,-4\n010,2.0,5\n"
 EXPECTED = {"name": ["007", "åsa", "010"], "kg": [1.5, 1234.25, 2.0], "count": [3, -4, 5]}
@@ -114,27 +116,106 @@ def test_a_malformed_file_is_refused_with_its_place(sheet, data, message):
         reader_of(sheet(data))
 
 
+SKIP, KEEP, COMMA = {"extra_rows": "skip"}, {"extra_rows": "keep"}, {"decimal": ","}
+XY = {"header": ["x", "y"]}
+SPOKEN = ['"Stop she said.', "Nobody did.", 'It went on."']
+TRANSCRIPTS = "".join(f"c{n},{text}\n" for n, text in enumerate(SPOKEN))
+
+
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "message", "options", "expected"),
     [
-        ("a.jpg,1\nb.jpg,2\n", "pass the columns' names as header="),
-        (CLEAN + "Total,1237.75,4\n", "line 5: the last row begins with 'Total'"),
-        ('x,y\n"1,2",a\n3,b\n"1,10",c\n', "line 2: '1,2' in the column 'x' is read as one number"),
-        ("x\ty\n5\ta\n3,7\tb\n", "line 3: '3,7' in the column 'x'"),
-        ("x;labels\n1;3,7\n", "'3,7' in the column 'labels'"),
-        ("x\tbox\na\t10,120,200,300\n", "'10,120,200,300' in the column 'box'"),
-        ("x,y\na,5\nb,10 200\n", "'10 200' in the column 'y'"),
-        ("tags\na;b\nc;d\ne;f\n", "line 2 is taken for the header"),
-        ("Reviews, 2024\ntext,label\ngood,yes\n", "'2024' looks like data"),
-        ("x,y\na,b\nc,d\n,\nSource: Kew,\n", "line 5: it has only its first cell"),
-        ("image,label\na.jpg,b\n", "no file is read for it"),
-        (CLEAN + CLEAN, "1 rows repeat the header, such as line 5"),
-        (CLEAN + "x,1\n", "such as line 5, have fewer cells"),
-        (CLEAN + "x,1,l2\n", "line 5: 'l2' is not a number, so the whole column 'count'"),
+        ("a.jpg,1\nb.jpg,2\n", "line 1: 'a.jpg' looks like data", XY, [1, 2]),
+        ("c0|Yes\nc1|No\n", "'c0' looks like data", XY, ["Yes", "No"]),
+        ("hi,ok\nbye,bad\nho,ok\n", "'ok' looks like data", XY, ["ok", "bad", "ok"]),
+        ("7,y\n1,a\n", "'7' looks like data", {"skip_rows": 0}, ["a"]),
+        ("Reviews, 2024\nx,y\ngood,yes\n", "'2024' looks like data", {"skip_rows": 1}, ["yes"]),
+        ("Some,plants\nx,y\na.jpg,b\n", "or line 2 may be", {"skip_rows": 1}, ["b"]),
+        ("y\na;b\nc;d\n", "line 2: it may be the header", {"skip_rows": 0}, ["a;b", "c;d"]),
+        ("x,y\na,1\nb,2\nTotal,3\n", "line 4: it may be totals", SKIP, [1, 2]),
+        ("x,y\na,1\nb,2\nTotal,3\n", "line 4: it may be totals", KEEP, [1, 2, 3]),
+        ("x,y\na,4\nb,2\nc,3\n,9\n", "line 5: it may be totals", SKIP, [4, 2, 3]),
+        ("x,y\n7,1\nSubtotal,1\n8,2\nTOTAL,3\n", "line 3: it may be totals", SKIP, [1, 2]),
+        ("x,y\na,b\n,\nSource: Kew,\n", "line 4: it may be a note", SKIP, ["b"]),
+        ("x,y\na,1\n\ufeffx,y\nb,2\n", "line 3: it repeats the header", SKIP, [1, 2]),
+        ("x,y\na\nb,2\n", "line 2: it has fewer cells", {"fill_null": {"y": 0}}, [0, 2]),
+        ('x,y\na,"1,2"\nb,3\n', "line 2: '1,2' in the column 'y' may be one", COMMA, [1.2, 3]),
+        ("x\ty\na\t5\nb\t3,7\n", "line 3: '3,7'", COMMA, [5, 3.7]),
+        ("y;labels\n1;3,7\n", "'3,7' in the column 'labels'", COMMA, [1]),
+        ("x\ty\na\t10,120,200\n", "'10,120,200'", {"decimal": "."}, [10120200]),
+        ("x,y\na,5\nb,10 200\n", "'10 200'", {"decimal": "."}, [5, 10200]),
+        ("x,y\n1,a\n2,b\nl2,c\n", "line 4: 'l2' is not a", {"columns": ["y"]}, list("abc")),
+        ("x,y\n" + TRANSCRIPTS, "line 2: it is a whole row", {"quoting": False}, SPOKEN),
+        ('x,y\na,"So" it is\n', "line 2: a cell begins", {"quoting": False}, ['"So" it is']),
     ],
 )
-def test_what_is_doubtful_is_warned_of(sheet, text, warning):
-    assert warning in warnings_of(sheet(text))
+def test_what_may_be_misread_is_refused_until_it_is_settled(
+    sheet, text, message, options, expected
+):
+    with pytest.raises(fl.DataError, match=f"{message}.* {min(options)}="):
+        reader_of(sheet(text))
+    assert values_of(source := sheet(text, **options))["y"] == expected
+    assert not warnings_of(source)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("country,2019,2020\nFR,1.5,2\nDE,3,4\n", 2),
+        ("id,0,1\n5,1,2\n", 1),
+        ("# x,y\n1,2\n", 1),
+        ("word,count\nthe,90\ntotal,5\n", 2),
+        ("id,word\n1,the\n2,a\n3,total\n", 3),
+        ("x,y\na,b\nc,\n", 2),
+        ('x,y\n"1,200",0.5\n3,1.5\n', 2),
+        ("zip,y\n10115,a\n01067,b\n20095,c\n", 3),
+        ("image,y\na red car,1\n", 1),
+        ('x\ty\n"a\nb"\t1\n', 1),
+    ],
+)
+def test_near_misses_are_read(sheet, text, rows):
+    assert {len(each) for each in values_of(sheet(text)).values()} == {rows}
+
+
+@pytest.mark.parametrize("delimiter", "|\t")
+@pytest.mark.parametrize("texts", [SPOKEN, ['"Hi"', 'A 3" screw'], ['"So" he said', '"Go']])
+def test_quotation_marks_between_bars_or_tabs_are_text(sheet, delimiter, texts):
+    rows = "".join(f"{text}{delimiter}{text}\n" for text in texts)
+    assert values_of(sheet(rows, **XY)) == {"x": texts, "y": texts}
+    assert values_of(sheet(f"x{delimiter}y\n{rows}"))["y"] == texts
+
+
+def test_the_reported_files():
+    def table(name, **options):
+        return fl.sources.Table(shared(f"cases/{name}"), **options)
+
+    assert values_of(table("open_quotes/metadata.csv", **XY))["y"][::3] == [
+        '"Stop, she said.',
+        'A 3" screw.',
+    ]
+    for name in ("open_quotes", "no_header", "totals", "label_lists"):
+        with pytest.raises(fl.DataError):
+            reader_of(table(name))
+    lists = table("label_lists").declare({"labels": "text"})
+    assert values_of(lists)["labels"] == ["3,7", "5", "1,12"]
+
+
+def test_a_refusal_outlasts_the_index_and_check_gets_them_all(sheet):
+    source = sheet("x,y\n" + 'a,"3,7"\n' * 10_000 + "b\n")
+    for _ in range(2):
+        with pytest.raises(fl.DataError, match="fewer cells"):
+            reader_of(source)
+    with collecting() as refusals:
+        reader_of(source)
+    assert len(refusals) == 2
+
+
+def test_paths_under_a_kinds_name_must_be_declared_even_after_a_split(sheet):
+    source = sheet("image,y\na.jpg,0\nb.jpg,0\n")
+    with pytest.raises(fl.SpecError, match='`declare` it as "image"'):
+        make(source)
+    part = source.split([0.5, 0.5], by="y")[0].declare({"image": "text"})
+    assert len(values_of(part)["image"]) == 1
 
 
 def test_a_file_with_no_header_and_one_in_other_letters(sheet):
@@ -189,7 +270,7 @@ def test_one_column_of_text_is_not_split(sheet, name, rows, options):
 
 
 @pytest.mark.parametrize(
-    "title", ["Flowers, 2024\n", "Author:,Bob\nDate:,2024-01-01\n\n", "# by x, v2\n# of: a, b\n"]
+    "title", ["Flowers, 2024\n\n", "Author:,Bob\nDate:,2024-01-01\n\n", "# by x, v2\n# of: a, b\n"]
 )
 def test_notes_as_wide_as_the_table_are_left_out(sheet, title):
     text, expected = title + "path,label\na.jpg,rose\nb.jpg,daisy\n", ["rose", "daisy"]

@@ -119,9 +119,50 @@ def test_a_malformed_line_of_json_is_named(tmp_path, line, message):
 def test_numbers_as_pythons_json_writes_them(tmp_path):
     path = json_lines(tmp_path / "a.jsonl", [{"x": 1}, {"x": float("inf")}])
     assert values_of(sources.Table(path)) == {"x": [1, float("inf")]}
-    assert "too large to be exact" in warnings_of(
-        sources.Table(json_lines(path, [{"x": 2**63 + 1}]))
-    )
+    hashes = [2**63 + 1, 5]
+    assert values_of(sources.Table(json_lines(path, [{"x": x} for x in hashes]))) == {"x": hashes}
+    for x in (2**64, [2**53 + 1, 0.5]):
+        with pytest.raises(fl.DataError, match="too large to be exact"):
+            reader_of(sources.Table(json_lines(path, [{"x": x, "y": 1}])))
+        assert values_of(sources.Table(path, ["y"])) == {"y": [1]}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("order", ["01", "10"])
+def test_a_file_may_have_only_empty_lists_and_nulls(tmp_path, suffix, order):
+    rows = [{"links": [], "meta": None}, {"links": [{"id": 4, "to": "a"}], "meta": {"year": 1999}}]
+    for name, row in zip(order, rows, strict=True):
+        path = json_lines(tmp_path / f"{name}.{suffix}", [row])
+        if suffix == "parquet":
+            pq.write_table(pa.Table.from_pylist([row]), path)
+    step = 1 if order == "01" else -1
+    got = values_of(sources.Table(tmp_path, fill_null={"meta.year": 0}))
+    assert (got["links.id"][::step], got["meta.year"][::step]) == ([[], [4]], [0, 1999])
+    assert values_of(sources.Table(tmp_path, {"to": "links.id"})) == {"to": [[], [4]][::step]}
+    assert values_of(sources.Table(tmp_path, {"to": "links"}))["to.id"] == [[], [4]][::step]
+    assert list(make(sources.Table(tmp_path))[1]) == [order.index("0")]
+
+
+def test_a_member_that_is_not_chosen_may_change_its_type(tmp_path):
+    rows = [{"m": {"a": n, "b": b}, "s": [{"a": n, "b": b}]} for n, b in enumerate([1, "x", {}])]
+    source = sources.Table(json_lines(tmp_path / "a.jsonl", rows), ["m.a", "s.a"])
+    assert values_of(source) == {"m.a": [0, 1, 2], "s.a": [[0], [1], [2]]}
+
+
+def test_a_page_with_a_wrong_checksum_is_refused(tmp_path):
+    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(pa.table({"x": ["sound"]}), path := tmp_path / "a.parquet", **options)
+    assert values_of(sources.Table(path)) == {"x": ["sound"]}
+    path.write_bytes(path.read_bytes().replace(b"sound", b"wound"))
+    with pytest.raises(fl.DataError, match=r"not a sound Parquet file.*checksum"):
+        reader_of(sources.Table(path))
+
+
+@pytest.mark.parametrize("kind", ["image", "mask", "raster", "audio", "video"])
+def test_a_list_of_paths_is_no_file(tmp_path, kind):
+    source = sources.Table(json_lines(tmp_path / "a.jsonl", [{"x": ["a.png", "b.png"]}]))
+    with pytest.raises(fl.SpecError, match="has a list of paths"):
+        reader_of(source.declare({"x": kind}))
 
 
 def test_files_must_have_the_same_columns_unless_those_are_filled(tmp_path):
@@ -143,8 +184,8 @@ def test_hives_folders_are_columns(tmp_path):
     for each in (root, pattern, sorted(root.rglob("*.parquet"))):
         assert values_of(sources.Table(each)) == pq.read_table(root).to_pydict()
     assert values_of(sources.Parquet(pattern, ["label"])) == {"label": [0, 7]}
-    assert list(values_of(sources.Parquet(pattern))) == ["x"]
-    assert "give the column 'label'" in warnings_of(sources.Parquet(pattern))
+    assert values_of(sources.Parquet(pattern)) == pq.read_table(root).to_pydict()
+    assert "left out the columns" in reader_of(sources.Parquet(pattern)).correction
 
 
 def described(table, **features):
@@ -160,8 +201,11 @@ def test_hugging_faces_images_by_bytes_or_by_path_are_cropped_alike(tmp_path):
     pq.write_table(pa.table({"left": mixed, "right": embedded}), path := tmp_path / "a.parquet")
     got = sound(sources.Table(path), [fl.ops.RandomResizedCrop(9)])
     np.testing.assert_array_equal(got["left"], got["right"])
-    np.testing.assert_array_equal(sound(sources.Parquet(path))["left"][1], picture(1))
-    assert "'right' as it is" in warnings_of(sources.Parquet(path))
+    again = sound(sources.Parquet(path), [fl.ops.RandomResizedCrop(9)])
+    np.testing.assert_array_equal([again["left"], again["right"]], [got["left"]] * 2)
+    # Only the checkpoints of a program that got bytes are refused.
+    now, before = map(reader_of, (t := sources.Parquet(path), t.declare({"right": "image"})))
+    assert now.fingerprint != before.fingerprint and now.correction and not before.correction
 
 
 @pytest.mark.parametrize("kind", [sources.Table, sources.Parquet])
@@ -287,9 +331,11 @@ def test_a_tensor_is_delivered_in_its_logical_order(tmp_path):
     assert values_of(source)["x"] == array.transpose(0, 3, 2, 1).tolist()
 
 
-def test_a_folder_warns_of_the_tables_that_it_leaves_out(tmp_path):
-    write_files(tmp_path, {"a.csv": b"x\n1\n", "b.jsonl": b'{"x": 1}', "README.md": b""})
-    assert "and not for 1 such as" in warnings_of(sources.Table(tmp_path))
+def test_a_folder_with_tables_of_two_kinds_is_refused(tmp_path):
+    write_files(tmp_path, {"a.csv": b"x\n1\n", "b.jsonl": b'{"x": 2}', "README.md": b""})
+    with pytest.raises(fl.DataError, match=r"several kinds.* pattern="):
+        reader_of(sources.Table(tmp_path))
+    assert values_of(sources.Table(tmp_path / "*.{csv,jsonl}")) == {"x": [1, 2]}
 
 
 def test_half_a_character_in_json_is_refused_with_its_line(tmp_path):
@@ -313,5 +359,5 @@ def test_tables_whose_numbers_would_change_their_meaning_are_not_joined_in_silen
     _, failures = make(sources.Concat([table("a", n=[2**53, 2**53 + 1]), table("b", n=[0.5])]))
     assert list(failures) == [1] and "would be rounded" in failures[1]
     labels = sources.Concat([table("c", y=[3, 10]), table("d", y=["10", "x"])])
-    with pytest.raises(fl.SpecError, match="has a class named '10'"):
+    with pytest.raises(fl.SpecError, match="'10'"):
         reader_of(labels.declare({"y": "class"}))

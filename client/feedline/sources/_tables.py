@@ -91,8 +91,12 @@ class Table(Source):
     that is declared as an image, a mask or a raster is read from under `root`, by default the
     table's folder. A null makes a bad sample, unless `fill_null` has a value for its column.
 
-    The last three are for a CSV file that cannot speak for itself. `header` names the columns of
-    one that has no header.
+    `split` and `config` choose among those of a Hugging Face folder. `whole_files` gives each row
+    all of its recording, though its columns state only a part.
+
+    The rest are for a CSV file that is ambiguous. `header` names the columns of one that has no
+    header, and `skip_rows` counts the lines above the header. With `quoting=False`, quotation marks
+    are text. `extra_rows` is "skip" or "keep", for totals, footnotes and repeated headers.
     """
 
     def __init__(
@@ -102,9 +106,15 @@ class Table(Source):
         root: PathLike | None = None,
         fill_null: Mapping[str, Any] | None = None,
         *,
+        split: str | None = None,
+        config: str | None = None,
+        whole_files: bool = False,
         delimiter: str | None = None,
         decimal: str | None = None,
         header: Sequence[str] | None = None,
+        skip_rows: int | None = None,
+        quoting: bool | None = None,
+        extra_rows: str | None = None,
     ) -> None:
         fields = None
         if isinstance(columns, Mapping):
@@ -118,12 +128,20 @@ class Table(Source):
             delimiter=delimiter,
             decimal=decimal,
             header=None if header is None else several(header),
+            skip_rows=skip_rows,
+            quoting=quoting,
+            extra_rows=extra_rows,
+            split=None if split is None else str(split),  # It may be a `datasets.Split`.
+            config=config,
+            whole_files=whole_files,
         )
 
     def _written(self) -> dict[str, Any]:
         written = with_one_list(super()._written())
         if fields := written.pop("fields", None):
             written["columns"] = dict(zip(fields, written["columns"], strict=True))
+        if not written["whole_files"]:
+            del written["whole_files"]
         if "fill_null" in written:
             written["fill_null"] = json.loads(written["fill_null"])
         return written
@@ -136,6 +154,9 @@ class Table(Source):
         check_field_names(source.header)
         if len(source.fields) not in (0, len(source.columns)):
             raise SpecError("it needs one field's name for each column")
+        check_range("skip_rows", source.skip_rows, 0, 1 << 62)
+        if source.extra_rows:
+            check_choice("extra_rows", source.extra_rows, "skip", "keep")
         if source.decimal:
             check_choice("decimal", source.decimal, ".", ",")
         if len(source.delimiter.encode()) > 1 or source.delimiter in ('"', "\n", "\r", "\0"):

@@ -68,7 +68,9 @@ def build(storage: Storage, path: str, request: Request) -> Index:
         },
         "units": {each.name: unit for each in types if (unit := _unit_of(each.type))},
         "placeholders": [n for n, column in origins.items() if column in contents.placeholders],
-        "warnings": contents.warnings,
+        "hollow": [each.name for each in types if _is_hollow(each.type)],
+        "refusals": list(contents.refusals),
+        "correction": contents.correction,
     }
 
 
@@ -88,6 +90,11 @@ def _fields_of(batch: Any, request: Request, path: str) -> dict[str, tuple[str, 
         for column, field in request.columns or [("", "")]
         for name, array in within[column]
     ]
+    # A file in which a struct is always null, or a list always empty, shows none of its members.
+    hollow = {name: array for name, array in within[""] if _is_hollow(array.type)}
+    for column, field in request.columns:
+        if not within[column] and (owner := hollow.keys() & enclosing(column)):
+            chosen.append((field, column, hollow[max(owner)]))
     fields = {}
     for field, name, array in chosen:
         if field in fields or field in _RESERVED:
@@ -99,8 +106,15 @@ def _fields_of(batch: Any, request: Request, path: str) -> dict[str, tuple[str, 
     return fields
 
 
+def _is_hollow(kind: Any) -> bool:
+    """Whether it is only nulls or empty lists, which another file may show to be of any type."""
+    return _is_hollow(kind.value_type) if hasattr(kind, "value_type") else bool(kind == pa.null())
+
+
 def _as(fields: dict[str, tuple[str, Any]], wanted: Any, rows: int, path: str) -> tuple[str, Any]:
-    column, array = fields.get(wanted.name, (wanted.name, pa.nulls(rows)))
+    owners = (fields[name][1] for name in enclosing(wanted.name) if name in fields)
+    empty = next((each for each in owners if _is_hollow(each.type)), pa.nulls(rows))
+    column, array = fields.get(wanted.name, (wanted.name, empty))
     try:
         return column, array.cast(wanted.type)
     except pa.ArrowException as error:
@@ -186,6 +200,8 @@ def common_types(paths: Sequence[str], indexes: Sequence[Index]) -> tuple[str, l
             field = field.with_type(pa.null()) if field.name in placeholders else field
             own = field, path, index["is_spreadsheet"]
             common[field.name] = _united(common.get(field.name, own), own)
+    structs = {owner for name in common for owner in enclosing(name)[:-1]}
+    common = {n: f for n, f in common.items() if not (n in structs and _is_hollow(f[0].type))}
     words = {n for key, (_, each) in firsts.items() for n in key[1:] if _is_text(each, n)}
     schema = pa.schema(
         field.with_type(pa.large_string())

@@ -1,4 +1,4 @@
-"""Gives each column of a spreadsheet its type, going by all its cells."""
+"""Tells a spreadsheet's samples from its other rows, and gives each column its type."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.errors import DataError
-from feedline_server.sources.tables.header import FILE_NAME, NULLS, NUMBER
+from feedline.fields import Array
 from feedline_server.sources.tables.request import AS_CLASS, AS_NAME, AS_NUMBER, AS_TEXT, Request
-from feedline_server.sources.tables.spreadsheet import Sheet
+from feedline_server.sources.tables.spreadsheet import NULLS, Sheet, form_of, is_blank
 
 # A zero in front makes a name, such as 007.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
@@ -24,7 +23,7 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 _FIRST_CELLS = 256
-_TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 _OF_A_LIST = re.compile(r"label|tag|class|categor|ids|box", re.IGNORECASE)
 
 
@@ -36,6 +35,7 @@ def typed_table(sheet: Sheet, path: str, request: Request) -> Any:
     for number, name in enumerate(sheet.names):
         if is_missing.get(other := asked.get(name.casefold(), "")) and name not in is_missing:
             sheet.names[number] = other
+    _settle_rows(sheet, path, request)
     columns = [
         _Column(name, cells, request.roles.get(field_of.get(name, name), ""))
         for name, cells in zip(sheet.names, sheet.columns, strict=True)
@@ -48,22 +48,79 @@ def typed_table(sheet: Sheet, path: str, request: Request) -> Any:
         mark = _decimal_mark(column, marks, sheet, path, request)
         sheet.placeholders += [column.name] * column.is_all_nulls
         arrays.append(column.typed(mark, is_filled or column.name in request.fill_null))
-        may_be_list = column.list_doubt(mark, sheet) if mark and not request.decimal else ""
-        if doubt := may_be_list or column.doubt(arrays[-1], sheet):
-            sheet.warnings.append(f"{path}, {doubt}")
-    is_guessed = not request.header and not request.columns
-    if is_guessed and (data := [each.name for each in columns if each.has_data_on_top]):
-        sheet.warnings.append(
-            f"{path}: its first row is taken for the header, though {data[0]!r:.60} looks like "
-            "data. If it has no header, pass the columns' names as header=[...]. If that row is a "
-            "title, name the columns in columns="
-        )
-    if len(columns) > 1 and len(sheet.lines) > 1 and _TOTAL.fullmatch(last := columns[0].cell(-1)):
-        sheet.warnings.append(
-            f"{path}, line {sheet.lines[-1]}: the last row begins with {last!r}, and is a sample. "
-            "If it only sums the others, remove it"
-        )
+        may_be_list = column.as_list(mark, sheet) if mark and not request.decimal else ""
+        if refusal := may_be_list or column.stray_word(arrays[-1], sheet):
+            sheet.refusals.append(f"{path}, {refusal}")
     return pa.table(arrays, [each.name for each in chosen])
+
+
+def _settle_rows(sheet: Sheet, path: str, request: Request) -> None:
+    """Rows that may be no samples are refused, unless `extra_rows` says what to do with them."""
+    finders = {"repeats the header": _headers, "may be a note": _notes, "may be totals": _totals}
+    for problem, find in finders.items() if request.extra_rows != "keep" else ():
+        if len(sheet.lines) and (rows := find(sheet)).any():
+            if not request.extra_rows:
+                sheet.refusals.append(
+                    f"{path}, line {sheet.lines[rows][0]}: it {problem}. Pass "
+                    'extra_rows="skip" to leave such rows out, or "keep" if they are samples'
+                )
+            sheet.correction = f"it took line {sheet.lines[rows][0]} of {path} for a sample"
+            sheet.leave_out(rows)
+    filled = {*request.fill_null, *(c for c, f in request.columns if f in request.fill_null)}
+    needed = max((n + 1 for n, name in enumerate(sheet.names) if name not in filled), default=0)
+    if request.extra_rows != "keep" and (is_short := sheet.widths < needed).any():
+        sheet.refusals.append(
+            f"{path}, line {sheet.lines[is_short][0]}: it has fewer cells than the header. If the "
+            f"rest are empty, give {sheet.names[sheet.widths[is_short].min() :]!r:.200} values "
+            "in fill_null="
+        )
+
+
+def _headers(sheet: Sheet) -> Array:
+    """As where files were joined."""
+    found = np.full(len(sheet.lines), len(sheet.names) > 1)
+    for name, cells in zip(sheet.names, sheet.columns, strict=True):
+        if found.any():
+            cells = pc.utf8_lower(pc.utf8_trim(cells, " \t\xa0\ufeff"))
+            found &= np.asarray(pc.is_in(cells, pa.array([name.lower(), ""])))
+    return found & ~is_blank(sheet.columns[-1])
+
+
+def _notes(sheet: Sheet) -> Array:
+    """The rows at the end that have only a first cell of words, if a blank line is above them."""
+    found, start = np.zeros(len(sheet.lines), bool), len(sheet.lines)
+    while start and not any(cells[start - 1].as_py().strip() for cells in sheet.columns[1:]):
+        if (start := start - 1) < len(found) - _FIRST_CELLS:
+            return found
+    if 0 < start < len(found) and form_of(sheet.columns[0][start].as_py()).strip("0."):
+        breaks = sum(cells[start - 1].as_py().count("\n") for cells in sheet.columns)
+        found[start:] = sheet.lines[start] - sheet.lines[start - 1] - breaks > 1
+    return found
+
+
+def _totals(sheet: Sheet) -> Array:
+    """The last row, if it sums the others, and then any subtotals too."""
+    found = np.zeros(len(sheet.lines), bool)
+    if len(found) < 2 or len(sheet.names) < 2:
+        return found
+    filled = [cells for cells in sheet.columns if cells[-1].as_py().strip()]
+    amounts = (_Column("", cells, "").amounts() for cells in filled)
+    pairs = ((each[-1], each[:-1]) for each in amounts if each is not None)
+    if filled and _TOTAL.fullmatch(filled[0][-1].as_py().strip()):
+        # The word alone may be a sample, as in a vocabulary.
+        signs = np.array([(np.isclose(x, above.sum()), x >= above.max()) for x, above in pairs])
+        is_sum = len(signs) and (signs[:, 0].any() or signs[:, 1].all())
+        found[-1] = is_sum or len(filled) < len(sheet.columns)
+    else:
+        # A few small numbers, such as 1, 2 and 3, may add up by chance.
+        sums = (
+            np.count_nonzero(above) > 2 and x > above.max() > 1 and np.isclose(x, above.sum(), 1e-9)
+            for x, above in pairs
+        )
+        found[-1] = next(sums, False) and all(sums)
+    if found[-1]:
+        found |= np.asarray(pc.match_substring_regex(sheet.columns[0], r"(?i)^\s*sub[ -]?total"))
+    return found
 
 
 class _Column:
@@ -83,15 +140,11 @@ class _Column:
         ]
 
     @property
-    def has_data_on_top(self) -> bool:
-        return bool(FILE_NAME.fullmatch(self.name) or NUMBER.fullmatch(self.name))
-
-    @property
     def is_all_nulls(self) -> bool:
         return not self._role and self._values.null_count == len(self._values)
 
-    def first_with(self, mark: str) -> int:
-        return int(pc.index(pc.match_substring(self._values, mark), True).as_py())
+    def first_with(self, form: str) -> int:
+        return int(pc.index(pc.match_substring_regex(self._values, form), True).as_py())
 
     def cell(self, row: int) -> str:
         return str(self._trimmed[row].as_py())
@@ -106,8 +159,14 @@ class _Column:
             return pc.equal(pc.utf8_lower(self._values), "true")
         return self._text(is_filled)
 
-    def doubt(self, typed: Any, sheet: Sheet) -> str:
-        """A warning, if a few cells have made text of a column of numbers."""
+    def amounts(self) -> Array | None:
+        """Its numbers under the likeliest decimal mark, with 0 for nulls. None if it is words."""
+        typed = self.typed(next(iter(self.marks), None), False)
+        is_numbers = pa.types.is_integer(typed.type) or pa.types.is_floating(typed.type)
+        return np.asarray(typed.fill_null(0), float) if is_numbers else None
+
+    def stray_word(self, typed: Any, sheet: Sheet) -> str:
+        """A refusal, if a few cells have made text of a column of numbers."""
         if self._role or "string" not in str(typed.type):
             return ""
         number = f"^({'|'.join(_NUMBERS.values())})$"
@@ -118,26 +177,31 @@ class _Column:
         is_odd = ~np.asarray(pc.match_substring_regex(self._values, number).fill_null(True))
         if not 0 < is_odd.sum() <= max(1, len(is_odd) // 10):
             return ""
-        if NUMBER.fullmatch(self.cell(row := int(is_odd.argmax()))) and self.cell(row)[0] == "0":
+        if pc.any(pc.match_substring_regex(self._values, r"^0\d[\d.,]*$")).as_py():
             return ""
+        row = int(is_odd.argmax())
         return (
-            f"line {sheet.lines[row]}: {self.cell(row)!r:.60} is not a number, so the whole column "
-            f'{self.name!r} is read as text. Mend it, or `declare` the column as "text"'
+            f"line {sheet.lines[row]}: {self.cell(row)!r:.60} is not a number, as the rest of the "
+            f'column {self.name!r} is. Mend it, `declare` the column as "text" or "class" on the '
+            "Table itself, or leave it out with columns="
         )
 
-    def list_doubt(self, mark: str, sheet: Sheet) -> str:
-        """A warning, if cells that were read as numbers may as well be lists, such as "3,7"."""
-        has_mark = pc.match_substring(self._values, mark)
+    def as_list(self, mark: str, sheet: Sheet) -> str:
+        """A refusal, if cells that were read as numbers may as well be lists, such as "3,7"."""
+        has_mark, is_named = pc.match_substring(self._values, mark), _OF_A_LIST.search(self.name)
         if mark == "," and pc.any(has_mark).as_py():
             is_mixed = sheet.delimiter != ";" and not pc.all(has_mark).as_py()
-            is_doubtful = sheet.delimiter == "," or is_mixed or _OF_A_LIST.search(self.name)
-            row = self.first_with(",") if is_doubtful else -1
+            form = "," if sheet.delimiter == "," or is_mixed or is_named else ""
+        elif pc.any(pc.match_substring_regex(self._values, f"[{mark}]|[, ]0")).as_py():
+            form = ""  # Decimals, or a group such as 000, show that it is amounts.
         else:
-            row = -1 if pc.any(has_mark).as_py() else max(map(self.first_with, ", "))
-        return (row >= 0) * (
-            f"line {sheet.lines[row]}: {self.cell(row)!r:.60} in the column {self.name!r} is read "
-            f'as one number. If it is, pass decimal="{mark}". If it is a list, `declare` the '
-            'column as "text"'
+            form = "[, ]" if is_named else " |,.*,"
+        if not form or (row := self.first_with(form)) < 0:
+            return ""
+        return (
+            f"line {sheet.lines[row]}: {self.cell(row)!r:.60} in the column {self.name!r} may be "
+            f'one number or a list. For a number, pass decimal="{mark}". For a list, `declare` the '
+            'column as "text" on the Table itself, or save the table as JSON Lines'
         )
 
     def _all_match(self, form: str) -> bool:
@@ -180,9 +244,9 @@ def _decimal_mark(
         return min(marks)
     # Each mark in it has three digits after it, and so may also set off the thousands.
     usual = {",": ".", ";": ","}.get(sheet.delimiter, ".")
-    if (row := column.first_with("," if usual == "." else ".")) < 0:
-        return usual
-    raise DataError(
-        f"{path}, line {sheet.lines[row]}: {column.cell(row)!r} in the column {column.name!r} may "
-        'have decimals or thousands; pass decimal="." or decimal=","'
-    )
+    if (row := column.first_with("," if usual == "." else "[.]")) >= 0:
+        sheet.refusals.append(
+            f"{path}, line {sheet.lines[row]}: {column.cell(row)!r} in the column {column.name!r} "
+            'may have decimals or thousands; pass decimal="." or decimal=","'
+        )
+    return usual

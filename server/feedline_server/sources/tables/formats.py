@@ -9,19 +9,19 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute
+import pyarrow.compute as pc
 import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet
 
 from feedline.errors import DataError, FeedlineError
 from feedline.fields import Array
-from feedline_server.sources.tables import cells, spreadsheet
+from feedline_server.sources.tables import cells, columns, spreadsheet
 from feedline_server.sources.tables.request import Request
 from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.storage import Storage
@@ -41,7 +41,9 @@ class Contents:
     batches: Iterable[Any]
     # The line of each row, in a text file.
     lines: Array | None = None
-    warnings: list[str] = field(default_factory=list)
+    # Why it may have been misread. They are kept in the index, and raised at each opening.
+    refusals: Sequence[str] = ()
+    correction: str = ""
     is_spreadsheet: bool = False
     placeholders: Sequence[str] = ()
 
@@ -103,7 +105,7 @@ def _feather(file: BinaryIO) -> Any:
 
 
 def _parquet(stream: BinaryIO, request: Request) -> Contents:
-    file = pyarrow.parquet.ParquetFile(stream)
+    file = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
     schema, metadata = file.schema_arrow, file.metadata
     chosen = pa.schema([each for each in schema if request.wants(each.name)], schema.metadata)
 
@@ -137,9 +139,9 @@ def _checked_text(data: bytes, path: str) -> bytes:
 def _spreadsheet(data: bytes, path: str, request: Request) -> Contents:
     sheet = spreadsheet.read(data, path, request)
     table = cells.typed_table(sheet, path, request)
-    contents = Contents.of(table, request, lines=sheet.lines, warnings=sheet.warnings)
+    contents = Contents.of(table, request, lines=sheet.lines, refusals=sheet.refusals)
     contents.names, contents.is_spreadsheet = sheet.names, True
-    contents.placeholders = sheet.placeholders
+    contents.placeholders, contents.correction = sheet.placeholders, sheet.correction
     return contents
 
 
@@ -150,13 +152,16 @@ def _json_lines(data: bytes, path: str, request: Request) -> Contents:
     lengths = np.fromiter((len(line) * (not line.isspace()) for line in io.BytesIO(data)), np.int64)
     if not len(lines := np.flatnonzero(lengths) + 1):
         return Contents.of(pa.table({}), request, lines=lines)
-    try:
-        table = _parsed_json(data, int(lengths.max()))
-        if len(table) == len(lines):
-            return Contents.of(table, request, lines=lines, warnings=_rounded(table, path, request))
-    except pa.ArrowException:
-        pass
-    return Contents.of(_parsed_by_line(data, path, request), request, lines=lines)
+    correction = ""
+    with contextlib.suppress(pa.ArrowException):
+        if len(table := _parsed_json(data, int(lengths.max()))) == len(lines):
+            if not _may_be_rounded(contents := Contents.of(table, request, lines=lines)):
+                return contents
+            correction = f"it may have rounded large whole numbers in {path}"
+    table, names = _parsed_by_line(data, path, request)
+    contents = Contents.of(table, request, lines=lines, correction=correction)
+    contents.names = names
+    return contents
 
 
 def _parsed_json(data: bytes, longest: int) -> Any:
@@ -173,14 +178,16 @@ def _parsed_json(data: bytes, longest: int) -> Any:
     return table if as_written == table.schema else parse(as_written)
 
 
-def _rounded(table: Any, path: str, request: Request) -> list[str]:
-    """pyarrow takes whole numbers of over 63 bits, such as hashes, for floats."""
-    floats = [each.name for each in table.schema if each.type == pa.float64()]
-    return [
-        f"{path}: the column {name!r} has numbers too large to be exact; save ids as text"
-        for name in filter(request.wants, floats)
-        if 2.0**63 <= (pyarrow.compute.max(table[name]).as_py() or 0) <= 2.0**64
-    ]
+def _may_be_rounded(contents: Contents) -> bool:
+    """pyarrow takes whole numbers for floats if they are past int64, or among fractions."""
+    for batch in contents.batches:
+        for column in batch.columns:
+            for _, values in columns.leaves("", column, True):
+                while hasattr(values.type, "value_type"):
+                    values = values.flatten()
+                if values.type == pa.float64() and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53:
+                    return True
+    return False
 
 
 def _without_timestamps(kind: Any) -> Any:
@@ -191,15 +198,19 @@ def _without_timestamps(kind: Any) -> Any:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _parsed_by_line(data: bytes, path: str, request: Request) -> Any:
-    """pyarrow names no line, takes no NaN, and refuses a file for a column that is not chosen."""
-    kept, kinds = [], dict[str, tuple[str, int]]()
+def _parsed_by_line(data: bytes, path: str, request: Request) -> tuple[Any, list[str]]:
+    """The chosen columns, and the names of all.
+
+    pyarrow names no line, takes no NaN, and refuses a file for a member that is not chosen.
+    """
+    kept, kinds, names = [], dict[str, tuple[str, int]](), dict[str, Any]()
     with BadLines(path) as bad:
         for number, line in enumerate(io.BytesIO(data), 1):
             if line.isspace():
                 continue
             try:
-                row = {key: value for key, value in json.loads(line).items() if request.wants(key)}
+                names.update((row := json.loads(line)).items())
+                row = _chosen_of(row, "", request) if request.columns else row
                 _check_kinds("", row, kinds, number)
                 json.dumps(row, ensure_ascii=False).encode()
             except UnicodeEncodeError:
@@ -212,10 +223,33 @@ def _parsed_by_line(data: bytes, path: str, request: Request) -> Any:
                 bad.add(number, str(error))
             else:
                 kept.append(row)
-    try:
-        return pa.Table.from_struct_array(pa.array(kept))
-    except OverflowError:
-        raise DataError(f"{path} has a whole number of over 63 bits; save it as text") from None
+    chosen = filter(request.wants, names)
+    table = {name: _array_of([row.get(name) for row in kept], name, path) for name in chosen}
+    return pa.table(table), list(names)
+
+
+def _chosen_of(value: Any, prefix: str, request: Request) -> Any:
+    if isinstance(value, list):
+        return [_chosen_of(each, prefix, request) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: each if request.wants_all_of(name) else _chosen_of(each, f"{name}.", request)
+        for key, each in value.items()
+        if request.wants(name := prefix + key)
+    }
+
+
+def _array_of(values: list[Any], name: str, path: str) -> Any:
+    with contextlib.suppress(OverflowError, pa.ArrowInvalid):
+        return pa.array(values)
+    with contextlib.suppress(OverflowError):
+        if all(isinstance(value, int | None) for value in values):
+            return pa.array(values, pa.uint64())
+    raise DataError(
+        f"{path}: the column {name!r} has a whole number too large to be exact; save it as text, "
+        "or leave it out with columns="
+    )
 
 
 def _check_kinds(name: str, value: Any, kinds: dict[str, tuple[str, int]], line: int) -> None:

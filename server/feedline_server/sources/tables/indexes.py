@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import json
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.errors import DataError, SpecError, needed
 from feedline.v1 import pipeline_pb2 as pb
@@ -26,6 +27,7 @@ from feedline_server.sources.tables.request import (
 )
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
 
 MEDIA_KINDS = (
     pb.KIND_IMAGE,
@@ -35,7 +37,7 @@ MEDIA_KINDS = (
     pb.KIND_AUDIO,
     pb.KIND_VIDEO,
 )
-_INDEX_VERSION = 4
+_INDEX_VERSION = 5
 _TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -44,22 +46,29 @@ def building() -> Any:
     return importlib.import_module("feedline_server.sources.tables.building")
 
 
-def index_table(
-    source: pb.Table | pb.Parquet, opening: Opening
-) -> tuple[list[str], list[Index], list[str]]:
-    """The files, their indexes, and warnings."""
+class IndexedTable(NamedTuple):
+    paths: list[str]
+    indexes: list[Index]
+    request: Request
+    correction: str
+
+
+def index_table(source: pb.Table | pb.Parquet, opening: Opening) -> IndexedTable:
     storage, request = opening.storage, _request_of(source, opening)
-    warnings: list[str] = []
-    paths, starts = folders.files_of(storage, [source.pattern, *source.more_patterns], warnings)
+    choice = (source.split, source.config) if isinstance(source, pb.Table) else ("", "")
+    patterns = [source.pattern, *source.more_patterns]
+    paths, starts, correction = folders.files_of(storage, patterns, *choice)
     named = [column for column, _ in request.columns]
     texts = [name for name, role in request.roles.items() if role in (AS_TEXT, AS_NAME)]
     constants = folders.partitions(paths, starts, named, texts)
-    chosen = [key for key in constants[0] if key in named or (request.is_table and not named)]
+    chosen = [key for key in constants[0] if key in named or not named]
     requests = {
         path: dataclasses.replace(request, constants={key: own[key] for key in chosen})
         for path, own in zip(paths, constants, strict=True)
     }
     indexes = indexes_of(storage, paths, lambda path: _index_of(storage, path, requests[path]))
+    for refusal in (each for index in indexes for each in index["refusals"]):
+        refuse(DataError(refusal))
     _check_columns(paths, indexes, request, list(constants[0]))
     if len({index["types"] for index in indexes}) > 1:
         types, texts, unfit = building().common_types(paths, indexes)
@@ -74,14 +83,23 @@ def index_table(
                     requests[path], types=types, roles=request.roles | roles
                 )
                 indexes[number] = _index_of(storage, path, again)
-    warnings += [each for index in indexes for each in index["warnings"]]
-    lost = [key for key in constants[0] if not named and key not in (*chosen, *indexes[0]["names"])]
-    warnings += [
-        f"the folders of {source.pattern} give the column {key!r}, which Parquet leaves out; use "
-        "Table, or name it in columns="
-        for key in lost
-    ]
-    return paths, indexes, warnings
+    if not (request.is_table or named) and set(chosen).difference(indexes[0]["names"]):
+        correction = f"it left out the columns that the folders of {source.pattern} give"
+    correction = correction or max(index["correction"] for index in indexes)
+    return IndexedTable(paths, indexes, request, correction)
+
+
+def index_columns(storage: Storage, table: IndexedTable, names: Sequence[str]) -> list[Index]:
+    """For each file, an index of those of these columns that it has, whether chosen or not."""
+    indexes = []
+    for path, index in zip(table.paths, table.indexes, strict=True):
+        columns = [(name, name) for name in names if name in index["names"]]
+        if columns and table.request.columns:
+            request = dataclasses.replace(table.request, columns=columns, fill_null={}, roles={})
+            with contextlib.suppress(DataError):  # Then they are no times.
+                index = _index_of(storage, path, request)
+        indexes.append(index)
+    return indexes
 
 
 def _request_of(source: pb.Table | pb.Parquet, opening: Opening) -> Request:
@@ -95,6 +113,9 @@ def _request_of(source: pb.Table | pb.Parquet, opening: Opening) -> Request:
         delimiter=source.delimiter,
         decimal=source.decimal,
         header=list(source.header),
+        skip_rows=source.skip_rows if source.HasField("skip_rows") else None,
+        quoting=source.quoting if source.HasField("quoting") else None,
+        extra_rows=source.extra_rows,
     )
 
 
@@ -129,13 +150,20 @@ def _check_columns(
         if field not in given:
             names = ", ".join([*indexes[0]["names"], *of_folders][:100])
             raise DataError(f"{paths[0]} has no column {column!r}; it has {names}")
-    if unknown := request.fill_null.keys() - owners.keys() - dict(request.columns).keys():
+    # A spreadsheet's short rows may lack a column that is not chosen.
+    others = indexes[0]["names"] if indexes[0]["is_spreadsheet"] else ()
+    if unknown := request.fill_null.keys() - {*owners, *dict(request.columns), *others}:
         raise SpecError(
             f"fill_null names {min(unknown)!r}, but {paths[0]} gives the fields "
             f"{', '.join(name for name in owners if not name.endswith(PATH))}"
         )
+    hollow = {name for index in indexes for name in index["hollow"]}
+    structs = hollow & {owner for name in owners for owner in enclosing(name)[:-1]}
     for path, index in zip(paths, indexes, strict=True):
         lacking = [n for n in owners if n not in index["forms"] and n not in request.fill_null]
+        lacking = [
+            n for n in lacking if n not in structs and not {*enclosing(n)} & {*index["hollow"]}
+        ]
         if lacking := [name for name in lacking if index["count"] and not name.endswith(PATH)]:
             raise DataError(
                 f"{path} has no column {lacking[0]!r}, as {owners[lacking[0]]} has; choose those "

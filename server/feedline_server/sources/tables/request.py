@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,10 @@ PATH = "\0path"
 AS_TEXT, AS_NAME, AS_CLASS = "text", "name", "class"
 # What the table's other files show a column of nulls to be.
 AS_NUMBER = "number"
+FILE_NAME = re.compile(
+    r".+\.(jpe?g|png|webp|bmp|gif|tiff?|npy|wav|flac|mp3|ogg|opus|m4a|mp4|mov|mkv|webm|avi)",
+    re.IGNORECASE,
+)
 
 
 class Form(NamedTuple):
@@ -44,10 +49,16 @@ class Request:
     delimiter: str = ""
     decimal: str = ""
     header: list[str] = field(default_factory=list)
+    skip_rows: int | None = None
+    quoting: bool | None = None
+    extra_rows: str = ""
 
     def wants(self, name: str) -> bool:
         """Whether a column, or any of its members, is chosen."""
         return not self.columns or name in self._wanted
+
+    def wants_all_of(self, name: str) -> bool:
+        return not self.columns or any(column == name for column, _ in self.columns)
 
     @cached_property
     def _wanted(self) -> set[str]:

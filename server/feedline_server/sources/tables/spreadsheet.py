@@ -1,8 +1,13 @@
-"""Finds the delimiter, the header and the rows of a CSV or TSV file, as people save them."""
+"""Reads a CSV or TSV file, as people save them, with Python's own parser.
+
+It finds the delimiter, the header and the rows. What is ambiguous becomes a refusal, and the
+reading goes on with the likeliest meaning.
+"""
 
 from __future__ import annotations
 
 import array
+import contextlib
 import csv
 import io
 import itertools
@@ -14,25 +19,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.sources.tables.header import GUESSED, NAMED, SHOWN, header_among, used
-from feedline_server.sources.tables.request import Request
+from feedline_server.sources.tables.request import FILE_NAME, Request
 from feedline_server.storage.bad_lines import BadLines
 
-_DELIMITERS = ",;\t|"
-# The rows that the layout is learnt from.
-_HEAD_ROWS = 200
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1 << 16, 16 << 20
+# Among numbers, these are nulls. Among words they are words.
+NULLS = [
+    *("", "NA", "N/A", "n/a", "NULL", "null", "None", "nan", "NaN", "<NA>", r"\N"),
+    *("#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
+]
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
+# What `form_of` calls the two kinds of cell that are seldom a column's name.
+_A_NUMBER, _A_FILE = "0", "0.0"
+# The delimiter of a file with one column.
+_NONE = "\x1f"
+# The rows that the layout is learnt from, and the most that may be above the header.
+_HEAD_ROWS, _TITLE_ROWS = 200, 20
+_CELLS_AT_ONCE = 1 << 16
 csv.field_size_limit(limits.SAMPLE_BYTES)
-
-# A row's first line, and its cells.
-_Row = tuple[int, list[str]]
-# The columns, each row's line, and the lines that state an empty cell and so are not blank.
-_Body = tuple[list[Any], Array, list[int]]
 
 
 @dataclass
@@ -41,232 +49,273 @@ class Sheet:
     # Each column's cells, as text.
     columns: list[Any]
     lines: Array
+    # How many of those columns each row reaches.
+    widths: Array
     delimiter: str
-    warnings: list[str]
+    refusals: list[str]
+    correction: str
     # The columns that hold only such words as "NA", which another file may show to be nulls.
     placeholders: list[str] = field(default_factory=list)
+
+    def leave_out(self, rows: Array) -> None:
+        if rows.any():
+            self.columns = [column.filter(pa.array(~rows)) for column in self.columns]
+            self.lines, self.widths = self.lines[~rows], self.widths[~rows]
+
+
+class _Row(NamedTuple):
+    line: int
+    next_line: int
+    cells: list[str]
 
 
 class _Layout(NamedTuple):
     delimiter: str
-    names: list[str]
-    # The lines of the header, and of the first row after it.
-    header_line: int
-    first_line: int
-    # The share of the first rows that have about as many cells as the header.
-    fit: float = 1.0
-    certainty: int = SHOWN
-    # How many rows that are not blank lie above the header.
-    titles: int = 0
+    # With `header=`, it is an empty run of lines.
+    header: _Row
+    # The share of the first rows that have the header's cells.
+    fit: float
+    refusal: str = ""
 
     @property
     def is_spaced(self) -> bool:
         """Whether a space follows each delimiter."""
-        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+        names = self.header.cells
+        return len(names) > 1 and all(name.startswith(" ") for name in names[1:])
 
 
 def read(data: bytes, path: str, request: Request) -> Sheet:
-    layout, warnings = _layout_of(data, path, request), list[str]()
-    names = [name.strip() for name in layout.names]
-    if layout.titles and layout.certainty == GUESSED:
-        warnings.append(
-            f"{path}: line {layout.header_line} is taken for the header, {names!r:.100}, and what "
-            "is above it for a title. To be sure of the header, name its columns in columns="
-        )
-    columns, lines, are_stated = _plain_rows(data, layout) or _any_rows(
-        data, layout, path, warnings
-    )
-    if layout.is_spaced and all(name.endswith(" ") for name in layout.names[:-1]):
+    layout = _layout_of(data, path, request)
+    refusals, names = [f"{path}, {layout.refusal}"] if layout.refusal else [], layout.header.cells
+    quoting, correction = request.quoting is not False, ""
+    if request.quoting is None and _has_bare_quotes(data, layout):
+        rows = _rows(data, layout.header.next_line, layout.delimiter, True)
+        if layout.delimiter in "\t|":
+            quoting, correction = False, f"it took quotation marks in {path} for quoted cells"
+        elif line := next((row.line for row in rows if row.next_line > row.line + 1), 0):
+            refusals.append(
+                f"{path}, line {line}: it is a whole row, but a quotation mark joins it to the "
+                "next. Pass quoting=False if the marks are text, or else quoting=True"
+            )
+    columns, lines, widths = _body(data, layout, quoting, path)
+    if layout.is_spaced and all(name.endswith(" ") for name in names[:-1]):
         columns = [pc.utf8_rtrim(column, " ") for column in columns]
-    is_blank = ~np.isin(lines, are_stated)
-    is_header = np.full(len(lines), len(names) > 1 and not request.header)
-    for name, column in zip(names, columns, strict=True):
-        trimmed = pc.utf8_trim(column, " \t\xa0\ufeff\x1a")
-        is_blank &= np.asarray(pc.equal(trimmed, ""))
-        is_header &= np.asarray(pc.equal(trimmed, name))
-    if (is_header := is_header & ~is_blank).any():
-        warnings.append(
-            f"{path}: {is_header.sum()} rows repeat the header, such as line "
-            f"{lines[is_header][0]}, and are left out"
-        )
-    if len(names) > 1 and (line := _footnote(columns[1:], lines, is_blank)):
-        warnings.append(
-            f"{path}, line {line}: it has only its first cell and follows a blank row, and is a "
-            "sample. If it is a note, remove it"
-        )
-    if (is_left_out := is_blank | is_header).any():
-        columns, lines = [c.filter(pa.array(~is_left_out)) for c in columns], lines[~is_left_out]
     # A spreadsheet saves the empty columns beside a table too.
-    kept = [
-        n for n, name in enumerate(names) if name or pc.any(pc.not_equal(columns[n], "")).as_py()
-    ]
-    names = [names[n] or f"column {n + 1}" for n in kept]
-    return Sheet(names, [columns[n] for n in kept], lines, layout.delimiter, warnings)
+    kept = [n for n, name in enumerate(names) if name.strip() or not is_blank(columns[n]).all()]
+    names = [names[n].strip() or f"column {n + 1}" for n in kept]
+    columns, widths = [columns[n] for n in kept], np.searchsorted(kept, widths)
+    return Sheet(names, columns, lines, widths, layout.delimiter, refusals, correction)
 
 
-def _footnote(later_columns: list[Any], lines: Array, is_blank: Array) -> int | None:
-    """The first line of the rows at the end that have only one cell, if a blank row is above."""
-    has_more = np.zeros(len(lines), bool)
-    for column in later_columns:
-        has_more |= np.asarray(pc.not_equal(column, "")) & ~is_blank
-    end = len(lines) - int(has_more[::-1].argmax()) if has_more.any() else len(lines)
-    rest = end + np.flatnonzero(~is_blank[end:])
-    return int(lines[rest[0]]) if len(rest) and rest[0] > end else None
+def is_blank(cells: Any) -> Array:
+    return np.asarray(pc.equal(pc.utf8_trim(cells, " \t\xa0\ufeff\x1a"), ""))
 
 
-def _text_of(data: bytes) -> io.TextIOWrapper:
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+def _reader(data: bytes, first: int, delimiter: str, quoting: bool, **dialect: Any) -> Any:
+    """It starts at the line `first`."""
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+    dialect["quoting"] = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    return csv.reader(itertools.islice(text, first - 1, None), delimiter=delimiter, **dialect)
 
 
-def _rows(lines: Iterator[str], first: int, delimiter: str, **dialect: Any) -> Iterator[_Row]:
-    reader, line = csv.reader(lines, delimiter=delimiter, **dialect), first
-    try:
-        for row in reader:
-            yield line, row
+def _rows(data: bytes, first: int, delimiter: str, quoting: bool) -> Iterator[_Row]:
+    """Those that are not blank."""
+    reader, line = _reader(data, first, delimiter, quoting), first
+    with contextlib.suppress(csv.Error):  # `_body` reports it.
+        for cells in reader:
+            if "".join(cells).strip():
+                yield _Row(line, first + reader.line_num, cells)
             line = first + reader.line_num
-    except csv.Error:
-        raise csv.Error(line) from None
 
 
 def _layout_of(data: bytes, path: str, request: Request) -> _Layout:
+    """The delimiter is the one that all the rows fit, from the earliest header."""
     # Excel takes a first line such as "sep=;" for the delimiter.
     stated = re.match(rb'"?sep=([^"\r\n])"?[\r\n]', data)
-    delimiters = request.delimiter or (stated[1].decode() if stated else _DELIMITERS)
-    found = []
-    for delimiter in delimiters:
-        lines = itertools.islice(_text_of(data), bool(stated), None)
-        head = list(itertools.islice(_rows(lines, 1 + bool(stated), delimiter), _HEAD_ROWS))
-        found.append(_layout_with(head, delimiter, request))
-    named = [each for each in found if each.certainty == NAMED]
-    found = named or [each for each in found if not _may_be_one_column(each, path)] or found
-    split = [each for each in found if len(each.names) > 1 and each.fit > 0.5]
-    split.sort(key=lambda each: (each.header_line, -each.fit))
-    if tied := [each for each in split[1:] if each[2:5] == split[0][2:5]]:
-        tabbed = [each for each in (split[0], *tied) if each.delimiter == "\t"]
-        if not tabbed:
-            raise DataError(
-                f"{path}, line {split[0].header_line}: its cells may be separated by "
-                f"{split[0].delimiter!r} or by {tied[0].delimiter!r}; pass delimiter="
-            )
-        return tabbed[0]
-    if split:
-        # A title with a comma in it may pass for a header, but the rows then fit less well.
-        return max(split, key=lambda each: each.fit == 1)
-    malformed = [each for each in found if len(each.names) > 1]
-    # One column may have decimal commas, so a comma separates nothing there.
-    found.sort(key=lambda each: (each.delimiter.encode() in data, each.delimiter == ","))
-    layout = (malformed or found)[0]
-    if not layout.names:
+    given = request.delimiter or (stated[1].decode() if stated else "")
+    first, found = 1 + max(request.skip_rows or 0, bool(stated)), []
+    # A quotation mark that is text would hide the rows after it.
+    quotings = [True, False][: 1 + (b'"' in data)] if request.quoting is None else [request.quoting]
+    for mark in given or [_NONE, *(each for each in "\t,;|" if each.encode() in data)]:
+        heads = (list(itertools.islice(_rows(data, first, mark, q), _HEAD_ROWS)) for q in quotings)
+        layouts = [_layout_with(head, mark, path, request) for head in heads if head]
+        found += sorted(layouts, key=lambda each: -each.fit)[:1]
+    if not found:
+        if request.header:
+            return _Layout(given or ",", _Row(first, first, request.header), 1)
         raise DataError(f"{path} is empty; its first line must name the columns")
-    return layout
+    named = [each for each in found if _has_names(each.header, request)]
+    split = [each for each in named or found if each.header.cells[1:] and each.delimiter != _NONE]
+    split.sort(key=_rank)
+    best, *tied = [each for each in split if _rank(each) == _rank(split[0])] or (named or found)[:1]
+    if tied and best.fit > 0.5 and best.delimiter != "\t":
+        raise DataError(
+            f"{path}, line {best.header.line}: its cells may be separated by {best.delimiter!r} "
+            f"or by {tied[0].delimiter!r}; pass delimiter="
+        )
+    return best
 
 
-def _may_be_one_column(layout: _Layout, path: str) -> bool:
-    """Whether its header is more likely a sentence, and its title the real header."""
-    is_tsv = ".tsv" in path.lower()[-8:] and layout.delimiter != "\t"
-    has_no_gap = layout.header_line == layout.titles + 1
-    is_doubtful = layout.certainty == GUESSED and layout.titles > 0 and len(layout.names) > 1
-    return is_doubtful and has_no_gap and (is_tsv or layout.is_spaced)
+def _rank(layout: _Layout) -> tuple[bool, bool, int, float]:
+    return layout.fit < 1, layout.fit <= 0.5, layout.header.line, -layout.fit
 
 
-def _layout_with(head: list[_Row], delimiter: str, request: Request) -> _Layout:
-    rows = [(n, line, row) for n, (line, row) in enumerate(head) if "".join(row).strip()]
-    if not rows:
-        return _Layout(delimiter, request.header, 0, 1)
-    place, certainty = 0, SHOWN
-    if not request.header:
-        asked = [column for column, _ in request.columns if column not in request.constants]
-        place, certainty = header_among([row for *_, row in rows], [n for n, *_ in rows], asked)
-    number, line, names = rows[place]
+def _layout_with(head: list[_Row], delimiter: str, path: str, request: Request) -> _Layout:
     if request.header:
-        names, first_line, body = request.header, line, rows
+        header, below, refusal = _Row(head[0].line, head[0].line, request.header), head, ""
     else:
-        first_line, body = (
-            head[number + 1][0] if number + 1 < len(head) else 1 << 62,
-            rows[place + 1 :],
-        )
-    fitting = [len(row) > 1 and used(row) <= len(names) for *_, row in body]
-    fit = sum(fitting) / len(body) if body else 1.0
-    return _Layout(delimiter, names, line, first_line, fit, certainty, place)
+        place, refusal = _header_among(head, request)
+        if refusal and place and _is_one_column(head[0], head[place], delimiter, path):
+            place, refusal = 0, ""
+        header, below = head[place], head[place + 1 :]
+    least, most = _used(header.cells), len(header.cells)
+    fitting = [least <= len(row.cells) and _used(row.cells) <= most for row in below]
+    return _Layout(delimiter, header, float(np.mean(fitting or 1)), refusal)
 
 
-def _plain_rows(data: bytes, layout: _Layout) -> _Body | None:
-    """For a file with no quotes, in which each line is a whole row or is empty."""
-    above = itertools.islice(_text_of(data), layout.first_line - 1)
-    start = sum(len(line.encode()) for line in above)
-    if layout.is_spaced or data.find(b'"', start) >= 0:
-        return None
-    names = [str(n) for n in range(len(layout.names))]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(data).slice(start)),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=_BYTES_AT_ONCE, column_names=names
-            ),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        return None
-    return table.columns, layout.first_line + np.arange(len(table)), []
+def _is_one_column(top: _Row, row: _Row, delimiter: str, path: str) -> bool:
+    """Whether one word stands above a sentence, or above a cell of a TSV file."""
+    is_prose = all(cell.startswith(" ") for cell in row.cells[1:])
+    is_tsv = ".tsv" in path.lower()[-8:] and delimiter != "\t"
+    return len(" ".join(top.cells).split()) == 1 and (is_prose or is_tsv)
 
 
-def _any_rows(data: bytes, layout: _Layout, path: str, warnings: list[str]) -> _Body:
-    width, lines, short, stated = len(layout.names), array.array("q"), [], []
-    chunks: list[list[Any]] = [[] for _ in range(width)]
-    rows = _body_of(data, layout, _has_quoting(data, layout))
+def _has_names(row: _Row, request: Request) -> bool:
+    """Whether it has all the columns that the user has chosen."""
+    asked = {column.casefold() for column, _ in request.columns if column not in request.constants}
+    return bool(asked) and asked <= {cell.strip().casefold() for cell in row.cells}
+
+
+def _header_among(rows: list[_Row], request: Request) -> tuple[int, str]:
+    """Its place, and a refusal if that is not sure."""
+    if request.skip_rows is not None:
+        return 0, ""
+    for place, row in enumerate(rows[:_TITLE_ROWS]):
+        if _has_names(row, request):
+            return place, ""
+    place = _after_titles(rows)
+    header, below = rows[place], rows[place + 1 :]
+    if _heads_data(header, below) or request.roles.keys() & map(str.strip, header.cells):
+        return place, ""
+    if data := _data_in(header, below):
+        problem = f"{data!r:.60} looks like data, and not like a column's name"
+    elif place and rows[place - 1].next_line == header.line:
+        problem = f"it may be the header, or line {rows[0].line} may be"
+    elif below and _heads_data(below[0], below[1:]):
+        problem = f"it may be the header, or line {below[0].line} may be"
+    else:
+        return place, ""
+    return place, (
+        f"line {header.line}: {problem}. If there is no header, pass the names as header=[...]. "
+        "Otherwise pass skip_rows= with the number of lines above it, which may be 0"
+    )
+
+
+def _after_titles(rows: list[_Row]) -> int:
+    """A title leaves half of the table's width empty. A note is a comment or a caption."""
+    filled = [[n for n, cell in enumerate(row.cells) if cell.strip()] for row in rows]
+    width = np.median([len(each) for each in filled[len(rows) // 2 :]])
+    for place, row in enumerate(rows[: min(len(rows) - 1, _TITLE_ROWS)] if width > 1 else ()):
+        below, cells = rows[place + 1 :], [cell.strip() for cell in row.cells]
+        # pandas leaves the name of its index blank.
+        if len(filled[place]) <= max(1, width / 2) and (filled[place], len(cells)) != ([1], 2):
+            continue
+        if all(form_of(cells[n]) == _A_NUMBER for n in filled[place]):
+            return 0  # One column, with decimal commas.
+        is_apart = row.next_line < below[0].line and _heads_data(below[0], below[1:])
+        is_dated = is_apart and re.search(r"\d", "".join(cells))
+        if _heads_data(row, below) or not (is_dated or re.fullmatch("# .*|.*:", cells[0])):
+            return place
+    return 0
+
+
+def form_of(cell: str) -> str:
+    """What the cells of a column have in common, such as "c0" for "c17". Empty for a null."""
+    if (cell := cell.strip()) in NULLS:
+        return ""
+    if _NUMBER.fullmatch(cell):
+        return _A_NUMBER
+    return _A_FILE if FILE_NAME.fullmatch(cell) else re.sub(r"\d+", "0", cell)
+
+
+def _columns_under(row: _Row, below: list[_Row]) -> Iterator[tuple[str, list[str]]]:
+    text = "".join(row.cells)
+    others = [each.cells for each in below if "".join(each.cells).lstrip("\ufeff") != text]
+    for n, cell in enumerate(row.cells):
+        yield cell.strip(), [each[n].strip() for each in others if each[n:]]
+
+
+def _heads_data(row: _Row, below: list[_Row]) -> bool:
+    """Whether a word of it stands above only numbers or files' names, or years above amounts."""
+    years = 0
+    for top, cells in _columns_under(row, below):
+        forms = set(map(form_of, cells)) - {""}
+        if forms in ({_A_NUMBER}, {_A_FILE}) and form_of(top) not in ("", _A_NUMBER, _A_FILE):
+            return _A_FILE not in map(form_of, row.cells)
+        years += bool(_YEAR.fullmatch(top) and forms) and not any(map(_YEAR.fullmatch, cells))
+    return years > 1
+
+
+def _data_in(row: _Row, below: list[_Row]) -> str:
+    """A cell that is a number or a file's name, or is like the cells under it."""
+    for top, cells in _columns_under(row, below):
+        kind = form_of(top)
+        if kind in (_A_NUMBER, _A_FILE) or (kind and row.cells[1:] and kind in map(form_of, cells)):
+            return top
+    return ""
+
+
+def _used(cells: list[str]) -> int:
+    """How many there are, up to the last that is not blank."""
+    return max((n + 1 for n, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _has_bare_quotes(data: bytes, layout: _Layout) -> bool:
+    """Whether each line is a whole row, and some quotation mark is not around a cell."""
+    width, rows = len(layout.header.cells), _rows(data, layout.header.line, layout.delimiter, False)
+    if b'"' not in data or width == 1 or any(len(row.cells) != width for row in rows):
+        return False
+    edge = re.escape(layout.delimiter) + r"\r\n"
+    quoted = rf'(?<![^{edge}]) *"[^"{edge}]*(""[^"{edge}]*)*" *(?![^{edge}])'
+    return b'"' in re.sub(quoted.encode(), b"", data)
+
+
+def _body(data: bytes, layout: _Layout, quoting: bool, path: str) -> tuple[list[Any], Array, Array]:
+    """The columns, and the line and the width of each row that is not blank."""
+    width, first = len(layout.header.cells), layout.header.next_line
+    dialect = {"strict": True, "skipinitialspace": layout.is_spaced}
+    reader, line = _reader(data, first, layout.delimiter, quoting, **dialect), first
+    chunks, cells, lines, widths = [], list[str](), array.array("q"), array.array("q")
     with BadLines(path) as bad:
         try:
-            while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-                for line, row in part:
-                    if len(row) > width and used(row) > width:
-                        bad.add(line, _too_many(used(row), layout))
-                    elif len(row) < width and used(row):
-                        short.append(line)
-                    elif width == 1 and row == [""]:
-                        stated.append(line)
-                    row += [""] * (width - len(row))
-                lines.extend(line for line, _ in part)
-                for number, chunk in enumerate(chunks):
-                    chunk.append(pa.array([row[number] for _, row in part], pa.large_string()))
-        except csv.Error as error:
+            for row in reader:
+                # In one column, only a cell in quotes tells an empty one from a blank line.
+                if "".join(row).strip(" \t\xa0\ufeff\x1a") or (width == 1 and row == [""]):
+                    lines.append(line)
+                    widths.append(len(row))
+                    if len(row) > width and _used(row) > width:
+                        bad.add(line, _too_many(_used(row), layout))
+                    cells += row if len(row) == width else (row + [""] * width)[:width]
+                    if len(cells) >= _CELLS_AT_ONCE:
+                        chunks.append(pa.array(cells, pa.large_string()))
+                        cells.clear()
+                line = first + reader.line_num
+        except csv.Error:
             bad.add(
-                error.args[0],
+                line,
                 "a cell begins with a quote and does not end with one; put the whole cell in "
-                'quotes, and write a quote inside it as ""',
+                'quotes, and write a quote inside it as "". If no cell is in quotes, pass '
+                "quoting=False",
             )
-    if short:
-        warnings.append(
-            f"{path}: {len(short)} rows, such as line {short[0]}, have fewer cells than the "
-            "header. The rest of each is taken as empty"
-        )
-    columns = [pa.chunked_array(each, pa.large_string()) for each in chunks]
-    return columns, np.array(lines, np.int64), stated
+    every = pa.concat_arrays([*chunks, pa.array(cells, pa.large_string())])
+    del chunks
+    columns = [every.take(np.arange(n, len(every), width)) for n in range(width)]
+    return columns, np.array(lines, np.int64), np.array(widths, np.int64)
 
 
 def _too_many(cells: int, layout: _Layout) -> str:
     return (
-        f"it has {cells} cells, and the header on line {layout.header_line} has "
-        f"{len(layout.names)}; put a cell that holds {layout.delimiter!r} in quotes, or pass "
-        "delimiter="
+        f"it has {cells} cells, and the header on line {layout.header.line} has "
+        f"{len(layout.header.cells)}; put a cell that holds {layout.delimiter!r} in quotes, or "
+        "pass delimiter="
     )
-
-
-def _body_of(data: bytes, layout: _Layout, has_quoting: bool) -> Iterator[_Row]:
-    lines = itertools.islice(_text_of(data), layout.first_line - 1, None)
-    quoting = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
-    dialect = {"strict": True, "quoting": quoting, "skipinitialspace": layout.is_spaced}
-    return _rows(lines, layout.first_line, layout.delimiter, **dialect)
-
-
-def _has_quoting(data: bytes, layout: _Layout) -> bool:
-    """Many TSV files have none, and then a quote that begins a sentence would swallow lines."""
-    if layout.delimiter != "\t":
-        return True
-    widths = [len(row) for _, row in _body_of(data, layout, False) if row]
-    if set(widths) != {len(layout.names)}:
-        return True
-    try:
-        return [len(row) for _, row in _body_of(data, layout, True) if row] == widths
-    except csv.Error:
-        return False
