@@ -25,6 +25,8 @@ from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
 
 _PIECE_SAMPLES, _SAMPLES_AT_ONCE, _BYTES_AT_ONCE = 4096, 128, 32 << 20
+# A bad file is kept as having no length, so the key must change when more files become readable.
+_KEY = "durations 2"
 
 
 class DurationScan:
@@ -51,9 +53,7 @@ class DurationScan:
             for first in range(0, len(records), _PIECE_SAMPLES):
                 build = partial(self._piece, records[first:][:_PIECE_SAMPLES], activity, context)
                 # What users' code gives may change unseen, so it is not kept.
-                kept = partial(
-                    index.cached, ["durations", *source, first], reader.stamp, build, activity
-                )
+                kept = partial(index.cached, [_KEY, *source, first], reader.stamp, build, activity)
                 pieces.append((build if reader.runs_code else kept)()["headers"])
                 activity.advance(
                     max(0, first + len(pieces[-1]) - activity.snapshot().done), "samples"
