@@ -44,7 +44,6 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     cannot be scanned or a Loader would refuse it. All such refusals are listed in one run.
     """
     # Slow, and only needed here.
-    from feedline_server.sources.base import formats_in
     from feedline_server.storage.bad_lines import MOST, BadLinesError
     from feedline_server.tools import local_pipeline, scan
 
@@ -68,7 +67,8 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
                 print(f"{printable(each.sample)} (sample {each.id}): {cause}", flush=True)
             advance(count)
     warn(list(notices.values()))
-    lost = [fault for each in formats_in(bench.reader) for fault in each.left_out]
+    named = {each.sample for each in bad}
+    lost = [(name, cause) for name, cause in bench.reader.left_out if name not in named]
     for name, cause in () if as_json else lost:
         click.echo(printable(f"{name} is left out: {cause}"))
     if as_json:
@@ -80,7 +80,7 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
         verdict = f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good"
         if is_guessing() and not bad:
             verdict = f"{samples} were examined, and a Loader would refuse them"
-        click.echo(verdict + f", and {len(lost):,} bad documents are in none of them" * bool(lost))
+        click.echo(verdict + f", and {len(lost):,} more are left out as bad" * bool(lost))
     sys.exit(1 if bad or lost else 0)
 
 
