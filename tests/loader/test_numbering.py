@@ -75,7 +75,11 @@ def test_a_text_with_the_training_words_needs_the_vocabulary(opened, tmp_path):
 
 def test_libsvm_files_that_seem_to_count_differently_need_zero_based(opened, tmp_path):
     write_files(tmp_path, {"a": b"1 0:1 3:4\n", "b": b"1 1:7 3:4\n"})
+    for zero_based in (True, None):
+        with (
+            opened(sources.LibSVM(tmp_path / "a", 4, zero_based)),
+            pytest.raises(fl.SpecError, match="zero_based="),
+        ):
+            opened(sources.LibSVM(tmp_path / "b", 4))
     opened(sources.LibSVM(tmp_path / "a", 4))
-    with pytest.raises(fl.SpecError, match="zero_based="):
-        opened(sources.LibSVM(tmp_path / "b", 4))
     opened(sources.LibSVM(tmp_path / "b", 4, zero_based=True))

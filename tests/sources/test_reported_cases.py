@@ -27,6 +27,7 @@ def test_a_validation_file_that_lacks_a_category():
     [
         (lambda: sources.Coco("lvis/set.json", "lvis"), "boxes", [[[2, 4, 12, 10]]]),
         (lambda: sources.WebDataset("tars_joined/all.tar"), "label", 6),
+        (lambda: sources.WebDataset("dotted_members/a.tar", {"label": "output.cls"}), "label", [7]),
         (lambda: sources.Table("second_image/a.parquet"), "annotation", 1),
         (lambda: sources.Parquet("nested_lists/a.parquet").select([1]), "bbox", [[[0, 0, 9, 9]]]),
         (lambda: sources.Table("hive_folders/set"), "label", [0, 1]),
@@ -44,16 +45,16 @@ def test_it_opens_whole_and_quietly(source, field, expected):
 
 
 @pytest.mark.parametrize(
-    ("source", "warning", "bad"),
+    ("source", "bad"),
     [
-        (lambda: sources.ImageMasks("voc/JPEGImages", "voc/SegmentationClass"), "5 images", []),
-        (lambda: sources.ImageMasks("mask_in_alpha/i", "mask_in_alpha/m"), "", [0]),
-        (lambda: sources.WebDataset("tar_without_image/a.tar"), "1 samples are bad", [5]),
-        (lambda: sources.TextLines("stray_return/fr.txt"), "line 2", []),
-        (lambda: sources.Parquet("hive_folders/set/*/*.parquet"), "'label'", []),
-        (lambda: sources.Parquet("second_image/a.parquet"), "'annotation'", []),
+        (lambda: sources.ImageMasks("voc/JPEGImages", "voc/SegmentationClass"), []),
+        (lambda: sources.ImageMasks("mask_in_alpha/i", "mask_in_alpha/m"), [0]),
+        (lambda: sources.WebDataset("tar_without_image/a.tar"), [5]),
+        (lambda: sources.TextLines("stray_return/fr.txt"), []),
+        (lambda: sources.Parquet("hive_folders/set/*/*.parquet"), []),
+        (lambda: sources.Parquet("second_image/a.parquet"), []),
     ],
 )
-def test_what_is_left_out_is_said(source, warning, bad):
-    assert warning in warnings_of(source())
+def test_only_its_bad_samples_fail_and_nothing_is_warned_of(source, bad):
+    assert not warnings_of(source())
     assert list(make(source())[1]) == bad

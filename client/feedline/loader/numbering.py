@@ -97,6 +97,6 @@ def _renumbered_name(new: _Numbered, old: _Numbered) -> str | None:
 def _shifted_features(new: _Numbered, old: _Numbered) -> str | None:
     ours, theirs = new.numbering.first_index, old.numbering.first_index
     narrow, wide = sorted((new.width(), old.width()))
-    if ours == theirs or narrow + 1 < _NEARLY_ALL * wide:
+    if ours == theirs or not new.numbering.argument or narrow + 1 < _NEARLY_ALL * wide:
         return None
     return f"this one's indices count from {ours}, and those of the one before from {theirs}"

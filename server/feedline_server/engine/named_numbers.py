@@ -24,11 +24,13 @@ def numberings_of(source: pb.Source, reader: Reader, program: Program) -> Iterat
     for name, field in program.source_schema.items():
         if name not in program.schema:
             continue
-        if field.encoding == SPARSE and field.unit:
-            first = int(field.unit.split()[-1])
-            yield Numbering(
-                field=name, things="features", argument="zero_based=", first_index=first
-            )
+        if field.encoding == SPARSE and (
+            files := [s.lib_svm for s in sources if s.HasField("lib_svm")]
+        ):
+            # The field has a unit only where its first index was guessed.
+            first = int(field.unit.split()[-1] if field.unit else not files[0].zero_based)
+            argument = "zero_based=" if field.unit else ""
+            yield Numbering(field=name, things="features", argument=argument, first_index=first)
         elif names := _classes_of(field, reader, sources):
             yield Numbering(
                 field=name,

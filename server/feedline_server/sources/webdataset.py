@@ -202,9 +202,9 @@ class WebDatasetReader(ManyFiles):
             more = {"label" if each == "cls" else each: each for each, _ in lost[:10]}
             refuse(
                 DataError(
-                    f"the tars, such as {self._paths[file]}, have members that would be in no field "
-                    f"({listed}), as the first sample or most samples lack them. To go without "
-                    f"them, pass fields={self._fields}; to have them, add {more} to that"
+                    f"the tars, such as {self._paths[file]}, have members that would be in no "
+                    f"field ({listed}), as the first sample or most samples lack them. To go "
+                    f"without them, pass fields={self._fields}; to have them, add {more} to that"
                 )
             )
 
