@@ -251,13 +251,11 @@ def test_columns_of_paths_and_names(manifest):
     )
 
 
-def test_missing_files_are_counted_and_paths_stay_under_the_roots(manifest, tmp_path):
+def test_missing_files_are_bad_samples_and_paths_stay_under_the_roots(manifest, tmp_path):
     with pytest.raises(fl.DataError, match=r"none of the files .* root="):
         reader_of(sources.Table(tmp_path / "a.csv").declare({"depth": "raster"}))
     (tmp_path / "set/1").unlink()
-    assert f"1 files in the column 'depth' do not exist, such as {tmp_path}/set/1" in warnings_of(
-        manifest
-    )
+    assert not warnings_of(manifest)
     assert "there is no such file" in make(manifest)[1][1]
     (tmp_path / "set/link").symlink_to(tmp_path / "a.csv")
     for path in ("../a.csv", "link", tmp_path / "a.csv"):
@@ -279,7 +277,7 @@ def test_what_is_kept_of_a_long_manifests_files_is_never_trusted_wrongly(
         make(manifest)
     np.testing.assert_array_equal(sound(manifest)["file"][2], picture(7))
     os.replace(tmp_path / "set/images/1.png", path)
-    assert "1 files in the column 'file' do not exist" in warnings_of(manifest)
+    assert "there is no such file" in make(manifest)[1][1]
 
 
 @pytest.mark.slow

@@ -93,8 +93,8 @@ def _fields_of(batch: Any, request: Request, path: str) -> dict[str, tuple[str, 
     # A file in which a struct is always null, or a list always empty, shows none of its members.
     hollow = {name: array for name, array in within[""] if _is_hollow(array.type)}
     for column, field in request.columns:
-        if not within[column] and (owner := hollow.keys() & enclosing(column)):
-            chosen.append((field, column, hollow[max(owner)]))
+        if not within[column] and (outer := hollow.keys() & enclosing(column)):
+            chosen.append((field, column, hollow[max(outer)]))
     fields = {}
     for field, name, array in chosen:
         if field in fields or field in _RESERVED:

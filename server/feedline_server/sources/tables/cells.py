@@ -83,7 +83,8 @@ def _headers(sheet: Sheet) -> Array:
         if found.any():
             cells = pc.utf8_lower(pc.utf8_trim(cells, " \t\xa0\ufeff"))
             found &= np.asarray(pc.is_in(cells, pa.array([name.lower(), ""])))
-    return found & ~is_blank(sheet.columns[-1])
+    found &= ~is_blank(sheet.columns[-1])
+    return found
 
 
 def _notes(sheet: Sheet) -> Array:

@@ -11,7 +11,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 
 from feedline.errors import AccessError, DataError, SpecError
 from feedline_server.storage.patterns import files_named
@@ -126,7 +126,7 @@ def splits_in_card(storage: Storage, folder: str, config: str) -> dict[str, list
         defaults = [name for name, each in configs.items() if each.get("default")]
         chosen = [config] if config else defaults or list(configs.keys() & {"default"} or configs)
         # A download may hold only some of them.
-        held = (splits for name in chosen if (splits := _files_of(storage, folder, configs[name])))
+        held = filter(None, (_files_of(storage, folder, configs[name]) for name in chosen))
         if not (splits := next(held, None)) and config:
             raise DataError(f"none of the files that {card} lists for {chosen[0]!r} exists")
         if next(held, None):

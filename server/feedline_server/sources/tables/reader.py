@@ -257,7 +257,9 @@ class TableReader(ManyFiles):
         self, name: str, kind: str, times: dict[str, Array], is_offset: bool
     ) -> int | None:
         def bytes_of(record: int) -> bytes:
-            return bytes(self.read(np.array([record]), Reading(only=[name])).columns[name][0])
+            files = self.read(np.array([record]), Reading(only=[name])).columns[name]
+            assert isinstance(files, Blobs)
+            return bytes(files[0])
 
         records = np.arange(self.size)
         files, sizes = records, self._columns[name].lengths(*self._files_and_rows(records))
@@ -293,8 +295,6 @@ class TableReader(ManyFiles):
                 f"none of the files in the column {name!r} exists, such as {example}; give a Table "
                 "the folder that its paths start from as root="
             )
-        lost = f"{len(media.missing)} files in the column {name!r} do not exist, such as {example}"
-        self.warnings = [*self.warnings, lost]
 
     def _number_classes(self, name: str) -> None:
         def build() -> index.Index:

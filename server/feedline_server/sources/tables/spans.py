@@ -82,7 +82,7 @@ def partial_row(
         for row in rows[np.argsort(lengths[rows] / sizes[rows])[:_PROBES]].tolist():
             with contextlib.suppress(HelperEndedError):
                 found = helper.ask((kind, bytes_of(row)), _HANG_SECONDS)
-                if found and _is_shorter(lengths[row], *found, slack):
+                if found and _is_shorter(lengths[row], found[0], found[1], slack):
                     return int(row)
     return None
 
