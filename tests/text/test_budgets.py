@@ -196,9 +196,17 @@ def test_images_have_no_budget(tmp_path, load):
         len(load(pipeline, batch_budget=9999, bucket_by="image"))
 
 
-def test_samples_over_the_budget_are_warned_of_and_spread_over_the_batches(tmp_path, load):
+def test_samples_over_the_budget_are_raised_at_once_or_spread_over_the_batches(tmp_path, load):
     pipeline = fl.Pipeline(text_file(tmp_path / "a.txt", [99] * 20 + [10] * 4000))
+    with pytest.raises(fl.SampleError, match=r"line 1.*are 99, over the batch_budget of 50"):
+        len(load(pipeline, batch_budget=50))
     ranks = ranks_of(load, pipeline, 4, 50, on_error="skip")
-    with pytest.warns(UserWarning, match="line 1: its tokens are 99, over the batch_budget of 50"):
-        assert sorted(ids_of_all := [n for s in epoch_of(ranks) for b in s for n in b.ids])[0] == 20
+    assert sorted(ids_of_all := [n for s in epoch_of(ranks) for b in s for n in b.ids])[0] == 20
     assert len(ids_of_all) == 4000 and all(each.stats()["skipped"] for each in ranks)
+
+
+def test_a_null_text_is_raised_as_the_tokens_are_counted(tmp_path, load):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": null}\n')
+    pipeline = fl.Pipeline(fl.sources.Table(path), [ops.Tokenize(tokenizer_file(tmp_path))])
+    with pytest.raises(fl.SampleError, match=r"line 2.*null"):
+        len(load(pipeline, batch_budget=50))

@@ -9,7 +9,10 @@ import tokenizers
 
 import feedline as fl
 from direct import compiled_of, dataset, make, reader_of, sound, values_of
+from feedline_server.codecs.tokenizer import Tokenizer
+from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
+from seaweed import WEED, s3_server
 from support import tar_file, tokenizer_file, write_files
 
 ops, sources = fl.ops, fl.sources
@@ -279,3 +282,16 @@ def test_a_damaged_config_is_named(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text("{")
     with pytest.raises(fl.DataError, match=r"tokenizer_config\.json is not"):
         compiled_of(json_lines(tmp_path), [ops.Tokenize(tokenizer_file(tmp_path))])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not WEED, reason="the S3 server needs SeaweedFS")
+def test_the_files_beside_a_tokenizer_are_found_in_a_store(tmp_path, monkeypatch):
+    word_tokenizer(tmp_path, {"special_tokens_map.json": {"pad_token": "c"}})
+    (tmp_path / "weed").mkdir()
+    with s3_server(tmp_path / "weed") as (client, _, variables):
+        for name, value in (variables | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+            monkeypatch.setenv(name, value)
+        for path in tmp_path.glob("*.json"):
+            client.put(f"model/{path.name}", path)
+        assert Tokenizer(Storage(["s3://data"]), "s3://data/model/tokenizer.json").pad == 6

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.errors import DataError
+from feedline.errors import AccessError, DataError
 from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
 
@@ -43,7 +43,7 @@ def _exists(storage: Storage, path: str) -> bool:
     if not path.startswith(SCHEME):
         return storage.exists(path)
     # With no right to list, a store denies the right to read what is not there.
-    with contextlib.suppress(FileNotFoundError, PermissionError, DataError):
+    with contextlib.suppress(FileNotFoundError, AccessError):
         return storage.version(path).size >= 0
     return False
 
@@ -87,7 +87,7 @@ def apply(config: Json, document: Json) -> list[str]:
     ids = dict(words) if isinstance(words, dict) else {w: n for n, (w, _) in enumerate(words)}
     added = {each["content"]: each for each in document.get("added_tokens") or ()}
     ids |= {word: each["id"] for word, each in added.items()}
-    count, new = max(ids.values(), default=-1) + 1, []
+    count, new = max(ids.values(), default=-1) + 1, list[str]()
     stated_anew = _by_number(config.get("added_tokens_decoder", {}))
     for token in stated_anew:
         added.get(token["content"], {}).update({f: token[f] for f in _FLAGS if f in token})

@@ -56,12 +56,6 @@ class Budgeting:
         origin, groups = self._groups_of(order, epoch)
         return origin + groups.count
 
-    def warnings(self, budget: float) -> list[str]:
-        if self._longest <= self.lengths.units(budget):
-            return []
-        name = printable(self._reader.name(self._longest_record))
-        return [f"some samples are bad, such as {name}: {self.lengths.over(self._longest, budget)}"]
-
     def failures(self, budget: float) -> list[pb.Failure]:
         """One sample that is known to be bad, if any is, so that a Loader can raise at once."""
         faults = self.lengths.faults[:1]

@@ -16,12 +16,12 @@ class TokenizedField(Field):
 
 def tokenized(field: Field, conventions: Conventions) -> TokenizedField:
     plain = {each.name: getattr(field, each.name) for each in fields(Field)}
-    return TokenizedField(**plain | {"fill": conventions.pad or 0}, conventions=conventions)
+    return replace(TokenizedField(**plain, conventions=conventions), fill=conventions.pad or 0)
 
 
 def still_tokenized(field: Field, before: Field | None) -> Field:
     """Tokens that a Map gives back are still their tokenizer's."""
     is_list = len(field.shape) == 1 and field.dtype.kind in "iu"
-    if isinstance(before, TokenizedField) and is_list:
+    if isinstance(before, TokenizedField) and is_list and field.kind in ("tokens", "plain"):
         return replace(tokenized(field, before.conventions), is_padded=before.is_padded)
     return field
