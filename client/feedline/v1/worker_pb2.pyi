@@ -293,6 +293,7 @@ class Field(google.protobuf.message.Message):
     FILL_FIELD_NUMBER: builtins.int
     IS_TEXT_FIELD_NUMBER: builtins.int
     LOOKUP_FIELD_NUMBER: builtins.int
+    FILL_IS_FOREGROUND_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
     """A Kind as users spell it, such as "image" or "per-box"; or "original size"."""
@@ -302,6 +303,8 @@ class Field(google.protobuf.message.Message):
     """What it is padded with by default."""
     is_text: builtins.bool
     """Whether each sample is one string, in UTF-8."""
+    fill_is_foreground: builtins.bool
+    """Whether it is a mask of only 0 and 255, whose default fill would therefore be foreground."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Of one sample; -1 where it varies."""
@@ -321,9 +324,10 @@ class Field(google.protobuf.message.Message):
         fill: builtins.float = ...,
         is_text: builtins.bool = ...,
         lookup: global___Lookup | None = ...,
+        fill_is_foreground: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lookup", b"lookup"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "form", b"form", "is_text", b"is_text", "kind", b"kind", "lookup", b"lookup", "name", b"name", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "fill_is_foreground", b"fill_is_foreground", "form", b"form", "is_text", b"is_text", "kind", b"kind", "lookup", b"lookup", "name", b"name", "shape", b"shape"]) -> None: ...
 
 global___Field = Field
 
