@@ -30,6 +30,7 @@ _AT_ONCE = 256
 @click.argument("source")
 @click.argument("output", type=click.Path(dir_okay=False, path_type=Path), required=False)
 @click.option("--root", help="What a list's paths start from. By default its folder.")
+@click.option("--exclude", multiple=True, help="A pattern of what a folder's samples leave out.")
 @click.option("--detection", is_flag=True, help="The list has MXNet's detection labels.")
 @click.option("--resize", type=click.IntRange(1, 65535), help="Encode again, with this short side.")
 @click.option("--quality", type=click.IntRange(1, 100), default=95, help="For --resize.")
@@ -39,6 +40,7 @@ def pack(
     source: str,
     output: Path | None,
     root: str | None,
+    exclude: tuple[str, ...],
     detection: bool,
     resize: int | None,
     quality: int,
@@ -62,7 +64,9 @@ def pack(
         raise click.ClickException(f"{rec} or its .idx exists; pass --force to replace it")
     is_list = os.path.isfile(source) or source.lower().endswith(".lst")
     described = (
-        fl.sources.ImageList(source, root, detection) if is_list else fl.sources.ImageFolder(source)
+        fl.sources.ImageList(source, root, detection)
+        if is_list
+        else fl.sources.ImageFolder(source, exclude=exclude)
     )
     storage, message = Storage(["/", "s3://"]), fl.Pipeline(described).to_proto().source
     reader = open_reader(message, storage)
