@@ -45,6 +45,10 @@ def main(
         os.write(0, str(int(threads)).encode())
     # A second context would take memory and time from the trainer's card.
     device = os.environ.get("FEEDLINE_DEVICE") or "cpu"
+    try:
+        devices.check_device(device)
+    except FeedlineError as error:
+        sys.exit(f"feedline: FEEDLINE_DEVICE={error}")
     address = f"unix:{folder}/server"
     threading.Thread(target=_end_if_cut_off, args=(folder,), name="folder", daemon=True).start()
     worker = WorkerSettings(

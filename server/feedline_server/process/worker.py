@@ -85,11 +85,12 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
     if settings.is_restart:  # The first steps that it is asked for will be suspect.
         threading.Thread(target=sandbox.crash_of, args=(b"",), daemon=True).start()
     with announced(settings, COMPILING):
+        # Nearly every job shuffles, and Numba is slow to load its first kernel. This goes first,
+        # as a card's probe may go on compiling behind it.
+        ids_at(Order(shuffle=True), 0, 2, np.arange(2))
         backend = backend_for_worker(
             settings.device, settings.gpu_memory, settings.marks_bytes, settings.threads
         )
-        # Nearly every job shuffles, and Numba is slow to load its first kernel.
-        ids_at(Order(shuffle=True), 0, 2, np.arange(2))
     service = WorkerService(settings, backend, sandbox)
     options = [*channel.SERVER_OPTIONS, *channel.KEEPALIVE]
     server = grpc.server(
