@@ -152,6 +152,7 @@ def listed(root, text, roots=("/",)):
         "0\t3\ta b.jpg\n1\t5\td/é.jpg\n",
         "\ufeff0\t3.000000\ta b.jpg\r\n1\t5.000000\td/é.jpg\r\n\r\n",
         "0\t3\ta b.jpg\r\r1\t5\td\\é.jpg",
+        '"0"\t"3"\t"a b.jpg"\n"1"\t"5"\t"d/é.jpg"\n',
         "0 3 a b.jpg \n  1  5  d/é.jpg\n",
         '0\t3\t"a b.jpg"\t\n\t\t\n1\t5\td/é.jpg\t\n',
     ],

@@ -68,6 +68,16 @@ def test_notes_and_litter_are_ignored_but_not_data_with_no_extension(tmp_path):
     assert [name for name, _ in reader_of(source).left_out] == [f"{path}, member 4"]
 
 
+def test_a_readme_is_no_sample_but_a_caption_with_no_image_is_a_bad_one(tmp_path):
+    captioned = {f"{n}.{e}": data for n in range(5) for e, data in (("jpg", JPEG), ("txt", b"a"))}
+    members = {"README.txt": b"", "Thumbs.db": b"", **captioned, "5.txt": b"a", "classes.csv": b""}
+    source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
+    assert (reader_of(source).size, list(make(source)[1])) == (6, [5])
+    assert "notes" in reader_of(source).correction
+    texts = fl.sources.WebDataset(tar_file(tmp_path / "b.tar", {"0.txt": b"a", "1.txt": b"b"}))
+    assert reader_of(texts).size == 2
+
+
 @pytest.mark.parametrize("jpegs", [(0, 1), (8, 9)])
 def test_photographs_that_no_field_takes_are_refused(tmp_path, jpegs):
     members = {

@@ -69,12 +69,12 @@ def _build(source: pb.ImageList, storage: Storage) -> Index:
 def parse_line(line: str) -> tuple[float, list[float], str]:
     """The index, the labels and the path."""
     if "\t" in line:
-        *cells, path = (cell.strip() for cell in line.split("\t"))
+        *cells, path = (_unquoted(cell.strip()) for cell in line.split("\t"))
     else:
         # With spaces alone, the path begins at the first word that is not a number.
         words = line.split()
         count = next((i for i, word in enumerate(words) if not _is_number(word)), len(words) - 1)
-        *cells, path = line.split(None, count)
+        *cells, path = map(_unquoted, line.split(None, count))
     if len(cells) < 2:
         raise ValueError(f"it does not begin with an index and a label ({line[:60]!r})")
     for cell in cells:
@@ -82,9 +82,12 @@ def parse_line(line: str) -> tuple[float, list[float], str]:
             raise ValueError(f"{cell[:40]!r} is not a number")
     if _is_number(path) and "." in path:
         raise ValueError("it has no path")
-    if len(path) > 2 and path[0] == path[-1] == '"':  # As spreadsheets quote it.
-        path = path[1:-1].replace('""', '"')
     return float(cells[0]), [float(cell) for cell in cells[1:]], path
+
+
+def _unquoted(cell: str) -> str:
+    """As spreadsheets quote it."""
+    return cell[1:-1].replace('""', '"') if len(cell) > 2 and cell[0] == cell[-1] == '"' else cell
 
 
 def _is_number(text: str) -> bool:

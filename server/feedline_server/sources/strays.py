@@ -16,7 +16,7 @@ _NOTE = re.compile(
         |xmp|aae|thm|cue|m3u8?|pls|lrc|srt|vtt|lab|textgrid|phn|wrd|asd|pkf|reapeaks  # Sidecars
         |md5|sha\d*|sfv|crc|sig|asc|torrent|dvc|lock|cache|metadata|identifier  # Bookkeeping
         |py|pyc|ipynb|sh|bat|m|r)  # Scripts
-    |(readme|licen[cs]e|copying|copyright|notice|authors|credits|citation|changelog|changes)(\W.*)?
+    |(readme|licen[cs]e|copying|copyright|notice|authors|credits|citation|changelog|changes)(-\w+)?
     |version|manifest|makefile|(md5|sha\d*|check)sums?|_success|icon\r?
     |(cover|folder|front|back|poster|fanart|thumb(nail)?|albumart.*)\.(jpe?g|png)  # Artwork
     """,

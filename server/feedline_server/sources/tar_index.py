@@ -61,6 +61,8 @@ def build(storage: Storage, path: str) -> Index:
         correction = f"it read only the first of the tars that are joined in {path}"
     elif has_links and len(stored.keys) != len(samples.keys):
         correction = f"it left out the links in {path}"
+    elif samples.has_notes:
+        correction = f"it took notes in {path}, such as a README, for samples"
     return samples.arrays() | {
         **{
             f"numbers {each}": samples.numbers(each)
@@ -86,14 +88,16 @@ class _Samples:
         self._numbers: dict[str, dict[int, int]] = collections.defaultdict(dict)
         self.faults: list[tuple[str, str]] = []
         self._sampled: list[bytes] = []
+        self.has_notes = False
 
     def add(self, members: Sequence[tuple[str, tarfile.TarInfo]]) -> None:
         """Takes one tar's members, each with its name."""
-        first = len(self.keys)
+        first, notes = len(self.keys), _notes_among([n for n, each in members if each.isreg()])
+        self.has_notes |= bool(notes)
         for name, member in members:
-            if os.path.basename(name).startswith(".") or _METADATA.match(name) or member.isdir():
+            if _is_hidden(name) or member.isdir():
                 continue
-            if not member.isreg() or not (parts := _NAME.fullmatch(name)):
+            if name in notes or not member.isreg() or not (parts := _NAME.fullmatch(name)):
                 self._leave_out(name, member)
                 continue
             key, extension = parts[1].encode(errors="surrogateescape"), parts[2].lower()
@@ -151,6 +155,24 @@ class _Samples:
             if other != row and not any(row in at and other in at for at in self.spans.values()):
                 return key.decode(errors="replace")
         return ""
+
+
+def _is_hidden(name: str) -> bool:
+    return os.path.basename(name).startswith(".") or bool(_METADATA.match(name))
+
+
+def _notes_among(names: Sequence[str]) -> set[str]:
+    """Files such as README.md and classes.txt, which would be samples that lack every field.
+
+    A lone caption among captioned images is no note. It is a sample that has lost its image.
+    """
+    members = [each for name in names if not _is_hidden(name) and (each := _NAME.fullmatch(name))]
+    counts = collections.Counter(each[1] for each in members)
+    lone = [each for each in members if counts[each[1]] == 1 and strays.is_note(each[0])]
+    if 2 * len(lone) > len(counts):  # Then the samples are such files.
+        return set()
+    fields = {each[2].lower() for each in members if counts[each[1]] > 1} if lone else set()
+    return {each[0] for each in lone if each[2].lower() not in fields or strays.is_note(each[1])}
 
 
 def _with_links_followed(members: list[tarfile.TarInfo]) -> list[tuple[str, tarfile.TarInfo]]:

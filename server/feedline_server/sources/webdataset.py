@@ -30,7 +30,7 @@ from feedline_server.storage.patterns import files_named
 from feedline_server.system.refusing import refuse
 
 _IMAGE = ";".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 
 
 @opens(pb.WebDataset)
