@@ -63,6 +63,8 @@ class Field:
     fill: float | None = None
     # Whether the fill is only the usual one, which nobody has stated.
     has_default_fill: bool = False
+    # Whether it is a mask of only 0 and 255, which the default fill would add foreground to.
+    fill_is_foreground: bool = False
     # The boxes field that it has one entry for each box of. Empty while that is being chosen.
     follows: str | None = None
     # Its width and height, as multiples of the first spatial field's. None if they vary.

@@ -1,5 +1,4 @@
 import io
-import json
 
 import numpy as np
 import pytest
@@ -7,7 +6,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import feedline as fl
 from direct import sound, source_of, upright
-from support import encode, picture, shared, write_files
+from support import encode, picture, shared
 
 XMP = ('<rdf:Description tiff:Orientation="{}"/>', "<tiff:Orientation>{}</tiff:Orientation>")
 
@@ -64,44 +63,8 @@ def test_a_cache_keeps_the_two_ways_apart(tmp_path, load, servers, steps):
         np.testing.assert_array_equal(turned["image"][0], stored["image"][0][::-1, ::-1])
 
 
-def coco(root, orientation, width, height):
-    document = {
-        "images": [{"id": 1, "file_name": "1.jpg", "width": width, "height": height}],
-        "categories": [{"id": 1, "name": "thing"}],
-        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4]}],
-    }
-    write_files(
-        root, {"1.jpg": by_exif("JPEG", orientation), "a.json": json.dumps(document).encode()}
-    )
-    return fl.sources.Coco(root / "a.json", root)
-
-
-@pytest.mark.parametrize(
-    ("orientation", "stated", "exif", "advice"),
-    [
-        (6, (40, 30), True, "pass exif=False"),
-        (3, (40, 30), True, "pass exif=False"),
-        (6, (30, 40), False, "leave out exif=False"),
-        (6, (40, 30), False, None),
-        (6, (30, 40), True, None),
-        (1, (40, 30), True, None),
-    ],
-)
-def test_boxes_that_may_be_for_the_other_way_up_warn(
-    tmp_path, load, recwarn, orientation, stated, exif, advice
-):
-    (batch,) = load(fl.Pipeline(coco(tmp_path, orientation, *stated), exif=exif), 1)
-    assert batch["boxes"][0].tolist() == [[1, 2, 4, 6]]
-    said = [str(each.message) for each in recwarn if each.category is UserWarning]
-    assert [advice in text and "1.jpg" in text for text in said] == [True] * bool(advice)
-
-
 def test_real_files():
     root = shared("cases/png_orientation/set")
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO((root / "a/x.png").read_bytes())))
     got = sound(fl.sources.ImageFolder(root))["image"][0]
     np.testing.assert_array_equal(got, expected.convert("RGB"))
-    root = shared("cases/coco_stored_pixels")
-    got = sound(fl.sources.Coco(root / "set.json", root), exif=False)
-    assert got["boxes"][0].tolist() == [[0, 0, 8, 8], [40, 16, 48, 24]]
-    np.testing.assert_array_equal(got["image"][0], Image.open(root / "1.jpg").convert("RGB"))

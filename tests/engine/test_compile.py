@@ -7,7 +7,7 @@ import pytest
 
 import feedline as fl
 import parts
-from direct import compiled_of, dataset, make, sound, warnings_of
+from direct import compiled_of, dataset, make, sound
 from feedline_server.codecs.images import BASELINE
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.kinds.base import Scope
@@ -62,7 +62,8 @@ def test_a_map_cannot_resize_an_image_behind_the_back_of_its_boxes(tmp_path):
 
 def test_what_a_map_declares_follows_later_ops(tmp_path):
     source = coco_file(tmp_path, BOXES)
-    assert "'depth'" in warnings_of(source, [code("add_depth"), ops.RandomFlip()])
+    with pytest.raises(fl.SpecError, match="'depth' cannot follow"):
+        make(source, [code("add_depth"), ops.RandomFlip()])
     for fields in (None, ["image"]):
         depth = code("add_depth", fields=fields, kinds={"depth": "raster"})
         got = sound(

@@ -273,7 +273,7 @@ def test_boxes_that_are_not_corners_are_refused_once_an_op_moves_them(tmp_path, 
     odd, flip = {"image": picture(0), "boxes": [box]}, [ops.RandomFlip()]
     source = dataset(tmp_path, [odd])
     np.testing.assert_allclose(sound(source)["boxes"][0], [box])
-    for steps in flip, [*flip, ops.Map("users_code:same")], [ops.Views(a=flip)]:
+    for steps in flip, [*flip, ops.Map("users_code:same")], [ops.Views({"a": flip})]:
         with pytest.raises(fl.DataError, match=r"pickled\[0\].*convert them in a Map"):
             compiled_of(source, steps)
     sound(source.declare({"boxes": "plain"}), flip)

@@ -124,11 +124,26 @@ def test_a_mask_of_0_and_255_is_padded_only_as_the_user_says(tmp_path, steps):
     files = [encode(each, "PNG") for each in (0 * BINARY, BINARY)]
     own = dataset(tmp_path, [{"image": picture(0), "mask": each} for each in (0 * BINARY, BINARY)])
     for source in paired(tmp_path, files), own, own.declare({"mask": "mask"}):
-        with pytest.raises(fl.DataError, match="only 0 and 255.*ignore="):
+        with pytest.raises(fl.DataError, match=r"only 0 and 255.*ignore="):
             compiled_of(source, steps)
     for ignore in 0, 255:
         for source in paired(tmp_path, files, ignore=ignore), own.declare(ignore={"mask": ignore}):
             assert sound(source, steps)["mask"][0].max() == ignore
+
+
+def test_a_pipeline_file_keeps_whether_ignore_was_stated(tmp_path):
+    default, stated = (fl.sources.ImageMasks("a", "b", ignore) for ignore in (None, 255))
+    for source in default, stated, default.declare(ignore={"mask": 0}, channels={"image": 4}):
+        fl.Pipeline(source).save(tmp_path / "a.yaml")
+        assert fl.Pipeline.load(tmp_path / "a.yaml").source == source
+
+
+def test_nor_does_the_loader_pad_it_with_foreground(tmp_path, load):
+    pipeline = fl.Pipeline(paired(tmp_path, [encode(BINARY, "PNG")]))
+    with pytest.raises(fl.SpecError, match=r"only 0 and 255.*padded=\{'mask': 0\}"):
+        list(load(pipeline, 1, padded=True))
+    (batch,) = load(pipeline, 1, padded={"mask": 0}, pad_to={"mask": (31, 40)})
+    assert not batch["mask"][0, -1].any()
 
 
 def test_masks_whose_padding_is_not_foreground_are_not_refused(tmp_path):

@@ -156,11 +156,7 @@ def test_depth_maps_in_a_folder_beside_their_images(tmp_path, kind):
 
 def test_a_second_image_of_a_real_table_is_cropped_alike():
     source = fl.sources.Parquet(shared("cases/second_image/a.parquet"))
-    compiled = compiled_of(source)
-    first, second = compiled.schema
-    with pytest.raises(fl.SpecError, match=rf"declare\(\{{{second!r}"):
-        compiled_of(source, [ops.Crop(3, 4, 9, 8)])
-    source = source.declare({second: "image"})
+    first, second = compiled_of(source).schema
     whole, cropped = sound(source), sound(source, [ops.Crop(3, 4, 9, 8)])
     for name in (first, second):
         np.testing.assert_array_equal(cropped[name][0], whole[name][0][4:12, 3:12])

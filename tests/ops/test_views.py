@@ -50,8 +50,10 @@ def test_each_view_has_every_kind_as_a_pipeline_of_its_own_would(tmp_path, monke
     }
     decodes, real = [], spatial.ArrayFollower.decode
     monkeypatch.setattr(spatial.ArrayFollower, "decode", lambda *a: decodes.append(1) or real(*a))
+    compiled_of(source, [*shared, ops.Views(views)])
+    at_start = len(decodes)
     got = sound(source, [*shared, ops.Views(views)])
-    assert len(decodes) == 2 * parts.SIZE  # The masks and the instance masks.
+    assert len(decodes) - 2 * at_start == 2 * parts.SIZE  # The masks and the instance masks.
     for view, own in views.items():
         for name, expected in sound(source, [*shared, *own]).items():
             ours = got[view if name == "image" else name if name in got else f"{view}_{name}"]

@@ -38,6 +38,11 @@ class Padder:
         for name in [*([padded] if isinstance(padded, str) else padded), *sizes]:
             field = _field("pad_to" if name in sizes else "padded", name, ragged)
             fill = padded.get(name, field.fill) if isinstance(padded, Mapping) else field.fill
+            if field.fill_is_foreground and not (isinstance(padded, Mapping) and name in padded):
+                raise SpecError(
+                    f"{name} holds only 0 and 255, so its default padding of 255 would be "
+                    f"foreground; pass padded={{{name!r}: 0}}, or state ignore= for it"
+                )
             if np.dtype(field.dtype).kind != "f" and np.array(fill).astype(field.dtype) != fill:
                 raise SpecError(f"{name} is {field.dtype}, which cannot be padded with {fill}")
             least = tuple(max(side, 1) for side in field.shape)

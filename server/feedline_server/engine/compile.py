@@ -44,7 +44,7 @@ from feedline_server.engine.stages import (
 from feedline_server.engine.timelines import timeline_checks
 from feedline_server.engine.views import for_view, names_in_views, renamed
 from feedline_server.kinds.base import KINDS, Pending, has_a_place, is_moved
-from feedline_server.kinds.mask import MaskFollower, are_binary
+from feedline_server.kinds.mask import MaskFollower, are_binary, fills_with_255
 from feedline_server.kinds.spatial import RgbFollower, spatial_fields
 from feedline_server.kinds.typing import declared_in
 from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, op_of, type_of
@@ -279,12 +279,17 @@ class _Compiler:
     def verify(self, names: Iterable[str]) -> None:
         """Tries a few samples where the ops may not suit a field's values, to refuse them early."""
         followers, size = followers_in(self._trial), self._trial.reader.size
-        for name in (name for name in names if name in followers and followers[name].is_in_doubt):
+        for name in filter(followers.__contains__, names):
+            field, is_in_doubt = self.schema[name], followers[name].is_in_doubt
             if isinstance(followers[name], MaskFollower):
-                if not are_binary(partial(self._followers_at, name), size):
+                # The Loader may pad a ragged one too.
+                may_be_padded = is_in_doubt or (field.is_ragged and fills_with_255(field))
+                if not (may_be_padded and are_binary(partial(self._followers_at, name), size)):
                     continue
-                self.add(ForbidPadding(name))
-            for follower in self._followers_at(name, probe_ids(size)):
+                self.schema = self.schema | {name: replace(field, fill_is_foreground=True)}
+                if is_in_doubt:
+                    self.add(ForbidPadding(name))
+            for follower in self._followers_at(name, probe_ids(size)) if is_in_doubt else ():
                 follower.verify()
 
     def _followers_at(self, name: str, ids: Array) -> Iterator[Any]:

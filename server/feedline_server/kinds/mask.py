@@ -29,7 +29,7 @@ class MaskFollower(ArrayFollower):
             isinstance(move, Affine) or (isinstance(move, Reframe) and move.fill is not None)
             for move in self.moves
         )
-        return may_pad and self.field.has_default_fill and self.field.fill == 255
+        return may_pad and fills_with_255(self.field)
 
     def verify(self) -> None:
         self.lay_out()
@@ -94,6 +94,11 @@ class MaskFollower(ArrayFollower):
                 "pad with: pass ignore=0 to ImageMasks, or ignore={'mask': 0} to `declare` or Map, "
                 "with the mask's own name. If 255 does mean ignore, pass that",
             )
+
+
+def fills_with_255(field: Field) -> bool:
+    """Whether it does so by default, and not by the user's choice."""
+    return field.has_default_fill and field.fill == 255
 
 
 def are_binary(masks_at: Callable[[Array], Iterable[MaskFollower]], size: int) -> bool:

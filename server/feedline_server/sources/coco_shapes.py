@@ -50,9 +50,9 @@ def _points_of(entry: dict[str, Any]) -> Array:
     runs = np.column_stack([ends[:-1:2], ends[1::2] - 1])
     x, y = np.divmod(runs[runs[:, 0] <= runs[:, 1]], height)
     y[x[:, 0] < x[:, 1]] = 0, height - 1  # A run that goes on into the next column.
-    return np.stack([x, y], axis=2).astype(np.float64).reshape(-1, 2) + np.tile(
-        [[0], [1]], (len(x), 1)
-    )
+    # From the near corner of each run's first pixel to the far corner of its last.
+    corners: Array = np.stack([x, y], axis=2) + np.array([[0.0], [1.0]])
+    return corners.reshape(-1, 2)
 
 
 def without_outline(entry: dict[str, Any]) -> dict[str, Any]:

@@ -135,7 +135,9 @@ class Forms:
             )
         for name in self._per_box:
             if fields[name].ndim and fields[name].shape[:1] != fields["boxes"].shape[:1]:
-                return f"its boxes are {fields['boxes'].shape}, but its {name} {fields[name].shape}"
+                return CodeFault(
+                    f"its boxes are {fields['boxes'].shape}, but its {name} {fields[name].shape}"
+                )
         for name, field in self.schema.items():
             if fields[name].size or not field.is_ragged:
                 self._check(field, fields[name])
