@@ -106,8 +106,7 @@ def compile_pipeline(
     compiler.settle(compiler.schema)
     compiler.verify(compiler.schema)
     for topic, fault in compiler.warnings.items():
-        if isinstance(fault, SpecError):
-            refuse(fault, topic)
+        refuse(fault, topic)
     fields = [*stored.values(), *compiler.schema.values()]
     classes = next((field.classes for field in fields if field.classes), reader.classes)
     return Program(
@@ -119,7 +118,7 @@ def compile_pipeline(
         max(classes, reader.classes_of("classes"), key=len),
         compiler.vocabulary or reader.vocabulary,
         digest(*compiler.digests) if any(compiler.digests) else "",
-        (*reader.warnings, *(each for each in compiler.warnings.values() if isinstance(each, str))),
+        tuple(reader.warnings),
         reader.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
         compiler.is_fixed,
         compiler.lookups(),

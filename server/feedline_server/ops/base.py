@@ -29,9 +29,8 @@ from feedline_server.system.refusing import refuse
 _Message = TypeVar("_Message")
 # By the name of an op's message.
 OPS: dict[str, type[Op[Any]]] = {}
-# By topic: a text to show when the pipeline is opened, or an error to raise then. A later op may
-# take either back.
-Warnings = dict[str, str | SpecError]
+# By topic: errors to raise when the pipeline is opened, unless a later op takes them back.
+Warnings = dict[str, SpecError]
 
 
 class Op(Generic[_Message]):
