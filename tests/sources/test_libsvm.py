@@ -60,6 +60,15 @@ def test_several_labels_are_scikit_learns(tmp_path):
     assert not reader_of(source).warnings
 
 
+def test_query_ids_are_scikit_learns(tmp_path):
+    (path := tmp_path / "a.svm").write_text("1 qid:4 1:1\n0 qid:9 2:1\n")
+    source = fl.sources.LibSVM(path, query_id=True)
+    assert list(make(source)[0]["qid"]) == list(load_svmlight_file(str(path), query_id=True)[2])
+    path.write_text("1 qid:4 1:1\n0 2:1\n")
+    with pytest.raises(fl.DataError, match="line 2: it has no qid"):
+        make(source)
+
+
 def test_a_lone_return_is_white_space(tmp_path):
     assert dense(tmp_path, "1 1:2\r 2:3\n-1\n") == ([[2, 3], [0, 0]], [1, -1])
 

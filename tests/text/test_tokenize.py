@@ -278,6 +278,32 @@ def test_tokens_that_only_the_files_beside_it_state_are_known(tmp_path, config):
     assert reader_of(lines).fingerprint != before[0] and reader_of(other).fingerprint == before[1]
 
 
+def test_tokens_are_cut_and_padded_alike_after_a_map(tmp_path):
+    steps = [ops.Tokenize(word_tokenizer(tmp_path)), ops.Map("users_code:same"), ops.Truncate(4)]
+    rows = rows_of(json_lines(tmp_path, ["a b c", "a"]), [*steps, ops.PadTo(4)])
+    assert rows == [[1, 4, 5, 2], [1, 4, 2, 3]]
+
+
+def test_a_bucketed_epoch_goes_on_only_with_the_lengths_that_it_began_with(load, tmp_path):
+    def loader(name, **changes):
+        tokenize = ops.Tokenize(word_tokenizer(tmp_path / name, **changes))
+        return load(fl.Pipeline(source, [tokenize]), 2, bucket_by="tokens")
+
+    source = json_lines(tmp_path, ["a " * count for count in range(1, 9)])
+    batches = iter(first := loader("plain"))
+    next(batches)
+    state, rest = first.state_dict(), [batch.ids.tolist() for batch in batches]
+    released = state | {"order": {k: v for k, v in state["order"].items() if "digest" not in k}}
+    for saved in (state, released):
+        (again := loader("plain")).load_state_dict(saved)
+        assert [batch.ids.tolist() for batch in again] == rest
+    with pytest.raises(fl.StateError, match="the tokenizer or the files have changed"):
+        loader("bare", post_processor=None).load_state_dict(state)
+    cutting = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    with pytest.raises(fl.StateError, match="it cut texts short"):
+        loader("cutting", truncation=cutting).load_state_dict(released)
+
+
 def test_a_damaged_config_is_named(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text("{")
     with pytest.raises(fl.DataError, match=r"tokenizer_config\.json is not"):

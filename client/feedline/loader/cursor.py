@@ -86,7 +86,7 @@ class Cursor(NamedTuple):
         order = asdict(self.current.order)
         order["earlier"] = list(order["earlier"])
         if not (has_budget := bool(order["budget"])):
-            order = {name: value for name, value in order.items() if name not in _OF_BUDGET}
+            order = {name: each for name, each in order.items() if each or name not in _OF_BUDGET}
         return {
             "version": STATE_VERSIONS[has_budget],
             "fingerprint": fingerprint,
@@ -132,6 +132,22 @@ class Cursor(NamedTuple):
             steps = replace(wanted, size=size, origin=saved.position, first=saved.step)
         current = Schedule(order, steps)
         return Cursor.of(saved.epoch, saved.step, current, start.later, self.count_groups)
+
+    def check_lengths(self, correction: str) -> None:
+        """Refuses to go on with a bucketed epoch that was begun on other lengths.
+
+        Earlier versions saved no digest of them. `correction` is what those got wrong, if anything.
+        """
+        saved, now = self.current.order, self.later.order
+        if saved.bucket_by != now.bucket_by or saved.lengths_digest == now.lengths_digest:
+            return
+        if saved.lengths_digest or correction:
+            cause = f"an earlier version of Feedline saved it, and {correction}"
+            cause = "the tokenizer or the files have changed" if saved.lengths_digest else cause
+            raise StateError(
+                f"this state's samples were bucketed by other lengths than {now.bucket_by!r} has "
+                f"now, as {cause}. Begin an epoch with set_epoch()"
+            )
 
 
 def _under_budget(saved: Order, wanted: Order, position: int) -> Order:

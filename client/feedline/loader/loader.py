@@ -159,6 +159,7 @@ class BaseLoader(Generic[_Output]):
         session = self._connected()
         data = session.description
         cursor = session.progress.cursor.restored(state, data.fingerprint, data.correction)
+        cursor.check_lengths(data.lengths_correction)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)
         session.progress.load(cursor)

@@ -115,11 +115,9 @@ class Session:
             parts.callback(service.close)
             with contextlib.closing(Wait(options.timeout, spec.on_error == "skip")) as wait:
                 request = DescribeRequest(pipeline=spec.pipeline, caller=caller)
-                if spec.batch_budget:
-                    request.order.budget, request.order.bucket_by = (
-                        spec.batch_budget,
-                        spec.bucket_by,
-                    )
+                if spec.bucket_by:
+                    request.order.budget = spec.batch_budget
+                    request.order.bucket_by = spec.bucket_by
                 self.description = service.describe(request, wait)
             service.ops_digest = self.description.ops_digest
             _introduce(resolved, service)
@@ -182,6 +180,7 @@ class Session:
                 bucket_by=spec.bucket_by,
                 bucket_step=spec.global_batch_size,
                 bucket_ranks=self._groups,
+                lengths_digest=self.description.lengths_digest,
             )
         return Schedule(
             order, Steps(spec.size, spec.global_batch_size, self._groups, spec.last_batch)

@@ -26,12 +26,18 @@ class LibSVM(Source):
 
     As in scikit-learn, indices count from 1 unless the file has a 0. Give training and validation
     files the same `num_features` and `zero_based`, so that their columns agree.
+    `query_id=True` adds each line's `qid` as a field.
     """
 
     def __init__(
-        self, path: PathLike, num_features: int | None = None, zero_based: bool | None = None
+        self,
+        path: PathLike,
+        num_features: int | None = None,
+        zero_based: bool | None = None,
+        query_id: bool = False,
     ) -> None:
-        super().__init__(path=absolute(path), num_features=num_features, zero_based=zero_based)
+        given = {"num_features": num_features, "zero_based": zero_based}
+        super().__init__(path=absolute(path), **given, query_id=query_id or None)
 
     @staticmethod
     def _check(source: pb.LibSVM) -> None:

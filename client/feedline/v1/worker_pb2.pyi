@@ -148,7 +148,9 @@ class DescribeRequest(google.protobuf.message.Message):
     def caller(self) -> global___Caller: ...
     @property
     def order(self) -> global___Order:
-        """If it has a budget, the Description also counts its groups in this epoch."""
+        """If it has a budget, the Description also counts its groups in this epoch. If it only has a
+        bucket_by, whose lengths depend on a tokenizer or a decoder, that has their digest.
+        """
 
     def __init__(
         self,
@@ -179,6 +181,7 @@ class Description(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     GROUPS_VARY_FIELD_NUMBER: builtins.int
     LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
+    LENGTHS_CORRECTION_FIELD_NUMBER: builtins.int
     UNREADABLE_FIELD_NUMBER: builtins.int
     LEFT_OUT_FIELD_NUMBER: builtins.int
     NUMBERINGS_FIELD_NUMBER: builtins.int
@@ -197,6 +200,8 @@ class Description(google.protobuf.message.Message):
     """
     groups_vary: builtins.bool
     lengths_digest: builtins.int
+    lengths_correction: builtins.str
+    """As `correction`, for the lengths that the Order's `bucket_by` goes by."""
     left_out: builtins.int
     """How many of all those are left out, so that no step will report them."""
     @property
@@ -236,11 +241,12 @@ class Description(google.protobuf.message.Message):
         groups: builtins.int = ...,
         groups_vary: builtins.bool = ...,
         lengths_digest: builtins.int = ...,
+        lengths_correction: builtins.str = ...,
         unreadable: collections.abc.Iterable[global___Failure] | None = ...,
         left_out: builtins.int = ...,
         numberings: collections.abc.Iterable[global___Numbering] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "left_out", b"left_out", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "left_out", b"left_out", "lengths_correction", b"lengths_correction", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 

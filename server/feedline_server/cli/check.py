@@ -55,18 +55,19 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     compiled = bench.of_every_record().compile(pipeline.to_proto())
     kinds = {field.kind for field in compiled.schema.values()}
     if not described and (small := _shrinking(kinds)):
-        pipeline = fl.Pipeline(pipeline.source, small)
+        # The user has asked for no ops, so what these would be refused for is no fault.
+        with collecting() as refusals:
+            bench.compile((shrunk := fl.Pipeline(pipeline.source, small)).to_proto())
+        pipeline = pipeline if refusals else shrunk
     warn(compiled.program.warnings)
     size, bad = bench.reader.size, []
-    notices: dict[str, str] = {}
     with progress_bar("checking", size) as advance:
-        for count, findings in scan.scan(pipeline, compiled, threads, notices):
+        for count, findings in scan.scan(pipeline, compiled, threads):
             bad += findings
             for each in () if as_json else findings:
                 cause = printable(each.cause.strip().splitlines()[-1])
                 print(f"{printable(each.sample)} (sample {each.id}): {cause}", flush=True)
             advance(count)
-    warn(list(notices.values()))
     named = {each.sample for each in bad}
     lost = [(name, cause) for name, cause in bench.reader.left_out if name not in named]
     for name, cause in () if as_json else lost:

@@ -47,7 +47,7 @@ def preview(
     answer, columns = local_pipeline.make(
         compiled, positions, Order(seed=seed, shuffle=shuffle), epoch
     )
-    warn([*compiled.program.warnings, *(notice.text for notice in answer.notices)])
+    warn(compiled.program.warnings)
     warn([f"left out {failure.sample}: {failure.reason}" for failure in answer.failures])
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-import joblib
 import numpy as np
 
 from feedline.errors import DataError, FeedlineError, SpecError, needed
@@ -18,6 +17,7 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline_server.codecs import tokenizer_files
 from feedline_server.storage.digest import digest
 from feedline_server.storage.storage import Storage
+from feedline_server.system.cores import available_threads
 
 _PADS = ("[PAD]", "<pad>", "<|pad|>")
 _SETTINGS_OF_A_CALL = ("padding", "truncation")
@@ -145,7 +145,7 @@ class Tokenizer:
     def encode_on_all_cores(self, texts: list[str], failures: dict[int, str]) -> Ragged:
         """For an index."""
         encode = partial(self.encode, texts, failures=failures)
-        with ThreadPoolExecutor(joblib.cpu_count(), "tokenizing") as pool:
+        with ThreadPoolExecutor(available_threads(), "tokenizing") as pool:
             return joined(list(pool.map(encode, self.shares_of(texts))))
 
 

@@ -47,7 +47,7 @@ from feedline_server.kinds.base import KINDS, Pending, has_a_place, is_moved
 from feedline_server.kinds.mask import MaskFollower, are_binary, fills_with_255
 from feedline_server.kinds.spatial import RgbFollower, spatial_fields
 from feedline_server.kinds.typing import declared_in
-from feedline_server.ops.base import ColumnOp, PlannedOp, Warnings, op_of, type_of
+from feedline_server.ops.base import ColumnOp, Objections, PlannedOp, op_of, type_of
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import (
     FILE,
@@ -105,7 +105,7 @@ def compile_pipeline(
     compiler.add_ops([(op, (place,)) for place, op in enumerate(pipeline.ops)])
     compiler.settle(compiler.schema)
     compiler.verify(compiler.schema)
-    for topic, fault in compiler.warnings.items():
+    for topic, fault in compiler.objections.items():
         refuse(fault, topic)
     fields = [*stored.values(), *compiler.schema.values()]
     classes = next((field.classes for field in fields if field.classes), reader.classes)
@@ -172,12 +172,12 @@ def _reading(
 
 class _Compiler:
     def __init__(
-        self, draft_of: Callable[[Array], Draft], trial: Draft, exif: bool, warnings: Warnings
+        self, draft_of: Callable[[Array], Draft], trial: Draft, exif: bool, objections: Objections
     ) -> None:
         self._draft_of, self._trial, self._exif = draft_of, trial, exif
         self.stages: list[Stage] = []
         self.schema: Schema = {}
-        self.warnings = warnings
+        self.objections = objections
         self.is_fixed = True
         self.vocabulary: Sequence[str] = ()
         self.digests: list[bytes] = []
@@ -237,7 +237,7 @@ class _Compiler:
             if message.HasField("map"):
                 self._add_map(message.map, place)
                 continue
-            op = op_of(message, self.schema, self.warnings)
+            op = op_of(message, self.schema, self.objections)
             self.is_fixed &= not (op.is_random and self._encoded.intersection(op.fields))
             if isinstance(op, ColumnOp):
                 self._add_conversion(op, place)
@@ -345,7 +345,7 @@ class _Compiler:
         on_columns = [each for each in later if issubclass(type_of(each[0]), ColumnOp)]
         views, fields = [], Schema()
         for number, view in enumerate(op.views):
-            branch = _Compiler(self._draft_of, forked(self._trial), self._exif, self.warnings)
+            branch = _Compiler(self._draft_of, forked(self._trial), self._exif, self.objections)
             branch.schema, own = self.schema, names[view.name]
             ops = [(each, (*place, number, n)) for n, each in enumerate(view.ops)]
             ops += [(each, (*at, number)) for each, at in later if (each, at) not in on_columns]

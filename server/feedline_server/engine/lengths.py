@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from feedline_server.ops.sound import SoundOp
 from feedline_server.ops.spectra import LogMel
 from feedline_server.schema import NUMBERS, Field
 from feedline_server.sources.base import Reader
+from feedline_server.storage.digest import digest
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
 
@@ -66,6 +68,16 @@ class Lengths:
     def faults(self) -> list[list[str]]:
         """The name and the fault of each bad sample whose tokens it tried to count."""
         return self._scan.faults if self._scan else []
+
+    @property
+    def correction(self) -> str:
+        """As a Reader's."""
+        return self._scan.correction if self._scan else ""
+
+    @cached_property
+    def digest(self) -> int:
+        """Of the lengths before the ops. It is never 0, and JSON holds it exactly."""
+        return 1 + int(digest(self.before_ops(self._reader.records_of(None)))[:13], 16)
 
     def before_ops(self, records: Array) -> Array:
         if self.is_of_sound:

@@ -16,6 +16,7 @@ from feedline_server.kinds.spatial import spatial_fields
 from feedline_server.kinds.typing import FRAME, Declared, declared_in, probe_of, typed
 from feedline_server.schema import NAMES, SPARSE, Probe, Schema, hollow, listed, of_kind
 from feedline_server.sources.base import Reader
+from feedline_server.sources.tokenized import still_tokenized
 from feedline_server.usercode.forms import Forms
 from feedline_server.usercode.runner import Outcome, outline_of
 
@@ -158,7 +159,7 @@ def schema_after(
         # An image that has become CHW floats can no longer be moved with its mask or its boxes.
         if old and KINDS[old.kind].is_spatial and field.kind == "plain" and not field.is_declared:
             schema[name] = replace(field, looks_like=old.kind, must_follow=True)
-    return schema
+    return schema | {name: still_tokenized(schema[name], before.get(name)) for name in stored}
 
 
 def _order(before: Schema, kept: Schema, returned: Schema) -> list[str]:

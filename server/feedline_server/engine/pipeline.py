@@ -81,8 +81,6 @@ class CompiledPipeline:
             math.prod(field.shape) * (1 if field.name in self.as_levels else field.dtype.itemsize)
             for field in dense
         )
-        # How many batches it has begun.
-        self.batches = 0
         self._source, self._ignores_exif = pipeline.source, pipeline.ignore_exif
         self._buckets: dict[bytes, Buckets] = {}
         # The records that the source can give, in order, and the size of each one's image.
@@ -124,6 +122,14 @@ class CompiledPipeline:
             context.result_of(on_own_thread(prepare), self._measured)
         return self.shared.lengths[name]
 
+    def measured_lengths(self, name: str, context: Context) -> Lengths | None:
+        """Those of a ragged field that only a tokenizer or a decoder of sound can tell."""
+        field = self.schema.get(name)
+        if field is None or not field.is_ragged or KINDS[field.kind].is_spatial:
+            return None
+        own = Lengths(self.program, self.reader, name)
+        return self.lengths_of(name, context) if own.tokenize or own.is_of_sound else None
+
     def budgeting(self, name: str, context: Context) -> Budgeting:
         if name not in self.shared.budgetings:
             field = self.schema.get(name)
@@ -153,10 +159,7 @@ class CompiledPipeline:
             buckets = Buckets(order, self.reader.size, partial(self._measure, field))
             if KINDS[field.kind].is_spatial:
                 self._measure_images(context or Context())
-            elif (
-                own := Lengths(self.program, self.reader, field.name)
-            ).tokenize or own.is_of_sound:
-                self.lengths_of(field.name, context or Context())
+            self.measured_lengths(field.name, context or Context())
             # A resumed epoch and the next may differ, so two are enough.
             self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
         return buckets.ids_at(epoch, positions)
@@ -228,6 +231,7 @@ def _described(field: Field, lookup: pb.Lookup | None) -> pb.Field:
         dtype=field.dtype.name,
         shape=field.shape,
         fill=field.fill or 0,
+        fill_is_foreground=field.fill_is_foreground,
         is_text=len(field.shape) == 1 and (field.is_text or field.kind == "text"),
         lookup=lookup,
     )

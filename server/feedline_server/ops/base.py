@@ -30,7 +30,7 @@ _Message = TypeVar("_Message")
 # By the name of an op's message.
 OPS: dict[str, type[Op[Any]]] = {}
 # By topic: errors to raise when the pipeline is opened, unless a later op takes them back.
-Warnings = dict[str, SpecError]
+Objections = dict[str, SpecError]
 
 
 class Op(Generic[_Message]):
@@ -46,13 +46,13 @@ class Op(Generic[_Message]):
         if cls.__name__ in pb.DESCRIPTOR.message_types_by_name:
             OPS[cls.__name__] = cls
 
-    def __init__(self, arguments: _Message, schema: Schema, warnings: Warnings) -> None:
+    def __init__(self, arguments: _Message, schema: Schema, objections: Objections) -> None:
         self.name, self.arguments = type(self).__name__, arguments
-        self.fields = tuple(self.acts_on(schema, warnings))
+        self.fields = tuple(self.acts_on(schema, objections))
         has_images = any(schema[name].kind in RGB_KINDS for name in self.fields)
         self.origin = Origin(self.name, self.fields, has_images)
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         """The fields that it changes. It raises SpecError if the schema does not suit it."""
         raise NotImplementedError
 
@@ -67,8 +67,8 @@ def type_of(message: pb.Op) -> type[Op[Any]]:
     return OPS[member_of(message).DESCRIPTOR.name]
 
 
-def op_of(message: pb.Op, schema: Schema, warnings: Warnings) -> Op[Any]:
-    return type_of(message)(member_of(message), schema, warnings)
+def op_of(message: pb.Op, schema: Schema, objections: Objections) -> Op[Any]:
+    return type_of(message)(member_of(message), schema, objections)
 
 
 class PlannedOp(Op[_Message]):
@@ -96,7 +96,7 @@ class PlannedOp(Op[_Message]):
 class GeometricOp(PlannedOp[_Message]):
     """It moves every field that has a place in the picture."""
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         if not spatial_fields(schema):
             raise self.lacks("an image, as RGB uint8 HWC, or a raster or a mask", schema)
         self.refuse_unrelated(spatial_fields(schema), schema)
@@ -107,7 +107,7 @@ class GeometricOp(PlannedOp[_Message]):
 
 
 class ImageOp(PlannedOp[_Message]):
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         if not (images := of_kind(schema, *RGB_KINDS)):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
         return images

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.kernels import changes
-from feedline_server.ops.base import ImageOp, PlannedOp, Warnings
+from feedline_server.ops.base import ImageOp, Objections, PlannedOp
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import GeometryPlan, fill_of
 from feedline_server.schema import RGB_KINDS, Schema, of_kind
@@ -71,7 +71,7 @@ class GaussianBlur(ImageOp[pb.GaussianBlur]):
 class RandomErasing(PlannedOp[pb.RandomErasing]):
     is_random = True
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         if not (names := of_kind(schema, *RGB_KINDS) or of_kind(schema, "raster")):
             raise self.lacks("an image or a raster", schema)
         self.refuse_unrelated(names, schema)

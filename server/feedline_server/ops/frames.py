@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.ops.base import PlannedOp, Warnings
+from feedline_server.ops.base import Objections, PlannedOp
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan, PickFrames
 from feedline_server.plan.windows import window_starts
@@ -16,7 +16,7 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
     is_random = True
     implied_kind = "video"
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         every = of_kind(schema, "video")
         names = list(self.arguments.fields) or every
         if not names or (wrong := [name for name in names if name not in every]):
@@ -27,5 +27,5 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
         op, frames = self.arguments, np.array([geometry.frames[name] for name in self.fields])
         uniform = draws.uniform(1)[:, 0] if op.random else None
         firsts = window_starts(frames - 1 - (op.count - 1) * op.stride, uniform)
-        geometry.moves.append(PickFrames(self.origin, op.count, op.stride, firsts, firsts))
+        geometry.moves.append(PickFrames(self.origin, op.count, op.stride, firsts))
         geometry.frames |= dict.fromkeys(self.fields, np.full_like(firsts, op.count))

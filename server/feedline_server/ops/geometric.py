@@ -9,7 +9,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.kernels.cpu.iou_crops import draw_crops
-from feedline_server.ops.base import GeometricOp, Warnings
+from feedline_server.ops.base import GeometricOp, Objections
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import BLACK, GeometryPlan, fill_of
 from feedline_server.schema import Schema, of_kind
@@ -135,8 +135,8 @@ class RandomIoUCrop(GeometricOp[pb.RandomIoUCrop]):
 
     is_random = True
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        moved = super().acts_on(schema, warnings)
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
+        moved = super().acts_on(schema, objections)
         if not (boxes := of_kind(schema, "boxes")):
             raise self.lacks("a source with boxes", schema)
         self._boxes = boxes[0]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.ops.base import PlannedOp, Warnings, op_of
+from feedline_server.ops.base import Objections, PlannedOp, op_of
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan
 from feedline_server.schema import Schema
@@ -18,9 +18,9 @@ _Message = TypeVar("_Message", pb.RandomApply, pb.RandomChoice)
 class _Nesting(PlannedOp[_Message]):
     is_random = True
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         # The builder's check has refused any that is not planned.
-        self._ops: list[Any] = [op_of(each, schema, warnings) for each in self.arguments.ops]
+        self._ops: list[Any] = [op_of(each, schema, objections) for each in self.arguments.ops]
         return [name for name in schema if any(name in op.fields for op in self._ops)]
 
 

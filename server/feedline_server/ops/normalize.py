@@ -6,14 +6,14 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.ops.base import PlannedOp, Warnings
+from feedline_server.ops.base import Objections, PlannedOp
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.geometry import GeometryPlan
 from feedline_server.schema import RGB_KINDS, Field, Normalization, Schema, of_kind
 
 
 class Normalize(PlannedOp[pb.Normalize]):
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         candidates, named = of_kind(schema, *RGB_KINDS, "raster"), list(self.arguments.fields)
         if wrong := [name for name in named if name not in candidates]:
             raise self.lacks(f"{wrong[0]!r} to be an image or a raster", schema)
@@ -26,12 +26,12 @@ class Normalize(PlannedOp[pb.Normalize]):
                 raise SpecError(f"Normalize cannot act on {schema[name]}: {why}")
             # A raster is in units of its own, but an image would reach the model as 0 to 255.
             if schema[name].normalization is None and schema[name].kind in RGB_KINDS:
-                warnings[f"normalize {name}"] = SpecError(
+                objections[f"normalize {name}"] = SpecError(
                     f"Normalize would leave {schema[name]} as it is: {why}. To say which fields it "
                     "is for, pass fields="
                 )
         for name in fitting:
-            warnings.pop(f"normalize {name}", None)
+            objections.pop(f"normalize {name}", None)
         return fitting
 
     def _misfit(self, field: Field) -> str | None:

@@ -10,7 +10,7 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.kernels import changes
 from feedline_server.ops.affine import sampling_of
-from feedline_server.ops.base import GeometricOp, Warnings
+from feedline_server.ops.base import GeometricOp, Objections
 from feedline_server.plan import affine
 from feedline_server.plan.draws import Draws, below
 from feedline_server.plan.geometry import GeometryPlan
@@ -47,10 +47,10 @@ class _Policy(GeometricOp[_Message]):
     is_random = True
     strongest: ClassVar[_Strongest]
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         if not of_kind(schema, *RGB_KINDS):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
-        return super().acts_on(schema, warnings)
+        return super().acts_on(schema, objections)
 
     def _add_change(self, geometry: GeometryPlan, uniform: Array, bins: Array) -> None:
         """`uniform` has two numbers for each sample: for its choice, and for the sign."""

@@ -21,16 +21,16 @@ from feedline_server.codecs.tokenizer import (
     with_eos,
 )
 from feedline_server.kinds.base import Columns, as_ragged, holds_bytes
-from feedline_server.kinds.tokenized import TokenizedField, tokenized
-from feedline_server.ops.base import ColumnOp, Warnings
+from feedline_server.ops.base import ColumnOp, Objections
 from feedline_server.plan.draws import Draws
 from feedline_server.schema import Field, Schema, field_of, listed
+from feedline_server.sources.tokenized import TokenizedField, tokenized
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
 
 
 class Tokenize(ColumnOp[pb.Tokenize]):
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         name, output = self.arguments.field, self.arguments.output
         if name not in schema or not holds_bytes(schema[name]) or schema[name].kind == "tokens":
             raise SpecError(
@@ -80,7 +80,7 @@ class Tokenize(ColumnOp[pb.Tokenize]):
 
 
 class Truncate(ColumnOp[pb.Truncate]):
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         name = self.arguments.field
         if name not in schema or schema[name].shape != (-1,) or schema[name].follows:
             raise SpecError(
@@ -123,7 +123,7 @@ class Truncate(ColumnOp[pb.Truncate]):
 
 
 class PadTo(ColumnOp[pb.PadTo]):
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         op, field = self.arguments, schema.get(self.arguments.field)
         if field is None or len(field.shape) != 1 or field.follows or field.encoding:
             raise SpecError(

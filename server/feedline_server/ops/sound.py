@@ -12,7 +12,7 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.kinds.audio import RATE, Sounds, rate_names
 from feedline_server.kinds.base import Columns
-from feedline_server.ops.base import ColumnOp, Warnings
+from feedline_server.ops.base import ColumnOp, Objections
 from feedline_server.plan.draws import Draws
 from feedline_server.plan.windows import window_starts
 from feedline_server.schema import Field, Schema, of_kind
@@ -25,7 +25,7 @@ class SoundOp(ColumnOp[_Message]):
 
     implied_kind = "audio"
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         every = of_kind(schema, "audio")
         names = list(getattr(self.arguments, "fields", ())) or every
         if not names or (wrong := [name for name in names if name not in every]):
@@ -64,8 +64,8 @@ class _Planning(SoundOp[_Message]):
 class Resample(_Planning[pb.Resample]):
     """A field in which the source stated the old rate gets the new one too."""
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
-        names = super().acts_on(schema, warnings)
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
+        names = super().acts_on(schema, objections)
         stated = {each for name in names for each in rate_names(name)}
         stated -= {each.rate_field for each in schema.values()}
         if not any(schema[name].rate_field == RATE for name in names):

@@ -16,7 +16,7 @@ from feedline.wire.layout import check_size
 from feedline_server.kernels.backend import in_tasks
 from feedline_server.kernels.cpu.spectra import Transform, mel_powers, take_logs, transform_of
 from feedline_server.kinds.base import Columns, as_ragged
-from feedline_server.ops.base import ColumnOp, Warnings
+from feedline_server.ops.base import ColumnOp, Objections
 from feedline_server.ops.sound import SoundOp
 from feedline_server.plan.draws import Draws, below
 from feedline_server.schema import Field, Schema
@@ -33,9 +33,9 @@ _KNEE_HERTZ, _KNEE_MELS, _MELS_PER_E = 1000.0, 15.0, 27 / math.log(6.4)
 
 
 class LogMel(SoundOp[pb.LogMel]):
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         self._transform_at = functools.lru_cache(16)(self._transform)
-        names = super().acts_on(schema, warnings)
+        names = super().acts_on(schema, objections)
         for rate in filter(None, (schema[name].rate for name in names)):
             if misfit := self._misfit(rate):
                 raise SpecError(f"after Resample({rate}), {misfit}")
@@ -123,7 +123,7 @@ def _hertz(mels: Array, is_htk: bool) -> Array:
 class SpecAugment(ColumnOp[pb.SpecAugment]):
     is_random = True
 
-    def acts_on(self, schema: Schema, warnings: Warnings) -> list[str]:
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         spectra = [name for name, field in schema.items() if field.unit == LOG_MEL]
         names = list(self.arguments.fields) or spectra or ["audio"]
         for name in names:

@@ -45,8 +45,6 @@ class PickFrames(Move):
     count: int
     stride: int
     firsts: Array
-    # Which samples have clips of very unequal lengths.
-    uneven: Array
 
     def among(self, row: int, frames: int) -> Array:
         """Which it takes of this many. The last stands for any that lie past it."""

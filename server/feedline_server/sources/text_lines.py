@@ -15,7 +15,6 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.codecs import tokenizer, tokenizer_files
 from feedline_server.jit.native import copy_runs
-from feedline_server.kinds.tokenized import tokenized
 from feedline_server.schema import (
     field_of,
     schema_of,
@@ -31,6 +30,7 @@ from feedline_server.sources.base import (
 )
 from feedline_server.sources.indexed_file import IndexedFile
 from feedline_server.sources.plain_lines import LinesReader
+from feedline_server.sources.tokenized import tokenized
 from feedline_server.storage import index as indexes
 from feedline_server.storage import text
 from feedline_server.storage.digest import digest

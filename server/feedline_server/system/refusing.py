@@ -35,8 +35,8 @@ def is_guessing() -> bool:
 def collecting() -> Iterator[dict[str, FeedlineError]]:
     """For a process that delivers no batch. Gives the refusals so far, by topic."""
     global _collected
-    _collected = {}
+    outer, _collected = _collected, {}
     try:
         yield _collected
     finally:
-        _collected = None
+        _collected = outer

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import filelock
 import numpy as np
 
 from feedline._parts import declarations_of
@@ -22,7 +21,7 @@ from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.seeks import IDS_PER_FILE, SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
-from feedline_server.system.activity import shown
+from feedline_server.system.activity import Activity, once_on_host, shown
 from feedline_server.system.context import Context
 from feedline_server.tools.local_pipeline import LocalPipeline
 
@@ -91,7 +90,7 @@ def build_seeks(
     firsts = range(0, reader.size, IDS_PER_FILE)
     cache_folder().mkdir(0o700, parents=True, exist_ok=True)
     seeks.folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(seeks.folder / "lock"), ThreadPoolExecutor(threads) as pool:
+    with once_on_host(seeks.folder / "lock", Activity()), ThreadPoolExecutor(threads) as pool:
         for number, first in enumerate(firsts):
             ids = np.arange(first, min(first + IDS_PER_FILE, reader.size))
             if (part := seeks.has(number)) is None:

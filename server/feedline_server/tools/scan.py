@@ -45,9 +45,8 @@ def scan(
     pipeline: Pipeline,
     compiled: CompiledPipeline,
     processes: int,
-    notices: dict[str, str],
 ) -> Iterator[tuple[int, list[SampleFault]]]:
-    """For each run of ids, in order: its length, and what is wrong in it. It adds to `notices`."""
+    """For each run of ids, in order: its length, and what is wrong in it."""
     idle: queue.LifoQueue[Helper] = queue.LifoQueue()
     given = pipeline.to_proto().SerializeToString(), pipeline._attached, sys.path
     for _ in range(processes):
@@ -66,10 +65,9 @@ def scan(
             return [found for each in ids for found in ask(helper, range(each, each + 1))]
         if isinstance(reply, FeedlineError):
             raise reply
-        faults, noticed, refusals = reply
+        faults, refusals = reply
         for topic, refusal in refusals.items():
             refuse(refusal, topic)
-        notices.update(noticed | notices)
         return [SampleFault(*each) for each in faults]
 
     def examine(ids: range) -> tuple[int, list[SampleFault]]:
@@ -85,9 +83,7 @@ def scan(
             yield from pool.map(examine, [part[n : n + count] for n in range(0, len(part), count)])
 
 
-def _examine(
-    compiled: CompiledPipeline, ids: range
-) -> tuple[list[tuple[int, str, str]], dict[str, str]]:
+def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str]]:
     causes: dict[int, str] = {}
     stored = compiled.program.source_schema
     for name in of_kind(stored, "image") if ids else ():
@@ -102,11 +98,9 @@ def _examine(
     for name in of_kind(stored, *_VERIFIERS) if ids else ():
         if stored[name].encoding == FILE:
             causes |= _undecodable(compiled, name, ids)
-    compiled.batches = 0  # So that every batch is looked into for notices.
     answer = make(compiled, ids, Order())[0] if ids else Answer()
     causes |= {failure.sample_id: failure.reason for failure in answer.failures}
-    faults = [(n, _name_of(compiled, n), cause) for n, cause in sorted(causes.items())]
-    return faults, {notice.topic: notice.text for notice in answer.notices}
+    return [(n, _name_of(compiled, n), cause) for n, cause in sorted(causes.items())]
 
 
 def _undecodable(compiled: CompiledPipeline, name: str, ids: range) -> dict[int, str]:
@@ -149,7 +143,7 @@ def _serve() -> None:
                 if compiled is None:
                     opened = LocalPipeline(pipeline.source, attached).of_every_record()
                     compiled = opened.compile(pipeline)
-                parent.send((*_examine(compiled, ids), refusals))
+                parent.send((_examine(compiled, ids), refusals))
             except FeedlineError as error:
                 parent.send(error)
 

@@ -130,6 +130,9 @@ class WorkerService:
                     description.unreadable.extend(budgeting.failures(request.order.budget))
                     description.groups_vary = budgeting.varies
                     description.lengths_digest = budgeting.digest
+                elif lengths := compiled.measured_lengths(request.order.bucket_by, context):
+                    description.lengths_digest = lengths.digest
+                    description.lengths_correction = lengths.correction
                 context.check()
             self._visits.keep(_key_of(caller, pipeline), compiled.reader, held.pop_all())
             return description
