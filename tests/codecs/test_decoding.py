@@ -122,4 +122,4 @@ def test_a_stray_marker_has_one_outcome_for_every_crop_and_check_lists_it(tmp_pa
         assert same.keys() == failures.keys()
         for crop, image in zip(crops["image"], whole["image"], strict=True):
             assert difference(crop, image[top : top + 16, 8:24]).max() == 0
-    assert len(scan._examine(compiled_of(source), range(len(codes)))[0]) == len(codes)
+    assert len(scan._examine(compiled_of(source), range(len(codes)))) == len(codes)

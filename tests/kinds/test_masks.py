@@ -142,8 +142,8 @@ def test_nor_does_the_loader_pad_it_with_foreground(tmp_path, load):
     pipeline = fl.Pipeline(paired(tmp_path, [encode(BINARY, "PNG")]))
     with pytest.raises(fl.SpecError, match=r"only 0 and 255.*padded=\{'mask': 0\}"):
         list(load(pipeline, 1, padded=True))
-    (batch,) = load(pipeline, 1, padded={"mask": 0}, pad_to={"mask": (31, 40)})
-    assert not batch["mask"][0, -1].any()
+    (batch,) = load(pipeline, 1, padded={"mask": 0})
+    assert np.array_equal(batch["mask"][0], BINARY)
 
 
 def test_masks_whose_padding_is_not_foreground_are_not_refused(tmp_path):

@@ -82,7 +82,9 @@ class Tokenizer:
             next((each for each in pads if each is not None), None),
         )
         self.pad = self.conventions.pad or 0
-        self.digest = digest(written.encode(), json.dumps(self.conventions).encode())
+        # An index keeps the correction with the tokens, so its causes count too.
+        stated = [self.conventions, bool(truncation), is_changed]
+        self.digest = digest(written.encode(), json.dumps(stated).encode())
         # A template may add tokens that are not in the vocabulary.
         self.largest: int = max([count - 1, *around])
         # As a Reader's, for the texts that it has encoded so far.
