@@ -124,9 +124,7 @@ def gil_seconds(pid, batches):
     command += ["--format=raw", "--rate=200", "--duration=10", "--pid", str(pid), "--output"]
     with (
         tempfile.NamedTemporaryFile() as out,
-        subprocess.Popen(
-            [*command, os.environ.get("SPY") or out.name], stdout=subprocess.PIPE, text=True
-        ) as spy,
+        subprocess.Popen([*command, out.name], stdout=subprocess.PIPE, text=True) as spy,
     ):
         began, samples = time.perf_counter(), 0
         while spy.poll() is None:

@@ -22,6 +22,7 @@ _SETTINGS = (
     "FEEDLINE_",
     "SLURM_",
     "OMPI_",
+    "HOROVOD_",
     "DMLC_",
     "PMI_",
     "AWS_",

@@ -15,7 +15,16 @@ import mxnet as mx
 import numpy as np
 
 from feedline import _dlpack
-from feedline._frameworks.samples import ABSENT, pipeline_of, rows_of, seeded, unpickled
+from feedline._frameworks.placement import Placement
+from feedline._frameworks.samples import (
+    ABSENT,
+    is_for_one_rank,
+    pipeline_of,
+    rows_of,
+    seeded,
+    steps_for,
+    unpickled,
+)
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
@@ -54,7 +63,8 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         dataset: Any = None,
         **options: Any,
     ) -> None:
-        pipeline, self._is_pickled = pipeline_of(dataset if pipeline is None else pipeline)
+        self._data = dataset if pipeline is None else pipeline
+        pipeline, self._is_pickled = pipeline_of(self._data)
         if self._is_pickled and fields is not None:
             raise SpecError("a Gluon data set has no fields; wrap it in sources.Dataset")
         if any(options.pop(name, None) is not None for name in ("sampler", "batch_sampler")):
@@ -74,8 +84,19 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         draws = self._is_pickled and "seed" not in options
         self._seed = int(np.random.randint(1 << 31)) if draws else None
 
+    def __len__(self) -> int:
+        if self._is_pickled and not self._given.batch_budget:
+            return steps_for(len(self._data), self._progress.cursor)
+        return super().__len__()
+
     def _settled(self, options: Options) -> Options:
+        if is_for_one_rank(options, self._is_pickled) or _is_a_shard(self._data, options):
+            options = Placement().applied(options)
         return seeded(options, self._seed)
+
+    def _follow_data(self) -> None:
+        if self._is_pickled:
+            self._follow_pipeline(pipeline_of(self._data)[0])
 
     @property
     def _collates(self) -> bool:
@@ -242,6 +263,17 @@ class GluonIterator:
             else:
                 outputs.append(_to_mxnet(value, ctx))
         return outputs
+
+
+def _is_a_shard(dataset: Any, options: Options) -> bool:
+    """Whether `Dataset.shard` has taken this rank's part already, as Horovod's users do."""
+    while isinstance(dataset, mx.gluon.data.Dataset):
+        if hasattr(dataset, "_indices") and hasattr(dataset, "_sampler"):
+            rank, world_size, _ = options.resolved_rank()
+            whole = mx.gluon.data.SimpleDataset(range(len(dataset._dataset)))
+            return bool(dataset._indices == whole.shard(world_size, rank)._indices)
+        dataset = getattr(dataset, "_data", None)  # What a transform wraps.
+    return False
 
 
 def _split(column: Any) -> Sequence[Any]:

@@ -7,17 +7,17 @@ from feedline._frameworks import require
 require("torch", "1.13", "torch")
 
 import copyreg
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from feedline._frameworks import torch_arguments
-from feedline._frameworks.samples import ABSENT, pipeline_of, seeded
+from feedline._frameworks import callers, torch_arguments, torch_members
+from feedline._frameworks.placement import Placement
+from feedline._frameworks.samples import ABSENT, is_for_one_rank, seeded, steps_for
 from feedline._frameworks.tensors import Collated, TorchUploader
-from feedline._frameworks.torch_epochs import Epochs
 from feedline._frameworks.torch_form import Collate, Form, own_randomness
 from feedline._frameworks.torch_members import BatchSampler, Sampler, Samples, member
 from feedline.batch import Batch
@@ -25,6 +25,7 @@ from feedline.errors import SpecError
 from feedline.loader.loader import BaseLoader
 from feedline.loader.options import Options, whole_number
 from feedline.loader.outputs import Fields
+from feedline.loader.peers import Peers
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.wire import limits
@@ -43,10 +44,20 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     """
 
     dataset: Samples
+    _form: Form
     # Lightning warns of a loader with fewer than two.
     num_workers = 2
     timeout, pin_memory_device, persistent_workers = 0, "", True
     worker_init_fn = generator = prefetch_factor = multiprocessing_context = None
+    # Accelerate then saves its state.
+    use_stateful_dataloader = True
+    # What a framework has stated, and whether it would shard a torch loader.
+    _placement: Placement | None = None
+    _is_sharded_by_framework = False
+    _follows_sampler = True
+    # The epoch that the sampler was given last.
+    _named_epoch: int | None = None
+    _for_predicting: DataLoader | None = None
 
     def __init__(
         self,
@@ -62,45 +73,53 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         dataset: Any = None,
         **options: Any,
     ) -> None:
-        self._epochs, self._asked = Epochs(), torch_arguments.Asked()
-        if again := torch_arguments.made_again(batches := options.get("batch_sampler")):
-            super().__init__(again.options.pipeline, 1)
-            self._options, self._form, self.batch_sampler = again.options, again.form, batches
+        data = dataset if pipeline is None else pipeline
+        again = options.get("_like", torch_members.made_again(options.get("batch_sampler")))
+        if again is not None:
+            super().__init__(again._loader_options.pipeline, 1)
+            self._given = self._options = again._loader_options
+            self._form, self._inputs = again._loader_form, again._inputs
+            if "batch_sampler" in options:
+                self.batch_sampler = options["batch_sampler"]
         else:
-            data = dataset if pipeline is None else pipeline
             if isinstance(data, Samples):  # Another loader's.
-                pipeline, is_pickled = data.options.pipeline, data.form.is_pickled
-            else:
-                pipeline, is_pickled = pipeline_of(data)
+                own = data._inputs.dataset
+                data = data._loader_options.pipeline if own is None else own
+            self._inputs = inputs = torch_arguments.Inputs(data)
+            options |= torch_arguments.merged(by_place, batch_size=batch_size, shuffle=shuffle)
+            options = torch_arguments.translated(inputs, options)
+            super().__init__(inputs.pipeline(), **options)
+            is_pickled = inputs.dataset is not None
             if is_pickled and (fields is not None or as_tuple):
                 raise SpecError("a torch data set has no fields; wrap it in sources.Dataset")
-            options |= torch_arguments.merged(by_place, batch_size=batch_size, shuffle=shuffle)
-            size = len(data) if is_pickled else None
-            pipeline, options, self._asked = torch_arguments.translated(pipeline, size, options)
-            super().__init__(pipeline, **options)
             pins = pin_memory and torch.cuda.is_available()
             self._form = Form(fields, as_tuple, collate_fn, is_pickled, pins)
-        self._samples = Samples(self._options, self._form)
+        self._samples = Samples(self._given, self._form, self._inputs)
         # Lightning looks for it there, and a subclass may have one of its own.
         vars(self).setdefault("dataset", self._samples)
 
     @member
     def sampler(self) -> Sampler:
-        return Sampler(self._samples, self._options, self._announce)
+        caller = callers.find()
+        if caller.framework == "fabric" and (strategy := getattr(caller.owner, "strategy", None)):
+            ranks = strategy.global_rank, strategy.world_size
+            self._place(Placement.of(*ranks, strategy.distributed_sampler_kwargs))
+        elif caller.framework == "keras":
+            self._place_as_keras()
+        return Sampler(self._samples, self._present_options, self._announce)
 
     @member
     def batch_sampler(self) -> BatchSampler:
-        sampler = Sampler(self._samples, self._options, self._announce)
+        sampler = Sampler(self._samples, self._present_options, self._announce)
         return BatchSampler(sampler, self.batch_size, self.drop_last)
 
     @member
     def batch_size(self) -> int | None:
         """Of each rank. As with a batch sampler in torch, it is None under a budget."""
-        options = self._options
-        if options.global_batch_size is None:
-            return options.batch_size
-        groups = options.resolved_rank().world_size // options.replicas
-        return -(-options.global_batch_size // groups)
+        if (total := self._given.global_batch_size) is None:
+            return self._given.batch_size
+        options = self._present_options()
+        return -(-total // (options.resolved_rank().world_size // options.replicas))
 
     @member
     def drop_last(self) -> bool:
@@ -117,16 +136,16 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     @collate_fn.setter
     def collate_fn(self, collate: Collate) -> None:
         if hasattr(self, "_form"):  # A subclass may set it before it calls `__init__`.
-            self._form = self._samples.form = replace(self._form, collate=collate)
+            self._form = self._samples._loader_form = replace(self._form, collate=collate)
 
     @member
     def _is_accelerate_prepared(self) -> bool:
         """Or Accelerate would take it apart, to shard it again."""
-        if self._options.resolved_rank().world_size > 1:
-            warnings.warn(
-                "Accelerate's schedulers and gather_for_metrics miscount with this loader; use "
-                "feedline.huggingface.DataLoader",
-                stacklevel=2,
+        caller = callers.find()
+        if caller.framework == "accelerate" and caller.owner.num_processes > 1:
+            raise SpecError(
+                "on several ranks, Accelerate's schedulers and gather_for_metrics would miscount "
+                "with this loader; import DataLoader from feedline.huggingface instead"
             )
         return True
 
@@ -135,23 +154,32 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         """The name of each label, where the source has names. This needs no rank."""
         return self._samples.classes
 
+    def __len__(self) -> int:
+        if self._inputs.dataset is None or not self._inputs.may_change or self._given.batch_budget:
+            return super().__len__()
+        return steps_for(self._inputs.count, self._progress.cursor)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if (epoch := self._asked.new_epoch()) is not None:
-            self._announce(epoch)
+        if callers.find().method == "predict":
+            return self._in_order()
+        if (epoch := self._inputs.new_epoch()) is not None:
+            self._announce(epoch, callers.Caller())
         if self._indices() is not None:
             self.batch_sampler.seen_batch_indices = []
         return super().__iter__()
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         super().set_epoch(epoch, step)
-        self._epochs.load({})
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._epochs.state()
+        self._named_epoch = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._epochs.load(state)
+        self._named_epoch = None
+
+    def close(self) -> None:
+        super().close()
+        if self._for_predicting is not None:
+            self._for_predicting.close()
 
     def __reduce__(self) -> Any:
         """Until its first use, it can be sent to ranks that are spawned."""
@@ -159,10 +187,41 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             return super().__reduce__()
         return copyreg.__newobj__, (type(self),), vars(self) | {"_stats": Stats()}  # type: ignore[attr-defined]
 
-    def _announce(self, epoch: int) -> None:
-        """The sampler's `set_epoch`."""
-        epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
-        self._epochs.announce(self._progress, epoch, self._options.shuffle)
+    def _announce(self, epoch: int, caller: callers.Caller) -> None:
+        """The sampler's `set_epoch`. Fabric's and Keras's counts of loops are not epochs."""
+        if caller.framework == "keras":
+            if caller.method == "fit" and caller.epoch > self.epoch:
+                self._progress.announce(caller.epoch)
+        elif self._follows_sampler and caller.framework != "fabric":
+            self._named_epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
+            self._progress.announce(self._named_epoch)
+
+    def _place(self, placement: Placement, shards: bool = True) -> None:
+        self._placement, self._is_sharded_by_framework = placement, shards
+        self._settle_again()
+
+    def _place_as_keras(self) -> None:
+        distribution = sys.modules["keras"].distribution.distribution()
+        if (shards := getattr(distribution, "num_data_shards", None)) is None:
+            return
+        if shards > 1 and distribution.auto_shard_dataset:
+            raise SpecError(
+                "Keras's distribution would take this loader apart to shard it. Give the "
+                "distribution auto_shard_dataset=False: the loader then takes its share by itself"
+            )
+        self._place(Placement(distribution.data_shard_id, shards), shards=False)
+
+    def _in_order(self) -> Iterator[Any]:
+        """For Keras's `predict`, whose results have only their order to match them to samples."""
+        if self._given.batch_budget:
+            raise SpecError("a batch_budget reorders the samples; predict with a batch size")
+        if self._for_predicting is None:
+            like = torch_members.in_order(self._samples)
+            like._loader_options = replace(like._loader_options, last_batch="partial")
+            self._for_predicting = DataLoader(_like=like)
+        self._for_predicting._place(self._placement or Placement())
+        self._for_predicting.set_epoch(0)
+        return BaseLoader.__iter__(self._for_predicting)
 
     def _indices(self) -> list[list[int]] | None:
         """Where Lightning's prediction writers look for each batch's ids."""
@@ -173,13 +232,33 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             else None
         )
 
+    def _present_options(self) -> Options:
+        return self._options if self._session else self._settled(self._given)
+
     def _settled(self, options: Options) -> Options:
-        return seeded(options, self._asked.seed)
+        return seeded(self._placed(options), self._inputs.seed)
+
+    def _placed(self, options: Options) -> Options:
+        inputs, placement = self._inputs, self._placement
+        is_own = inputs.is_listed or is_for_one_rank(options, inputs.dataset is not None)
+        if is_own and not self._is_sharded_by_framework:
+            placement = Placement()
+        return placement.applied(options) if placement else options
+
+    def _follow_data(self) -> None:
+        if self._inputs.may_change:
+            self._follow_pipeline(self._inputs.pipeline())
+
+    def _find_peers(self, session: Session) -> Peers | None:
+        if isinstance(self._inputs.sampler, torch.utils.data.DistributedSampler):
+            return None
+        kind, subset = self._inputs.kind_and_subset()
+        return Peers.of(self._options, session.spec, session.description, kind, subset)
 
     def _connected(self) -> Session:
         is_first, session = self._session is None, super()._connected()
         if is_first:
-            self._samples.description = session.description
+            self._samples._description = session.description
         return session
 
     @property
@@ -209,10 +288,6 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             return output
 
         return finish
-
-    def _advance(self, *cursors: Any) -> None:
-        super()._advance(*cursors)
-        self._epochs.advance()
 
 
 # Lightning reads this of a loader that was made in one of its hooks.

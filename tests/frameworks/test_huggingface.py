@@ -7,7 +7,7 @@ import pytest
 from support import run_python
 
 PROGRAM = """
-import gc, json, sys, warnings
+import gc, json, sys
 import accelerate, torch, transformers
 import feedline as fl
 from feedline.huggingface import DataLoader, Trainer
@@ -27,10 +27,14 @@ loader = trainer.accelerator.prepare(DataLoader(source, 8, **options))
 list(accelerate.skip_first_batches(loader, len(loader)))
 epoch = loader.epoch
 loader.load_state_dict(loader.state_dict())
-with warnings.catch_warnings(record=True) as caught:
-    list(accelerate.skip_first_batches(loader, len(loader)))
-warning = str(caught[-1].message)
-print(json.dumps([logits.tolist(), metrics["test_loss"], open_loaders, epoch, warning]))
+list(accelerate.skip_first_batches(loader, len(loader)))
+epochs = [epoch, loader.epoch]
+try:
+    list(DataLoader(source, 8, rank=0, world_size=2, shuffle=False, **options))
+except fl.DataError as error:
+    refusal = str(error)
+list(DataLoader(source, 8, rank=0, world_size=2, fields=["x", "valid"], **options))
+print(json.dumps([logits.tolist(), metrics["test_loss"], open_loaders, epochs, refusal]))
 """
 
 
@@ -39,7 +43,7 @@ def test_evaluating_and_skipping_on_one_rank(tmp_path, server):
     rows = [{"x": None if n == 3 else n + 0.0, "label": 0.0} for n in range(21)]
     (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     printed = run_python(PROGRAM, path, tmp_path / "out", server.address).stdout
-    logits, loss, open_loaders, epoch, warning = json.loads(printed.splitlines()[-1])
+    logits, loss, open_loaders, epochs, refusal = json.loads(printed.splitlines()[-1])
     assert logits == [n for n in range(21) if n != 3]
     assert loss == pytest.approx(sum(n * n for n in logits) / 20)
-    assert (open_loaders, epoch) == (1, 1) and "leaves nothing of epoch 1" in warning
+    assert (open_loaders, epochs) == (1, [1, 1]) and 'Name "valid" in fields=' in refusal

@@ -129,11 +129,53 @@ def test_a_change_after_it_is_made_is_followed_or_refused(load):
     loader = load(11, 2, kind=DataLoader, sampler=(chosen := [3, 1, 2]))
     loader.collate_fn = len
     assert list(loader) == [2, 1]
-    with pytest.raises(fl.SpecError, match="make a new loader"):
+    with pytest.raises(fl.SpecError, match="another Pipeline"):
         loader.dataset.transform = None
     chosen.pop()
-    with pytest.raises(fl.SpecError, match="indices have changed"):
-        iter(loader)
+    assert (list(loader), loader.epoch) == ([2], 2)
+
+
+class Shifted:
+    def __init__(self, path):
+        self.values, self.shift, self.path = torch.arange(6), 0, path
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index] + self.shift + int(self.path.read_text())
+
+
+@pytest.mark.slow
+def test_a_data_set_that_changes_between_epochs_gives_what_it_does_under_torch(tmp_path):
+    (path := tmp_path / "offset").write_text("0")
+    with DataLoader(rows := Shifted(path), 2) as loader:
+        theirs, sessions = data.DataLoader(rows, 2), set()
+        for change in [
+            lambda: None,
+            lambda: path.write_text("100"),
+            lambda: setattr(loader.dataset, "shift", 10),
+            lambda: setattr(rows, "values", torch.arange(9)),
+        ]:
+            change()
+            assert (len(loader), repr(list(loader))) == (len(theirs), repr(list(theirs)))
+            sessions.add(loader._session)
+        assert (loader.epoch, loader.dataset.shift, len(sessions)) == (4, 10, 3)
+
+
+def test_listed_ids_are_a_ranks_own(load, monkeypatch):
+    monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(load(11, 2, kind=DataLoader, sampler=[3, 1, 2], collate_fn=len)) == [2, 1]
+
+
+def test_a_users_sampler_may_name_the_epoch_that_a_preview_has_ended(load):
+    sampler = data.DistributedSampler(ROWS, 1, 0)
+    loader, plain = (
+        load(11, 2, kind=DataLoader, fields=["ids"], sampler=s) for s in (sampler, None)
+    )
+    list(zip(range(3), loader, strict=False))
+    sampler.set_epoch(0)
+    assert [ids(loader), ids(loader)] == [ids(plain), ids(plain)]
 
 
 def test_naming_a_checkpoints_epoch_keeps_its_place_however_the_sampler_was_used(load):

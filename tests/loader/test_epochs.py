@@ -120,29 +120,50 @@ def test_taking_the_last_batch_finishes_the_epoch(load):
     assert [list(zip(a, b, strict=False))[-1][1].epoch for _ in range(3)] == [0, 1, 2]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_peeking_is_harmless_unless_it_is_the_whole_loop(load):
-    loader = load(26, 4)
-    first = summary(next(iter(loader)))
-    assert [summary(next(iter(loader))) for _ in range(3)] == [first] * 3
-    assert ids_of(loader) == ids_of(load(26, 4))
-    with pytest.warns(UserWarning, match=r"keeps starting again.*stream\(\)"):
-        assert {next(iter(loader)).step for _ in range(20)} == {0}
+def test_a_peek_or_two_are_harmless_and_more_go_on_to_new_epochs(load):
+    loader, plain = load(26, 4), load(26, 4)
+    for peeks in (1, 2, 2):
+        assert {next(iter(loader)).epoch for _ in range(peeks)} == {plain.epoch}
+        assert ids_of(loader) == ids_of(plain)
+    assert [next(iter(loader)).epoch for _ in range(6)] == [3, 3, 3, 4, 5, 6]
+    assert sorted(flat(loader)) == list(range(26))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "loop", [lambda long: zip(range(2), long, strict=False), lambda long: itertools.islice(long, 3)]
+    "loop",
+    [
+        lambda long: [batch for _, batch in zip(range(2), long, strict=False)],
+        lambda long: [batch for batch, _ in zip(long, range(2), strict=False)],
+        lambda long: list(itertools.islice(long, 2)),
+    ],
 )
-def test_the_first_repeat_of_two_batches_warns(load, loop):
-    list(loop(loader := load(26, 4)))
-    next(iter(loader))
-    with pytest.warns(UserWarning, match=r"stream\(\)") as caught:
-        list(loop(loader))
-    assert [each.filename for each in caught] == [__file__]
-    list(loop(other := load(26, 4)))
-    other.set_epoch(1)
-    list(loop(other))
+def test_a_loop_that_is_left_early_is_over(load, loop):
+    loader, plain = load(26, 4), load(26, 4)
+    assert [ids_of(loop(loader)) for _ in range(3)] == [ids_of(plain)[:2] for _ in range(3)]
+    loader.set_epoch(2)
+    assert loop(loader)[0].epoch == 2
+
+
+def test_a_checkpoint_after_a_break_goes_on_in_that_epoch(load):
+    before, after = load(26, 4), load(26, 4)
+    head = flat(itertools.islice(before, 3))
+    after.load_state_dict(before.state_dict())
+    assert head + flat(after) == flat(load(26, 4))
+
+
+@pytest.mark.parametrize("size", [2, 3, 7])
+def test_a_step_means_the_same_after_a_resume_at_another_batch_size(load, size):
+    before, after = load(34, 5, shuffle=False), load(34, size, shuffle=False)
+    before.set_epoch(0, 2)
+    after.load_state_dict(before.state_dict())
+    for batch in list(after)[::-1]:
+        after.set_epoch(0, batch.step)
+        assert summary(next(iter(after))) == summary(batch)
+    with pytest.raises(fl.SpecError, match=r"from 2 to .* another batch size"):
+        after.set_epoch(0, 1)
+    after.set_epoch(0)
+    after.set_epoch(0, 1)
+    assert next(iter(after)).ids[0] == size
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -1,5 +1,6 @@
 """Where a rank and its share of the host come from, and ranks that begin at different places."""
 
+import contextlib
 import os
 import re
 
@@ -30,6 +31,8 @@ def launch(monkeypatch):
         ("RANK=1 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=2", (1, 4)),
         ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3", (2, 3)),
         ("PMI_RANK=2 PMI_SIZE=3", (2, 3)),
+        (f"{STEP} SLURM_PROCID=0 HOROVOD_RANK=5 HOROVOD_SIZE=8", (5, 8)),
+        ("MV2_COMM_WORLD_RANK=2 MV2_COMM_WORLD_SIZE=3", (2, 3)),
         ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=2", (1, 2)),
         # A step may have fewer tasks than its job.
         (f"{STEP} SLURM_PROCID=3", (3, 4)),
@@ -61,31 +64,34 @@ def test_the_rank_comes_from_the_launcher(launch, variables, expected):
 
 
 @pytest.mark.parametrize(
-    ("variables", "doubt"),
+    ("variables", "refusal"),
     [
         (f"{STEP} SLURM_PROCID=3 RANK=0 WORLD_SIZE=4", "SLURM_PROCID .* give rank 3 of 4"),
         ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 RANK=0 WORLD_SIZE=2", "give rank 3 of 8"),
         (f"{JOB} SLURM_PROCID=0 SLURM_STEP_ID=-5 RANK=0 WORLD_SIZE=8", "not under srun"),
-        ("HOROVOD_RANK=0 HOROVOD_SIZE=2", "HOROVOD_SIZE=2, .*all the samples"),
+        (f"{STEP} SLURM_PROCID=3 RANK=0 WORLD_SIZE=4 LOCAL_RANK=0", "give rank 3 of 4"),
+        (f"{STEP} SLURM_PROCID=3 RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", "give rank 3 of 4"),
         ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=4", "LOCAL_WORLD_SIZE=4"),
         ("PMIX_RANK=2", "PMIX_RANK=2"),
         # Set in each task, and torchrun under srun or in a batch script.
-        (f"{STEP} SLURM_PROCID=3 RANK=3 WORLD_SIZE=4", "^$"),
-        (f"{STEP} SLURM_PROCID=3 RANK=7 WORLD_SIZE=8 LOCAL_RANK=1", "^$"),
-        (f"{JOB} SLURM_PROCID=0 SLURM_STEP_ID=-5 RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", "^$"),
-        ("LOCAL_RANK=0", "^$"),
+        (f"{STEP} SLURM_PROCID=3 RANK=3 WORLD_SIZE=4", None),
+        (f"{STEP} SLURM_PROCID=3 RANK=7 WORLD_SIZE=8 LOCAL_RANK=1", None),
+        (f"{JOB} SLURM_PROCID=0 SLURM_STEP_ID=-5 RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", None),
+        (f"{STEP} SLURM_PROCID=3 RANK=0 WORLD_SIZE=4 TORCHELASTIC_RUN_ID=a", None),
+        (f"{STEP} SLURM_PROCID=3 RANK=0 WORLD_SIZE=1", None),
+        ("LOCAL_RANK=1", None),
     ],
 )
-def test_variables_that_disagree_get_a_warning_until_arguments_settle_it(launch, variables, doubt):
+def test_variables_that_disagree_are_refused_until_arguments_settle_it(launch, variables, refusal):
     launch(variables)
-    assert re.search(doubt, resolve_rank(None, None).doubt)
-    assert not resolve_rank(0, 2).doubt
+    with pytest.raises(fl.SpecError, match=refusal) if refusal else contextlib.nullcontext():
+        resolve_rank(None, None)
+    assert resolve_rank(0, 2)[:2] == (0, 2)
 
 
-def test_in_sruns_shell_a_loader_gets_all_the_data_and_says_so(launch, load):
+def test_in_sruns_shell_a_loader_gets_all_the_data(launch, load):
     launch(f"{PTY} SLURM_PROCID=0")
-    with pytest.warns(UserWarning, match="srun --pty"):
-        assert sorted(n for batch in load(9, 3) for n in batch.ids) == list(range(9))
+    assert sorted(n for batch in load(9, 3) for n in batch.ids) == list(range(9))
 
 
 @pytest.mark.parametrize(

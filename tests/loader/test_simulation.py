@@ -164,8 +164,9 @@ class Program:
             began = self.next
         while True:
             if self.random.random() < 0.03 and self.next != began:  # A `break`.
-                if self.random.random() < 0.5:
-                    self.next = began
+                if self.next > began + 1 and self.random.random() < 0.5:
+                    self.next += -self.next % STEPS
+                    self.progress.iterate()
                     return
                 self.jump()
                 with pytest.raises(fl.FeedlineError, match="out of date"):
@@ -176,7 +177,7 @@ class Program:
 
     def stream(self):
         """It goes on from the last batch, even that of a loop which was left."""
-        if self.progress.would_restart or self.random.random() < 0.5:
+        if self.random.random() < 0.5:
             iterator = self.progress.iterate()
             if self.random.random() < 0.5:
                 self.step(iterator)

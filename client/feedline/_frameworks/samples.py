@@ -16,6 +16,7 @@ import numpy as np
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr
+from feedline.loader.cursor import Cursor
 from feedline.loader.levels import on_host
 from feedline.loader.options import Options
 from feedline.pipeline import Pipeline
@@ -43,6 +44,16 @@ def seeded(options: Options, seed: int | None) -> Options:
     if seed is None or options.resolved_rank().world_size > 1:
         return options
     return replace(options, seed=seed)
+
+
+def is_for_one_rank(options: Options, is_own_data: bool) -> bool:
+    """A framework's loader gives a rank all of an unshuffled data set, as for validation."""
+    return is_own_data and not options.shuffle and options.batch_size is not None
+
+
+def steps_for(size: int, cursor: Cursor) -> int:
+    """The steps of an epoch, for a data set whose size may have changed since it began."""
+    return replace(cursor.later.steps, size=size).stop
 
 
 class _Pickling:

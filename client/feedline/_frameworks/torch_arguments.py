@@ -2,47 +2,88 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
-from feedline._frameworks.samples import ABSENT
-from feedline._frameworks.torch_members import BatchSampler, Samples
+from feedline._frameworks.samples import ABSENT, pipeline_of
 from feedline.errors import SpecError
 from feedline.pipeline import Pipeline
+from feedline.sources import Source
 
 # Workers are sized, kept and seeded by Feedline, and batches always come in order.
 _NEEDLESS = (
     *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn"),
     *("multiprocessing_context", "in_order", "pin_memory_device"),
 )
+_LISTS = (data.SubsetRandomSampler, list, range)
 _INSTEAD = (
     "use source.balance() or Mix for weights, source.select() for a subset, and bucket_by= for "
     "batches of like lengths"
 )
 
 
-class Asked:
-    """What is left to do of the user's sampler and generator, once the loader is made."""
+class _Seen(int):
+    """A sampler's epoch that the loader has gone to. Any `set_epoch` replaces it."""
 
-    def __init__(self, sampler: Any = None, seed: int | None = None) -> None:
-        self._sampler, self.seed, self._epoch = sampler, seed, 0
-        self._ids = _ids_in(sampler)
+
+class Inputs:
+    """The user's data and sampler, which may change between epochs."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self.sampler: Any = None
+        # The torch data set, if that is what was given.
+        self.dataset = None if isinstance(given, Pipeline | Source) else given
+        # As with torch's persistent workers, which keep the data set that they began with.
+        self.is_frozen = False
+        # Drawn from torch's generator.
+        self.seed: int | None = None
+        self._epoch = 0
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the sampler has ids, which are this rank's own."""
+        return type(self.sampler) in _LISTS
+
+    @property
+    def may_change(self) -> bool:
+        return self.is_listed or (self.dataset is not None and not self.is_frozen)
+
+    def pipeline(self) -> Pipeline:
+        pipeline, _ = pipeline_of(self._given)
+        source = pipeline.source
+        if self.is_listed:
+            source = source.select([*map(int, getattr(self.sampler, "indices", self.sampler))])
+        elif self.dataset is not None and self.count != len(self.dataset):
+            source = source.take(self.count)
+        return Pipeline(source, pipeline.ops, pipeline.exif)
+
+    @property
+    def count(self) -> int:
+        """Of a torch data set. A sampler made for a shorter one gives its first samples."""
+        sampled = self.sampler if self.is_listed else dataset_of(self.sampler)
+        return len(self.dataset if sampled is None else sampled)  # type: ignore[arg-type]
 
     def new_epoch(self) -> int | None:
-        """The sampler's, if it has been given another."""
-        if _ids_in(self._sampler) != self._ids:
-            raise SpecError("the sampler's indices have changed; make a new loader for them")
-        last, self._epoch = self._epoch, getattr(self._sampler, "epoch", 0)
-        return None if last == self._epoch else self._epoch
+        """The sampler's, if it has been given one since the last call."""
+        epoch = getattr(self.sampler, "epoch", None)
+        if epoch is None or (type(epoch) is _Seen and epoch == self._epoch):
+            return None
+        self.sampler.epoch = self._epoch = _Seen(epoch)
+        return int(epoch)
 
-
-def _ids_in(sampler: Any) -> list[int] | None:
-    is_listed = type(sampler) in (data.SubsetRandomSampler, list, range)
-    return [*map(int, getattr(sampler, "indices", sampler))] if is_listed else None
+    def kind_and_subset(self) -> tuple[str, str]:
+        """The data set's class, and a digest of the samples that any `Subset` has chosen of it."""
+        dataset, chosen = self.dataset, hashlib.sha256()
+        while isinstance(dataset, data.Subset):
+            chosen.update(np.asarray(dataset.indices, np.int64).tobytes())
+            dataset = dataset.dataset
+        return type(dataset).__qualname__, chosen.hexdigest()
 
 
 def merged(by_place: Sequence[Any], **by_name: Any) -> dict[str, Any]:
@@ -53,12 +94,11 @@ def merged(by_place: Sequence[Any], **by_name: Any) -> dict[str, Any]:
     return given | placed
 
 
-def translated(
-    pipeline: Pipeline, size: int | None, given: dict[str, Any]
-) -> tuple[Pipeline, dict[str, Any], Asked]:
-    """`size` is that of a torch data set, which has torch's defaults."""
+def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
+    """Also completes `inputs`. A torch data set has torch's defaults."""
+    inputs.is_frozen = bool(given.get("persistent_workers") and given.get("num_workers"))
     options = {name: value for name, value in given.items() if name not in _NEEDLESS}
-    if size is not None:
+    if inputs.dataset is not None:
         options = {
             "shuffle": False,
             **({} if given.keys() & {"global_batch_size", "batch_budget"} else {"batch_size": 1}),
@@ -78,47 +118,32 @@ def translated(
         raise SpecError(f"a {type(batches).__name__} cannot make the batches; {_INSTEAD}")
     if drops and options.setdefault("last_batch", "drop") != "drop":
         raise SpecError(f"drop_last=True cannot go with last_batch={options['last_batch']!r}")
+    inputs.sampler = sampler
     if type(sampler) is data.DistributedSampler:
+        sampler.epoch = sampler.epoch or _Seen(0)
         options = {
             "rank": sampler.rank,
             "world_size": sampler.num_replicas,
             "seed": sampler.seed,
         } | options
         options["shuffle"] = sampler.shuffle
-    elif (ids := _ids_in(sampler)) is not None:
-        pipeline = Pipeline(pipeline.source.select(ids), pipeline.ops, pipeline.exif)
+    elif inputs.is_listed:
         options["shuffle"] = isinstance(sampler, data.SubsetRandomSampler)
     elif type(sampler) is data.SequentialSampler or _is_a_shuffle(sampler):
         options["shuffle"] = type(sampler) is data.RandomSampler
     elif sampler is not None:
         raise SpecError(f"a {type(sampler).__name__} cannot choose the samples; {_INSTEAD}")
-    # A sampler that was made for a shorter data set gives only this one's first samples.
-    own = _dataset_of(sampler)
-    if own is not None and size is not None and len(own) != size:
-        pipeline = Pipeline(pipeline.source.take(len(own)), pipeline.ops, pipeline.exif)
-    generator, seed = options.pop("generator", None) or getattr(sampler, "generator", None), None
+    generator = options.pop("generator", None) or getattr(sampler, "generator", None)
     # As with torch's, each new loader has another order, which `manual_seed` decides.
-    if "seed" not in options and (generator is not None or size is not None):
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
-    return pipeline, options, Asked(sampler, seed)
+    if "seed" not in options and (generator is not None or inputs.dataset is not None):
+        inputs.seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    return options
 
 
-def _dataset_of(sampler: Any) -> Any:
+def dataset_of(sampler: Any) -> Any:
     return getattr(sampler, "data_source", getattr(sampler, "dataset", None))
 
 
 def _is_a_shuffle(sampler: Any) -> bool:
     is_random = type(sampler) is data.RandomSampler and not sampler.replacement
     return is_random and len(sampler) == len(sampler.data_source)
-
-
-def made_again(batch_sampler: Any) -> Samples | None:
-    """The `dataset` for a loader that Lightning makes from another's, to predict or to overfit."""
-    batches = getattr(batch_sampler, "_batch_sampler", batch_sampler)
-    if not isinstance(batches, BatchSampler):
-        return None
-    origin = _dataset_of(batches.sampler)
-    options = replace(origin.options, shuffle=False, job=None)
-    if options.last_batch == "drop" and not batches.drop_last:
-        options = replace(options, last_batch="partial")
-    return Samples(options, origin.form)

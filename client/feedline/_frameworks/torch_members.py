@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from torch.utils.data import Dataset, DistributedSampler
 
+from feedline._frameworks import callers
+from feedline._frameworks.torch_arguments import Inputs, dataset_of
 from feedline._frameworks.torch_form import Form
 from feedline.errors import SpecError
 from feedline.loader.options import Options
@@ -19,12 +21,17 @@ from feedline.v1 import worker_pb2 as pb
 
 
 class Samples(Dataset[Any]):
-    """A loader's `dataset`. It needs no rank, so it may be used before the ranks have started."""
+    """A loader's `dataset`. It needs no rank, so it may be used before the ranks have started.
 
-    def __init__(self, options: Options, form: Form) -> None:
+    A torch data set's attributes and samples are reached through it.
+    """
+
+    _OWN = ("_loader_options", "_loader_form", "_inputs", "_description")
+
+    def __init__(self, options: Options, form: Form, inputs: Inputs) -> None:
         # All that it takes to make the loader again.
-        self.options, self.form = options, form
-        self.description: pb.Description | None = None
+        self._loader_options, self._loader_form, self._inputs = options, form, inputs
+        self._description: pb.Description | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -34,58 +41,78 @@ class Samples(Dataset[Any]):
     def class_to_idx(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._inputs.dataset is None:
+            raise AttributeError(f"a Feedline loader's dataset has no attribute {name!r}")
+        return getattr(self._inputs.dataset, name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("options", "form", "description"):
-            raise SpecError(
-                f"workers have a copy of the data set, which setting {name} would not change; make "
-                "a new loader from the changed data set"
-            )
-        super().__setattr__(name, value)
+        if name in self._OWN:
+            super().__setattr__(name, value)
+        elif self._inputs.dataset is not None:
+            setattr(self._inputs.dataset, name, value)
+        else:
+            raise SpecError(f"a Pipeline has no {name} to set; make a loader from another Pipeline")
 
     def __len__(self) -> int:
-        return self._described().size
+        own = self._inputs.dataset
+        return self._described().size if own is None else len(own)
 
     def __getitem__(self, index: Any) -> Any:
+        if self._inputs.dataset is not None:
+            return self._inputs.dataset[index]
         raise SpecError(
-            "a Feedline loader's samples are made by its workers, and only in batches; to have "
-            f"one, load source.select([{index!r:.40}])"
+            "a Pipeline's samples are made by its workers, and only in batches; to have one, load "
+            f"source.select([{index!r:.40}])"
         )
 
+    def _count(self) -> int:
+        """The samples of an epoch."""
+        return len(self) if self._inputs.dataset is None else self._inputs.count
+
     def _described(self) -> pb.Description:
-        if self.description is None:
+        if self._description is None:
             alone: dict[str, Any] = {"rank": 0, "world_size": 1, "replicas": 1, "batch_size": 1}
             alone |= dict.fromkeys(
                 ["job", "global_batch_size", "batch_budget", "num_shards", "max_batch_size"]
             )
-            with contextlib.closing(Session(replace(self.options, **alone), Stats())) as session:
-                self.description = session.description
-        return self.description
+            options = replace(self._loader_options, **alone)
+            with contextlib.closing(Session(options, Stats())) as session:
+                self._description = session.description
+        return self._description
 
 
 class Sampler(DistributedSampler[int]):
     """A framework that finds a DistributedSampler does not shard the samples again."""
 
-    def __init__(self, dataset: Samples, options: Options, set_epoch: Callable[[int], None]):
-        self.dataset, self._set_epoch = dataset, set_epoch
-        self.shuffle, self.seed = options.shuffle, options.seed
-        self._options, self.drop_last = options, False
+    def __init__(
+        self,
+        dataset: Samples,
+        options: Callable[[], Options],
+        set_epoch: Callable[[int, callers.Caller], None],
+    ) -> None:
+        self.dataset, self._options, self._set_epoch = dataset, options, set_epoch
+        self.shuffle, self.seed = dataset._loader_options.shuffle, dataset._loader_options.seed
+        self.drop_last = False
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._options.resolved_rank().world_size // self._options.replicas
+        options = self._options()
+        return options.resolved_rank().world_size // options.replicas
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._options.resolved_rank().rank // self._options.replicas
+        options = self._options()
+        return options.resolved_rank().rank // options.replicas
 
     def set_epoch(self, epoch: int) -> None:
-        self._set_epoch(epoch)
+        self._set_epoch(epoch, callers.find())
 
     def __len__(self) -> int:
         """This rank's samples. Only "pad" repeats any to even the ranks."""
         assert isinstance(self.dataset, Samples)
-        each, more = divmod(len(self.dataset), self.num_replicas)
-        return each + (more > (0 if self._options.last_batch == "pad" else self.rank))
+        each, more = divmod(self.dataset._count(), self.num_replicas)
+        return each + (more > (0 if self._options().last_batch == "pad" else self.rank))
 
     def __iter__(self) -> NoReturn:
         raise SpecError('workers choose the samples; for their indices, name "ids" in fields=')
@@ -101,10 +128,27 @@ class BatchSampler:
         if self.batch_size is None:
             raise TypeError("under a batch_budget, only len(loader) counts the batches")
         step_size = self.batch_size * self.sampler.num_replicas
-        return count_batches(len(self.sampler.dataset), step_size, self.drop_last)
+        return count_batches(self.sampler.dataset._count(), step_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.sampler
+
+
+def made_again(batch_sampler: Any) -> Samples | None:
+    """The `dataset` for a loader that Lightning makes from another's, to predict or to overfit."""
+    batches = getattr(batch_sampler, "_batch_sampler", batch_sampler)
+    if not isinstance(batches, BatchSampler):
+        return None
+    return in_order(dataset_of(batches.sampler), batches.drop_last)
+
+
+def in_order(origin: Samples, may_drop: bool = False) -> Samples:
+    options = replace(origin._loader_options, shuffle=False, shuffle_block=None, job=None)
+    if not options.batch_budget:
+        options = replace(options, bucket_by=None)
+    if options.last_batch == "drop" and not may_drop:
+        options = replace(options, last_batch="partial")
+    return Samples(options, origin._loader_form, origin._inputs)
 
 
 def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:

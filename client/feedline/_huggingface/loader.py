@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,15 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import feedline.torch
+from feedline._frameworks import callers
+from feedline._frameworks.placement import Placement
 from feedline._frameworks.tensors import moved
 from feedline._frameworks.torch_members import BatchSampler, Samples, count_batches, member
 from feedline.batch import Batch
-from feedline.errors import SpecError
+from feedline.errors import DataError, SpecError
 from feedline.loader.options import Options
 from feedline.loader.progress import Resume
 
@@ -30,8 +30,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     On several ranks `last_batch` is "pad" by default, as `gather_for_metrics` needs.
     """
 
-    use_stateful_dataloader = True
-    # Whether its user leaves out the rows that are not valid, and so needs no warning of them.
+    # Whether its user leaves out the rows that are not valid.
     _is_masked = False
     # For the loader that `skip_first_batches` makes from these.
     num_workers, persistent_workers, pin_memory, _non_blocking = 0, False, False, False
@@ -43,7 +42,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         super().__init__(*arguments, **{"sharding": "blocked", **options})
         self._pads_if_distributed = "last_batch" not in options and not self.drop_last
         self._is_prepared, self._places_batches = False, "device" not in options
-        self.dataset = self._samples = _Steps(self._options, self._form)
+        self.dataset = self._samples = _Steps(self._given, self._form, self._inputs)
         # Holds the batch that was given last, for a user that masks it.
         self._last: list[Batch] = []
 
@@ -53,10 +52,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     @property
     def _is_accelerate_prepared(self) -> bool:
         """`prepare` tells a loader nothing, and asks it only this."""
-        frame = inspect.currentframe()
-        caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
-        if isinstance(caller, Accelerator):
-            self._prepare_for(caller)
+        if (caller := callers.find()).framework == "accelerate":
+            self._prepare_for(caller.owner)
         return True
 
     @_is_accelerate_prepared.setter
@@ -70,7 +67,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     @property
     def device(self) -> torch.device:
         is_known = self._places_batches and PartialState._shared_state
-        return PartialState().device if is_known else torch.device(self._options.device)
+        return PartialState().device if is_known else torch.device(self._given.device)
 
     @property
     def iteration(self) -> int:
@@ -98,7 +95,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     @collate_fn.setter
     def collate_fn(self, collate: Callable[[Any], Any]) -> None:
-        self._form = replace(self._form, collate=collate)
+        self._form = self._samples._loader_form = replace(self._form, collate=collate)
 
     @member
     def batch_sampler(self) -> BatchSampler:
@@ -112,7 +109,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         if self._options.batch_budget:
             return super().__len__() * int(groups)
         step_size = self._options.global_batch_size or self.batch_size * groups
-        return count_batches(len(self._samples) * groups, step_size, self.drop_last)
+        return count_batches(self._samples._count() * groups, step_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._is_prepared = True
@@ -128,43 +125,32 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     def _prepare_for(self, accelerator: Accelerator) -> None:
         self._places_batches &= accelerator.device_placement
-        if accelerator.split_batches and accelerator.num_processes > 1 and self._options.batch_size:
-            if self._session is not None:
-                raise SpecError("with split_batches=True, prepare the loader before you use it")
-            self._options = replace(
-                self._options, batch_size=None, global_batch_size=self.batch_size
-            )
+        if accelerator.split_batches and accelerator.num_processes > 1 and self._given.batch_size:
+            self._given = replace(self._given, batch_size=None, global_batch_size=self.batch_size)
         self._is_prepared = True
+        self._place(Placement(accelerator.process_index, accelerator.num_processes, _replicas()))
 
     def _settled(self, options: Options) -> Options:
-        parallelism = AcceleratorState._shared_state.get("parallelism_config")
-        if parallelism is not None and options.replicas == 1:
-            options = replace(options, replicas=parallelism.non_data_parallel_size)
-        ranks = options.resolved_rank().world_size
-        if self._pads_if_distributed and ranks > options.replicas:
+        options = self._placed(options)
+        if (options.rank, options.world_size, options.replicas) == (None, None, 1):
+            options = replace(options, replicas=_replicas())
+        groups = options.resolved_rank().world_size // options.replicas
+        if self._pads_if_distributed and groups > 1:
             options = replace(options, last_batch="pad")
-            if (options.global_batch_size or 0) % (ranks // options.replicas):
-                warnings.warn(
-                    f"the {ranks} ranks do not divide global_batch_size, so their batches differ "
-                    "in size and cannot be gathered",
-                    stacklevel=1,
+            if (options.global_batch_size or 0) % groups:
+                raise SpecError(
+                    f"{groups} ranks do not divide a global batch of {options.global_batch_size}, "
+                    'so theirs could not be gathered; change it, or pass last_batch="partial"'
                 )
         if self.device.type == "cuda":
             options = replace(options, device=str(self.device))
         return super()._settled(options)
 
     def _begin(self, batch: Batch) -> Callable[[], Any]:
-        finish, last, session = super()._begin(batch), self._last, self._connected()
+        if self._pads_if_distributed and not self._is_masked:
+            self._check_invalid_rows(batch)
+        finish, last, keeps = super()._begin(batch), self._last, self._is_masked
         device = None if self.device.type in ("cpu", "cuda") else self.device
-        steps = self._progress.cursor.current.steps
-        is_last = not self._drop_last and steps.last_batch == "pad" and batch.step == steps.stop - 1
-        if not self._is_masked and (is_last or not batch.valid.all()):
-            first = steps.start_of(batch.step) + session.rank // self._options.replicas * len(
-                batch.ids
-            )
-            if not np.array_equal(batch.valid, first + np.arange(len(batch.ids)) < steps.size):
-                warnings.warn(_MISCOUNTED, stacklevel=1)
-        keeps = self._is_masked
 
         def placed() -> Any:
             if keeps:
@@ -173,22 +159,57 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
         return placed
 
+    def _check_invalid_rows(self, batch: Batch) -> None:
+        """`gather_for_metrics` leaves out only the rows at the end of the last step."""
+        steps = self._progress.cursor.current.steps
+        is_last = not self._drop_last and steps.last_batch == "pad" and batch.step == steps.stop - 1
+        if batch.valid.all() and not is_last:
+            return
+        first = steps.start_of(batch.step) + self.rank // self._options.replicas * len(batch.ids)
+        if np.array_equal(batch.valid, first + np.arange(len(batch.ids)) < steps.size):
+            return
+        if not any(each is batch.valid for each in self._form.selected(batch).values()):
+            raise DataError(
+                f"step {batch.step} has rows that are not valid, and that would be trained on and "
+                "counted by gather_for_metrics: samples were skipped, or the ranks do not have "
+                'blocks of the step. Name "valid" in fields= and use only those rows, or pass '
+                'last_batch="partial"'
+            )
+
     def _without_padding(self) -> Any:
         """The valid rows of the last batch. A rank that has none keeps one row."""
         (batch,), fields = self._last, self._connected().description.fields
         return self._form.collated(batch, fields, np.flatnonzero(batch.valid).tolist() or [0])
 
-    def _step(self, epoch: int, step: int) -> Any:
+    def _step(self, epoch: int, step: int, is_first: bool) -> Any:
         if (self.epoch, self._progress.cursor.step) != (epoch, step):
-            self._progress.load(self._progress.cursor.at(epoch, step))
+            if not is_first:
+                raise SpecError("this loader's steps were sharded again; use accelerator.prepare")
+            self._progress.load(self._progress.place(epoch, step))
         return next(self.stream())
 
 
-_MISCOUNTED = (
-    "some rows that are not valid are not at the end of the last step, where gather_for_metrics "
-    'leaves them out: samples were skipped, or shards were moved. Name "valid" in fields=, and '
-    "count only those rows"
-)
+def _replicas() -> int:
+    """How many consecutive ranks Accelerate's own loader gives the same batches.
+
+    Those of a sequence-parallel group each get their own, which DeepSpeed then passes around.
+    """
+    state = AcceleratorState._shared_state
+    if state.get("distributed_type") == DistributedType.MEGATRON_LM:
+        raise SpecError(
+            "Accelerate makes Megatron-LM's loaders anew. Do not prepare this one: use "
+            "feedline.torch.DataLoader, with Megatron's data-parallel rank= and world_size="
+        )
+    if (mesh := state.get("ds_device_mesh")) is not None:
+        return int(mesh["tp"].size())
+    parallelism = state.get("parallelism_config")
+    tensor, context = (parallelism.tp_size, parallelism.cp_size) if parallelism else (1, 1)
+    if state.get("distributed_type") != DistributedType.DEEPSPEED:
+        return int(tensor * context)
+    # AutoTP's mesh is made only with the model.
+    plugin = AcceleratorState().deepspeed_plugin if state.get("deepspeed_plugins") else None
+    config = plugin.deepspeed_config if plugin else {}
+    return int(max(tensor, config.get("tensor_parallel", {}).get("autotp_size", 0)))
 
 
 class _Pass(Iterator[Any]):
@@ -239,20 +260,18 @@ class _Tickets(BatchSampler):
         loader, progress = self._loader, self._loader._progress
         start = progress.cursor
         # A checkpoint from an epoch's last batch leaves nothing of that epoch.
-        if loader._epochs.named not in (None, start.epoch):
+        if loader._named_epoch not in (None, start.epoch):
             return
         taken = loader._stats.batches
+
+        def redeem(step: int) -> Any:
+            return loader._step(start.epoch, step, loader._stats.batches == taken)
+
         for step in range(start.current.steps.stop):
-            yield _Ticket(partial(loader._step, start.epoch, step))
-        if loader._stats.batches > taken:
-            return
-        if progress.resume is Resume.LOADED and not start.position:
-            warnings.warn(
-                f"skip_first_batches leaves nothing of epoch {start.epoch}, at whose start the "
-                "checkpoint is. If the count is of the epoch before, skip count % len(loader)",
-                stacklevel=1,
-            )
-        else:
+            yield _Ticket(partial(redeem, step))
+        # All were skipped. At a checkpoint from an epoch's end, they were the epoch before's.
+        is_at_checkpoint = progress.resume is Resume.LOADED and not start.position
+        if loader._stats.batches == taken and not is_at_checkpoint:
             loader.set_epoch(start.epoch + 1)
 
 

@@ -82,6 +82,11 @@ class Cursor(NamedTuple):
             steps = replace(steps, size=self.count_groups(order, epoch))
         return Cursor.of(epoch, step, whole := Schedule(order, steps), whole, self.count_groups)
 
+    def with_seed(self, seed: int) -> Cursor:
+        """At the start of its epoch."""
+        order, steps = self.later
+        return self._replace(later=Schedule(replace(order, seed=seed), steps)).at(self.epoch)
+
     def to_state(self, fingerprint: str) -> dict[str, Any]:
         order = asdict(self.current.order)
         order["earlier"] = list(order["earlier"])
@@ -116,13 +121,12 @@ class Cursor(NamedTuple):
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current
-        seeded = Schedule(replace(self.later.order, seed=order.seed), self.later.steps)
-        start = self._replace(later=seeded).at(saved.epoch)
+        start = self._replace(epoch=saved.epoch).with_seed(order.seed)
         if saved.position == 0:
             return start
         wanted, is_regrouped = start.later.steps, False
         if not counts_samples:
-            order = _under_budget(order, seeded.order, saved.position)
+            order = _under_budget(order, start.later.order, saved.position)
             is_regrouped = order != saved.current.order
         if is_regrouped or (steps.global_batch_size, steps.last_batch) != (
             wanted.global_batch_size,

@@ -15,7 +15,9 @@ from feedline.wire import channel
 # The innermost launcher comes first: torchrun under srun sets both pairs.
 _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("DMLC_WORKER_ID", "DMLC_NUM_WORKER"),
     ("DMLC_RANK", "DMLC_NUM_WORKER"),
@@ -23,21 +25,19 @@ _VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-# Those of torchrun, DeepSpeed, Open MPI, and MPICH or Intel MPI.
+# Those of torchrun, DeepSpeed, Horovod, Open MPI, MVAPICH, and MPICH or Intel MPI.
 _LOCAL_VARIABLES = (
     ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("LOCAL_RANK", "LOCAL_SIZE"),
+    ("HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
 # Other launchers' variables, each with the value above which it shows that there are several ranks.
-_SIGNS_OF_RANKS = {
-    "HOROVOD_SIZE": 1,
-    "MV2_COMM_WORLD_SIZE": 1,
-    "LOCAL_WORLD_SIZE": 1,
-    "LOCAL_RANK": 0,
-    "PMIX_RANK": 0,
-}
+_SIGNS_OF_RANKS = {"LOCAL_WORLD_SIZE": 1, "PMIX_RANK": 0, "PALS_RANKID": 0}
+# Set by torchrun and by DeepSpeed, which give each process its own RANK.
+_SIGNS_OF_INNER_LAUNCHER = ("TORCHELASTIC_RUN_ID", "CROSS_RANK")
 _REMEDY = "pass rank= and world_size="
 
 
@@ -46,8 +46,6 @@ class Rank(NamedTuple):
     world_size: int
     # Where they were learnt.
     source: str
-    # What the user should be warned of.
-    doubt: str = ""
 
 
 class HostShare(NamedTuple):
@@ -70,7 +68,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
         launched = _from_torch() or _from_environment()
         if launched is None and (rank, world_size) != (None, None):
             raise SpecError("pass both rank and world_size, or neither")
-        found = launched or Rank(0, 1, "the absence of a launcher", _doubt_of_being_alone())
+        found = launched or _alone()
         rank = found.rank if rank is None else rank
         world_size = found.world_size if world_size is None else world_size
     if not 0 <= rank < world_size:
@@ -142,7 +140,9 @@ def _from_environment() -> Rank | None:
     for pair in _VARIABLES:
         if present.issuperset(pair):
             found = Rank(_number(pair[0]), _number(pair[1]), " and ".join(pair))
-            return found._replace(doubt=_doubt_of_export(found, present) if "RANK" in pair else "")
+            if "RANK" in pair:
+                _refuse_rank_exported_once(found, present)
+            return found
         if present.intersection(pair) and not any(
             present.issuperset(other) for other in _VARIABLES if set(other) & set(pair)
         ):
@@ -153,40 +153,35 @@ def _from_environment() -> Rank | None:
     return None
 
 
-def _doubt_of_export(found: Rank, present: set[str]) -> str:
-    """A script may export RANK once for all its tasks. Launchers that set it set LOCAL_RANK too."""
-    if "LOCAL_RANK" in os.environ:
-        return ""
-    taken = f"this process is taken as rank {found.rank} of {found.world_size}, from {found.source}"
-    for pair in _VARIABLES[1:]:
-        if present.issuperset(pair):
-            rank, size = map(whole_number, pair)
-            if (size or 1) == 1 or (rank, size) == found[:2]:
-                break
-            return (
-                f"{taken}, but {' and '.join(pair)} give rank {rank} of {size}. If every task has "
+def _refuse_rank_exported_once(found: Rank, present: set[str]) -> None:
+    """A script may export RANK before it starts its tasks, so that they all have the same."""
+    if found.world_size == 1 or any(name in os.environ for name in _SIGNS_OF_INNER_LAUNCHER):
+        return
+    stated = f"{found.source} make this process rank {found.rank} of {found.world_size}"
+    if pair := next((each for each in _VARIABLES[1:] if present.issuperset(each)), None):
+        rank, size = map(_number, pair)
+        # Each task may have started several ranks, but only the first task starts rank 0.
+        is_nested = found.world_size > size and (found.rank or not rank)
+        if size > 1 and (rank, size) != found[:2] and not is_nested:
+            raise SpecError(
+                f"{stated}, but {' and '.join(pair)} give rank {rank} of {size}. If every task has "
                 f"the same RANK, samples are lost and repeated: set it in each task, or {_REMEDY}"
             )
-    if slurm.is_lone_script() and found.rank == 0 and found.world_size > 1:
-        return (
-            f"{taken}, in a Slurm script and not under srun. If no other rank runs, it gets only "
-            f"its own part of the samples: start it with srun, or {_REMEDY}"
+    elif slurm.is_lone_script() and found.rank == 0 and "LOCAL_RANK" not in os.environ:
+        raise SpecError(
+            f"{stated}, in a Slurm script and not under srun. If no other rank runs, most samples "
+            f"are lost: start it with srun, or {_REMEDY}"
         )
-    return ""
 
 
-def _doubt_of_being_alone() -> str:
-    remedy = f"gets all the samples; if it is one of several ranks, {_REMEDY}"
+def _alone() -> Rank:
     for name, alone in _SIGNS_OF_RANKS.items():
         if (value := whole_number(name) or 0) > alone:
-            return f"{name}={value}, but nothing gives this process a rank, so it {remedy}"
-    tasks = whole_number("SLURM_STEP_NUM_TASKS") or whole_number("SLURM_NTASKS") or 1
-    if tasks == 1 or slurm.is_lone_script() or not slurm.may_be_lone_shell():
-        return ""
-    return (
-        f"this process seems to run alone, in the shell of `srun --pty` with {tasks} tasks, "
-        f"so it {remedy}"
-    )
+            raise SpecError(
+                f"{name}={value} shows that there are several ranks, but nothing says which this "
+                f"process is, so each would get all the samples; {_REMEDY}"
+            )
+    return Rank(0, 1, "the absence of a launcher")
 
 
 def _number(name: str) -> int:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from feedline.batch import Batch
@@ -14,6 +14,7 @@ from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
 from feedline.loader.options import Options, whole_number
 from feedline.loader.padding import Padded
+from feedline.loader.peers import Peers
 from feedline.loader.progress import Progress
 from feedline.loader.scheduler import Delivery
 from feedline.loader.session import Session
@@ -25,8 +26,6 @@ from feedline.wire.auth import Credentials, Tls
 
 _Output = TypeVar("_Output")
 _Self = TypeVar("_Self", bound="BaseLoader[Any]")
-# A few peeks at the first batch are harmless. More than this many are meant as training steps.
-_PEEKS_BEFORE_WARNING = 8
 
 
 class BaseLoader(Generic[_Output]):
@@ -61,7 +60,8 @@ class BaseLoader(Generic[_Output]):
         replicas: int = 1,
         batch_budget: float | None = None,
     ) -> None:
-        self._options = Options(
+        # `_options` become those that it connects with.
+        self._given = self._options = Options(
             pipeline=pipeline,
             batch_size=batch_size,
             global_batch_size=global_batch_size,
@@ -91,7 +91,8 @@ class BaseLoader(Generic[_Output]):
         )
         self._stats = Stats()
         self._session: Session | None = None
-        self._closed = self._has_warned_of_repeats = False
+        self._closed = False
+        self._peers: Peers | None = None
         self._ahead: tuple[Delivery, Callable[[], _Output]] | None = None
         self._uploader: Uploader | None = None
 
@@ -131,12 +132,9 @@ class BaseLoader(Generic[_Output]):
         return self._progress.cursor.later.steps.stop
 
     def __iter__(self) -> Iterator[_Output]:
-        """The rest of the epoch. After a `break`, starts again where that pass began."""
+        """One epoch, or the rest of one that was resumed. Leaving a loop early ends its epoch."""
         self._connected().check_rank()
-        progress = self._progress
-        is_restart, iterator = progress.would_restart, progress.iterate()
-        if is_restart and progress.restarts == _PEEKS_BEFORE_WARNING:
-            self._warn_of_repeats(3)
+        iterator = self._progress.iterate()
         return iter(()) if iterator is None else _Pass(self, iterator)
 
     def stream(self) -> Iterator[_Output]:
@@ -147,8 +145,7 @@ class BaseLoader(Generic[_Output]):
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
-        step = whole_number("step", step, 0, self._progress.cursor.at(epoch).remaining - 1)
-        self._progress.set_epoch(epoch, step)
+        self._progress.set_epoch(epoch, whole_number("step", step, 0, 1 << 62))
 
     def state_dict(self) -> dict[str, Any]:
         """What has been consumed, as small JSON that is the same on every rank at a step."""
@@ -156,6 +153,7 @@ class BaseLoader(Generic[_Output]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop continue from `state`, at any world size or batch size."""
+        self._follow_data()
         session = self._connected()
         data = session.description
         cursor = session.progress.cursor.restored(state, data.fingerprint, data.correction)
@@ -204,6 +202,38 @@ class BaseLoader(Generic[_Output]):
         """The options, with what a framework knows only when the Loader is first used."""
         return options
 
+    def _follow_data(self) -> None:
+        """Called before an epoch's first batch, for data that the trainer may have changed."""
+
+    def _follow_pipeline(self, pipeline: Pipeline) -> None:
+        """What was made ahead is dropped even if it is the same, as its files may have changed."""
+        if pipeline != self._given.pipeline:
+            self._given = replace(self._given, pipeline=pipeline)
+            self._settle_again()
+        elif self._session is not None:
+            self._session.discard_prefetched()
+
+    def _find_peers(self, session: Session) -> Peers | None:
+        return Peers.of(self._options, session.spec, session.description)
+
+    def _settle_again(self) -> None:
+        """Connects anew if the data or the ranks are no longer those that it connected with."""
+        if (earlier := self._session) is None:
+            return
+        if (options := self._settled(self._given)) == self._options:
+            return
+        self._check_open()
+        # One rank may find its data changed and another not, so that must not pair them anew.
+        if replace(options, pipeline=self._options.pipeline) != self._options:
+            self._peers = None
+        self._disconnect()  # First, as a job's name is free only once it is left.
+        self._session = self._ahead = None
+        try:
+            self._progress.take_over(earlier.progress)
+        except BaseException:
+            self.close()  # A later call would begin at epoch 0.
+            raise
+
     def _upload(self, kind: Callable[[str], Uploader], values: Any) -> Pending:
         if self._options.device == "cpu":
             return lambda: values
@@ -213,9 +243,10 @@ class BaseLoader(Generic[_Output]):
     def _connected(self) -> Session:
         if self._session is None:
             self._check_open()
-            self._options = self._settled(self._options)
+            self._options = self._settled(self._given)
             self._session = Session(self._options, self._stats, self._takes_levels)
-            weakref.finalize(self, self._session.close)
+            self._disconnect = weakref.finalize(self, self._session.close)
+            self._peers = self._peers or self._find_peers(self._session)
         return self._session
 
     def _check_open(self) -> None:
@@ -228,12 +259,13 @@ class BaseLoader(Generic[_Output]):
 
     def _next(self, current_pass: _Pass[_Output]) -> _Output:
         self._check_open()
+        if current_pass.is_new:
+            self._follow_data()
+            current_pass.is_new = False
         self._progress.take_up(current_pass.number)
         if (cursor := self._progress.step_for(current_pass.number)) is None:
             current_pass.finished = True
             raise StopIteration
-        if self._progress.repeats_batches:
-            self._warn_of_repeats(4)
         following = cursor.advanced()
         # A state that is loaded under "drop", with a larger batch, may have no step left.
         outputs = [self._output(cursor, following)] if cursor.remaining else []
@@ -245,24 +277,18 @@ class BaseLoader(Generic[_Output]):
 
     def _next_of_stream(self) -> _Output:
         self._check_open()
+        if not self._progress.cursor.position:
+            self._follow_data()
         while not (cursor := self._progress.step_for_stream()).remaining:
             self._advance(cursor, cursor.advanced())
         output = self._output(cursor, following := cursor.advanced())
         self._advance(cursor, following)
         return output
 
-    def _warn_of_repeats(self, stacklevel: int) -> None:
-        if not self._has_warned_of_repeats:
-            self._has_warned_of_repeats = True
-            warnings.warn(
-                f"epoch {self.epoch} keeps starting again, with the same batches, because a loop "
-                "left it early. To go on from the last batch, take them from loader.stream(), or "
-                "call set_epoch() to move to another epoch",
-                stacklevel=stacklevel,
-            )
-
     def _output(self, cursor: Cursor, following: Cursor) -> _Output:
         session, ahead, self._ahead = self._connected(), self._ahead, None
+        if self._peers is not None:
+            self._peers.check(cursor, following)
         delivery = session.take(cursor, following)
         if ahead is None or ahead[0] is not delivery:
             ahead = delivery, self._begin(session.batch_of(cursor, delivery))
@@ -285,7 +311,7 @@ class _Pass(Iterator[_Output]):
     def __init__(self, loader: BaseLoader[_Output], number: int) -> None:
         self._loader = loader
         self.number = number
-        self.finished = False
+        self.is_new, self.finished = True, False
 
     def __next__(self) -> _Output:
         if self.finished:

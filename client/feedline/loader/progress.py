@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import enum
 
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
 from feedline.loader.machine import State, Transitions
+
+# A peek is a loop that is left after one batch. More than this many in a row are training steps.
+_HARMLESS_PEEKS = 2
 
 
 class Loop(State):
@@ -17,7 +20,7 @@ class Loop(State):
     BETWEEN = enum.auto()
     # An iterator exists, but has not been asked for a batch. It goes along with a jump.
     BEGUN = enum.auto()
-    # It has been asked. A jump outdates it, and a new one begins again where it began.
+    # It has been asked. A jump outdates it, and a new one ends its epoch.
     RUNNING = enum.auto()
     # The last batch went to a stream. A new iterator begins at the cursor.
     STREAMING = enum.auto()
@@ -83,36 +86,23 @@ class Progress:
         # The next step to deliver.
         self.cursor = start
         self.loop, self.resume = Loop.BETWEEN, Resume.NONE
-        # How many loops in a row have begun again because the one before was left early.
-        self.restarts = 0
+        # How many loops in a row were peeks.
+        self._peeks = 0
+        self._has_checkpoints_seed = False
         # The number of the only iterator that may be used.
         self._iterator = 0
         # Where the loop in use began, and where the loaded checkpoint was.
         self._loop_start = self._checkpoint = start
-        # The most batches that a loop took from there before it was left.
-        self._abandoned = 0
         # The number and the place of a loop that `announce` has interrupted.
         self._interrupted: tuple[int, Cursor] | None = None
-
-    @property
-    def repeats_batches(self) -> bool:
-        """Whether the step at the cursor is the second in a row that an earlier loop gave too."""
-        return self._abandoned > 1 and self.cursor.step == self._loop_start.step + 1
-
-    @property
-    def would_restart(self) -> bool:
-        """Whether a new loop would give batches that the last one gave."""
-        is_running = self.loop is Loop.RUNNING and self.resume is not Resume.EMPTY_LOOP_DUE
-        return is_running and self.cursor != self._loop_start
 
     def iterate(self) -> int | None:
         """Begins a loop. Returns its iterator's number, or None if it is to be empty."""
         self._interrupted = None
         if self._takes_empty_loop():
             return None
-        if self.would_restart:
-            self._abandoned = max(self._abandoned, self.cursor.step - self._loop_start.step)
-            self.cursor, self.restarts = self._loop_start, self.restarts + 1
+        if self.loop is Loop.RUNNING and self.cursor != self._loop_start:
+            self._leave_loop()
         self._loop_start, self._iterator = self.cursor, self._iterator + 1
         self.loop = LOOP.after(self.loop, "iterate")
         return self._iterator
@@ -134,7 +124,7 @@ class Progress:
         self._interrupted = None
         self._iterator += self.loop is not Loop.STREAMING
         self.loop = LOOP.after(self.loop, "stream")
-        self._loop_start, self._abandoned, self.restarts = self.cursor, 0, 0
+        self._loop_start, self._peeks = self.cursor, 0
         return self.cursor
 
     def advance(self, following: Cursor) -> None:
@@ -143,12 +133,48 @@ class Progress:
             # The calls come first. Ctrl-C can land in a call, but not between the assignments.
             states = LOOP.after(self.loop, "end epoch"), RESUME.after(self.resume, "end epoch")
             self.loop, self.resume = states
-            self.restarts = self._abandoned = 0
+            self._peeks = 0
         self.cursor = following
 
     def load(self, checkpoint: Cursor) -> None:
         self.resume, self._checkpoint = RESUME.after(self.resume, "load"), checkpoint
+        self._has_checkpoints_seed = True
         self._jump(checkpoint)
+
+    def take_over(self, earlier: Progress) -> None:
+        """Goes on from a Loader's earlier connection, which had other data or other ranks."""
+
+        def carried(cursor: Cursor) -> Cursor:
+            if cursor.position:
+                return start.restored(cursor.to_state(""), "")
+            return start.at(cursor.epoch)
+
+        start = self.cursor
+        if earlier._has_checkpoints_seed:
+            start = start.with_seed(earlier.cursor.later.order.seed)
+        cursor = carried(earlier.cursor)
+        saved = cursor if earlier.resume is Resume.NONE else carried(earlier._checkpoint)
+        vars(self).update(vars(earlier))
+        self.cursor, self._loop_start, self._checkpoint = cursor, cursor, saved
+        self._interrupted = None
+
+    def place(self, epoch: int, step: int) -> Cursor:
+        """Steps are numbered as in their batches, also in an epoch that was resumed."""
+        saved = self._checkpoint
+        start = saved if step and epoch == saved.epoch else self.cursor.at(epoch)
+        steps = start.current.steps
+        if not steps.first <= step < steps.stop:
+            cause = ", as the steps before had another batch size" * (step < steps.first)
+            raise SpecError(
+                f"step must be from {steps.first} to {steps.stop - 1} in epoch {epoch}, not "
+                f"{step}{cause}"
+            )
+        return Cursor.of(epoch, step, start.current, start.later, start.count_groups)
+
+    def begin_epoch(self, epoch: int) -> None:
+        """As `set_epoch`, whatever checkpoint was loaded."""
+        self.resume = RESUME.after(self.resume, "name another")
+        self.set_epoch(epoch, 0)
 
     def set_epoch(self, epoch: int, step: int) -> None:
         event, saved = "name another", self._checkpoint
@@ -158,8 +184,10 @@ class Progress:
             # A loop that saved on an epoch's last batch knows the state by that epoch's number.
             elif (epoch + 1, 0) == (saved.epoch, saved.position):
                 event = "name the one before"
+        target = self.place(epoch, step) if event == "name another" else saved
         self.resume = RESUME.after(self.resume, event)
-        target = self.cursor.at(epoch, step) if self.resume is Resume.NONE else saved
+        if step == 0 and epoch == saved.epoch:
+            self._checkpoint = target
         # Naming the present place must not disturb a loop that began there.
         if target != self.cursor or (self.loop is not Loop.BETWEEN and target != self._loop_start):
             self._jump(target)
@@ -181,8 +209,16 @@ class Progress:
         self.loop = LOOP.after(self.loop, "jump")
         if self.loop is Loop.BETWEEN:
             self._iterator += 1
-        self.cursor, self._loop_start, self.restarts = target, target, 0
-        self._abandoned = 0
+        self.cursor, self._loop_start, self._peeks = target, target, 0
+
+    def _leave_loop(self) -> None:
+        is_peek = self.cursor.step == self._loop_start.step + 1
+        peeks = self._peeks + 1 if is_peek else 0
+        if 0 < peeks <= _HARMLESS_PEEKS:
+            self.cursor, self._peeks = self._loop_start, peeks
+        else:
+            after = self.cursor.at(self.cursor.epoch + 1), RESUME.after(self.resume, "end epoch")
+            self.cursor, self.resume, self._peeks = *after, peeks
 
     def _takes_empty_loop(self) -> bool:
         if self.resume is not Resume.EMPTY_LOOP_DUE:

@@ -94,8 +94,6 @@ class Session:
         self._distrusts_fetcher = False
         self._resolved = resolved = options.resolved_rank()
         self.rank, self.world_size = resolved.rank, resolved.world_size
-        if resolved.doubt:
-            warnings.warn(resolved.doubt, stacklevel=4)
         self.job = options.job or names.unnamed(self.rank)
         caller = Caller(
             job=self.job,
@@ -107,6 +105,7 @@ class Session:
         spec = options.job_spec(self.world_size)
         luggage = Luggage(options.pipeline, options.address is None)
         spec.pipeline.CopyFrom(luggage.message)
+        self.spec = spec
         # How many different batches a step has.
         self._groups = spec.world_size
         self._parts = parts = contextlib.ExitStack()
@@ -258,6 +257,9 @@ class Session:
             self._distrusts_fetcher = True
             self._reset_fetcher()
             raise
+
+    def discard_prefetched(self) -> None:
+        self._distrusts_fetcher = True
 
     def _reset_fetcher(self) -> None:
         self._fetcher.reset()

@@ -1,4 +1,7 @@
-"""For programs that run on two ranks: an unbroken run, one that is killed, and its resumption."""
+"""For programs that run in phases.
+
+"first" has two ranks, and is killed. "second" resumes on two, and "alone" on one.
+"""
 
 import json
 import os
@@ -9,7 +12,7 @@ from pathlib import Path
 import feedline as fl
 
 ROOT, PHASE = Path(sys.argv[1]), sys.argv[2]
-SIZE = 65
+SIZE, EVEN = 65, 64
 
 
 def pipeline(*columns):
@@ -19,6 +22,22 @@ def pipeline(*columns):
 def points():
     """With `x` as a dense field."""
     return fl.Pipeline(fl.sources.Table(ROOT / "rows.parquet"))
+
+
+def rows(count=SIZE):
+    """The same as `points`, for a framework's own loader."""
+    import torch
+
+    lines = map(json.loads, (ROOT / "rows.jsonl").read_text().splitlines()[:count])
+    return [
+        {"x": torch.tensor(each["x"]), "label": each["label"], "ids": n}
+        for n, each in enumerate(lines)
+    ]
+
+
+def evenly():
+    """As many points as the ranks share evenly, since other loaders repeat some of the rest."""
+    return fl.Pipeline(points().source.take(EVEN))
 
 
 def report(rank, **values):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -8,14 +9,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from common import PHASE, ROOT, pipeline, points, report
+from common import EVEN, PHASE, ROOT, evenly, pipeline, points, report
 from feedline.jax import DataLoader
 
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
-jax.distributed.initialize(
-    sys.argv[3], 2, rank := int(sys.argv[4]), coordinator_bind_address=sys.argv[3]
-)
-MESH = Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "own"))
+rank, RANKS = int(sys.argv[4]), 1 if PHASE == "alone" else 2
+jax.distributed.initialize(sys.argv[3], RANKS, rank, coordinator_bind_address=sys.argv[3])
+MESH = Mesh(np.array(jax.devices()).reshape(RANKS, 2), ("hosts", "own"))
 ROWS = NamedSharding(MESH, PartitionSpec(("hosts", "own"), None))
 
 
@@ -45,10 +45,38 @@ def train(name, dies_at=None, resumes=False):
     report(rank, **{name: weights})
 
 
-if PHASE == "first":
+def parity():
+    """JAX has no loader, so its users slice arrays."""
+    lines = [*map(json.loads, (ROOT / "rows.jsonl").read_text().splitlines())]
+    arrays = {name: np.array([each[name] for each in lines], "f") for name in ("x", "label")}
+    ours, theirs, size, state = np.zeros(2, "f"), np.zeros(2, "f"), 8 * RANKS, None
+    for start in 2 * [*range(0, EVEN, size)]:
+        batch = {name: each[start : start + size] for name, each in arrays.items()}
+        theirs = improved(theirs, batch | {"valid": np.ones(size)})
+        with DataLoader(evenly(), 8, out_sharding=ROWS, shuffle=False) as loader:
+            if state:
+                loader.load_state_dict(state)
+            ours = np.array(improved(ours, next(iter(loader))).tolist(), "f")
+            state = loader.state_dict()
+    return [ours.tolist(), theirs.tolist()]
+
+
+def valid_ids(batches):
+    return [n for batch in batches for n in batch["ids"][batch["valid"]].tolist()]
+
+
+if PHASE != "second":
+    report(rank, **{f"parity_{PHASE}": parity()})
+if PHASE == "alone":
+    loader = DataLoader(points(), 5, fields=["ids", "valid"])
+    loader.load_state_dict(json.loads((ROOT / "resized.0.json").read_text()))
+    report(rank, after=valid_ids(loader))
+elif PHASE == "first":
+    loader = DataLoader(points(), 8, fields=["ids", "valid"])
+    report(rank, before=valid_ids(itertools.islice(loader, 2)), resized=loader.state_dict())
     fields = ["ids", "valid", "tokens"]
     own = DataLoader(points(), 8, fields=fields[:2])
-    report(rank, own=[n for b in own for n in b["ids"][b["valid"]].tolist()])
+    report(rank, own=valid_ids(own))
     # In the second, each process holds every row.
     for name, sharding in [("rows", ROWS), ("shared", NamedSharding(MESH, PartitionSpec("own")))]:
         options = {"fields": fields, "pad_to": {"tokens": 9}, "out_sharding": sharding}
