@@ -202,14 +202,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def _place_as_keras(self) -> None:
         distribution = sys.modules["keras"].distribution.distribution()
-        if (shards := getattr(distribution, "num_data_shards", None)) is None:
-            return
-        if shards > 1 and distribution.auto_shard_dataset:
-            raise SpecError(
-                "Keras's distribution would take this loader apart to shard it. Give the "
-                "distribution auto_shard_dataset=False: the loader then takes its share by itself"
-            )
-        self._place(Placement(distribution.data_shard_id, shards), shards=False)
+        if shards := getattr(distribution, "num_data_shards", None):
+            self._place(Placement(distribution.data_shard_id, shards), shards=False)
 
     def _in_order(self) -> Iterator[Any]:
         """For Keras's `predict`, whose results have only their order to match them to samples."""

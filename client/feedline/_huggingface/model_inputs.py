@@ -30,8 +30,10 @@ _UNPACK = (
 class ModelInputs:
     """Renames fields, adds the masks of padding and packing, and leaves out what is not wanted."""
 
-    def __init__(self, taken: Iterable[str], removes: bool, is_default: bool) -> None:
-        self._taken, self._removes = set(taken), removes
+    def __init__(
+        self, taken: Iterable[str], removes: bool, is_default: bool, is_causal: bool
+    ) -> None:
+        self._taken, self._removes, self._is_causal = set(taken), removes, is_causal
         # A user's collator that is to get all the fields gets them under their own names.
         self._names = {
             old: new
@@ -93,7 +95,7 @@ class ModelInputs:
                 del batch["attention_mask"]
             # Nothing predicts a document's first token. Padding has position 0 too.
             labels = batch.get("labels", batch["input_ids"])
-            if labels.shape == batch["input_ids"].shape:
+            if self._is_causal and labels.shape == batch["input_ids"].shape:
                 batch["labels"] = _ignoring(labels, batch["position_ids"] == 0)
         return batch
 

@@ -195,7 +195,9 @@ class Trainer(transformers.Trainer):
             type(collator) is transformers.DefaultDataCollator
         )
         taken, removes = self._signature_columns or (), self.args.remove_unused_columns
-        self._latest_inputs[is_training] = inputs = ModelInputs(taken, removes, is_default)
+        is_causal = getattr(self.model, "can_generate", lambda: True)()
+        inputs = ModelInputs(taken, removes, is_default, is_causal)
+        self._latest_inputs[is_training] = inputs
         data = inputs.with_lengths(data if isinstance(data, Pipeline) else Pipeline(data))
         if not options.keys() & {"global_batch_size", "batch_budget"}:
             options["batch_size"] = batch_size

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch.utils import data
 
-import feedline as fl
 from common import EVEN, PHASE, die, evenly, points, report, rows
 from feedline.torch import DataLoader
 
@@ -16,7 +15,9 @@ own = [(each["x"], each["label"]) for each in rows(EVEN)]
 def model_of():
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input([2]), keras.layers.Dense(3, "softmax")])
-    model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy", ["accuracy"])
+    model.compile(
+        keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy", metrics=["accuracy"]
+    )
     return model
 
 
@@ -29,11 +30,12 @@ def history(model, loader, **options):
 
 
 def parity():
-    theirs = history(model_of(), data.DataLoader(own, 8), epochs=2)
+    sampler = data.DistributedSampler(own, int(os.environ["WORLD_SIZE"]), rank, shuffle=False)
     if PHASE == "first":
-        with pytest.raises(fl.SpecError, match="auto_shard_dataset=False"):
+        with pytest.raises(ValueError, match="auto_shard_dataset = False"):
             history(model_of(), ours(points()))
         keras.distribution.distribution().auto_shard_dataset = False
+    theirs = history(model_of(), data.DataLoader(own, 8, sampler=sampler), epochs=2)
     head = history(model := model_of(), ours(evenly(), shuffle=False))
     tail = history(model, ours(evenly(), shuffle=False), initial_epoch=1, epochs=2)
     return [{name: head[name] + tail[name] for name in head}, theirs]

@@ -58,10 +58,12 @@ def train(name, *callbacks, checkpoint=None, **options):
     return trainer
 
 
-def bert(kind=transformers.BertForSequenceClassification):
+def bert():
     torch.manual_seed(0)
     steady = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    return kind(transformers.BertConfig(num_labels=3, **steady, **SIZES))
+    return transformers.BertForSequenceClassification(
+        transformers.BertConfig(num_labels=3, **steady, **SIZES)
+    )
 
 
 def llama():
@@ -69,15 +71,26 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
 
 
+def convolving():
+    """Its convolution reaches across documents, whatever their positions."""
+    model = llama()
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + hidden.roll(1, 1))
+    return model
+
+
 def gpt2():
     torch.manual_seed(0)
     steady = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**steady, **SIZES))
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**steady, **SIZES))
+    model.loss_type = "ForCausalLM"  # Or Transformers counts each row's first token in the mean.
+    return model
 
 
 def trainer_for(model, data, name, kind=Trainer, collator=None, loading=None, **options):
     usual = {"num_train_epochs": 2, "logging_steps": 1, "save_steps": 3, "learning_rate": 0.01}
     usual |= {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential"}
+    # With this, Transformers multiplies BERT's loss by the number of ranks.
+    usual["average_tokens_across_devices"] = model.can_generate()
     arguments = transformers.TrainingArguments(ROOT / name, **QUIET, **usual | options)
     return kind(
         model, arguments, collator, data, data, **{"loader_options": loading} if loading else {}
@@ -148,7 +161,7 @@ if PHASE == "alone":
     causal = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
     report(rank, packed_gpt2=packed_parity(gpt2, causal))
     with pytest.raises(fl.SpecError, match="attend to each other"):
-        packed_parity(lambda: bert(transformers.BertForMaskedLM))
+        packed_parity(convolving)
     for size, each in [(3, 1), (30, 1), (4, 3)]:
         options = {"gradient_accumulation_steps": each}
         report(rank, **{f"after{size}": ids_trained("on", size, "resized/checkpoint-3", **options)})
