@@ -8,7 +8,7 @@ BIN := $(VENVS)/test/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-gluon test-all test-installs test-deploy coverage image lint chaos \
-	bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
+	docs bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
 
 run: $(VENVS)/run/.ready
 	@$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
@@ -79,6 +79,10 @@ lint: $(VENVS)/test/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual and the reference, as a site in build/site. A broken link or docstring fails it.
+docs: $(VENVS)/docs/.ready
+	$(VENVS)/docs/bin/mkdocs build --strict --quiet
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 		$(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed

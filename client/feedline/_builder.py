@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
@@ -26,8 +26,6 @@ class Builder:
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(("feedline.ops.", "feedline.sources.")):
-            # Pickles name a class by its module, so that must be the public one.
-            cls.__module__ = cls.__module__.rpartition(".")[0]
             BUILDERS[cls.__name__] = cls
 
     @staticmethod
@@ -75,6 +73,12 @@ class Builder:
             if value is not None
         }
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A pickle names the class alone, so it still opens when that moves to another module."""
+        if BUILDERS.get(name := type(self).__name__) is not type(self):
+            return super().__reduce_ex__(protocol)
+        return _unfilled, (name,), vars(self)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Builder) and self._message == other._message
 
@@ -86,6 +90,11 @@ class Builder:
             member_of(self._message), as_one_line=True, use_short_repeated_primitives=True
         )
         return f"{type(self).__name__}({arguments})"
+
+
+def _unfilled(name: str) -> Builder:
+    """Stored pickles name this function."""
+    return object.__new__(BUILDERS[name])
 
 
 def check_member(member: Any) -> None:
