@@ -10,6 +10,7 @@ import pytest
 from programs import free_ports
 from support import ROOT, Server
 
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # What each one prints.
 GUIDES = {
     "classify": r"accuracy (0\.[6-9]|1\.0)",
@@ -44,7 +45,8 @@ def test_every_link_leads_to_a_page_and_a_heading():
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
+        # `make docs` checks the links into the reference, whose anchors have dots.
         for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (
@@ -52,3 +54,9 @@ def test_every_link_leads_to_a_page_and_a_heading():
                 path,
                 anchor,
             )
+
+
+def test_prose_is_wrapped():
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|^\|[^\n]*", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+        assert not [line for line in prose.splitlines() if len(line) > 100], page

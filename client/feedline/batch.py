@@ -11,15 +11,25 @@ __all__ = ["Batch"]
 
 
 class Batch(Mapping[str, Any]):
-    """A mapping from field name to array, `Ragged` or `Csr`.
+    """What a rank gets at one step: a mapping from a field's name to an array, `Ragged` or `Csr`.
 
-    It stays valid, and writable, for as long as anything refers to any part of it.
+    The pipeline alone decides which of those a field is. A batch stays valid, and writable, for
+    as long as anything refers to any part of it.
+
+    Examples:
+        >>> loader = fl.Loader(fl.Pipeline(fl.sources.ImageFolder("data/shapes")), 3, shuffle=False)
+        >>> batch = next(iter(loader))
+        >>> list(batch), batch.ids.tolist()
+        (['image', 'label'], [0, 1, 2])
 
     Attributes:
-        ids: each row's sample id.
-        valid: false for a row that only pads the batch.
-        weight: multiply the mean loss over the valid rows by this, and the mean over ranks is the
-            global batch's mean, however unevenly the ranks share it.
+        ids: Each row's sample id.
+        valid: False for a row that only pads the batch.
+        epoch: The epoch, from 0.
+        step: The step in that epoch, from 0.
+        weight: Multiply the mean loss over the valid rows by this, and all samples count alike
+            even when the ranks' batches differ in size. It is this rank's valid samples, times
+            the world size, over the step's planned samples.
     """
 
     __slots__ = ("_fields", "epoch", "ids", "step", "valid", "weight")

@@ -16,7 +16,7 @@ class SpecError(FeedlineError, ValueError):
 
 
 class StateError(FeedlineError, ValueError):
-    """A checkpoint or stored state cannot be used."""
+    """A checkpoint or stored state is from other data, from a later version, or damaged."""
 
 
 class DataError(FeedlineError):
@@ -56,7 +56,7 @@ class AccessError(FeedlineError):
 
 
 class JobError(FeedlineError):
-    """This rank disagrees with its job, or a restart has replaced it."""
+    """This rank differs from the others in its arguments or place, or a restart has replaced it."""
 
 
 class RefusedError(FeedlineError):

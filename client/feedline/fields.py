@@ -17,7 +17,18 @@ Array: TypeAlias = NDArray[Any]
 class Ragged:
     """Samples of different shapes, laid end to end in one flat array.
 
-    `shapes` has shape `(n, ndim)`. It stays in host memory even when `values` is on a GPU.
+    It has a length, and indexing gives a view of one sample.
+
+    Examples:
+        >>> import numpy as np
+        >>> tokens = fl.Ragged(np.array([7, 8, 9]), np.array([[1], [2]]))
+        >>> tokens[1].tolist(), tokens.to_padded(0).tolist()
+        ([8, 9], [[7, 0], [8, 9]])
+
+    Args:
+        values: All the samples' values, in one dimension.
+        shapes: A row with each sample's shape. It stays on the host even when `values` is on a
+            GPU.
     """
 
     __slots__ = ("_offsets", "shapes", "values")
@@ -53,7 +64,12 @@ class Ragged:
         return (self[row] for row in range(len(self)))
 
     def to_padded(self, fill: float = 0, *, at_least: int | Sequence[int] = 0) -> Any:
-        """A new array of shape `(n, *largest)` with each sample at the start of its row."""
+        """Gives a new array of shape `(n, *largest)`, with each sample at the start of its row.
+
+        Args:
+            fill: What the rest of a row holds.
+            at_least: The least size of a row, along all its axes or along each.
+        """
         largest = np.maximum(self.shapes.max(axis=0, initial=0), at_least)
         shape = (len(self), *largest.tolist())
         padded = np.full_like(self.values, fill, shape=shape)
@@ -69,7 +85,20 @@ class Ragged:
 
 
 class Csr:
-    """A sparse matrix with a row for each sample, in compressed sparse row form."""
+    """A sparse matrix with a row for each sample, in compressed sparse row form, as in SciPy.
+
+    Examples:
+        >>> import numpy as np
+        >>> rows = fl.Csr(np.array([5.0]), np.array([2]), np.array([0, 0, 1]), (2, 3))
+        >>> rows.to_scipy().toarray().tolist()
+        [[0.0, 0.0, 0.0], [0.0, 0.0, 5.0]]
+
+    Args:
+        data: The values that are stored, row after row.
+        indices: The column of each of those.
+        indptr: Where each row starts in `data`, and then where the last one ends.
+        shape: The numbers of rows and of columns.
+    """
 
     __slots__ = ("data", "indices", "indptr", "shape")
 

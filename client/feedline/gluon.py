@@ -42,13 +42,28 @@ _LAST_BATCH = {None: "partial", "keep": "partial", "discard": "drop"}
 
 
 class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type: ignore[misc]
-    """A Loader that gives tuples of NDArrays.
+    """A Loader that gives tuples of NDArrays, with no copy.
 
-    A ragged field is a list of NDArrays, and a sparse one a CSRNDArray.
-    `fields` chooses and orders the outputs, `ids`, `valid` and `weight` among them.
-    `batchify_fn` gets a list of samples in that form.
+    A ragged field is a list of NDArrays, and a sparse one a CSRNDArray. `valid` is float32, and
+    whole numbers of a type that MXNet lacks are widened. Given a Gluon data set, it stands in
+    for Gluon's DataLoader.
 
-    It also takes a Gluon data set, and Gluon's other arguments: see docs/from-gluon.md.
+    Examples:
+        >>> from feedline.gluon import DataLoader
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Resize((32, 32))])
+        >>> loader = DataLoader(pipeline, 16)
+        >>> [each.shape for each in next(iter(loader))]
+        [(16, 32, 32, 3), (16,)]
+
+    Args:
+        pipeline: A Pipeline, a source, or a Gluon data set.
+        batch_size: The samples of one rank's batch.
+        shuffle: By default a Pipeline is shuffled, and a Gluon data set is not.
+        fields: The outputs, in order. They may include the batch's `ids`, `valid` and `weight`.
+        batchify_fn: Makes the batch from a list of samples, which are tuples.
+        last_batch: As for `feedline.Loader`, or Gluon's `"keep"` or `"discard"`.
+        dataset: Gluon's name for `pipeline`.
+        **options: Those of `feedline.Loader`. Gluon's `num_workers` and the like are ignored.
     """
 
     def __init__(
@@ -135,9 +150,25 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
 class GluonIterator:
     """Stands in for DALI's DALIGluonIterator, over Loaders of distinct ranks.
 
-    Each step is a list with an entry for each Loader, and each entry a list of outputs. An output
-    tagged DENSE_TAG is one NDArray; one tagged SPARSE_TAG is a list of per-sample NDArrays.
-    `ctx` is a context, or one for each Loader.
+    Each step is a list with an entry for each Loader, and each entry is a list of outputs. As in
+    DALI, a loop goes on after a `break`, and begins the next epoch after a finished one.
+
+    Examples:
+        >>> from feedline.gluon import GluonIterator
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Resize((32, 32))])
+        >>> loaders = [fl.Loader(pipeline, 8, rank=n, world_size=2) for n in range(2)]
+        >>> with GluonIterator(loaders) as steps:
+        ...     [image.shape for image, label in next(steps)]
+        [(8, 32, 32, 3), (8, 32, 32, 3)]
+
+    Args:
+        loaders: One or more `feedline.Loader`, which differ only in their rank.
+        output_types: A tag for each output. `DENSE_TAG` gives one NDArray, and `SPARSE_TAG` a
+            list with one for each sample.
+        auto_reset: With `True` or `"yes"`, `next()` goes on after an epoch's end. Otherwise it
+            stays there until `reset()`.
+        ctx: A context, or one for each Loader.
+        fields: The outputs, in order.
     """
 
     DENSE_TAG = "dense"
@@ -213,26 +244,41 @@ class GluonIterator:
             warnings.warn("reset() is ignored until the epoch has ended", stacklevel=2)
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
+        """Calls `set_epoch` of each Loader.
+
+        Args:
+            epoch: The epoch, from 0.
+            step: The step in it.
+        """
         for loader in self._loaders:
             loader.set_epoch(epoch, step)
         self._start_over()
 
     def state_dict(self) -> dict[str, Any]:
+        """As a Loader's. It serves for all of them."""
         return self._loaders[-1].state_dict()  # The last is never ahead, even after an error.
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes each Loader go on from a checkpoint.
+
+        Args:
+            state: What `state_dict` gave.
+        """
         for loader in self._loaders:
             loader.load_state_dict(state)
         self._start_over()
 
     @property
     def classes(self) -> list[str]:
+        """The name of each label, where the source has names."""
         return self._loaders[0].classes
 
     def stats(self) -> list[dict[str, Any]]:
+        """Gives each Loader's `stats()`."""
         return [loader.stats() for loader in self._loaders]
 
     def close(self) -> None:
+        """Closes the Loaders."""
         for loader in self._loaders:
             loader.close()
         _dlpack.collect()

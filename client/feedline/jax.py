@@ -29,11 +29,31 @@ __all__ = ["DataLoader"]
 
 
 class DataLoader(BaseLoader[dict[str, jax.Array]]):
-    """A Loader that gives dicts of `jax.Array`, of the same shapes at every step.
+    """A Loader that gives dicts of `jax.Array`, whose shapes are the same at every step.
 
-    The last batch is padded, and `valid` is among the outputs unless `fields` chooses others.
-    `pad_to` gives each ragged field its size. With `out_sharding`, the arrays are global: they hold
-    the batches of all the processes, and `batch_size` is still that of one.
+    So `jit` compiles once. The rank is `jax.process_index()`. Sparse fields are not supported,
+    and an integer that JAX would cut to 32 bits is an error.
+
+    Examples:
+        >>> from feedline.jax import DataLoader
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Resize((32, 32))])
+        >>> loader = DataLoader(pipeline, 16)
+        >>> {batch["valid"].shape for batch in loader}
+        {(16,)}
+
+    Args:
+        pipeline: A Pipeline or a source.
+        batch_size: The samples that one process reads at a step.
+        fields: The outputs, in order. They may include the batch's `ids`, `valid` and `weight`. A
+            dict from an output's name to its field also renames them. By default they are the
+            data's fields and `valid`.
+        out_sharding: Where the arrays go. Over several processes they are global arrays, and
+            processes that hold the same rows get the same samples.
+        pad_to: For a ragged field, the length to pad it to, or the sizes of its first axes. A
+            larger sample is an error, and is never cut.
+        padded: As for `feedline.Loader`. Shapes that then vary make `jit` compile again.
+        last_batch: By default the last batch is padded, and `valid` marks its real rows.
+        **options: The other arguments of `feedline.Loader`.
     """
 
     def __init__(

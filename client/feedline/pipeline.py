@@ -18,9 +18,23 @@ __all__ = ["Pipeline"]
 
 
 class Pipeline:
-    """A description only: nothing is read until a Loader uses it.
+    """A source, and the ops to apply to each of its samples.
 
-    Images are turned upright as their files state. With `exif=False` they are left as stored.
+    It is only a description: nothing is read until a Loader uses it.
+
+    Examples:
+        >>> pipeline = fl.Pipeline(
+        ...     fl.sources.ImageFolder("data/shapes"),
+        ...     [fl.ops.RandomResizedCrop(32), fl.ops.RandomFlip()],
+        ... )
+        >>> pipeline.save("train.yaml")
+        >>> fl.Pipeline.load("train.yaml") == pipeline
+        True
+
+    Args:
+        source: One of `feedline.sources`.
+        ops: Those of `feedline.ops`, in the order in which they apply.
+        exif: Whether images are turned upright as their files state, or left as stored.
     """
 
     exif = True  # For a pickle that was made before there was a choice.
@@ -39,13 +53,18 @@ class Pipeline:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Pipeline:
-        """Reads a YAML or JSON file. Its relative paths start from its own folder."""
+        """Reads a pipeline file.
+
+        Args:
+            path: A YAML or JSON file. Its relative paths start from its own folder.
+        """
         return cls(*_files.Parser(Path(path)).parse())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON if the name ends in .json, and otherwise YAML.
+        """Writes a pipeline file. A long list of ids goes in a .npy file beside it.
 
-        A long list of ids goes in a .npy file beside it.
+        Args:
+            path: The file. It is JSON if the name ends in .json, and otherwise YAML.
         """
         if pickled := [each for each in code_in(self.to_proto()) if each.pickle]:
             raise SpecError(refusal_of(target_in(pickled[0]), "saved in a pipeline file"))

@@ -34,13 +34,32 @@ __all__ = ["DataLoader"]
 
 
 class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
-    """A Loader that gives dicts of tensors, with no copy, and stands in for torch's DataLoader.
+    """A Loader that gives tensors, with no copy. It also serves Lightning, Fabric and Keras.
 
-    A ragged field is a list of tensors, and a sparse one a sparse CSR tensor.
-    `fields` chooses and orders the outputs, `ids`, `valid` and `weight` among them. As a dict from
-    output name to field, it also renames them. `collate_fn` gets a list of samples in that form.
+    A batch is a dict. A ragged field is a list of tensors, and a sparse one a sparse CSR tensor.
+    Given a torch data set, it stands in for torch's DataLoader, with the same batches and
+    defaults.
 
-    It also takes a torch data set, and torch's other arguments: see docs/from-torch.md.
+    Examples:
+        >>> from feedline.torch import DataLoader
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Resize((32, 32))])
+        >>> loader = DataLoader(pipeline, 16)
+        >>> next(iter(loader))["image"].shape
+        torch.Size([16, 32, 32, 3])
+
+    Args:
+        pipeline: A Pipeline, a source, or a map-style torch data set.
+        *by_place: `batch_size` and `shuffle`, if they are not named.
+        batch_size: The samples of one rank's batch.
+        shuffle: By default a Pipeline is shuffled, and a torch data set is not.
+        fields: The outputs, in order. They may include the batch's `ids`, `valid` and `weight`. A
+            dict from an output's name to its field also renames them.
+        as_tuple: Whether a batch is a tuple of the outputs.
+        collate_fn: Makes the batch from a list of samples, in the trainer. A Pipeline's samples
+            are dicts of tensors, with text as strings.
+        pin_memory: Whether to put the tensors in pinned memory.
+        dataset: torch's name for `pipeline`.
+        **options: Those of `feedline.Loader`, and torch's others, such as `sampler`.
     """
 
     dataset: Samples
@@ -131,6 +150,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     @property
     def collate_fn(self) -> Collate:
+        """What makes a batch from a list of samples."""
         return self._form.collate or torch.utils.data.default_collate
 
     @collate_fn.setter

@@ -25,9 +25,23 @@ from feedline.loader.progress import Resume
 
 
 class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[misc]
-    """`feedline.torch.DataLoader`, for `accelerator.prepare`, which does not shard it again.
+    """`feedline.torch.DataLoader`, for `accelerator.prepare`.
 
-    On several ranks `last_batch` is "pad" by default, as `gather_for_metrics` needs.
+    The ranks share the data as under Accelerate's own loader, and `save_state` saves its place.
+    On several ranks, `last_batch` is `"pad"` and `sharding` is `"blocked"` by default, so that
+    `gather_for_metrics` gives each sample once and in order.
+
+    Examples:
+        >>> from accelerate import Accelerator
+        >>> from feedline.huggingface import DataLoader
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Resize((32, 32))])
+        >>> loader = Accelerator(cpu=True).prepare(DataLoader(pipeline, 16))
+        >>> len(next(iter(loader))["label"])
+        16
+
+    Args:
+        *arguments: As for `feedline.torch.DataLoader`.
+        **options: As for `feedline.torch.DataLoader`.
     """
 
     # Whether its user leaves out the rows that are not valid.
@@ -62,19 +76,23 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     @property
     def gradient_state(self) -> GradientState:
+        """Accelerate's, which is told of an epoch's last batch."""
         return GradientState()
 
     @property
     def device(self) -> torch.device:
+        """Where the batches arrive."""
         is_known = self._places_batches and PartialState._shared_state
         return PartialState().device if is_known else torch.device(self._given.device)
 
     @property
     def iteration(self) -> int:
+        """Accelerate's name for the epoch."""
         return self.epoch
 
     @property
     def total_batch_size(self) -> int:
+        """The samples of all the ranks' batches together."""
         return self._progress.cursor.current.steps.global_batch_size
 
     @property
@@ -91,6 +109,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
+        """For the loader that `skip_first_batches` makes, whose batches are collated already."""
         return _unchanged
 
     @collate_fn.setter

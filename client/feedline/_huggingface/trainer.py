@@ -32,7 +32,29 @@ _STATE_FILE = "feedline_state.json"
 
 
 class Trainer(transformers.Trainer):
-    """`loader_options` go to each loader. Those that shape an epoch are for training only."""
+    """Transformers' Trainer, whose data sets may also be Pipelines or sources.
+
+    The batch sizes, the seed and `dataloader_drop_last` come from the training arguments. The
+    model gets what Transformers' own preprocessing would give it, with masks for padding and
+    packing. A checkpoint resumes at the next sample, at any batch size or number of ranks.
+
+    Examples:
+        >>> import transformers
+        >>> from feedline.huggingface import Trainer
+        >>> documents = fl.sources.Table("data/corpus/*.jsonl")
+        >>> rows = fl.sources.Packed(documents, 64, tokenizer="data/corpus/tokenizer.json", eos=0)
+        >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=12))
+        >>> arguments = transformers.TrainingArguments("out", use_cpu=True)
+        >>> loader = Trainer(model, arguments, train_dataset=rows).get_train_dataloader()
+        >>> sorted(next(iter(loader)))
+        ['input_ids', 'labels', 'position_ids']
+
+    Args:
+        *arguments: As for `transformers.Trainer`.
+        loader_options: Arguments of `feedline.torch.DataLoader`, such as `address`. Those that
+            shape an epoch, such as `bucket_by`, are for training only.
+        **options: As for `transformers.Trainer`.
+    """
 
     def __init__(
         self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **options: Any

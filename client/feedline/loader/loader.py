@@ -29,7 +29,7 @@ _Self = TypeVar("_Self", bound="BaseLoader[Any]")
 
 
 class BaseLoader(Generic[_Output]):
-    """All of a Loader but the form of its output. docs/reference.md describes the arguments."""
+    """All of a Loader but the form of its output. `Loader` describes the arguments."""
 
     def __init__(
         self,
@@ -108,10 +108,12 @@ class BaseLoader(Generic[_Output]):
 
     @property
     def rank(self) -> int:
+        """This process's rank, from 0."""
         return self._connected().rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self._connected().world_size
 
     @property
@@ -138,21 +140,47 @@ class BaseLoader(Generic[_Output]):
         return iter(()) if iterator is None else _Pass(self, iterator)
 
     def stream(self) -> Iterator[_Output]:
-        """Batches without end, over epoch after epoch, from after the last one consumed."""
+        """Gives batches without end, over epoch after epoch.
+
+        It goes on from the last batch that was consumed, as does each later call. Use it to train
+        for a number of steps, or beside a shorter loader.
+        """
         self._connected().check_rank()
         return _Stream(self)
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
-        """Jumps. Naming the epoch that `load_state_dict` resumed keeps the resumed position."""
+        """Makes the next loop begin at this place. Epochs also advance without it.
+
+        Naming the epoch that `load_state_dict` has resumed keeps the resumed position.
+
+        Args:
+            epoch: The epoch, from 0.
+            step: The step in it, as `batch.step` counts them.
+        """
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
         self._progress.set_epoch(epoch, whole_number("step", step, 0, 1 << 62))
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been consumed, as small JSON that is the same on every rank at a step."""
+        """Gives what has been consumed, as small JSON that is the same on every rank at a step.
+
+        Examples:
+            >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"))
+            >>> before, after = fl.Loader(pipeline, 16), fl.Loader(pipeline, 8)
+            >>> first = next(iter(before))
+            >>> after.load_state_dict(before.state_dict())
+            >>> next(iter(after)).step
+            1
+        """
         return self._progress.cursor.to_state(self._connected().description.fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next loop continue from `state`, at any world size or batch size."""
+        """Makes the next loop go on from a checkpoint, at any world size or batch size.
+
+        Call it on every rank. A state from other data is a `StateError`.
+
+        Args:
+            state: What `state_dict` gave. Its seed replaces this Loader's.
+        """
         self._follow_data()
         session = self._connected()
         data = session.description
@@ -167,7 +195,10 @@ class BaseLoader(Generic[_Output]):
         return self._stats.as_dict()
 
     def close(self) -> None:
-        """Leaves the job. Batches already handed out stay valid."""
+        """Leaves the job. Batches that were handed out stay valid.
+
+        The end of a `with` block does this too, and so does the garbage collector.
+        """
         self._closed, self._ahead = True, None
         if self._uploader is not None:
             self._uploader.close()
@@ -330,7 +361,69 @@ class _Stream(Iterator[_Output]):
 
 
 class Loader(BaseLoader[Batch]):
-    """Iterates over one rank's batches, an epoch to a loop. It connects at first use."""
+    """Iterates over one rank's batches. Each `for` loop is one epoch.
+
+    It connects at first use, and is for one thread. A Loader that was in use before a `fork`
+    belongs to the parent.
+
+    Examples:
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Resize((32, 32))])
+        >>> with fl.Loader(pipeline, batch_size=16) as loader:
+        ...     {batch["image"].shape[1:] for batch in loader}
+        {(32, 32, 3)}
+
+    Args:
+        pipeline: The samples, and what is done to them.
+        batch_size: The samples of one rank's batch. Give this, `global_batch_size` or
+            `batch_budget`.
+        global_batch_size: The samples of all the ranks' batches together. The ranks need not
+            divide it evenly.
+        shuffle: Whether each epoch has a new random order.
+        shuffle_block: Shuffles by blocks of this many neighbouring samples, so that object
+            storage is read in long runs.
+        seed: Decides the order and every random draw. All the ranks need the same.
+        rank: This process's number, from 0. By default it comes from the framework,
+            `torch.distributed` or the launcher.
+        world_size: The number of ranks, found as `rank` is. With 1, this process gets all the
+            samples.
+        address: `host:port` or `unix:PATH`, or several with commas for a coordinator's replicas.
+            The default is `FEEDLINE_ADDRESS`, or else a private server.
+        job: The name that operators see, which makes the ranks one job, so that shards can move
+            between them. Give each of a trainer's Loaders its own name.
+        last_batch: What to do when the samples do not fill an epoch's last step. `"partial"`
+            gives shorter batches. If that step has fewer samples than ranks, it borrows some
+            from the steps before, and only if those have too few is a batch empty. `"pad"`
+            fills it with repeated samples, for which `batch.valid` is false. `"drop"` leaves
+            it out.
+        sharding: Which samples of a step a rank gets. With `"interleaved"` the ranks take turns.
+            With `"blocked"` each has consecutive ones, so their batches, end to end, are in
+            order. With `"contiguous"`, shard `i` is MXNet's `Dataset.shard(num_shards, i)`, and
+            is shuffled within itself.
+        num_shards: How many shards the ranks share, by default one each. More allow an operator
+            to make smaller moves.
+        max_batch_size: A move of shards is refused if a rank's batches would grow past this. The
+            default is its batch size.
+        bucket_by: A ragged field. Samples whose lengths of it are alike go in one batch.
+        padded: The ragged fields to pad into dense arrays: `True` for all, their names, or a
+            dict of their fills. Each then has a field `NAME_lengths` too.
+        on_error: `"raise"` makes a bad sample a `SampleError`. With `"skip"` it is logged and
+            counted, and its batch is one shorter. Under `last_batch="pad"` its row is blank and
+            not valid instead.
+        max_skipped: Skipping more than this in an epoch is an error. The default is 1% of the
+            rank's samples, and at least 16. Samples that a scan of the source leaves out are
+            limited only by a number that you pass.
+        transport: `"shm"` for shared memory, or `"grpc"`. `"auto"` takes shared memory where
+            that reaches the worker.
+        device: `"cuda"` or `"cuda:N"` gives arrays on that card.
+        timeout: The longest wait in seconds, after which an error says what was awaited. It
+            begins again whenever indexing or compiling advances.
+        token: The server's token. The default is `FEEDLINE_TOKEN`.
+        tls: The certificates. The default is from `FEEDLINE_TLS_CA`, `_CERT` and `_KEY`.
+        replicas: How many consecutive ranks get the same batches, for tensor or pipeline
+            parallelism.
+        batch_budget: The most that a batch's rows times its longest row may be, in tokens or in
+            seconds of sound. The field is `bucket_by`, by default `tokens`.
+    """
 
     def _begin(self, batch: Batch) -> Callable[[], Batch]:
         fields = self._upload(CupyUploader, batch._fields)
