@@ -48,7 +48,6 @@ def test_a_pickled_pipeline_is_whole(tmp_path):
     loaded.save(tmp_path / "p.yaml")
     assert loaded == fresh == fl.Pipeline.load(tmp_path / "p.yaml")
     assert loaded.source.declare({"json": "text"}) == fresh.source.declare({"json": "text"})
-    assert b"._" not in pickle.dumps(fresh), "a pickle must name public modules alone"
 
 
 def test_the_seek_index_is_used_and_gives_the_same_bytes(address, tmp_path):

@@ -10,14 +10,14 @@ import feedline as fl
 from feedline.v1 import worker_pb2, worker_pb2_grpc
 from support import AUGMENT, ROOT, run_python, summary
 
-RELEASES = ["02ba967"]
+LATEST_RELEASE = "5d28394"
 # Field 99, with the value 1.
 UNKNOWN = b"\x98\x06\x01"
 OLD_TRAINER = """
 import sys, feedline as fl
 from support import AUGMENT, summary
 address, root = sys.argv[1:]
-print(fl.__version__)
+print(fl.__file__)
 for transport, ops in (("shm", []), ("grpc", [fl.ops.Map("users_code:invert")])):
     pipeline = fl.Pipeline(fl.sources.ImageFolder(root), AUGMENT + ops)
     options = dict(address=address, transport=transport, job=f"old-{transport}", world_size=2)
@@ -39,19 +39,19 @@ def worker(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", RELEASES)
-def test_a_released_client_gets_the_same_batches(server, ranks, folder, tmp_path, release):
+def test_a_released_client_gets_the_same_batches(server, ranks, folder, tmp_path):
+    release = LATEST_RELEASE
     archive = subprocess.run(["git", "archive", release, "client"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"this copy lacks commit {release}")
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     variables = {"PYTHONPATH": f"{tmp_path}/client:{os.environ['PYTHONPATH']}"}
     done = run_python(OLD_TRAINER, server.address, folder(26), env=os.environ | variables)
-    version, *epochs = done.stdout.splitlines()
+    origin, *epochs = done.stdout.splitlines()
     loaders = ranks(2, 26, 4) + ranks(2, 26, 4, [*AUGMENT, fl.ops.Map("users_code:invert")])
     for loader in loaders:
         loader.set_epoch(3)
-    assert version != fl.__version__
+    assert origin.startswith(str(tmp_path))
     assert epochs == [str(list(map(summary, loader))) for loader in loaders]
 
 

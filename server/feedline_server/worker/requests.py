@@ -26,7 +26,7 @@ def parsed(kind: type[_Message], message: bytes) -> _Message:
 
 def check_known(request: Message, caller: Caller) -> None:
     if unknown := _first_unknown(request):
-        theirs = f"version {caller.version[:40]}" if caller.version else "version 0.1.0, or none"
+        theirs = f"version {caller.version[:40]}" if caller.version else "no version"
         raise SpecError(
             f"this worker, of Feedline {feedline.__version__}, does not know {unknown}, which a "
             f"client that states {theirs} has sent; upgrade the worker"

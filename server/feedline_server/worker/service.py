@@ -9,7 +9,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import grpc
@@ -17,7 +17,6 @@ import grpc
 import feedline
 from feedline import _spec
 from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError
-from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import limits, local, status
@@ -117,10 +116,7 @@ class WorkerService:
             with self._noting_refusal(job), contextlib.ExitStack() as during:
                 requests.check_known(request, caller)
                 _spec.check_pipeline(pipeline)
-                # With no name, the job's Read could not be given its processes.
-                tenant = (held if caller.job else during).enter_context(
-                    self._tenants.holding(job, pipeline)
-                )
+                tenant = held.enter_context(self._tenants.holding(job, pipeline))
                 context = during.enter_context(self._context(tenant, caller, call))
                 compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
                 description = compiled.describe()
@@ -134,7 +130,8 @@ class WorkerService:
                     description.lengths_digest = lengths.digest
                     description.lengths_correction = lengths.correction
                 context.check()
-            self._visits.keep(_key_of(caller, pipeline), compiled.reader, held.pop_all())
+            if caller.session:
+                self._visits.keep(caller.session, compiled.reader, held.pop_all())
             return description
 
     def _attach(self, parts: Iterator[pb.AttachRequest], call: grpc.ServicerContext) -> pb.Lacking:
@@ -179,7 +176,7 @@ class WorkerService:
         tenant = stack.enter_context(self._tenants.holding(job, opening.pipeline))
         with self._context(tenant, caller, call) as context:
             reader = self._pipelines.as_it_was(opening, tenant, context)
-            self._visits.let_go(_key_of(caller, opening.pipeline))
+            self._visits.let_go(caller.session)
             make = stack.enter_context(self._pipelines.maker(opening, reader, tenant, context))
 
         def make_for_caller(ask: pb.Ask, allocate: Allocate, context: Context) -> Made:
@@ -286,8 +283,3 @@ class WorkerService:
             if not isinstance(error, FeedlineError):
                 _log.exception("a call failed")
             call.abort(*status.for_abort(error))
-
-
-def _key_of(caller: pb.Caller, pipeline: pipeline_pb2.Pipeline) -> Hashable:
-    """A released client has no session, and is known by its source."""
-    return caller.session or pipeline.source.SerializeToString(deterministic=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from feedline.v1.activity_pb2 import Activity
@@ -29,7 +29,7 @@ class Visits:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls: dict[Context, tuple[str, Tenant]] = {}
-        self._kept: dict[Hashable, _Kept] = {}
+        self._kept: dict[str, _Kept] = {}
 
     @contextlib.contextmanager
     def during(self, session: str, tenant: Tenant, context: Context) -> Iterator[None]:
@@ -47,24 +47,24 @@ class Visits:
             found.append(compiling)
         return found[:_MOST_ACTIVITIES]
 
-    def keep(self, caller: Hashable, reader: Reader, held: contextlib.ExitStack) -> None:
+    def keep(self, session: str, reader: Reader, held: contextlib.ExitStack) -> None:
         """From a Loader's Describe until its Read, so that the data set is not opened twice."""
         with self._lock:
-            replaced = self._kept.pop(caller, None)
-            self._kept[caller] = _Kept(reader, held, time.monotonic() + _KEPT_SECONDS)
+            replaced = self._kept.pop(session, None)
+            self._kept[session] = _Kept(reader, held, time.monotonic() + _KEPT_SECONDS)
             surplus = list(self._kept)[: -limits.STREAMS_PER_WORKER]
         if replaced:
             replaced.held.close()
         for each in surplus:
             self.let_go(each)
 
-    def let_go(self, caller: Hashable) -> None:
+    def let_go(self, session: str) -> None:
         with self._lock:
-            kept = self._kept.pop(caller, None)
+            kept = self._kept.pop(session, None)
         if kept:
             kept.held.close()
 
     def expire(self) -> None:
-        for caller, kept in self._kept.copy().items():
+        for session, kept in self._kept.copy().items():
             if kept.until < time.monotonic():
-                self.let_go(caller)
+                self.let_go(session)

@@ -47,14 +47,9 @@ class Luggage:
             return
         attach = WorkerStub(channel).Attach
         named = (pb.AttachRequest(attachment=each) for each in self._attachments)
-        try:
-            if lacking := set(attach(named, timeout=timeout, metadata=metadata).digests):
-                wanted = (each for each in self._attachments if each.digest in lacking)
-                attach(self._chunks(wanted), timeout=timeout, metadata=metadata)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                raise SpecError("this worker is too old to select samples; upgrade it") from None
-            raise
+        if lacking := set(attach(named, timeout=timeout, metadata=metadata).digests):
+            wanted = (each for each in self._attachments if each.digest in lacking)
+            attach(self._chunks(wanted), timeout=timeout, metadata=metadata)
 
     def _chunks(self, attachments: Iterable[Attachment]) -> Iterator[pb.AttachRequest]:
         for each in attachments:

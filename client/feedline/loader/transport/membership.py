@@ -7,7 +7,6 @@ waits for the coordinator only to join, and at a fence.
 from __future__ import annotations
 
 import copy
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any
 
 import grpc
 
-from feedline.errors import FeedlineError, JobError, UnavailableError, WaitTimeoutError, printable
+from feedline.errors import FeedlineError, JobError, UnavailableError, WaitTimeoutError
 from feedline.loader.cursor import Cursor
 from feedline.loader.ownership import Ownership
 from feedline.loader.transport.service import Service
@@ -23,7 +22,6 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.wire import limits, status
 from feedline.wire.channel import host_name
 
-_log = logging.getLogger("feedline")
 _REPORT_SECONDS = 2.0
 _RETRY_SECONDS = 0.1
 _LEAVE_SECONDS = _START_SECONDS = 1.0
@@ -97,27 +95,19 @@ class Membership:
             ownership.deliver(point, (following.epoch, following.position, following.step))
             return True
 
-    def check_start(self, start: pb.Start) -> bool:
-        """Raises if another rank began elsewhere. False if the coordinator is too old to tell."""
+    def check_start(self, start: pb.Start) -> None:
+        """Raises if another rank began elsewhere."""
         start.job, start.rank, start.session = self._join.job, self._join.rank, self._join.session
         if self.trouble:  # With no coordinator, training goes on.
-            return True
+            return
         try:
             metadata = self._service.credentials.metadata
             self._service.coordinator.CheckStart(start, timeout=_START_SECONDS, metadata=metadata)
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                _log.warning(
-                    "Feedline: the coordinator at %s is too old to check that the ranks begin at "
-                    "the same step. Load any checkpoint on every rank, or upgrade the server.",
-                    printable(self._service.address),
-                )
-                return False
             if isinstance(failure := status.from_rpc(error), JobError):
                 raise failure from None
         except ValueError:  # The channel was closed under the call.
             self.check()
-        return True
 
     def note_crashing(self, *sample_ids: int) -> None:
         with self._lock:

@@ -36,8 +36,8 @@ class StartCheck:
             self._start, self._taken = Start(place=place, order=order, earlier=self._earlier), 0
         self._start.batches = self._taken + 1
         # At batches 1, 2, 4 and so on, since each report is compared with every other rank's.
-        if self._start.batches.bit_count() == 1 and not self._membership.check_start(self._start):
-            self._left_to_watch = 0
+        if self._start.batches.bit_count() == 1:
+            self._membership.check_start(self._start)
 
     def after(self, following: Cursor) -> None:
         self._next, self._taken = following, self._taken + 1
