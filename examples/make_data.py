@@ -1,10 +1,13 @@
 """Makes small data sets under data/, so that the manual's examples run as they are written.
 
-python examples/make_data.py shapes scenes corpus sounds clips
+python examples/make_data.py shapes scenes corpus sounds clips formats
 """
 
 import argparse
+import io
 import json
+import struct
+import tarfile
 import wave
 from pathlib import Path
 
@@ -98,8 +101,42 @@ def clips(root):
                 file.mux(stream.encode())
 
 
+def formats(root):
+    """Twelve images, their masks and some text, in each of the other formats."""
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    table, listing, records = ["path,label,sides,caption"], [], b""
+    with tarfile.open(made(root / "train-0.tar"), "w") as tar:
+        for number, name in enumerate([*CORNERS] * 4):
+            label, path = number % 3, f"images/{number}.jpg"
+            corners = draw(image := background(), name, (WIDTH / 2, HEIGHT / 2), 90)
+            image.save(made(root / path))
+            mask = Image.new("L", image.size)
+            ImageDraw.Draw(mask).polygon(corners.ravel().tolist(), label + 1)
+            mask.save(made(root / "masks" / f"{number}.png"))
+            table.append(f"{path},{name},{CORNERS[name]},A {name} has {CORNERS[name]} corners.")
+            listing.append(f"{number}\t{label}\t{path}")
+            jpeg = (root / path).read_bytes()
+            record = struct.pack("<IfQQ", 0, label, number, 0) + jpeg
+            records += (
+                struct.pack("<II", 0xCED7230A, len(record)) + record + bytes(-len(record) % 4)
+            )
+            for extension, data in {"jpg": jpeg, "cls": b"%d" % label}.items():
+                member = tarfile.TarInfo(f"{number}.{extension}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    (root / "train.rec").write_bytes(records)
+    (root / "train.lst").write_text("\n".join(listing))
+    (root / "labels.csv").write_text("\n".join(table))
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(root / "labels.csv"), root / "labels.parquet")
+    (root / "lines.txt").write_text("\n".join(row.split(",")[-1] for row in table[1:]))
+    (root / "train.svm").write_text("".join(f"{n % 2} {n + 1}:0.5 20:1\n" for n in range(12)))
+    (np.arange(1, 1001, dtype="<u2") % 50).tofile(root / "tokens.bin")  # 0 ends a document.
+
+
 if __name__ == "__main__":
-    makers = {each.__name__: each for each in (shapes, scenes, corpus, sounds, clips)}
+    makers = {each.__name__: each for each in (shapes, scenes, corpus, sounds, clips, formats)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=makers)
     for each in parser.parse_args().names:
