@@ -183,3 +183,11 @@ def test_a_vertical_flip_mirrors_every_kind_as_often_as_asked(tmp_path, before):
     np.testing.assert_allclose(got["boxes"][row], boxes, atol=1e-4)
     joints = plain["joints"][row][:, ::-1] * [1, -1, 1] + [0, height, 0]
     np.testing.assert_allclose(got["joints"][row], joints, atol=1e-4)
+
+
+def test_a_tables_second_image_that_looks_like_a_mask_is_not_blended():
+    source, resize = fl.sources.Table(shared("cases/second_image/a.parquet")), [ops.Resize(20)]
+    with pytest.raises(fl.DataError, match=r"looks like a mask.*declare"):
+        make(source, resize)
+    assert sound(source.declare({"annotation": "mask"}), resize)["annotation"][0].shape == (20, 30)
+    assert sound(source.declare({"annotation": "image"}), resize)["annotation"][0].ndim == 3

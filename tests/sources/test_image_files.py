@@ -10,7 +10,7 @@ import torchvision
 
 import feedline as fl
 from direct import reader_of
-from support import write_files
+from support import encode, picture, write_files
 
 
 def contents(reader):
@@ -209,3 +209,14 @@ def test_a_link_swapped_in_after_the_scan_is_not_followed(tmp_path):
     (data / "a/1.jpg").symlink_to(tmp_path / "outside.jpg")
     with pytest.raises(fl.AccessError):
         contents(reader)
+
+
+def test_the_folder_above_the_splits_is_refused_and_copies_of_notes_are_not(tmp_path):
+    names = [f"{split}/{name}/0.jpg" for split in ("Train", "val") for name in ("cat", "train")]
+    notes = ["README.md~", "labels.csv.gz", "labels.csv.bak", "Thumbs.db:encryptable"]
+    write_files(tmp_path, dict.fromkeys(names, encode(picture(0))))
+    write_files(tmp_path / "val/cat", dict.fromkeys(notes, b""))
+    with pytest.raises(fl.DataError, match=r"holds splits.*Train.*classes="):
+        reader_of(fl.sources.ImageFolder(tmp_path))
+    assert reader_of(fl.sources.ImageFolder(tmp_path / "val")).size == 2
+    assert reader_of(fl.sources.ImageFolder(tmp_path, classes=["Train", "val"])).size == 4

@@ -69,7 +69,12 @@ def pack(
         else fl.sources.ImageFolder(source, exclude=exclude)
     )
     storage, message = Storage(["/", "s3://"]), fl.Pipeline(described).to_proto().source
-    reader = open_reader(message, storage)
+    try:
+        reader = open_reader(message, storage)
+    except fl.DataError as error:
+        if "exclude=" not in str(error):
+            raise
+        raise fl.DataError(f"{error}. Here, give each of those with --exclude") from None
     lines = (
         [image_list.parse_line(line) for _, line in text.lines(storage, message.image_list.lst)]
         if is_list

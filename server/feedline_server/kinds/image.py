@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -10,7 +11,7 @@ import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
-from feedline_server.codecs.images import inspect
+from feedline_server.codecs.images import FILES, inspect
 from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
 from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
@@ -19,11 +20,16 @@ from feedline_server.kinds.spatial import (
     RgbFollower,
     SpatialKind,
     normalization_in,
+    spatial_fields,
     with_channels,
 )
-from feedline_server.plan.geometry import Move, SpatialMove
+from feedline_server.plan.geometry import Flip, Move, Reframe, SpatialMove
 from feedline_server.schema import FILE, Field, Stored, hollow
 from feedline_server.storage.blobs import Blobs
+
+_NAME_OF_LABELS = re.compile("mask|annotation|label|seg", re.IGNORECASE)
+# A PNG whose header states grey levels or a palette.
+_ONE_CHANNEL = re.compile(rb"\x89PNG.{21}[\x00\x03]", re.DOTALL)
 
 
 class ImageFollower(RgbFollower):
@@ -62,11 +68,27 @@ class ImageFollower(RgbFollower):
         failures = self.scope.failures
         if deep := [row for row in self._images.deep_rows if row not in failures]:
             self._refuse_losses(deep, renderer)
+        if not self.field.is_declared and self.field.name != spatial_fields(self.scope.schema)[0]:
+            self._refuse_blended_labels()
         work = Rendering(self._images.without(list(failures)), outputs, shared)
         renderer.backend.render(work, renderer.run)
         failures.update(work.failures)
         renderer.timing.decode += work.decode_seconds
         renderer.timing.augment += work.augment_seconds
+
+    def _refuse_blended_labels(self) -> None:
+        """Hugging Face stores a mask as one more image, whose classes an op would then mix."""
+        if all(isinstance(move, Flip | Reframe) for move in self.moves):
+            return
+        name = self.field.name
+        for row in self._images.rows_of(*FILES).tolist():
+            if _NAME_OF_LABELS.search(name) or _ONE_CHANNEL.match(self._images.file(row)):
+                self.scope.refuse(
+                    row,
+                    f"labels {name}",
+                    f"its {name} looks like a mask, whose classes the ops would blend or recolour. "
+                    f'Use source.declare({{{name!r}: "mask"}}), or "image" if it is a picture',
+                )
 
     def _refuse_losses(self, rows: list[int], renderer: Renderer) -> None:
         def measure(some: Array) -> None:

@@ -30,6 +30,7 @@ _UNREAD_SUFFIXES = (".heic", ".heif")
 _States = dict[str, list[int]]
 _Folder = pb.ImageFolder | pb.AudioFolder | pb.VideoFolder
 _MOST_PATTERNS = 10
+_HELD_OUT = {"val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 class _Listed(Files):
@@ -144,9 +145,25 @@ def scan(
             "it is a class, name all the classes with classes=",
             [f"/{name}" for name in unused],
         )
+    if not source.classes:
+        _refuse_splits(root, folders, paths)
     names = list(source.classes) or [printable(name) for name in folders]
     labelled = {"label": np.array(labels, np.int64), "classes": names}
     return table_of(paths, versions) | labelled | {"folders": states}
+
+
+def _refuse_splits(root: str, folders: list[str], paths: list[str]) -> None:
+    """The folder above a data set's splits would mix them, with the splits for its classes."""
+    training = next((name for name in folders if name.lower() in ("train", "training")), None)
+    if training is None or _HELD_OUT.isdisjoint(map(str.lower, folders)):
+        return
+    if any(path.startswith(f"{training}/") and path.count("/") > 1 for path in paths):
+        refuse(
+            DataError(
+                f"{root} holds splits, and not classes; open one of them, such as "
+                f"{os.path.join(root, training)}. If they are classes, name them with classes="
+            )
+        )
 
 
 def _suffix_of(path: str) -> str:

@@ -22,11 +22,14 @@ _NOTE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
+# What marks a backup, a compressed copy, or a Windows file's other stream.
+_COPY = re.compile(r"(~|\.(bak|old|orig|gz|bz2|xz|zst)|:\w+)$", re.IGNORECASE)
 
 
 def is_note(path: str) -> bool:
     name = os.path.basename(path)
-    return name.lower() in LITTER or bool(_NOTE.fullmatch(name))
+    names = name, _COPY.sub("", name)
+    return any(each.lower() in LITTER or _NOTE.fullmatch(each) for each in names)
 
 
 def lost_data(others: Iterable[str], samples: Iterable[str]) -> list[str]:

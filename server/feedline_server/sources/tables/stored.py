@@ -85,7 +85,7 @@ class StoredColumn:
                     f"the lists in its {self.name} differ in length, so they make no array; leave "
                     "it out with columns="
                     if fault == JAGGED
-                    else f"its {self.name} is null, or holds a null"
+                    else f"its {self.name} is null, or holds a null, which fill_null= could replace"
                 )
         return found
 
