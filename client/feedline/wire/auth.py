@@ -21,7 +21,22 @@ _ROLE_OF_COMMON_NAME = {b"feedline-worker": "worker", b"feedline-admin": "admin"
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files: the authority that signed the other side, and this side's certificate and key."""
+    """The certificates with which a `Loader` or an `Admin` connects over TLS.
+
+    Each argument is the path of a PEM file, which is read when the connection is made.
+
+    Examples:
+        >>> tls = fl.Tls(ca="ca.pem")
+        >>> mutual = fl.Tls(ca="ca.pem", cert="trainer.pem", key="trainer.key")
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"))
+        >>> loader = fl.Loader(pipeline, 32, address="127.0.0.1:7460", tls=mutual)
+
+    Args:
+        ca: The certificate of the authority that signed the server's. The default is gRPC's
+            list of public authorities.
+        cert: This side's certificate, for a server that requires mutual TLS. It needs `key`.
+        key: The private key of `cert`.
+    """
 
     ca: str | os.PathLike[str] | None = None
     cert: str | os.PathLike[str] | None = None
@@ -33,7 +48,10 @@ class Tls:
 
     @classmethod
     def from_environment(cls) -> Tls | None:
-        """From FEEDLINE_TLS_CA, FEEDLINE_TLS_CERT and FEEDLINE_TLS_KEY, if any is set."""
+        """Reads the paths from `FEEDLINE_TLS_CA`, `FEEDLINE_TLS_CERT` and `FEEDLINE_TLS_KEY`.
+
+        It returns `None` if none of them is set.
+        """
         paths = [os.environ.get(f"FEEDLINE_TLS_{name}") or None for name in ("CA", "CERT", "KEY")]
         return cls(*paths) if any(paths) else None
 
