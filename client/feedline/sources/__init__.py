@@ -1,4 +1,7 @@
-"""Where samples come from. Workers open the paths, which are made absolute here."""
+"""Sources say where the samples are.
+
+The workers open the paths. A relative path is made absolute when the source is created.
+"""
 
 from feedline.sources import _choices, _code, _images, _media, _tables, _text
 from feedline.sources._base import Source

@@ -17,7 +17,12 @@ _Source = TypeVar("_Source", bound="Source")
 
 
 class Source(Builder):
-    """The base of all sources."""
+    """The base of all sources. A source says where the samples are, and reads nothing by itself.
+
+    Each sample has an id, counted from 0, and named fields. The methods return new sources and
+    leave this one as it is. A source that chooses among another's samples numbers them from 0
+    again.
+    """
 
     _wrapper = pb.Source
 
@@ -30,12 +35,34 @@ class Source(Builder):
         ignore: Mapping[str, int] | None = None,
         channels: Mapping[str, int] | None = None,
     ) -> _Source:
-        """Returns a new source whose fields have these kinds, such as `{"depth": "raster"}`.
+        """Returns a source whose fields have the given kinds.
 
-        `classes` fixes the names of a class field, as a validation set needs. `flip_pairs` says
-        which keypoints change places under a flip. `follows` says which boxes a field belongs to,
-        where a sample has several fields of boxes. `ignore` is the class that a mask is padded
-        with, and `channels` is how many a raster has.
+        A field's kind decides how it is decoded, and what a crop, a resize or a flip does to it.
+        Each argument is a dict whose keys are names of fields. A field that is not in `kinds` gets
+        the kind that its option implies: for example, one in `classes` is a `"class"`.
+
+        Examples:
+            >>> table = fl.sources.Table("data/formats/labels.csv")
+            >>> source = table.declare({"path": "image", "label": "class"})
+            >>> with fl.Loader(fl.Pipeline(source), 4) as loader:
+            ...     list(loader.classes)
+            ['hexagon', 'square', 'triangle']
+
+        Args:
+            kinds: Each field's kind: `"image"`, `"raster"`, `"mask"`, `"boxes"`, `"per-box"`,
+                `"instance-masks"`, `"keypoints"`, `"video"`, `"audio"`, `"class"`, `"text"`,
+                `"tokens"` or `"plain"`.
+            classes: For a class field, the names in the order of their labels. A sample of any
+                other class is bad. By default they are the field's own names, sorted. For a
+                validation set, pass the training Loader's `classes`.
+            flip_pairs: For keypoints, the pairs of points that change places in a flip, such as
+                `{"joints": [(1, 2), (3, 4)]}`.
+            follows: For a field with an entry for each box, the name of that field of boxes. It is
+                needed only if a sample has several fields of boxes.
+            ignore: For a mask, the class of the pixels that padding adds. The default is 255, but 0
+                for a mask of floats or bools and -1 for one of int8.
+            channels: For a raster, how many channels it has. By default it has as many as the first
+                samples.
         """
         options = classes, flip_pairs, follows, ignore, channels
         declared = declarations(self._message.declared, kinds, *options)
@@ -46,31 +73,92 @@ class Source(Builder):
         return twin
 
     def select(self, ids: Iterable[int]) -> Source:
-        """Those samples, in that order."""
+        """Returns a source of the samples with the given ids, in that order.
+
+        Examples:
+            >>> three = fl.sources.ImageFolder("data/shapes").select([200, 0, 100])
+
+        Args:
+            ids: A list, range or array of this source's ids. An id may come more than once. For a
+                boolean mask, pass `np.flatnonzero(mask)`.
+        """
         return _derived("Select", self, ids)
 
     def take(self, n: int) -> Source:
-        """The first `n` samples."""
+        """Returns a source of the first `n` samples.
+
+        Examples:
+            >>> first = fl.sources.ImageFolder("data/shapes").take(10)
+
+        Args:
+            n: How many to keep. A shorter source is kept whole.
+        """
         return _derived("Take", self, n)
 
     def split(
         self, fractions: Sequence[float], seed: int = 0, by: str | None = None
     ) -> list[Source]:
-        """Random parts that cover it, and share no sample. Classes of `by` keep their shares."""
+        """Divides the samples at random, and returns a source for each part.
+
+        Every sample is in exactly one part, and each part keeps this source's order. Every rank and
+        every run gets the same split, as long as the samples stay the same.
+
+        Examples:
+            >>> photos = fl.sources.ImageFolder("data/shapes")
+            >>> training, held_out = photos.split([0.9, 0.1], by="label")
+
+        Args:
+            fractions: Each part's share of the samples. They must add up to 1.
+            seed: Decides the split. The Loader's seed has no effect on it.
+            by: A field with one whole number or name for each sample, for a stratified split. Each
+                class's count in a part is then within 1 of its fraction.
+        """
         fractions = several(fractions)
         parts = range(max(len(fractions), 1))
         return [_derived("Split", self, fractions, part, seed, by) for part in parts]
 
     def filter(self, function: str | Callable[..., Any], fields: Sequence[str]) -> Source:
-        """The samples for which `function(sample)` is true. It sees only `fields`."""
+        """Returns a source of the samples for which `function(sample)` is true.
+
+        Examples:
+            >>> photos = fl.sources.ImageFolder("data/shapes")
+            >>> two_classes = photos.filter(lambda sample: sample["label"] < 2, fields=["label"])
+
+        Args:
+            function: Takes a dict of one sample's `fields`, and must give the same answer each
+                time. It runs on every sample when a job opens the source. Give it as for
+                `feedline.ops.Map`.
+            fields: The fields that the function needs. It gets them as a batch with no ops would
+                hold them: a class as its number, text as an array of UTF-8 bytes, and an image
+                decoded.
+        """
         return _derived("Filter", self, function, fields)
 
     def repeat(self, n: int) -> Source:
-        """Each sample `n` times an epoch, with random draws of its own each time."""
+        """Returns a source that has each sample `n` times in an epoch.
+
+        Random ops draw anew for each repeat.
+
+        Examples:
+            >>> thrice = fl.sources.ImageFolder("data/shapes").repeat(3)
+
+        Args:
+            n: How many times each sample comes. For no end, use `Loader.stream`.
+        """
         return _derived("Repeat", self, n)
 
     def balance(self, by: str = "label") -> Source:
-        """A mixture of that field's classes, with equal weights."""
+        """Returns a mixture in which all the classes come equally often.
+
+        An epoch is as long as this source. As with `Mix`, split, select or filter first, and
+        balance the result.
+
+        Examples:
+            >>> balanced = fl.sources.ImageFolder("data/shapes").take(120).balance()
+
+        Args:
+            by: The field that has each sample's class.
+        """
         return _derived("Balance", self, by)
 
     def __repr__(self) -> str:

@@ -48,7 +48,15 @@ class Derived(Source):
 
 
 class Select(Derived):
-    """What `source.select` gives."""
+    """The samples with the given ids, in that order. `Source.select` makes one.
+
+    Examples:
+        >>> three = fl.sources.Select(fl.sources.ImageFolder("data/shapes"), [200, 0, 100])
+
+    Args:
+        source: The source to choose from. It must not contain a `Mix` or a `Balance`.
+        ids: A list, range or array of that source's ids. An id may come more than once.
+    """
 
     def __init__(self, source: Source, ids: Iterable[int]) -> None:
         data = (numbers := _checked_ids(ids)).tobytes()
@@ -110,7 +118,15 @@ def _checked_ids(ids: Any) -> Array:
 
 
 class Take(Derived):
-    """What `source.take` gives."""
+    """The first `n` samples of a source. `Source.take` makes one.
+
+    Examples:
+        >>> first = fl.sources.Take(fl.sources.ImageFolder("data/shapes"), 10)
+
+    Args:
+        source: The source to take from.
+        n: How many to keep. A shorter source is kept whole.
+    """
 
     def __init__(self, source: Source, n: int) -> None:
         super().__init__([source], "source", n=_count("take", n))
@@ -121,7 +137,15 @@ class Take(Derived):
 
 
 class Repeat(Derived):
-    """What `source.repeat` gives."""
+    """Each sample of a source, `n` times in an epoch. `Source.repeat` makes one.
+
+    Examples:
+        >>> thrice = fl.sources.Repeat(fl.sources.ImageFolder("data/shapes"), 3)
+
+    Args:
+        source: The source to repeat.
+        n: How many times each sample comes. Random ops draw anew each time.
+    """
 
     def __init__(self, source: Source, n: int) -> None:
         super().__init__([source], "source", n=_count("repeat", n))
@@ -146,7 +170,20 @@ def _count(what: str, n: Any) -> int:
 
 
 class Split(Derived):
-    """One of the parts that `source.split` gives. `part` counts from 0."""
+    """One part of a random split. `Source.split` makes all the parts.
+
+    Examples:
+        >>> photos = fl.sources.ImageFolder("data/shapes")
+        >>> fl.sources.Split(photos, [0.9, 0.1], part=1) == photos.split([0.9, 0.1])[1]
+        True
+
+    Args:
+        source: The source to divide. It must not contain a `Mix` or a `Balance`.
+        fractions: Each part's share of the samples. They must add up to 1.
+        part: Which part this is, counted from 0.
+        seed: Decides the split. All the parts need the same.
+        by: A field whose classes each keep their share in every part.
+    """
 
     def __init__(
         self,
@@ -176,7 +213,17 @@ class Split(Derived):
 
 
 class Filter(Derived):
-    """What `source.filter` gives."""
+    """The samples for which `function(sample)` is true. `Source.filter` makes one.
+
+    Examples:
+        >>> table = fl.sources.Table("data/formats/labels.csv", columns=["sides"])
+        >>> few = fl.sources.Filter(table, lambda sample: sample["sides"] < 5, ["sides"])
+
+    Args:
+        source: The source to choose from. It must not contain a `Mix` or a `Balance`.
+        function: Takes a dict of one sample's `fields`, as in `Source.filter`.
+        fields: The fields that the function needs.
+    """
 
     def __init__(
         self, source: Source, function: str | Callable[..., Any], fields: Sequence[str]
@@ -196,7 +243,16 @@ class Filter(Derived):
 
 
 class Balance(Derived):
-    """What `source.balance` gives."""
+    """A mixture in which all of a source's classes come equally often. `Source.balance` makes one.
+
+    Examples:
+        >>> balanced = fl.sources.Balance(fl.sources.ImageFolder("data/shapes").take(120))
+
+    Args:
+        source: The source to balance, which also sets the length of an epoch. It must not contain a
+            `Mix` or a `Balance`.
+        by: The field that has each sample's class.
+    """
 
     def __init__(self, source: Source, by: str = "label") -> None:
         super().__init__([source], "source", by=by)
@@ -218,9 +274,19 @@ def check_is_steady(
 
 
 class Concat(Derived):
-    """The samples of these sources, one source after another.
+    """The samples of several sources, one source after another.
 
-    Their classes are matched by name. `fields` keeps only those, for sources whose others differ.
+    Their labels are matched by the names of their classes.
+
+    Examples:
+        >>> folder = fl.sources.ImageFolder("data/shapes")
+        >>> table = fl.sources.Table("data/formats/labels.csv", {"image": "path", "label": "label"})
+        >>> both = fl.sources.Concat([folder, table.declare({"image": "image", "label": "class"})])
+        >>> pipeline = fl.Pipeline(both)
+
+    Args:
+        sources: The sources to join, in order.
+        fields: The fields to keep. By default all are kept, and every source must have the same.
     """
 
     def __init__(self, sources: Iterable[Source], *, fields: Sequence[str] | None = None) -> None:
@@ -234,10 +300,23 @@ class Concat(Derived):
 
 
 class Mix(Derived):
-    """Epochs of `size` samples, by default the sum of the sizes, shared out by `weights`.
+    """A mixture of several sources, in which each has a fixed share of every epoch.
 
-    Over the epochs, a source is used up before any of it comes again. The field `source` says
-    which one a sample is from. Classes and `fields` are as in `Concat`.
+    Across epochs, all of a source's samples come once before any comes again. Labels are matched by
+    the names of their classes. The added field `source` says which source a sample is from.
+
+    An id of a mixture stands for a different sample in each epoch. So split, select or filter
+    first, and mix the results.
+
+    Examples:
+        >>> photos = fl.sources.ImageFolder("data/shapes")
+        >>> mixture = fl.sources.Mix([photos, photos.take(10)], weights=[3, 1], size=100)
+
+    Args:
+        sources: The sources to mix.
+        weights: One number for each source. Its share is its weight over the sum of the weights.
+        size: The number of samples in an epoch. The default is the sum of the sources' sizes.
+        fields: The fields to keep. By default all are kept, and every source must have the same.
     """
 
     def __init__(

@@ -17,11 +17,23 @@ __all__ = ["Dataset"]
 
 
 class Dataset(Source):
-    """Any map-style data set, Gluon's and torch's included, which `factory(**args)` makes.
+    """Your own map-style data set, such as one of torch's or Gluon's.
 
-    `factory` is "module:name", or the function or class itself. On a private server it may also be
-    any callable, or the data set itself. A field is dense if a few samples agree on its shape;
-    `ragged` names those that may vary all the same.
+    A sample's id is its index. If the samples are dicts, their keys are the fields. If they are
+    tuples, the fields are usually `image` and `label`. Feedline tries 16 samples at the start, and
+    a field is dense if they agree on its shape.
+
+    Examples:
+        >>> rows = [{"x": [n, n + 0.5], "label": n % 2} for n in range(8)]
+        >>> source = fl.sources.Dataset(rows)
+
+    Args:
+        factory: The function or class that makes the data set, or its name as `"module:name"`. A
+            shared server needs one at a module's top level. A private server also takes any other
+            callable, or the data set itself, which is pickled at once.
+        ragged: The fields whose shapes may vary, even if the first samples agree.
+        **args: Keyword arguments for `factory`. For a shared server or a pipeline file, JSON must
+            be able to hold them.
     """
 
     def __init__(

@@ -20,10 +20,25 @@ __all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "RecordIO"]
 
 
 class ImageFolder(Source):
-    """`image` and `label` from one subfolder for each class, in torchvision's order.
+    """Images in a folder that has one subfolder for each class.
 
-    Pass the training loader's `classes` to keep its labels in a folder that lacks some. `exclude`
-    has patterns, such as "*.heic", of the files and folders that are no part of the data set.
+    The fields are `image` and `label`. Samples are numbered by sorted class and then by path, as in
+    torchvision. A folder is refused if files that look like data would be left out.
+
+    Examples:
+        >>> source = fl.sources.ImageFolder("data/shapes", exclude="/square")
+        >>> with fl.Loader(fl.Pipeline(source), 4) as loader:
+        ...     list(loader.classes)
+        ['hexagon', 'triangle']
+
+    Args:
+        root: The folder. A class's files may be at any depth in its subfolder.
+        classes: The subfolders' names, in the order of their labels. The default is all of them,
+            sorted. For a validation folder, which may lack a class, pass the training Loader's
+            `classes`.
+        exclude: Patterns of the files and folders to leave out, such as `"*.heic"`. A pattern
+            matches at any depth, or only from `root` if it begins with `/`. `*` and `?` match
+            within one name, and case is ignored.
     """
 
     def __init__(
@@ -39,10 +54,19 @@ class ImageFolder(Source):
 
 
 class ImageList(Source):
-    """`image` and `label` from an im2rec list: index, labels and path on each line.
+    """Images that are named in a .lst file, as MXNet's im2rec writes it.
 
-    Paths are relative to `root`, by default the list's folder. With `detection`, the labels are
-    MXNet's for detection, and the fields are `image`, `boxes` and `classes`.
+    The fields are `image` and `label`. Samples are numbered by line.
+
+    Examples:
+        >>> source = fl.sources.ImageList("data/formats/train.lst")
+
+    Args:
+        lst: The list. Each line has an index, the labels and a path, with tabs between them.
+        root: The folder that the paths start from. The default is the list's own folder.
+        detection: Whether the labels are in MXNet's form for detection. The fields are then
+            `image`, `boxes` and `classes`. Such a label has the header's length, each box's length,
+            the rest of the header, and then a class and four corners from 0 to 1 for each box.
     """
 
     def __init__(
@@ -56,10 +80,22 @@ class ImageList(Source):
 
 
 class RecordIO(Source):
-    """`image` and `label` from an MXNet .rec file, in the file's order.
+    """Images in an MXNet .rec file.
 
-    With `idx`, the records that it lists; without, all of them. With `detection`, the fields are
-    `image`, `boxes` and `classes`. `partial` says that `idx` is meant to stop before the end.
+    The fields are `image` and `label`. Samples are numbered by their place in the file. If records
+    have different numbers of labels, `label` is ragged. In an InsightFace file, each image's label
+    is its person's id.
+
+    Examples:
+        >>> source = fl.sources.RecordIO("data/formats/train.rec")
+
+    Args:
+        rec: The .rec file.
+        idx: An .idx file that lists the records to read. By default all are read.
+        detection: Whether the labels are in MXNet's form for detection, as in `ImageList`. The
+            fields are then `image`, `boxes` and `classes`.
+        partial: Accepts an `idx` that lists every record up to some point and then stops. By
+            default that is refused, because the file may have been cut off.
     """
 
     def __init__(
@@ -79,15 +115,33 @@ class RecordIO(Source):
 
 
 class Coco(Source):
-    """`image`, `boxes`, `classes`, `iscrowd`, `image_id` and `original_size` (height and width).
+    """Images with annotations in COCO's format. Any file that pycocotools opens works, LVIS too.
 
-    Classes count from `first_class`, in the order of the categories' ids. Pass the training
-    loader's `classes` to keep its labels in a file that lacks a category. `masks` and `keypoints`
-    each add a field of that name, with an entry for each box.
+    The fields are `image`, `boxes`, `classes`, `iscrowd`, `image_id` and `original_size` (height
+    and width). Boxes are `x0, y0, x1, y1` in pixels. Crowd boxes are kept, and marked in `iscrowd`.
+    Samples are numbered by the file's `images` list.
 
-    `drawn_on` is "stored" or "upright": how photographs that state a turn were shown to the
-    annotator, for those whose annotations do not tell. `skip_unusable` leaves out the annotations
-    that have no image, or nothing to make a box of.
+    An image is a bad sample if one of its annotations is malformed. It is also bad if its size is
+    not the stated one, because its boxes would be misplaced.
+
+    Examples:
+        >>> source = fl.sources.Coco("data/scenes/instances.json", "data/scenes/images", masks=True)
+
+    Args:
+        annotations: The JSON file.
+        images: The folder that its file names start from.
+        classes: The categories' names, in the order of their labels. The default is the file's
+            categories, sorted by id. For a validation file, which may lack a category, pass the
+            training Loader's `classes`.
+        first_class: The label of the first category. Pass 1 if the model keeps 0 for the
+            background.
+        masks: Adds the field `masks`, with an instance mask for each box.
+        keypoints: Adds the field `keypoints`, with the x, y and visibility of each box's points.
+        drawn_on: For photographs that state a turn in their EXIF data, whether the annotations were
+            drawn on the `"stored"` pixels or on the `"upright"` picture. It is needed only if the
+            annotations do not show which.
+        skip_unusable: Leaves out the annotations that have no image, or nothing to make a box of.
+            By default they are refused.
     """
 
     def __init__(
@@ -125,11 +179,28 @@ class Coco(Source):
 
 
 class ImageMasks(Source):
-    """`image` and `mask`, from two folders whose files have the same names but for the suffix.
+    """Images and their segmentation masks, in two folders.
 
-    Padding gives a mask the class `ignore`, by default 255. `dtype` is "uint8", "int32" or "int64".
-    A suffix such as "_gtFine_labelIds.png" chooses the files that end in it, and is ignored in
-    pairing them. `skip_unpaired` leaves out the masks that have no image.
+    The fields are `image` and `mask`. An image and its mask have the same path within their
+    folders, apart from the suffix. Samples are numbered by sorted path, and images that have no
+    mask are left out.
+
+    A mask is a palette, grey or 16-bit image of its image's size. It is a bad sample if it is in
+    colour, is a JPEG, or has classes that differ only in alpha.
+
+    Examples:
+        >>> source = fl.sources.ImageMasks("data/formats/images", "data/formats/masks")
+
+    Args:
+        images: The folder of images.
+        masks: The folder of masks.
+        ignore: The class of the pixels that padding adds to a mask. The default is 255.
+        dtype: The masks' type in a batch: `"uint8"`, `"int32"` or `"int64"`.
+        image_suffix: Reads only the images whose names end in this, and pairs them without it. For
+            Cityscapes it is `"_leftImg8bit.png"`.
+        mask_suffix: The same for the masks. For Cityscapes it is `"_gtFine_labelIds.png"`.
+        skip_unpaired: Leaves out the masks that have no image, and the files among the masks that
+            are in no known format. By default they are refused.
     """
 
     def __init__(

@@ -12,10 +12,21 @@ __all__ = ["AudioFolder", "VideoFolder"]
 
 
 class AudioFolder(Source):
-    """`audio`, `sample_rate` and `label` from one subfolder for each class.
+    """Recordings in a folder that has one subfolder for each class.
 
-    Pass the training loader's `classes` to keep its labels in a folder that lacks some. `exclude`
-    has patterns, such as "*.wma", of the files and folders that are no part of the data set.
+    The fields are `audio` (float32 mono), `sample_rate` and `label`. Samples are numbered by sorted
+    class and then by path. The workers need the `audio` extra.
+
+    Examples:
+        >>> source = fl.sources.AudioFolder("data/sounds")
+
+    Args:
+        root: The folder. A class's files may be at any depth in its subfolder.
+        classes: The subfolders' names, in the order of their labels. The default is all of them,
+            sorted. For a validation folder, which may lack a class, pass the training Loader's
+            `classes`.
+        exclude: Patterns of the files and folders to leave out, such as `"*.wma"`. They match as in
+            `ImageFolder`.
     """
 
     def __init__(
@@ -31,7 +42,21 @@ class AudioFolder(Source):
 
 
 class VideoFolder(Source):
-    """`video` and `label` from one subfolder for each class, with `AudioFolder`'s arguments."""
+    """Video clips in a folder that has one subfolder for each class.
+
+    The fields are `video` (RGB uint8 of shape `(frames, height, width, 3)`) and `label`. Samples
+    are numbered by sorted class and then by path. The workers need the `video` extra.
+
+    Examples:
+        >>> pipeline = fl.Pipeline(fl.sources.VideoFolder("data/clips"), [fl.ops.SampleFrames(8)])
+
+    Args:
+        root: The folder. A class's files may be at any depth in its subfolder.
+        classes: The subfolders' names, in the order of their labels. The default is all of them,
+            sorted. For a validation folder, which may lack a class, pass the training Loader's
+            `classes`.
+        exclude: Patterns of the files and folders to leave out. They match as in `ImageFolder`.
+    """
 
     def __init__(
         self,

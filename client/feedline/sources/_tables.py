@@ -22,11 +22,25 @@ __all__ = ["LibSVM", "Parquet", "Table", "WebDataset"]
 
 
 class LibSVM(Source):
-    """`features`, a `Csr`, and `label`.
+    """Sparse features in LibSVM's text format.
 
-    As in scikit-learn, indices count from 1 unless the file has a 0. Give training and validation
-    files the same `num_features` and `zero_based`, so that their columns agree.
-    `query_id=True` adds each line's `qid` as a field.
+    The fields are `features`, a float32 `Csr`, and `label`. Labels such as `3,7` make `label`
+    ragged. Samples are numbered by line. Give training and validation files the same `num_features`
+    and `zero_based`, so that their columns agree.
+
+    Examples:
+        >>> source = fl.sources.LibSVM("data/formats/train.svm", num_features=32, zero_based=False)
+        >>> with fl.Loader(fl.Pipeline(source), 4) as loader:
+        ...     next(iter(loader))["features"].shape
+        (4, 32)
+
+    Args:
+        path: The file.
+        num_features: The number of columns. By default the highest index in the file decides it.
+        zero_based: Whether indices count from 0. By default they count from 1 unless the file has
+            an index 0, as in scikit-learn. If you give only `num_features`, a file that does not
+            show where its indices count from is refused.
+        query_id: Adds the field `qid`, with each line's query id.
     """
 
     def __init__(
@@ -47,11 +61,23 @@ class LibSVM(Source):
 
 
 class WebDataset(Source):
-    """Plain tars, named by a pattern with braces or globs, or by a list.
+    """Samples in tar files, in the layout of the webdataset library.
 
-    By default the fields are `image`, `label` (from .cls), and the bytes of each other member of
-    the first sample, by extension. `fields` chooses them: a dict from a field's name to its
-    extension, or to several between semicolons; or a list of names.
+    A sample is a run of adjacent members whose names differ only in their extensions. Samples are
+    numbered by tar and then by their place in it. The tars must not be compressed.
+
+    Examples:
+        >>> fields = {"image": "jpg;png", "label": "cls"}
+        >>> source = fl.sources.WebDataset("data/formats/train-*.tar", fields)
+
+    Args:
+        pattern: A tar, a pattern with braces or globs such as `"train-{000..127}.tar"`, or a list
+            of those.
+        fields: A dict from each field's name to its extension, or to several with semicolons
+            between them, of which the first that a sample has is used. A list of names will do for
+            `image`, `label` and fields that are named as their extensions. A sample that lacks a
+            field is bad. The default is the first sample's members that most samples have: `image`,
+            `label` (from .cls), and the bytes of each other one under its extension.
     """
 
     def __init__(
@@ -74,9 +100,17 @@ class WebDataset(Source):
 
 
 class Parquet(Source):
-    """The columns of files named by a pattern with braces or globs, or by a list.
+    """The rows of Parquet files, with a field for each column.
 
-    Lists are ragged, text and bytes are ragged uint8, and Hugging Face's images are decoded.
+    It gives the fields that `Table` gives, except that audio and video are bytes unless they are
+    declared. Prefer `Table`, which has more options. Samples are numbered by file and then by row.
+
+    Examples:
+        >>> source = fl.sources.Parquet("data/formats/*.parquet", columns=["caption", "sides"])
+
+    Args:
+        pattern: A file, a pattern with braces or globs, or a list of those.
+        columns: The columns to read. By default all are read.
     """
 
     def __init__(self, pattern: Patterns, columns: Sequence[str] | None = None) -> None:
@@ -91,18 +125,42 @@ class Parquet(Source):
 
 
 class Table(Source):
-    """The columns of CSV, TSV, JSON Lines, Parquet or Arrow files.
+    """The rows of CSV, TSV, JSON Lines, Parquet or Arrow files, with a field for each column.
 
-    `columns` chooses them: a list, or a dict from a field's name to its column. A column of paths
-    that is declared as an image, a mask or a raster is read from under `root`, by default the
-    table's folder. A null makes a bad sample, unless `fill_null` has a value for its column.
+    Numbers are dense, lists are ragged, and text and bytes are ragged uint8. Hugging Face's images,
+    audio and video are decoded. Use `declare` for a column of paths or of class names. Samples are
+    numbered by file and then by row. The workers need the `table` extra.
 
-    `split` and `config` choose among those of a Hugging Face folder. `whole_files` gives each row
-    all of its recording, though its columns state only a part.
+    The arguments from `delimiter` on are needed only for a CSV or TSV file that is ambiguous. The
+    error then names the line and the argument to pass.
 
-    The rest are for a CSV file that is ambiguous. `header` names the columns of one that has no
-    header, and `skip_rows` counts the lines above the header. With `quoting=False`, quotation marks
-    are text. `extra_rows` is "skip" or "keep", for totals, footnotes and repeated headers.
+    Examples:
+        >>> table = fl.sources.Table("data/formats/labels.csv", {"image": "path", "label": "label"})
+        >>> source = table.declare({"image": "image", "label": "class"})
+        >>> pipeline = fl.Pipeline(source, [fl.ops.RandomResizedCrop(32)])
+
+    Args:
+        pattern: A file, a pattern with braces or globs, a folder, or a list of those. On S3, a
+            folder ends in a slash.
+        columns: A list of the columns to read, or a dict from each field's name to its column. By
+            default all are read.
+        root: The folder that the paths in the table start from. The default is the table's own.
+        fill_null: A dict from a column to the number, text or list that stands for a null in it.
+            Without one, a null makes a bad sample.
+        split: The split to read from a folder or a pattern that has several, such as `"train"`.
+            `"train+validation"` joins two.
+        config: The configuration to read from a Hugging Face folder that has several.
+        whole_files: Gives each row the whole of its audio or video file, even if columns such as
+            `start` and `end` state only a part of it. By default such a table is refused.
+        delimiter: The character between cells. By default it is found from the file.
+        decimal: The decimal mark, `"."` or `","`. By default it is found from the file.
+        header: The columns' names, for a file that has no header.
+        skip_rows: The number of lines above the header, or above the first row if there is no
+            header.
+        quoting: `True` if cells may be in quotes, and `False` if quotation marks are part of the
+            text. By default it is found from the file.
+        extra_rows: What to do with rows that look like totals, footnotes or repeated headers:
+            `"skip"` or `"keep"`. By default they are refused.
     """
 
     def __init__(

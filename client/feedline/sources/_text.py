@@ -28,14 +28,29 @@ __all__ = ["Packed", "TextLines", "TokenFile"]
 
 
 class TextLines(Source):
-    """`tokens` from each line that is not blank, of a file, a pattern or a list of them.
+    """Text files with one sample on each line.
 
-    `tokenizer` is a Hugging Face tokenizer.json. Without one, the tokens are the words between
-    white space: 0 is "<pad>", 1 is "<unk>", and the file's words follow, commonest first. For
-    validation, pass the training loader's `vocabulary`, or the training text's path.
+    The field is `tokens`. Samples are numbered by file and then by line, and blank lines are
+    skipped.
 
-    With `text=True` the field is `text`, the line itself. `Tokenize` and `Packed(tokenizer=)`
-    ask for that by themselves.
+    Without a `tokenizer`, a line is split into words at white space, and is not normalised. Token 0
+    is `<pad>`, token 1 is `<unk>`, and the words follow, commonest first.
+
+    Examples:
+        >>> source = fl.sources.TextLines("data/formats/lines.txt")
+        >>> with fl.Loader(fl.Pipeline(source), 4) as loader:
+        ...     list(loader.vocabulary[:2])
+        ['<pad>', '<unk>']
+
+    Args:
+        path: A UTF-8 file, a pattern with braces or globs, or a list of those.
+        tokenizer: A Hugging Face tokenizer.json, or the folder that holds one. It gets each line
+            with its indent, but without the line end. The workers need the `text` extra.
+        vocabulary: The word of each token, in place of the files' own words. For validation, pass
+            the training Loader's `vocabulary`, or the path of the training text. It cannot be
+            combined with `tokenizer`.
+        text: Gives each line itself as the field `text`, in place of `tokens`. `Tokenize` and
+            `Packed(tokenizer=)` turn this on by themselves.
     """
 
     def __init__(
@@ -75,11 +90,22 @@ class TextLines(Source):
 
 
 class TokenFile(Source):
-    """`tokens` of each document in nanoGPT's .bin, in a .npy, or in Megatron's .bin and .idx.
+    """Documents that are already tokenized: a .bin or .npy file, or Megatron's .bin and .idx.
 
-    Documents end where the .idx says, else after each `eos`, else with the file. `dtype` is for
-    files that state no type. Without it they are uint16, and are refused if they look wider. The
-    files are read in place.
+    The field is `tokens`. Samples are numbered by file and then by document. The files are read in
+    place.
+
+    Examples:
+        >>> source = fl.sources.TokenFile("data/formats/tokens.bin", dtype="uint16", eos=0)
+
+    Args:
+        pattern: A file, a pattern with braces or globs, or a list of those. For Megatron's files it
+            may be their common prefix.
+        dtype: The tokens' NumPy type, for files that state none. By default they are read as
+            uint16, and are refused if they look wider.
+        eos: The token in the files after which a document ends. Without it, each file is one
+            document, or each row of a .npy that has rows. Megatron's .idx says by itself where
+            documents end.
     """
 
     def __init__(self, pattern: Patterns, dtype: Any = None, eos: int | None = None) -> None:
@@ -100,12 +126,30 @@ class TokenFile(Source):
 
 
 class Packed(Derived):
-    """A source's documents in rows of `length`: `tokens`, `segments` and `positions`.
+    """A source's documents, laid end to end and cut into rows of one length.
 
-    A row's documents count from 1 in `segments`, where 0 is padding, and `positions` counts from 0
-    in each. With a `tokenizer`, `field` holds text. `eos` is appended to each document that does
-    not end in it. `split=False` keeps documents whole. They are shuffled once by `seed`, unless
-    that is None.
+    A sample is a row, with the fields `tokens`, `segments` and `positions`. `segments` numbers the
+    row's documents from 1, and is 0 for padding. `positions` counts from 0 in each segment.
+
+    Examples:
+        >>> texts = fl.sources.Table("data/corpus/*.jsonl", columns=["text"])
+        >>> rows = fl.sources.Packed(texts, 128, tokenizer="data/corpus/tokenizer.json", eos=0)
+        >>> with fl.Loader(fl.Pipeline(rows), 4) as loader:
+        ...     next(iter(loader))["tokens"].shape
+        (4, 128)
+
+    Args:
+        source: The documents. To mix corpora, pack each one and mix the results.
+        length: The number of tokens in a row.
+        tokenizer: A Hugging Face tokenizer.json, or the folder that holds one. With it, the
+            documents are text. Without it, they are tokens.
+        field: The field that has the documents. The default is `text` with a tokenizer and `tokens`
+            without, or else the only field that will do.
+        eos: The id of a token to append to each document that does not already end in it.
+        split: Whether a document may go on in the next row, so that only the last row is padded.
+            With `False`, any row may be padded, and a document longer than a row is an error.
+        seed: Shuffles the documents once, before they are packed. `None` keeps their order. The
+            Loader shuffles the rows anew in each epoch.
     """
 
     def __init__(
