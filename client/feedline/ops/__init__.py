@@ -1,4 +1,4 @@
-"""What is done to each sample. Meanings and defaults are torchvision's.
+"""Ops say what is done to each sample. Their meanings and defaults are those of torchvision.
 
 A size is one number, or a height and a width.
 """

@@ -17,9 +17,23 @@ __all__ = ["RandAugment", "RandomAffine", "RandomRotation", "TrivialAugmentWide"
 
 
 class RandomRotation(Op):
-    """Turns anticlockwise, by up to `degrees` either way, or between its two numbers.
+    """Turns the image by a random angle.
 
-    `expand` makes the image large enough to hold it all, and so ragged. `center` is an x and a y.
+    For an image, it must come before `Normalize`. A box becomes the upright box around its turned
+    corners.
+
+    Examples:
+        >>> ops = [fl.ops.RandomRotation(15, interpolation="bilinear")]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        degrees: The least and the greatest angle, anticlockwise. One number means up to that much
+            either way.
+        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        expand: Makes the result large enough to hold the whole turned image. The images are then
+            ragged, and `center` has no effect.
+        center: The x and y to turn about, in pixels. The default is the image's middle.
+        fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
     """
 
     def __init__(
@@ -44,10 +58,27 @@ class RandomRotation(Op):
 
 
 class RandomAffine(Op):
-    """Shears, turns clockwise and scales about `center`, and then shifts.
+    """Shears, turns, scales and then shifts the image, each by a random amount.
 
-    `translate` is the most along x and y, as shares of the sides. `shear` is in degrees: the most
-    along x, the least and the most, or those and then the same along y.
+    The image keeps its size. For an image, it must come before `Normalize`. A box becomes the
+    upright box around its moved corners.
+
+    Examples:
+        >>> ops = [fl.ops.RandomAffine(10, translate=(0.1, 0.1), scale=(0.8, 1.2), shear=5)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        degrees: The least and the greatest angle, clockwise. One number means up to that much
+            either way.
+        translate: The greatest shift either way along x and along y, as shares of the width and the
+            height.
+        scale: The least and the greatest scale, from 0.01 to 100.
+        shear: Angles in degrees, from -89 to 89. One number means up to that much either way along
+            x. Two are the least and the greatest along x. Four add the same along y.
+        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
+        center: The x and y to shear, turn and scale about, in pixels. The default is the image's
+            middle.
     """
 
     def __init__(
@@ -81,7 +112,23 @@ class RandomAffine(Op):
 
 
 class RandAugment(Op):
-    """Makes `num_ops` of torchvision's 14 changes, each at `magnitude` of `num_magnitude_bins`."""
+    """Makes several random changes of one strength, chosen from torchvision's 14.
+
+    They are shears, shifts, a turn and changes of colour. Unlike torchvision's, it moves boxes and
+    masks with the image. It must come before `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomResizedCrop(64), fl.ops.RandAugment(num_ops=2, magnitude=9)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        num_ops: How many changes each sample gets.
+        magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
+        num_magnitude_bins: How many strengths there are.
+        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
+            The default is black.
+    """
 
     def __init__(
         self,
@@ -107,7 +154,20 @@ class RandAugment(Op):
 
 
 class TrivialAugmentWide(Op):
-    """Makes one of RandAugment's changes, at a random magnitude from a wider range."""
+    """Makes one of RandAugment's changes, at a random strength from a wider range.
+
+    Unlike torchvision's, it moves boxes and masks with the image. It must come before `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomResizedCrop(64), fl.ops.TrivialAugmentWide()]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        num_magnitude_bins: How many strengths there are to draw from.
+        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
+            The default is black.
+    """
 
     def __init__(
         self,

@@ -15,7 +15,12 @@ Floats = float | Sequence[float]
 
 
 class Op(Builder):
-    """The base of all ops."""
+    """The base of all ops. An op describes one step of a `Pipeline`, and the workers carry it out.
+
+    An op that crops, resizes, flips or turns moves all of a sample's images, masks, boxes and
+    keypoints together. Random draws depend only on the seed, the epoch, the sample and the op's
+    place in the pipeline.
+    """
 
     _wrapper = pb.Op
 

@@ -21,11 +21,33 @@ __all__ = ["Map"]
 
 
 class Map(Op):
-    """Calls `function(sample: dict, rng: np.random.Generator, **args) -> dict` on each sample.
+    """Calls your own function on each sample.
 
-    `function` is "module:name", or the function itself, or on a private server any callable.
-    `ragged` is as in `sources.Dataset`. With `fields`, the function gets only those, and what it
-    returns takes their place. The other arguments declare what it returns, as in `Source.declare`.
+    The function runs in child processes of the workers, so it is not held back by the GIL. A field
+    that it returns is dense if the 16 samples that Feedline tries at the start agree on its shape.
+
+    Examples:
+        >>> ops = [fl.ops.Map(lambda sample, rng: {"label": sample["label"] % 2}, fields=["label"])]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        function: Called as `function(sample, rng, **args)`, and returns the new sample. A sample is
+            a dict of fields, as a batch would hold them. `rng` is a NumPy generator that is seeded
+            for that sample. A shared server needs a function at a module's top level, or its name
+            as `"module:name"`. A private server takes any callable.
+        ragged: The returned fields whose shapes may vary, even if the first samples agree.
+        args: Keyword arguments for the function. For a shared server or a pipeline file, JSON must
+            be able to hold them.
+        fields: The fields that the function gets. What it returns takes their place, and the others
+            stay on the fast path. By default it gets all of them.
+        kinds: The kind of each returned field, such as `{"depth": "raster"}`. This and the
+            remaining arguments are dicts by field, as in `Source.declare`.
+        classes: The names of a class field, in the order of their labels. They are required if the
+            function returns a class as text.
+        flip_pairs: The pairs of keypoints that change places in a flip.
+        follows: The field of boxes that a field has an entry for each box of.
+        ignore: The class of the pixels that padding adds to a mask.
+        channels: How many channels a raster has.
     """
 
     def __init__(

@@ -31,10 +31,25 @@ __all__ = [
 
 
 class Normalize(Op):
-    """Gives `(pixel / 255 - mean) / std`, as "float32" or "float16", in "CHW" or "HWC" layout.
+    """Turns an image into floats, as `(pixel / 255 - mean) / std`.
 
-    A raster is not divided by 255, so its `mean` and `std` are in stored units. It acts on
-    `fields`, or else on each image and raster that the numbers fit.
+    A raster is not divided by 255, so its `mean` and `std` are in its stored units. The `fill` of a
+    later op is in normalized units.
+
+    Examples:
+        >>> ops = [fl.ops.Resize((32, 32)), fl.ops.Normalize(mean=0.5, std=0.25)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["image"].shape
+        (4, 3, 32, 32)
+
+    Args:
+        mean: One number, or one for each channel. For an image it is on the scale from 0 to 1.
+        std: The standard deviation, in the same form.
+        dtype: `"float32"` or `"float16"`.
+        layout: `"CHW"` puts the channels first, and `"HWC"` leaves them last.
+        fields: The fields to normalize. The default is each image, video and raster whose number of
+            channels fits `mean` and `std`. It is required if an image would be left out.
     """
 
     def __init__(
@@ -72,7 +87,22 @@ class Normalize(Op):
 
 
 class ColorJitter(Op):
-    """Changes these in a random order. Each is how far it may go, or the least and the most."""
+    """Changes the brightness, contrast, saturation and hue by random amounts, in a random order.
+
+    It acts only on images and videos, and must come before `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.ColorJitter(brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        brightness: The least and the greatest factor. One number `x` means from `1 - x` to `1 + x`,
+            but not below 0.
+        contrast: The same, for the contrast.
+        saturation: The same, for the saturation.
+        hue: The least and the greatest shift, as shares of the colour circle from -0.5 to 0.5. One
+            number means up to that much either way.
+    """
 
     def __init__(
         self,
@@ -101,7 +131,17 @@ class ColorJitter(Op):
 
 
 class RandomGrayscale(Op):
-    """With probability `p`, makes the three channels grey."""
+    """Makes the image grey, at random. It keeps its three channels.
+
+    It acts only on images and videos, and must come before `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomGrayscale(p=0.2)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        p: The probability that a sample is changed.
+    """
 
     def __init__(self, p: float = 0.1) -> None:
         super().__init__(p=p)
@@ -112,7 +152,18 @@ class RandomGrayscale(Op):
 
 
 class RandomSolarize(Op):
-    """With probability `p`, inverts each level that is `threshold` or more, of 0 to 255."""
+    """Inverts the image's bright levels, at random.
+
+    It acts only on images and videos, and must come before `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomSolarize(threshold=128, p=0.2)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        threshold: The lowest level that is inverted, from 0 to 255.
+        p: The probability that a sample is changed.
+    """
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
         super().__init__(threshold=threshold, p=p)
@@ -126,7 +177,18 @@ class RandomSolarize(Op):
 
 
 class GaussianBlur(Op):
-    """Blurs with a random sigma. `kernel_size` is one number, or along x and y."""
+    """Blurs the image with a Gaussian of a random width.
+
+    It acts only on images and videos, and must come before `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.GaussianBlur(kernel_size=9, sigma=(0.1, 2))]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        kernel_size: The kernel's width and height, or one number for both. They must be odd.
+        sigma: The least and the greatest standard deviation in pixels, or one number to fix it.
+    """
 
     def __init__(self, kernel_size: Ints, sigma: Floats = (0.1, 2.0)) -> None:
         super().__init__(kernel_size=several(kernel_size), sigma=several(sigma))
@@ -140,9 +202,22 @@ class GaussianBlur(Op):
 
 
 class RandomErasing(Op):
-    """With probability `p`, sets a rectangle to `value`, which after Normalize is normalized.
+    """Overwrites a random rectangle of the image.
 
-    "random" is noise: standard normal after Normalize, and any level alike before it.
+    It acts on images, or on rasters if there is no image. If it comes after `Normalize`, it must
+    come last.
+
+    Examples:
+        >>> ops = [fl.ops.Normalize(0.5, 0.25), fl.ops.RandomErasing(p=0.25, value="random")]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        p: The probability that a sample is changed.
+        scale: The least and the greatest share of the image's area that the rectangle covers.
+        ratio: The least and the greatest ratio of the rectangle's height to its width.
+        value: One level, three for RGB, or `"random"` for noise. Before `Normalize`, levels go from
+            0 to 255 and the noise is uniform. After it, they are in normalized units and the noise
+            is standard normal.
     """
 
     def __init__(

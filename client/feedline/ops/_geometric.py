@@ -34,7 +34,21 @@ __all__ = [
 
 
 class RandomResizedCrop(Op):
-    """Crops a random share of the area, with a random aspect ratio, and resizes it to `size`."""
+    """Crops a random part of the image, and resizes it to `size`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomResizedCrop(64, scale=(0.5, 1))]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["image"].shape
+        (4, 64, 64, 3)
+
+    Args:
+        size: The result's height and width, or one number for a square.
+        scale: The least and the greatest share of the image's area that the crop covers.
+        ratio: The least and the greatest ratio of the crop's width to its height.
+        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+    """
 
     def __init__(
         self,
@@ -59,10 +73,21 @@ class RandomResizedCrop(Op):
 
 
 class Resize(Op):
-    """Resizes with antialiasing, and "bilinear" or "bicubic" interpolation.
+    """Resizes the image, with antialiasing.
 
-    One number is the short side, which keeps the aspect ratio and makes the images ragged;
-    `max_size` then caps the long side.
+    Examples:
+        >>> ops = [fl.ops.Resize(120)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["image"][0].shape
+        (120, 160, 3)
+
+    Args:
+        size: The result's height and width, or one number for its short side. One number keeps the
+            aspect ratio, so the images are ragged.
+        max_size: The most that the long side may be, if `size` is one number. An image that would
+            pass it is made smaller.
+        interpolation: `"bilinear"` or `"bicubic"`.
     """
 
     def __init__(
@@ -81,7 +106,20 @@ class Resize(Op):
 
 
 class RandomShortestSize(Op):
-    """Resizes the short side to one of `min_size`, unless the long one would pass `max_size`."""
+    """Resizes the image's short side to a random one of several lengths.
+
+    It keeps the aspect ratio, so the images are ragged.
+
+    Examples:
+        >>> ops = [fl.ops.RandomShortestSize([96, 112, 128], max_size=160)]
+        >>> source = fl.sources.Coco("data/scenes/instances.json", "data/scenes/images")
+        >>> pipeline = fl.Pipeline(source, ops)
+
+    Args:
+        min_size: The lengths to choose from, in pixels.
+        max_size: The most that the long side may be. An image that would pass it is made smaller.
+        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+    """
 
     def __init__(
         self, min_size: Ints, max_size: int | None = None, interpolation: str = "bilinear"
@@ -98,7 +136,21 @@ class RandomShortestSize(Op):
 
 
 class ScaleJitter(Op):
-    """Resizes to fit `target_size` times a random scale. As in torchvision, the width is first."""
+    """Resizes the image to fit within `target_size` times a random scale.
+
+    It keeps the aspect ratio, so the images are ragged.
+
+    Examples:
+        >>> ops = [fl.ops.ScaleJitter(128), fl.ops.RandomCrop(128, pad_if_needed=True)]
+        >>> source = fl.sources.Coco("data/scenes/instances.json", "data/scenes/images")
+        >>> pipeline = fl.Pipeline(source, ops)
+
+    Args:
+        target_size: A width and a height, or one number for a square. The width is first, as in
+            torchvision and unlike in the other ops.
+        scale_range: The least and the greatest scale.
+        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+    """
 
     def __init__(
         self,
@@ -120,7 +172,15 @@ class ScaleJitter(Op):
 
 
 class CenterCrop(Op):
-    """Crops the middle. A smaller image is padded with zeros."""
+    """Crops the middle of the image. A smaller image is padded with zeros.
+
+    Examples:
+        >>> ops = [fl.ops.Resize(72), fl.ops.CenterCrop(64)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        size: The crop's height and width, or one number for a square.
+    """
 
     def __init__(self, size: Ints) -> None:
         super().__init__(size=several(size))
@@ -131,7 +191,20 @@ class CenterCrop(Op):
 
 
 class RandomCrop(Op):
-    """Pads with `fill`, then crops at random. A smaller image fails, unless `pad_if_needed`."""
+    """Crops the image at a random place, after padding it if asked.
+
+    Examples:
+        >>> ops = [fl.ops.Resize((32, 32)), fl.ops.RandomCrop(32, padding=4)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        size: The crop's height and width, or one number for a square.
+        padding: The pixels to add before cropping. One number is for all sides. Two are for left
+            and right, and for top and bottom. Four are for left, top, right and bottom.
+        pad_if_needed: Pads an image that is smaller than the crop. By default it is a bad sample.
+        fill: The colour of the padding: one level from 0 to 255, or three for RGB. After
+            `Normalize` it is in normalized units.
+    """
 
     def __init__(
         self, size: Ints, padding: Ints = 0, pad_if_needed: bool = False, fill: Floats = 0
@@ -151,7 +224,21 @@ class RandomCrop(Op):
 
 
 class Crop(Op):
-    """Crops a fixed rectangle. What lies outside the image is zeros."""
+    """Crops a fixed rectangle. Any part of it that lies outside the image is zeros.
+
+    Examples:
+        >>> ops = [fl.ops.Crop(x=40, y=20, width=100, height=50)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["image"].shape
+        (4, 50, 100, 3)
+
+    Args:
+        x: The rectangle's left edge, in pixels from the image's. It may be negative.
+        y: The rectangle's top edge, in pixels from the image's. It may be negative.
+        width: The rectangle's width.
+        height: The rectangle's height.
+    """
 
     def __init__(self, x: int, y: int, width: int, height: int) -> None:
         super().__init__(x=x, y=y, width=width, height=height)
@@ -163,7 +250,15 @@ class Crop(Op):
 
 
 class RandomFlip(Op):
-    """Mirrors left to right with probability `p`."""
+    """Mirrors the image from left to right, at random.
+
+    Examples:
+        >>> ops = [fl.ops.RandomFlip()]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        p: The probability that a sample is mirrored.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         super().__init__(p=p)
@@ -174,7 +269,15 @@ class RandomFlip(Op):
 
 
 class RandomVerticalFlip(Op):
-    """Mirrors top to bottom with probability `p`."""
+    """Mirrors the image from top to bottom, at random.
+
+    Examples:
+        >>> ops = [fl.ops.RandomVerticalFlip()]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        p: The probability that a sample is mirrored.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         super().__init__(p=p)
@@ -185,7 +288,25 @@ class RandomVerticalFlip(Op):
 
 
 class RandomIoUCrop(Op):
-    """SSD's crop, which overlaps some box well. Boxes whose centre it misses are dropped."""
+    """Takes a random crop that overlaps at least one box well, as in SSD.
+
+    Boxes whose centres lie outside the crop are dropped. The images are ragged. If a sample has
+    several fields of boxes, the first decides the crop.
+
+    Examples:
+        >>> ops = [fl.ops.RandomIoUCrop(), fl.ops.Resize((128, 128))]
+        >>> source = fl.sources.Coco("data/scenes/instances.json", "data/scenes/images")
+        >>> pipeline = fl.Pipeline(source, ops)
+
+    Args:
+        min_scale: The least share of the image's width, and of its height, that the crop has.
+        max_scale: The greatest such share.
+        min_aspect_ratio: The least ratio of the crop's width to its height.
+        max_aspect_ratio: The greatest such ratio.
+        sampler_options: Thresholds, of which one is drawn. The crop's intersection over union with
+            some box must reach it. A threshold of 1 or more leaves the image whole.
+        trials: How many crops are tried before another threshold is drawn.
+    """
 
     def __init__(
         self,
@@ -215,7 +336,19 @@ class RandomIoUCrop(Op):
 
 
 class RandomZoomOut(Op):
-    """With probability `p`, puts the image at a random place on a larger canvas."""
+    """Puts the image at a random place on a larger canvas, as in SSD. The images are ragged.
+
+    Examples:
+        >>> ops = [fl.ops.RandomZoomOut(fill=(124, 116, 104)), fl.ops.Resize((128, 128))]
+        >>> source = fl.sources.Coco("data/scenes/instances.json", "data/scenes/images")
+        >>> pipeline = fl.Pipeline(source, ops)
+
+    Args:
+        fill: The colour of the canvas: one level from 0 to 255, or three for RGB. After `Normalize`
+            it is in normalized units.
+        side_range: The least and the greatest ratio of the canvas's sides to the image's.
+        p: The probability that a sample is changed.
+    """
 
     def __init__(
         self, fill: Floats = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5
@@ -230,9 +363,21 @@ class RandomZoomOut(Op):
 
 
 class Pad(Op):
-    """Pads on the right and at the bottom, to a `size` or to the next `multiple`.
+    """Pads the image on the right and at the bottom. Give either `size` or `multiple`.
 
-    A size makes the images dense, and one that is larger fails.
+    Examples:
+        >>> ops = [fl.ops.Resize(48), fl.ops.Pad((64, 96))]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["image"].shape
+        (4, 64, 96, 3)
+
+    Args:
+        size: The height and width to reach, or one number for a square. It is not a margin, as it
+            is in torchvision. It makes the images dense, and a larger image is a bad sample.
+        multiple: Rounds each side up to a multiple of this.
+        fill: The colour of the padding: one level from 0 to 255, or three for RGB. After
+            `Normalize` it is in normalized units.
     """
 
     def __init__(

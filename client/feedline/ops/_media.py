@@ -18,7 +18,16 @@ _LONGEST_FFT, _MOST_BANDS, _MOST_MASKS = 1 << 15, 1024, 256
 
 
 class Resample(Op):
-    """Brings audio to `rate` samples a second, with soxr at its default quality."""
+    """Resamples audio to one rate, with soxr at its default quality.
+
+    Examples:
+        >>> ops = [fl.ops.Resample(8000)]
+        >>> pipeline = fl.Pipeline(fl.sources.AudioFolder("data/sounds"), ops)
+
+    Args:
+        rate: The new number of samples a second. The field `sample_rate` then has it too.
+        fields: The audio fields to resample. The default is all of them.
+    """
 
     def __init__(self, rate: int, *, fields: _Names = None) -> None:
         super().__init__(rate=rate, fields=fields and several(fields))
@@ -29,11 +38,26 @@ class Resample(Op):
 
 
 class AudioCrop(Op):
-    """Keeps `seconds` of audio, from a random place or else from the middle.
+    """Keeps a part of each sound, of a fixed duration.
 
-    A shorter sound gets silence at its end, or with `pad=False` stays as it is. All the
-    `fields` get the same span, within the shortest of them. If their durations differ by over a
-    tenth, that needs `shortest=True`.
+    Together with `Resample`, it gives all the sounds one length, so the batch is dense. For long
+    files, put it before `Resample`, so that less has to be decoded.
+
+    Examples:
+        >>> ops = [fl.ops.AudioCrop(seconds=2), fl.ops.Resample(8000)]
+        >>> pipeline = fl.Pipeline(fl.sources.AudioFolder("data/sounds"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["audio"].shape
+        (4, 16000)
+
+    Args:
+        seconds: The duration to keep.
+        random: Whether the part is from a random place. Otherwise it is the middle.
+        pad: Whether a shorter sound gets silence at its end. Otherwise it stays as it is.
+        fields: The audio fields to crop. The default is all of them. They all get the same span of
+            time, within the shortest.
+        shortest: Accepts `fields` whose durations differ by over a tenth. Pass it if they do begin
+            together. By default they are refused.
     """
 
     def __init__(
@@ -54,10 +78,33 @@ class AudioCrop(Op):
 
 
 class LogMel(Op):
-    """Makes audio into `(frames, n_mels)`: the logarithm of the power in each mel band.
+    """Replaces audio with its log-mel spectrogram, of shape `(frames, n_mels)`.
 
-    The bands are librosa's, or with `mel_scale="htk", norm=False` torchaudio's. `log` is "ln",
-    "log10", "db" or "whisper". No power counts as less than `floor`.
+    Frames are centred, with a periodic Hann window and mirrored ends. A sound of `n` samples gives
+    `1 + n // hop_length` frames. All the sounds must have one rate, so put `Resample` first if they
+    differ. The bands are librosa's, or torchaudio's with `mel_scale="htk", norm=False`.
+
+    Examples:
+        >>> ops = [fl.ops.AudioCrop(1), fl.ops.Resample(16000), fl.ops.LogMel(n_mels=64)]
+        >>> pipeline = fl.Pipeline(fl.sources.AudioFolder("data/sounds"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["audio"].shape
+        (4, 101, 64)
+
+    Args:
+        n_mels: The number of mel bands.
+        n_fft: The length of the FFT, in samples. It must be even.
+        hop_length: The number of samples from one frame to the next.
+        win_length: The length of the window, in samples. The default, and the most, is `n_fft`.
+        f_min: The lowest frequency, in hertz.
+        f_max: The highest frequency, in hertz. The default, and the most, is half the sample rate.
+        mel_scale: `"slaney"` or `"htk"`.
+        norm: Whether all the bands' filters have the same area. Otherwise they have the same
+            height.
+        log: `"ln"`, `"log10"`, `"db"` or `"whisper"`. The last clips and scales as Whisper does,
+            and leaves out the last frame.
+        floor: The least power. Lower ones are raised to it before the logarithm is taken.
+        fields: The audio fields to replace. The default is all of them.
     """
 
     def __init__(
@@ -98,9 +145,22 @@ class LogMel(Op):
 
 
 class SpecAugment(Op):
-    """Masks runs of frames and of bands, with the sample's mean or with zeros.
+    """Masks random runs of frames and of bands in a spectrogram. The arguments are torchaudio's.
 
-    The arguments are torchaudio's. A run of frames covers at most the share `p` of them.
+    Examples:
+        >>> ops = [fl.ops.Resample(16000), fl.ops.LogMel(), fl.ops.SpecAugment()]
+        >>> pipeline = fl.Pipeline(fl.sources.AudioFolder("data/sounds"), ops)
+
+    Args:
+        n_time_masks: How many runs of frames are masked.
+        time_mask_param: The most frames in one run.
+        n_freq_masks: How many runs of bands are masked.
+        freq_mask_param: The most bands in one run.
+        p: The largest share of the frames that one run covers.
+        zero_masking: Whether masks are filled with zeros. Otherwise they get the spectrogram's
+            mean.
+        fields: The fields to mask, which must be floats of shape `(frames, bands)`. The default is
+            all that `LogMel` made, or else `audio`.
     """
 
     def __init__(
@@ -133,11 +193,27 @@ class SpecAugment(Op):
 
 
 class SampleFrames(Op):
-    """Keeps `count` frames of a video, `stride` apart, from a random place or else the middle.
+    """Keeps a fixed number of evenly spaced frames of each video.
 
-    A clip that is too short starts at its first frame, and its last frame fills the rest.
-    All the `fields` get the same frames, within the shortest of them. If their lengths differ by
-    over a tenth, that needs `shortest=True`.
+    A clip that is too short starts at its first frame, and its last frame is repeated to fill the
+    rest.
+
+    Examples:
+        >>> ops = [fl.ops.SampleFrames(8, stride=2), fl.ops.RandomResizedCrop(32)]
+        >>> pipeline = fl.Pipeline(fl.sources.VideoFolder("data/clips"), ops)
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     next(iter(loader))["video"].shape
+        (4, 8, 32, 32, 3)
+
+    Args:
+        count: How many frames to keep.
+        stride: The step from one kept frame to the next. It counts frames and not time, even where
+            the frame rate varies.
+        random: Whether the frames are from a random place. Otherwise they are from the middle.
+        fields: The video fields to act on. The default is all of them. They all get the same frame
+            numbers, within the shortest.
+        shortest: Accepts `fields` whose lengths differ by over a tenth. Pass it if they do begin
+            together, at one frame rate. By default they are refused.
     """
 
     def __init__(

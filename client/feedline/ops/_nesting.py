@@ -22,7 +22,17 @@ _ON_SOUND = pb.Resample, pb.AudioCrop, pb.LogMel, pb.SpecAugment
 
 
 class RandomApply(Op):
-    """With probability `p`, applies all of `ops`."""
+    """Applies a list of ops to a random share of the samples.
+
+    Examples:
+        >>> ops = [fl.ops.RandomApply([fl.ops.ColorJitter(0.4, 0.4), fl.ops.GaussianBlur(5)], 0.8)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        ops: Ops on images. A sample gets all of them or none. They cannot include `Normalize`,
+            `SampleFrames`, `Views` or `Map`.
+        p: The probability that a sample gets them.
+    """
 
     def __init__(self, ops: Sequence[Op], p: float = 0.5) -> None:
         self._ops = several(ops)
@@ -38,7 +48,19 @@ class RandomApply(Op):
 
 
 class RandomChoice(Op):
-    """Applies one of `ops`. `p` has a weight for each. RandomApply(p=1) makes several into one."""
+    """Applies one of several ops, chosen at random for each sample.
+
+    The images are dense only if all the ops give one size.
+
+    Examples:
+        >>> ops = [fl.ops.RandomChoice([fl.ops.CenterCrop(64), fl.ops.Resize((64, 64))], p=[3, 1])]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        ops: Ops on images. To make several into one choice, wrap them in `RandomApply(p=1)`. They
+            cannot include `Normalize`, `SampleFrames`, `Views` or `Map`.
+        p: A weight for each op. By default all are equally likely.
+    """
 
     def __init__(self, ops: Sequence[Op], p: Sequence[float] | None = None) -> None:
         self._ops = several(ops)
@@ -58,10 +80,24 @@ class RandomChoice(Op):
 
 
 class Views(Op):
-    """Replaces `image` with a field for each view, all from one decode.
+    """Makes several views of each image from one decode, and puts them in place of `image`.
 
-    Each view has its own boxes, masks and the like too, as in `small_boxes` for the view `small`.
-    Ops before it are shared by the views. Ops after it are applied to each, with draws of its own.
+    Ops before it are shared by the views, and `Normalize` cannot be among them. Ops after it apply
+    to each view, with random draws of its own. `Map` and another `Views` cannot follow it.
+
+    Each view also gets its own copy of every other field that ops move. For example, the view
+    `small` has `small_boxes`.
+
+    Examples:
+        >>> views = {"large": [fl.ops.RandomResizedCrop(64)], "small": [fl.ops.CenterCrop(32)]}
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Views(views)])
+        >>> with fl.Loader(pipeline, 4) as loader:
+        ...     sorted(next(iter(loader)))
+        ['label', 'large', 'small']
+
+    Args:
+        views: A dict from each view's name to its ops. They cannot include `Map`, `Views`, or the
+            ops on tokens or sound.
     """
 
     def __init__(self, views: Mapping[str, Sequence[Op]]) -> None:

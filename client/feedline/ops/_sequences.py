@@ -14,10 +14,20 @@ __all__ = ["PadTo", "Tokenize", "Truncate"]
 
 
 class Tokenize(Op):
-    """Adds the field `output`: the tokens of the text in `field`.
+    """Tokenizes a field of text, and adds the tokens as a new field.
 
-    `tokenizer` is a Hugging Face tokenizer.json, or the folder that holds one. `eos` is appended
-    to tokens that do not end in it.
+    The tokenizer's special tokens are included, each only once. The workers need the `text` extra.
+
+    Examples:
+        >>> ops = [fl.ops.Tokenize("data/corpus/tokenizer.json", eos=0)]
+        >>> pipeline = fl.Pipeline(fl.sources.Table("data/corpus/*.jsonl"), ops)
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.json, or the folder that holds one. Nothing is
+            downloaded.
+        field: The field that has the text.
+        output: The name of the new field. It may be `field` itself, which replaces the text.
+        eos: The id of a token to append to each sample that does not already end in it.
     """
 
     def __init__(
@@ -39,10 +49,24 @@ class Tokenize(Op):
 
 
 class PadTo(Op):
-    """Pads a list at its end, to `length` or to the next `multiple`.
+    """Pads a list of tokens, or a sound, at its end. Give either `length` or `multiple`.
 
-    A length makes the field dense, and a longer sample fails. `fill` is by default the field's
-    own, such as the tokenizer's pad token. `lengths` names a new field for the lengths before.
+    Examples:
+        >>> ops = [fl.ops.PadTo(8, lengths="length")]
+        >>> pipeline = fl.Pipeline(fl.sources.TextLines("data/formats/lines.txt"), ops)
+        >>> with fl.Loader(pipeline, 2) as loader:
+        ...     batch = next(iter(loader))
+        ...     batch["tokens"].shape, batch["length"].tolist()
+        ((2, 8), [5, 5])
+
+    Args:
+        length: The length to reach. It makes the field dense. A longer sample is bad, so put
+            `Truncate` first.
+        multiple: Rounds each sample's length up to a multiple of this.
+        field: The field to pad.
+        fill: The value to pad with. The default is the field's own, such as the tokenizer's pad
+            token. If the tokenizer has none, either this or `lengths` is required.
+        lengths: The name of a new field that gets each sample's length before padding.
     """
 
     def __init__(
@@ -65,9 +89,18 @@ class PadTo(Op):
 
 
 class Truncate(Op):
-    """Keeps the first `length` items of a list.
+    """Cuts a list of tokens, or a sound, to at most `length` items.
 
-    A tokenizer's tokens are cut as Transformers cuts them, so closing ones such as [SEP] stay.
+    It keeps the first items. If a tokenizer in the pipeline made the list, it is cut as
+    Transformers cuts it: tokens such as `[CLS]` and `[SEP]` stay, and `truncation_side` is obeyed.
+
+    Examples:
+        >>> ops = [fl.ops.Tokenize("data/corpus/tokenizer.json"), fl.ops.Truncate(16)]
+        >>> pipeline = fl.Pipeline(fl.sources.Table("data/corpus/*.jsonl"), ops)
+
+    Args:
+        length: The most items to keep, special tokens included.
+        field: The field to cut, which must be a ragged list.
     """
 
     def __init__(self, length: int, field: str = "tokens") -> None:
