@@ -82,7 +82,7 @@ lint: $(VENVS)/test/.ready
 
 # The manual and the reference, as a site in build/site. A broken link or docstring fails it.
 docs: $(VENVS)/docs/.ready
-	$(VENVS)/docs/bin/mkdocs build --strict --quiet
+	$(VENVS)/docs/bin/mkdocs build --strict
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 		$(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
