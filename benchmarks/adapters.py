@@ -22,7 +22,8 @@ def with_hugging_face(pipeline):
     import accelerate
     import transformers
 
-    from feedline.huggingface import DataLoader, Trainer
+    from feedline._huggingface.trainer import Trainer
+    from feedline.huggingface import DataLoader
 
     yield "Accelerate", accelerate.Accelerator(cpu=True).prepare(DataLoader(pipeline, BATCH))
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[1] * 4))

@@ -17,7 +17,7 @@ import feedline as fl
 from common import BATCH, PHOTOS, photographs, race, training_pipeline
 from feedline.v1.worker_pb2 import Order
 from feedline_server.engine.opening import open_reader
-from feedline_server.plan.order import ids_at
+from feedline_server.ordering.order import ids_at
 from feedline_server.storage.storage import Storage
 
 COPIES, KINDS = 40, {"path": "image", "label": "class"}
@@ -60,15 +60,19 @@ def huge_mixture(root):
     reader = open_reader(pipeline.to_proto().source, Storage(["/"]))
 
     def plan(epoch):
-        positions = np.arange(reader.size - BATCH, reader.size)
-        return reader.records_at(ids_at(Order(shuffle=True), epoch, reader.size, positions), epoch)
+        positions = np.arange(reader.info.size - BATCH, reader.info.size)
+        return reader.info.ids.records_at(
+            ids_at(Order(shuffle=True), epoch, reader.info.size, positions), epoch
+        )
 
     plan(0)
     tracemalloc.start()
     plan(10**9)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    print(f"\nPlanning a step of {reader.size:,} samples from 1,000 sources: {peak / 1e6:.2f} MB")
+    print(
+        f"\nPlanning a step of {reader.info.size:,} samples from 1,000 sources: {peak / 1e6:.2f} MB"
+    )
     with fl.Loader(pipeline, BATCH) as loader:
         next(loader.stream())
         for epoch, step in ((0, 100), (0, len(loader) - 100), (10**12, len(loader) // 2)):

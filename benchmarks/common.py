@@ -75,17 +75,21 @@ def crops_of(images):
     import numpy as np
 
     import feedline as fl
+    from feedline_server.draws import Draws
     from feedline_server.kernels.pixel_plan import PixelPlan
     from feedline_server.ops.base import op_of
-    from feedline_server.plan.draws import Draws
-    from feedline_server.plan.geometry import GeometryPlan
-    from feedline_server.schema import file_field
+    from feedline_server.transforms.plan import TransformPlan
+    from feedline_server.types.base import file_field
+    from feedline_server.types.image import Image as ImageType
 
-    geometry, schema = GeometryPlan(images.upright_sizes), {"image": file_field("image", "image")}
+    geometry, schema = (
+        TransformPlan(images.upright_sizes),
+        {"image": file_field("image", ImageType())},
+    )
     pipeline = training_pipeline(fl.sources.ImageFolder(ROOT), "uint8").to_proto()
     for place, op in enumerate(pipeline.ops):
         op_of(op, schema, {}).apply(geometry, Draws(0, 0, np.arange(len(images.table)), (place,)))
-    return PixelPlan(images.upright_sizes, geometry.moves)
+    return PixelPlan(images.upright_sizes, geometry.transforms)
 
 
 def planned(files, indexed=False):

@@ -16,7 +16,7 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.coordinator_pb2_grpc import CoordinatorStub
 from feedline.v1.worker_pb2 import Order
 from feedline.wire.shards import positions_in
-from feedline_server.plan.order import ids_at
+from feedline_server.ordering.order import ids_at
 from feedline_server.system.listening import allow_many_descriptors
 
 RANKS, BATCH, SIZE = 1000, 64, 10**9

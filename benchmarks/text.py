@@ -98,7 +98,7 @@ def corpus(folder, flags):
     index(f"{folder}/a.yaml")
     print(f"\n{ends[-1] // 2:,} tokens are indexed in {time.perf_counter() - began:.1f} s.")
     state = None
-    for doing in "Opening", "Resuming":
+    for doing in "OpenContext", "Resuming":
         began = time.perf_counter()
         with feedline("serve", "--listen=127.0.0.1:0", "--data-root", folder) as (server, address):
             ready = time.perf_counter()

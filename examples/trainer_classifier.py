@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import feedline as fl
-from feedline.huggingface import DataLoader, Trainer
+from feedline._huggingface.trainer import Trainer
+from feedline.huggingface import DataLoader
 
 
 def metrics_of(seen):

@@ -12,19 +12,20 @@ import feedline as fl
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.draft import Tools
+from feedline_server.draws import Draws
+from feedline_server.engine.batch import Tools
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import open_reader
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.kinds.base import Scope
-from feedline_server.kinds.boxes import BoxesFollower
 from feedline_server.ops.base import op_of
-from feedline_server.plan.draws import Draws
-from feedline_server.plan.geometry import GeometryPlan
-from feedline_server.schema import field_of, file_field
 from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
+from feedline_server.transforms.plan import TransformPlan
+from feedline_server.types.base import Scope, field_of, file_field
+from feedline_server.types.boxes import Boxes, BoxesColumn
+from feedline_server.types.image import Image as ImageType
+from feedline_server.types.text import Text
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 from support import write_files
@@ -43,15 +44,18 @@ def tools_of(backend):
     return Tools(backend, Sandbox(), RUNNER, Storage(["/"]))
 
 
-def compiled_of(source, ops=(), backend=None, exif=True):
-    pipeline, tools = fl.Pipeline(source, ops, exif).to_proto(), tools_of(backend or CpuBackend())
+def compiled_of(source, ops=(), backend=None, exif=True, geometry=False):
+    pipeline, tools = (
+        fl.Pipeline(source, ops, exif, geometry).to_proto(),
+        tools_of(backend or CpuBackend()),
+    )
     return CompiledPipeline(pipeline, reader_of(source, ops=ops), tools, Context())
 
 
-def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None, exif=True):
+def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=None, **options):
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
-    compiled = compiled_of(source, ops, backend, exif)
-    bounds = bounds or [0, compiled.reader.size]
+    compiled = compiled_of(source, ops, backend, **options)
+    bounds = bounds or [0, compiled.reader.info.size]
     ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
     # Not zeros, so that a pixel that nothing wrote shows.
     allocate = partial(np.full, fill_value=0xAB, dtype=np.uint8)
@@ -62,11 +66,11 @@ def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=Non
 
 def planned(op, sizes, boxes=None):
     """The geometry that one op draws for images of these sizes, and the boxes that follow it."""
-    schema = {"image": file_field("image", "image")}
-    scope = Scope(schema, True, {}, GeometryPlan(sizes))
+    schema = {"image": file_field("image", ImageType())}
+    scope = Scope(schema, True, {}, TransformPlan(sizes))
     if boxes is not None:
-        schema["boxes"] = field_of("boxes", np.float64, (-1, 4), kind="boxes")
-        boxes = BoxesFollower(schema["boxes"], boxes, scope)
+        schema["boxes"] = field_of("boxes", np.float64, (-1, 4), Boxes())
+        boxes = BoxesColumn(schema["boxes"], boxes, scope)
     op_of(op._message, schema, {}).apply(scope.geometry, Draws(0, 0, np.arange(len(sizes))).at(0))
     return scope.geometry, boxes and boxes.lay_out()
 
@@ -117,7 +121,7 @@ def values_of(source):
     stored, columns = compiled_of(source).program.source_schema, sound(source)
     return {
         name: [row.tobytes().decode() for row in columns[name]]
-        if field.is_text and len(field.shape) == 1
+        if isinstance(field.type, Text)
         else [row.tolist() for row in columns[name]]
         for name, field in stored.items()
     }

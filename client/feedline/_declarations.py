@@ -36,8 +36,9 @@ def declarations(
     """Adds to the earlier ones. A field that is named only by an option gets that option's kind."""
     found = {each.field: copy.deepcopy(each) for each in earlier}
     for name, spelling in _by_field("kinds", kinds):
-        if name not in found or found[name].kind != _kind(name, spelling):
-            found[name] = pb.Declaration(field=name, kind=_kind(name, spelling))
+        entry = _declaration(name, spelling)
+        if name not in found or kind_of(found[name]) != kind_of(entry):
+            found[name] = entry
     for name, names in _by_field("classes", classes):
         if isinstance(names, str | set | frozenset) or not several(names) or names is None:
             raise SpecError(f"the classes of {name!r} must be a list of names, in their order")
@@ -83,7 +84,7 @@ def check_declarations(declared: Sequence[pb.Declaration]) -> None:
             if is_given and each.kind not in kinds:
                 raise SpecError(
                     f"{option} names {each.field!r}, which is declared as "
-                    f"{KIND_NAMES[each.kind]}, not as {KIND_NAMES[kinds[0]]}"
+                    f"{kind_of(each)}, not as {KIND_NAMES[kinds[0]]}"
                 )
         if len(set(each.classes)) < len(each.classes):
             raise SpecError(f"the classes of {each.field!r} name a class twice")
@@ -94,7 +95,7 @@ def check_declarations(declared: Sequence[pb.Declaration]) -> None:
 def written(declared: Sequence[pb.Declaration]) -> dict[str, dict[str, Any]]:
     """The arguments of `declare` that would make these again."""
     arguments: dict[str, dict[str, Any]] = {
-        "kinds": {each.field: KIND_NAMES[each.kind] for each in declared},
+        "kinds": {each.field: kind_of(each) for each in declared},
         "classes": {each.field: list(each.classes) for each in declared if each.classes},
         "flip_pairs": {each.field: pairs_of(each) for each in declared if each.flip_pairs},
         "follows": {each.field: each.follows for each in declared if each.follows},
@@ -102,6 +103,17 @@ def written(declared: Sequence[pb.Declaration]) -> dict[str, dict[str, Any]]:
         "channels": {each.field: each.channels for each in declared if each.HasField("channels")},
     }
     return {key: value for key, value in arguments.items() if value}
+
+
+def kind_of(declaration: pb.Declaration) -> str:
+    """As users spell it."""
+    name = KIND_NAMES[declaration.kind]
+    return f"list[{name}]" if declaration.is_list else name
+
+
+def item_kind(kind: str) -> str:
+    """The "image" of "list[image]". It is empty for a kind that is no list."""
+    return kind[5:-1] if kind.startswith("list[") and kind.endswith("]") else ""
 
 
 def pairs_of(declaration: pb.Declaration) -> list[tuple[int, int]]:
@@ -115,14 +127,15 @@ def _by_field(option: str, given: Any) -> Iterable[tuple[str, Any]]:
     return (given or {}).items()
 
 
-def _kind(field: str, spelling: object) -> pb.Kind.ValueType:
-    name = str(spelling).lower().replace("_", "-")
+def _declaration(field: str, spelling: object) -> pb.Declaration:
+    whole = str(spelling).lower().replace("_", "-").replace(" ", "")
+    name = item_kind(whole) or whole
     for number, known in KIND_NAMES.items():
         if name == known:
-            return number
+            return pb.Declaration(field=field, kind=number, is_list=name != whole)
     nearest = difflib.get_close_matches(name, KIND_NAMES.values(), 1)
     raise SpecError(
         f"{field!r} is declared as {spelling!r:.60}, which is no kind; "
         + "".join(f"did you mean {each!r}? " for each in nearest)
-        + f"the kinds are {', '.join(KIND_NAMES.values())}"
+        + f"the kinds are {', '.join(KIND_NAMES.values())}, and lists of one, such as list[image]"
     )

@@ -46,7 +46,9 @@ def _builders(base: type[Builder]) -> dict[str, Any]:
     return {key: BUILDERS[name] for name, key in base._members().items()}
 
 
-def save(path: Path, source: Builder, steps: Collection[Builder], exif: bool) -> None:
+def save(
+    path: Path, source: Builder, steps: Collection[Builder], exif: bool, geometry: bool
+) -> None:
     document: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "source": _plain(source, path),
@@ -54,6 +56,8 @@ def save(path: Path, source: Builder, steps: Collection[Builder], exif: bool) ->
     }
     if not exif:
         document["exif"] = False
+    if geometry:
+        document["geometry"] = True
     if path.suffix.lower() == ".json":
         text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     else:
@@ -96,7 +100,7 @@ class Parser:
         self._yaml = needed("yaml", "yaml", "reading a pipeline file")
         self._nodes = 0
 
-    def parse(self) -> tuple[sources.Source, list[ops.Op], bool]:
+    def parse(self) -> tuple[sources.Source, list[ops.Op], bool, bool]:
         try:
             if self._path.stat().st_size > 4 * limits.SPEC_BYTES:
                 raise ValueError(f"it is over {4 * limits.SPEC_BYTES} bytes")
@@ -116,8 +120,8 @@ class Parser:
                 f"cannot read the pipeline {self._path}: {' '.join(str(error).split())}"
             ) from None
 
-    def _pipeline(self, top: Any) -> tuple[sources.Source, list[ops.Op], bool]:
-        parts = self._mapping(top, ["version", "source", "ops", "exif"])
+    def _pipeline(self, top: Any) -> tuple[sources.Source, list[ops.Op], bool, bool]:
+        parts = self._mapping(top, ["version", "source", "ops", "exif", "geometry"])
         if "version" in parts and (version := str(parts["version"].value)) != str(FORMAT_VERSION):
             raise self._error(
                 parts["version"],
@@ -131,9 +135,12 @@ class Parser:
         for place, op in enumerate(whole.ops):
             with self._at(parts["ops"].value[place]):
                 _spec.check_units(op, whole)
-        if not isinstance(exif := "exif" not in parts or self._value(parts["exif"]), bool):
-            raise self._error(parts["exif"], "exif must be true or false")
-        return source, steps, exif
+        flags = {"exif": True, "geometry": False}
+        for name in flags.keys() & parts.keys():
+            flags[name] = self._value(parts[name])
+            if not isinstance(flags[name], bool):
+                raise self._error(parts[name], f"{name} must be true or false")
+        return source, steps, flags["exif"], flags["geometry"]
 
     def _source(self, node: Any) -> sources.Source:
         builders = _builders(sources.Source)

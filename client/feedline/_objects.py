@@ -105,7 +105,9 @@ def _name_of(code: Any) -> str:
 
 
 def _is_found_by_name(code: Any, target: str) -> bool:
-    if not (hasattr(code, "__qualname__") and is_importable_name(target)):
+    # A function that `exec` has made may have no module.
+    has_name = hasattr(code, "__qualname__") and getattr(code, "__module__", None)
+    if not (has_name and is_importable_name(target)):
         return False
     module, _, name = target.partition(":")
     home = sys.modules.get(module)

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline._declarations import written
+from feedline._declarations import kind_of, written
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
@@ -79,7 +79,7 @@ def declarations_of(source: pb.Source) -> list[pb.Declaration]:
 
 def overlaid(earlier: pb.Declaration | None, later: pb.Declaration) -> pb.Declaration:
     """As a second `declare` has it: the same kind keeps the options that are not given again."""
-    if earlier is None or earlier.kind != later.kind:
+    if earlier is None or kind_of(earlier) != kind_of(later):
         return later
     merged = copy.deepcopy(earlier)
     for option, _ in later.ListFields():

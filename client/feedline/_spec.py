@@ -6,8 +6,8 @@ from feedline._builder import check_member
 from feedline._declarations import check_declarations
 from feedline._parts import attachments_in, declarations_of, sources_in
 from feedline.errors import SpecError
-from feedline.ops import Normalize
 from feedline.ops._base import flattened
+from feedline.ops._colour import Normalize
 from feedline.v1 import coordinator_pb2
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feedline.fields import Array
+from feedline.errors import SpecError
+from feedline.fields import Array, Ragged
 
 __all__ = ["Batch"]
 
@@ -43,6 +44,28 @@ class Batch(Mapping[str, Any]):
         self.epoch = epoch
         self.step = step
         self.weight = weight
+
+    def text(self, name: str) -> list[str]:
+        """Gives a field of text or JSON as a string for each sample, or for each item of a list.
+
+        Examples:
+            >>> lines = fl.sources.TextLines("data/corpus.txt", text=True)
+            >>> loader = fl.Loader(fl.Pipeline(lines), 2)
+            >>> [type(line) for line in next(iter(loader)).text("text")]
+            [<class 'str'>, <class 'str'>]
+
+        Args:
+            name: The field.
+        """
+        rows = list(self[name])
+        if any(row.dtype != "uint8" or row.ndim != 1 for row in rows):
+            raise SpecError(f'{name!r} is not text; for several strings, declare "list[text]"')
+        if not isinstance(self[name], Ragged) and f"{name}_lengths" in self:
+            rows = [row[:n] for row, n in zip(rows, self[f"{name}_lengths"].tolist(), strict=True)]
+        try:
+            return [row.tobytes().decode() for row in rows]
+        except UnicodeDecodeError as error:
+            raise SpecError(f"{name!r} is not text in UTF-8: {error}") from None
 
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]

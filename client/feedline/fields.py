@@ -138,3 +138,10 @@ def offsets_of(lengths: Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def indices_in_runs(starts: Array, lengths: Array) -> Array:
+    """All the indices of these runs, one run after another."""
+    offsets = offsets_of(lengths)
+    indices: Array = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+    return indices

@@ -35,19 +35,26 @@ class Pipeline:
         source: One of `feedline.sources`.
         ops: Those of `feedline.ops`, in the order in which they apply.
         exif: Whether images are turned upright as their files state, or left as stored.
+        geometry: Whether to add two fields that take a prediction back to its file.
+            `original_size` is each image's height and width before the ops. `transform` is the
+            3 by 3 matrix from a point `(x, y, 1)` of that image to the delivered one.
     """
 
-    exif = True  # For a pickle that was made before there was a choice.
+    # A stored pickle may lack these.
+    exif, geometry = True, False
 
-    def __init__(self, source: Source, ops: Iterable[Op] = (), exif: bool = True) -> None:
+    def __init__(
+        self, source: Source, ops: Iterable[Op] = (), exif: bool = True, geometry: bool = False
+    ) -> None:
         if not isinstance(source, Source):
             raise SpecError(f"{source!r} is not a source; use one of feedline.sources")
         if not isinstance(ops, Iterable):
             raise SpecError(f"ops must be a list, such as [{ops!r}]")
-        if exif not in (True, False):
-            raise SpecError(f"exif must be True or False, not {exif!r}")
+        for name, value in (("exif", exif), ("geometry", geometry)):
+            if value not in (True, False):
+                raise SpecError(f"{name} must be True or False, not {value!r}")
         self.source = source
-        self.exif = bool(exif)
+        self.exif, self.geometry = bool(exif), bool(geometry)
         self.ops = tuple(ops)
         _spec.check_pipeline(self.to_proto())
 
@@ -68,12 +75,15 @@ class Pipeline:
         """
         if pickled := [each for each in code_in(self.to_proto()) if each.pickle]:
             raise SpecError(refusal_of(target_in(pickled[0]), "saved in a pipeline file"))
-        _files.save(Path(path), self.source, self.ops, self.exif)
+        _files.save(Path(path), self.source, self.ops, self.exif, self.geometry)
 
     def to_proto(self) -> pipeline_pb2.Pipeline:
         """The message that the RPCs take."""
         message = pipeline_pb2.Pipeline(
-            source=self.source._message, ops=messages_of(self.ops), ignore_exif=not self.exif
+            source=self.source._message,
+            ops=messages_of(self.ops),
+            ignore_exif=not self.exif,
+            geometry=self.geometry,
         )
         if any(op.tokenize.field == "text" for op in message.ops):
             give_text(message.source)
@@ -91,5 +101,5 @@ class Pipeline:
         return hash((self.source, self.ops))
 
     def __repr__(self) -> str:
-        exif = "" if self.exif else ", exif=False"
-        return f"Pipeline({self.source!r}, ops={list(self.ops)!r}{exif})"
+        more = ", exif=False" * (not self.exif) + ", geometry=True" * self.geometry
+        return f"Pipeline({self.source!r}, ops={list(self.ops)!r}{more})"

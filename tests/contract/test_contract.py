@@ -17,9 +17,9 @@ import parts
 import stand_in
 from direct import compiled_of
 from feedline._declarations import KIND_NAMES
-from feedline_server.kinds.base import KINDS
 from feedline_server.ops.base import OPS
 from feedline_server.sources.base import OPENERS
+from feedline_server.types.base import TYPES
 from support import Servers, forever, summary
 
 GEOMETRY = [fl.ops.RandomResizedCrop(20), fl.ops.RandomFlip()]
@@ -36,7 +36,9 @@ def pipeline_for(part, name, root):
         source = parts.SOURCES[name](root)
         return fl.Pipeline(source, GEOMETRY * compiled_of(source).has_images)
     if part == "kind":
-        kinds = dict.fromkeys(["boxes"] * bool(KINDS[name].of_boxes) + [name])
+        kinds = dict.fromkeys(
+            ["boxes"] * bool(getattr(TYPES.get(name), "finds_boxes", "")) + [name]
+        )
         return fl.Pipeline(parts.table_with(root, kinds), GEOMETRY)
     op = parts.OPS.get(name) or getattr(fl.ops, name)()
     made = op(root) if callable(op) else op
@@ -107,7 +109,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")
 def test_the_client_and_the_server_know_the_same_parts():
     assert set(fl.sources.Source._members()) == {message.__name__ for message in OPENERS}
     assert set(fl.ops.Op._members()) == {*OPS, "Map", "Views"}
-    assert set(KIND_NAMES.values()) == KINDS.keys() - {"original size"}
+    assert set(KIND_NAMES.values()) == TYPES.keys() - {"", "original size", "transform"}
     for module, base in ((fl.sources, fl.sources.Source), (fl.ops, fl.ops.Op)):
         assert set(module.__all__) == {*base._members(), base.__name__}
 

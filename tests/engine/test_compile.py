@@ -10,8 +10,8 @@ import parts
 from direct import compiled_of, dataset, make, sound
 from feedline_server.codecs.images import BASELINE
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.kinds.base import Scope
 from feedline_server.storage.blobs import Blobs
+from feedline_server.types.base import Scope
 from support import coco_file, picture, summary
 
 ops = fl.ops

@@ -163,7 +163,7 @@ def test_annotations_as_tools_export_them(tmp_path):
     source = edited(coco_file(tmp_path, [[(1, 1, 4, 4)]]), edit)
     got, _ = make(source)
     assert (got["boxes"][0].tolist(), got["original_size"].tolist()) == ([[1, 1, 5, 5]], [[30, 40]])
-    assert reader_of(source).classes == ["c3", "c10", "c17"]
+    assert reader_of(source).info.classes == ["c3", "c10", "c17"]
     assert make(edited(source, lambda d: d.pop("annotations")))[0]["boxes"][0].shape == (0, 4)
 
 
@@ -199,7 +199,7 @@ def test_what_would_lose_or_misplace_boxes_is_refused(tmp_path, edit, words, set
     if settling:
         source = fl.sources.Coco(tmp_path / "instances.json", tmp_path, **settling)
         assert [each.tolist() for each in sound(source)["classes"]] == classes
-        assert not reader_of(source).warnings
+        assert not reader_of(source).info.warnings
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_classes_keep_the_labels_of_a_file_that_lacks_a_category(tmp_path):
     given = tmp_path / "instances.json", tmp_path
     source = fl.sources.Coco(*given, ["other", "c10", "c3"], first_class=1)
     assert make(source)[0]["classes"][0].tolist() == [3, 2]
-    assert reader_of(source).classes == ["other", "c10", "c3"]
+    assert reader_of(source).info.classes == ["other", "c10", "c3"]
     with pytest.raises(fl.DataError, match="'c10', which classes= must name"):
         reader_of(fl.sources.Coco(*given, ["c3"]))
 

@@ -87,9 +87,9 @@ def test_images_with_no_mask_are_left_out(tmp_path):
     source = paired(tmp_path, [b"", b"", b""])
     (tmp_path / "masks/s/0.png").unlink()
     reader = reader_of(source)
-    assert (reader.size, reader.name(0).endswith("s/1.png")) == (2, True)
+    assert (reader.info.size, reader.name(0).endswith("s/1.png")) == (2, True)
     write_files(tmp_path, {"masks/README.txt": b"", "masks/s/1.xcf": b"", "images/s/9.heic": b""})
-    assert reader_of(source).size == 2 and not reader_of(source).warnings
+    assert reader_of(source).info.size == 2 and not reader_of(source).info.warnings
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_mask_that_would_be_lost_is_refused(tmp_path, old, new, words):
     with pytest.raises(fl.DataError, match=f"{words}.*skip_unpaired=True"):
         reader_of(source)
     settled = fl.sources.ImageMasks(tmp_path / "images", tmp_path / "masks", skip_unpaired=True)
-    assert reader_of(settled).size == 1
+    assert reader_of(settled).info.size == 1
 
 
 BINARY = np.uint8(255) * (CLASSES > 100)
@@ -177,7 +177,7 @@ def test_cityscapes_as_it_is_downloaded(tmp_path, ending):
         reader_of(fl.sources.ImageMasks(*folders))
     source = fl.sources.ImageMasks(*folders, image_suffix="_leftImg8bit.png", mask_suffix=ending)
     assert [each.max() for each in make(source)[0]["mask"]] == [0, 1]
-    assert not reader_of(source).warnings
+    assert not reader_of(source).info.warnings
 
 
 def test_a_mask_that_only_its_alpha_shows_is_a_bad_sample(tmp_path):

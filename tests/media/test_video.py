@@ -164,7 +164,7 @@ def test_clips_of_very_unequal_lengths_are_refused_unless_an_argument_settles_it
 
 def test_a_large_batch_is_made_in_groups_and_a_bad_clip_leaves_the_rest(tmp_path, monkeypatch):
     files = [clip(4, seed=n) for n in range(7)]
-    monkeypatch.setattr("feedline_server.kinds.video._BYTES_AT_ONCE", 70_000)
+    monkeypatch.setattr("feedline_server.types.video._BYTES_AT_ONCE", 70_000)
     for steps in [], [ops.SampleFrames(4), ops.CenterCrop((48, 64))]:
         made, failures = make(video_folder(tmp_path, [*files[:3], b"", *files[3:]]), steps)
         np.testing.assert_array_equal(list(made["video"]), [*map(seen, files)])

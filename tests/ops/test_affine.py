@@ -13,7 +13,7 @@ from direct import dataset, difference, images_of, make, planned, sound, source_
 from feedline_server.kernels import changes
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.kernels.step import BEGINS_TABLE, ENDS_TABLE
-from feedline_server.plan.geometry import GeometryPlan
+from feedline_server.transforms.plan import TransformPlan
 from support import encode, picture
 
 ops = fl.ops
@@ -154,10 +154,10 @@ def test_the_draws_are_distributed_as_torchvisions():
     reference, corners = v2.RandomAffine(*arguments), torch.tensor([[0.0, 0], [53, 0], [0, 41]])
     drawn = [reference.make_params([TENSOR]) for _ in range(1500)]
     theirs = np.array([tv.affine_keypoints(corners, (41, 53), **each)[0] for each in drawn])
-    ours = np.insert(corners.numpy(), 2, 1, axis=1) @ geometry.moves[0].maps.transpose(0, 2, 1)
+    ours = np.insert(corners.numpy(), 2, 1, axis=1) @ geometry.transforms[0].maps.transpose(0, 2, 1)
     assert stats.ks_2samp(ours, theirs).pvalue.min() > 1e-3
     geometry, _ = planned(ops.RandomRotation((-20, 50)), np.tile([53, 41], (3000, 1)))
-    angles = np.degrees(np.arcsin(geometry.moves[0].maps[:, 0, 1]))
+    angles = np.degrees(np.arcsin(geometry.transforms[0].maps[:, 0, 1]))
     assert stats.kstest(angles, stats.uniform(-20, 70).cdf).pvalue > 1e-3
 
 
@@ -245,11 +245,11 @@ def test_a_policy_takes_a_tiny_or_a_flat_image(tmp_path, size):
 
 
 def test_neighbouring_changes_of_levels_share_one_table():
-    geometry = GeometryPlan(np.array([[9, 9]]))
+    geometry = TransformPlan(np.array([[9, 9]]))
     for change in ("BRIGHTNESS", "NOTHING", "EQUALIZE", "SOLARIZE", "HUE", "CONTRAST"):
         geometry.recolour(np.array([getattr(changes, change)]), np.ones(1))
     steps = np.array(
-        [each.table[0] for each in PixelPlan(geometry.sizes, geometry.moves).passes[0].steps]
+        [each.table[0] for each in PixelPlan(geometry.sizes, geometry.transforms).passes[0].steps]
     )
     assert steps[:, BEGINS_TABLE].tolist() == [1, 0, 0, 0, 0, 1]
     assert steps[:, ENDS_TABLE].tolist() == [0, 0, 0, 1, 0, 1]
@@ -290,8 +290,8 @@ def test_a_crop_of_the_needed_region_is_that_of_the_whole(copies, earlier):
 )
 def test_only_what_a_later_crop_needs_is_decoded(op, most):
     geometry, _ = planned(op, sizes := np.full((50, 2), 1000))
-    geometry.reframe(np.array([400, 500]), np.array([20, 20]))
-    assert most - 4 < PixelPlan(sizes, geometry.moves).regions[:, 2:].max() <= most
+    geometry.crop_or_pad(np.array([400, 500]), np.array([20, 20]))
+    assert most - 4 < PixelPlan(sizes, geometry.transforms).regions[:, 2:].max() <= most
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

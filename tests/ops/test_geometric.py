@@ -36,7 +36,7 @@ def pictures(tmp_path_factory):
 
 def tables(op, size, count=4000):
     sizes = np.tile(size, (count, 1))
-    return PixelPlan(sizes, planned(op, sizes)[0].moves).passes[0].table
+    return PixelPlan(sizes, planned(op, sizes)[0].transforms).passes[0].table
 
 
 @settings(max_examples=300)

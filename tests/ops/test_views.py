@@ -6,7 +6,7 @@ import parts
 from direct import compiled_of, make, sound, source_of
 from feedline_server.codecs.images import BASELINE
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.kinds import spatial
+from feedline_server.types import spatial
 from support import coco_file, encode, picture
 
 ops = fl.ops
@@ -48,8 +48,8 @@ def test_each_view_has_every_kind_as_a_pipeline_of_its_own_would(tmp_path, monke
         "y": [ops.RandomRotation((30, 30)), ops.Resize((9, 14))],
         "z": [],
     }
-    decodes, real = [], spatial.ArrayFollower.decode
-    monkeypatch.setattr(spatial.ArrayFollower, "decode", lambda *a: decodes.append(1) or real(*a))
+    decodes, real = [], spatial.ArrayColumn.decode
+    monkeypatch.setattr(spatial.ArrayColumn, "decode", lambda *a: decodes.append(1) or real(*a))
     compiled_of(source, [*shared, ops.Views(views)])
     at_start = len(decodes)
     got = sound(source, [*shared, ops.Views(views)])

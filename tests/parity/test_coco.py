@@ -21,7 +21,7 @@ def assert_as_pycocotools(source):
     got, theirs = sound(source), COCO(stated.annotations)
     labels = sorted(theirs.getCatIds())
     assert got["image_id"].tolist() == theirs.getImgIds()
-    assert reader_of(source).classes == [theirs.cats[label]["name"] for label in labels]
+    assert reader_of(source).info.classes == [theirs.cats[label]["name"] for label in labels]
     for row, image in enumerate(theirs.imgs.values()):
         notes = theirs.loadAnns(theirs.getAnnIds(image["id"]))
         boxes = np.reshape([each["bbox"] for each in notes], (-1, 2, 2)).cumsum(axis=1)

@@ -114,6 +114,6 @@ def test_images_and_classes(datasets, tmp_path):
     theirs.save_to_disk(tmp_path / "saved"), theirs.to_parquet(tmp_path / "a.parquet")
     for source in fl.sources.Table(tmp_path / "saved"), fl.sources.Parquet(tmp_path / "a.parquet"):
         ours = sound(source)
-        assert list(reader_of(source).classes) == features["label"].names
+        assert list(reader_of(source).info.classes) == features["label"].names
         for name in columns:
             np.testing.assert_array_equal(list(ours[name]), [np.array(x) for x in theirs[name]])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.v1.worker_pb2 import Order
-from feedline_server.plan.buckets import Buckets
+from feedline_server.ordering.buckets import Buckets
 from support import coco_file, encode, picture, shared, text_file, write_files
 
 LENGTHS = np.random.default_rng(0).geometric(0.1, 403)

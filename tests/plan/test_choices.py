@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline_server.plan.mixture import Mixture
-from feedline_server.plan.splits import ids_of_part
+from feedline_server.ordering.mixture import Mixture
+from feedline_server.ordering.splits import ids_of_part
 
 WEIGHTS = st.sampled_from([0, 1, 1, 2, 0.1, 0.7, 1e-3, 37])
 

@@ -11,7 +11,7 @@ from feedline.loader.cursor import Order as CursorOrder
 from feedline.loader.steps import Steps
 from feedline.v1.worker_pb2 import Order
 from feedline.wire.shards import largest_batch, positions_in, shard_size
-from feedline_server.plan.order import ids_at
+from feedline_server.ordering.order import ids_at
 from support import shared
 
 POLICIES = st.sampled_from(["partial", "pad", "drop"])

@@ -52,7 +52,7 @@ def test_a_pickled_pipeline_is_whole(tmp_path):
 
 def test_the_seek_index_is_used_and_gives_the_same_bytes(address, tmp_path):
     source = fl.sources.ImageFolder(shutil.copytree(RELEASE / "data/folder", tmp_path / "set"))
-    (folder := reader_of(source).seeks.folder).mkdir(parents=True)
+    (folder := reader_of(source).info.seeks.folder).mkdir(parents=True)
     shutil.copy(RELEASE / "000000.index", folder)
     pipeline = fl.Pipeline(source, fl.Pipeline.load(RELEASE / "training.yaml").ops)
     with open_loader(pipeline, address) as loader:

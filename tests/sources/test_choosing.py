@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from direct import compiled_of, dataset, make, reader_of, sound, warnings_of
-from feedline_server.sources.base import Reading, formats_in
+from feedline_server.sources.base import ReadOptions, formats_in
 from feedline_server.tools.indexing import build_seeks
 from support import (
     AUGMENT,
@@ -77,7 +77,7 @@ def test_a_split_keeps_the_shares_whatever_is_declared_later(table):
 
 def test_balance_gives_each_class_as_many_and_uses_each_up(table):
     source = table([0] * 50 + [1] * 8 + [2] * 2 + [""]).balance()
-    assert len(reader_of(source).left_out) == 1
+    assert len(reader_of(source).info.left_out) == 1
     assert set(np.bincount(numbers(source, name="label"))) == {20, 21}
     seen = collections.Counter(n for epoch in range(3) for n in numbers(source, epoch))
     assert {seen[n] for n in range(50)} == {1, 2}
@@ -110,7 +110,7 @@ def test_a_filter_sees_only_its_fields_as_a_batch_has_them(tmp_path, folder, tab
     assert numbers(coco.filter("users_code:has_boxes", "boxes"), name="image_id") == [101]
     source = table(["owl", "cat", "", "emu"]).declare({"label": "class"})
     assert numbers(kept := source.filter("users_code:is_of_class_1", ["label"])) == [3]
-    assert [name[-6:] for name, _ in reader_of(kept).left_out] == ["line 4"]
+    assert [name[-6:] for name, _ in reader_of(kept).info.left_out] == ["line 4"]
     with pytest.raises(
         fl.DataError, match=r"(?s)line 2 \(sample 0\).*bytes\(value\).*Fix that code"
     ):
@@ -152,7 +152,7 @@ def test_shapes_and_types_are_widened_and_files_go_with_pixels(tmp_path, folder)
     assert [each.tolist() for each in sound(joined)["x"]] == [[0, 1], [0.5] * 3]
     assert isinstance(sound(joined, bounds=[0, 1])["x"], fl.Ragged)
     files, pixels = sources.ImageFolder(folder(1)), dataset(tmp_path, [(picture(5), 0)])
-    pixels = pixels.declare(classes={"label": reader_of(files).classes})
+    pixels = pixels.declare(classes={"label": reader_of(files).info.classes})
     first, second = sound(sources.Concat([files, pixels]))["image"]
     np.testing.assert_array_equal(first, sound(files)["image"][0])
     np.testing.assert_array_equal(second, picture(5))
@@ -244,7 +244,9 @@ def test_parts_use_the_seek_index_of_their_own_data_set(tmp_path):
     for each in formats_in(reader_of(mixture)):
         build_seeks(each, each.seeks, 1, lambda _: None)
     reader = reader_of(mixture)
-    images = reader.read(reader.records_at(np.arange(4), 0), Reading()).columns["image"]
+    images = reader.read(reader.info.ids.records_at(np.arange(4), 0), ReadOptions()).columns[
+        "image"
+    ]
     assert images.marks.spans[:, 1].all()
     np.testing.assert_array_equal(sound(mixture, AUGMENT)["image"], before)
 
@@ -306,7 +308,7 @@ def test_rows_that_hold_a_document_twice_cannot_be_split(tmp_path):
     for rows in (sources.Packed(text.repeat(2), 4), sources.Concat(twice)):
         with pytest.raises(fl.SpecError, match="call split on the documents"):
             reader_of(rows.split([0.5, 0.5])[0])
-    assert reader_of(sources.Packed(text, 4).repeat(2).split([0.5, 0.5])[0]).size == 8
+    assert reader_of(sources.Packed(text, 4).repeat(2).split([0.5, 0.5])[0]).info.size == 8
 
 
 @pytest.mark.parametrize(
@@ -346,7 +348,7 @@ def test_boxes_of_every_origin_are_joined_and_stay_as_they_are_alone(tmp_path, o
     listed = sources.ImageList(tmp_path / "a.lst", tmp_path, detection=True)
     boxes = [[[1, 2, 3, 900]], []]
     own = [{"image": picture(1), "boxes": each, "classes": [0] * len(each)} for each in boxes]
-    names = {"classes": reader_of(coco).classes}
+    names = {"classes": reader_of(coco).info.classes}
     parts = [coco, *(each.declare(classes=names) for each in (listed, dataset(tmp_path, own)))]
     kept = ["image", "boxes", "classes"]
     joined = sound(

@@ -89,7 +89,7 @@ def test_a_file_that_has_none_is_refused(tmp_path, name):
 def test_the_fingerprint_covers_the_masks_only_if_they_are_read(tmp_path):
     def fingerprint(corner, masks):
         notes = [[{"segmentation": [[corner, *SQUARE[0][1:]]]}]]
-        return compiled_of(coco(tmp_path, notes, masks=masks)).reader.fingerprint
+        return compiled_of(coco(tmp_path, notes, masks=masks)).reader.info.fingerprint
 
     assert (
         fingerprint(1, False)

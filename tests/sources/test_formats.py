@@ -20,8 +20,8 @@ def check_against_the_library(pattern):
     theirs = list(webdataset.WebDataset(pattern, shardshuffle=False))
     fields = {key: key for key in theirs[0] if not key.startswith("__")}
     reader = reader_of(sources.WebDataset(pattern, fields))
-    assert reader.size == len(theirs)
-    columns = reader.read(np.arange(reader.size)).columns
+    assert reader.info.size == len(theirs)
+    columns = reader.read(np.arange(reader.info.size)).columns
     for row, sample in enumerate(theirs):
         assert reader.name(row).endswith(f"key {sample['__key__']}")
         for key in fields:
@@ -41,14 +41,14 @@ def test_keys_are_made_as_the_library_makes_them(tmp_path):
         }
         tar_file(tmp_path / f"{part:02}.tar", {"README": b"", "__meta__/x.txt": b"", **members})
     check_against_the_library(f"{tmp_path}/{{00..02}}.tar")
-    assert reader_of(sources.WebDataset(tmp_path / "0[12].t*")).size == 6
+    assert reader_of(sources.WebDataset(tmp_path / "0[12].t*")).info.size == 6
 
 
 def test_two_stars_reach_any_depth_and_macos_litter_is_left_out(tmp_path):
     (tmp_path / "x" / "y").mkdir(parents=True)
     for name in ("a.tar", "x/b.tar", "x/y/c.tar"):
         tar_file(tmp_path / name, {"t/._a.txt": b"", "t/a.txt": b"a", "t/.DS_Store": b""})
-    assert reader_of(sources.WebDataset(tmp_path / "**" / "*.tar")).size == 3
+    assert reader_of(sources.WebDataset(tmp_path / "**" / "*.tar")).info.size == 3
 
 
 def test_parquet_bytes_are_an_image_only_where_they_are_one(tmp_path):
@@ -110,8 +110,8 @@ def test_a_sample_over_the_limit_is_named_as_its_tar_opens(tmp_path):
         file.seek(large.size, 1)  # A hole, which takes no room on the disk.
         file.write(tar_file(tmp_path / "rest", {"small.bin": b"1"}).read_bytes())
     reader = reader_of(sources.WebDataset(tmp_path / "a.tar", {"data": "bin"}))
-    (warning,) = reader.warnings
-    assert reader.size == 2
+    (warning,) = reader.info.warnings
+    assert reader.info.size == 2
     assert warning.startswith(f"1 of the samples, such as {tmp_path}/a.tar, key large, are over")
 
 
@@ -131,7 +131,7 @@ def test_parquet_columns_across_files_and_row_groups(tmp_path):
         pq.write_table(pa.table(rows(numbers), metadata=features), tmp_path / f"{part}.parquet", 2)
     source = sources.Parquet(tmp_path / "*.parquet")
     got, _ = make(source, [fl.ops.Crop(0, 0, 9, 8), fl.ops.Truncate(4)])
-    assert reader_of(source).classes == ["a", "b"]
+    assert reader_of(source).info.classes == ["a", "b"]
     np.testing.assert_array_equal(got["img"], [picture(n)[:8, :9] for n in range(7)])
     assert (got["label"].tolist(), got["score"][3], got["point"][6].tolist()) == (
         [*range(7)],

@@ -14,7 +14,7 @@ from support import encode, picture, write_files
 
 
 def contents(reader):
-    samples = reader.read(np.arange(reader.size))
+    samples = reader.read(np.arange(reader.info.size))
     return list(zip(samples.columns["image"], samples.columns["label"].tolist(), strict=True))
 
 
@@ -41,7 +41,7 @@ def test_litter_is_neither_samples_nor_classes(tmp_path):
     ]
     reader = reader_of(fl.sources.ImageFolder(named(tmp_path, "a/a.jpg", *litter)))
     assert (
-        reader.classes,
+        reader.info.classes,
         contents(reader),
     ) == (["a"], [(b"a/a.jpg", 0)])
 
@@ -58,7 +58,7 @@ def test_notes_sidecars_and_originals_are_ignored_in_silence(tmp_path):
     ]
     (named(tmp_path, "a/1.jpg", "c/1.jpg", *notes) / "b").mkdir()
     reader = reader_of(fl.sources.ImageFolder(tmp_path))
-    assert (contents(reader), reader.warnings) == ([(b"a/1.jpg", 0), (b"c/1.jpg", 2)], ())
+    assert (contents(reader), reader.info.warnings) == ([(b"a/1.jpg", 0), (b"c/1.jpg", 2)], ())
 
 
 @pytest.mark.parametrize(
@@ -82,20 +82,20 @@ def test_what_looks_like_data_is_left_out_only_if_excluded(tmp_path, kind, suffi
     advice = ast.literal_eval(str(refusal.value).rpartition("exclude=")[2])
     fl.Pipeline(folder(exclude=advice)).save(tmp_path / "p.yaml")
     reader = reader_of(fl.Pipeline.load(tmp_path / "p.yaml").source)
-    assert (reader.size, reader.classes) == (1, ["a"])
+    assert (reader.info.size, reader.info.classes) == (1, ["a"])
 
 
 def test_exclude_takes_files_and_folders_at_any_depth_or_from_the_root(tmp_path):
     named(tmp_path, "a/1.jpg", "a/1_mask.png", "a/old/2.jpg", "a/b/3.jpg", "b/4.jpg")
     reader = reader_of(fl.sources.ImageFolder(tmp_path, exclude=["*_MASK.*", "old", "/b"]))
-    assert (contents(reader), reader.classes) == ([(b"a/1.jpg", 0), (b"a/b/3.jpg", 0)], ["a"])
+    assert (contents(reader), reader.info.classes) == ([(b"a/1.jpg", 0), (b"a/b/3.jpg", 0)], ["a"])
 
 
 def test_an_m4a_is_a_sample_unless_it_has_been_converted(tmp_path):
     source = fl.sources.AudioFolder(named(tmp_path, "a/1.m4a", "a/1.wav", "a/cover.jpg"))
-    assert (reader_of(source).size, reader_of(source).correction) == (1, "")
+    assert (reader_of(source).info.size, reader_of(source).correction) == (1, "")
     named(tmp_path, "a/2.M4A", "a/3.aac")
-    assert reader_of(source).size == 3
+    assert reader_of(source).info.size == 3
     assert ".m4a" in reader_of(source).correction
 
 
@@ -218,5 +218,5 @@ def test_the_folder_above_the_splits_is_refused_and_copies_of_notes_are_not(tmp_
     write_files(tmp_path / "val/cat", dict.fromkeys(notes, b""))
     with pytest.raises(fl.DataError, match=r"holds splits.*Train.*classes="):
         reader_of(fl.sources.ImageFolder(tmp_path))
-    assert reader_of(fl.sources.ImageFolder(tmp_path / "val")).size == 2
-    assert reader_of(fl.sources.ImageFolder(tmp_path, classes=["Train", "val"])).size == 4
+    assert reader_of(fl.sources.ImageFolder(tmp_path / "val")).info.size == 2
+    assert reader_of(fl.sources.ImageFolder(tmp_path, classes=["Train", "val"])).info.size == 4

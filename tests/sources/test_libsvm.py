@@ -57,7 +57,7 @@ def test_several_labels_are_scikit_learns(tmp_path):
     _, theirs = load_svmlight_file(str(path), multilabel=True)
     labels = make(source := fl.sources.LibSVM(path))[0]["label"]
     assert (labels.values.dtype, [tuple(each) for each in labels]) == (np.int64, theirs)
-    assert not reader_of(source).warnings
+    assert not reader_of(source).info.warnings
 
 
 def test_query_ids_are_scikit_learns(tmp_path):

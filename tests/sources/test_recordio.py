@@ -18,7 +18,7 @@ def test_records_are_what_mxnet_reads(name, with_idx):
     expected = json.loads((root / "expected.json").read_text())["files"][f"{name}.rec"]
     source = fl.sources.RecordIO(root / f"{name}.rec", root / f"{name}.idx" if with_idx else None)
     reader = reader_of(source)
-    samples = reader.read(np.arange(reader.size))
+    samples = reader.read(np.arange(reader.info.size))
     hashes = [hashlib.sha256(payload).hexdigest() for payload in samples.columns["image"]]
     assert hashes == [each["payload_sha256"] for each in expected]
     for label, each in zip(samples.columns["label"], expected, strict=True):
@@ -63,7 +63,7 @@ def test_a_bad_idx_line_is_refused_by_number(rec, line):
 
 def test_an_idx_may_choose_records_but_one_that_stops_early_must_be_meant_to(rec):
     reader = with_idx(rec, b"0\t0\n2\t80\n")
-    assert (reader.size, reader.warnings) == (2, ())
+    assert (reader.info.size, reader.info.warnings) == (2, ())
     with pytest.raises(fl.DataError, match=r"last 40 bytes.*partial=True"):
         with_idx(rec, b"0\t0\n1\t40\n")
     assert reader_of(fl.sources.RecordIO(rec, rec.with_suffix(".idx"), partial=True)).size == 2

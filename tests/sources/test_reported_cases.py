@@ -17,7 +17,7 @@ def _in_the_cases(monkeypatch):
 def test_a_validation_file_that_lacks_a_category():
     folder = "coco_lacks_a_category"
     train = sources.Coco(f"{folder}/train.json", folder)
-    validation = sources.Coco(f"{folder}/val.json", folder, reader_of(train).classes)
+    validation = sources.Coco(f"{folder}/val.json", folder, reader_of(train).info.classes)
     joined = sources.Concat([sources.Coco(f"{folder}/val.json", folder), train])
     assert (values_of(validation)["classes"], values_of(joined)["classes"]) == ([[2]], [[2], [2]])
 

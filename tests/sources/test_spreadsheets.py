@@ -60,7 +60,9 @@ def quoted(text):
 def test_each_way_of_saving_gives_the_clean_files_result(sheet, text):
     assert values_of(source := sheet(text)) == EXPECTED
     assert not warnings_of(source)
-    assert reader_of(source).fingerprint == reader_of(sheet(CLEAN, "clean.csv")).fingerprint
+    assert (
+        reader_of(source).info.fingerprint == reader_of(sheet(CLEAN, "clean.csv")).info.fingerprint
+    )
 
 
 @pytest.mark.parametrize(

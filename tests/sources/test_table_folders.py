@@ -134,7 +134,7 @@ def test_a_span_that_is_a_part_of_its_file_is_refused(tmp_path, kind, rows):
     for options in ({}, {"columns": ["file"]}):
         with pytest.raises(fl.DataError, match=r"line \d+ .* only a part .* whole_files=True"):
             reader_of(manifest(tmp_path, kind, rows, **options))
-    assert reader_of(manifest(tmp_path, kind, rows, whole_files=True)).size == len(rows)
+    assert reader_of(manifest(tmp_path, kind, rows, whole_files=True)).info.size == len(rows)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_span_that_is_a_part_of_its_file_is_refused(tmp_path, kind, rows):
     ],
 )
 def test_a_span_that_is_its_whole_file_is_read(tmp_path, kind, rows):
-    assert reader_of(manifest(tmp_path, kind, rows)).size == len(rows)
+    assert reader_of(manifest(tmp_path, kind, rows)).info.size == len(rows)
 
 
 def test_the_reported_segments():

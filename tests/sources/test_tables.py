@@ -214,7 +214,7 @@ def test_files_that_name_their_classes_differently_are_reconciled(tmp_path, kind
         table = described(pa.table({"y": [0, 1, -1]}), y={"names": names, "_type": "ClassLabel"})
         pq.write_table(table, tmp_path / f"{number}.parquet")
     source = kind(tmp_path / "*.parquet")
-    assert reader_of(source).classes == ["cat", "emu", "owl"]
+    assert reader_of(source).info.classes == ["cat", "emu", "owl"]
     assert values_of(source) == {"y": [0, 2, -1, 1, 2, -1]}
 
 
@@ -270,8 +270,8 @@ def test_what_is_kept_of_a_long_manifests_files_is_never_trusted_wrongly(
 ):
     monkeypatch.setattr(listing, "FEWEST_FILES", 1)
     monkeypatch.setattr("feedline_server.sources.tables.media._SPOT_CHECKS", 1)
-    path, first = tmp_path / "set/images/2.png", reader_of(manifest).fingerprint
-    assert reader_of(manifest).fingerprint == first
+    path, first = tmp_path / "set/images/2.png", reader_of(manifest).info.fingerprint
+    assert reader_of(manifest).info.fingerprint == first
     path.write_bytes(encode(picture(7), "PNG"))
     with pytest.raises(fl.DataChangedError):
         make(manifest)
@@ -302,7 +302,7 @@ def labelled(*names):
 def test_the_loaders_classes_are_those_of_the_label_and_not_of_the_tags(tmp_path):
     features = {"tags": {"feature": labelled("O", "B")}, "label": labelled("x", "y", "z")}
     path = with_features(tmp_path / "a.parquet", {"tags": [[0]], "label": [2]}, features)
-    assert list(reader_of(sources.Parquet(path)).classes) == ["x", "y", "z"]
+    assert list(reader_of(sources.Parquet(path)).info.classes) == ["x", "y", "z"]
 
 
 def test_labels_that_are_matched_by_name_outgrow_their_stored_type(tmp_path):

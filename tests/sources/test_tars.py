@@ -26,10 +26,10 @@ def test_joined_tars_are_read_whole_and_released_checkpoints_say_why_not(tmp_pat
     (tmp_path / "a.tar").write_bytes(one + other + b"signed by us")
     source = fl.sources.WebDataset(tmp_path / "a.tar")
     assert labels(source) == ([0, 1, 1, 2], {})
-    assert not reader_of(source).left_out
+    assert not reader_of(source).info.left_out
     assert "only the first of the tars" in reader_of(source).correction
     (tmp_path / "a.tar").write_bytes(one + gzip.compress(other))
-    assert "no plain tar" in reader_of(source).left_out[0][1]
+    assert "no plain tar" in reader_of(source).info.left_out[0][1]
 
 
 @pytest.mark.parametrize("lacking", [0, 2])
@@ -58,24 +58,26 @@ def test_links_within_the_tar_are_files(tmp_path):
             tar.addfile(link)
     source = fl.sources.WebDataset(tmp_path / "a.tar")
     assert labels(source) == ([0, 0], {})
-    assert [name for name, _ in reader_of(source).left_out] == [f"{tmp_path}/a.tar, member 2.jpg"]
+    assert [name for name, _ in reader_of(source).info.left_out] == [
+        f"{tmp_path}/a.tar, member 2.jpg"
+    ]
 
 
 def test_notes_and_litter_are_ignored_but_not_data_with_no_extension(tmp_path):
     members = {"README": b"", **samples(range(3)), "2.json": b"{}", "._3.jpg": b"", "4": JPEG}
     source = fl.sources.WebDataset(path := tar_file(tmp_path / "a.tar", members))
     assert (labels(source), warnings_of(source)) == (([0, 1, 2], {}), "")
-    assert [name for name, _ in reader_of(source).left_out] == [f"{path}, member 4"]
+    assert [name for name, _ in reader_of(source).info.left_out] == [f"{path}, member 4"]
 
 
 def test_a_readme_is_no_sample_but_a_caption_with_no_image_is_a_bad_one(tmp_path):
     captioned = {f"{n}.{e}": data for n in range(5) for e, data in (("jpg", JPEG), ("txt", b"a"))}
     members = {"README.txt": b"", "Thumbs.db": b"", **captioned, "5.txt": b"a", "classes.csv": b""}
     source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
-    assert (reader_of(source).size, list(make(source)[1])) == (6, [5])
+    assert (reader_of(source).info.size, list(make(source)[1])) == (6, [5])
     assert "notes" in reader_of(source).correction
     texts = fl.sources.WebDataset(tar_file(tmp_path / "b.tar", {"0.txt": b"a", "1.txt": b"b"}))
-    assert reader_of(texts).size == 2
+    assert reader_of(texts).info.size == 2
 
 
 @pytest.mark.parametrize("jpegs", [(0, 1), (8, 9)])
@@ -100,7 +102,7 @@ def test_a_label_is_a_number_by_the_last_part_of_its_extension(tmp_path, extensi
     assert labels(source) == ([7, 12], {})
     as_text = source.declare({"label": "text"})
     assert [bytes(row) for row in make(as_text)[0]["label"]] == [b"7", b"12"]
-    assert reader_of(source).fingerprint != reader_of(as_text).fingerprint
+    assert reader_of(source).info.fingerprint != reader_of(as_text).info.fingerprint
     assert (bool(reader_of(source).correction), reader_of(as_text).correction) == (True, "")
 
 

@@ -123,7 +123,7 @@ def test_a_tokenizer_gets_the_whole_line_and_released_checkpoints_keep_their_ord
     source = text(tmp_path, "  a b \r\n\tb\n \nab", tokenizer=tokenizer)
     assert tokens(source) == [[0, 0, 2, 0, 3, 0], [1, 3], [2, 3]]
     stripped = reader_of(text(tmp_path, "a b\nb\nab", "b.txt", tokenizer=tokenizer))
-    assert reader_of(source).fingerprint == stripped.fingerprint
+    assert reader_of(source).info.fingerprint == stripped.fingerprint
     assert reader_of(source).lengths_to_bucket("tokens", np.arange(3)).tolist() == [3, 1, 2]
 
 
@@ -139,7 +139,7 @@ def test_a_tokenizer_gets_the_whole_line_and_released_checkpoints_keep_their_ord
 def test_a_return_ends_a_line_only_where_no_line_feed_does(tmp_path, data, lines):
     assert values_of(text(tmp_path, data, text=True)) == {"text": lines}
     for reader in reader_of(text(tmp_path, data)), reader_of(text(tmp_path, data, text=True)):
-        assert (reader.size, reader.warnings) == (len(lines), ())
+        assert (reader.info.size, reader.info.warnings) == (len(lines), ())
         assert bool(reader.correction) == ("\r" in "".join(lines))
 
 
@@ -166,6 +166,6 @@ def test_many_files_share_a_vocabulary_in_a_folder_named_like_a_pattern(tmp_path
     monkeypatch.chdir(tmp_path / "run [v2] {a,b}")
     for pattern in ("*.txt", "{1,2}.txt", ["1.txt", "2.txt"]):
         reader = reader_of(fl.sources.TextLines(pattern), [os.getcwd()])
-        assert (reader.classes[2:], reader.name(1)[-13:]) == (["z", "["], "2.txt, line 2")
+        assert (reader.info.classes[2:], reader.name(1)[-13:]) == (["z", "["], "2.txt, line 2")
     with pytest.raises(fl.SpecError, match="named twice"):
         reader_of(fl.sources.TextLines(["*.txt", "./1.txt"]))

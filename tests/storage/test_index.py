@@ -54,8 +54,8 @@ def photographs(tmp_path):
 
 def marked(source):
     reader = reader_of(source)
-    ids = np.arange(reader.size)
-    marks = reader.seeks.marks_for(ids, reader.read(ids).columns["image"])
+    ids = np.arange(reader.info.size)
+    marks = reader.info.seeks.marks_for(ids, reader.read(ids).columns["image"])
     return (marks.spans[:, 1] > 0).tolist()
 
 
@@ -128,7 +128,7 @@ def test_any_damage_is_ignored_with_a_warning(photographs, caplog):
     source = fl.sources.ImageFolder(photographs)
     expected = make(source, AUGMENT)[0]["image"]
     command("index", photographs)
-    path = reader_of(source).seeks.folder / "000000.index"
+    path = reader_of(source).info.seeks.folder / "000000.index"
     sound = path.read_bytes()
     cases = [b"", sound[:100], sound[:-900], sound.replace(b"[1, ", b"[9, ", 1)]
     cases += [
@@ -156,16 +156,16 @@ def test_a_build_that_is_cut_short_goes_on(photographs, monkeypatch):
 
     reader = reader_of(source)
     with pytest.raises(KeyboardInterrupt):
-        indexing.build_seeks(reader, reader.seeks, 2, interrupt)
+        indexing.build_seeks(reader, reader.info.seeks, 2, interrupt)
     assert marked(source) == [True] * 3 + [False] * 5
-    built = indexing.build_seeks(reader, reader.seeks, 2, done.append)
+    built = indexing.build_seeks(reader, reader.info.seeks, 2, done.append)
     assert (built.kept, built.marked, sum(marked(source))) == (3, 7, 7)
 
 
 def test_format_1_is_still_read(tmp_path):
     source = fl.sources.ImageFolder(shutil.copytree(f"{GOLDEN}/set", tmp_path / "set"))
     before = pixels(source)
-    (folder := reader_of(source).seeks.folder).mkdir(parents=True)
+    (folder := reader_of(source).info.seeks.folder).mkdir(parents=True)
     shutil.copy(f"{GOLDEN}/000000.index", folder)
     assert (marked(source), pixels(source)) == ([True], before)
 
@@ -195,7 +195,7 @@ def test_a_saved_listing_opens_the_same_data_set_with_no_scan(listed, monkeypatc
 def test_a_listing_is_ignored_once_a_folder_changes(listed, caplog, added):
     root, source, _ = listed
     write_files(root, {added: photograph(1)})
-    assert reader_of(source).size == 14
+    assert reader_of(source).info.size == 14
     assert "run `feedline index` again" in caplog.text
 
 

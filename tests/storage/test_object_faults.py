@@ -84,7 +84,7 @@ def mock(monkeypatch):
 
 def records(bucket):
     reader = reader_of(fl.sources.RecordIO(f"s3://{bucket}/a.rec"), ["s3://"])
-    return list(reader.read(np.arange(reader.size)).columns["image"])
+    return list(reader.read(np.arange(reader.info.size)).columns["image"])
 
 
 @pytest.mark.parametrize(("bucket", "remedy"), [("moved", "AWS_REGION"), ("far", "to eu-west-1")])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from direct import reader_of
 from feedline.v1.worker_pb2 import Order
-from feedline_server.plan.order import ids_at
+from feedline_server.ordering.order import ids_at
 from feedline_server.storage.storage import Storage
 from seaweed import WEED, s3_server
 from support import (
@@ -104,7 +104,7 @@ def test_an_outage_in_mid_epoch_is_waited_out(s3, load):
 def test_a_listing_has_all_its_pages(s3):
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(lambda n: s3[1].put(f"many/a/{n}.jpg", b"x"), range(1100)))
-    assert reader_of(sources.ImageFolder("s3://data/many"), ["s3://"]).size == 1100
+    assert reader_of(sources.ImageFolder("s3://data/many"), ["s3://"]).info.size == 1100
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def test_named_files_need_no_right_to_list(store):
     store.objects |= {"set/a.lst": b"0\t1\ta.jpg\n", "set/a.jpg": b"picture"}
     for name, size in (("0.bin", 1), ("{0,1}.bin", 2)):
         tokens = fl.sources.TokenFile(f"s3://data/set/{name}")
-        assert reader_of(tokens, ["s3://"]).size == size
+        assert reader_of(tokens, ["s3://"]).info.size == size
     images = reader_of(fl.sources.ImageList("s3://data/set/a.lst"), ["s3://"])
     assert list(images.read(np.arange(1)).columns["image"]) == [b"picture"]
     with pytest.raises(fl.AccessError, match="AccessDenied"):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from direct import dataset
 from feedline.v1.worker_pb2 import Order
-from feedline_server.plan.budgets import Groups, shared_out
+from feedline_server.ordering.budgets import Groups, shared_out
 from support import image_folder, shared, text_file, tokenizer_file
 
 ops = fl.ops

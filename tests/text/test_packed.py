@@ -14,7 +14,7 @@ import feedline as fl
 from direct import compiled_of, dataset, reader_of, sound, values_of, warnings_of
 from feedline_server.codecs.tokenizer import Tokenizer
 from feedline_server.engine import packing, token_scan
-from feedline_server.plan.packing import Places, spans_in_rows, whole_in_rows
+from feedline_server.ordering.packing import Places, spans_in_rows, whole_in_rows
 from feedline_server.sources import text_lines
 from support import (
     command,
@@ -219,7 +219,7 @@ def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monk
         else sources.TextLines(path, **options)
     )
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "first"))
-    expected, seen, real, stop_after = reader_of(source).fingerprint, [], Tokenizer.encode, 250
+    expected, seen, real, stop_after = reader_of(source).info.fingerprint, [], Tokenizer.encode, 250
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "second"))
     monkeypatch.setattr(Tokenizer, "encode", encode)
     for module, name in (
@@ -231,7 +231,7 @@ def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monk
     with pytest.raises(KeyboardInterrupt):
         reader_of(source)
     stop_after = 9999
-    assert [reader_of(source).fingerprint for _ in range(2)] == [expected] * 2
+    assert [reader_of(source).info.fingerprint for _ in range(2)] == [expected] * 2
     assert 500 <= len(seen) < 550
 
 
@@ -295,7 +295,7 @@ def test_a_layout_is_not_kept_for_a_tokenizer_that_differs_only_at_the_ends_of_l
     strip = {"type": "Strip", "strip_left": True, "strip_right": True}
     for changes, rows in ({}, 200), ({"normalizer": strip}, 100):
         lines = sources.TextLines(tmp_path / "a.txt", tokenizer_file(tmp_path, **changes))
-        assert reader_of(Packed(lines, 1000)).size == rows
+        assert reader_of(Packed(lines, 1000)).info.size == rows
 
 
 def test_a_datasets_exception_is_raised_as_other_ranks_may_not_meet_it(load):

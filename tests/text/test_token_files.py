@@ -156,14 +156,14 @@ def test_the_reported_files():
 
 def test_a_long_file_may_be_one_document_with_its_eos(tmp_path):
     np.append([700] * 70_000, 9).astype("uint16").tofile(tmp_path / "a.bin")
-    assert reader_of(TokenFile(tmp_path / "a.bin", eos=9)).size == 1
+    assert reader_of(TokenFile(tmp_path / "a.bin", eos=9)).info.size == 1
 
 
 def test_other_tokens_have_another_fingerprint_and_a_change_is_an_error(tmp_path):
     FLAT.astype("u2").tofile(path := tmp_path / "a.bin")
     before = compiled_of(TokenFile(path)).reader
     FLAT[::-1].astype("u2").tofile(path)
-    assert reader_of(TokenFile(path)).fingerprint != before.fingerprint
+    assert reader_of(TokenFile(path)).info.fingerprint != before.fingerprint
     with pytest.raises(fl.DataChangedError):
         before.read(np.zeros(1, np.int64))
 

@@ -269,13 +269,16 @@ def test_tokens_that_only_the_files_beside_it_state_are_known(tmp_path, config):
     (other := tmp_path / "b.txt").write_text("a\n")
     path = word_tokenizer(tmp_path)
     lines, other = sources.TextLines(file, path), sources.TextLines(other, path)
-    before = reader_of(lines).fingerprint, reader_of(other).fingerprint
+    before = reader_of(lines).info.fingerprint, reader_of(other).info.fingerprint
     write_files(tmp_path, {name: json.dumps(each).encode() for name, each in config.items()})
     assert rows_of(lines.take(1), [ops.PadTo(5)]) == [[1, 4, 7, 2, 8]]
     assert rows_of(json_lines(tmp_path, ["a<x>"]), [ops.Tokenize(path), ops.PadTo(5)]) == [
         [1, 4, 7, 2, 8]
     ]
-    assert reader_of(lines).fingerprint != before[0] and reader_of(other).fingerprint == before[1]
+    assert (
+        reader_of(lines).info.fingerprint != before[0]
+        and reader_of(other).info.fingerprint == before[1]
+    )
 
 
 def test_tokens_are_cut_and_padded_alike_after_a_map(tmp_path):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copyreg
 import importlib
 import io
+import itertools
+import json
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +17,13 @@ import numpy as np
 
 from feedline.batch import Batch
 from feedline.errors import SpecError
-from feedline.fields import Csr
+from feedline.fields import Csr, offsets_of
 from feedline.loader.cursor import Cursor
 from feedline.loader.levels import on_host
 from feedline.loader.options import Options
 from feedline.pipeline import Pipeline
-from feedline.sources import Dataset, Source
+from feedline.sources import Source
+from feedline.sources._code import Dataset
 from feedline.v1 import worker_pb2 as pb
 
 _PICKLE = "pickle"
@@ -100,15 +103,29 @@ def rows_of(
     fields: Sequence[pb.Field],
     split: Callable[[Any], Sequence[Any]],
 ) -> list[dict[str, Any]]:
-    """A dict for each sample, with text as strings. `split` gives any other column's rows."""
-    texts = [batch[each.name] for each in fields if each.is_text]
-    count, columns = len(batch.ids), {}
-    for name, value in zip(values, map(on_host, values.values()), strict=True):
-        if any(value is each for each in texts) and not isinstance(value, np.ndarray):
-            columns[name] = [row.tobytes().decode(errors="replace") for row in value]
+    """A dict for each sample, with text and JSON as Python's values, and a list for each list.
+
+    `split` gives any other column's rows.
+    """
+    # An output may have another name than its field.
+    described = {id(batch[each.name]): each for each in fields}
+    count, columns = len(batch.ids), dict[str, list[Any]]()
+    for name, given in values.items():
+        field, value = described.get(id(given), pb.Field()), on_host(given)
+        if field.is_text and not isinstance(value, np.ndarray):
+            rows: list[Any] = [row.tobytes().decode(errors="replace") for row in value]
+            rows = [*map(json.loads, rows)] if "json" in field.kind else rows
         elif isinstance(value, Csr):
-            columns[name] = [split(value[row : row + 1])[0] for row in range(count)]
+            rows = [split(value[row : row + 1])[0] for row in range(count)]
+        elif isinstance(value, np.ndarray) and not value.ndim:
+            rows = [*split(np.full(count, value))]
         else:
-            is_scalar = isinstance(value, np.ndarray) and not value.ndim
-            columns[name] = [*split(np.full(count, value) if is_scalar else value)]
+            rows = [*split(value)] if len(value) else []
+        lists = (
+            f.name for f in fields if f.is_list and (f is field or name == f"{f.name}_lengths")
+        )
+        if list_name := next(lists, None):
+            bounds = itertools.pairwise(offsets_of(batch[f"{list_name}_counts"]).tolist())
+            rows = [rows[start:stop] for start, stop in bounds]
+        columns[name] = rows
     return [{name: rows[row] for name, rows in columns.items()} for row in range(count)]

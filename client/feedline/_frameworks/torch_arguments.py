@@ -61,7 +61,7 @@ class Inputs:
             source = source.select([*map(int, getattr(self.sampler, "indices", self.sampler))])
         elif self.dataset is not None and self.count != len(self.dataset):
             source = source.take(self.count)
-        return Pipeline(source, pipeline.ops, pipeline.exif)
+        return Pipeline(source, pipeline.ops, pipeline.exif, pipeline.geometry)
 
     @property
     def count(self) -> int:

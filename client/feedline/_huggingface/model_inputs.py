@@ -58,7 +58,7 @@ class ModelInputs:
                 self._lengths[field] = lengths or _ADDED_LENGTHS.format(field)
                 arguments: dict[str, Any] = op._arguments | {"lengths": self._lengths[field]}
                 steps[place] = ops.PadTo(**arguments)
-        return Pipeline(pipeline.source, steps, pipeline.exif)
+        return Pipeline(pipeline.source, steps, pipeline.exif, pipeline.geometry)
 
     def before_collating(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Of a batch's arrays, or of one sample's tensors."""

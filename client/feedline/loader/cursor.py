@@ -7,13 +7,33 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from feedline._parts import sources_in
 from feedline.errors import StateError
 from feedline.loader.steps import Steps
+from feedline.v1.pipeline_pb2 import Source
 from feedline.wire import limits
 
 # A state under a budget has the second version, which adds these to its order.
 STATE_VERSIONS = (1, 2)
 _OF_BUDGET = ("budget", "lengths_digest", "earlier")
+# Where earlier versions took the same files for other samples, with the sources that did so.
+# Their checkpoints of such files have another fingerprint, and so are refused.
+_EARLIER_FAULTS = {
+    "left out the objects that have no bbox": ["coco"],
+    "left out .m4a and .aac files": ["audio_folder"],
+    "took InsightFace's header and persons for samples": ["record_io"],
+    "read only the first of several joined tars, left out links, took notes such as a README for "
+    "samples, or took a .cls member for text": ["web_dataset"],
+    "also read files that are stale or of another split, or left out the columns that folders "
+    "give": ["table", "parquet"],
+    "took totals or a repeated header for a sample, took quotation marks for quoted cells, or "
+    "rounded large whole numbers": ["table"],
+    "took a lone carriage return for the end of a line": ["text_lines", "lib_svm"],
+    "cut texts short by a tokenizer's saved truncation, took no tokens from the files beside it, "
+    "or doubled the special tokens that texts have": ["text_lines", "packed"],
+    "added an eos to documents that end in it": ["packed"],
+    "split the repeats of one sample among several parts": ["split"],
+}
 
 
 @dataclass(frozen=True)
@@ -103,11 +123,10 @@ class Cursor(NamedTuple):
             "steps": asdict(self.current.steps),
         }
 
-    def restored(self, state: Mapping[str, Any], fingerprint: str, correction: str = "") -> Cursor:
-        """The cursor that continues a checkpoint under this one's batch and world size.
-
-        `correction` is what an earlier version got wrong about this data, if anything.
-        """
+    def restored(
+        self, state: Mapping[str, Any], fingerprint: str, source: Source | None = None
+    ) -> Cursor:
+        """The cursor that continues a checkpoint under this one's batch and world size."""
         saved = _parse(state)
         size, saved_size = self.later.steps.size, saved.current.steps.size
         counts_samples = not (self.later.order.budget or saved.current.order.budget)
@@ -116,8 +135,7 @@ class Cursor(NamedTuple):
             raise StateError(
                 f"this state is from other data: {saved_size} {counted} with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
-                + f"If an earlier version of Feedline saved it, that is why: {correction}. "
-                * bool(correction)
+                + _earlier_faults(source)
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current
@@ -137,21 +155,30 @@ class Cursor(NamedTuple):
         current = Schedule(order, steps)
         return Cursor.of(saved.epoch, saved.step, current, start.later, self.count_groups)
 
-    def check_lengths(self, correction: str) -> None:
+    def check_lengths(self, change: str) -> None:
         """Refuses to go on with a bucketed epoch that was begun on other lengths.
 
-        Earlier versions saved no digest of them. `correction` is what those got wrong, if anything.
+        Earlier versions saved no digest of them. `change` is what those got wrong, if anything.
         """
         saved, now = self.current.order, self.later.order
         if saved.bucket_by != now.bucket_by or saved.lengths_digest == now.lengths_digest:
             return
-        if saved.lengths_digest or correction:
-            cause = f"an earlier version of Feedline saved it, and {correction}"
+        if saved.lengths_digest or change:
+            cause = f"an earlier version of Feedline saved it, and {change}"
             cause = "the tokenizer or the files have changed" if saved.lengths_digest else cause
             raise StateError(
                 f"this state's samples were bucketed by other lengths than {now.bucket_by!r} has "
                 f"now, as {cause}. Begin an epoch with set_epoch()"
             )
+
+
+def _earlier_faults(source: Source | None) -> str:
+    kinds = {each.WhichOneof("kind") for each in sources_in(source)} if source else set()
+    faults = [fault for fault, own in _EARLIER_FAULTS.items() if kinds.intersection(own)]
+    causes = "; or it ".join(faults)
+    return f"If an earlier version of Feedline saved it, that may be why: it {causes}. " * bool(
+        faults
+    )
 
 
 def _under_budget(saved: Order, wanted: Order, position: int) -> Order:

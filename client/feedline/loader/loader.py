@@ -184,8 +184,10 @@ class BaseLoader(Generic[_Output]):
         self._follow_data()
         session = self._connected()
         data = session.description
-        cursor = session.progress.cursor.restored(state, data.fingerprint, data.correction)
-        cursor.check_lengths(data.lengths_correction)
+        cursor = session.progress.cursor.restored(
+            state, data.fingerprint, session.spec.pipeline.source
+        )
+        cursor.check_lengths(data.lengths_change)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)
         session.progress.load(cursor)

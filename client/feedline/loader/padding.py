@@ -25,7 +25,11 @@ class _Padding(NamedTuple):
 
 
 def check_bucket_by(name: str, fields: Sequence[pb.Field]) -> None:
-    _field("bucket_by", name, [each for each in fields if each.form != pb.FORM_DENSE])
+    _field(
+        "bucket_by",
+        name,
+        [each for each in fields if each.form != pb.FORM_DENSE and not each.is_list],
+    )
 
 
 class Padder:

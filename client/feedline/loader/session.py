@@ -8,7 +8,7 @@ import os
 import secrets
 import warnings
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,6 +43,7 @@ from feedline.loader.transport.waiting import Wait
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure
 from feedline.wire import child, layout, names
+from feedline.wire.layout import Listed
 
 _log = logging.getLogger("feedline")
 # By default an epoch may skip 1% of a rank's samples, or this many if that is more.
@@ -270,8 +271,13 @@ class Session:
             self._parts.close()
 
     def batch_of(self, cursor: Cursor, delivery: Delivery) -> Batch:
-        fields, steps = dict(delivery.columns), cursor.current.steps
-        ids, valid = cast(Array, fields.pop(layout.IDS)), cast(Array, fields.pop(layout.VALID))
+        fields, steps = dict[str, Any](), cursor.current.steps
+        for name, column in delivery.columns.items():
+            if isinstance(column, Listed):
+                fields |= {name: column.items, f"{name}_counts": column.counts}
+            else:
+                fields[name] = column
+        ids, valid = fields.pop(layout.IDS), fields.pop(layout.VALID)
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
         weight = samples * self._groups / (delivery.step_samples or planned)

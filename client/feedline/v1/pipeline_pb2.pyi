@@ -39,6 +39,7 @@ class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     KIND_TOKENS: _Kind.ValueType  # 11
     KIND_AUDIO: _Kind.ValueType  # 12
     KIND_VIDEO: _Kind.ValueType  # 13
+    KIND_JSON: _Kind.ValueType  # 14
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """What a field is, which decides how it is decoded, moved and delivered."""
@@ -57,6 +58,7 @@ KIND_TEXT: Kind.ValueType  # 10
 KIND_TOKENS: Kind.ValueType  # 11
 KIND_AUDIO: Kind.ValueType  # 12
 KIND_VIDEO: Kind.ValueType  # 13
+KIND_JSON: Kind.ValueType  # 14
 global___Kind = Kind
 
 @typing.final
@@ -66,8 +68,11 @@ class Pipeline(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     OPS_FIELD_NUMBER: builtins.int
     IGNORE_EXIF_FIELD_NUMBER: builtins.int
+    GEOMETRY_FIELD_NUMBER: builtins.int
     ignore_exif: builtins.bool
     """Leaves images as they are stored, whatever orientation their files state."""
+    geometry: builtins.bool
+    """Adds the fields "original_size" and "transform"."""
     @property
     def source(self) -> global___Source: ...
     @property
@@ -80,9 +85,10 @@ class Pipeline(google.protobuf.message.Message):
         source: global___Source | None = ...,
         ops: collections.abc.Iterable[global___Op] | None = ...,
         ignore_exif: builtins.bool = ...,
+        geometry: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ignore_exif", b"ignore_exif", "ops", b"ops", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["geometry", b"geometry", "ignore_exif", b"ignore_exif", "ops", b"ops", "source", b"source"]) -> None: ...
 
 global___Pipeline = Pipeline
 
@@ -97,6 +103,7 @@ class Declaration(google.protobuf.message.Message):
     FOLLOWS_FIELD_NUMBER: builtins.int
     IGNORE_FIELD_NUMBER: builtins.int
     CHANNELS_FIELD_NUMBER: builtins.int
+    IS_LIST_FIELD_NUMBER: builtins.int
     field: builtins.str
     kind: global___Kind.ValueType
     follows: builtins.str
@@ -105,6 +112,8 @@ class Declaration(google.protobuf.message.Message):
     """For a mask: the class of the pixels that padding adds."""
     channels: builtins.int
     """For a raster: how many channels it has. Unset: as many as the first samples have."""
+    is_list: builtins.bool
+    """Whether each sample has any number of them. The rest then describe one item."""
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The name of each class. Empty: the sorted names that the field holds."""
@@ -123,9 +132,10 @@ class Declaration(google.protobuf.message.Message):
         follows: builtins.str = ...,
         ignore: builtins.int | None = ...,
         channels: builtins.int | None = ...,
+        is_list: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_channels", b"_channels", "_ignore", b"_ignore", "channels", b"channels", "ignore", b"ignore"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_channels", b"_channels", "_ignore", b"_ignore", "channels", b"channels", "classes", b"classes", "field", b"field", "flip_pairs", b"flip_pairs", "follows", b"follows", "ignore", b"ignore", "kind", b"kind"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_channels", b"_channels", "_ignore", b"_ignore", "channels", b"channels", "classes", b"classes", "field", b"field", "flip_pairs", b"flip_pairs", "follows", b"follows", "ignore", b"ignore", "is_list", b"is_list", "kind", b"kind"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_channels", b"_channels"]) -> typing.Literal["channels"] | None: ...
     @typing.overload

@@ -175,13 +175,12 @@ class Description(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
-    CORRECTION_FIELD_NUMBER: builtins.int
     VOCABULARY_FIELD_NUMBER: builtins.int
     OPS_DIGEST_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     GROUPS_VARY_FIELD_NUMBER: builtins.int
     LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
-    LENGTHS_CORRECTION_FIELD_NUMBER: builtins.int
+    LENGTHS_CHANGE_FIELD_NUMBER: builtins.int
     UNREADABLE_FIELD_NUMBER: builtins.int
     LEFT_OUT_FIELD_NUMBER: builtins.int
     NUMBERINGS_FIELD_NUMBER: builtins.int
@@ -190,8 +189,6 @@ class Description(google.protobuf.message.Message):
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
     stamp: builtins.str
     """As in Opened."""
-    correction: builtins.str
-    """Set if an earlier version took these files for other samples: what it got wrong."""
     ops_digest: builtins.str
     """Identifies the files that the ops read, such as a tokenizer. Empty if they read none."""
     groups: builtins.int
@@ -200,8 +197,8 @@ class Description(google.protobuf.message.Message):
     """
     groups_vary: builtins.bool
     lengths_digest: builtins.int
-    lengths_correction: builtins.str
-    """As `correction`, for the lengths that the Order's `bucket_by` goes by."""
+    lengths_change: builtins.str
+    """Set if a checkpoint with no lengths_digest was bucketed by other lengths than these: why."""
     left_out: builtins.int
     """How many of all those are left out, so that no step will report them."""
     @property
@@ -235,18 +232,17 @@ class Description(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         stamp: builtins.str = ...,
-        correction: builtins.str = ...,
         vocabulary: collections.abc.Iterable[builtins.str] | None = ...,
         ops_digest: builtins.str = ...,
         groups: builtins.int = ...,
         groups_vary: builtins.bool = ...,
         lengths_digest: builtins.int = ...,
-        lengths_correction: builtins.str = ...,
+        lengths_change: builtins.str = ...,
         unreadable: collections.abc.Iterable[global___Failure] | None = ...,
         left_out: builtins.int = ...,
         numberings: collections.abc.Iterable[global___Numbering] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "correction", b"correction", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "left_out", b"left_out", "lengths_correction", b"lengths_correction", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 
@@ -300,9 +296,10 @@ class Field(google.protobuf.message.Message):
     IS_TEXT_FIELD_NUMBER: builtins.int
     LOOKUP_FIELD_NUMBER: builtins.int
     FILL_IS_FOREGROUND_FIELD_NUMBER: builtins.int
+    IS_LIST_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: builtins.str
-    """A Kind as users spell it, such as "image" or "per-box"; or "original size"."""
+    """As users spell it, such as "per-box" or "list[image]"; or "original size" or "transform"."""
     form: global___Form.ValueType
     dtype: builtins.str
     fill: builtins.float
@@ -311,6 +308,8 @@ class Field(google.protobuf.message.Message):
     """Whether each sample is one string, in UTF-8."""
     fill_is_foreground: builtins.bool
     """Whether it is a mask of only 0 and 255, whose default fill would therefore be foreground."""
+    is_list: builtins.bool
+    """Whether the rest describe one item of a list. The client adds the field NAME_counts."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Of one sample; -1 where it varies."""
@@ -331,9 +330,10 @@ class Field(google.protobuf.message.Message):
         is_text: builtins.bool = ...,
         lookup: global___Lookup | None = ...,
         fill_is_foreground: builtins.bool = ...,
+        is_list: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lookup", b"lookup"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "fill_is_foreground", b"fill_is_foreground", "form", b"form", "is_text", b"is_text", "kind", b"kind", "lookup", b"lookup", "name", b"name", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "fill", b"fill", "fill_is_foreground", b"fill_is_foreground", "form", b"form", "is_list", b"is_list", "is_text", b"is_text", "kind", b"kind", "lookup", b"lookup", "name", b"name", "shape", b"shape"]) -> None: ...
 
 global___Field = Field
 
@@ -802,10 +802,13 @@ class Column(google.protobuf.message.Message):
     FORM_FIELD_NUMBER: builtins.int
     ARRAYS_FIELD_NUMBER: builtins.int
     WIDTH_FIELD_NUMBER: builtins.int
+    IS_LIST_FIELD_NUMBER: builtins.int
     name: builtins.str
     form: global___Form.ValueType
     width: builtins.int
     """Of a CSR matrix."""
+    is_list: builtins.bool
+    """Whether its rows are the items of lists. One more array then has each sample's count of them."""
     @property
     def arrays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Array]: ...
     def __init__(
@@ -815,8 +818,9 @@ class Column(google.protobuf.message.Message):
         form: global___Form.ValueType = ...,
         arrays: collections.abc.Iterable[global___Array] | None = ...,
         width: builtins.int = ...,
+        is_list: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "form", b"form", "name", b"name", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "form", b"form", "is_list", b"is_list", "name", b"name", "width", b"width"]) -> None: ...
 
 global___Column = Column
 

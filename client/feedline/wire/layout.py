@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from feedline.errors import FeedlineError, SpecError
-from feedline.fields import Array, Column, Csr, Ragged
+from feedline.fields import Array, Column, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 
@@ -25,18 +25,43 @@ class Blank(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Listed:
+    """A list field on its way to the trainer: all the items, and how many each sample has."""
+
+    __slots__ = ("counts", "items", "offsets")
+
+    def __init__(self, items: Any, counts: Array) -> None:
+        self.items, self.counts, self.offsets = items, counts, offsets_of(counts)
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """One sample's items, or a Listed of consecutive samples."""
+        rows = range(len(self))[index]
+        if isinstance(rows, int):
+            return self.items[self.offsets[rows] : self.offsets[rows + 1]]
+        items = self.items[self.offsets[rows.start] : self.offsets[rows.start + len(rows)]]
+        return Listed(items, self.counts[index])
+
+
+WireColumn: TypeAlias = Column | Listed
+
+
 class Packed(NamedTuple):
     buffer: Array
     columns: list[pb.Column]
 
 
-def pack(columns: Mapping[str, Column | Blank], allocate: Callable[[int], Array]) -> Packed:
+def pack(columns: Mapping[str, WireColumn | Blank], allocate: Callable[[int], Array]) -> Packed:
     """Lays the columns out in a buffer from `allocate`, and copies in all but the blanks."""
     described, placed, size = [], [], 0
     for name, column in columns.items():
-        form, arrays = _parts(column)
+        form, arrays = arrays_of(column)
         width = column.shape[1] if isinstance(column, Csr) else 0
-        description = pb.Column(name=name, form=form, width=width)
+        description = pb.Column(
+            name=name, form=form, width=width, is_list=isinstance(column, Listed)
+        )
         for array in arrays:
             description.arrays.add(dtype=array.dtype.str, shape=array.shape, offset=size)
             end = size + math.prod(array.shape) * array.dtype.itemsize
@@ -60,20 +85,24 @@ def check_size(size: int) -> None:
         )
 
 
-def unpack(buffer: Array, columns: Iterable[pb.Column]) -> dict[str, Column]:
+def unpack(buffer: Array, columns: Iterable[pb.Column]) -> dict[str, WireColumn]:
     """Views of the columns, each of which keeps `buffer` alive."""
-    unpacked: dict[str, Column] = {}
+    unpacked: dict[str, WireColumn] = {}
     for column in columns:
         arrays = [_view(buffer, array) for array in column.arrays]
         if column.form == pb.FORM_CSR:
             data, indices, indptr = arrays
             unpacked[column.name] = Csr(data, indices, indptr, (len(indptr) - 1, column.width))
         else:
-            unpacked[column.name] = Ragged(*arrays) if column.form == pb.FORM_RAGGED else arrays[0]
+            rows = Ragged(*arrays[:2]) if column.form == pb.FORM_RAGGED else arrays[0]
+            unpacked[column.name] = Listed(rows, arrays[-1]) if column.is_list else rows
     return unpacked
 
 
-def _parts(column: Column | Blank) -> tuple[pb.Form.ValueType, list[Array | Blank]]:
+def arrays_of(column: WireColumn | Blank) -> tuple[pb.Form.ValueType, list[Any]]:
+    if isinstance(column, Listed):
+        form, arrays = arrays_of(column.items)
+        return form, [*arrays, column.counts]
     if isinstance(column, Ragged):
         return pb.FORM_RAGGED, [column.values, column.shapes]
     if isinstance(column, Csr):

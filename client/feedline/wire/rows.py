@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.fields import Array, Column, Csr, Ragged, offsets_of
+from feedline.fields import Array, Csr, Ragged, indices_in_runs, offsets_of
 from feedline.wire import layout
+from feedline.wire.layout import Listed, WireColumn
 
 # Rows of fewer values are sooner moved all at once, by an index for each value.
 _SHORT = 128
 
 
 def gather(
-    pieces: Sequence[Mapping[str, Column]],
+    pieces: Sequence[Mapping[str, WireColumn]],
     places: Sequence[Array],
     allocate: Callable[[int], Array],
 ) -> layout.Packed:
@@ -34,11 +35,20 @@ def gather(
     return packed
 
 
+def places_of_items(pieces: Sequence[Listed], places: Sequence[Array]) -> tuple[Array, list[Array]]:
+    """For lists whose rows go to these places: the counts then, and each piece's items' places."""
+    counts = np.concatenate([each.counts for each in pieces])[np.concatenate(places).argsort()]
+    offsets = offsets_of(counts)
+    return counts, [indices_in_runs(offsets[rows], counts[rows]) for rows in places]
+
+
 def _forms(piece: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     return [(name, *_form(column)) for name, column in piece.items()]
 
 
 def _form(column: Any) -> tuple[Any, ...]:
+    if isinstance(column, Listed):
+        return "list", *_form(column.items)
     if isinstance(column, Ragged):
         return "ragged", column.values.dtype, column.shapes.shape[1]
     if isinstance(column, Csr):
@@ -52,6 +62,9 @@ def _as_ragged(column: Csr) -> list[Ragged]:
 
 def _room(columns: Sequence[Any], places: Sequence[Array]) -> Any:
     first = columns[0]
+    if isinstance(first, Listed):
+        counts, item_places = places_of_items(columns, places)
+        return Listed(_room([each.items for each in columns], item_places), counts)
     if isinstance(first, Csr):
         data, indices = (
             _room(each, places) for each in zip(*map(_as_ragged, columns), strict=True)
@@ -66,6 +79,9 @@ def _room(columns: Sequence[Any], places: Sequence[Array]) -> Any:
 
 
 def _copy(column: Any, whole: Any, rows: Array) -> None:
+    if isinstance(column, Listed):
+        _copy(column.items, whole.items, indices_in_runs(whole.offsets[rows], column.counts))
+        return
     if isinstance(column, Csr):
         for part, room in zip(_as_ragged(column), _as_ragged(whole), strict=True):
             _copy(part, room, rows)

@@ -53,14 +53,14 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
         _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
         sys.exit(1)
     compiled = bench.of_every_record().compile(pipeline.to_proto())
-    kinds = {field.kind for field in compiled.schema.values()}
+    kinds = {field.item.type.kind for field in compiled.schema.values()}
     if not described and (small := _shrinking(kinds)):
         # The user has asked for no ops, so what these would be refused for is no fault.
         with collecting() as refusals:
             bench.compile((shrunk := fl.Pipeline(pipeline.source, small)).to_proto())
         pipeline = pipeline if refusals else shrunk
     warn(compiled.program.warnings)
-    size, bad = bench.reader.size, []
+    size, bad = bench.reader.info.size, []
     with progress_bar("checking", size) as advance:
         for count, findings in scan.scan(pipeline, compiled, threads):
             bad += findings
@@ -69,7 +69,7 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
                 print(f"{printable(each.sample)} (sample {each.id}): {cause}", flush=True)
             advance(count)
     named = {each.sample for each in bad}
-    lost = [(name, cause) for name, cause in bench.reader.left_out if name not in named]
+    lost = [(name, cause) for name, cause in bench.reader.info.left_out if name not in named]
     for name, cause in () if as_json else lost:
         click.echo(printable(f"{name} is left out: {cause}"))
     if as_json:

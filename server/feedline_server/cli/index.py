@@ -37,14 +37,16 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
         for each in sources_in(source):
             indexing.save_listing(each)
         whole = (opened := local_pipeline.LocalPipeline(source, pipeline._attached)).reader
-        warn(whole.warnings)
+        warn(whole.info.warnings)
         counted = indexing.count_tokens(opened, pipeline.to_proto())
         measured = indexing.measure_sounds(opened, source)
-        with_images = [(each, each.seeks) for each in formats_in(whole) if each.seeks is not None]
+        with_images = [
+            (each, each.info.seeks) for each in formats_in(whole) if each.info.seeks is not None
+        ]
         for reader, seeks in with_images:
-            with progress_bar("indexing", reader.size) as advance:
+            with progress_bar("indexing", reader.info.size) as advance:
                 built = indexing.build_seeks(reader, seeks, threads, advance)
-            _report(built, reader.size, printable(str(seeks.folder)))
+            _report(built, reader.info.size, printable(str(seeks.folder)))
     except OSError as error:
         raise click.ClickException(
             f"cannot write the index ({error}); set FEEDLINE_INDEX_DIR to a folder with room"
@@ -55,7 +57,7 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
         click.echo(f"{printable(name)} lasts {humanfriendly.format_timespan(round(seconds))}")
     if not with_images:
         click.echo(
-            f"{whole.size:,} samples are indexed, with no image files to make a seek index of"
+            f"{whole.info.size:,} samples are indexed, with no image files to make a seek index of"
         )
 
 

@@ -53,10 +53,10 @@ def pack(
     from feedline_server.codecs.images import inspect_one
     from feedline_server.codecs.libraries import BadImageError
     from feedline_server.engine.opening import open_reader
-    from feedline_server.kinds.base import rows_of
     from feedline_server.sources import image_list, recordio
     from feedline_server.storage import text
     from feedline_server.storage.storage import Storage, as_data_errors
+    from feedline_server.types.base import rows_of
 
     base = str(output or Path(source.rstrip("/")).stem).removesuffix(".rec")
     rec, idx = Path(f"{base}.rec"), Path(f"{base}.idx")
@@ -87,10 +87,10 @@ def pack(
         f"float32 cannot hold {len(whole)} labels: {x:.0f} becomes {np.float32(x):.0f}"
         for x in whole[:1]
     ]
-    warn([*reader.warnings, *lost])
+    warn([*reader.info.warnings, *lost])
     keys = [int(key) for key, _, _ in lines]
-    if len(set(keys)) < reader.size or min(keys) < 0 or max(keys) >= 1 << 63:
-        keys = list(range(reader.size))  # MXNet would lose the records that share a key.
+    if len(set(keys)) < reader.info.size or min(keys) < 0 or max(keys) >= 1 << 63:
+        keys = list(range(reader.info.size))  # MXNet would lose the records that share a key.
 
     def record(number: int) -> bytes:
         with as_data_errors():
@@ -112,7 +112,11 @@ def pack(
                 reader.name(number), str(error), number, "Repair or remove it"
             ) from None
 
-    order = np.random.default_rng(0).permutation(reader.size) if shuffle else np.arange(reader.size)
+    order = (
+        np.random.default_rng(0).permutation(reader.info.size)
+        if shuffle
+        else np.arange(reader.info.size)
+    )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with (
         _whole_or_absent(rec, idx) as (records, offsets),
@@ -125,7 +129,7 @@ def pack(
         ):
             offsets.write(b"%d\t%d\n" % (keys[number], records.tell()))
             records.write(data)
-    click.echo(f"{reader.size} records in {rec}")
+    click.echo(f"{reader.info.size} records in {rec}")
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def preview(
 
     message = pipeline.to_proto()
     compiled = local_pipeline.LocalPipeline(message.source, pipeline._attached).compile(message)
-    positions = range(min(count, compiled.reader.size))
+    positions = range(min(count, compiled.reader.info.size))
     answer, columns = local_pipeline.make(
         compiled, positions, Order(seed=seed, shuffle=shuffle), epoch
     )

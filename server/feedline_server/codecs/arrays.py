@@ -24,7 +24,7 @@ from feedline_server.codecs.libraries import (
     open_with_pillow,
     orientation_of,
 )
-from feedline_server.schema import hollow
+from feedline_server.types.base import hollow
 
 _MAGICS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", *TIFF_MAGICS)
 # For each EXIF orientation: whether the stored rows, and the stored columns, are reversed.

@@ -82,17 +82,17 @@ class Tokenizer:
             next((each for each in pads if each is not None), None),
         )
         self.pad = self.conventions.pad or 0
-        # An index keeps the correction with the tokens, so its causes count too.
+        # An index keeps `change` with the tokens, so its causes count too.
         stated = [self.conventions, bool(truncation), is_changed]
         self.digest = digest(written.encode(), json.dumps(stated).encode())
         # A template may add tokens that are not in the vocabulary.
         self.largest: int = max([count - 1, *around])
-        # As a Reader's, for the texts that it has encoded so far.
-        self.correction = ""
+        # Why the texts so far have other lengths than in a checkpoint that has no digest of those.
+        self.change = ""
         if truncation:
-            self.correction = f"it cut texts short by the truncation saved in {self.path}"
+            self.change = f"it cut texts short by the truncation saved in {self.path}"
         elif is_changed:
-            self.correction = f"it took no tokens from the files beside {self.path}"
+            self.change = f"it took no tokens from the files beside {self.path}"
 
     def check_eos(self, eos: int) -> None:
         if eos >= len(self.vocabulary):
@@ -115,7 +115,7 @@ class Tokenizer:
                 firsts = (tokens.offsets[:-1] + places)[is_doubled]
                 values = np.delete(tokens.values, firsts[:, None] + np.arange(len(run)))
                 tokens = Ragged(values, tokens.shapes - len(run) * is_doubled[:, None])
-                self.correction = self.correction or "it doubled the special tokens that texts have"
+                self.change = self.change or "it doubled the special tokens that texts have"
         return tokens
 
     def _encode_as_it_is(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:

@@ -12,17 +12,16 @@ import numpy as np
 from feedline.errors import printable
 from feedline.fields import Array
 from feedline.v1.worker_pb2 import Timing
-from feedline_server.engine.draft import Draft, Tools
-from feedline_server.engine.slices import Footprint
+from feedline_server.draws import Draws
+from feedline_server.engine.batch import BatchState, Footprint, Tools
 from feedline_server.engine.stages import Adapt, Open, Read
 from feedline_server.engine.token_scan import refuse_faults_of_code
-from feedline_server.kinds.audio import rate_names
-from feedline_server.plan.draws import Draws
-from feedline_server.schema import Field, Schema
-from feedline_server.sources.base import Reader, Reading
+from feedline_server.sources.base import Reader, ReadOptions, read_sizes
 from feedline_server.storage import index
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
+from feedline_server.types.audio import rate_names
+from feedline_server.types.base import Field, Schema
 
 _PIECE_SAMPLES, _SAMPLES_AT_ONCE, _BYTES_AT_ONCE = 4096, 128, 32 << 20
 # A bad file is kept as having no length, so the key must change when more files become readable.
@@ -40,11 +39,11 @@ class DurationScan:
 
     def run(self, activity: Activity, context: Context) -> None:
         reader, pieces = self._reader, []
-        self._records = records = reader.records_of(None)
+        self._records = records = reader.info.ids.records_of(None)
         source = [
             reader.name(int(records[0])),
-            reader.arguments,
-            reader.fingerprint,
+            reader.info.arguments,
+            reader.info.fingerprint,
             self._field.name,
         ]
         with activity.stage(
@@ -53,8 +52,10 @@ class DurationScan:
             for first in range(0, len(records), _PIECE_SAMPLES):
                 build = partial(self._piece, records[first:][:_PIECE_SAMPLES], activity, context)
                 # What users' code gives may change unseen, so it is not kept.
-                kept = partial(index.cached, [_KEY, *source, first], reader.stamp, build, activity)
-                pieces.append((build if reader.runs_code else kept)()["headers"])
+                kept = partial(
+                    index.cached, [_KEY, *source, first], reader.info.stamp, build, activity
+                )
+                pieces.append((build if reader.info.runs_code else kept)()["headers"])
                 activity.advance(
                     max(0, first + len(pieces[-1]) - activity.snapshot().done), "samples"
                 )
@@ -67,23 +68,21 @@ class DurationScan:
 
     def _piece(self, records: Array, activity: Activity, context: Context) -> index.Index:
         headers, first = np.empty((len(records), 2), np.int64), 0
-        reading = Reading(True, context=context, only=tuple(self._schema))
+        options = ReadOptions(True, context=context, only=tuple(self._schema))
         while len(own := records[first : first + _SAMPLES_AT_ONCE]):
-            own = own[
-                : 1 + np.searchsorted(self._reader.bytes_in_hand(own).cumsum(), _BYTES_AT_ONCE)
-            ]
+            own = own[: 1 + np.searchsorted(read_sizes(self._reader, own).cumsum(), _BYTES_AT_ONCE)]
             given = self._reader, own, self._tools, context, Footprint()
-            draft = Draft(*given, Draws(0, 0, own), reading, Timing())
+            batch = BatchState(*given, Draws(0, 0, own), options, Timing())
             for stage in (
                 Read(),
                 Adapt(tuple(self._schema.values())),
                 Open(self._field, self._schema),
             ):
-                stage.run(draft)
-            refuse_faults_of_code(self._reader, own, draft.failures)
-            sounds = draft.columns[self._field.name]
+                stage.run(batch)
+            refuse_faults_of_code(self._reader, own, batch.failures)
+            sounds = batch.columns[self._field.name]
             headers[first:][: len(own)] = np.column_stack([sounds.rates, sounds.lengths])
-            headers[first:][list(draft.failures)] = 1, 0
+            headers[first:][list(batch.failures)] = 1, 0
             first += len(own)
             activity.advance(len(own), "samples")
         return {"headers": headers}

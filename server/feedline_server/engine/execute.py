@@ -11,22 +11,21 @@ from feedline.errors import printable, printable_lines
 from feedline.fields import Array, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
+from feedline.wire.layout import Listed
 from feedline.wire.rows import gather
-from feedline_server.engine.asking import grown, rows_asked
-from feedline_server.engine.draft import Allocate, Draft
+from feedline_server.draws import Draws
+from feedline_server.engine.batch import Allocate, BatchState, in_slices
 from feedline_server.engine.dropping import drop_rows
-from feedline_server.engine.packing import PackedReader
 from feedline_server.engine.pipeline import CompiledPipeline
-from feedline_server.engine.slices import in_slices
 from feedline_server.kernels.backend import Backend
-from feedline_server.kinds.base import KINDS, rows_of
-from feedline_server.plan.draws import Draws
-from feedline_server.plan.homes import homes_of
-from feedline_server.schema import FILE, Schema
-from feedline_server.sources.base import Reading
+from feedline_server.ordering.homes import homes_of
+from feedline_server.ordering.sampler import grown
+from feedline_server.sources.base import ReadOptions, WritesInPlace
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.system.refusing import Unsuited
+from feedline_server.types.base import Encoding, Schema, rows_of
+from feedline_server.types.spatial import PixelType
 from feedline_server.usercode.policy import CodeFault
 
 
@@ -42,8 +41,10 @@ def make_batch(
     `backend` stands in for the pipeline's own, such as to put a cache before it.
     """
     reader, timing = compiled.reader, pb.Timing()
-    ids, positions, valid, ends = rows_asked(compiled, ask, answer := pb.Answer(), context)
-    records = reader.records_at(ids, ask.epoch)
+    with as_data_errors():
+        ids, positions, valid, ends = compiled.sampler.rows(ask, answer := pb.Answer(), context)
+    layout.check_size(len(ids) * compiled.dense_bytes)
+    records = reader.info.ids.records_at(ids, ask.epoch)
     if ask.HasField("part"):
         is_in = homes_of(records, ask.part.homes) == ask.part.index
         ids, records, positions = ids[is_in], records[is_in], positions[is_in]
@@ -61,29 +62,31 @@ def make_batch(
 
     def make_slice(rows: slice) -> None:
         draws, (read, *later) = Draws(ask.order.seed, ask.epoch, ids[rows]), compiled.program.stages
-        reading = Reading(ahead, draws.words(1)[:, 0] if reader.runs_code else None, context)
+        options = ReadOptions(
+            ahead, draws.words(1)[:, 0] if reader.info.runs_code else None, context
+        )
         given = reader, records[rows], tools, context, compiled.footprint
-        draft = Draft(*given, draws, reading, timing)
-        read.run(draft)
-        crashed = _crashes(ask, draft, compiled.program.source_schema)
-        draft.failures.update(crashed)
+        batch = BatchState(*given, draws, options, timing)
+        read.run(batch)
+        crashed = _crashes(ask, batch, compiled.program.source_schema)
+        batch.failures.update(crashed)
         for stage in later:
-            stage.run(draft)
+            stage.run(batch)
         for name in compiled.as_levels:
-            draft.columns[name].as_levels = True
+            batch.columns[name].as_levels = True
         own = {name: column[rows] for name, column in labels.items()}
         room = allocate if len(draws.ids) == len(ids) else allocate_piece
-        pieces.append(draft.render(compiled.schema, room, own))
-        failures.update({rows.start + row: reason for row, reason in draft.failures.items()})
+        pieces.append(batch.render(compiled.schema, room, own))
+        failures.update({rows.start + row: reason for row, reason in batch.failures.items()})
         crashes.update(rows.start + row for row in crashed)
 
     def allocate_piece(size: int) -> Array:
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
         return np.empty(size, np.uint8)
 
-    if isinstance(reader, PackedReader) and compiled.is_as_read:
+    if compiled.is_as_read and isinstance(reader, WritesInPlace):
         pieces.append(
-            _in_place(reader, records, labels, allocate, Reading(ahead, None, context), timing)
+            _in_place(reader, records, labels, allocate, ReadOptions(ahead, None, context), timing)
         )
     else:
         in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
@@ -117,17 +120,17 @@ def make_batch(
 
 
 def _in_place(
-    reader: PackedReader,
+    reader: WritesInPlace,
     records: Array,
     labels: dict[str, Array],
     allocate: Allocate,
-    reading: Reading,
+    options: ReadOptions,
     timing: pb.Timing,
 ) -> layout.Packed:
-    """Packed rows cost as much to copy as to make, so they are made in the outgoing buffer."""
+    """Makes the samples in the outgoing buffer."""
     began, packed = time.perf_counter(), layout.pack(labels | reader.blanks(records), allocate)
     with as_data_errors():
-        reader.read_into(layout.unpack(*packed), records, reading)
+        reader.read_into(layout.unpack(*packed), records, options)
     timing.read += time.perf_counter() - began
     return packed
 
@@ -138,14 +141,17 @@ def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:
     return gather(columns, np.split(np.arange(sum(counts)), np.cumsum(counts[:-1])), allocate)
 
 
-def _crashes(ask: pb.Ask, draft: Draft, schema: Schema) -> dict[int, str]:
+def _crashes(ask: pb.Ask, batch: BatchState, schema: Schema) -> dict[int, str]:
     crashing = ask.crashing_ids
-    known = np.flatnonzero(np.isin(draft.records, crashing)).tolist() if crashing else []
+    known = np.flatnonzero(np.isin(batch.records, crashing)).tolist() if crashing else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
     for name, field in schema.items() if ask.suspect else ():
-        if field.encoding == FILE and KINDS[field.kind].is_spatial:
-            for row, data in enumerate(rows_of(draft.columns[name])):
-                draft.context.check()
-                if row not in crashes and (crash := draft.tools.sandbox.crash_of(data.tobytes())):
+        if field.encoding == Encoding.FILE and isinstance(field.item.type, PixelType):
+            column, rows = batch.columns[name], np.arange(len(batch.records))
+            if isinstance(column, Listed):
+                column, rows = column.items, rows.repeat(column.counts)
+            for row, data in zip(rows.tolist(), rows_of(column), strict=True):
+                batch.context.check()
+                if row not in crashes and (crash := batch.tools.sandbox.crash_of(data.tobytes())):
                     crashes[row] = crash
     return crashes

@@ -11,7 +11,7 @@ from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline.wire.rows import gather
-from feedline_server.engine.draft import Allocate
+from feedline_server.engine.batch import Allocate
 
 
 class AnswerStep(NamedTuple):

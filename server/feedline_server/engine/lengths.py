@@ -9,8 +9,8 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Array
+from feedline_server.engine.batch import Tools
 from feedline_server.engine.compile import Program
-from feedline_server.engine.draft import Tools
 from feedline_server.engine.durations import DurationScan
 from feedline_server.engine.stages import CallMap, Convert, Open
 from feedline_server.engine.token_scan import TokenScan
@@ -18,11 +18,12 @@ from feedline_server.ops.base import ColumnOp
 from feedline_server.ops.sequences import Tokenize
 from feedline_server.ops.sound import SoundOp
 from feedline_server.ops.spectra import LogMel
-from feedline_server.schema import NUMBERS, Field
-from feedline_server.sources.base import Reader
+from feedline_server.sources.base import Reader, lengths_in
 from feedline_server.storage.digest import digest
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
+from feedline_server.types.audio import rate_field_of
+from feedline_server.types.base import Encoding, Field, Sparse
 
 _MICROSECONDS = 10**6
 
@@ -40,7 +41,7 @@ class Lengths:
                     f"a Map gives {name!r}, so its lengths are not known ahead: after a Map, only "
                     "images can be bucketed. Leave it out of the Map's fields="
                 )
-            if isinstance(stage, Open) and stage.field.name == name and stage.field.rate_field:
+            if isinstance(stage, Open) and stage.field.name == name and rate_field_of(stage.field):
                 self._sound = stage.field
             if isinstance(stage, Convert) and name in stage.op.outputs:
                 if self.tokenize is not None:
@@ -58,7 +59,9 @@ class Lengths:
         if self._sound is not None:
             self._durations = DurationScan(self._reader, self._sound, self._schema, tools)
             self._durations.run(activity, context)
-        elif self.tokenize or self._reader.runs_code or self._field.encoding == NUMBERS:
+        elif (
+            self.tokenize or self._reader.info.runs_code or self._field.encoding == Encoding.NUMBERS
+        ):
             tokenizer = self.tokenize.tokenizer if self.tokenize else None
             scan = TokenScan(self._reader, self._field, tokenizer, keeps_tokens=False)
             scan.run(activity, context)
@@ -70,23 +73,27 @@ class Lengths:
         return self._scan.faults if self._scan else []
 
     @property
-    def correction(self) -> str:
-        """As a Reader's."""
-        return self._scan.correction if self._scan else ""
+    def change(self) -> str:
+        """As a Tokenizer's."""
+        return self._scan.change if self._scan else ""
 
     @cached_property
     def digest(self) -> int:
         """Of the lengths before the ops. It is never 0, and JSON holds it exactly."""
-        return 1 + int(digest(self.before_ops(self._reader.records_of(None)))[:13], 16)
+        return 1 + int(digest(self.before_ops(self._reader.info.ids.records_of(None)))[:13], 16)
 
     def before_ops(self, records: Array) -> Array:
         if self.is_of_sound:
             return _microseconds(*self._durations.rates_and_lengths(records))
         if self._scan is not None:
             return self._scan.lengths(records)
-        if not self._field.is_ragged and not self._field.encoding:
+        if (
+            not self._field.is_ragged
+            and not self._field.encoding
+            and not isinstance(self._field.type, Sparse)
+        ):
             return np.full_like(records, self._field.shape[0])
-        return self._reader.lengths(self._field.name, records)
+        return lengths_in(self._reader, self._field.name, records)
 
     def delivered(self, records: Array) -> Array:
         if self.is_of_sound:

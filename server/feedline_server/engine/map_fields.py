@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.engine.draft import Draft
+from feedline_server.engine.batch import BatchState
 from feedline_server.engine.source_fields import image_name_of
 from feedline_server.engine.stages import CallMap
-from feedline_server.kinds.base import KINDS, is_moved
-from feedline_server.kinds.spatial import spatial_fields
-from feedline_server.kinds.typing import FRAME, Declared, declared_in, probe_of, typed
-from feedline_server.schema import NAMES, SPARSE, Probe, Schema, hollow, listed, of_kind
 from feedline_server.sources.base import Reader
-from feedline_server.sources.tokenized import still_tokenized
+from feedline_server.types.base import (
+    TYPES,
+    Ambiguous,
+    Declared,
+    Encoding,
+    Field,
+    List,
+    Plain,
+    Schema,
+    Sparse,
+    hollow,
+    listed,
+    of_type,
+)
+from feedline_server.types.boxes import Boxes
+from feedline_server.types.classes import classes_of
+from feedline_server.types.geometry import Matrix
+from feedline_server.types.inference import FRAME, Probe, declared_in, probe_of, typed
+from feedline_server.types.masks import Mask
+from feedline_server.types.spatial import PixelType, normalization_of, spatial_fields
+from feedline_server.types.tokens import still_tokenized
 from feedline_server.usercode.forms import Forms
+from feedline_server.usercode.policy import Call
 from feedline_server.usercode.runner import Outcome, outline_of
+
+
+def fields_given(op: pb.Map, schema: Schema) -> list[str]:
+    """A Map that does not ask for the matrix of `geometry=True` must keep the picture's size."""
+    if op.HasField("fields"):
+        return list(op.fields.names)
+    return [name for name, field in schema.items() if not isinstance(field.type, Matrix)]
+
+
+def with_inputs(call: Call, schema: Schema, names: Iterable[str]) -> Call:
+    """It says which of the fields that the code is given become Python's own values."""
+    inputs = ((n, schema[n].type.python_form, isinstance(schema[n].type, List)) for n in names)
+    return call._replace(inputs=tuple(each for each in inputs if any(each[1:])))
 
 
 def fields_to_render(op: pb.Map, given: Sequence[str], schema: Schema) -> list[str]:
@@ -26,11 +56,17 @@ def fields_to_render(op: pb.Map, given: Sequence[str], schema: Schema) -> list[s
     for name in given:
         if name not in schema:
             raise SpecError(f"Map({op.function}) asks for {name!r}, among {listed(schema)}")
-        if schema[name].encoding == SPARSE:
+        if isinstance(schema[name].type, Sparse):
             raise SpecError(f"Map cannot take the sparse field {name!r}; leave it out with fields=")
-    of_boxes = [name for name, field in schema.items() if field.kind == "boxes" or field.follows]
+    moved = [name for name in of_type(schema, List) if schema[name].item.is_moved]
+    leaders = {name: schema[name].type_as(List).leader for name in moved}
+    taken = {leaders[name] for name in given if name in leaders}
+    if left := [name for name in moved if leaders[name] in taken and name not in given]:
+        raise SpecError(f"Map({op.function}) needs {left[0]!r} too among its fields=")
+    of_boxes = [n for n, field in schema.items() if isinstance(field.type, Boxes) or field.follows]
     needs_boxes = set(given).intersection(of_boxes) or any(
-        each.follows or KINDS[each.kind].of_boxes for each in declared_in(op.kinds).values()
+        each.follows or getattr(TYPES.get(each.kind), "finds_boxes", "")
+        for each in declared_in(op.kinds).values()
     )
     return [name for name in schema if name in given or (needs_boxes and name in of_boxes)]
 
@@ -38,10 +74,16 @@ def fields_to_render(op: pb.Map, given: Sequence[str], schema: Schema) -> list[s
 def declared_by(op: pb.Map, given: Sequence[str], schema: Schema) -> dict[str, Declared]:
     """A declared field that comes back under its name keeps its kind, if it still can."""
     carried = {
-        name: Declared.carried_from(field)
+        name: field.type.declaration(field)._replace(is_carried=True)
         for name, field in schema.items()
         if field.is_declared and name in given
-        if not (field.normalization and field.normalization.planar)
+        if not _is_planar(field)
+    }
+    # A list stays one, though its items may have become something that no op takes.
+    carried |= {
+        name: Declared("list[plain]", is_carried=True)
+        for name in of_type(schema, List)
+        if name in given and name not in carried
     }
     for name, own in declared_in(op.kinds).items():
         if (old := carried.pop(name, None)) and old.kind == own.kind:
@@ -52,6 +94,11 @@ def declared_by(op: pb.Map, given: Sequence[str], schema: Schema) -> dict[str, D
             )
         carried[name] = own
     return carried
+
+
+def _is_planar(field: Field) -> bool:
+    normalization = normalization_of(field.item)
+    return normalization is not None and normalization.planar
 
 
 class MapTrial:
@@ -79,12 +126,12 @@ class MapTrial:
         """What was ragged and was left alone stays so, whatever the samples happened to hold."""
         return sorted(self._still_ragged or ())
 
-    def outcomes(self, draft: Draft) -> list[Outcome]:
-        outcomes = list(map(outline_of, self._call.outcomes(draft)))
+    def outcomes(self, batch: BatchState) -> list[Outcome]:
+        outcomes = list(map(outline_of, self._call.outcomes(batch)))
         for row, outcome in enumerate(outcomes):
             if not isinstance(outcome, str):
-                self._note_ragged(outcome, draft, row)
-                self._surroundings[id(outcome)] = outcome, self._surroundings_of(draft, row)
+                self._note_ragged(outcome, batch, row)
+                self._surroundings[id(outcome)] = outcome, self._surroundings_of(batch, row)
         return outcomes
 
     def probes_of(self, outcomes: Sequence[Outcome]) -> list[Probe]:
@@ -94,20 +141,20 @@ class MapTrial:
             if not isinstance(each, str)
         ]
 
-    def _note_ragged(self, outcome: dict[str, Array], draft: Draft, row: int) -> None:
+    def _note_ragged(self, outcome: dict[str, Array], batch: BatchState, row: int) -> None:
         untouched = {
             name
             for name in outcome.keys() & self._call.names
-            if isinstance(column := draft.columns[name], Ragged)
-            and outcome[name].shape == column[row].shape
+            if isinstance(column := batch.columns[name], Ragged)
+            and getattr(outcome[name], "shape", None) == column[row].shape
         }
         earlier = untouched if self._still_ragged is None else self._still_ragged
         self._still_ragged = untouched & earlier
 
-    def _surroundings_of(self, draft: Draft, row: int) -> Probe:
-        probe = {name: hollow(draft.columns[name][row].shape, "uint8") for name in self._beside}
-        if self.keeps_geometry and draft.scope and draft.scope.geometry:
-            probe[FRAME] = hollow(draft.scope.geometry.sizes[row, ::-1].tolist(), "uint8")
+    def _surroundings_of(self, batch: BatchState, row: int) -> Probe:
+        probe = {name: hollow(batch.columns[name][row].shape, "uint8") for name in self._beside}
+        if self.keeps_geometry and batch.scope and batch.scope.geometry:
+            probe[FRAME] = hollow(batch.scope.geometry.sizes[row, ::-1].tolist(), "uint8")
         return probe
 
 
@@ -121,45 +168,44 @@ def schema_after(
 ) -> Schema:
     origin = f"Map({op.function})"
     kept = {name: field for name, field in before.items() if name not in trial.given}
-    if taken := [name for name in forms.schema if name in kept and is_moved(kept[name])]:
+    if taken := [name for name in forms.schema if name in kept and kept[name].is_moved]:
         raise SpecError(f"{origin} gives {taken[0]!r}, so that must be among its fields=")
     # A source's own fill, such as its pad token, holds for whatever has that field's name.
     stored = {
-        name: replace(field, fill=own.fill, has_default_fill=own.has_default_fill)
-        if (own := reader.schema.get(name))
-        else field
+        name: replace(field, fill=own.fill) if (own := reader.info.schema.get(name)) else field
         for name, field in forms.schema.items()
     }
-    # Text that comes back as it went in is still text, whatever it is now declared as.
-    for name in trial.still_ragged:
-        is_declared = name in trial.declared and not trial.declared[name].is_carried
-        if is_declared and before[name].is_text and stored[name].dtype == before[name].dtype:
-            stored[name] = replace(stored[name], is_text=True)
     merged = {name: stored.get(name) or kept[name] for name in _order(before, kept, stored)}
     probes, image_name = trial.probes_of(outcomes), image_name_of(reader)
     schema = typed(stored, trial.declared, probes, origin, merged if kept else None, image_name)
     first = next(iter(spatial_fields(schema)), "")
-    if trial.keeps_geometry and first in kept and kept[first].multiple != (1, 1):
+    if trial.keeps_geometry and first in kept and kept[first].type_as(PixelType).multiple != (1, 1):
         raise SpecError(
             f"{origin} takes away the first spatial field, whose size the ops and the boxes refer "
             f"to; add {first!r} and any boxes or keypoints to its fields="
         )
-    boxes = of_kind(schema, "boxes")
+    boxes = of_type(schema, Boxes)
     renamed = [name for name in boxes if name not in before]
     for name in kept.keys() - stored.keys():
         if schema[name].follows not in (None, *boxes):
-            schema[name] = replace(schema[name], follows=renamed[0] if len(renamed) == 1 else None)
+            schema[name] = schema[name].with_type(follows=renamed[0] if len(renamed) == 1 else None)
     for name in stored:
         field, old = schema[name], before.get(name)
-        if field.encoding == NAMES and not field.classes:
+        if field.encoding == Encoding.NAMES and not classes_of(field):
             raise SpecError(
                 f"{origin} gives the class {name!r} as text, so it needs the list of names: "
                 f"pass classes={{{name!r}: [...]}}"
             )
         # An image that has become CHW floats can no longer be moved with its mask or its boxes.
-        if old and KINDS[old.kind].is_spatial and field.kind == "plain" and not field.is_declared:
-            schema[name] = replace(field, looks_like=old.kind, must_follow=True)
-    return schema | {name: still_tokenized(schema[name], before.get(name)) for name in stored}
+        is_plain = isinstance(field.type, Plain) and not field.is_declared
+        if old and isinstance(old.type, PixelType) and is_plain:
+            field = replace(field, type=Ambiguous(looks_like=old.type.kind))
+        own, declared = reader.info.schema.get(name), trial.declared.get(name, Declared(""))
+        if own and isinstance(own.type, Mask) and isinstance(field.type, Mask):
+            is_default = own.type.has_default_fill and declared.ignore is None
+            field = field.with_type(has_default_fill=field.type.has_default_fill or is_default)
+        schema[name] = still_tokenized(field, old)
+    return schema
 
 
 def _order(before: Schema, kept: Schema, returned: Schema) -> list[str]:

@@ -11,8 +11,9 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Numbering
 from feedline.wire.arguments import member_of
 from feedline_server.engine.compile import Program
-from feedline_server.schema import SPARSE, Field
 from feedline_server.sources.base import Reader
+from feedline_server.types.base import Field, Sparse
+from feedline_server.types.classes import Class, classes_of
 
 # Labels may count from above 0, and then a field's list begins with these.
 _BLANK = re.compile(r"<\d+>")
@@ -24,12 +25,12 @@ def numberings_of(source: pb.Source, reader: Reader, program: Program) -> Iterat
     for name, field in program.source_schema.items():
         if name not in program.schema:
             continue
-        if field.encoding == SPARSE and (
+        if isinstance(field.type, Sparse) and (
             files := [s.lib_svm for s in sources if s.HasField("lib_svm")]
         ):
-            # The field has a unit only where its first index was guessed.
-            first = int(field.unit.split()[-1] if field.unit else not files[0].zero_based)
-            argument = "zero_based=" if field.unit else ""
+            guess = field.type.guessed_first_index
+            first = int(not files[0].zero_based) if guess is None else guess
+            argument = "" if guess is None else "zero_based="
             yield Numbering(field=name, things="features", argument=argument, first_index=first)
         elif names := _classes_of(field, reader, sources):
             yield Numbering(
@@ -39,16 +40,18 @@ def numberings_of(source: pb.Source, reader: Reader, program: Program) -> Iterat
                 argument=_argument_for_classes(name, sources),
             )
     texts = [each.text_lines for each in sources if each.HasField("text_lines")]
-    if reader.vocabulary and texts and not any(each.tokenizer or each.text for each in texts):
+    if reader.info.vocabulary and texts and not any(each.tokenizer or each.text for each in texts):
         is_stated = any(each.vocabulary or each.vocabulary_of for each in texts)
         yield Numbering(field="tokens", things="words", argument="" if is_stated else "vocabulary=")
 
 
 def _classes_of(field: Field, reader: Reader, sources: Sequence[pb.Source]) -> list[str]:
-    names = field.classes
+    names = classes_of(field)
     # Users' code numbers its labels as it likes, whatever its own list of classes says.
-    if field.kind != "class" and not any(each.HasField("dataset") for each in sources):
-        names = tuple(reader.classes_of(field.name))
+    if not isinstance(field.item.type, Class) and not any(
+        each.HasField("dataset") for each in sources
+    ):
+        names = tuple(reader.info.classes_of(field.name))
     return list(itertools.dropwhile(_BLANK.fullmatch, names))
 
 

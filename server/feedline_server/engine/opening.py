@@ -5,18 +5,19 @@ from __future__ import annotations
 import copy
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import feedline_server.engine.filtering
 import feedline_server.engine.packing
 import feedline_server.usercode.dataset  # noqa: F401
+from feedline._declarations import kind_of
 from feedline._parts import declarations_of, overlaid, parts_of, sources_in
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline_server.engine.numbering import numbered
-from feedline_server.sources.base import OPENERS, Opening, Reader, seekable_field
+from feedline_server.sources.base import OPENERS, OpenContext, Reader, readers_in, seekable_field
 from feedline_server.sources.joined import SOURCE
 from feedline_server.storage.digest import digest
 from feedline_server.storage.seeks import SeekIndex
@@ -69,12 +70,14 @@ class _Opener:
         if isinstance(member, pb.Mix):
             declared = [each for each in declared if each.field != SOURCE]
         given = self.storage, self.runner, self.context, self.attached, self.token
-        opening = Opening(*given, declared, self._part)
+        opening = OpenContext(*given, declared, self._part)
         reader = OPENERS[type(member)](member, opening)
-        reader.arguments = digest(source.SerializeToString(deterministic=True))
-        if not reader.parts and seekable_field(reader):
+        info, seeks = reader.info, None
+        if not readers_in(reader) and seekable_field(reader):
             place = member.ListFields()[0][1]  # The first argument of such a source is its path.
-            reader.seeks = SeekIndex(place, reader.fingerprint, reader.stamp, reader.size)
+            seeks = SeekIndex(place, info.fingerprint, info.stamp, info.size)
+        arguments = digest(source.SerializeToString(deterministic=True))
+        reader.info = replace(info, arguments=arguments, seeks=seeks)
         return reader
 
     def _part(self, part: pb.Source, inherited: list[pb.Declaration]) -> Reader:
@@ -85,7 +88,9 @@ class _Opener:
         own = {each.field: each for each in part.declared}
         later = own | {each.field: overlaid(own.get(each.field), each) for each in inherited}
         first = {
-            name: overlaid(each, own[name]) if name in own and own[name].kind == each.kind else each
+            name: overlaid(each, own[name])
+            if name in own and kind_of(own[name]) == kind_of(each)
+            else each
             for name, each in later.items()
         }
         reader = self.open(source := _declared_as(part, first))

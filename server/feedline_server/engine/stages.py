@@ -11,15 +11,14 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import layout
-from feedline_server.engine.draft import Draft
-from feedline_server.kinds.base import KINDS, Follower, Scope
-from feedline_server.kinds.number_files import decoded_rows
-from feedline_server.kinds.per_box import PerBoxFollower
-from feedline_server.kinds.spatial import spatial_fields
+from feedline_server.engine.batch import BatchState
 from feedline_server.ops.base import ColumnOp, PlannedOp
-from feedline_server.schema import NUMBERS, Field, Schema, Stored
 from feedline_server.sources.base import read_with_marks
+from feedline_server.storage.blocks import reused
 from feedline_server.storage.storage import as_data_errors
+from feedline_server.types.base import Field, Schema, Scope, SpatialColumn
+from feedline_server.types.json_arrays import adapted
+from feedline_server.types.spatial import spatial_fields
 from feedline_server.usercode.forms import Forms
 from feedline_server.usercode.policy import Call
 from feedline_server.usercode.runner import Outcome, bytes_of
@@ -29,59 +28,52 @@ Place = tuple[int, ...]
 
 
 class Stage(Protocol):
-    def run(self, draft: Draft) -> None: ...
+    def run(self, batch: BatchState) -> None: ...
 
 
 @dataclass(frozen=True)
 class Read:
     exif: bool = True
 
-    def run(self, draft: Draft) -> None:
-        reader, began = draft.reader, time.perf_counter()
+    def run(self, batch: BatchState) -> None:
+        reader, began = batch.reader, time.perf_counter()
         with as_data_errors():
-            samples = read_with_marks(reader, draft.records, draft.reading._replace(exif=self.exif))
-        draft.timing.decode += samples.code_seconds
-        draft.timing.read += 0 if reader.runs_code else time.perf_counter() - began
-        draft.columns, draft.failures = samples.columns, samples.failures
+            samples = read_with_marks(reader, batch.records, batch.options._replace(exif=self.exif))
+        batch.timing.decode += samples.code_seconds
+        batch.timing.read += 0 if reader.info.runs_code else time.perf_counter() - began
+        batch.columns, batch.failures = samples.columns, samples.failures
 
 
 @dataclass(frozen=True)
 class Adapt:
-    """Has each kind convert what a source or a Map gave."""
+    """Has each type convert what a source or a Map gave."""
 
     fields: tuple[Field, ...]
 
-    def run(self, draft: Draft) -> None:
+    def run(self, batch: BatchState) -> None:
         for field in self.fields:
-            draft.columns[field.name] = adapted(field, draft.columns[field.name], draft.failures)
-
-
-def adapted(field: Field, column: Stored, failures: dict[int, str]) -> Stored:
-    if field.encoding == NUMBERS:
-        column = decoded_rows(field, column, failures)
-    return KINDS[field.kind].adapt(field, column, failures)
+            batch.columns[field.name] = adapted(field, batch.columns[field.name], batch.failures)
 
 
 @dataclass(frozen=True)
 class Open:
-    """Has a kind read the headers of a field that has no place in the picture."""
+    """Has a type read the headers of a field that has no place in the picture."""
 
     field: Field
     schema: Schema
 
-    def run(self, draft: Draft) -> None:
-        KINDS[self.field.kind].open(self.field, self.schema, draft)
+    def run(self, batch: BatchState) -> None:
+        self.field.type.open(self.field, self.schema, batch)
 
 
 @dataclass(frozen=True)
-class Settle:
-    """Decodes a Pending column."""
+class StartGeometry:
+    """Adds the columns of `geometry=True`, as they are before any op."""
 
-    field: Field
-
-    def run(self, draft: Draft) -> None:
-        name = self.field.name
-        draft.columns[name] = draft.columns[name].settled(self.field, draft)
+    def run(self, batch: BatchState) -> None:
+        count = len(batch.records)
+        batch.columns.setdefault("original_size", np.zeros((count, 2), np.int64))
+        batch.columns["transform"] = np.tile(np.eye(3, dtype=np.float32), (count, 1, 1))
 
 
 class Attach:
@@ -95,22 +87,21 @@ class Attach:
         # The first spatial field starts the geometry, which all the others need.
         self.names = [n for n in dict.fromkeys([*spatial_fields(schema), *names]) if n in names]
 
-    def run(self, draft: Draft) -> None:
-        began, decoding = time.perf_counter(), draft.timing.decode
-        if self._is_fresh or draft.scope is None:
-            draft.scope = Scope({}, self._exif, draft.failures)
-        scope = draft.scope
-        scope.schema, scope.decoders = self._schema, draft.decoders
-        reader, records = draft.reader, draft.records  # The draft itself would make a cycle.
+    def run(self, batch: BatchState) -> None:
+        began, decoding = time.perf_counter(), batch.timing.decode
+        if self._is_fresh or batch.scope is None:
+            batch.scope = Scope({}, self._exif, batch.failures)
+        scope = batch.scope
+        scope.schema, scope.decoders = self._schema, batch.decoders
+        reader, records = batch.reader, batch.records  # The batch itself would make a cycle.
         scope.name_of = lambda row: reader.name(int(records[row]))
         for name in self.names:
             field = self._schema[name]
-            kind = KINDS[field.kind]
-            follower = (kind.follower or PerBoxFollower)(field, draft.columns[name], scope)
-            scope.followers[name] = follower
-            draft.columns[name] = follower if kind.follows_moves else follower.lay_out()
-        if draft.timing.decode == decoding:  # Otherwise it has only waited for the decoders.
-            draft.timing.augment += time.perf_counter() - began
+            batch.columns[name] = column = field.type.attach(field, batch.columns[name], scope)
+            if isinstance(column, SpatialColumn):
+                scope.columns[name] = column
+        if batch.timing.decode == decoding:  # Otherwise it has only waited for the decoders.
+            batch.timing.augment += time.perf_counter() - began
 
 
 @dataclass(frozen=True)
@@ -119,22 +110,23 @@ class Plan:
 
     ops: tuple[tuple[PlannedOp[Any], Place], ...]
 
-    def run(self, draft: Draft) -> None:
+    def run(self, batch: BatchState) -> None:
         began = time.perf_counter()
-        assert draft.scope is not None and draft.scope.geometry is not None
+        assert batch.scope is not None and batch.scope.geometry is not None
         for op, place in self.ops:
-            op.apply(draft.scope.geometry, draft.draws.at(*place))
-        draft.timing.augment += time.perf_counter() - began
+            op.apply(batch.scope.geometry, batch.draws.at(*place))
+        batch.timing.augment += time.perf_counter() - began
 
 
 @dataclass(frozen=True)
-class ForbidPadding:
-    """For a mask whose default fill is its foreground."""
+class Retype:
+    """Tells a lazy column what trying some samples has shown of its type."""
 
-    name: str
+    field: Field
 
-    def run(self, draft: Draft) -> None:
-        draft.columns[self.name].may_be_padded = False
+    def run(self, batch: BatchState) -> None:
+        column = batch.columns[self.field.name]
+        column.field = replace(column.field, type=self.field.type)
 
 
 @dataclass(frozen=True)
@@ -142,10 +134,10 @@ class Convert:
     op: ColumnOp[Any]
     place: Place
 
-    def run(self, draft: Draft) -> None:
+    def run(self, batch: BatchState) -> None:
         began = time.perf_counter()
-        self.op.convert(draft, draft.draws.at(*self.place))
-        draft.timing.augment += time.perf_counter() - began
+        self.op.convert(batch, batch.draws.at(*self.place))
+        batch.timing.augment += time.perf_counter() - began
 
 
 @dataclass(frozen=True)
@@ -154,15 +146,17 @@ class Render:
 
     names: tuple[str, ...]
 
-    def run(self, draft: Draft) -> None:
+    def run(self, batch: BatchState) -> None:
         def allocate(size: int) -> Array:
-            draft.footprint.expect(size, len(draft.draws.ids))
-            return np.empty(size, np.uint8)
+            batch.footprint.expect(
+                size, len(batch.records if batch.counts is None else batch.counts)
+            )
+            return reused(size, np.uint8)
 
-        draft.columns |= layout.unpack(*draft.render(self.names, allocate))
-        if scope := draft.scope:
+        batch.columns |= layout.unpack(*batch.render(self.names, allocate))
+        if scope := batch.scope:
             for name in self.names:
-                scope.followers.pop(name, None)
+                scope.columns.pop(name, None)
 
 
 @dataclass(frozen=True)
@@ -176,24 +170,23 @@ class CallMap:
     forms: Forms | None = None
     order: tuple[str, ...] = ()
 
-    def run(self, draft: Draft) -> None:
+    def run(self, batch: BatchState) -> None:
         assert self.forms is not None
-        columns = draft.columns | self.forms.collate(self.outcomes(draft), draft.failures).columns
-        draft.columns = {name: columns[name] for name in self.order}
+        columns = batch.columns | self.forms.collate(self.outcomes(batch), batch.failures).columns
+        batch.columns = {name: columns[name] for name in self.order}
 
-    def outcomes(self, draft: Draft) -> list[Outcome]:
+    def outcomes(self, batch: BatchState) -> list[Outcome]:
         def name_of(number: int) -> str:
-            row = rows[number]
-            return f"{draft.reader.name(int(draft.records[row]))} (sample {ids[row]})"
+            return f"{batch.name_of(rows[number])} (sample {ids[rows[number]]})"
 
-        ids = draft.draws.ids
-        rows = [row for row in range(len(ids)) if row not in draft.failures]
-        items = [{name: draft.columns[name][row] for name in self.names} for row in rows]
-        seeds = draft.draws.at(*self.place).words(1)[rows, 0]
-        made, seconds = draft.tools.runner.map(self.call, items, seeds, name_of, draft.context)
-        draft.timing.augment += seconds
-        draft.footprint.note(bytes_of(made), len(made))
-        by_row = {**draft.failures, **dict(zip(rows, made, strict=True))}
+        ids = batch.draws.ids
+        rows = [row for row in range(len(ids)) if row not in batch.failures]
+        items = [{name: batch.columns[name][row] for name in self.names} for row in rows]
+        seeds = batch.draws.at(*self.place).words(1)[rows, 0]
+        made, seconds = batch.tools.runner.map(self.call, items, seeds, name_of, batch.context)
+        batch.timing.augment += seconds
+        batch.footprint.note(bytes_of(made), len(made))
+        by_row = {**batch.failures, **dict(zip(rows, made, strict=True))}
         return [by_row[row] for row in range(len(ids))]
 
 
@@ -204,26 +197,26 @@ class Branch:
     # For each view: the name that each of those fields has in it, and its stages.
     views: tuple[tuple[Mapping[str, str], Sequence[Stage]], ...]
 
-    def run(self, draft: Draft) -> None:
-        shared, made = followers_in(draft), dict[str, Any]()
-        for follower in shared.values():
-            follower.has_views = True
-            follower.lay_out()  # The ops so far may already have failed a sample.
+    def run(self, batch: BatchState) -> None:
+        shared, made = spatial_columns(batch), dict[str, Any]()
+        for column in shared.values():
+            column.has_views = True
+            column.lay_out()  # The ops so far may already have failed a sample.
         for names, stages in self.views:
-            view = forked(draft)
+            view = forked(batch)
             for stage in stages:
                 stage.run(view)
             made |= {new: view.columns[old] for old, new in names.items()}
-        draft.columns = made | {n: each for n, each in draft.columns.items() if n not in shared}
+        batch.columns = made | {n: each for n, each in batch.columns.items() if n not in shared}
 
 
-def forked(draft: Draft) -> Draft:
-    """A draft of only the fields that ops move, which from here on have a geometry of their own."""
-    assert draft.scope is not None
-    scope = draft.scope.fork()
-    columns = {name: each.fork(scope) for name, each in followers_in(draft).items()}
-    return replace(draft, scope=scope, columns=columns)
+def forked(batch: BatchState) -> BatchState:
+    """A batch of only the fields that ops move, which from here on have a geometry of their own."""
+    assert batch.scope is not None
+    scope = batch.scope.fork()
+    columns = {name: each.fork(scope) for name, each in spatial_columns(batch).items()}
+    return replace(batch, scope=scope, columns=columns)
 
 
-def followers_in(draft: Draft) -> dict[str, Follower]:
-    return {name: each for name, each in draft.columns.items() if isinstance(each, Follower)}
+def spatial_columns(batch: BatchState) -> dict[str, SpatialColumn]:
+    return {name: each for name, each in batch.columns.items() if isinstance(each, SpatialColumn)}

@@ -14,16 +14,15 @@ import numpy as np
 from feedline.errors import DataError, printable
 from feedline.fields import Array, Ragged, offsets_of
 from feedline_server.codecs.tokenizer import Tokenizer, texts_in
-from feedline_server.engine.stages import adapted
 from feedline_server.jit.hashing import keys_of
 from feedline_server.jit.native import copy_runs
-from feedline_server.kinds.base import as_ragged
-from feedline_server.schema import Field
-from feedline_server.sources.base import Reader, Reading
+from feedline_server.sources.base import Reader, ReadOptions
 from feedline_server.sources.many_files import RowsByFile
 from feedline_server.storage import index
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
+from feedline_server.types.base import Field, as_ragged, is_file
+from feedline_server.types.json_arrays import adapted
 from feedline_server.usercode.policy import CodeFault
 
 # Of text, or of tokens as they are read.
@@ -49,16 +48,16 @@ class TokenScan:
     ) -> None:
         """`spend` is told of the bytes that are about to be worked on, and may raise."""
         reader, pieces, first = self._reader, [], 0
-        records = reader.records_of(None)
+        records = reader.info.ids.records_of(None)
         doing = "tokenizing" if self._tokenizer else "reading the tokens of"
         source = [
             reader.name(int(records[0])),
-            reader.arguments,
-            reader.fingerprint,
+            reader.info.arguments,
+            reader.info.fingerprint,
             self._field.name,
         ]
         identity = [
-            "scanned tokens",
+            "token scan",
             *source,
             self._tokenizer and self._tokenizer.digest,
             self._keeps_tokens,
@@ -72,8 +71,8 @@ class TokenScan:
                 # What users' code gives may change unseen, so it is not kept.
                 piece = (
                     build()
-                    if reader.runs_code
-                    else index.cached([*identity, first], reader.stamp, build, activity)
+                    if reader.info.runs_code
+                    else index.cached([*identity, first], reader.info.stamp, build, activity)
                 )
                 pieces.append(piece)
                 first += len(piece["offsets"]) - 1
@@ -81,11 +80,11 @@ class TokenScan:
                     max(0, len(piece["offsets"]) - 1 - (activity.snapshot().done - before)),
                     "samples",
                 )
-        self._records = None if len(records) == reader.record_count else records
+        self._records = None if len(records) == reader.info.ids.record_count else records
         self._firsts = offsets_of(np.array([len(each["offsets"]) - 1 for each in pieces]))
         self._offsets = RowsByFile([each["offsets"] for each in pieces])
         self._lasts = RowsByFile([each["lasts"] for each in pieces])
-        self.correction: str = max(each["correction"] for each in pieces)
+        self.change: str = max(each["change"] for each in pieces)
         self._tokens = [each["tokens"] for each in pieces]
         self._addresses = np.array([each.ctypes.data for each in self._tokens])
         # The same however the pieces are cut.
@@ -125,7 +124,7 @@ class TokenScan:
         """Of as many of the first records as fill it."""
         reader, most = (
             self._reader,
-            _MOST_OF_CODE_AT_ONCE if self._reader.runs_code else _MOST_AT_ONCE,
+            _MOST_OF_CODE_AT_ONCE if self._reader.info.runs_code else _MOST_AT_ONCE,
         )
         lengths, kept, lasts = list[Array](), [np.empty(0, self._dtype)], [np.empty(0, np.int64)]
         faults: dict[int, str] = {}
@@ -150,7 +149,7 @@ class TokenScan:
             "tokens": np.concatenate(kept),
             "lasts": np.concatenate(lasts),
             "checksum": checksum,
-            "correction": self._tokenizer.correction if self._tokenizer else "",
+            "change": self._tokenizer.change if self._tokenizer else "",
             "bad": np.array(list(faults), np.int64),
             "faults": [[reader.name(record), reason] for record, reason in faults.items()],
         }
@@ -160,13 +159,13 @@ class TokenScan:
     ) -> tuple[Ragged, dict[int, str], int]:
         """The documents' tokens, of which a bad one has none, and how many bytes were read."""
         field = self._field
-        samples = self._reader.read(records, Reading(True, context=context, only=[field.name]))
+        samples = self._reader.read(records, ReadOptions(True, context=context, only=[field.name]))
         refuse_faults_of_code(self._reader, records, samples.failures)
         stored: Any = adapted(field, samples.columns[field.name], failures := samples.failures)
         column = as_ragged(stored)
         spend(size := column.values.nbytes + _BYTES_PER_DOCUMENT * len(records))
         if self._tokenizer is not None:
-            texts = texts_in(column, field.name, failures, field.is_file)
+            texts = texts_in(column, field.name, failures, is_file(field))
             column = self._tokenizer.encode_on_all_cores(texts, failures)
         if failures:
             is_sound = np.isin(np.arange(len(records)), list(failures), invert=True)

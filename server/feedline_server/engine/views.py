@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.kinds.base import is_moved
-from feedline_server.kinds.spatial import spatial_fields
-from feedline_server.schema import Schema, listed
+from feedline_server.types.base import List, Schema, listed, of_type, schema_of
+from feedline_server.types.spatial import normalization_of, spatial_fields
 
 # For each field that is moved, its name in one view.
 Names = Mapping[str, str]
@@ -20,8 +19,10 @@ def names_in_views(op: pb.Views, schema: Schema) -> dict[str, Names]:
     """The first spatial field takes the view's name, and any other is called `view_field`."""
     if not (spatial := spatial_fields(schema)):
         raise SpecError(f"Views needs an image, a raster or a mask, not {listed(schema)}")
-    moved = [name for name, field in schema.items() if is_moved(field)]
-    if normalized := [name for name in moved if schema[name].normalization is not None]:
+    if lists := [name for name in of_type(schema, List) if schema[name].item.is_moved]:
+        raise SpecError(f"Views cannot act on the list {lists[0]!r}; leave it out of the source")
+    moved = [name for name, field in schema.items() if field.is_moved]
+    if normalized := [name for name in moved if normalization_of(schema[name])]:
         raise SpecError(f"Normalize must come inside or after Views, for {normalized[0]!r}")
     taken, views = set(schema) - set(moved), dict[str, Names]()
     for view in op.views:
@@ -35,12 +36,10 @@ def names_in_views(op: pb.Views, schema: Schema) -> dict[str, Names]:
     return views
 
 
-def renamed(schema: Schema, view: str, names: Names) -> Schema:
+def renamed(schema: Schema, names: Names) -> Schema:
     """The view's fields, as they are delivered."""
-    return {
-        new: replace(schema[old], name=new, view=view, follows=names.get(schema[old].follows or ""))
-        for old, new in names.items()
-    }
+    fields = (replace(schema[old], name=new) for old, new in names.items())
+    return schema_of(f.with_type(follows=names.get(f.follows)) if f.follows else f for f in fields)
 
 
 def for_view(op: pb.Op, names: Names, every: Collection[str]) -> pb.Op | None:

@@ -23,9 +23,9 @@ from feedline_server.kernels.cpu.resample import resample
 from feedline_server.kernels.cpu.spectra import mel_powers, take_logs, transform_of
 from feedline_server.kernels.cuda import gather
 from feedline_server.kernels.probe import probe_images
-from feedline_server.plan.mixture import Mixture
-from feedline_server.plan.order import ids_at
-from feedline_server.plan.packing import (
+from feedline_server.ordering.mixture import Mixture
+from feedline_server.ordering.order import ids_at
+from feedline_server.ordering.packing import (
     STORED_TYPES,
     Places,
     spans_in_rows,

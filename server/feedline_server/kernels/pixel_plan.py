@@ -1,4 +1,4 @@
-"""Fuses the moves of one field of RGB images into as few passes over the pixels as it can."""
+"""Fuses the transforms of one field of RGB images into as few passes over the pixels as it can."""
 
 from __future__ import annotations
 
@@ -14,8 +14,21 @@ from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline_server.kernels.step import MADE_SIZE, Step, join_tables
 from feedline_server.kernels.warp import CUBIC, HOLE, HOLE_SIZE, NOISE_SEED, SIZE, Warp
-from feedline_server.plan import geometry, noise
-from feedline_server.plan.geometry import BLACK, Fill, Move
+from feedline_server.transforms import noise
+from feedline_server.transforms.base import (
+    BLACK,
+    Affine,
+    CropOrPad,
+    Erase,
+    Fill,
+    Flip,
+    Normalize,
+    PickFrames,
+    Recolour,
+    Resize,
+    Transform,
+    unhandled,
+)
 
 
 @dataclass(frozen=True)
@@ -72,19 +85,19 @@ class PixelPlan:
     def __init__(
         self,
         sizes: Array,
-        moves: Sequence[Move] = (),
+        transforms: Sequence[Transform] = (),
         name: str = "image",
         views: Sequence[PixelPlan] = (),
     ) -> None:
         self.passes = [Warp(sizes)]
         self.finish = LEVELS
-        # The sizes that the moves give the images, before the last, whatever part of that is made.
+        # The sizes that the images have before the last, whatever part of that is made.
         self.sizes_between: list[Array] = []
-        for move in moves:
+        for transform in transforms:
             try:
-                self._follow(move)
+                self._follow(transform)
             except SpecError as error:
-                raise SpecError(f"{move.origin.op} cannot act on {name!r}: {error}") from None
+                raise SpecError(f"{transform.origin.op} cannot act on {name!r}: {error}") from None
         low, high = np.zeros_like(sizes), self.passes[-1][SIZE]
         if views:
             regions = np.stack([view.regions for view in views])
@@ -114,41 +127,49 @@ class PixelPlan:
         largest: Array = areas.max(axis=0, initial=0)
         return largest
 
-    def _follow(self, move: Move) -> None:
-        match move:
-            case geometry.Resize():
+    def _follow(self, transform: Transform) -> None:
+        match transform:
+            case Resize():
                 last = self.passes[-1]
                 warp = self._pass_for(None, needs_new=last.resized or last.fill is not None)
-                warp.resize(move.after)
-                warp.table[:, CUBIC] = move.is_cubic
-            case geometry.Reframe():
-                self._pass_for(move.fill).reframe(move.corners, move.after)
-            case geometry.Flip():
-                self._pass_for(None).flip(move.mirrored)
-            case geometry.Erase():
-                warp = self._pass_for(move.fill)
-                warp[HOLE][:], warp[HOLE_SIZE][:], warp.erased = move.corners, move.sizes, True
-                if move.seeds is not None:
-                    warp.table[:, NOISE_SEED] = move.seeds
+                warp.resize(transform.after)
+                warp.table[:, CUBIC] = transform.is_cubic
+            case CropOrPad():
+                self._pass_for(transform.fill).crop_or_pad(transform.corners, transform.after)
+            case Flip():
+                self._pass_for(None).flip(transform.mirrored)
+            case Erase():
+                warp = self._pass_for(transform.fill)
+                warp[HOLE][:], warp[HOLE_SIZE][:], warp.erased = (
+                    transform.corners,
+                    transform.sizes,
+                    True,
+                )
+                if transform.seeds is not None:
+                    warp.table[:, NOISE_SEED] = transform.seeds
                     warp.noise_is_normalized = self.finish is not LEVELS
-            case geometry.Recolour() | geometry.Affine():
-                self._add_step(move)
-            case geometry.Normalize():
-                self.finish = Finish(*move.normalization)
+            case Recolour() | Affine():
+                self._add_step(transform)
+            case Normalize():
+                self.finish = Finish(*transform.normalization)
+            case PickFrames():
+                pass  # The backend is given only the frames that were picked.
+            case _:
+                unhandled(transform)
 
-    def _add_step(self, move: geometry.Recolour | geometry.Affine) -> None:
+    def _add_step(self, transform: Recolour | Affine) -> None:
         if self.finish is not LEVELS:
             raise SpecError("the ops that change colours, turn or shear must come before Normalize")
         if len(self.passes) == 1 or not self.passes[-1].is_new:
             self._begin_pass()
-        self.passes[-2].steps.append(Step(move, self.passes[-1][SIZE].copy()))
-        if isinstance(move, geometry.Affine):
-            _check_levels(move.fill)
-            self.passes[-1] = Warp(move.after)
-            self.sizes_between.append(move.after)
+        self.passes[-2].steps.append(Step(transform, self.passes[-1][SIZE].copy()))
+        if isinstance(transform, Affine):
+            _check_levels(transform.fill)
+            self.passes[-1] = Warp(transform.after)
+            self.sizes_between.append(transform.after)
 
     def _pass_for(self, fill: Fill | None, needs_new: bool = False) -> Warp:
-        """Returns the pass that takes one more move, which may bring a fill."""
+        """Returns the pass that takes one more transform, which may bring a fill."""
         warp, normalized = self.passes[-1], self.finish is not LEVELS
         if not normalized:
             _check_levels(fill)

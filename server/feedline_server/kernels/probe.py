@@ -13,8 +13,8 @@ from feedline_server.codecs.images import Images, inspect
 from feedline_server.kernels import changes
 from feedline_server.kernels.backend import Backend, Output, Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
-from feedline_server.plan import affine
-from feedline_server.plan.geometry import GeometryPlan
+from feedline_server.transforms import affine
+from feedline_server.transforms.plan import TransformPlan
 
 _SIDE = 48
 # The first two are JPEGs, with and without chroma subsampling.
@@ -40,8 +40,8 @@ def probe_images() -> Images:
 def render_probe(backend: Backend) -> Array:
     """Crops, resizes, flips, recolours and turns, so that every kernel has a part in it."""
     images = probe_images()
-    geometry = GeometryPlan(images.upright_sizes)
-    geometry.reframe(np.array([37, 21]), np.array([131, 101]))
+    geometry = TransformPlan(images.upright_sizes)
+    geometry.crop_or_pad(np.array([37, 21]), np.array([131, 101]))
     geometry.resize(np.array([_SIDE, _SIDE]))
     geometry.flip(np.array([False, True, False]), axis=0)
     amounts, centres = np.array([1.2, 0.8, 0.1]), geometry.sizes / 2
@@ -49,7 +49,7 @@ def render_probe(backend: Backend) -> Array:
     geometry.recolour(np.array([changes.EQUALIZE, changes.SHARPNESS, changes.GREY]), amounts)
     maps = affine.maps_of(10 * amounts, np.zeros((3, 2)), 1, centres, centres)
     geometry.map(amounts > 0.5, maps, True, None)
-    plan = PixelPlan(images.upright_sizes, geometry.moves)
+    plan = PixelPlan(images.upright_sizes, geometry.transforms)
     out = np.zeros((len(amounts), _SIDE, _SIDE, 3), np.uint8)
     offsets = np.arange(len(amounts) + 1) * out[0].size
     backend.render(Rendering(images, [Output(plan, out.ravel(), offsets)]), run_in_turn)

@@ -8,8 +8,8 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.kernels import changes
-from feedline_server.plan import affine
-from feedline_server.plan.geometry import BLACK, Affine, Recolour
+from feedline_server.transforms import affine
+from feedline_server.transforms.base import BLACK, Affine, Recolour
 
 # The columns of a step's table:
 CHANGE = 0
@@ -26,18 +26,22 @@ COLUMNS = 21
 
 
 class Step:
-    def __init__(self, move: Recolour | Affine, sizes: Array) -> None:
+    def __init__(self, transform: Recolour | Affine, sizes: Array) -> None:
         """`sizes` are those of the images before it."""
         self.table = table = np.zeros((len(sizes), COLUMNS), np.int64)
-        self._sizes, self._is_affine = sizes, isinstance(move, Affine)
-        if isinstance(move, Affine):
-            table[:, CHANGE] = changes.AFFINE * move.chosen
-            table[:, LOOKUP:IS_BILINEAR] = affine.lookups_of(move.maps).reshape(-1, 6)
-            table[:, IS_BILINEAR:] = move.is_bilinear, move.fill is not None, *(move.fill or BLACK)
+        self._sizes, self._is_affine = sizes, isinstance(transform, Affine)
+        if isinstance(transform, Affine):
+            table[:, CHANGE] = changes.AFFINE * transform.chosen
+            table[:, LOOKUP:IS_BILINEAR] = affine.lookups_of(transform.maps).reshape(-1, 6)
+            table[:, IS_BILINEAR:] = (
+                transform.is_bilinear,
+                transform.fill is not None,
+                *(transform.fill or BLACK),
+            )
         else:
-            table[:, CHANGE] = move.changes
-            table[:, AMOUNT] = move.amounts.astype(np.float64).view(np.int64)
-            table[:, BLUR_SIZE : BLUR_SIZE + 2] = move.size
+            table[:, CHANGE] = transform.changes
+            table[:, AMOUNT] = transform.amounts.astype(np.float64).view(np.int64)
+            table[:, BLUR_SIZE : BLUR_SIZE + 2] = transform.size
 
     def narrow(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The corners of the part of each input that it needs, to make this part of its output."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.kernels.step import Step
-from feedline_server.plan.geometry import Fill
+from feedline_server.transforms.base import Fill
 
 # The columns of a warp's table, each a pair for x and y:
 SOURCE = 0  # The corner of the rectangle that is resized. No pixel outside it is used.
@@ -57,7 +57,7 @@ class Warp:
             self[column][:] = sizes
         self.resized = True
 
-    def reframe(self, corners: Array, sizes: Array) -> None:
+    def crop_or_pad(self, corners: Array, sizes: Array) -> None:
         """Keeps a rectangle of the output, which may reach outside it."""
         at, end = self[AT], self[AT] + self[WINDOW_SIZE]
         low, high = np.maximum(at, corners), np.minimum(end, corners + sizes)
@@ -71,7 +71,7 @@ class Warp:
         """Makes only this part of the output, or all of one with a hole. Gives the corners."""
         if self.erased:
             return np.zeros_like(low), self[SIZE]
-        self.reframe(low, high - low)
+        self.crop_or_pad(low, high - low)
         return low, high
 
     def flip(self, mirrored: Array) -> None:

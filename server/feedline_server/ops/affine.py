@@ -8,10 +8,11 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.draws import Draws
 from feedline_server.ops.base import GeometricOp
-from feedline_server.plan import affine
-from feedline_server.plan.draws import Draws
-from feedline_server.plan.geometry import Fill, GeometryPlan, fill_of
+from feedline_server.transforms import affine
+from feedline_server.transforms.base import Fill, fill_of
+from feedline_server.transforms.plan import TransformPlan
 
 # A side that reaches less than this into a pixel does not take it in.
 _SLIVER = 1e-4
@@ -20,7 +21,7 @@ _SLIVER = 1e-4
 class RandomRotation(GeometricOp[pb.RandomRotation]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op, sizes = self.arguments, geometry.sizes
         degrees = -_between(op.degrees, draws.uniform(1)[:, 0])
         centres = targets = _centres(() if op.expand else op.center, sizes)
@@ -34,7 +35,7 @@ class RandomRotation(GeometricOp[pb.RandomRotation]):
 class RandomAffine(GeometricOp[pb.RandomAffine]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op, sizes, uniform = self.arguments, geometry.sizes, draws.uniform(6)
         degrees, scales = (
             _between(op.degrees, uniform[:, 0]),

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
-from feedline_server.kinds.base import Columns, is_moved
-from feedline_server.kinds.spatial import spatial_fields
-from feedline_server.plan.draws import Draws
-from feedline_server.plan.geometry import GeometryPlan, Origin
-from feedline_server.schema import (
-    CHANNELS_FIRST,
-    FILE,
-    RGB_KINDS,
-    UNRELATED,
-    Field,
-    Schema,
-    listed,
-    of_kind,
-)
+from feedline_server.draws import Draws
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
+from feedline_server.transforms.base import Origin
+from feedline_server.transforms.plan import TransformPlan
+from feedline_server.types.base import Ambiguous, BatchView, Field, Schema, listed, of_type
+from feedline_server.types.classes import Class
+from feedline_server.types.inference import CHANNELS_FIRST, IMAGE_FILES
+from feedline_server.types.spatial import UNRELATED, PixelType, Rgb, spatial_fields
 
 _Message = TypeVar("_Message")
 # By the name of an op's message.
 OPS: dict[str, type[Op[Any]]] = {}
 # By topic: errors to raise when the pipeline is opened, unless a later op takes them back.
 Objections = dict[str, SpecError]
+
+
+class NothingToActOnError(SpecError):
+    """It is no fault if the op acts on the items of a list instead."""
 
 
 class Op(Generic[_Message]):
@@ -49,7 +47,7 @@ class Op(Generic[_Message]):
     def __init__(self, arguments: _Message, schema: Schema, objections: Objections) -> None:
         self.name, self.arguments = type(self).__name__, arguments
         self.fields = tuple(self.acts_on(schema, objections))
-        has_images = any(schema[name].kind in RGB_KINDS for name in self.fields)
+        has_images = any(isinstance(schema[name].type, Rgb) for name in self.fields)
         self.origin = Origin(self.name, self.fields, has_images)
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
@@ -57,7 +55,7 @@ class Op(Generic[_Message]):
         raise NotImplementedError
 
     def lacks(self, what: str, schema: Schema) -> SpecError:
-        return SpecError(
+        return NothingToActOnError(
             f"{self.name} has nothing to act on in {listed(schema)}: it needs {what}. "
             "To say what a field is, use `declare` on the source, or Map(kinds=)"
         )
@@ -72,19 +70,19 @@ def op_of(message: pb.Op, schema: Schema, objections: Objections) -> Op[Any]:
 
 
 class PlannedOp(Op[_Message]):
-    """It only adds moves to a plan, so any run of these costs as few passes as one can."""
+    """It only adds transforms to a plan, so any run of these costs as few passes as one can."""
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         """Plans a whole batch at once."""
         raise NotImplementedError
 
-    def apply(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def apply(self, geometry: TransformPlan, draws: Draws) -> None:
         geometry.origin = self.origin
         self.plan(geometry, draws)
 
     def refuse_unrelated(self, names: list[str], schema: Schema) -> None:
         for name in names:
-            if schema[name].multiple == UNRELATED:
+            if schema[name].type_as(PixelType).multiple == UNRELATED:
                 raise SpecError(
                     f"{self.name} cannot give {name!r} the geometry of "
                     f"{spatial_fields(schema)[0]!r}, as its size is not a whole multiple of that "
@@ -101,14 +99,20 @@ class GeometricOp(PlannedOp[_Message]):
             raise self.lacks("an image, as RGB uint8 HWC, or a raster or a mask", schema)
         self.refuse_unrelated(spatial_fields(schema), schema)
         for field in schema.values():
-            if field.looks_like:
-                refuse(SpecError(_left_behind(field, self.name)), field.name)
-        return [name for name, field in schema.items() if is_moved(field)]
+            if problem := _left_behind(field):
+                looks_like, remedy = problem
+                text = (
+                    f"the field {field.name!r} cannot follow {self.name}, as {field.dtype} of "
+                    f"shape {field.shape}, though it looks like {looks_like}. {remedy}, or "
+                    'declare it as "plain" to keep it as it is'
+                )
+                refuse(SpecError(text), field.name)
+        return [name for name, field in schema.items() if field.is_moved]
 
 
 class ImageOp(PlannedOp[_Message]):
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
-        if not (images := of_kind(schema, *RGB_KINDS)):
+        if not (images := of_type(schema, Rgb)):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
         return images
 
@@ -118,8 +122,8 @@ class ColumnOp(Op[_Message]):
 
     # The word of each token that it makes.
     vocabulary: Sequence[str] = ()
-    # Whether it can be given columns that are still Pending.
-    takes_pending: ClassVar[bool] = False
+    # Whether it can be given columns that are not decoded yet.
+    takes_lazy_columns: ClassVar[bool] = False
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -138,32 +142,38 @@ class ColumnOp(Op[_Message]):
         """Of its output, so that a batch under a budget can be planned before it is made."""
         raise NotImplementedError
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         raise NotImplementedError
 
 
-def _left_behind(field: Field, op: str) -> str:
-    looks = {FILE: "the files of images", CHANNELS_FIRST: "an image with its channels first"}.get(
-        field.looks_like, f'the kind "{field.looks_like}"'
-    )
-    return (
-        f"the field {field.name!r} cannot follow {op}, as {field.dtype} of shape {field.shape}, "
-        f"though it looks like {looks}. {_how_to_declare(field)}"
-    )
+def _left_behind(field: Field) -> tuple[str, str] | None:
+    """If it should perhaps be moved with the picture: what it looks like, and how to say so."""
+    declare = 'Say what it is with source.declare({{{!r}: "{}"}}) or Map(kinds=)'
+    match field.type:
+        case Class(may_follow=True):
+            follows = f"To drop it with its boxes, pass follows={{{field.name!r}: ...}} to declare"
+            return 'the kind "per-box"', follows
+        case Ambiguous(looks_like=look) if look == CHANNELS_FIRST:
+            return look, "Move its channels last and `declare` it"
+        case Ambiguous(looks_like=look) if look == IMAGE_FILES:
+            return look, declare.format(field.name, "image")
+        case Ambiguous(looks_like=look):
+            return f'the kind "{look}"', declare.format(field.name, look)
+    return None
 
 
-def _how_to_declare(field: Field) -> str:
-    kind = "image" if field.looks_like == FILE else field.looks_like
-    if kind == CHANNELS_FIRST:
-        return (
-            'Move its channels last and `declare` it, or declare it as "plain" to keep it as it is'
-        )
-    if field.kind == "class":
-        return (
-            f"To drop it with its boxes, pass follows={{{field.name!r}: ...}} to declare, or "
-            'declare it as "plain" to keep it as it is'
-        )
-    return (
-        f'Say what it is with source.declare({{{field.name!r}: "{kind}"}}) or Map(kinds=), or '
-        'declare it as "plain" to keep it as it is'
-    )
+def fields_named_by(message: pb.Op) -> list[str]:
+    """Empty for an op that chooses its fields by their types."""
+    member = member_of(message)
+    return [member.field] if hasattr(member, "field") else list(getattr(member, "fields", ()))
+
+
+def limited_to(message: pb.Op, names: Collection[str]) -> pb.Op | None:
+    """The op for those of the fields that it names which are among these. None if none is."""
+    named = fields_named_by(message)
+    if (own := [name for name in named if name in names]) == named:
+        return message
+    if not own:
+        return None
+    member_of(limited := copy.deepcopy(message)).fields[:] = own
+    return limited

@@ -5,11 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.draws import Draws, below
 from feedline_server.kernels import changes
 from feedline_server.ops.base import ImageOp, Objections, PlannedOp
-from feedline_server.plan.draws import Draws, below
-from feedline_server.plan.geometry import GeometryPlan, fill_of
-from feedline_server.schema import RGB_KINDS, Schema, of_kind
+from feedline_server.transforms.base import fill_of
+from feedline_server.transforms.plan import TransformPlan
+from feedline_server.types.base import Schema, of_type
+from feedline_server.types.raster import Raster
+from feedline_server.types.spatial import Rgb
 
 _ERASE_ATTEMPTS = 10
 
@@ -17,7 +20,7 @@ _ERASE_ATTEMPTS = 10
 class ColorJitter(ImageOp[pb.ColorJitter]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         ranges = [
             (change, *bounds)
@@ -42,7 +45,7 @@ class ColorJitter(ImageOp[pb.ColorJitter]):
 class RandomGrayscale(ImageOp[pb.RandomGrayscale]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         uniform = draws.uniform(1)[:, 0]
         geometry.recolour(
             np.where(uniform < self.arguments.p, changes.GREY, changes.NOTHING), uniform
@@ -52,7 +55,7 @@ class RandomGrayscale(ImageOp[pb.RandomGrayscale]):
 class RandomSolarize(ImageOp[pb.RandomSolarize]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         chosen = draws.uniform(1)[:, 0] < self.arguments.p
         thresholds = np.full(len(chosen), np.ceil(self.arguments.threshold))
         geometry.recolour(np.where(chosen, changes.SOLARIZE, changes.NOTHING), thresholds)
@@ -61,7 +64,7 @@ class RandomSolarize(ImageOp[pb.RandomSolarize]):
 class GaussianBlur(ImageOp[pb.GaussianBlur]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         sigmas = op.sigma[0] + draws.uniform(1)[:, 0] * (op.sigma[-1] - op.sigma[0])
         size = (op.kernel_size[0], op.kernel_size[-1])
@@ -72,12 +75,12 @@ class RandomErasing(PlannedOp[pb.RandomErasing]):
     is_random = True
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
-        if not (names := of_kind(schema, *RGB_KINDS) or of_kind(schema, "raster")):
+        if not (names := of_type(schema, Rgb) or of_type(schema, Raster)):
             raise self.lacks("an image or a raster", schema)
         self.refuse_unrelated(names, schema)
         return names
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         sizes, uniform = geometry.sizes, draws.uniform(2 * _ERASE_ATTEMPTS + 3)
         (least, most), (flattest, tallest) = op.scale, op.ratio

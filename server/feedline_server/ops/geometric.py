@@ -8,11 +8,13 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.draws import Draws, below
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.ops.base import GeometricOp, Objections
-from feedline_server.plan.draws import Draws, below
-from feedline_server.plan.geometry import BLACK, GeometryPlan, fill_of
-from feedline_server.schema import Schema, of_kind
+from feedline_server.transforms.base import BLACK, fill_of
+from feedline_server.transforms.plan import TransformPlan
+from feedline_server.types.base import Schema, of_type
+from feedline_server.types.boxes import Boxes
 
 _CROP_ATTEMPTS = 10
 
@@ -20,7 +22,7 @@ _CROP_ATTEMPTS = 10
 class RandomResizedCrop(GeometricOp[pb.RandomResizedCrop]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         sizes = geometry.sizes
         uniform = draws.uniform(2 * _CROP_ATTEMPTS + 2)
@@ -36,12 +38,12 @@ class RandomResizedCrop(GeometricOp[pb.RandomResizedCrop]):
         crops = np.where(found, attempts[np.arange(len(sizes)), fits.argmax(axis=1)], largest)
         crops = crops.astype(np.int64)
         spare = sizes - crops
-        geometry.reframe(np.where(found, below(uniform[:, :2], spare + 1), spare // 2), crops)
+        geometry.crop_or_pad(np.where(found, below(uniform[:, :2], spare + 1), spare // 2), crops)
         geometry.resize(_width_height(op.size), op.interpolation == "bicubic")
 
 
 class Resize(GeometricOp[pb.Resize]):
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         if len(op.size) == 2:
             geometry.resize(_width_height(op.size), op.interpolation == "bicubic")
@@ -62,7 +64,7 @@ class Resize(GeometricOp[pb.Resize]):
 class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op, sizes = self.arguments, geometry.sizes
         shorts = np.array(op.min_size)[below(draws.uniform(1)[:, 0], len(op.min_size))]
         factors = shorts / sizes.min(axis=1)
@@ -74,7 +76,7 @@ class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
 class ScaleJitter(GeometricOp[pb.ScaleJitter]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op, sizes = self.arguments, geometry.sizes
         least, most = op.scale_range
         factors = (np.array(op.target_size) / sizes).min(axis=1)
@@ -83,17 +85,17 @@ class ScaleJitter(GeometricOp[pb.ScaleJitter]):
 
 
 class CenterCrop(GeometricOp[pb.CenterCrop]):
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         size = _width_height(self.arguments.size)
         spare = geometry.sizes - size
         corners = np.where(spare >= 0, np.rint(spare / 2).astype(np.int64), -(-spare // 2))
-        geometry.reframe(corners, size, BLACK)
+        geometry.crop_or_pad(corners, size, BLACK)
 
 
 class RandomCrop(GeometricOp[pb.RandomCrop]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         size = _width_height(op.size)
         before, after = _margins(op.padding)
@@ -107,26 +109,26 @@ class RandomCrop(GeometricOp[pb.RandomCrop]):
         # What an image lacks is added on both sides.
         corners = below(draws.uniform(2), np.abs(spare) + 1) + np.minimum(spare, 0) - before
         pads = op.pad_if_needed or any(op.padding)
-        geometry.reframe(corners, size, fill_of(op.fill) if pads else None)
+        geometry.crop_or_pad(corners, size, fill_of(op.fill) if pads else None)
 
 
 class Crop(GeometricOp[pb.Crop]):
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
-        geometry.reframe(np.array([op.x, op.y]), np.array([op.width, op.height]), BLACK)
+        geometry.crop_or_pad(np.array([op.x, op.y]), np.array([op.width, op.height]), BLACK)
 
 
 class RandomFlip(GeometricOp[pb.RandomFlip]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         geometry.flip(draws.uniform(1)[:, 0] < self.arguments.p, axis=0)
 
 
 class RandomVerticalFlip(GeometricOp[pb.RandomVerticalFlip]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         geometry.flip(draws.uniform(1)[:, 0] < self.arguments.p, axis=1)
 
 
@@ -137,32 +139,32 @@ class RandomIoUCrop(GeometricOp[pb.RandomIoUCrop]):
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         moved = super().acts_on(schema, objections)
-        if not (boxes := of_kind(schema, "boxes")):
+        if not (boxes := of_type(schema, Boxes)):
             raise self.lacks("a source with boxes", schema)
         self._boxes = boxes[0]
         return moved
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op, (corners, counts) = self.arguments, geometry.boxes[self._boxes]()
         bounds = np.array([op.min_scale, op.max_scale, op.min_aspect_ratio, op.max_aspect_ratio])
         options, seeds = np.array(list(op.sampler_options)), draws.words(1).ravel()
         crops = draw_crops(corners, counts, geometry.sizes, seeds, bounds, options, op.trials)
-        geometry.reframe(crops[:, :2], crops[:, 2:] - crops[:, :2], drops_by_centre=True)
+        geometry.crop_or_pad(crops[:, :2], crops[:, 2:] - crops[:, :2], drops_by_centre=True)
 
 
 class RandomZoomOut(GeometricOp[pb.RandomZoomOut]):
     is_random = True
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         sizes, uniform, (least, most) = geometry.sizes, draws.uniform(4), op.side_range
         factors = np.where(uniform[:, :1] < op.p, least + uniform[:, 1:2] * (most - least), 1)
         canvases = (sizes * factors).astype(np.int64)
-        geometry.reframe(-below(uniform[:, 2:], canvases - sizes), canvases, fill_of(op.fill))
+        geometry.crop_or_pad(-below(uniform[:, 2:], canvases - sizes), canvases, fill_of(op.fill))
 
 
 class Pad(GeometricOp[pb.Pad]):
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         if op.size:
             sizes = _width_height(op.size)
@@ -175,7 +177,7 @@ class Pad(GeometricOp[pb.Pad]):
         else:
             sizes = geometry.sizes if geometry.fixed_size is None else np.array(geometry.fixed_size)
             sizes = sizes + -sizes % op.multiple
-        geometry.reframe(np.zeros(2, np.int64), sizes, fill_of(op.fill))
+        geometry.crop_or_pad(np.zeros(2, np.int64), sizes, fill_of(op.fill))
 
 
 def _scaled(sizes: Array, factors: Array) -> Array:

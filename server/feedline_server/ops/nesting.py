@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline.errors import SpecError
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.ops.base import Objections, PlannedOp, op_of
-from feedline_server.plan.draws import Draws
-from feedline_server.plan.geometry import GeometryPlan
-from feedline_server.schema import Schema
+from feedline_server.draws import Draws
+from feedline_server.ops.base import NothingToActOnError, Objections, PlannedOp, op_of
+from feedline_server.transforms.plan import TransformPlan
+from feedline_server.types.base import Schema
 
 _Message = TypeVar("_Message", pb.RandomApply, pb.RandomChoice)
 
@@ -20,12 +21,20 @@ class _Nesting(PlannedOp[_Message]):
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         # The builder's check has refused any that is not planned.
-        self._ops: list[Any] = [op_of(each, schema, objections) for each in self.arguments.ops]
+        self._ops: list[Any] = []
+        idle: list[SpecError] = []
+        for each in self.arguments.ops:
+            try:
+                self._ops.append(op_of(each, schema, objections))
+            except NothingToActOnError as error:
+                idle.append(error)
+        if idle:
+            raise SpecError(str(idle[0])) if self._ops else idle[0]
         return [name for name in schema if any(name in op.fields for op in self._ops)]
 
 
 class RandomApply(_Nesting[pb.RandomApply]):
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         active, fixed_size = geometry.active, geometry.fixed_size
         geometry.active = active & (draws.uniform(1)[:, 0] < self.arguments.p)
         for place, op in enumerate(self._ops):
@@ -36,7 +45,7 @@ class RandomApply(_Nesting[pb.RandomApply]):
 
 
 class RandomChoice(_Nesting[pb.RandomChoice]):
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         ends = np.cumsum(list(self.arguments.p) or [1] * len(self._ops))
         chosen = np.searchsorted(ends / ends[-1], draws.uniform(1)[:, 0], "right")
         active, fixed_size, fixed_sizes = geometry.active, geometry.fixed_size, set()

@@ -8,13 +8,14 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.draws import Draws, below
 from feedline_server.kernels import changes
 from feedline_server.ops.affine import sampling_of
 from feedline_server.ops.base import GeometricOp, Objections
-from feedline_server.plan import affine
-from feedline_server.plan.draws import Draws, below
-from feedline_server.plan.geometry import GeometryPlan
-from feedline_server.schema import RGB_KINDS, Schema, of_kind
+from feedline_server.transforms import affine
+from feedline_server.transforms.plan import TransformPlan
+from feedline_server.types.base import Schema, of_type
+from feedline_server.types.spatial import Rgb
 
 _Message = TypeVar("_Message", pb.RandAugment, pb.TrivialAugmentWide)
 # The choices. The first changes nothing, and those after these change colours.
@@ -48,11 +49,11 @@ class _Policy(GeometricOp[_Message]):
     strongest: ClassVar[_Strongest]
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
-        if not of_kind(schema, *RGB_KINDS):
+        if not of_type(schema, Rgb):
             raise self.lacks("an image, as RGB uint8 HWC", schema)
         return super().acts_on(schema, objections)
 
-    def _add_change(self, geometry: GeometryPlan, uniform: Array, bins: Array) -> None:
+    def _add_change(self, geometry: TransformPlan, uniform: Array, bins: Array) -> None:
         """`uniform` has two numbers for each sample: for its choice, and for the sign."""
         most, sizes, count = self.strongest, geometry.sizes, self.arguments.num_magnitude_bins
         choices, bins = below(uniform[:, :1], len(_COLOURS)), bins[:, None]
@@ -83,7 +84,7 @@ class RandAugment(_Policy[pb.RandAugment]):
         shear=0.3, pixels=0, share=150 / 331, degrees=30, factor=0.9, lost_bits=4
     )
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         bins = np.full(len(geometry.sizes), self.arguments.magnitude)
         for number in range(self.arguments.num_ops):
             self._add_change(geometry, draws.at(number).uniform(2), bins)
@@ -92,7 +93,7 @@ class RandAugment(_Policy[pb.RandAugment]):
 class TrivialAugmentWide(_Policy[pb.TrivialAugmentWide]):
     strongest = _Strongest(shear=0.99, pixels=32, share=0, degrees=135, factor=0.99, lost_bits=6)
 
-    def plan(self, geometry: GeometryPlan, draws: Draws) -> None:
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         uniform = draws.uniform(3)
         bins = below(uniform[:, 2], self.arguments.num_magnitude_bins)
         self._add_change(geometry, uniform[:, :2], bins)

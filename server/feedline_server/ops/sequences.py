@@ -20,25 +20,41 @@ from feedline_server.codecs.tokenizer import (
     texts_in,
     with_eos,
 )
-from feedline_server.kinds.base import Columns, as_ragged, holds_bytes
+from feedline_server.draws import Draws
 from feedline_server.ops.base import ColumnOp, Objections
-from feedline_server.plan.draws import Draws
-from feedline_server.schema import Field, Schema, field_of, listed
-from feedline_server.sources.tokenized import TokenizedField, tokenized
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
+from feedline_server.types.audio import Audio
+from feedline_server.types.base import (
+    BatchView,
+    Field,
+    Plain,
+    Schema,
+    Sparse,
+    as_ragged,
+    field_of,
+    holds_bytes,
+    is_file,
+    listed,
+)
+from feedline_server.types.text import Json, Text
+from feedline_server.types.tokens import Tokens, conventions_of, tokenized
 
 
 class Tokenize(ColumnOp[pb.Tokenize]):
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         name, output = self.arguments.field, self.arguments.output
-        if name not in schema or not holds_bytes(schema[name]) or schema[name].kind == "tokens":
+        if (
+            name not in schema
+            or not holds_bytes(schema[name])
+            or isinstance(schema[name].type, Tokens)
+        ):
             raise SpecError(
                 f"Tokenize needs {name!r} to be text, among {listed(schema)}; pass another field="
             )
         if output in schema and output != name:
             raise SpecError(f"Tokenize would replace the field {output!r}; pass another output=")
-        self._is_file = schema[name].is_file
+        self._is_file = is_file(schema[name])
         return [name]
 
     @property
@@ -57,14 +73,14 @@ class Tokenize(ColumnOp[pb.Tokenize]):
             conventions = conventions._replace(closing=(*conventions.closing, op.eos))
         if op.HasField("eos") and op.eos == 0 and conventions.pad is None:
             conventions = conventions._replace(pad=0)  # It is no text's token, so it can pad.
-        made = field_of(op.output, np.int64, (-1,), kind="tokens", is_declared=True)
+        made = field_of(op.output, np.int64, (-1,), is_declared=True)
         return [tokenized(made, conventions)]
 
     def lengths_after(self, lengths: Array) -> Array:
         """`lengths` leaves out an eos that a text ends in already."""
         return lengths + self.arguments.HasField("eos")
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         def encode(number: int) -> None:
             parts[number] = tokenizer.encode(texts, shares[number], batch.failures)
 
@@ -87,28 +103,28 @@ class Truncate(ColumnOp[pb.Truncate]):
                 f"Truncate needs {name!r} to be a ragged list, among {listed(schema)}; "
                 "pass another field="
             )
-        if schema[name].kind == "text":
+        if isinstance(schema[name].type, Text | Json) and schema[name].is_declared:
             raise SpecError(f"Truncate would cut the text {name!r} inside a character")
         field, length = schema[name], self.arguments.length
         self._conventions = Conventions((), (), False, None)
-        if isinstance(field, TokenizedField):
-            self._conventions = opening, closing, cuts_left, _ = field.conventions
+        if conventions := conventions_of(field):
+            self._conventions = opening, closing, cuts_left, _ = conventions
             if length < (least := len(opening) + len(closing)):
                 raise SpecError(
                     f"Truncate({length}) has no room for the {least} special tokens of {name!r}; "
                     "pass a greater length"
                 )
-            if field.is_padded and (closing or cuts_left):
+            if field.type_as(Tokens).is_padded and (closing or cuts_left):
                 refuse(SpecError(f"Truncate would cut {name!r} wrongly; put it before PadTo"))
         return [name]
 
     def fields_after(self, schema: Schema) -> list[Field]:
-        return [replace(schema[self.arguments.field], seconds=0.0)]
+        return [_resized(schema[self.arguments.field])]
 
     def lengths_after(self, lengths: Array) -> Array:
         return np.minimum(lengths, self.arguments.length)
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         column, length = batch.columns[self.arguments.field], self.arguments.length
         lengths, (opening, closing, cuts_left, _) = column.shapes[:, 0], self._conventions
         # Each row keeps a head, and as much of its tail as then fits.
@@ -125,7 +141,12 @@ class Truncate(ColumnOp[pb.Truncate]):
 class PadTo(ColumnOp[pb.PadTo]):
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         op, field = self.arguments, schema.get(self.arguments.field)
-        if field is None or len(field.shape) != 1 or field.follows or field.encoding:
+        if (
+            field is None
+            or len(field.shape) != 1
+            or field.follows
+            or isinstance(field.type, Sparse)
+        ):
             raise SpecError(
                 f"PadTo needs {op.field!r} to be a list, among {listed(schema)}; "
                 "pass another field="
@@ -136,7 +157,7 @@ class PadTo(ColumnOp[pb.PadTo]):
             raise SpecError(
                 f"a Loader that pads would replace {op.lengths!r}; pass another lengths="
             )
-        lacks_pad = isinstance(field, TokenizedField) and field.conventions.pad is None
+        lacks_pad = (conventions := conventions_of(field)) and conventions.pad is None
         if lacks_pad and not (op.HasField("fill") or op.lengths):
             refuse(
                 SpecError(
@@ -152,18 +173,17 @@ class PadTo(ColumnOp[pb.PadTo]):
 
     def fields_after(self, schema: Schema) -> list[Field]:
         op, field = self.arguments, schema[self.arguments.field]
-        padded = replace(field, shape=(op.length or -1,), fill=self._fill, seconds=0.0)
-        padded = replace(padded, is_declared=field.kind == "audio")
-        if isinstance(padded, TokenizedField):
-            conventions = padded.conventions._replace(pad=int(self._fill))
-            padded = replace(padded, conventions=conventions, is_padded=True)
-        return [padded, *[field_of(op.lengths, np.int64, kind="plain", fill=0)] * bool(op.lengths)]
+        padded = replace(_resized(field), shape=(op.length or -1,), fill=self._fill)
+        padded = replace(padded, is_declared=isinstance(field.type, Audio))
+        if conventions := conventions_of(padded):
+            padded = replace(padded, type=Tokens(conventions._replace(pad=int(self._fill)), True))
+        return [padded, *[field_of(op.lengths, np.int64, (), Plain(), fill=0)] * bool(op.lengths)]
 
     def lengths_after(self, lengths: Array) -> Array:
         op = self.arguments
         return np.full_like(lengths, op.length) if op.length else lengths + -lengths % op.multiple
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         op, column = self.arguments, as_ragged(batch.columns[self.arguments.field])
         lengths = column.shapes[:, 0]
         padded = self.lengths_after(lengths)
@@ -184,3 +204,10 @@ class PadTo(ColumnOp[pb.PadTo]):
         )
         if op.lengths:
             batch.columns[op.lengths] = lengths
+
+
+def _resized(field: Field) -> Field:
+    """Cut or padded bytes may no longer be text, nor a sound last as long as it was cropped to."""
+    if isinstance(field.type, Text | Json):
+        return replace(field, type=Plain())
+    return field.with_type(seconds=0.0) if isinstance(field.type, Audio) else field

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,12 +11,10 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.kinds.audio import RATE, Sounds, rate_names
-from feedline_server.kinds.base import Columns
+from feedline_server.draws import Draws, window_starts
 from feedline_server.ops.base import ColumnOp, Objections
-from feedline_server.plan.draws import Draws
-from feedline_server.plan.windows import window_starts
-from feedline_server.schema import Field, Schema, of_kind
+from feedline_server.types.audio import RATE, Audio, AudioColumn, rate_field_of, rate_names
+from feedline_server.types.base import BatchView, Field, Plain, Schema, of_type
 
 _Message = TypeVar("_Message")
 
@@ -26,13 +25,13 @@ class SoundOp(ColumnOp[_Message]):
     implied_kind = "audio"
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
-        every = of_kind(schema, "audio")
+        every = of_type(schema, Audio)
         names = list(getattr(self.arguments, "fields", ())) or every
         if not names or (wrong := [name for name in names if name not in every]):
             wanted = f"{wrong[0]!r} to be audio" if names else "audio, before any LogMel"
             raise self.lacks(wanted, schema)
         for name in names:
-            if not schema[name].rate_field:
+            if not rate_field_of(schema[name]):
                 raise SpecError(
                     f"{self.name} needs a field {RATE!r} beside the samples in {name!r}"
                 )
@@ -45,20 +44,24 @@ class SoundOp(ColumnOp[_Message]):
 
 
 class _Planning(SoundOp[_Message]):
-    takes_pending = True
+    takes_lazy_columns = True
+
+    @cached_property
+    def _after(self) -> list[Field]:
+        return self.fields_after(self._schema)[: len(self._schema)]
 
     def starts(self, rates: Array, lengths: Array, draws: Draws) -> Array:
         """Where each kept part begins. Each array has a row for each field."""
         return np.zeros_like(lengths)
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
-        columns = [Sounds.of(field, batch) for field in self._schema.values()]
+    def convert(self, batch: BatchView, draws: Draws) -> None:
+        columns = [AudioColumn.of(field, batch) for field in self._schema.values()]
         before = np.array([(each.rates, each.lengths) for each in columns])
         starts = self.starts(before[:, 0], before[:, 1], draws)
-        for field, column, own in zip(self._schema.values(), columns, starts, strict=True):
+        for field, column, own in zip(self._after, columns, starts, strict=True):
             rates, lengths = self.rates_and_lengths(field.name, column.rates, column.lengths)
-            column.add_step(rates, own, lengths)
-            batch.columns[field.name], batch.columns[field.rate_field] = column, rates
+            column.add_step(field, rates, own, lengths)
+            batch.columns[field.name], batch.columns[rate_field_of(field)] = column, rates
 
 
 class Resample(_Planning[pb.Resample]):
@@ -67,13 +70,13 @@ class Resample(_Planning[pb.Resample]):
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         names = super().acts_on(schema, objections)
         stated = {each for name in names for each in rate_names(name)}
-        stated -= {each.rate_field for each in schema.values()}
-        if not any(schema[name].rate_field == RATE for name in names):
+        stated -= {rate_field_of(each) for each in schema.values()}
+        if not any(rate_field_of(schema[name]) == RATE for name in names):
             stated -= set(rate_names(""))  # That one is the rate of the first sound.
         self._stated = [
             replace(each, dtype=np.dtype(np.int64))
             for each in schema.values()
-            if each.name in stated and each.kind == "plain" and not each.shape
+            if each.name in stated and isinstance(each.type, Plain) and not each.shape
         ]
         return names
 
@@ -81,14 +84,14 @@ class Resample(_Planning[pb.Resample]):
         sounds = [_shaped(each, rate=self.arguments.rate) for each in self._schema.values()]
         return [*sounds, *self._stated]
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         super().convert(batch, draws)
         for each in self._stated:
             batch.columns[each.name] = np.full(len(batch.columns[each.name]), self.arguments.rate)
 
     def rates_and_lengths(self, name: str, rates: Array, lengths: Array) -> tuple[Array, Array]:
         wanted = np.full_like(rates, self.arguments.rate)
-        if seconds := self._schema[name].seconds:
+        if seconds := self._schema[name].type_as(Audio).seconds:
             return wanted, _samples_in(seconds, wanted)
         return wanted, np.maximum((2 * lengths * wanted + rates) // (2 * rates), 1)
 
@@ -120,7 +123,7 @@ def _samples_in(seconds: float, rates: Array) -> Array:
 
 def _shaped(field: Field, **changes: Any) -> Field:
     """It is dense once the ops have fixed both its rate and its duration."""
-    field = replace(field, **changes)
-    is_fixed = field.rate and field.seconds
-    length = int(_samples_in(field.seconds, np.array(field.rate))) if is_fixed else -1
-    return replace(field, shape=(length,))
+    audio = replace(field.type_as(Audio), **changes)
+    is_fixed = audio.rate and audio.seconds
+    length = int(_samples_in(audio.seconds, np.array(audio.rate))) if is_fixed else -1
+    return replace(field, type=audio, shape=(length,))

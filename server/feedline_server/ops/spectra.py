@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,17 +12,16 @@ from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
+from feedline_server.draws import Draws, below
 from feedline_server.kernels.backend import in_tasks
 from feedline_server.kernels.cpu.spectra import Transform, mel_powers, take_logs, transform_of
-from feedline_server.kinds.base import Columns, as_ragged
 from feedline_server.ops.base import ColumnOp, Objections
 from feedline_server.ops.sound import SoundOp
-from feedline_server.plan.draws import Draws, below
-from feedline_server.schema import Field, Schema
 from feedline_server.storage.blocks import reused
 from feedline_server.system.refusing import refuse
+from feedline_server.types.audio import Audio, Spectrogram, rate_field_of
+from feedline_server.types.base import BatchView, Field, Plain, Schema, as_ragged, of_type
 
-LOG_MEL = "log-mel"
 _SAMPLES_PER_TASK = 1 << 20
 # What turns a natural logarithm into each of the others.
 _LOG_SCALES = {"ln": 1.0, "log10": 1 / math.log(10), "db": 10 / math.log(10)}
@@ -36,23 +34,24 @@ class LogMel(SoundOp[pb.LogMel]):
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
         self._transform_at = functools.lru_cache(16)(self._transform)
         names = super().acts_on(schema, objections)
-        for rate in filter(None, (schema[name].rate for name in names)):
+        for rate in filter(None, (schema[name].type_as(Audio).rate for name in names)):
             if misfit := self._misfit(rate):
                 raise SpecError(f"after Resample({rate}), {misfit}")
         return names
 
     def fields_after(self, schema: Schema) -> list[Field]:
-        changes: dict[str, Any] = {"kind": "plain", "unit": LOG_MEL, "rate_field": ""}
-        return [replace(f, shape=self._shape_of(f), **changes) for f in self._schema.values()]
+        return [
+            replace(f, shape=self._shape_of(f), type=Spectrogram()) for f in self._schema.values()
+        ]
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         for name, field in self._schema.items():
-            sounds, rates = as_ragged(batch.columns[name]), batch.columns[field.rate_field]
+            sounds, rates = as_ragged(batch.columns[name]), batch.columns[rate_field_of(field)]
             # The stage before this one has seen to it that all have one rate.
             good = (rate for row, rate in enumerate(rates.tolist()) if row not in batch.failures)
             if (rate := next(good, 0)) and (misfit := self._misfit(rate)):
                 advice = "Lower them, or put a Resample to a higher rate before it"
-                refuse(SpecError(f"{name!r} is at {rate} Hz, so {misfit}. {advice}"), LOG_MEL)
+                refuse(SpecError(f"{name!r} is at {rate} Hz, so {misfit}. {advice}"), "log-mel")
             frames, bands = self._frames(sounds.shapes[:, 0]), self.arguments.n_mels
             check_size(size := 4 * int(frames.sum()) * bands)
             batch.decoders.expect(max(size, sounds.values.nbytes))
@@ -124,7 +123,7 @@ class SpecAugment(ColumnOp[pb.SpecAugment]):
     is_random = True
 
     def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
-        spectra = [name for name, field in schema.items() if field.unit == LOG_MEL]
+        spectra = of_type(schema, Spectrogram)
         names = list(self.arguments.fields) or spectra or ["audio"]
         for name in names:
             field = schema.get(name)
@@ -132,7 +131,7 @@ class SpecAugment(ColumnOp[pb.SpecAugment]):
                 not field
                 or len(field.shape) != 2
                 or field.dtype.kind != "f"
-                or field.kind != "plain"
+                or not isinstance(field.type, Plain)
             ):
                 raise self.lacks(f"{name!r} to be floats by frame and band, as from LogMel", schema)
         return names
@@ -140,7 +139,7 @@ class SpecAugment(ColumnOp[pb.SpecAugment]):
     def lengths_after(self, lengths: Array) -> Array:
         return lengths
 
-    def convert(self, batch: Columns, draws: Draws) -> None:
+    def convert(self, batch: BatchView, draws: Draws) -> None:
         op = self.arguments
         uniform = draws.uniform(2 * (op.n_time_masks + op.n_freq_masks))
         for name in self.fields:

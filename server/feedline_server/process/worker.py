@@ -34,7 +34,7 @@ from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.jit.compiled import skip_blas
 from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.kernels.choose import backend_for_worker
-from feedline_server.plan.order import ids_at
+from feedline_server.ordering.order import ids_at
 from feedline_server.process import logs
 from feedline_server.system import allocator, listening, scheduling
 from feedline_server.system.context import on_own_thread

@@ -8,10 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.schema import ANNOTATED, FILE, MIXED, SHARES, SPARSE, Field
+from feedline_server.types.audio import Audio
+from feedline_server.types.base import Encoding, Field, List, Sparse, Untyped, holds_bytes
+from feedline_server.types.keypoints import Keypoints
+from feedline_server.types.text import Json, Text
 
 _MOST_WARNINGS = 20
-_OF_BOXES = (SHARES, ANNOTATED, MIXED)
+_OF_BOXES = (Encoding.SHARES, Encoding.ANNOTATED, Encoding.MIXED)
 
 
 class DisagreementError(Exception):
@@ -20,57 +23,77 @@ class DisagreementError(Exception):
 
 def common_field(one: Field, other: Field) -> Field:
     """A field that holds the samples of both, unchanged."""
-    if "" in (one.unit, other.unit):
-        one, other = (replace(each, unit=one.unit or other.unit) for each in (one, other))
+    if isinstance(one.type, List) and isinstance(other.type, List):
+        item = common_field(one.item, other.item)
+        return replace(item, type=List(item.type))
+    if isinstance(one.type, List) or isinstance(other.type, List):
+        raise DisagreementError("only one of them is stored as a list; store it alike in both")
+    if isinstance(one.type, Sparse) or isinstance(other.type, Sparse):
+        return _common_sparse(one, other)
     if one == other:
         return one
-    first, second = sorted((one, other), key=lambda each: (each.encoding != FILE, not each.kind))
+    first, second = sorted(
+        (one, other),
+        key=lambda each: (each.encoding != Encoding.FILE, isinstance(each.type, Untyped)),
+    )
     if None not in (one.fill, other.fill) and one.fill != other.fill:
         raise DisagreementError(f"they are padded with {one.fill} and {other.fill}; make that one")
-    if one.kind == other.kind == "keypoints":
-        if (one.shape, one.unit) != (other.shape, other.unit):
+    if isinstance(one.type, Keypoints) and isinstance(other.type, Keypoints):
+        if one.shape != other.shape or len({one.type.joints, other.type.joints} - {""}) > 1:
             raise DisagreementError(
                 "they have other joints; give both the same names, in one order"
             )
-        return one if one.flip_pairs else other
-    if first.encoding == FILE:
+        joints = one.type.joints or other.type.joints
+        return (one if one.type.flip_pairs else other).with_type(joints=joints)
+    if first.encoding == Encoding.FILE:
         return _common_file(first, second)
-    if SPARSE in (one.encoding, other.encoding):
-        raise DisagreementError("give both the same num_features and zero_based")
-    if one.unit != other.unit:
+    units = [f.type.unit for f in (one, other) if isinstance(f.type, Untyped) and f.type.unit]
+    if len(set(units)) > 1:
         raise DisagreementError(
-            f"one is in {one.unit} and the other in {other.unit}; give one Table all the files"
+            f"one is in {units[0]} and the other in {units[1]}; give one Table all the files"
         )
     for own, given in ((one, other), (other, one)):
-        is_numbers = not given.is_text and not _is_bytes(given) and bool(given.shape)
-        if own.encoding in _OF_BOXES and own.kind == "boxes" and is_numbers:
-            return replace(own, encoding=MIXED)
+        if own.encoding in _OF_BOXES and not _is_bytes(given) and given.shape:
+            return replace(own, encoding=Encoding.MIXED)
     if (
         (one.encoding, len(one.shape)) != (other.encoding, len(other.shape))
-        or second.kind not in ("", first.kind)
+        or second.type.kind not in ("", first.type.kind)
         or _is_bytes(one) != _is_bytes(other)
     ):
         raise DisagreementError(
             'store it alike in both. If it holds names and numbers, `declare` it as a "class"'
         )
+    if units and isinstance(first.type, Untyped):
+        first = first.with_type(unit=units[0])
+    if isinstance(first.type, Json) and first.type != second.type:
+        first = first.with_type(is_valid=False)
     shape = one.shape if one.shape == other.shape else (-1,) * len(one.shape)
     return replace(first, dtype=_common_type(one, other), shape=shape)
 
 
+def _common_sparse(one: Field, other: Field) -> Field:
+    """Where the user has stated what its indices count from, that needs no check."""
+    if isinstance(one.type, Sparse) and isinstance(other.type, Sparse) and one.shape == other.shape:
+        guesses = {one.type.guessed_first_index, other.type.guessed_first_index} - {None}
+        if len(guesses) < 2:
+            return one.with_type(guessed_first_index=next(iter(guesses), None))
+    raise DisagreementError("give both the same num_features and zero_based")
+
+
 def _is_bytes(field: Field) -> bool:
-    return field.is_text or (field.dtype == np.uint8 and len(field.shape) == 1)
+    return isinstance(field.type, Text) or holds_bytes(field)
 
 
 def _common_file(file: Field, other: Field) -> Field:
     """Files go with bytes, and with pixels that are already decoded."""
-    if other.is_text:
+    if isinstance(other.type, Text):
         raise DisagreementError('if that text is paths, `declare` it, such as an "image"')
-    is_pixels = len(other.shape) > 1 and (file.kind != "image" or other.dtype == np.uint8)
-    if other.kind not in ("", file.kind) or not (_is_bytes(other) or is_pixels):
-        if file.kind == "audio":
+    is_pixels = len(other.shape) > 1 and (file.type.kind != "image" or other.dtype == np.uint8)
+    if other.type.kind not in ("", file.type.kind) or not (_is_bytes(other) or is_pixels):
+        if isinstance(file.type, Audio):
             raise DisagreementError("give the audio of both as files, or of both as samples")
         raise DisagreementError("give images as files, as PIL images or as uint8 HWC")
-    if other.encoding == FILE and other.kind:
+    if other.encoding == Encoding.FILE and other.type.kind:
         return replace(file, dtype=np.result_type(file.dtype, other.dtype))
     return file
 

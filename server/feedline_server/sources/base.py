@@ -1,38 +1,43 @@
-"""What every reader offers."""
+"""What every reader offers, and what only some do."""
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from feedline._declarations import KIND_NAMES
 from feedline.errors import SpecError
-from feedline.fields import Array, offsets_of
+from feedline.fields import Array, indices_in_runs
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline_server.schema import FILE, Schema, Stored, of_kind
+from feedline.wire.layout import Blank
+from feedline_server.ordering.records import IdMap
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
+from feedline_server.types.base import Encoding, Schema, of_type
+from feedline_server.types.image import Image
 
 
 @dataclass
 class Samples:
     """What was read for some ids: a row of each column for each. A row that failed is empty."""
 
-    columns: dict[str, Stored]
+    # Each is Stored, or a Listed of that.
+    columns: dict[str, Any]
     # Faults of the sample itself. A fault that may pass is raised instead.
     failures: dict[int, str] = field(default_factory=dict)
     # The time that users' code took over them.
     code_seconds: float = 0.0
 
 
-class Reading(NamedTuple):
-    """The circumstances of one read."""
+class ReadOptions(NamedTuple):
+    """Options for one call of `read`."""
 
     # Whether what lies near these samples will be wanted soon.
     ahead: bool = False
@@ -50,123 +55,166 @@ class Reading(NamedTuple):
         return self.only is None or name in self.only
 
 
-ONE_OFF = Reading()
+DEFAULT_OPTIONS = ReadOptions()
+
+
+@dataclass(frozen=True)
+class SourceInfo:
+    """What is known of a data set once it has been opened."""
+
+    ids: IdMap
+    # Its fields as they are stored.
+    schema: Schema
+    # The same for a copy of the data set. Checkpoints hold it, so it must never change.
+    fingerprint: str
+    # Differs once any file's time does.
+    stamp: str
+    # A digest of its source's arguments, which may choose other fields from the same files.
+    arguments: str = ""
+    # Set if a read runs users' code, which may change unseen. It differs for each opening.
+    instance: str = ""
+
+    classes: Sequence[str] = ()
+    # For each field whose numbers have names. None gives `classes` to "label" and "classes".
+    classes_by_field: Mapping[str, Sequence[str]] | None = None
+    # The word of each token.
+    vocabulary: Sequence[str] = ()
+
+    # The name and the fault of what it leaves out as bad, so that no sample has those faults.
+    left_out: Sequence[Sequence[str]] = ()
+    # The same for bad samples that it has met in a scan, and keeps. Each fails at its own step.
+    unreadable: Sequence[Sequence[str]] = ()
+    warnings: Sequence[str] = ()
+
+    # Whether it can read a part of a sample's tokens. Those may come in a narrower type.
+    reads_spans: bool = False
+    # For packed rows: how many tokens one has, on average.
+    tokens_per_sample: float = 0.0
+    # Each upright image's width and height, if the source states them.
+    image_sizes: Array | None = None
+    # For a format's first field of encoded images.
+    seeks: SeekIndex | None = None
+
+    @property
+    def size(self) -> int:
+        return self.ids.size
+
+    @property
+    def runs_code(self) -> bool:
+        return bool(self.instance)
+
+    def classes_of(self, name: str) -> Sequence[str]:
+        if self.classes_by_field is None:
+            return self.classes if name in ("label", "classes") else ()
+        return self.classes_by_field.get(name, ())
 
 
 class Reader(abc.ABC):
     """A data set as it was when opened. Any number of threads may read from it.
 
-    It reads records, each of which is one stored sample. A format's records are its ids. A source
-    that chooses among other sources' samples says which record each of its own ids stands for.
+    What only some readers can do is in the protocols below, each with a function that calls it.
     """
 
-    size: int
-    # Its fields as they are stored.
-    schema: Schema
-    # The same for a copy of the data set.
-    fingerprint: str
-    # Differs once any file's time does.
-    stamp: str
-    # A digest of its source's arguments, which may choose other fields from the same files.
-    arguments = ""
-    # The name and the fault of what it leaves out as bad, so that no sample has those faults.
-    left_out: Sequence[Sequence[str]] = ()
-    # The same for bad samples that it has met in a scan, and keeps. Each fails at its own step.
-    unreadable: Sequence[Sequence[str]] = ()
-    # Differs for each opening of a source whose changes the fingerprint and stamp cannot show.
-    opening = ""
-    # Whether a read runs users' code. Then it is slow, and its sizes are only estimates.
-    runs_code = False
-    # Whether it can read a part of a sample's tokens. Those may come in a narrower type.
-    reads_spans = False
-    # For packed rows: how many tokens one has, on average.
-    tokens_per_sample = 0.0
-    classes: Sequence[str] = ()
-    # The word of each token.
-    vocabulary: Sequence[str] = ()
-    warnings: Sequence[str] = ()
-    # What an earlier version got wrong, if it took these files for other samples.
-    correction = ""
-    # Whether it has the field that a Mix adds.
-    names_its_sources = False
-    # For a format's first field of encoded images.
-    seeks: SeekIndex | None = None
-
-    @property
-    def parts(self) -> Sequence[Reader]:
-        return ()
-
-    @property
-    def record_count(self) -> int:
-        return self.size
-
-    def records_at(self, ids: Array, epoch: int) -> Array:
-        return ids
-
-    def records_of(self, ids: Array | None) -> Array:
-        """In ascending order, all that these ids may stand for in any epoch. None means all ids."""
-        return np.arange(self.size) if ids is None else np.unique(ids)
+    info: SourceInfo
 
     @abc.abstractmethod
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         """Raises DataChangedError rather than give other data than was opened."""
 
     @abc.abstractmethod
     def name(self, record: int) -> str:
         """The file or record, for messages."""
 
-    def examples(self) -> Sequence[Mapping[str, Array]]:
-        """A few samples that show what its fields look like, if there is any doubt of that."""
-        return ()
 
-    def classes_of(self, name: str) -> Sequence[str]:
-        """The names that a field's numbers stand for, if the source states them."""
-        return self.classes if name in ("label", "classes") else ()
-
-    def for_job(self, runner: Any) -> Reader:
-        """The same opening of a source that runs users' code, in another job's processes."""
-        return self
-
-    def bytes_in_hand(self, records: Array) -> Array:
-        """The memory that reading each sample takes, where that is much."""
-        return np.zeros(len(records), np.int64)
-
+@runtime_checkable
+class HasLengths(Protocol):
     def lengths(self, name: str, records: Array) -> Array:
         """The first dimension of a ragged field other than an image, without reading it."""
+
+
+def lengths_in(reader: Reader, name: str, records: Array) -> Array:
+    if not isinstance(reader, HasLengths):
         raise SpecError(f"this source cannot be bucketed by {name!r}")
+    return reader.lengths(name, records)
 
-    def lengths_to_bucket(self, name: str, records: Array) -> Array:
-        """The same, unless checkpoints of an earlier version hold an order by other lengths."""
-        return self.lengths(name, records)
 
-    def known_sizes(self) -> Array | None:
-        """Each upright image's width and height, if the source states them."""
-        return None
+@runtime_checkable
+class HasExamples(Protocol):
+    def examples(self) -> Sequence[Mapping[str, Any]]:
+        """A few samples that show what its fields look like, if there is any doubt of that."""
+
+
+def examples_of(reader: Reader) -> Sequence[Mapping[str, Any]]:
+    return reader.examples() if isinstance(reader, HasExamples) else ()
+
+
+@runtime_checkable
+class HasLargeSamples(Protocol):
+    def read_sizes(self, records: Array) -> Array:
+        """The memory that reading each sample takes, in bytes."""
+
+
+def read_sizes(reader: Reader, records: Array) -> Array:
+    if isinstance(reader, HasLargeSamples):
+        return reader.read_sizes(records)
+    return np.zeros(len(records), np.int64)
+
+
+@runtime_checkable
+class MayRunCode(Protocol):
+    def for_job(self, runner: Any) -> Reader:
+        """The same opening, with users' code running in another job's processes."""
+
+
+def for_job(reader: Reader, runner: Any) -> Reader:
+    return reader.for_job(runner) if isinstance(reader, MayRunCode) else reader
+
+
+@runtime_checkable
+class HasParts(Protocol):
+    def parts(self) -> Sequence[Reader]:
+        """The readers whose records, end to end, are this one's."""
+
+
+def readers_in(reader: Reader) -> Sequence[Reader]:
+    return reader.parts() if isinstance(reader, HasParts) else ()
+
+
+@runtime_checkable
+class WritesInPlace(Protocol):
+    """For samples that cost as much to copy as to make, and cannot fail."""
+
+    def blanks(self, records: Array) -> dict[str, Blank]: ...
+
+    def read_into(self, columns: Mapping[str, Any], records: Array, options: ReadOptions) -> None:
+        """Fills the arrays that stand in the place of `blanks`."""
 
 
 def seekable_field(reader: Reader) -> str | None:
     """The field that a seek index is for: the source's own first field of encoded images."""
-    images = of_kind(reader.schema, "image")
-    return next((name for name in images if reader.schema[name].encoding == FILE), None)
+    images = of_type(reader.info.schema, Image)
+    return next(
+        (name for name in images if reader.info.schema[name].encoding == Encoding.FILE), None
+    )
 
 
-def read_with_marks(reader: Reader, records: Array, reading: Reading) -> Samples:
+def read_with_marks(reader: Reader, records: Array, options: ReadOptions) -> Samples:
     """The images have their marks from the seek index, if there is one."""
-    samples = reader.read(records, reading)
-    if reader.seeks is not None and reading.wants(name := seekable_field(reader) or ""):
+    samples = reader.read(records, options)
+    if reader.info.seeks is not None and options.wants(name := seekable_field(reader) or ""):
         files = samples.columns[name]
         assert isinstance(files, Blobs)
-        files.marks = reader.seeks.marks_for(records, files)
+        files.marks = reader.info.seeks.marks_for(records, files)
     return samples
 
 
 def formats_in(reader: Reader) -> list[Reader]:
     """The readers in it that have no parts, each once."""
-    found = [each for part in reader.parts for each in formats_in(part)] or [reader]
+    found = [each for part in readers_in(reader) for each in formats_in(part)] or [reader]
     return list({id(each): each for each in found}.values())
 
 
-class Opening(NamedTuple):
+class OpenContext(NamedTuple):
     """What a source is opened with."""
 
     storage: Storage
@@ -186,20 +234,24 @@ class Opening(NamedTuple):
 
     def part_as_written(self, source: pb.Source, part: Reader) -> Reader:
         """For choosing samples by their fields, which a later `declare` must not affect."""
-        if (reader := self.open_part(source, [])).size != part.size:
+        if (reader := self.open_part(source, [])).info.size != part.info.size:
             raise SpecError(
                 f"declaring its fields gives {part.name(0)}'s source other samples; call `declare` "
                 "before split, filter or balance"
             )
         return reader
 
+    def declared_lists(self) -> dict[str, str]:
+        """The kind of each declared list's items, by the list's name."""
+        return {each.field: KIND_NAMES[each.kind] for each in self.declared if each.is_list}
+
     def is_declared(self, name: str, *kinds: pb.Kind.ValueType) -> bool:
         return any(each.field == name and each.kind in kinds for each in self.declared)
 
 
-_Opener = TypeVar("_Opener", bound=Callable[[Any, Opening], Reader])
+_Opener = TypeVar("_Opener", bound=Callable[[Any, OpenContext], Reader])
 # By the type of a source's message.
-OPENERS: dict[type, Callable[[Any, Opening], Reader]] = {}
+OPENERS: dict[type, Callable[[Any, OpenContext], Reader]] = {}
 
 
 def opens(message: type) -> Callable[[_Opener], _Opener]:
@@ -226,8 +278,7 @@ def run_lengths(offsets: Array, ids: Array) -> Array:
 def runs(offsets: Array, ids: Array) -> tuple[Array, Array]:
     """The indices of the chosen runs, one run after another, and the length of each."""
     lengths = run_lengths(offsets, ids)
-    starts = offsets_of(lengths)
-    return np.arange(starts[-1]) + np.repeat(offsets[ids] - starts[:-1], lengths), lengths
+    return indices_in_runs(offsets[ids], lengths), lengths
 
 
 def check_class_names(field: str, names: Collection[str]) -> None:

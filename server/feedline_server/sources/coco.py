@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,15 @@ from feedline.errors import DataError, printable
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.images import ABSENT, FORM, ORIENTATION, WIDTH, inspect
-from feedline_server.schema import ANNOTATED, field_of, file_field, schema_of
-from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens, run_lengths
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    ReadOptions,
+    Samples,
+    opens,
+    run_lengths,
+)
 from feedline_server.sources.coco_parser import (
-    DERIVED,
     MALFORMED,
     NO_BOX,
     NO_IMAGE,
@@ -29,11 +35,15 @@ from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index, indexed
 from feedline_server.system.refusing import refuse
+from feedline_server.types.base import Field, field_of, file_field, schema_of
+from feedline_server.types.geometry import OriginalSize
+from feedline_server.types.keypoints import Keypoints
+from feedline_server.types.masks import InstanceMasks
 
 
 @opens(pb.Coco)
 class CocoReader(ImageFiles):
-    def __init__(self, source: pb.Coco, opening: Opening) -> None:
+    def __init__(self, source: pb.Coco, opening: OpenContext) -> None:
         storage, path = opening.storage, source.annotations
         wanted = [name for name in ("masks", "keypoints") if getattr(source, name)]
         index = indexed(
@@ -60,62 +70,48 @@ class CocoReader(ImageFiles):
                 "images bad samples"
             )
         classes = list(source.classes) or index["names"]
-        super().__init__(files, index, classes, warnings)
-        if DERIVED in oddities:
-            self.correction = f"it left out the objects that have no bbox in {path}"
+        super().__init__(files, index, classes)
         self._drawn_on = source.drawn_on
-        self._first_class = source.first_class
         self._labels = source.first_class + _labels_by_name(index, classes, path)
         self._faults = dict(index.get("faults", ()))
-        self.schema |= schema_of(
-            [
-                field_of("image_id", np.int64),
-                field_of("original_size", np.int64, (2,), kind="original size", encoding=ANNOTATED),
-            ]
-        )
-        # As if declared, so that they keep their kinds through a Map.
-        of_boxes = {"follows": "boxes", "is_declared": True}
-        if source.masks:
-            self.schema["masks"] = file_field("masks", "instance-masks", **of_boxes)
-        if source.keypoints:
-            shape, pairs = (-1, *index["keypoints"].shape[1:]), index["flip_pairs"]
-            self.schema["keypoints"] = field_of(
-                "keypoints",
-                np.float32,
-                shape,
-                kind="keypoints",
-                flip_pairs=None if pairs is None else tuple(map(tuple, pairs)),
-                unit=index["joints"],
-                **of_boxes,
-            )
+        fingerprint = self.info.fingerprint
         if wanted:
-            self.fingerprint = digest(self.fingerprint.encode(), index["shapes_digest"].encode())
+            fingerprint = digest(fingerprint.encode(), index["shapes_digest"].encode())
+        unused = [f"<{label}>" for label in range(source.first_class)]
+        self.info = replace(
+            self.info,
+            schema=self.info.schema | schema_of(_more_fields(source, index)),
+            fingerprint=fingerprint,
+            classes_by_field={"classes": [*unused, *classes]},
+            warnings=warnings,
+            image_sizes=index["sizes"] if index["sizes"].all() else None,
+        )
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        samples = super().read(records, reading)
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        samples = super().read(records, options)
         classes = samples.columns["classes"]
         assert isinstance(classes, Ragged)
         classes.values = self._labels[classes.values]
         samples.columns["image_id"] = self._index["image_id"][records]
         samples.columns["original_size"] = self._index["sizes"][records, ::-1]
-        if "masks" in self.schema:
+        if "masks" in self.info.schema:
             offsets, first = self._index["outline_offsets"], self._index["outlines"].ctypes.data
             sizes = run_lengths(offsets, records)
             samples.columns["masks"] = Blobs.copied_from(first + offsets[records], sizes)
-        if "keypoints" in self.schema:
+        if "keypoints" in self.info.schema:
             samples.columns["keypoints"] = self._of_boxes("keypoints", records)
         for row, record in enumerate(records.tolist() if self._faults else ()):
             if record in self._faults:
                 samples.failures.setdefault(row, self._faults[record])
-        if reading.wants("image"):
-            self._match_turns(samples, records, reading)
+        if options.wants("image"):
+            self._match_turns(samples, records, options)
         return samples
 
-    def _match_turns(self, samples: Samples, records: Array, reading: Reading) -> None:
+    def _match_turns(self, samples: Samples, records: Array, options: ReadOptions) -> None:
         """Brings the annotations of each photograph that states a turn to its delivered pixels."""
         columns: dict[str, Any] = samples.columns
         table, masks = inspect(columns["image"], samples.failures)[0].table, {}
-        has_shapes = any(map(reading.wants, ("boxes", "masks", "keypoints")))
+        has_shapes = any(map(options.wants, ("boxes", "masks", "keypoints")))
         for row in np.flatnonzero(
             (table[:, FORM] != ABSENT) & (table[:, ORIENTATION] > 1)
         ).tolist():
@@ -123,8 +119,8 @@ class CocoReader(ImageFiles):
             stated, boxes = columns["original_size"][row, ::-1], columns["boxes"][row]
             if stated.all() and sorted(stated) != sorted(turn.stored):
                 continue  # It is a bad sample.
-            drawn_on = self._drawn_on or turn.drawn_on(tuple(stated), boxes, reading.exif)
-            stated[:] = turn.upright if reading.exif else turn.stored
+            drawn_on = self._drawn_on or turn.drawn_on(tuple(stated), boxes, options.exif)
+            stated[:] = turn.upright if options.exif else turn.stored
             if not (has_shapes and len(boxes)):
                 continue
             if not drawn_on:
@@ -135,11 +131,12 @@ class CocoReader(ImageFiles):
                     "`feedline preview` that the boxes fit"
                 )
                 refuse(DataError(problem), "turned")
-            elif (drawn_on == "upright") != reading.exif:
-                turn = turn if reading.exif else turn.undone()
+            elif (drawn_on == "upright") != options.exif:
+                turn = turn if options.exif else turn.undone()
                 turn.move_boxes(boxes)
                 if "keypoints" in columns:
-                    turn.move_points(columns["keypoints"][row], self.schema["keypoints"].flip_pairs)
+                    pairs = self.info.schema["keypoints"].type_as(Keypoints).flip_pairs
+                    turn.move_points(columns["keypoints"][row], pairs)
                 if "masks" in columns:
                     masks[row] = turn.moved_outlines(columns["masks"][row])
         if masks:
@@ -147,13 +144,18 @@ class CocoReader(ImageFiles):
                 [masks.get(n, own) for n, own in enumerate(columns["masks"])]
             )
 
-    def classes_of(self, name: str) -> Sequence[str]:
-        unused = [f"<{label}>" for label in range(self._first_class)]
-        return [*unused, *self.classes] if name == "classes" else ()
 
-    def known_sizes(self) -> Array | None:
-        sizes: Array = self._index["sizes"]
-        return sizes if sizes.all() else None
+def _more_fields(source: pb.Coco, index: Index) -> Iterator[Field]:
+    """The masks and keypoints count as declared, so that they keep their types through a Map."""
+    yield field_of("image_id", np.int64)
+    yield field_of("original_size", np.int64, (2,), OriginalSize())
+    if source.masks:
+        yield file_field("masks", InstanceMasks(follows="boxes"), is_declared=True)
+    if source.keypoints:
+        shape, pairs = (-1, *index["keypoints"].shape[1:]), index["flip_pairs"]
+        pairs = None if pairs is None else tuple(map(tuple, pairs))
+        keypoints = Keypoints(pairs, index["joints"], follows="boxes")
+        yield field_of("keypoints", np.float32, shape, keypoints, is_declared=True)
 
 
 def _refuse_oddities(source: pb.Coco, oddities: dict[str, tuple[int, str]]) -> None:

@@ -24,8 +24,8 @@ from feedline_server.storage.text import decompressed
 _Key = int | str
 # What a file's entries may have wrong. Its index has the count and the first of each, and the
 # reader decides what follows, since that depends on arguments that the index does not.
-MALFORMED, NO_IMAGE, NO_BOX, DERIVED, UNLISTED, SAME_ID = (
-    *("malformed", "no image", "no box", "derived", "unlisted", "same id"),
+MALFORMED, NO_IMAGE, NO_BOX, UNLISTED, SAME_ID = (
+    *("malformed", "no image", "no box", "unlisted", "same id"),
 )
 
 
@@ -162,8 +162,6 @@ class _Parser:
             if entry.get("bbox") != [] or any(entry.get("keypoints") or ()):
                 self._note(NO_BOX)
             return ()
-        if shapes.IS_DERIVED in entry:
-            self._note(DERIVED)
         try:
             category, crowd = _key(entry["category_id"]), int(entry.get("iscrowd") or 0)
             x, y, width, height = box = [float(number) for number in entry["bbox"]]

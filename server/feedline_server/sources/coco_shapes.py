@@ -20,10 +20,9 @@ _SIDE = re.compile(
 # As in "lhip". Many words begin so, so one such pair alone is taken for chance.
 _FIRST_LETTER = re.compile(r"^[lr]")
 _OPPOSITES = {"left": "right", "right": "left", "l": "r", "r": "l"}
+
+
 # The key that marks an annotation whose box comes from its shapes.
-IS_DERIVED = "has a derived box"
-
-
 def with_box(entry: dict[str, Any]) -> dict[str, Any]:
     """Gives an annotation that has no box, or one of four zeros, the box of its shapes."""
     if entry.get("bbox") not in (None, [], [0, 0, 0, 0]) or "image_id" not in entry:
@@ -34,7 +33,7 @@ def with_box(entry: dict[str, Any]) -> dict[str, Any]:
         entry["bbox"] = entry.get("bbox") or "none, and its shape is malformed"
         return entry
     if len(points) and (sides := np.ptp(points, axis=0)).all():
-        entry["bbox"], entry[IS_DERIVED] = [*points.min(axis=0), *sides], True
+        entry["bbox"] = [*points.min(axis=0), *sides]
     return entry
 
 

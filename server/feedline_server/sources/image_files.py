@@ -10,7 +10,8 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.sources.base import ONE_OFF, Reading, Samples
+from feedline_server.ordering.records import IdMap
+from feedline_server.sources.base import DEFAULT_OPTIONS, ReadOptions, Samples, SourceInfo
 from feedline_server.sources.labels import LabelledImages
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads
@@ -81,29 +82,27 @@ class Files:
 
 
 class ImageFiles(LabelledImages):
-    def __init__(
-        self, files: Files, index: Index, classes: Sequence[str] = (), warnings: Sequence[str] = ()
-    ) -> None:
-        self._files = files
-        self._index = index
-        self.size = files.count
-        self.schema = self._labelled_schema()
-        self.classes = classes
-        self.warnings = warnings
-        self.fingerprint = digest(*files.contents, *self._label_arrays())
-        self.stamp = digest(files.times)
+    def __init__(self, files: Files, index: Index, classes: Sequence[str] = ()) -> None:
+        self._files, self._index = files, index
+        self.info = SourceInfo(
+            IdMap(files.count),
+            self._labelled_schema(),
+            digest(*files.contents, *self._label_arrays()),
+            digest(files.times),
+            classes=classes,
+        )
 
     def name(self, record: int) -> str:
         return self._files.path(record)
 
-    def bytes_in_hand(self, records: Array) -> Array:
+    def read_sizes(self, records: Array) -> Array:
         return self._files.sizes(records)
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        if not reading.wants("image"):
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        if not options.wants("image"):
             return self._labelled(records, Blobs.of([]))
-        has_seeks = self.seeks is not None and not self.seeks.is_absent
-        images, failures = self._files.read(records, reading.ahead, has_seeks)
+        has_seeks = self.info.seeks is not None and not self.info.seeks.is_absent
+        images, failures = self._files.read(records, options.ahead, has_seeks)
         samples = self._labelled(records, images)
         samples.failures = failures
         return samples

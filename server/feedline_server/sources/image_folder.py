@@ -12,7 +12,7 @@ from feedline.errors import DataChangedError, DataError, printable
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.sources import listing, strays
-from feedline_server.sources.base import Opening, opens
+from feedline_server.sources.base import OpenContext, opens
 from feedline_server.sources.image_files import Files, ImageFiles, table_of
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import Version
@@ -52,14 +52,14 @@ class _Listed(Files):
             ) from None
 
 
-def suffixes_of(name: str, opening: Opening) -> tuple[str, ...]:
+def suffixes_of(name: str, opening: OpenContext) -> tuple[str, ...]:
     """An array's file is a sample only for a field that is declared as what it can hold."""
     takes_arrays = opening.is_declared(name, pb.KIND_RASTER, pb.KIND_MASK, pb.KIND_INSTANCE_MASKS)
     return (*IMAGE_SUFFIXES, ".npy") if takes_arrays else IMAGE_SUFFIXES
 
 
 @opens(pb.ImageFolder)
-def open_image_folder(source: pb.ImageFolder, opening: Opening) -> ImageFiles:
+def open_image_folder(source: pb.ImageFolder, opening: OpenContext) -> ImageFiles:
     storage, suffixes = opening.storage, suffixes_of("image", opening)
     # A saved listing holds images alone.
     saved = listing.load(source, storage) if suffixes == IMAGE_SUFFIXES else None
@@ -116,7 +116,9 @@ def scan(
         unused += [name] if ignored and not found else []
     lost = strays.lost_data(others, paths)
     if not paths:
-        leaf, remedy = ("IMAGE", remedy_for_arrays(others)) if things == "images" else ("FILE", "")
+        leaf, remedy = (
+            ("IMAGE", remedy_for_arrays(others)) if things == "images" else ("Encoding.FILE", "")
+        )
         only = f", only files such as {lost[0]}" if lost else ""
         raise DataError(
             f"{root} has no {things} in subfolders{only}; lay it out as ROOT/CLASS/{leaf}, with "

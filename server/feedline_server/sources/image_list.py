@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.sources.base import Opening, opens
+from feedline_server.sources.base import OpenContext, opens
 from feedline_server.sources.image_files import ImageFiles, locate
 from feedline_server.sources.labels import detection_index, label_index, parse_detection
 from feedline_server.storage.bad_lines import BadLines
@@ -24,7 +24,7 @@ _INDEX_VERSION = 2
 
 
 @opens(pb.ImageList)
-def open_image_list(source: pb.ImageList, opening: Opening) -> ImageFiles:
+def open_image_list(source: pb.ImageList, opening: OpenContext) -> ImageFiles:
     lst, storage = source.lst, opening.storage
     options = ["lst", _INDEX_VERSION, source.detection]
     index = indexed(storage, [lst], options, lambda: _build(source, storage))

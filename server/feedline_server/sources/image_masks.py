@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
-
-import numpy as np
 
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.schema import (
-    FILE,
-    Field,
-    file_field,
-    schema_of,
+from feedline_server.ordering.records import IdMap
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    Reader,
+    ReadOptions,
+    Samples,
+    SourceInfo,
+    opens,
 )
-from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
 from feedline_server.sources.image_files import Files, table_of
 from feedline_server.sources.image_folder import images_under, remedy_for_arrays, suffixes_of
 from feedline_server.sources.strays import lost_data
@@ -24,6 +24,9 @@ from feedline_server.storage.digest import digest
 from feedline_server.storage.filesystem import Version
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
+from feedline_server.types.base import Encoding, field_of, file_field, schema_of
+from feedline_server.types.image import Image
+from feedline_server.types.masks import Mask
 
 # Each file's path and version.
 _ByStem = dict[str, tuple[str, Version]]
@@ -31,7 +34,7 @@ _ByStem = dict[str, tuple[str, Version]]
 
 @opens(pb.ImageMasks)
 class ImageMasksReader(Reader):
-    def __init__(self, source: pb.ImageMasks, opening: Opening) -> None:
+    def __init__(self, source: pb.ImageMasks, opening: OpenContext) -> None:
         storage = opening.storage
         (images, _), (masks, others) = (
             _by_stem(root, storage, suffixes_of(name, opening), suffix)
@@ -54,23 +57,30 @@ class ImageMasksReader(Reader):
             Files(storage, root, table_of(*zip(*(found[stem] for stem in images), strict=True)))
             for root, found in ((source.images, images), (source.masks, masks))
         )
-        self.size = len(images)
-        self.fingerprint = digest(*self._images.contents, *self._masks.contents)
-        self.stamp = digest(self._images.times, self._masks.times)
-        mask = Field("mask", np.dtype(source.dtype), (-1, -1), "mask", FILE, source.ignore)
-        mask = replace(mask, has_default_fill=source.ignore_is_default)
-        self.schema = schema_of([file_field("image", "image"), mask])
+        mask = Mask(has_default_fill=source.ignore_is_default)
+        fields = [
+            file_field("image", Image()),
+            field_of(
+                "mask", source.dtype, (-1, -1), mask, fill=source.ignore, encoding=Encoding.FILE
+            ),
+        ]
+        self.info = SourceInfo(
+            IdMap(len(images)),
+            schema_of(fields),
+            digest(*self._images.contents, *self._masks.contents),
+            digest(self._images.times, self._masks.times),
+        )
 
     def name(self, record: int) -> str:
         return f"{self._images.path(record)} with {self._masks.path(record)}"
 
-    def bytes_in_hand(self, records: Array) -> Array:
+    def read_sizes(self, records: Array) -> Array:
         sizes: Array = self._images.sizes(records) + self._masks.sizes(records)
         return sizes
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        images, failures = self._images.read(records, reading.ahead)
-        masks, mask_failures = self._masks.read(records, reading.ahead)
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        images, failures = self._images.read(records, options.ahead)
+        masks, mask_failures = self._masks.read(records, options.ahead)
         return Samples({"image": images, "mask": masks}, mask_failures | failures)
 
 

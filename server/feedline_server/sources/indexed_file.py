@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.sources.base import Reader, run_lengths
+from feedline_server.ordering.records import IdMap
+from feedline_server.sources.base import Reader, SourceInfo, run_lengths
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.storage import Storage
 
 
 class IndexedFile(Reader):
-    """The index has "offsets", "lines" (the number of each sample's), "fingerprint", "correction".
+    """The index has "offsets", "lines" (the number of each sample's) and "fingerprint".
 
     For several files it has "firsts", the first sample of each. `others` are files that it needs.
     """
@@ -31,10 +32,10 @@ class IndexedFile(Reader):
         self._versions = storage.each(paths[0], storage.version, paths)
         self._index = indexed(storage, [*paths, *others], options, build)
         self._firsts = self._index.get("firsts", [0])
-        self.size = len(self._index["lines"])
-        self.fingerprint = self._index["fingerprint"]
-        self.stamp = digest(np.array(self._versions))
-        self.correction = self._index["correction"]
+        stamp = digest(np.array(self._versions))
+        self.info = SourceInfo(
+            IdMap(len(self._index["lines"])), {}, self._index["fingerprint"], stamp
+        )
 
     def name(self, record: int) -> str:
         path = self._paths[int(np.searchsorted(self._firsts, record, "right")) - 1]

@@ -1,4 +1,4 @@
-"""Several readers as one, whose records are theirs, one reader's after another's."""
+"""Concat and Mix: several readers as one, whose records are theirs, end to end."""
 
 from __future__ import annotations
 
@@ -6,164 +6,209 @@ import copy
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
-from feedline_server.schema import MIXED, Field, Schema, Stored, field_of, probe_ids
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.layout import Listed
+from feedline_server.ordering.records import Concatenated, IdMap, Mixed, among_parts
 from feedline_server.sources import agreement
 from feedline_server.sources.agreement import DisagreementError
-from feedline_server.sources.base import ONE_OFF, Reader, Reading, Samples, read_with_marks
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    Reader,
+    ReadOptions,
+    Samples,
+    SourceInfo,
+    examples_of,
+    for_job,
+    lengths_in,
+    opens,
+    read_sizes,
+    read_with_marks,
+)
 from feedline_server.sources.merging import as_mixed_boxes, merged, rounded_rows
 from feedline_server.storage.digest import digest
 from feedline_server.system.refusing import refuse
+from feedline_server.types.base import (
+    Encoding,
+    Field,
+    Schema,
+    Stored,
+    Untyped,
+    field_of,
+    for_items,
+    of_type,
+    probe_ids,
+)
 
 # The field in which a Mix says which source a sample is from, and what a stored one then becomes.
 SOURCE, _STORED_SOURCE = "source", "stored_source"
 
 
-def by_part(numbers: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct number, and the rows that have it."""
-    order = np.argsort(numbers, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
-        yield int(numbers[rows[0]]), rows
+@opens(pb.Concat)
+def open_concat(source: pb.Concat, opening: OpenContext) -> Reader:
+    parts = list(map(opening.part, source.sources))
+    reader = Joined("Concat", parts, source.fields, Concatenated([p.info.ids for p in parts]))
+    if all(tokens := [part.info.tokens_per_sample for part in parts]):
+        average = np.average(tokens, weights=[part.info.size for part in parts])
+        reader.info = replace(reader.info, tokens_per_sample=float(average))
+    return reader
+
+
+@opens(pb.Mix)
+def open_mix(source: pb.Mix, opening: OpenContext) -> Reader:
+    parts, weights, average = list(map(opening.part, source.sources)), list(source.weights), 0.0
+    if all(tokens := [part.info.tokens_per_sample for part in parts]):
+        # The weights are shares of the tokens, so shorter or emptier rows come more often.
+        weights = [w * (tokens[0] / own) for w, own in zip(weights, tokens, strict=True)]
+        average = float(np.average(tokens, weights=weights))
+    ids = Mixed([part.info.ids for part in parts], weights, source.size)
+    reader = Joined("Mix", parts, source.fields, ids)
+    fingerprint = digest(reader.info.fingerprint.encode(), ids.mixture.identity)
+    reader.info = replace(reader.info, fingerprint=fingerprint, tokens_per_sample=average)
+    return reader
+
+
+@dataclass(frozen=True)
+class _SourceNumber(Untyped):
+    """The type of the field that a Mix adds."""
+
+
+def _names_its_sources(reader: Reader) -> bool:
+    return bool(of_type(reader.info.schema, _SourceNumber))
 
 
 class Joined(Reader):
     """`what` names it in messages. With no `kept`, the parts must have the same fields."""
 
-    def __init__(
-        self, what: str, parts: list[Reader], kept: Sequence[str], names_its_sources: bool = False
-    ) -> None:
-        self._what, self._parts, self._is_mix = what, parts, names_its_sources
-        self._first_records = offsets_of(np.array([part.record_count for part in parts]))
-        self.runs_code = any(part.runs_code for part in parts)
-        self.fingerprint = digest(what.encode(), *(part.fingerprint.encode() for part in parts))
-        self.stamp = digest(*(part.stamp.encode() for part in parts))
-        self.opening = "".join(dict.fromkeys(part.opening for part in parts))
-        self.correction = next((part.correction for part in parts if part.correction), "")
-        self.warnings = agreement.shortened([each for part in parts for each in part.warnings])
-        self.left_out = list(dict.fromkeys(tuple(f) for part in parts for f in part.left_out))
-        self.unreadable = [fault for part in parts for fault in part.unreadable]
+    def __init__(self, what: str, parts: list[Reader], kept: Sequence[str], ids: IdMap) -> None:
+        self._what, self._parts, self._is_mix = what, parts, isinstance(ids, Mixed)
+        infos = [part.info for part in parts]
+        self._first_records = offsets_of(np.array([info.ids.record_count for info in infos]))
         self._stored = self._common_schema(kept)
         # By field: the names of its classes, and for each part how its numbers change.
         self._classes: dict[str, list[str]] = {}
         self._renumberings: dict[str, list[Array | None]] = {}
         for name in self._stored:
             self._unite_classes(name)
-        self.classes = self._common_classes()
-        self.vocabulary = self._common_vocabulary()
-        self.reads_spans = all(part.reads_spans for part in parts)
-        self.schema = dict(self._stored)
-        self.names_its_sources = self._is_mix or (
-            SOURCE in (kept or [SOURCE]) and any(part.names_its_sources for part in parts)
+        classes, vocabulary = self._common_classes(), self._common_vocabulary()
+        has_source = self._is_mix or (
+            SOURCE in (kept or [SOURCE]) and any(map(_names_its_sources, parts))
         )
-        if self.names_its_sources:
-            self._add_source_field()
+        schema = _with_source_field(self._stored) if has_source else self._stored
+        named = [name for name in schema if not (name == SOURCE and has_source)]
+        sizes = [info.image_sizes for info in infos if info.image_sizes is not None]
+        self.info = SourceInfo(
+            ids,
+            schema,
+            digest(what.encode(), *(info.fingerprint.encode() for info in infos)),
+            digest(*(info.stamp.encode() for info in infos)),
+            instance="".join(dict.fromkeys(info.instance for info in infos)),
+            classes=classes,
+            classes_by_field={n: self._classes.get(self._stored_name(n), ()) for n in named},
+            vocabulary=vocabulary,
+            left_out=list(dict.fromkeys(tuple(f) for info in infos for f in info.left_out)),
+            unreadable=[fault for info in infos for fault in info.unreadable],
+            warnings=agreement.shortened([each for info in infos for each in info.warnings]),
+            reads_spans=all(info.reads_spans for info in infos),
+            image_sizes=np.concatenate(sizes) if len(sizes) == len(parts) else None,
+        )
 
-    @property
     def parts(self) -> Sequence[Reader]:
         return self._parts
 
-    @property
-    def record_count(self) -> int:
-        return int(self._first_records[-1])
-
-    def records_of(self, ids: Array | None) -> Array:
-        pairs = zip(self._first_records, self.parts, strict=False)
-        return np.concatenate([first + part.records_of(None) for first, part in pairs])
-
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        names = [name for name in self.schema if reading.only is None or name in reading.only]
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        names = [name for name in self.info.schema if options.only is None or name in options.only]
         only = [self._stored_name(name) for name in names]
         samples, places = Samples({}), []
-        pieces: dict[str, list[Stored]] = {name: [] for name in names}
+        pieces: dict[str, list[Stored | Listed]] = {name: [] for name in names}
         for number, rows, own in list(self._among_records(records)) or [(0, records, records)]:
-            seeds, spans = (None if a is None else a[rows] for a in (reading.seeds, reading.spans))
-            asked = reading._replace(seeds=seeds, spans=spans, only=only)
-            read = read_with_marks(self.parts[number], own, asked)
+            seeds, spans = (None if a is None else a[rows] for a in (options.seeds, options.spans))
+            asked = options._replace(seeds=seeds, spans=spans, only=only)
+            read = read_with_marks(self._parts[number], own, asked)
             for name in names:
                 pieces[name].append(self._column_of(number, name, read, len(rows)))
             samples.failures |= {int(rows[row]): why for row, why in read.failures.items()}
             samples.code_seconds += read.code_seconds
             places.append(rows)
-        samples.columns = {name: merged(self.schema[name], pieces[name], places) for name in names}
+        samples.columns = {
+            name: merged(self.info.schema[name], pieces[name], places) for name in names
+        }
         return samples
 
     def name(self, record: int) -> str:
         ((number, _, own),) = self._among_records(np.array([record]))
-        return self.parts[number].name(int(own[0]))
+        return self._parts[number].name(int(own[0]))
 
     def examples(self) -> list[Mapping[str, Array]]:
-        found = (each for n in probe_ids(len(self.parts), 4) for each in self.parts[n].examples())
+        found = (
+            each for n in probe_ids(len(self._parts), 4) for each in examples_of(self._parts[n])
+        )
         return [{name: each[name] for name in each if name in self._stored} for each in found]
-
-    def classes_of(self, name: str) -> Sequence[str]:
-        is_own = name == SOURCE and self.names_its_sources
-        return () if is_own else self._classes.get(self._stored_name(name), ())
 
     def for_job(self, runner: Any) -> Reader:
         twin = copy.copy(self)
-        twin._parts = [part.for_job(runner) for part in self.parts]
+        twin._parts = [for_job(part, runner) for part in self._parts]
         return twin
 
-    def bytes_in_hand(self, records: Array) -> Array:
-        return self._measured(records, lambda part, own: part.bytes_in_hand(own))
+    def read_sizes(self, records: Array) -> Array:
+        return self._measured(records, read_sizes)
 
     def lengths(self, name: str, records: Array) -> Array:
         def of(part: Reader, own: Array) -> Array:
-            shape = part.schema[stored].shape
-            return part.lengths(stored, own) if shape[0] < 0 else np.array(shape[0])
+            shape = part.info.schema[stored].shape
+            return lengths_in(part, stored, own) if shape[0] < 0 else np.array(shape[0])
 
         stored = self._stored_name(name)
-        is_sparse = not self.schema[name].is_ragged
-        return self._measured(records, (lambda p, own: p.lengths(name, own)) if is_sparse else of)
-
-    def known_sizes(self) -> Array | None:
-        known = [sizes for part in self.parts if (sizes := part.known_sizes()) is not None]
-        return np.concatenate(known) if len(known) == len(self.parts) else None
-
-    @staticmethod
-    def _among(firsts: Array, numbers: Array) -> Iterator[tuple[int, Array, Array]]:
-        """For each part that has any of these: its number, their rows, and their numbers in it."""
-        for part, rows in by_part(np.searchsorted(firsts, numbers, "right") - 1):
-            yield part, rows, numbers[rows] - firsts[part]
+        is_sparse = not self.info.schema[name].is_ragged
+        return self._measured(
+            records, (lambda p, own: lengths_in(p, name, own)) if is_sparse else of
+        )
 
     def _among_records(self, records: Array) -> Iterator[tuple[int, Array, Array]]:
-        return self._among(self._first_records, records)
+        return among_parts(self._first_records, records)
 
     def _measured(self, records: Array, measure: Callable[[Reader, Array], Array]) -> Array:
         found = np.empty(len(records), np.int64)
         for number, rows, own in self._among_records(records):
-            found[rows] = measure(self.parts[number], own)
+            found[rows] = measure(self._parts[number], own)
         return found
 
     def _stored_name(self, name: str) -> str:
         return SOURCE if name == _STORED_SOURCE and name not in self._stored else name
 
-    def _column_of(self, number: int, name: str, read: Samples, count: int) -> Stored:
-        if name == SOURCE and self.names_its_sources:
-            is_inner = not self._is_mix and self.parts[number].names_its_sources
+    def _column_of(self, number: int, name: str, read: Samples, count: int) -> Any:
+        if isinstance(self.info.schema[name].type, _SourceNumber):
+            is_inner = not self._is_mix and _names_its_sources(self._parts[number])
             return (
                 read.columns[name] if is_inner else np.full(count, number if self._is_mix else -1)
             )
-        column: Any = read.columns[stored := self._stored_name(name)]
-        own, common = self.parts[number].schema[stored], self._stored[stored]
-        if common.encoding == MIXED:
-            return as_mixed_boxes(own, column, read.failures)
+        convert = partial(self._converted, number, name)
+        return for_items(read.columns[self._stored_name(name)], read.failures, convert)
+
+    def _converted(self, number: int, name: str, column: Any, failures: dict[int, str]) -> Any:
+        """From a part's form of a column to the one that all the parts share."""
+        stored = self._stored_name(name)
+        own, common = self._parts[number].info.schema[stored], self._stored[stored]
+        if common.encoding == Encoding.MIXED:
+            return as_mixed_boxes(own, column, failures)
         if (own.dtype.kind, common.dtype.kind) in (("i", "f"), ("u", "f")) and not (
             own.encoding or common.encoding
         ):
             for row in rounded_rows(column, common.dtype):
-                read.failures.setdefault(
+                failures.setdefault(
                     row, f"its {name} would be rounded, as another source has it as floats"
                 )
         numbers = self._renumberings[stored][number] if stored in self._renumberings else None
         if numbers is None:
-            return read.columns[stored]
+            return column
         if isinstance(column, list) and self._stored[stored].shape:
             column = Ragged(np.concatenate([[], *column]), np.array([[*map(len, column)]], int).T)
         is_ragged = isinstance(column, Ragged)
@@ -171,13 +216,13 @@ class Joined(Reader):
         values, is_past = agreement.renumbered(values, numbers)
         rows = np.flatnonzero(is_past)
         for row in np.searchsorted(column.offsets, rows, "right") - 1 if is_ragged else rows:
-            read.failures.setdefault(int(row), f"its {name} is not one of its source's classes")
+            failures.setdefault(int(row), f"its {name} is not one of its source's classes")
         return Ragged(values, column.shapes) if is_ragged else values
 
     def _common_schema(self, kept: Sequence[str]) -> Schema:
         schemas = [
-            {n: f for n, f in part.schema.items() if not (n == SOURCE and part.names_its_sources)}
-            for part in self.parts
+            {n: f for n, f in part.info.schema.items() if not isinstance(f.type, _SourceNumber)}
+            for part in self._parts
         ]
         is_stored = SOURCE in schemas[0]
         names = [name for name in kept if name != SOURCE or is_stored] or list(schemas[0])
@@ -194,7 +239,8 @@ class Joined(Reader):
                 )
         common = {name: self._common_field([each[name] for each in schemas]) for name in names}
         return {
-            n: f if f.follows in common else replace(f, follows=None) for n, f in common.items()
+            n: f if f.follows in (None, *common) else f.with_type(follows=None)
+            for n, f in common.items()
         }
 
     def _common_field(self, fields: Sequence[Field]) -> Field:
@@ -210,7 +256,7 @@ class Joined(Reader):
         return common
 
     def _unite_classes(self, name: str) -> None:
-        field, lists = self._stored[name], [part.classes_of(name) for part in self.parts]
+        field, lists = self._stored[name], [part.info.classes_of(name) for part in self._parts]
         if not (named := [number for number, names in enumerate(lists) if names]):
             return
         first = list(lists[named[0]])
@@ -241,13 +287,13 @@ class Joined(Reader):
             )
 
     def _common_classes(self) -> Sequence[str]:
-        lists = [part.classes for part in self.parts]
+        lists = [part.info.classes for part in self._parts]
         if (first := next((n for n, names in enumerate(lists) if names), None)) is None:
             return ()
-        own, part = list(lists[first]), self.parts[first]
-        for name in part.schema:
+        own, part = list(lists[first]), self._parts[first]
+        for name in part.info.schema:
             # Labels may count from above 0, and then a field's list begins with blanks.
-            if list(part.classes_of(name))[-len(own) :] == own:
+            if list(part.info.classes_of(name))[-len(own) :] == own:
                 united = self._classes.get(name, [])
                 return list(itertools.dropwhile(re.compile(r"<\d+>").fullmatch, united))
         for other, names in enumerate(lists):
@@ -257,19 +303,12 @@ class Joined(Reader):
         return own
 
     def _common_vocabulary(self) -> Sequence[str]:
-        lists = [part.vocabulary for part in self.parts]
+        lists = [part.info.vocabulary for part in self._parts]
         named = [number for number, words in enumerate(lists) if words]
         for other in named:
             if list(lists[other]) != list(lists[named[0]]):
                 raise self._refusal("tokens", named[0], other, lists, "give them one tokenizer")
         return lists[named[0]] if named else ()
-
-    def _add_source_field(self) -> None:
-        if SOURCE in self.schema:
-            if _STORED_SOURCE in self.schema:
-                raise SpecError(f"a Mix adds the field {SOURCE!r}; leave one out with fields=")
-            self.schema[_STORED_SOURCE] = replace(self.schema.pop(SOURCE), name=_STORED_SOURCE)
-        self.schema[SOURCE] = field_of(SOURCE, np.int64)
 
     def _refusal(
         self, name: str, one: int, other: int, lists: Sequence[Sequence[str]], remedy: str
@@ -280,4 +319,13 @@ class Joined(Reader):
         )
 
     def _called(self, number: int) -> str:
-        return f"source {number} ({self.parts[number].name(0)})"
+        return f"source {number} ({self._parts[number].name(0)})"
+
+
+def _with_source_field(schema: Schema) -> Schema:
+    schema = dict(schema)
+    if SOURCE in schema:
+        if _STORED_SOURCE in schema:
+            raise SpecError(f"a Mix adds the field {SOURCE!r}; leave one out with fields=")
+        schema[_STORED_SOURCE] = replace(schema.pop(SOURCE), name=_STORED_SOURCE)
+    return schema | {SOURCE: field_of(SOURCE, np.int64, (), _SourceNumber())}

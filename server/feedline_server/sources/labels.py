@@ -7,14 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
-from feedline_server.schema import (
-    ANNOTATED,
-    SHARES,
-    Schema,
-    field_of,
-    file_field,
-    schema_of,
-)
 from feedline_server.sources.base import (
     Reader,
     Samples,
@@ -24,6 +16,9 @@ from feedline_server.sources.base import (
 )
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.index import Index
+from feedline_server.types.base import Encoding, Schema, field_of, file_field, schema_of
+from feedline_server.types.boxes import Boxes, PerBox
+from feedline_server.types.image import Image
 
 _LABELS = ("label", "boxes", "classes", "iscrowd")
 
@@ -74,16 +69,16 @@ class LabelledImages(Reader):
         return run_lengths(self._index["offsets"], records)
 
     def _labelled_schema(self) -> Schema:
-        index, fields = self._index, [file_field("image", "image")]
+        index, fields = self._index, [file_field("image", Image())]
         for name in filter(index.__contains__, _LABELS):
             dtype, shape = index[name].dtype, index[name].shape[1:]
             if name == "label":
                 fields.append(field_of(name, dtype, (-1,) if "offsets" in index else shape))
             elif name == "boxes":
-                encoding = SHARES if index.get("relative_boxes") else ANNOTATED
-                fields.append(field_of(name, dtype, (-1, 4), kind="boxes", encoding=encoding))
+                encoding = Encoding.SHARES if index.get("relative_boxes") else Encoding.ANNOTATED
+                fields.append(field_of(name, dtype, (-1, 4), Boxes(), encoding=encoding))
             else:
-                fields.append(field_of(name, dtype, (-1,), kind="per-box", follows="boxes"))
+                fields.append(field_of(name, dtype, (-1,), PerBox(follows="boxes")))
         return schema_of(fields)
 
     def _labelled(self, records: Array, images: Blobs) -> Samples:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,15 +13,10 @@ from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Csr, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
-from feedline_server.schema import (
-    SPARSE,
-    field_of,
-    schema_of,
-)
 from feedline_server.sources.base import (
-    ONE_OFF,
-    Opening,
-    Reading,
+    DEFAULT_OPTIONS,
+    OpenContext,
+    ReadOptions,
     Samples,
     opens,
     run_lengths,
@@ -32,15 +28,16 @@ from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
-from feedline_server.storage.text import LONE_RETURN, lines
+from feedline_server.storage.text import lines
 from feedline_server.system.refusing import refuse
+from feedline_server.types.base import Sparse, field_of, schema_of
 
 _FORM = "each line must be a label, then index:value pairs with rising indices, between spaces"
 
 
 @opens(pb.LibSVM)
 class LibSVMReader(IndexedFile):
-    def __init__(self, source: pb.LibSVM, opening: Opening) -> None:
+    def __init__(self, source: pb.LibSVM, opening: OpenContext) -> None:
         storage, options = opening.storage, ["libsvm", source.query_id]
         super().__init__(storage, [source.path], options, lambda: _build(source, storage))
         (lowest, lowest_line), (highest, highest_line) = self._index["extremes"]
@@ -64,18 +61,20 @@ class LibSVMReader(IndexedFile):
                     "indices count from; pass zero_based=False if from 1, or zero_based=True"
                 )
             )
-        self.fingerprint = digest(self.fingerprint.encode(), np.array([self._first]))
-        # What the user has stated needs no check against other files.
-        base = "" if source.HasField("zero_based") else f"indices from {self._first}"
-        features = field_of("features", np.float32, (self._width,), encoding=SPARSE, unit=base)
+        sparse = Sparse(guessed_first_index=None if source.HasField("zero_based") else self._first)
+        features = field_of("features", np.float32, (self._width,), sparse)
         shape = (-1,) if "label_offsets" in self._index else ()
         label = field_of("label", self._index["label"].dtype, shape)
-        self.schema = schema_of([features, label, *[field_of("qid", np.int64)] * source.query_id])
+        self.info = replace(
+            self.info,
+            schema=schema_of([features, label, *[field_of("qid", np.int64)] * source.query_id]),
+            fingerprint=digest(self.info.fingerprint.encode(), np.array([self._first])),
+        )
 
     def lengths(self, name: str, records: Array) -> Array:
         return run_lengths(self._index["label_offsets" if name == "label" else "offsets"], records)
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         self._check_unchanged(records)
         check_size(12 * self.lengths("features", records).sum())
         index = self._index
@@ -96,10 +95,9 @@ class LibSVMReader(IndexedFile):
 def _build(source: pb.LibSVM, storage: Storage) -> Index:
     path, labels, values = source.path, array.array("d"), array.array("f")
     indices, ends, numbers = array.array("q"), array.array("q", [0]), array.array("q")
-    label_counts, queries, correction = array.array("q"), array.array("q"), ""
+    label_counts, queries = array.array("q"), array.array("q")
     with BadLines(path) as bad:
         for number, line in lines(storage, path, bad):
-            correction = correction or LONE_RETURN * ("\r" in line)
             if words := line.partition("#")[0].split():
                 before = len(labels)
                 try:
@@ -139,7 +137,6 @@ def _build(source: pb.LibSVM, storage: Storage) -> Index:
         **index,
         "fingerprint": digest(*index.values()),
         "lines": np.frombuffer(numbers, np.int64),
-        "correction": correction,
         "extremes": extremes or [[1, 0], [0, 0]],
     }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from feedline.errors import DataError
 from feedline.fields import Array, offsets_of
 from feedline.wire import limits
 from feedline_server.jit.native import copy_words
-from feedline_server.sources.base import Reader
+from feedline_server.ordering.records import IdMap
+from feedline_server.sources.base import Reader, SourceInfo
 from feedline_server.storage.bulk import Paths, Reads
 from feedline_server.storage.digest import digest
 from feedline_server.storage.filesystem import Version
@@ -43,20 +45,19 @@ def index_of_file(
 
 
 class ManyFiles(Reader):
-    """Each index has "count" and "fingerprint"."""
+    """Each index has "count" and "fingerprint". A subclass adds the schema to its `info`."""
 
     def __init__(self, storage: Storage, paths: list[str], indexes: list[Index]) -> None:
         self._storage, self._paths, self._indexes = storage, paths, indexes
         self._versions = [Version(*each["version"]) for each in indexes]
         self._firsts = offsets_of(np.array([index["count"] for index in self._indexes]))
-        self.size = int(self._firsts[-1])
-        if not self.size:
+        if not (size := int(self._firsts[-1])):
             raise DataError(
                 f"{paths[0]} holds no samples" + ", nor do the others" * bool(paths[1:])
             )
-        self.fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
+        fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
         self._listed, self._version_table = Paths.of(paths), np.array(self._versions)
-        self.stamp = digest(self._version_table)
+        self.info = SourceInfo(IdMap(size), {}, fingerprint, digest(self._version_table))
 
     def _check_unchanged(self, files: Array) -> None:
         """For samples that are taken from the indexes. `files` has the file of each."""
@@ -76,12 +77,12 @@ class ManyFiles(Reader):
             [first + rows for first, rows in zip(self._firsts, large, strict=False)]
         )
         if len(records):
-            self.warnings = [
-                *self.warnings,
+            warning = (
                 f"{len(records)} of the samples, such as {self.name(records[0])}, are over the "
                 f"limit of {limits.SAMPLE_BYTES} bytes. They are delivered, but may exhaust a "
-                "worker",
-            ]
+                "worker"
+            )
+            self.info = replace(self.info, warnings=[warning])
 
     def _files_and_rows(self, records: Array) -> tuple[Array, Array]:
         """Each sample's file, and its number in that file."""

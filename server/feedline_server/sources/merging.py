@@ -9,16 +9,21 @@ import numpy as np
 
 from feedline.fields import Array, Csr, Ragged, offsets_of
 from feedline.wire import layout
-from feedline.wire.rows import gather
+from feedline.wire.layout import Listed
+from feedline.wire.rows import gather, places_of_items
 from feedline_server.jit.native import copy_runs
-from feedline_server.schema import FILE, MIXED, Field, MixedBoxes, Stored
 from feedline_server.storage.blobs import Blobs, Marks
+from feedline_server.types.base import Encoding, Field, List
+from feedline_server.types.boxes import MixedBoxes
 
 
-def merged(field: Field, pieces: Sequence[Any], places: Sequence[Array]) -> Stored:
+def merged(field: Field, pieces: Sequence[Any], places: Sequence[Array]) -> Any:
     """Each piece's rows go to its places, which together name each row once."""
+    if isinstance(field.type, List):
+        counts, item_places = places_of_items(pieces, places)
+        return Listed(merged(field.item, [each.items for each in pieces], item_places), counts)
     count, forms = sum(map(len, places)), set(map(type, pieces))
-    if field.encoding == MIXED:
+    if field.encoding == Encoding.MIXED:
         encodings = np.concatenate([each.encodings for each in pieces])
         order = np.concatenate(places).argsort()
         return MixedBoxes(_merged_ragged(field, pieces, places), encodings[order])
@@ -27,7 +32,7 @@ def merged(field: Field, pieces: Sequence[Any], places: Sequence[Array]) -> Stor
     if forms == {Csr}:
         packed = gather([{"": each} for each in pieces], places, lambda n: np.empty(n, np.uint8))
         return layout.unpack(*packed)[""]
-    if forms == {Ragged} and field.encoding != FILE:
+    if forms == {Ragged} and field.encoding != Encoding.FILE:
         return _merged_ragged(field, pieces, places)
     if forms == {np.ndarray} and not field.is_ragged:
         dense = np.empty((count, *field.shape), field.dtype)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import array
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.schema import schema_of
-from feedline_server.sources.base import ONE_OFF, Reading, Samples
+from feedline_server.sources.base import DEFAULT_OPTIONS, ReadOptions, Samples
 from feedline_server.sources.many_files import ManyFiles, index_of_file, indexes_of
 from feedline_server.sources.tables.request import TEXT
 from feedline_server.sources.tables.stored import StoredColumn
@@ -19,6 +19,7 @@ from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
+from feedline_server.types.base import schema_of
 
 
 class LinesReader(ManyFiles):
@@ -31,8 +32,7 @@ class LinesReader(ManyFiles):
         paths = files_named(storage, [source.path, *source.more_patterns])
         super().__init__(storage, paths, indexes := indexes_of(storage, paths, index_of))
         self._column = StoredColumn("text", indexes)
-        self.schema = schema_of([self._column.field])
-        self.correction = max(index["correction"] for index in indexes)
+        self.info = replace(self.info, schema=schema_of([self._column.field]))
 
     def name(self, record: int) -> str:
         ((file, row),) = self._places(np.array([record]))
@@ -41,10 +41,10 @@ class LinesReader(ManyFiles):
     def lengths(self, name: str, records: Array) -> Array:
         return self._column.lengths(*self._files_and_rows(records))
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         files, rows = self._files_and_rows(records)
         self._check_unchanged(files)
-        return Samples({"text": self._column.take(files, rows)} if reading.wants("text") else {})
+        return Samples({"text": self._column.take(files, rows)} if options.wants("text") else {})
 
 
 def _build(storage: Storage, path: str) -> Index:
@@ -61,5 +61,4 @@ def _build(storage: Storage, path: str) -> Index:
         "lines": np.array(numbers, np.int64),
         "count": len(numbers),
         "fingerprint": digest(values, offsets),
-        "correction": text.LONE_RETURN * (b"\r" in data),
     }

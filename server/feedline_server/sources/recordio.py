@@ -17,7 +17,16 @@ from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens, typed_labels
+from feedline_server.ordering.records import IdMap
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    ReadOptions,
+    Samples,
+    SourceInfo,
+    opens,
+    typed_labels,
+)
 from feedline_server.sources.labels import (
     LabelledImages,
     detection_index,
@@ -45,7 +54,7 @@ _ReadAt = Callable[[int, int], bytes]
 
 @opens(pb.RecordIO)
 class RecordIOReader(LabelledImages):
-    def __init__(self, source: pb.RecordIO, opening: Opening) -> None:
+    def __init__(self, source: pb.RecordIO, opening: OpenContext) -> None:
         storage = opening.storage
         self._path = source.rec
         self._storage = storage
@@ -66,27 +75,28 @@ class RecordIOReader(LabelledImages):
             _check_not_cut_off(source, self._index["spans"], self._version.size)
         if faces := _insightface_images(self._index):
             self._index = faces
-            self.correction = f"it took the header and the persons of {source.rec} for samples"
         self._spans = self._index["spans"]
-        self.schema = self._labelled_schema()
-        self.size = len(self._spans)
-        self.fingerprint = self._index["fingerprint"]
-        self.stamp = digest(np.array(self._version))
+        self.info = SourceInfo(
+            IdMap(len(self._spans)),
+            self._labelled_schema(),
+            self._index["fingerprint"],
+            digest(np.array(self._version)),
+        )
 
     def name(self, record: int) -> str:
         return f"{self._path}, record {record} at byte {self._spans[record, 0]}"
 
-    def bytes_in_hand(self, records: Array) -> Array:
+    def read_sizes(self, records: Array) -> Array:
         sizes: Array = self._spans[records, 1]
         return sizes
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        if not reading.wants("image"):
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        if not options.wants("image"):
             return self._labelled(records, Blobs.of([]))
         spans, storage = self._spans[records], self._storage
 
         def read_rest(rows: list[int]) -> list[bytes]:
-            return storage.read(self._path, self._version, spans[rows].tolist(), reading.ahead)
+            return storage.read(self._path, self._version, spans[rows].tolist(), options.ahead)
 
         versions = np.tile(self._version, (len(records), 1))
         reads = Reads(Paths.of([self._path]), np.zeros(len(records), np.int64), versions, spans)

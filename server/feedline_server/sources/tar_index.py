@@ -54,15 +54,8 @@ def build(storage: Storage, path: str) -> Index:
         for members in tars:
             samples.add(_with_links_followed(members))
             stored.add([(each.name, each) for each in members if has_links and each.isreg()])
-    # Checkpoints of version 0.1 have the fingerprint without the links.
+    # Checkpoints hold the fingerprint, which is defined by the members that are no links.
     fingerprint = (stored if has_links else samples).fingerprint()
-    correction = ""
-    if any(tars[1:]):
-        correction = f"it read only the first of the tars that are joined in {path}"
-    elif has_links and len(stored.keys) != len(samples.keys):
-        correction = f"it left out the links in {path}"
-    elif samples.has_notes:
-        correction = f"it took notes in {path}, such as a README, for samples"
     return samples.arrays() | {
         **{
             f"numbers {each}": samples.numbers(each)
@@ -73,7 +66,6 @@ def build(storage: Storage, path: str) -> Index:
         "count": len(samples.keys),
         "scattered": samples.scattered(),
         "fingerprint": fingerprint,
-        "correction": correction,
         "faults": samples.faults + faults,
     }
 
@@ -88,12 +80,10 @@ class _Samples:
         self._numbers: dict[str, dict[int, int]] = collections.defaultdict(dict)
         self.faults: list[tuple[str, str]] = []
         self._sampled: list[bytes] = []
-        self.has_notes = False
 
     def add(self, members: Sequence[tuple[str, tarfile.TarInfo]]) -> None:
         """Takes one tar's members, each with its name."""
         first, notes = len(self.keys), _notes_among([n for n, each in members if each.isreg()])
-        self.has_notes |= bool(notes)
         for name, member in members:
             if _is_hidden(name) or member.isdir():
                 continue

@@ -6,6 +6,7 @@ import array
 import collections
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,28 +16,25 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.codecs import tokenizer, tokenizer_files
 from feedline_server.jit.native import copy_runs
-from feedline_server.schema import (
-    field_of,
-    schema_of,
-)
 from feedline_server.sources.base import (
-    ONE_OFF,
-    Opening,
+    DEFAULT_OPTIONS,
+    OpenContext,
     Reader,
-    Reading,
+    ReadOptions,
     Samples,
     opens,
     run_lengths,
 )
 from feedline_server.sources.indexed_file import IndexedFile
 from feedline_server.sources.plain_lines import LinesReader
-from feedline_server.sources.tokenized import tokenized
 from feedline_server.storage import index as indexes
 from feedline_server.storage import text
 from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
+from feedline_server.types.base import field_of, schema_of
+from feedline_server.types.tokens import Tokens, tokenized
 
 _PAD, _UNKNOWN = "<pad>", "<unk>"
 # Of the lines that are encoded at once. A tokenizer's work on so many is kept if it is stopped.
@@ -46,14 +44,12 @@ _Encode = Callable[[list[str]], Ragged]
 
 
 @opens(pb.TextLines)
-def open_text_lines(source: pb.TextLines, opening: Opening) -> Reader:
+def open_text_lines(source: pb.TextLines, opening: OpenContext) -> Reader:
     return LinesReader(source, opening.storage) if source.text else TextLinesReader(source, opening)
 
 
 class TextLinesReader(IndexedFile):
-    reads_spans = True
-
-    def __init__(self, source: pb.TextLines, opening: Opening) -> None:
+    def __init__(self, source: pb.TextLines, opening: OpenContext) -> None:
         storage = opening.storage
         paths = files_named(storage, [source.path, *source.more_patterns])
         others = tokenizer_files.files_of(storage, source.tokenizer) if source.tokenizer else []
@@ -63,34 +59,39 @@ class TextLinesReader(IndexedFile):
         super().__init__(
             storage, paths, options, lambda: _build(source, paths, others, storage), others
         )
-        self.classes = self.vocabulary = self._index["vocabulary"]
-        tokens = field_of("tokens", np.int64, (-1,), kind="tokens", fill=self._index["pad"])
+        tokens = field_of("tokens", np.int64, (-1,), Tokens(), fill=self._index["pad"])
+        stamp, vocabulary = self.info.stamp, self._index["vocabulary"]
         if source.tokenizer:
             # The fingerprint is of stripped lines, which another may encode alike.
-            self.stamp = digest(self.stamp.encode(), self._index["offsets"])
+            stamp = digest(stamp.encode(), self._index["offsets"])
             opening_tokens, closing_tokens, *more = self._index["conventions"]
             conventions = tokenizer.Conventions(tuple(opening_tokens), tuple(closing_tokens), *more)
             tokens = tokenized(tokens, conventions)
-        self.schema = schema_of([tokens])
+        self.info = replace(
+            self.info,
+            schema=schema_of([tokens]),
+            stamp=stamp,
+            classes=vocabulary,
+            vocabulary=vocabulary,
+            reads_spans=True,
+        )
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         self._check_unchanged(records)
         offsets = self._index["offsets"]
         firsts, counts = offsets[records], run_lengths(offsets, records)
-        if reading.spans is not None:
-            firsts, counts = firsts + reading.spans[:, 0], reading.spans[:, 1]
+        if options.spans is not None:
+            firsts, counts = firsts + options.spans[:, 0], options.spans[:, 1]
             if (firsts + counts > offsets[records + 1]).any():
                 raise IndexError("a span reaches past its line")
         check_size(8 * counts.sum())
         tokens = np.empty(counts.sum(), np.int32)
         copy_runs(self._index["tokens"].ctypes.data + 4 * firsts, 4 * counts, tokens.view(np.uint8))
-        tokens = tokens.astype(np.int64) if reading.spans is None else tokens
+        tokens = tokens.astype(np.int64) if options.spans is None else tokens
         return Samples({"tokens": Ragged(tokens, counts[:, None])})
 
-    def lengths(self, name: str, records: Array) -> Array:
-        return run_lengths(self._index["offsets"], records)
-
-    def lengths_to_bucket(self, name: str, records: Array) -> Array:
+    def stripped_lengths(self, records: Array) -> Array:
+        """What `bucket_by` sorts by."""
         key = "stripped_offsets" if "stripped_offsets" in self._index else "offsets"
         return run_lengths(self._index[key], records)
 
@@ -118,14 +119,13 @@ def _build(
         vocabulary = list(source.vocabulary) or _vocabulary(others or paths, storage)
         pad = vocabulary.index(_PAD) if _PAD in vocabulary else 0
         encode = _by_words(vocabulary, source.path)
-    tokens, numbers, firsts, correction = _Tokens(), array.array("q"), [], ""
-    # The fingerprint and the bucketed order go by the tokens of stripped lines, as checkpoints of
-    # version 0.1 have them. That version took only one file.
+    tokens, numbers, firsts = _Tokens(), array.array("q"), []
+    # Checkpoints and coordinators store the fingerprint, and for one file that and the bucketed
+    # order are defined by the tokens of its stripped lines.
     stripped = _Tokens() if source.tokenizer and len(paths) == 1 else tokens
     for path in paths:
         firsts.append(len(numbers))
         for whole in _runs_of(text.lines(storage, path, strip=False), numbers):
-            correction = correction or text.LONE_RETURN * any("\r" in line for line in whole)
             tokens.add(encoded := encode(whole))
             if stripped is not tokens:
                 bare = [line.strip() for line in whole]
@@ -136,7 +136,6 @@ def _build(
     own_words = vocabulary
     if resumable:
         resumable.discard()
-        correction = correction or resumable.correction
         # The others count towards the fingerprint only where the text has them.
         own_words = vocabulary[: len(vocabulary) - len(resumable.own.added_words)]
     index = {
@@ -147,7 +146,6 @@ def _build(
         "vocabulary": vocabulary,
         "pad": pad,
         "conventions": resumable.own.conventions if resumable else None,
-        "correction": correction,
         "fingerprint": digest(*stripped.arrays(), json.dumps(own_words).encode()),
     }
     return index if stripped is tokens else index | {"stripped_offsets": stripped.arrays()[1]}
@@ -171,7 +169,6 @@ class _Resumable:
     def __init__(self, path: str, storage: Storage) -> None:
         self.own, self._activity = tokenizer.Tokenizer(storage, path), storage.activity
         self._kept: list[object] = []
-        self.correction = ""
 
     def encode(self, lines: list[str]) -> Ragged:
         def build() -> Index:
@@ -179,14 +176,13 @@ class _Resumable:
             for row, reason in failures.items():
                 raise DataError(f"a line begins {lines[row][:60]!r}, and {reason}")
             values = made.values.astype(np.int32)
-            return {"values": values, "shapes": made.shapes, "correction": self.own.correction}
+            return {"values": values, "shapes": made.shapes}
 
         if sum(map(len, lines)) < _CHARACTERS_AT_ONCE // 2:
             found = build()
         else:
             self._kept.append(["lines", self.own.digest, digest("\n".join(lines).encode())])
             found = indexes.cached(self._kept[-1], 0, build, self._activity)
-        self.correction = self.correction or found["correction"]
         return Ragged(found["values"], found["shapes"])
 
     def discard(self) -> None:

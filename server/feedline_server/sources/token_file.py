@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,10 +11,9 @@ from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline_server.schema import field_of, hollow, schema_of
+from feedline_server.ordering.records import by_part
 from feedline_server.sources import token_formats as formats
-from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
-from feedline_server.sources.joined import by_part
+from feedline_server.sources.base import DEFAULT_OPTIONS, OpenContext, ReadOptions, Samples, opens
 from feedline_server.sources.many_files import ManyFiles, RowsByFile, indexes_of
 from feedline_server.storage.bulk import Reads
 from feedline_server.storage.digest import digest
@@ -22,6 +22,8 @@ from feedline_server.storage.index import Index, indexed
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
+from feedline_server.types.base import field_of, hollow, schema_of
+from feedline_server.types.tokens import Tokens
 
 # The fingerprint takes this many runs of a file's tokens, of this length.
 _PROBES, _PROBED_TOKENS = 8, 512
@@ -34,9 +36,7 @@ _NOT_TOKENS = (".json", ".jsonl", ".txt", ".md", ".pkl", ".yaml", ".csv", ".py")
 
 @opens(pb.TokenFile)
 class TokenFileReader(ManyFiles):
-    reads_spans = True
-
-    def __init__(self, source: pb.TokenFile, opening: Opening) -> None:
+    def __init__(self, source: pb.TokenFile, opening: OpenContext) -> None:
         storage = opening.storage
         found = _files_of(storage, [source.pattern, *source.more_patterns])
         indexes = indexes_of(
@@ -50,7 +50,8 @@ class TokenFileReader(ManyFiles):
         self._dtype = np.dtype(indexes[0]["dtype"])
         self._offsets = RowsByFile([each["offsets"] for each in indexes])
         self._starts = np.array([each["start"] for each in indexes])
-        self.schema = schema_of([field_of("tokens", np.int64, (-1,), kind="tokens")])
+        schema = schema_of([field_of("tokens", np.int64, (-1,), Tokens())])
+        self.info = replace(self.info, schema=schema, reads_spans=True)
         is_long = max(each["offsets"][-1] for each in indexes) > _LONGEST_WITHOUT_EOS
         if is_long and all(each["lacks_eos"] for each in indexes):
             refuse(
@@ -72,10 +73,10 @@ class TokenFileReader(ManyFiles):
         lengths: Array = self._offsets.take(files, rows + 1) - self._offsets.take(files, rows)
         return lengths
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         (files, rows), failures = self._files_and_rows(records), {}
         firsts = self._offsets.take(files, rows)
-        if reading.spans is None:
+        if options.spans is None:
             counts = self._offsets.take(files, rows + 1) - firsts
             for row in np.flatnonzero(8 * counts > limits.SAMPLE_BYTES).tolist():
                 failures[row] = (
@@ -84,14 +85,14 @@ class TokenFileReader(ManyFiles):
                 )
                 counts[row] = 0
         else:
-            firsts, counts = firsts + reading.spans[:, 0], reading.spans[:, 1]
+            firsts, counts = firsts + options.spans[:, 0], options.spans[:, 1]
         spans = np.column_stack([firsts, counts]) * self._dtype.itemsize
         spans[:, 0] += self._starts[files]
         reads = Reads(self._listed, files, self._version_table[files], spans)
-        rest = partial(self._read_rest, reads, reading.ahead)
+        rest = partial(self._read_rest, reads, options.ahead)
         tokens = self._storage.read_batch(self._paths[0], reads, rest).joined().view(self._dtype)
         # Spans are about to be copied anyway, so they stay as narrow as they are stored.
-        tokens = tokens.astype(np.int64) if reading.spans is None else tokens
+        tokens = tokens.astype(np.int64) if options.spans is None else tokens
         return Samples({"tokens": Ragged(tokens, counts[:, None])}, failures)
 
     def _read_rest(self, reads: Reads, ahead: bool, rows: list[int]) -> list[bytes]:

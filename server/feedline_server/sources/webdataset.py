@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import collections
+import fnmatch
+import re
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.schema import (
-    FILE,
-    Field,
-    field_of,
-    file_field,
-    probe_ids,
-    schema_of,
-)
+from feedline.wire.layout import Listed
 from feedline_server.sources import strays, tar_index
-from feedline_server.sources.base import ONE_OFF, Opening, Reading, Samples, opens
+from feedline_server.sources.base import DEFAULT_OPTIONS, OpenContext, ReadOptions, Samples, opens
 from feedline_server.sources.image_folder import IMAGE_SUFFIXES
 from feedline_server.sources.many_files import ManyFiles, RowsByFile, index_of_file, indexes_of
 from feedline_server.storage.blobs import Blobs
@@ -28,14 +26,25 @@ from feedline_server.storage.digest import digest
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
 from feedline_server.system.refusing import refuse
+from feedline_server.types.base import (
+    Field,
+    List,
+    Untyped,
+    field_of,
+    file_field,
+    probe_ids,
+)
+from feedline_server.types.image import Image
 
 _IMAGE = ";".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
 _INDEX_VERSION = 4
+# Before an extension, it makes a name that no field has.
+_MEMBER = "\0"
 
 
 @opens(pb.WebDataset)
 class WebDatasetReader(ManyFiles):
-    def __init__(self, source: pb.WebDataset, opening: Opening) -> None:
+    def __init__(self, source: pb.WebDataset, opening: OpenContext) -> None:
         storage = opening.storage
 
         def index_of(path: str) -> Index:
@@ -44,17 +53,28 @@ class WebDatasetReader(ManyFiles):
 
         paths = files_named(storage, [source.pattern, *source.more_patterns])
         super().__init__(storage, paths, indexes_of(storage, paths, index_of))
-        self.correction = max(index["correction"] for index in self._indexes)
         # How many samples have each extension.
         self._counts: collections.Counter[str] = collections.Counter()
         for index in self._indexes:
             self._counts.update({e: _count(index[f"spans {e}"]) for e in index["extensions"]})
         chosen = {each.name: each.extensions for each in source.fields}
-        self._fields = chosen or _default_fields(self._usual_extensions())
-        # For each field and tar, each sample's offset and size.
+        # For each list of members: their extensions, in order.
+        self._lists = {
+            name: members
+            for name, kind in opening.declared_lists().items()
+            if name in chosen or not chosen
+            if (members := _members_of_list(name, kind, chosen.get(name, ""), self._counts))
+        }
+        in_lists = {each for members in self._lists.values() for each in members}
+        fields = chosen or _default_fields(
+            [e for e in self._usual_extensions() if e not in in_lists]
+        )
+        self._fields = {name: each for name, each in fields.items() if name not in self._lists}
+        # For each field or member of a list, and each tar: each sample's offset and size.
+        wanted = self._fields | {_MEMBER + each: each for each in in_lists}
         found = {
             name: [_spans_of(index, extensions) for index in self._indexes]
-            for name, extensions in self._fields.items()
+            for name, extensions in wanted.items()
         }
         self._found = {name: RowsByFile(spans) for name, spans in found.items()}
         # For the fields that are numbers, each sample's.
@@ -63,11 +83,11 @@ class WebDatasetReader(ManyFiles):
             self._check_lacking(name, found[name])
             if _is_label(name, extensions) and not opening.is_declared(name, pb.KIND_TEXT):
                 self._take_numbers(name, extensions)
-        self.schema = schema_of(
-            field_of(name, np.int64) if name in self._numbers else _field(name, extensions)
-            for name, extensions in self._fields.items()
+        self.info = replace(
+            self.info,
+            schema={name: self._field(name) for name in (*fields, *self._lists)},
+            left_out=[fault for index in self._indexes for fault in index["faults"]],
         )
-        self.left_out = [fault for index in self._indexes for fault in index["faults"]]
         if not chosen:
             self._check_all_taken(found)
         self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
@@ -78,37 +98,44 @@ class WebDatasetReader(ManyFiles):
     def name(self, record: int) -> str:
         return self._name(*self._places(np.array([record]))[0])
 
-    def bytes_in_hand(self, records: Array) -> Array:
+    def read_sizes(self, records: Array) -> Array:
         sizes = (self.lengths(name, records) for name in self._found)
-        return sum(sizes, super().bytes_in_hand(records))
+        return sum(sizes, np.zeros(len(records), np.int64))
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         samples = Samples({})
-        for name in filter(reading.wants, self._found):
-            samples.columns[name] = self._column(name, records, reading, samples.failures)
+        for name in filter(options.wants, self.info.schema):
+            samples.columns[name] = self._column(name, records, options, samples.failures)
         return samples
 
     def examples(self) -> list[dict[str, Array]]:
         """Only its header tells whether an array beside an image is spatial. So it reads a few."""
         has_arrays = any(each.lower().endswith("npy") for each in self._fields.values())
-        if not has_arrays or "image" not in self.schema:
+        if self._lists or not has_arrays or "image" not in self.info.schema:
             return []
         return [
             {
                 name: np.frombuffer(row, np.uint8) if isinstance(row, bytes) else np.asarray(row)
                 for name in self._found
-                for row in self._column(name, np.array([record]), ONE_OFF, {})
+                for row in cast(Any, self._column(name, np.array([record]), DEFAULT_OPTIONS, {}))
             }
-            for record in probe_ids(self.size)
+            for record in probe_ids(self.info.size)
         ]
 
     def lengths(self, name: str, records: Array) -> Array:
         return self._found[name].take(*self._files_and_rows(records))[:, 1].clip(0)
 
     def _column(
-        self, name: str, records: Array, reading: Reading, failures: dict[int, str]
-    ) -> Array | Blobs:
+        self, name: str, records: Array, options: ReadOptions, failures: dict[int, str]
+    ) -> Array | Blobs | Listed:
         files, rows = self._files_and_rows(records)
+        if name in self._lists:
+            members = [self._found[_MEMBER + each].take(files, rows) for each in self._lists[name]]
+            spans = np.stack(members, axis=1)
+            counts = (is_present := spans[..., 1] >= 0).sum(axis=1)
+            return Listed(
+                self._read_spans(files.repeat(counts), spans[is_present], options), counts
+            )
         spans = self._found[name].take(files, rows)
         for row in np.flatnonzero(spans[:, 1] < 0).tolist():
             failures.setdefault(row, f"it has no {self._member_for(name)}")
@@ -119,12 +146,14 @@ class WebDatasetReader(ManyFiles):
                 failures.setdefault(row, f"its .{member} does not hold a class's number")
                 numbers[row] = 0
             return numbers
-        spans = spans.clip(0)
+        return self._read_spans(files, spans.clip(0), options)
+
+    def _read_spans(self, files: Array, spans: Array, options: ReadOptions) -> Blobs:
         storage, (paths, versions) = self._storage, self._tars
 
         def fetch(row: int) -> bytes:
             path, version = self._paths[files[row]], self._versions[files[row]]
-            return storage.read(path, version, [spans[row].tolist()], reading.ahead)[0]
+            return storage.read(path, version, [spans[row].tolist()], options.ahead)[0]
 
         rest = partial(storage.each, self._paths[0], fetch)
         return storage.read_batch(self._paths[0], Reads(paths, files, versions[files], spans), rest)
@@ -134,6 +163,17 @@ class WebDatasetReader(ManyFiles):
         key = index["keys"][index["key_offsets"][row] : index["key_offsets"][row + 1]]
         return f"{self._paths[file]}, key {key.tobytes().decode(errors='replace')}"
 
+    def _field(self, name: str) -> Field:
+        if name in self._lists:
+            return field_of(name, np.uint8, (-1,), List(Untyped(is_file=True)))
+        if name in self._numbers:
+            return field_of(name, np.int64)
+        if name == "image":
+            return file_field(name, Image())
+        extensions = self._fields[name].lower().split(";")
+        holds_images = any(f".{each}".endswith(IMAGE_SUFFIXES) for each in extensions)
+        return field_of(name, np.uint8, (-1,), Untyped(is_file=True, holds_images=holds_images))
+
     def _member_for(self, name: str) -> str:
         return f".{self._fields[name].split(';')[0]} for the field {name!r}"
 
@@ -141,10 +181,10 @@ class WebDatasetReader(ManyFiles):
         """Those of the first sample that most have, and an image and a class if it lacks those."""
         first = next(index for index in self._indexes if index["count"])
         own = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
-        if all(self._counts[each] == self.size for each in own):
+        if all(self._counts[each] == self.info.size for each in own):
             return own
         images = [e for e, _ in self._counts.most_common() if f".{e}" in IMAGE_SUFFIXES]
-        shares = {e: count / self.size for e, count in self._counts.items()}
+        shares = {e: count / self.info.size for e, count in self._counts.items()}
         shares |= dict.fromkeys(images[:1], sum(shares[each] for each in images))
         if sum(each in images for each in own) == 1:
             shares[next(each for each in own if each in images)] = shares[images[0]]
@@ -161,12 +201,13 @@ class WebDatasetReader(ManyFiles):
             return
         self._numbers[name] = RowsByFile(numbers)
         if extensions != "cls":
-            self.fingerprint = digest(self.fingerprint.encode(), b"numbers")
-            self.correction = f"it took each .{extensions} for text, and not for a number"
+            self.info = replace(
+                self.info, fingerprint=digest(self.info.fingerprint.encode(), b"numbers")
+            )
 
     def _check_lacking(self, name: str, spans: list[Array]) -> None:
         """A sample that lacks a field is bad, at its own step. This finds faults of a whole tar."""
-        if not (count := self.size - sum(map(_count, spans))):
+        if not (count := self.info.size - sum(map(_count, spans))):
             return
         file = next(n for n, each in enumerate(spans) if _count(each) < len(each))
         if key := self._indexes[file]["scattered"]:
@@ -175,7 +216,7 @@ class WebDatasetReader(ManyFiles):
                 f"{key} lie apart; pack it again with `tar --sort=name`"
             )
         first = self._name(file, int(spans[file][:, 1].argmin()))
-        if count == self.size:
+        if count == self.info.size:
             raise DataError(
                 f"{first} has no {self._member_for(name)}, nor has any other sample; with fields=, "
                 f"choose among {', '.join(list(self._counts)[:50])}"
@@ -192,7 +233,7 @@ class WebDatasetReader(ManyFiles):
         lost = [
             (extension, count)
             for extension, count in (+left).most_common()
-            if 2 * count >= self.size or not strays.is_note(f".{extension}")
+            if 2 * count >= self.info.size or not strays.is_note(f".{extension}")
         ]
         if lost:
             listed = ", ".join(f"{count} .{extension}" for extension, count in lost[:10])
@@ -244,11 +285,27 @@ def _numbers_of(index: Index, extensions: str) -> Array:
     return numbers
 
 
-def _field(name: str, extensions: str) -> Field:
-    if name == "image":
-        return file_field(name, "image")
-    is_media = any(f".{each}".endswith(IMAGE_SUFFIXES) for each in extensions.lower().split(";"))
-    return field_of(name, np.uint8, (-1,), looks_like=FILE * is_media, is_file=True)
+def _members_of_list(name: str, kind: str, stated: str, present: Collection[str]) -> list[str]:
+    """The extensions of a list's members, or none if one member holds it as a JSON array.
+
+    "jpg" also stands for "0.jpg" and "left.jpg". Numbers among them are in their numeric order.
+    """
+
+    def matching(patterns: str) -> list[str]:
+        in_order = sorted(present, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each))
+        found = (
+            each
+            for pattern in patterns.lower().split(";")
+            for each in in_order
+            if fnmatch.fnmatchcase(each, pattern) or fnmatch.fnmatchcase(each, f"*.{pattern}")
+        )
+        return list(dict.fromkeys(found))
+
+    members = matching(stated or f"{name};{name}.*;{name}_*;{name}[0-9]*")
+    if kind == "image" and not stated and name in ("image", "images"):
+        members = members or matching(_IMAGE)
+    is_one_array = len(members) == 1 and tar_index.ending_of(members[0]) == "json"
+    return [] if is_one_array else members
 
 
 def _default_fields(extensions: list[str]) -> dict[str, str]:

@@ -4,61 +4,48 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from feedline.fields import Array
-from feedline_server.sources.base import ONE_OFF, Reader, Reading, Samples, read_with_marks
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    Reader,
+    ReadOptions,
+    Samples,
+    examples_of,
+    for_job,
+    lengths_in,
+    read_sizes,
+    read_with_marks,
+)
 
 
 class Wrapper(Reader):
-    """It has its part's records, so that costs nothing. A subclass changes what it must."""
+    """It has its part's records, so that costs nothing. `changes` are to its part's SourceInfo."""
 
-    def __init__(self, part: Reader) -> None:
-        self.part = part
-        self.size, self.schema, self.classes = part.size, part.schema, part.classes
-        self.fingerprint, self.stamp, self.opening = part.fingerprint, part.stamp, part.opening
-        self.runs_code, self.names_its_sources = part.runs_code, part.names_its_sources
-        self.warnings, self.correction = part.warnings, part.correction
-        self.left_out, self.unreadable = part.left_out, part.unreadable
-        self.reads_spans, self.tokens_per_sample = part.reads_spans, part.tokens_per_sample
-        self.vocabulary, self.arguments = part.vocabulary, part.arguments
+    def __init__(self, part: Reader, **changes: Any) -> None:
+        self.part, self.info = part, replace(part.info, seeks=None, **changes)
 
-    @property
-    def parts(self) -> Sequence[Reader]:
-        return [self.part]
-
-    @property
-    def record_count(self) -> int:
-        return self.part.record_count
-
-    def records_at(self, ids: Array, epoch: int) -> Array:
-        return self.part.records_at(ids, epoch)
-
-    def records_of(self, ids: Array | None) -> Array:
-        return self.part.records_of(ids)
-
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        return read_with_marks(self.part, records, reading)
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        return read_with_marks(self.part, records, options)
 
     def name(self, record: int) -> str:
         return self.part.name(record)
 
-    def examples(self) -> Sequence[Mapping[str, Array]]:
-        return self.part.examples()
+    def parts(self) -> Sequence[Reader]:
+        return [self.part]
 
-    def classes_of(self, name: str) -> Sequence[str]:
-        return self.part.classes_of(name)
+    def examples(self) -> Sequence[Mapping[str, Any]]:
+        return examples_of(self.part)
 
     def for_job(self, runner: Any) -> Reader:
         twin = copy.copy(self)
-        twin.part = self.part.for_job(runner)
+        twin.part = for_job(self.part, runner)
         return twin
 
-    def bytes_in_hand(self, records: Array) -> Array:
-        return self.part.bytes_in_hand(records)
+    def read_sizes(self, records: Array) -> Array:
+        return read_sizes(self.part, records)
 
     def lengths(self, name: str, records: Array) -> Array:
-        return self.part.lengths(name, records)
-
-    def known_sizes(self) -> Array | None:
-        return self.part.known_sizes()
+        return lengths_in(self.part, name, records)

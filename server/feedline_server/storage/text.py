@@ -18,7 +18,6 @@ from feedline_server.storage.bad_lines import BadLines
 from feedline_server.storage.storage import Storage
 
 NOT_UTF_8 = "this is not UTF-8; save it as UTF-8"
-LONE_RETURN = "it took a lone carriage return for the end of a line"
 _UTF_16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 # Text that begins with the three letters by which xopen knows bzip2.
 _LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")

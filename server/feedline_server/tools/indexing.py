@@ -13,9 +13,8 @@ from feedline._parts import declarations_of
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.jpeg.marks import marks_of
-from feedline_server.schema import of_kind
 from feedline_server.sources import image_folder, listing
-from feedline_server.sources.base import Reader, Reading, seekable_field
+from feedline_server.sources.base import Reader, ReadOptions, seekable_field
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.objects import SCHEME
@@ -24,6 +23,8 @@ from feedline_server.storage.storage import Storage, as_data_errors
 from feedline_server.system.activity import Activity, once_on_host, shown
 from feedline_server.system.context import Context
 from feedline_server.tools.local_pipeline import LocalPipeline
+from feedline_server.types.audio import Audio, rate_field_of
+from feedline_server.types.base import of_type
 
 _IMAGES_PER_TASK = 32
 
@@ -55,21 +56,23 @@ def count_tokens(opened: LocalPipeline, pipeline: pb.Pipeline) -> dict[str, int]
         return {}
     compiled = opened.compile(pb.Pipeline(source=pipeline.source, ops=ops))
     with shown(compiled.shared.activity):
-        measured = {name: compiled.lengths_of(name, Context()) for name in names}
-    records = opened.reader.records_of(None)
+        measured = {name: compiled.measures.lengths_of(name, Context()) for name in names}
+    records = opened.reader.info.ids.records_of(None)
     return {name: int(each.before_ops(records).sum()) for name, each in measured.items()}
 
 
 def measure_sounds(opened: LocalPipeline, source: pb.Source) -> dict[str, float]:
     """Keeps the durations that a budget or bucketing needs. Gives each field's seconds in all."""
     is_declared = any(each.kind == pb.KIND_AUDIO for each in declarations_of(source))
-    if opened.reader.runs_code or not (is_declared or of_kind(opened.reader.schema, "audio")):
+    if opened.reader.info.runs_code or not (
+        is_declared or of_type(opened.reader.info.schema, Audio)
+    ):
         return {}
     compiled = opened.compile(pb.Pipeline(source=source))
-    names = [name for name, field in compiled.schema.items() if field.rate_field]
+    names = [name for name, field in compiled.schema.items() if rate_field_of(field)]
     with shown(compiled.shared.activity):
-        measured = {name: compiled.lengths_of(name, Context()) for name in names}
-    records = opened.reader.records_of(None)
+        measured = {name: compiled.measures.lengths_of(name, Context()) for name in names}
+    records = opened.reader.info.ids.records_of(None)
     return {name: each.before_ops(records).sum() / 1e6 for name, each in measured.items()}
 
 
@@ -80,19 +83,19 @@ def build_seeks(
 
     def mark(ids: Array) -> list[tuple[Array, int]]:
         with as_data_errors():
-            images = reader.read(ids, Reading(ahead=True, only=[name])).columns[name]
+            images = reader.read(ids, ReadOptions(ahead=True, only=[name])).columns[name]
         assert isinstance(images, Blobs)
         marks, offsets = marks_of(images.addresses, images.sizes)
         advance(len(ids))
         return list(map(seeks.entry, images, np.split(marks, offsets[1:-1])))
 
     name, marked, kept = seekable_field(reader) or "", 0, 0
-    firsts = range(0, reader.size, IDS_PER_FILE)
+    firsts = range(0, reader.info.size, IDS_PER_FILE)
     cache_folder().mkdir(0o700, parents=True, exist_ok=True)
     seeks.folder.mkdir(parents=True, exist_ok=True)
     with once_on_host(seeks.folder / "lock", Activity()), ThreadPoolExecutor(threads) as pool:
         for number, first in enumerate(firsts):
-            ids = np.arange(first, min(first + IDS_PER_FILE, reader.size))
+            ids = np.arange(first, min(first + IDS_PER_FILE, reader.info.size))
             if (part := seeks.has(number)) is None:
                 tasks = np.split(ids, range(_IMAGES_PER_TASK, len(ids), _IMAGES_PER_TASK))
                 part = seeks.write(

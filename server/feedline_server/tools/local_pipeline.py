@@ -13,13 +13,14 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.draft import Tools
+from feedline_server.engine.batch import Tools
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import open_reader
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.kernels.cpu.backend import CpuBackend
-from feedline_server.sources.mix import EveryRecord, varies
+from feedline_server.ordering.records import every_record
+from feedline_server.sources.wrapper import Wrapper
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, shown
 from feedline_server.system.context import Context
@@ -45,8 +46,8 @@ class LocalPipeline:
 
     def of_every_record(self) -> LocalPipeline:
         """From now on it has each sample once that any epoch of a mixture may have."""
-        if varies(self.reader):
-            self.reader = EveryRecord(self.reader)
+        if (ids := self.reader.info.ids).varies:
+            self.reader = Wrapper(self.reader, ids=every_record(ids))
         return self
 
     def compile(

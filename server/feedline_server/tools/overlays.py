@@ -11,7 +11,11 @@ from PIL import Image, ImageColor, ImageDraw
 from feedline.errors import printable
 from feedline.fields import Array
 from feedline_server.engine.compile import Program
-from feedline_server.schema import Schema, of_kind
+from feedline_server.types.base import Schema, of_type
+from feedline_server.types.boxes import Boxes
+from feedline_server.types.classes import Class, classes_of
+from feedline_server.types.keypoints import Keypoints
+from feedline_server.types.masks import InstanceMasks, Mask
 
 _POINT_RADIUS = 3
 
@@ -21,9 +25,11 @@ def tint_masks(tile: Image.Image, sample: Mapping[str, Array], schema: Schema) -
     pixels = np.array(tile)
     for name, field in schema.items():
         mask = sample.get(name)
-        if field.kind == "instance-masks" and mask is not None and mask.size:
+        if isinstance(field.type, InstanceMasks) and mask is not None and mask.size:
             _tint(pixels, (np.argmax(mask != 0, axis=0) + 1) * mask.any(axis=0), None)
-        elif (field.kind == "mask" or name == "mask") and mask is not None and mask.ndim == 2:
+        elif (
+            (isinstance(field.type, Mask) or name == "mask") and mask is not None and mask.ndim == 2
+        ):
             _tint(pixels, np.nan_to_num(mask).astype(np.int64), field.fill or None)
     return Image.fromarray(pixels)
 
@@ -49,23 +55,23 @@ def draw_annotations(
 ) -> None:
     """`frame` is the width and height that the sample's coordinates refer to."""
     draw, scale, schema = ImageDraw.Draw(tile), np.divide(tile.size, frame), program.schema
-    for name in of_kind(schema, "boxes"):
+    for name in of_type(schema, Boxes):
         labels = [
             field
             for field in schema.values()
             if field.follows == name and len(field.shape) == 1
-            if field.kind == "class"
-            or field.name.removeprefix(f"{field.view}_") in ("classes", "labels")
+            if isinstance(field.type, Class)
+            or field.name.removeprefix(f"{program.views.get(field.name)}_") in ("classes", "labels")
         ]
         for number, box in enumerate(np.nan_to_num(sample[name]) * np.tile(scale, 2)):
             (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
             label = sample[labels[0].name][number] if labels else 0
             draw.rectangle((left, top, right, bottom), outline=_colour(int(label)), width=2)
             if labels:
-                text = names_of(np.array(label), labels[0].classes or program.label_names)
+                text = names_of(np.array(label), classes_of(labels[0]) or program.label_names)
                 draw.rectangle(draw.textbbox((left + 1, top), text, font), _colour(int(label)))
                 draw.text((left + 1, top), text, "black", font)
-    for name in of_kind(schema, "keypoints"):
+    for name in of_type(schema, Keypoints):
         for points in np.nan_to_num(sample[name]):
             for joint in np.flatnonzero(points[:, 2] > 0).tolist():
                 centre = (points[joint, :2] * scale).tolist()

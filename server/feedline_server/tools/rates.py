@@ -26,6 +26,7 @@ from feedline_server.kernels.backend import Rendering, RunTasks
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.activity import shown
+from feedline_server.system.context import Context
 from feedline_server.tools.local_pipeline import LocalPipeline, make
 
 _SHUFFLED = Order(shuffle=True)
@@ -46,7 +47,7 @@ def in_process(
 ) -> Iterator[tuple[str, float]]:
     """On the CPU. Each stage goes on through the epochs, so it reads what no earlier one has."""
     message, threads = pipeline.to_proto(), bench.threads
-    whole, size, steps = bench.compile(message), bench.reader.size, itertools.count()
+    whole, size, steps = bench.compile(message), bench.reader.info.size, itertools.count()
 
     if not whole.is_costly:  # A Loader asks for many such steps at once.
         batch_size = min(batch_size * limits.STEPS_PER_ASK, limits.BATCH_SIZE)
@@ -73,8 +74,8 @@ def in_process(
 
     def read(positions: range, epoch: int) -> None:
         with as_data_errors():
-            ids = whole.ids_at(_SHUFFLED, epoch, np.array(positions))
-            bench.reader.read(bench.reader.records_at(ids, epoch))
+            ids = whole.sampler.ids_at(_SHUFFLED, epoch, np.array(positions), Context())
+            bench.reader.read(bench.reader.info.ids.records_at(ids, epoch))
 
     yield "read", rate(read)
     if whole.has_images:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import queue
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,22 +17,23 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1.worker_pb2 import Answer, Order, Timing
 from feedline_server.codecs import clips, sounds
 from feedline_server.codecs.libraries import complaint_about
-from feedline_server.engine.decoding import BatchDecoders
+from feedline_server.engine.batch import BatchDecoders, Footprint
 from feedline_server.engine.pipeline import CompiledPipeline
-from feedline_server.engine.slices import Footprint
-from feedline_server.kinds.base import rows_of
-from feedline_server.schema import FILE, of_kind
-from feedline_server.sources.base import Reading
+from feedline_server.sources.base import ReadOptions
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.child_process import Helper, HelperEndedError, parent_connection
 from feedline_server.system.context import Context
 from feedline_server.system.refusing import collecting, refuse
 from feedline_server.tools.local_pipeline import LocalPipeline, make
+from feedline_server.types.audio import Audio
+from feedline_server.types.base import Encoding, FieldType, of_type, rows_of
+from feedline_server.types.image import Image
+from feedline_server.types.video import Video
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
 _HANG_SECONDS = 120.0
 _QUEUED_PER_PROCESS = 64
-_VERIFIERS = {"audio": sounds.verify, "video": clips.verify}
+_VERIFIERS: dict[type[FieldType], Callable[..., Any]] = {Audio: sounds.verify, Video: clips.verify}
 
 
 class SampleFault(NamedTuple):
@@ -75,7 +76,7 @@ def scan(
             stack.callback(idle.put, helper := idle.get())
             return len(ids), ask(helper, ids)
 
-    everything = range(compiled.reader.size)
+    everything = range(compiled.reader.info.size)
     count = _IMAGES_AT_ONCE if compiled.is_costly else _OTHERS_AT_ONCE
     with ThreadPoolExecutor(processes) as pool:
         for first in everything[:: (span := count * processes * _QUEUED_PER_PROCESS)]:
@@ -86,17 +87,17 @@ def scan(
 def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str]]:
     causes: dict[int, str] = {}
     stored = compiled.program.source_schema
-    for name in of_kind(stored, "image") if ids else ():
-        if stored[name].encoding == FILE:
+    for name in of_type(stored, Image) if ids else ():
+        if stored[name].encoding == Encoding.FILE:
             with as_data_errors():
-                records = compiled.reader.records_at(np.array(ids), 0)
-                samples = compiled.reader.read(records, Reading(only=[name]))
+                records = compiled.reader.info.ids.records_at(np.array(ids), 0)
+                samples = compiled.reader.read(records, ReadOptions(only=[name]))
             files = (each.tobytes() for each in rows_of(samples.columns[name]))
             causes |= {
                 n: cause for n, data in zip(ids, files, strict=True) if (cause := _damage(data))
             }
-    for name in of_kind(stored, *_VERIFIERS) if ids else ():
-        if stored[name].encoding == FILE:
+    for name in of_type(stored, *_VERIFIERS) if ids else ():
+        if stored[name].encoding == Encoding.FILE:
             causes |= _undecodable(compiled, name, ids)
     answer = make(compiled, ids, Order())[0] if ids else Answer()
     causes |= {failure.sample_id: failure.reason for failure in answer.failures}
@@ -106,11 +107,11 @@ def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str
 def _undecodable(compiled: CompiledPipeline, name: str, ids: range) -> dict[int, str]:
     """A Loader decodes only a part of a sound or a video, so it may meet a fault late or never."""
     reader, causes = compiled.reader, {}
-    verify = _VERIFIERS[compiled.program.source_schema[name].kind]
+    verify = _VERIFIERS[type(compiled.program.source_schema[name].type)]
     for sample_id in ids:
-        records = reader.records_at(np.array([sample_id]), 0)
+        records = reader.info.ids.records_at(np.array([sample_id]), 0)
         with as_data_errors():
-            samples = reader.read(records, Reading(only=[name]))
+            samples = reader.read(records, ReadOptions(only=[name]))
         given = reader, records, Context(), Footprint(), samples.failures, Timing()
         data = rows_of(samples.columns[name])[0].tobytes()
         BatchDecoders(compiled.tools.runner, *given).call(verify, name, {0: (data,)})
@@ -120,7 +121,9 @@ def _undecodable(compiled: CompiledPipeline, name: str, ids: range) -> dict[int,
 
 
 def _name_of(compiled: CompiledPipeline, sample_id: int) -> str:
-    return compiled.reader.name(int(compiled.reader.records_at(np.array([sample_id]), 0)[0]))
+    return compiled.reader.name(
+        int(compiled.reader.info.ids.records_at(np.array([sample_id]), 0)[0])
+    )
 
 
 def _damage(data: bytes) -> str | None:

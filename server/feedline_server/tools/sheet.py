@@ -14,10 +14,15 @@ from feedline.errors import SpecError, printable
 from feedline.fields import Array
 from feedline.wire import layout
 from feedline_server.engine.compile import Program
-from feedline_server.ops.spectra import LOG_MEL
-from feedline_server.schema import RGB_KINDS, Field, Schema, of_kind
 from feedline_server.tools.overlays import draw_annotations, names_of, tint_masks
 from feedline_server.tools.waveforms import picture_of_sound
+from feedline_server.types.audio import Audio, Spectrogram, rate_field_of
+from feedline_server.types.base import Ambiguous, Field, List, Plain, Schema, of_type
+from feedline_server.types.classes import Class
+from feedline_server.types.masks import Mask
+from feedline_server.types.spatial import Picture, Rgb, normalization_of
+from feedline_server.types.text import Text
+from feedline_server.types.video import Video
 
 _GAP, _CAPTION, _FONT_SIZE = 6, 20, 13
 _PAPER, _INK = (32, 32, 32), (235, 235, 235)
@@ -27,14 +32,23 @@ _LONGEST_TEXT, _FRAMES_SHOWN = 200, 4
 def contact_sheet(program: Program, columns: Mapping[str, Any], side: int) -> Image.Image:
     """One tile for each image, raster or sound of each sample, and a few for each video."""
     schema, font = program.schema, ImageFont.load_default(_FONT_SIZE)
-    names, tiles = _shown_fields(schema), []
+    tiles = []
     for row, sample_id in enumerate(columns[layout.IDS]):
         sample = {n: columns[n][row] for n in schema if not hasattr(columns[n], "indptr")}
-        for name in names:
-            caption = f"#{sample_id} {name + ' ' if len(names) > 1 else ''}"
-            for tile, remark in _tiles_of(name, names, sample, program, side):
-                tiles.append((tile, caption + remark + _caption(sample, program)))
-    each = len(tiles) // len(columns[layout.IDS])
+        for place, own, part in _pictures_in(sample, schema):
+            names = _shown_fields(own)
+            for name in names:
+                caption = f"#{sample_id}{place} {name + ' ' if len(names) > 1 else ''}"
+                for tile, remark in _tiles_of(
+                    name, names, part, replace(program, schema=own), side
+                ):
+                    tiles.append((tile, caption + remark + _caption(sample, program)))
+    if not tiles:
+        raise SpecError(
+            f"there is no image to show among the fields {', '.join(schema)}; if one holds paths, "
+            'declare it as an "image" in a pipeline file'
+        )
+    each = max(1, len(tiles) // len(columns[layout.IDS]))
     across = math.ceil(math.sqrt(len(tiles)) / each) * each
     width, height = side + _GAP, max(tile.height for tile, _ in tiles) + _CAPTION + _GAP
     size = (across * width + _GAP, math.ceil(len(tiles) / across) * height + _GAP)
@@ -47,6 +61,18 @@ def contact_sheet(program: Program, columns: Mapping[str, Any], side: int) -> Im
     return sheet
 
 
+def _pictures_in(
+    sample: dict[str, Any], schema: Schema
+) -> Iterator[tuple[str, Schema, dict[str, Any]]]:
+    """The sample itself, and then each item of its lists, with what its caption begins with."""
+    leaders = {name: schema[name].type_as(List).leader for name in of_type(schema, List)}
+    yield "", {name: field for name, field in schema.items() if name not in leaders}, sample
+    for leader in dict.fromkeys(leaders.values()):
+        own = {name: schema[name].item for name in leaders if leaders[name] == leader}
+        for number, values in enumerate(zip(*(sample[name] for name in own), strict=True)):
+            yield f".{number}", own, dict(zip(own, values, strict=True))
+
+
 def _tiles_of(
     name: str, names: list[str], sample: dict[str, Array], program: Program, side: int
 ) -> Iterator[tuple[Image.Image, str]]:
@@ -54,11 +80,12 @@ def _tiles_of(
     schema, values = program.schema, sample[name]
     field = schema[name]
     if _is_sound(field):
-        rate = sample.get(field.rate_field)
+        rate = sample.get(rate_field_of(field))
         length = f"{len(values) / rate:.2f} s" if rate else f"{len(values)} long"
         yield picture_of_sound(values, side), f"({length}) "
         return
-    own = {n: each for n, each in schema.items() if each.view == field.view and not _is_sound(each)}
+    view = program.views.get(name)
+    own = {n: f for n, f in schema.items() if program.views.get(n) == view and not _is_sound(f)}
     first = next(filter(own.__contains__, names))
     frame = _rgb(_stills(sample[first], schema[first])[0][0], schema[first]).shape[1::-1]
     for still, remark in _stills(values, field):
@@ -69,14 +96,14 @@ def _tiles_of(
 
 
 def _stills(values: Array, field: Field) -> list[tuple[Array, str]]:
-    if field.kind != "video":
+    if not isinstance(field.type, Video):
         return [(values, "")]
     numbers = np.rint(np.linspace(0, len(values) - 1, _FRAMES_SHOWN)).astype(int)
     return [(values[number], f"({number + 1}/{len(values)}) ") for number in numbers]
 
 
 def _is_sound(field: Field) -> bool:
-    return field.kind == "audio" or field.unit == LOG_MEL
+    return isinstance(field.type, Audio | Spectrogram)
 
 
 def _shown_fields(schema: Schema) -> list[str]:
@@ -84,29 +111,25 @@ def _shown_fields(schema: Schema) -> list[str]:
     former = [
         name
         for name, field in schema.items()
-        if field.kind == "plain" and len(field.shape) in (2, 3)
-        if name == "image" or (field.must_follow and field.looks_like in ("image", "raster"))
+        if isinstance(field.type, Plain) and len(field.shape) in (2, 3)
+        if name == "image"
+        or (isinstance(field.type, Ambiguous) and field.type.looks_like in ("image", "raster"))
     ]
-    names = of_kind(schema, *RGB_KINDS, "raster") + former or of_kind(schema, "mask")[:1]
+    names = of_type(schema, Picture) + former or of_type(schema, Mask)[:1]
     names += [name for name, field in schema.items() if _is_sound(field)]
-    if not names:
-        raise SpecError(
-            f"there is no image to show among the fields {', '.join(schema)}; if one holds paths, "
-            'declare it as an "image" in a pipeline file'
-        )
     return names
 
 
 def _rgb(values: Array, field: Field) -> Array:
-    if field.kind == "mask":  # It is drawn over this.
+    if isinstance(field.type, Mask):  # It is drawn over this.
         return np.zeros((*values.shape, 3), np.uint8)
-    normalization = field.normalization
-    is_planar = field.kind == "plain" and values.ndim == 3 and values.shape[0] in (1, 3)
+    normalization = normalization_of(field)
+    is_planar = isinstance(field.type, Plain) and values.ndim == 3 and values.shape[0] in (1, 3)
     if is_planar or (normalization and normalization.planar):
         values = np.moveaxis(values, 0, 2)
     values = np.atleast_3d(values)
     shown = values[:, :, [0, 1, 2] if values.shape[2] >= 3 else [0, 0, 0]]
-    if normalization and field.kind in RGB_KINDS:
+    if normalization and isinstance(field.type, Rgb):
         shown = (shown * np.array(normalization.std) + normalization.mean) * 255
     elif values.dtype != np.uint8:  # Its units are its own, so its range is stretched.
         shown = np.nan_to_num(shown.astype(np.float64), posinf=0, neginf=0)
@@ -126,10 +149,10 @@ def _scaled(pixels: Array, side: int) -> Image.Image:
 def _caption(sample: Mapping[str, Array], program: Program) -> str:
     parts = []
     for name, field in program.schema.items():
-        if field.kind == "text":
+        if isinstance(field.type, Text) and field.is_declared:
             parts.append(printable(sample[name].tobytes().decode()[:_LONGEST_TEXT]))
-        elif field.kind == "class" and not field.follows:
-            parts.append(names_of(sample[name], field.classes))
-        elif name == "label" and field.kind == "plain" and name in sample:
+        elif isinstance(field.type, Class) and not field.follows:
+            parts.append(names_of(sample[name], field.type.names))
+        elif name == "label" and isinstance(field.type, Plain) and name in sample:
             parts.append(names_of(sample[name], program.label_names))
     return "; ".join(parts)

@@ -29,7 +29,7 @@ from feedline_server.codecs.containers import BadMediaError
 from feedline_server.system.child_process import parent_connection
 from feedline_server.usercode import replies
 from feedline_server.usercode.policy import DATASET, DECODE, FILTER, Call, CodeFault, Policy
-from feedline_server.usercode.values import fields_of
+from feedline_server.usercode.values import as_given, fields_of
 
 _IDLE_SECONDS = 60.0
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
@@ -183,8 +183,9 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
             if call.role == DATASET:
                 return fields_of(found[item], call)
             if call.role == FILTER:
-                return {FILTER: _verdict(found, item)}
-            if not isinstance(result := found(item, np.random.default_rng(seed)), Mapping):
+                return {FILTER: _verdict(found, as_given(item, call))}
+            result = found(as_given(item, call), np.random.default_rng(seed))
+            if not isinstance(result, Mapping):
                 raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
             return fields_of(result, call)
     except Exception as error:
@@ -222,8 +223,8 @@ def _verdict(function: Any, sample: Any) -> Any:
             result = np.empty(0)
     if isinstance(result, np.ndarray) and result.size != 1:
         raise TypeError(
-            "a filter must return true or false, not an array. Text is an array of UTF-8 bytes, so "
-            "compare bytes(value).decode()"
+            "a filter must return true or false, not an array. To get a file's text as a string, "
+            'declare it as "text"'
         )
     return np.array(bool(result))
 

@@ -9,34 +9,39 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.kinds.typing import declared_in
-from feedline_server.sources.base import ONE_OFF, Opening, Reader, Reading, Samples, opens
+from feedline_server.ordering.records import IdMap
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    Reader,
+    ReadOptions,
+    Samples,
+    SourceInfo,
+    opens,
+)
 from feedline_server.storage.digest import digest
 from feedline_server.system.context import Context
+from feedline_server.types.inference import declared_in
 from feedline_server.usercode.forms import COPIES, Forms, call_of, try_samples
 from feedline_server.usercode.runner import Outcome, Runner, bytes_of
 
 
 @opens(pb.Dataset)
 class DatasetReader(Reader):
-    runs_code = True
-
-    def __init__(self, source: pb.Dataset, opening: Opening) -> None:
+    def __init__(self, source: pb.Dataset, opening: OpenContext) -> None:
         self._runner: Runner = opening.runner
         context, declared = opening.context, declared_in(opening.declared)
-        self.opening = opening.token
-        self._call = call_of(source, declared, self.opening)
-        self.size, self.classes = self._runner.open(self._call, context)
-        if not self.size:
+        self._call = call_of(source, declared, opening.token)
+        size, classes = self._runner.open(self._call, context)
+        if not size:
             raise DataError(f"{source.factory} holds no samples")
-        # What the code reads is out of sight, so this is all that can be known of it.
-        described = (source.factory, source.arguments, str(self.size))
-        self.fingerprint = self.stamp = digest(*(part.encode() for part in described))
-        tried = try_samples(
-            self.size, lambda records: self._map(records, records, context, True)[0]
-        )
+        tried = try_samples(size, lambda records: self._map(records, records, context, True)[0])
         self._forms = Forms(source.factory, tried, source.ragged, declared)
-        self.schema = self._forms.schema
+        # What the code reads is out of sight, so this is all that can be known of it.
+        known = digest(*(part.encode() for part in (source.factory, source.arguments, str(size))))
+        self.info = SourceInfo(
+            IdMap(size), self._forms.schema, known, known, instance=opening.token, classes=classes
+        )
         self._sample_bytes = bytes_of(tried) // len(tried)
         self._examples = [each for each in tried if not isinstance(each, str)]
 
@@ -51,12 +56,12 @@ class DatasetReader(Reader):
     def examples(self) -> list[dict[str, Array]]:
         return self._examples
 
-    def bytes_in_hand(self, records: Array) -> Array:
+    def read_sizes(self, records: Array) -> Array:
         return np.full(len(records), COPIES * self._sample_bytes)
 
-    def read(self, records: Array, reading: Reading = ONE_OFF) -> Samples:
-        seeds = np.zeros_like(records) if reading.seeds is None else reading.seeds
-        outcomes, seconds = self._map(records, seeds, reading.context or Context())
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        seeds = np.zeros_like(records) if options.seeds is None else options.seeds
+        outcomes, seconds = self._map(records, seeds, options.context or Context())
         samples = self._forms.collate(outcomes, {})
         samples.code_seconds = seconds
         return samples

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from feedline._declarations import item_kind
 from feedline._parts import target_in
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.layout import check_size
-from feedline_server.kinds.base import KINDS, holds_bytes
-from feedline_server.kinds.defaults import PER_BOX_NAMES
-from feedline_server.kinds.typing import Declared
-from feedline_server.schema import Field, Schema, probe_ids, schema_of
+from feedline.wire.layout import Listed, check_size
 from feedline_server.sources.base import Samples
+from feedline_server.types.base import (
+    TYPES,
+    Declared,
+    Field,
+    List,
+    Schema,
+    field_of,
+    holds_bytes,
+    probe_ids,
+    schema_of,
+)
+from feedline_server.types.inference import PER_BOX_NAMES
+from feedline_server.types.text import Text
 from feedline_server.usercode.policy import DATASET, MAP, Call, CodeFault
 from feedline_server.usercode.runner import Outcome, bytes_of
+from feedline_server.usercode.values import Items, TextBytes
 
 # Of a sample that passes through users' code, the most that the worker has in hand at once.
 COPIES = 3
@@ -29,7 +42,12 @@ def call_of(code: pb.Dataset | pb.Map, declared: Mapping[str, Declared], opening
     kinds = {"image": "image"} | {name: each.kind for name, each in declared.items()}
     images = tuple(name for name, kind in kinds.items() if kind == "image")
     # A Map may lay a field out anew on purpose, so a kind that is only carried converts nothing.
-    stated = tuple((name, each.kind) for name, each in declared.items() if not each.is_carried)
+    # Only its kind tells that a value is JSON or a list, though.
+    stated = tuple(
+        (name, each.kind)
+        for name, each in declared.items()
+        if not each.is_carried or each.kind == "json" or item_kind(each.kind)
+    )
     role = DATASET if isinstance(code, pb.Dataset) else MAP
     return Call(target_in(code), code.arguments, opening, images, stated, role, code.pickle)
 
@@ -48,19 +66,29 @@ def try_samples(
         if len(ids):
             more, tried = outcomes_of(ids), np.union1d(tried, ids)
             for name in sorted(untyped):
-                filled = [each for each in _good(more) if np.size(each.get(name, ()))]
-                probes += {each[name].dtype: each for each in reversed(filled)}.values()
+                filled = [each for each in _good(more) if _first_array(each.get(name)).size]
+                probes += {_first_array(e[name]).dtype: e for e in reversed(filled)}.values()
     return probes
 
 
-def _good(outcomes: Sequence[Outcome]) -> list[dict[str, Array]]:
+def _good(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     return [each for each in outcomes if not isinstance(each, str)]
+
+
+def _first_array(value: Any) -> Array:
+    """A list field's first item stands for it."""
+    first = next(iter(value), None) if isinstance(value, Items) else value
+    return np.empty(0, np.float32) if first is None else first
+
+
+def _is_empty_list(array: Array) -> bool:
+    return array.shape == (0,) and array.dtype == np.float32
 
 
 def _untyped(probes: Sequence[Outcome]) -> set[str]:
     good = _good(probes)
     empty = (
-        {name for name, array in each.items() if array.shape == (0,) and array.dtype == np.float32}
+        {name for name, value in each.items() if _is_empty_list(_first_array(value))}
         for each in good
     )
     return set.intersection(*empty) if good else set()
@@ -89,17 +117,21 @@ class Forms:
         )
 
     def _learn(
-        self, name: str, good: list[dict[str, Array]], is_ragged: bool, declared: Declared | None
+        self, name: str, good: list[dict[str, Any]], is_ragged: bool, declared: Declared | None
     ) -> Field:
         if name == "boxes" and self._has_boxes:
-            return Field(name, np.dtype(np.float32), (-1, -1))
+            return field_of(name, np.float32, (-1, -1))
         every = [each[name] for each in good if name in each]
+        if any(isinstance(each, Items) for each in every):
+            return self._learn_list(name, every, is_ragged, declared)
+        if all(isinstance(each, TextBytes) for each in every):
+            return field_of(name, np.uint8, (-1,), Text())
         # An empty list tells neither its type nor its other dimensions.
         arrays = [array for array in every if array.size] or every
         shape = arrays[0].shape
         is_ragged |= name in self._per_box or any(array.shape != shape for array in every)
         if declared is not None and declared.kind != "plain":
-            is_ragged |= KINDS[declared.kind].varies or holds_bytes(arrays[0])
+            is_ragged |= TYPES[declared.kind].varies or holds_bytes(arrays[0])
             is_ragged |= bool(declared.follows) or (
                 declared.kind == "class" and name in PER_BOX_NAMES
             )
@@ -108,7 +140,19 @@ class Forms:
             dtype = np.dtype(np.float32)  # Whole numbers among floats.
         if name in self._untyped and declared and declared.kind in ("tokens", "class"):
             dtype = np.dtype(np.int64)
-        return Field(name, dtype, (-1,) * len(shape) if is_ragged else shape)
+        return field_of(name, dtype, (-1,) * len(shape) if is_ragged else shape)
+
+    def _learn_list(
+        self, name: str, every: list[Any], is_ragged: bool, declared: Declared | None
+    ) -> Field:
+        kind = item_kind(declared.kind) if declared else "text"
+        if items := [{"": item} for each in every if isinstance(each, Items) for item in each]:
+            # A few samples cannot show that all pictures have one size.
+            is_ragged |= TYPES[kind].has_place
+            item = self._learn("", items, is_ragged, Declared(kind))
+        else:
+            item = field_of(name, np.uint8, (-1,))
+        return replace(item, name=name, type=List(item.type))
 
     def collate(self, outcomes: Sequence[Outcome], failures: dict[int, str]) -> Samples:
         """Each column is a list with an array for each sample."""
@@ -121,12 +165,17 @@ class Forms:
         samples = Samples({}, failures)
         for name, field in self.schema.items():
             blank = np.zeros(np.maximum(field.shape, 0).astype(int), field.dtype)
-            samples.columns[name] = [
-                each[name] if each and each[name].ndim == blank.ndim else blank for each in rows
-            ]
+            if isinstance(field.type, List):
+                lists = [each.get(name, ()) for each in rows]
+                items = [a if a.ndim == blank.ndim else blank for each in lists for a in each]
+                samples.columns[name] = Listed(items, np.array([*map(len, lists)], np.int64))
+            else:
+                samples.columns[name] = [
+                    each[name] if each and each[name].ndim == blank.ndim else blank for each in rows
+                ]
         return samples
 
-    def _fault(self, fields: dict[str, Array]) -> str | None:
+    def _fault(self, fields: dict[str, Any]) -> str | None:
         """Raises for what is the pipeline's fault, which must not be skipped."""
         if fields.keys() != self.schema.keys():
             return CodeFault(
@@ -134,13 +183,22 @@ class Forms:
                 f"{list(self.schema)}"
             )
         for name in self._per_box:
+            if isinstance(fields[name], Items):
+                continue
             if fields[name].ndim and fields[name].shape[:1] != fields["boxes"].shape[:1]:
                 return CodeFault(
                     f"its boxes are {fields['boxes'].shape}, but its {name} {fields[name].shape}"
                 )
         for name, field in self.schema.items():
-            if fields[name].size or not field.is_ragged:
-                self._check(field, fields[name])
+            value, is_list = fields[name], isinstance(field.type, List)
+            if is_list != isinstance(value, Items) and len(np.atleast_1d(_first_array(value))):
+                raise SpecError(
+                    f"{self._target} gave {name!r} as a list of strings in only some samples; "
+                    'declare it as "list[text]" or "json", and give it alike in all'
+                )
+            for array in value if is_list else [value]:
+                if array.size or not field.is_ragged:
+                    self._check(field, array)
         return None
 
     def _check(self, field: Field, array: Array) -> None:

@@ -41,6 +41,8 @@ class Call(NamedTuple):
     role: str = DATASET
     # The digest of the pickle that holds the code and its arguments, if it does not go by name.
     pickle: str = ""
+    # For each field that it is given: its name, its type's `python_form`, and whether it is a list.
+    inputs: tuple[tuple[str, str, bool], ...] = ()
 
     @property
     def title(self) -> str:

@@ -14,18 +14,19 @@ from feedline._objects import refusal_of
 from feedline.errors import AccessError, FeedlineError, SpecError
 from feedline.fields import Array
 from feedline.v1.activity_pb2 import Activity
-from feedline_server.kinds.base import holds_bytes
-from feedline_server.schema import hollow
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
+from feedline_server.types.base import holds_bytes, hollow
 from feedline_server.usercode.policy import DECODE, FILTER, Call, CodeFault, Policy
 from feedline_server.usercode.process import CodeEndedError, CodeProcess
+from feedline_server.usercode.values import Items
 
 # The most that goes to a process at once. Work can be cancelled only between these chunks.
 _CHUNK_SAMPLES, _CHUNK_SECONDS, _CHUNK_BYTES = 16, 0.1, 16 << 20
 # A filter is mostly quick, and nothing waits for its first answers.
 _FILTER_CHUNK_SAMPLES = 1024
 
-Outcome = dict[str, Array] | str
+# A sample's fields, each an array or Items, or why it has none.
+Outcome = dict[str, Any] | str
 
 
 @dataclass
@@ -228,11 +229,16 @@ class Runner:
 
 def bytes_of(outcomes: Iterable[Outcome]) -> int:
     made = (each for each in outcomes if not isinstance(each, str))
-    return sum(array.nbytes for each in made for array in each.values())
+    values = (value for each in made for value in each.values())
+    return sum(sum(a.nbytes for a in v) if isinstance(v, Items) else v.nbytes for v in values)
 
 
 def outline_of(outcome: Outcome) -> Outcome:
     """Keeps only the arrays' shapes and types, but all of any text or file."""
-    if isinstance(outcome, str):
-        return outcome
-    return {name: a if holds_bytes(a) else hollow(a.shape, a.dtype) for name, a in outcome.items()}
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, Items):
+            return Items(map(outline, value))
+        return value if holds_bytes(value) else hollow(value.shape, value.dtype)
+
+    return outcome if isinstance(outcome, str) else {n: outline(v) for n, v in outcome.items()}

@@ -1,20 +1,47 @@
-"""Turns what users' code returns into named arrays."""
+"""Between the Python values that users' code takes and gives, and named arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from feedline._declarations import item_kind
+from feedline.fields import Array
 from feedline_server.codecs.libraries import loss_in_range, rgb_of
 from feedline_server.usercode.policy import Call
 
 _HUGGING_FACE_DECODER = "datasets.features._torchcodec", "AudioDecoder"
 # The kinds for which bytes are a file.
 _OF_FILES = ("image", "raster", "mask", "instance-masks", "audio", "video")
+
+
+class TextBytes(np.ndarray[Any, np.dtype[np.uint8]]):
+    """The UTF-8 of a string, which as a plain array could not be told from a file or numbers."""
+
+
+class Items(list[Array]):
+    """One sample's value of a list field."""
+
+
+def as_given(sample: dict[str, Any], call: Call) -> dict[str, Any]:
+    """Text becomes a string, JSON its value, and a list field a Python list."""
+
+    def value_of(values: Array, form: str) -> Any:
+        if not form:
+            return values
+        return json.loads(values.tobytes()) if form == "json" else values.tobytes().decode(form)
+
+    return sample | {
+        name: [value_of(each, form) for each in sample[name]]
+        if is_list
+        else value_of(sample[name], form)
+        for name, form, is_list in call.inputs
+    }
 
 
 def fields_of(item: Any, call: Call) -> dict[str, Any]:
@@ -29,17 +56,27 @@ def fields_of(item: Any, call: Call) -> dict[str, Any]:
             item.update(value if isinstance(value, Mapping) else {name: value})
     kinds = dict(call.kinds)
     return {
-        str(name): _array(name, _as_declared(value, kinds.get(name)), call)
-        for name, value in _with_sounds_unpacked(item).items()
+        str(name): _field(name, value, kinds.get(name, ""), call)
+        for name, value in _with_sounds_unpacked(item, kinds).items()
     }
 
 
-def _with_sounds_unpacked(item: Mapping[Any, Any]) -> dict[Any, Any]:
+def _field(name: str, value: Any, kind: str, call: Call) -> Array | Items:
+    is_texts = isinstance(value, list) and value and all(isinstance(each, str) for each in value)
+    if not (item := item_kind(kind) or ("text" if is_texts and not kind else "")):
+        return _array(name, value, kind, name in call.images)
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"{name!r} is declared as {kind}, but is a {type(value).__name__}")
+    return Items(_array(name, each, item, item == "image") for each in value)
+
+
+def _with_sounds_unpacked(item: Mapping[Any, Any], kinds: Mapping[str, str]) -> dict[Any, Any]:
     """Hugging Face's data sets give samples with their rate, in a dict or in a decoder."""
     fields = {}
     for name, value in item.items():
         is_decoder = (type(value).__module__, type(value).__name__) == _HUGGING_FACE_DECODER
-        if is_decoder or (isinstance(value, Mapping) and {"array", "sampling_rate"} <= {*value}):
+        is_dict = isinstance(value, Mapping) and {"array", "sampling_rate"} <= {*value}
+        if is_decoder or (is_dict and kinds.get(name) != "json"):
             is_taken = "sample_rate" in item or "sample_rate" in fields
             fields[name] = value["array"]
             fields[f"{name}_sample_rate" if is_taken else "sample_rate"] = value["sampling_rate"]
@@ -52,7 +89,7 @@ def _parts_of(item: Any, call: Call) -> list[Any]:
     """A tuple within a tuple gives a part for each member, unless it makes one array."""
     if not isinstance(item, tuple | list):
         return [item]
-    # Version 0.1, which took no object, took each number in a list for a field.
+    # An object's list of numbers is one array. A named factory's has a field for each number.
     if call.pickle and isinstance(item, list) and all(isinstance(e, Real | list) for e in item):
         return [item]
     return [
@@ -66,13 +103,16 @@ def _is_uneven(value: Any) -> bool:
     return any(map(_is_uneven, value)) or len({getattr(each, "shape", ()) for each in value}) > 1
 
 
-def _array(name: str, value: Any, call: Call) -> Any:
-    if isinstance(value, str):
-        _check_text(name, value, dict(call.kinds).get(name))
+def _array(name: str, value: Any, kind: str, is_rgb: bool) -> Array:
+    if kind == "json" and not isinstance(value, bytes):
+        value = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_as_list)
+    if isinstance(value := _as_declared(value, kind), str):
+        _check_text(name, value, kind)
+        return np.frombuffer(value.encode(), np.uint8).view(TextBytes)
     if isinstance(value, Image.Image):
-        value = _as_rgb(name, value) if name in call.images else value
-    elif isinstance(value, str | bytes):
-        value = np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+        value = _as_rgb(name, value) if is_rgb else value
+    elif isinstance(value, bytes):
+        value = np.frombuffer(value, np.uint8)
     elif hasattr(value, "asnumpy"):
         value = value.asnumpy()
     elif isinstance(value, float):
@@ -80,15 +120,21 @@ def _array(name: str, value: Any, call: Call) -> Any:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(
-            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes"
+            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes; "
+            'declare it as "json", or as a list such as "list[image]"'
         )
     return (
         array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array
     )
 
 
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    return value.tolist()
+
+
 def _check_text(name: str, text: str, kind: str | None) -> None:
-    """As an array, it could no longer be told from a file or from small numbers."""
     if kind in _OF_FILES or (kind == "tokens" and not text.lstrip().startswith("[")):
         remedy = "tokenize it" if kind == "tokens" else "for a path, give the file's bytes"
         raise TypeError(f"{name!r} is declared as {kind}, but is the text {text!r:.60}; {remedy}")

@@ -19,7 +19,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Answer, Ask
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
 from feedline_server.codecs.images import BASELINE, FILES
-from feedline_server.engine.draft import Allocate
+from feedline_server.engine.batch import Allocate
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
 from feedline_server.system.context import CancelledError, Context
@@ -37,7 +37,7 @@ def cached(
     compiled: CompiledPipeline, pipeline: pb.Pipeline, cache: Cache
 ) -> Iterator[Caching | None]:
     """Gives the backend that suits a pipeline, or None if a cache would not help it."""
-    backend, fingerprint = compiled.tools.backend, compiled.reader.fingerprint
+    backend, fingerprint = compiled.tools.backend, compiled.reader.info.fingerprint
     if not compiled.has_images:
         yield None
     elif compiled.program.is_fixed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Caller
 from feedline_server.engine.opening import open_reader
-from feedline_server.sources.base import Reader
+from feedline_server.sources.base import Reader, for_job
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
 from feedline_server.worker.library import Library, check_matches, matches
@@ -35,7 +35,7 @@ class JobsReaders:
             # Jobs that start together all take the last one's opening, and so can share steps.
             latest = self._library.latest(source) if stamp and not tenant.streams else None
             if latest is not None and matches(latest, fingerprint, stamp):
-                tenant.reader = latest.for_job(tenant.runner)
+                tenant.reader = for_job(latest, tenant.runner)
                 self._library.remember(source, tenant.reader)
             if (reader := tenant.reader) is None or not matches(reader, fingerprint, stamp):
                 reader = self._open(source, context)

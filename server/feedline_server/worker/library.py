@@ -119,7 +119,7 @@ class Library:
 
 
 def matches(reader: Reader, fingerprint: str, stamp: str) -> bool:
-    return reader.fingerprint == fingerprint and stamp in ("", reader.stamp)
+    return reader.info.fingerprint == fingerprint and stamp in ("", reader.info.stamp)
 
 
 def check_matches(reader: Reader, fingerprint: str, stamp: str) -> None:

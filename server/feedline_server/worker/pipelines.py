@@ -10,13 +10,12 @@ from feedline.errors import DataChangedError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
-from feedline_server.engine.draft import Allocate, Tools
+from feedline_server.engine.batch import Allocate, Tools
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import runs_code
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.sources.base import Reader
-from feedline_server.sources.mix import MixReader
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
 from feedline_server.worker import caching
@@ -75,7 +74,7 @@ class OpenPipelines:
                 shared = self.sharing.among(work, make, opening.replicas)
                 make = stack.enter_context(shared)
             if cache is not None:
-                make = cache.around(make, _distinct_samples(reader))
+                make = cache.around(make, reader.info.ids.distinct_count)
             yield partial(self._make_counted, make)
 
     def _readers_for(self, source: pipeline_pb2.Source, tenant: Tenant) -> Library | JobsReaders:
@@ -121,13 +120,6 @@ class OpenPipelines:
         return answer, buffer
 
 
-def _distinct_samples(reader: Reader) -> int:
-    """About how many it gives, over its epochs."""
-    if isinstance(reader, MixReader):
-        return min(reader.record_count, sum(map(_distinct_samples, reader.parts)))
-    return min(reader.size, reader.record_count)
-
-
 def _identity(reader: Reader) -> tuple[str, ...]:
     """Readers with the same one give the same samples."""
-    return reader.fingerprint, reader.stamp, reader.opening
+    return reader.info.fingerprint, reader.info.stamp, reader.info.instance

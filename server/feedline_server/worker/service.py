@@ -22,7 +22,7 @@ from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.wire import limits, local, status
 from feedline.wire.arguments import check_name
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.engine.draft import Allocate
+from feedline_server.engine.batch import Allocate
 from feedline_server.kernels.backend import Backend
 from feedline_server.storage import blocks
 from feedline_server.system import allocator
@@ -121,14 +121,16 @@ class WorkerService:
                 compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
                 description = compiled.describe()
                 if request.order.budget:
-                    budgeting = compiled.budgeting(request.order.bucket_by, context)
+                    budgeting = compiled.measures.budgeting(request.order.bucket_by, context)
                     description.groups = budgeting.count(request.order, request.epoch)
                     description.unreadable.extend(budgeting.failures(request.order.budget))
                     description.groups_vary = budgeting.varies
                     description.lengths_digest = budgeting.digest
-                elif lengths := compiled.measured_lengths(request.order.bucket_by, context):
+                elif lengths := compiled.measures.measured_lengths(
+                    request.order.bucket_by, context
+                ):
                     description.lengths_digest = lengths.digest
-                    description.lengths_correction = lengths.correction
+                    description.lengths_change = lengths.change
                 context.check()
             if caller.session:
                 self._visits.keep(caller.session, compiled.reader, held.pop_all())
@@ -193,7 +195,7 @@ class WorkerService:
             lambda: self._share(tenant, stream),
         )
         stack.enter_context(self._admitted(stream, tenant))
-        return stream, reader.stamp
+        return stream, reader.info.stamp
 
     @contextlib.contextmanager
     def _context(

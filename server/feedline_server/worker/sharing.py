@@ -23,7 +23,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
-from feedline_server.engine.draft import Allocate
+from feedline_server.engine.batch import Allocate
 from feedline_server.engine.join import AnswerStep, join
 from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.worker.stream import Make

@@ -16,7 +16,7 @@ from feedline.errors import FeedlineError, UnavailableError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import frames, limits, local, status
-from feedline_server.engine.draft import Allocate
+from feedline_server.engine.batch import Allocate
 from feedline_server.system.context import Context
 from feedline_server.system.scheduling import thread_time
 from feedline_server.worker.buffers import Buffer, SharedBuffers

@@ -14,7 +14,7 @@ from feedline.wire import limits
 from feedline.wire.names import parse_unnamed
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine import opening
-from feedline_server.engine.pipeline import Shared
+from feedline_server.engine.measures import Shared
 from feedline_server.sources.base import Reader
 from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.usercode.runner import Runner

@@ -109,7 +109,10 @@ def test_real_images(backend, tmp_path):
     odd = source_of(tmp_path, [path.read_bytes() for path in shared("odd_images").iterdir()])
     assert_same(odd, [ops.RandomResizedCrop(96)], backend)
     photos = fl.sources.ImageFolder(shared("photos"))
-    assert decoded_by(backend, photos, [ops.RandomResizedCrop(96)]) > 0.98 * reader_of(photos).size
+    assert (
+        decoded_by(backend, photos, [ops.RandomResizedCrop(96)])
+        > 0.98 * reader_of(photos).info.size
+    )
 
 
 def test_boxes_and_masks(backend, tmp_path):
@@ -142,7 +145,7 @@ def test_many_threads_share_the_queues(backend, tmp_path):
 
 def test_the_seek_index_spares_the_walk(backend, tmp_path, walked):
     reader = reader_of(source := photographs(tmp_path))
-    build_seeks(reader, reader.seeks, 1, lambda _: None)
+    build_seeks(reader, reader.info.seeks, 1, lambda _: None)
     assert (decoded_by(backend, source, TRAINING), walked) == (9, [])
 
 

@@ -58,7 +58,7 @@ def test_twelve_times_the_images_run_no_more_lines(
     monkeypatch.setattr(kept_marks, "_WALKS_PER_TASK", 999)
     reader = reader_of(source := SOURCES[kind](tmp_path))
     if marks == "indexed":
-        build_seeks(reader, reader.seeks, 1, lambda _: None)
+        build_seeks(reader, reader.info.seeks, 1, lambda _: None)
     backend = choose_backend(device, 1 << 30, (1 << 30) * (marks == "kept"))
     pipeline = fl.Pipeline(source, TRAINING).to_proto()
     compiled = CompiledPipeline(pipeline, reader_of(source), tools_of(backend), Context())

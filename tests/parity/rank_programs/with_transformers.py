@@ -8,7 +8,7 @@ import transformers
 
 import feedline as fl
 from common import EVEN, PHASE, ROOT, die, pipeline, report, weights_of
-from feedline.huggingface import Trainer
+from feedline._huggingface.trainer import Trainer
 
 TOKENIZER = transformers.PreTrainedTokenizerFast(
     tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, "<pad>")),

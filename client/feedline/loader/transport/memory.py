@@ -13,8 +13,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from feedline.fields import Array, Column, Csr, Ragged
+from feedline.fields import Array, Csr, Ragged
 from feedline.wire import local
+from feedline.wire.layout import Listed, WireColumn, arrays_of
 
 # Past this many in the trainer's hands, batches are copied out, so that workers never run dry.
 HELD_SEGMENTS = 4
@@ -22,21 +23,18 @@ HELD_SEGMENTS = 4
 _SMALL_FACTOR = 8
 
 
-def detach_small(columns: dict[str, Column]) -> dict[str, Column]:
+def detach_small(columns: dict[str, WireColumn]) -> dict[str, WireColumn]:
     """Copies the small arrays out of their buffer, so that keeping labels keeps no images."""
 
-    def arrays_of(column: Column) -> list[Array]:
-        if isinstance(column, Csr):
-            return [column.data, column.indices, column.indptr]
-        return [column.values, column.shapes] if isinstance(column, Ragged) else [column]
-
-    def detached(column: Column) -> Column:
-        arrays = [each.copy() if each.nbytes <= small else each for each in arrays_of(column)]
+    def detached(column: WireColumn) -> WireColumn:
+        if isinstance(column, Listed):
+            return Listed(detached(column.items), column.counts.copy())
+        arrays = [each.copy() if each.nbytes <= small else each for each in arrays_of(column)[1]]
         if isinstance(column, Csr):
             return Csr(arrays[0], arrays[1], arrays[2], column.shape)
         return Ragged(*arrays) if isinstance(column, Ragged) else arrays[0]
 
-    sizes = (array.nbytes for column in columns.values() for array in arrays_of(column))
+    sizes = (array.nbytes for column in columns.values() for array in arrays_of(column)[1])
     small = max(sizes) // _SMALL_FACTOR
     return {name: detached(column) for name, column in columns.items()}
 

@@ -9,13 +9,14 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.fields import Array, Column
+from feedline.fields import Array
 from feedline.loader.requests import Reply, Run
 from feedline.loader.scheduler import Delivery
 from feedline.loader.transport.link import Link
 from feedline.loader.transport.memory import PrivateBuffers, detach_small
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, rows, shards
+from feedline.wire.layout import WireColumn
 
 
 class Payload(NamedTuple):
@@ -62,7 +63,7 @@ def _merge(
     failures: Sequence[pb.Failure],
     expected: Array,
     memory: PrivateBuffers,
-) -> dict[str, Column]:
+) -> dict[str, WireColumn]:
     """Trusts no worker's idea of its part: each position must come once, or have failed."""
     pieces = [layout.unpack(each.payload.buffer, each.answer.columns) for each in replies]
     positions = [cast(Array, piece.pop(layout.POSITIONS, expected)) for piece in pieces]

@@ -9,7 +9,7 @@ from feedline_server.jit.compiled import inlined, inner
 from feedline_server.jit.native import copy
 from feedline_server.kernels.cpu.vectors import add, load_pixel, scale, store_pixel
 from feedline_server.kernels.step import FADES, FILL, IS_BILINEAR, LOOKUP, MADE_SIZE, SIZE
-from feedline_server.plan.affine import PLACES
+from feedline_server.transforms.affine import PLACES
 
 _F, _U = np.float32, np.uintp
 _ONE = 1 << PLACES

@@ -1,4 +1,4 @@
-"""Draws outlines at the size that the moves give them, as pycocotools' masks would come out.
+"""Draws outlines at the size that the transforms give them, as pycocotools' masks would come out.
 
 Down each column of the output, a part marks the rows where it begins and ends. One sweep over the
 rectangle of those marks then fills it in.
@@ -15,7 +15,7 @@ from feedline.fields import Array
 from feedline_server.codecs.outlines import FINE, HEIGHT, OBJECT, START, STOP, Outlines
 from feedline_server.jit.compiled import compiled, inlined, lean, signed
 from feedline_server.kernels.cpu.nearest import first_turn, picks_of, places_of
-from feedline_server.plan.geometry import Affine, Move
+from feedline_server.transforms.base import Geometric
 
 _U = np.uintp
 _CLEARED_AT_ONCE = 4096
@@ -32,20 +32,25 @@ class _Canvas(NamedTuple):
 
 
 def draw_outlines(
-    outlines: Outlines, kept: Array, size: Array, moves: Sequence[Move], row: int, out: Array
+    outlines: Outlines,
+    kept: Array,
+    size: Array,
+    transforms: Sequence[Geometric],
+    row: int,
+    out: Array,
 ) -> None:
     """Gives `out` a plane for each of the `kept` objects of an image of this width and height."""
     planes = np.full(outlines.objects, -1)
     planes[kept] = np.arange(len(kept))
-    if (turn := first_turn(moves, row)) == len(moves):
-        _draw(outlines.parts, outlines.numbers, planes, _canvas(size, moves, row, out.shape), out)
+    if (turn := first_turn(transforms, row)) == len(transforms):
+        _draw(
+            outlines.parts, outlines.numbers, planes, _canvas(size, transforms, row, out.shape), out
+        )
         return
     # A turn mixes rows and columns, so each is drawn as it is before that, and then looked up.
-    move = moves[turn]
-    assert isinstance(move, Affine)
-    plane = np.empty((1, *move.before[row, ::-1]), np.uint8)
-    canvas = _canvas(size, moves[:turn], row, plane.shape)
-    places, inside = places_of(moves[turn:], row, plane.shape[2], out.shape[1:])
+    plane = np.empty((1, *transforms[turn].before[row, ::-1]), np.uint8)
+    canvas = _canvas(size, transforms[:turn], row, plane.shape)
+    places, inside = places_of(transforms[turn:], row, plane.shape[2], out.shape[1:])
     # For each output row, the first and the last place that it takes.
     lows, highs = places.min(axis=1, initial=plane.size, where=inside), places.max(axis=1)
     _draw(outlines.parts[:0], outlines.numbers, planes, canvas, out)
@@ -57,10 +62,12 @@ def draw_outlines(
             target[rows] = plane.take(places[rows]) * inside[rows]
 
 
-def _canvas(size: Array, moves: Sequence[Move], row: int, shape: tuple[int, ...]) -> _Canvas:
+def _canvas(
+    size: Array, transforms: Sequence[Geometric], row: int, shape: tuple[int, ...]
+) -> _Canvas:
     lines = []
     for axis in range(2):
-        picks, inside = picks_of(moves, row, axis, np.arange(shape[-1 - axis]))
+        picks, inside = picks_of(transforms, row, axis, np.arange(shape[-1 - axis]))
         picks, first = picks[inside], inside.argmax()
         before = np.bincount(picks + 1, minlength=size[axis] + 1).cumsum()
         is_mirrored = len(picks) and picks[0] > picks[-1]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array, offsets_of
+from feedline_server.draws import GOLDEN, mix
 from feedline_server.jit.compiled import compiled, inlined, inner
-from feedline_server.plan.keys import GOLDEN, mix
 
 _mix = inlined(mix)
 # torchvision tries for ever, which need not end if no option leaves the image as it is.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
+from feedline_server.draws import GOLDEN, mix
 from feedline_server.jit.compiled import inlined, inner, lean, signed, spliced
 from feedline_server.jit.native import copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
@@ -36,8 +37,7 @@ from feedline_server.kernels.warp import (
     WINDOW,
     WINDOW_SIZE,
 )
-from feedline_server.plan.keys import GOLDEN, mix
-from feedline_server.plan.noise import NOISE_BITS, NOISE_VALUES
+from feedline_server.transforms.noise import NOISE_BITS, NOISE_VALUES
 
 _X, _Y = 0, 1
 _LAST_VALUE = NOISE_VALUES - 1

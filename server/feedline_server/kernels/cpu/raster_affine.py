@@ -7,17 +7,17 @@ import itertools
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.plan import affine
-from feedline_server.plan.geometry import Affine
+from feedline_server.transforms import affine
+from feedline_server.transforms.base import Affine
 
 _ONE = 1 << affine.PLACES
 # It makes strips of about this many values, so that its indices and weights take little memory.
 _VALUES_AT_ONCE = 1 << 17
 
 
-def map_raster(values: Array, move: Affine, row: int, fill: Array) -> Array:
+def map_raster(values: Array, transform: Affine, row: int, fill: Array) -> Array:
     """Takes and gives HWC of one type. It samples as an image's kernel does."""
-    width, height = move.after[row].tolist()
+    width, height = transform.after[row].tolist()
     values, out = (
         np.ascontiguousarray(values),
         np.empty((height, width, values.shape[2]), values.dtype),
@@ -25,11 +25,13 @@ def map_raster(values: Array, move: Affine, row: int, fill: Array) -> Array:
     rows = max(1, _VALUES_AT_ONCE // out[0].size)
     for top in range(0, height, rows):
         down = np.arange(top, min(top + rows, height))[:, None]
-        x, y = affine.looked_up(move.maps[row], np.arange(width), down)
-        if move.is_bilinear:
-            out[top : top + rows] = _blended(values, x - _ONE // 2, y - _ONE // 2, move, fill)
+        if transform.is_bilinear:
+            x, y = affine.looked_up(transform.maps[row], np.arange(width), down)
+            out[top : top + rows] = _blended(values, x - _ONE // 2, y - _ONE // 2, transform, fill)
         else:
-            taken, inside = _taken(values, x >> affine.PLACES, y >> affine.PLACES)
+            taken, inside = _taken(
+                values, *transform.source_pixels(row, np.arange(width), down)[:2]
+            )
             out[top : top + rows] = np.where(inside, taken, fill.astype(values.dtype))
     return out
 
@@ -40,7 +42,7 @@ def _taken(values: Array, x: Array, y: Array) -> tuple[Array, Array]:
     return values.reshape(-1, channels).take((y * width + x) * inside, axis=0), inside[..., None]
 
 
-def _blended(values: Array, x: Array, y: Array, move: Affine, fill: Array) -> Array:
+def _blended(values: Array, x: Array, y: Array, transform: Affine, fill: Array) -> Array:
     real = np.result_type(values, np.float32)
     across, down = (((each & _ONE - 1) / _ONE).astype(real)[..., None] for each in (x, y))
     made, covered = np.zeros((*x.shape, values.shape[2]), real), np.zeros_like(across)
@@ -50,7 +52,7 @@ def _blended(values: Array, x: Array, y: Array, move: Affine, fill: Array) -> Ar
         # So that a NaN spreads no further than its weight does.
         made += np.where(weights > 0, taken, 0) * weights
         covered += weights
-    if move.fill is not None:
+    if transform.fill is not None:
         made = np.where(
             covered < 1 - 1e-6, made * covered + fill.astype(real) * (1 - covered), made
         )

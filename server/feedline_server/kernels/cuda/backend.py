@@ -17,6 +17,7 @@ from feedline_server.kernels.cuda.device import CudaQueue, DeviceFailedError
 from feedline_server.kernels.cuda.kept_marks import KeptMarks
 from feedline_server.kernels.cuda.part import Part
 from feedline_server.kernels.cuda.program import MOST_IMAGES
+from feedline_server.kernels.cuda.steps import lacks_a_kernel
 from feedline_server.kernels.cuda.warps import shrinks_too_far
 from feedline_server.kernels.cuda.watchdog import end_process
 
@@ -59,6 +60,7 @@ class CudaBackend:
     def render(self, work: Rendering, run: RunTasks) -> None:
         rows = work.rows
         is_for_cpu = ~is_worth_sending(work)[rows] | shrinks_too_far(work.plans)[rows]
+        is_for_cpu |= lacks_a_kernel(work.plans)[rows]
         if is_for_cpu.all():
             self._cpu.render(work, run)
             return

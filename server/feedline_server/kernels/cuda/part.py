@@ -20,8 +20,8 @@ from feedline_server.kernels.cuda.steps import add_steps
 from feedline_server.kernels.cuda.warps import add_warp
 from feedline_server.kernels.pixel_plan import LEVELS, PixelPlan
 from feedline_server.kernels.warp import SIZE
-from feedline_server.plan.geometry import GeometryPlan
 from feedline_server.storage.blocks import reused
+from feedline_server.transforms.plan import TransformPlan
 
 if TYPE_CHECKING:
     from feedline_server.kernels.cuda.device import CudaQueue
@@ -69,9 +69,9 @@ class Part:
         if not len(self._plain):
             return
         images, regions = Images(self._table[self._plain], []), self._regions[self._plain]
-        (crops := GeometryPlan(images.upright_sizes)).reframe(regions[:, :2], regions[:, 2:])
+        (crops := TransformPlan(images.upright_sizes)).crop_or_pad(regions[:, :2], regions[:, 2:])
         self._pixels = reused(int(self._offsets[-1]), np.uint8)
-        plan = PixelPlan(images.upright_sizes, crops.moves)
+        plan = PixelPlan(images.upright_sizes, crops.transforms)
         cpu.render(cropping := Rendering(images, [Output(plan, self._pixels, self._offsets)]), run)
         self._work.count_time(cropping.decode_seconds, cropping.augment_seconds)
         self._bad = self._plain[list(cropping.failures)]

@@ -8,7 +8,7 @@ from types import ModuleType
 from feedline_server.codecs.jpeg import frame, huffman, walk
 from feedline_server.kernels import changes, step, warp
 from feedline_server.kernels.cuda import gather, program, steps, warps
-from feedline_server.plan import affine, noise
+from feedline_server.transforms import affine, noise
 
 KERNELS = (
     *("decode_runs", "convert_colours"),

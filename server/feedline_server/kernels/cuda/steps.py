@@ -11,6 +11,7 @@ from feedline_server.kernels import changes, step
 from feedline_server.kernels.cpu.colour_ops import gaussians
 from feedline_server.kernels.cpu.levels import TABLE_SIZE
 from feedline_server.kernels.cuda.program import Program
+from feedline_server.kernels.pixel_plan import PixelPlan
 
 # An image's row of the table is its row of the step's, and then:
 SUM_OF_GREYS = step.COLUMNS
@@ -20,6 +21,16 @@ COUNTS = LEVELS + 1  # of a count for each entry of that,
 BLURRED = COUNTS + 1  # of a blur's first half,
 WEIGHTS = BLURRED + 1  # and of its weights along x and y.
 COLUMNS = WEIGHTS + 2
+# The kernels make the changes up to this one.
+LAST_CHANGE = changes.AFFINE
+
+
+def lacks_a_kernel(plans: Sequence[PixelPlan]) -> Array:
+    """For each image, whether it has a step that only the CPU backend can take."""
+    lacks = np.zeros(len(plans[0].regions), bool)
+    for each in (each for plan in plans for warp in plan.passes for each in warp.steps):
+        lacks |= each.table[:, step.CHANGE] > LAST_CHANGE
+    return lacks
 
 
 def add_steps(program: Program, steps: Sequence[step.Step], rows: Array, pixels: Array) -> Array:

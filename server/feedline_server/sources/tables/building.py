@@ -70,7 +70,7 @@ def build(storage: Storage, path: str, request: Request) -> Index:
         "placeholders": [n for n, column in origins.items() if column in contents.placeholders],
         "hollow": [each.name for each in types if _is_hollow(each.type)],
         "refusals": list(contents.refusals),
-        "correction": contents.correction,
+        "valid_json": contents.has_encoded_json,
     }
 
 
@@ -81,7 +81,7 @@ def _fields_of(batch: Any, request: Request, path: str) -> dict[str, tuple[str, 
     # Each leaf, under its own name and under those of the structs that it is in.
     within: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
     for column, values in named:
-        for name, array in columns.leaves(column, values, request.is_table):
+        for name, array in columns.leaves(column, values, request):
             owners = enclosing(name.removesuffix(PATH))
             for owner in ("", *(each for each in owners if len(each) >= len(column) and each)):
                 within[owner].append((name, array))
@@ -132,8 +132,12 @@ def _flat(name: str, column: str, array: Any, request: Request, path: str) -> co
             raise SpecError(
                 f"fill_null has {value!r:.60} for {name!r}, which is {array.type} in {path}"
             ) from None
+    is_list = column.removesuffix(PATH) in request.lists
+    if is_list and array.type == pa.null():
+        array = array.cast(pa.large_list(pa.null()))
+    has_items = is_list and pa.types.is_large_list(array.type)
     try:
-        return columns.flat(array)
+        return columns.flat_items(array) if has_items else columns.flat(array)
     except TypeError:
         raise DataError(
             f"{path}: the column {column!r}, of {array.type}, is not numbers, text, bytes, times "
@@ -146,6 +150,8 @@ def _joined(pieces: Sequence[columns.Flat]) -> dict[str, Array]:
         "values": np.concatenate([each.values for each in pieces]),
         "faults": np.concatenate([each.faults for each in pieces]),
     }
+    if counts := [each.counts for each in pieces if each.counts is not None]:
+        arrays["lists"] = offsets_of(np.concatenate(counts))
     if pieces[0].sizes is None:
         return arrays
     sizes = np.concatenate([each.sizes for each in pieces if each.sizes is not None])

@@ -64,7 +64,6 @@ def _settle_rows(sheet: Sheet, path: str, request: Request) -> None:
                     f"{path}, line {sheet.lines[rows][0]}: it {problem}. Pass "
                     'extra_rows="skip" to leave such rows out, or "keep" if they are samples'
                 )
-            sheet.correction = f"it took line {sheet.lines[rows][0]} of {path} for a sample"
             sheet.leave_out(rows)
     filled = {*request.fill_null, *(c for c, f in request.columns if f in request.fill_null)}
     needed = max((n + 1 for n, name in enumerate(sheet.names) if name not in filled), default=0)

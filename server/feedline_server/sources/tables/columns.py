@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import decimal
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from feedline_server.sources.tables.request import (
     TEXT,
     TEXTS,
     Form,
+    Request,
 )
 
 _types = pa.types
@@ -34,43 +37,46 @@ class Flat(NamedTuple):
     faults: Array
     # Each row's length, or for the nested layouts its shape. None if it is dense.
     sizes: Array | None = None
+    # For a declared list, whose items the rest describe: how many each row has.
+    counts: Array | None = None
 
 
 def leaves(
-    name: str, array: Any, keeps_all: bool, is_top: bool = True
+    name: str, array: Any, request: Request | None = None, is_top: bool = True
 ) -> Iterator[tuple[str, Any]]:
     """A column in the one layout for its type, and with a column for each member of a struct.
 
-    Hugging Face's media give their bytes and their paths, and any other member with `keeps_all`.
+    Hugging Face's media give their bytes and their paths, unless they are in an undeclared list.
     """
-    kind = array.type
+    kind, is_list = array.type, request is not None and name in request.lists
     if isinstance(kind, pa.BaseExtensionType):
-        yield from leaves(name, _storage_of(array), keeps_all, is_top)
+        yield from leaves(name, _storage_of(array), request, is_top)
     elif _types.is_dictionary(kind):
-        for own, values in leaves(name, array.dictionary, keeps_all, is_top):
+        for own, values in leaves(name, array.dictionary, request, is_top):
             yield own, values.take(array.indices)
     elif _types.is_run_end_encoded(kind):
-        yield from leaves(name, pc.run_end_decode(array), keeps_all, is_top)
+        yield from leaves(name, pc.run_end_decode(array), request, is_top)
+    elif request and name in request.json:
+        yield name, _as_json(array, is_list)
     elif _types.is_struct(kind):
         members = dict(zip((each.name for each in kind), array.flatten(), strict=True))
-        if is_top and _is_media(kind, keeps_all):
+        if is_top and _is_media(kind):
             yield name, members.pop("bytes").cast(pa.large_binary())
             yield name + PATH, members.pop("path", pa.nulls(len(array))).cast(pa.large_string())
-            members = members if keeps_all else {}
         for member, values in members.items():
-            yield from leaves(f"{name}.{member}", values, keeps_all, is_top)
-    elif _types.is_fixed_size_list(kind):
-        for own, values in leaves(name, _items_of(array), keeps_all, False):
+            yield from leaves(f"{name}.{member}", values, request, is_top)
+    elif _types.is_fixed_size_list(kind) and not is_list:
+        for own, values in leaves(name, _items_of(array), None, False):
             yield (
                 own,
                 pa.FixedSizeListArray.from_arrays(values, kind.list_size, mask=array.is_null()),
             )
     elif _types.is_map(kind):
         pairs = pa.list_(pa.struct([kind.key_field, kind.item_field]))
-        yield from leaves(name, array.cast(pairs), keeps_all, False)
+        yield from leaves(name, array.cast(pairs), None, False)
     elif hasattr(kind, "value_type"):
         offsets = pa.array(offsets_of(_lengths_of(array)))
-        for own, values in leaves(name, array.flatten(), keeps_all, False):
+        for own, values in leaves(name, array.flatten(), None, is_list):
             yield own, pa.LargeListArray.from_arrays(offsets, values, mask=array.is_null())
     elif "string" in str(kind) or "binary" in str(kind):
         yield name, array.cast(pa.large_string() if "string" in str(kind) else pa.large_binary())
@@ -78,11 +84,53 @@ def leaves(
         yield name, array.cast(pa.float64()) if _types.is_decimal(kind) else array
 
 
-def _is_media(kind: Any, must_be_binary: bool) -> bool:
+def _is_media(kind: Any) -> bool:
     members = {each.name: each.type for each in kind}
     data = members.get("bytes")
-    is_data = "binary" in str(data) or (not must_be_binary and "string" in str(data))
-    return data is not None and (is_data or (data == pa.null() and "path" in members))
+    return data is not None and ("binary" in str(data) or (data == pa.null() and "path" in members))
+
+
+def encoded_json(value: Any, is_list: bool) -> Any:
+    """A value as JSON, or a list as that of each item."""
+    if not is_list:
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_as_in_json)
+    if not isinstance(value, list | None):
+        raise ValueError(f"{value!r:.40} is not a list, as its column is declared to be")
+    return value and [encoded_json(each, False) for each in value]
+
+
+def _as_in_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        raise pa.ArrowInvalid("a column that is declared as JSON holds bytes, which JSON cannot")
+    return float(value) if isinstance(value, decimal.Decimal) else str(value)
+
+
+def _as_json(array: Any, is_list: bool) -> Any:
+    """Strings are taken to hold JSON already, as Arrow's and Parquet's own type for it does."""
+    wanted = pa.large_list(pa.large_string()) if is_list else pa.large_string()
+    inner = getattr(array.type, "value_type", None) if is_list else array.type
+    if inner is None and array.type != pa.null():
+        return next(leaves("", array))[1]  # It may be a JSON array in a string.
+    if inner in (pa.string(), pa.large_string()):
+        return array.cast(wanted) if is_list else array.cast(wanted).fill_null("null")
+    values = (_with_dicts(each, array.type) for each in array.to_pylist())
+    return pa.array([encoded_json(each, is_list) for each in values], wanted)
+
+
+def _with_dicts(value: Any, kind: Any) -> Any:
+    """pyarrow gives a map as a list of pairs."""
+    if value is None or "map<" not in str(kind):
+        return value
+    if _types.is_map(kind):
+        return {key: _with_dicts(each, kind.item_type) for key, each in value}
+    if _types.is_struct(kind):
+        return {each.name: _with_dicts(value[each.name], each.type) for each in kind}
+    return [_with_dicts(each, kind.value_type) for each in value]
+
+
+def flat_items(array: Any) -> Flat:
+    """For a declared list. A row that is null has no items."""
+    return flat(array.flatten())._replace(counts=_lengths_of(array))
 
 
 def _storage_of(array: Any) -> Any:
@@ -125,7 +173,7 @@ def filled(array: Any, value: Any) -> Any:
     if _types.is_fixed_size_list(kind) and not isinstance(value, list):
         return pa.FixedSizeListArray.from_arrays(filled(_items_of(array), value), kind.list_size)
     if kind == pa.null() or (kind == pa.large_list(pa.null()) and value):
-        ((_, example),) = leaves("", pa.array([value]), False)
+        ((_, example),) = leaves("", pa.array([value]))
         array = array.cast(example.type)
     elif _types.is_integer(kind) and isinstance(value, float) and not value.is_integer():
         array = array.cast(pa.float64())

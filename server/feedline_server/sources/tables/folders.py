@@ -36,11 +36,10 @@ class TableFiles(NamedTuple):
     paths: list[str]
     # For each, the start of its path that the user has spelt out.
     starts: list[str]
-    correction: str
 
 
 def files_of(storage: Storage, patterns: Sequence[str], split: str, config: str) -> TableFiles:
-    paths, starts, correction, known = [], [], "", dict[str, None]()
+    paths, starts, known = [], [], dict[str, None]()
     wanted = split.split("+") if split else []
     for pattern in patterns:
         start, rest = split_pattern(storage, pattern)
@@ -68,8 +67,6 @@ def files_of(storage: Storage, patterns: Sequence[str], split: str, config: str)
                 )
             named = {path: None for each in splits.values() for path in each}
             chosen = [path for path in found if path in named]
-        if len(chosen) < len(found):
-            correction = f"it also read files in {pattern} that are stale, or of another split"
         paths += chosen
         starts += [start] * len(chosen)
     if unknown := [n for n in wanted if not {n, _SPLIT_OF_WORD.get(n)} & known.keys()]:
@@ -77,7 +74,7 @@ def files_of(storage: Storage, patterns: Sequence[str], split: str, config: str)
     if not paths:
         raise DataError(f"{patterns[0]} holds no samples")
     check_distinct(paths)
-    return TableFiles(paths, starts, correction)
+    return TableFiles(paths, starts)
 
 
 def _of_split(splits: _Splits, name: str) -> list[str]:

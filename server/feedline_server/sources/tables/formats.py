@@ -43,7 +43,8 @@ class Contents:
     lines: Array | None = None
     # Why it may have been misread. They are kept in the index, and raised at each opening.
     refusals: Sequence[str] = ()
-    correction: str = ""
+    # Whether its columns of JSON are strings that hold it already, each written by Feedline.
+    has_encoded_json: bool = False
     is_spreadsheet: bool = False
     placeholders: Sequence[str] = ()
 
@@ -61,7 +62,7 @@ def contents_of(storage: Storage, path: str, request: Request) -> Iterator[Conte
     suffix = found[1] if (found := _SUFFIX.search(path.lower())) else ""
     with decompressed(storage, path) as file:
         start = file.peek(8)[:8]  # type: ignore[attr-defined]
-        if not request.is_table or start.startswith(b"PAR1") or suffix == "parquet":
+        if start.startswith(b"PAR1") or suffix == "parquet":
             with _explained(path, "Parquet"):
                 yield _parquet(_seekable(file), request)
         elif start.startswith((b"ARROW1", b"FEA1", b"\xff" * 4)) or suffix in ("arrow", "feather"):
@@ -141,7 +142,7 @@ def _spreadsheet(data: bytes, path: str, request: Request) -> Contents:
     table = cells.typed_table(sheet, path, request)
     contents = Contents.of(table, request, lines=sheet.lines, refusals=sheet.refusals)
     contents.names, contents.is_spreadsheet = sheet.names, True
-    contents.placeholders, contents.correction = sheet.placeholders, sheet.correction
+    contents.placeholders = sheet.placeholders
     return contents
 
 
@@ -152,14 +153,14 @@ def _json_lines(data: bytes, path: str, request: Request) -> Contents:
     lengths = np.fromiter((len(line) * (not line.isspace()) for line in io.BytesIO(data)), np.int64)
     if not len(lines := np.flatnonzero(lengths) + 1):
         return Contents.of(pa.table({}), request, lines=lines)
-    correction = ""
     with contextlib.suppress(pa.ArrowException):
-        if len(table := _parsed_json(data, int(lengths.max()))) == len(lines):
-            if not _may_be_rounded(contents := Contents.of(table, request, lines=lines)):
+        # pyarrow would give each row of a JSON column the members of all the others.
+        if not request.json and len(table := _parsed_json(data, int(lengths.max()))) == len(lines):
+            contents = Contents.of(table, request, lines=lines)
+            if not _may_be_rounded(contents):
                 return contents
-            correction = f"it may have rounded large whole numbers in {path}"
     table, names = _parsed_by_line(data, path, request)
-    contents = Contents.of(table, request, lines=lines, correction=correction)
+    contents = Contents.of(table, request, lines=lines, has_encoded_json=True)
     contents.names = names
     return contents
 
@@ -182,7 +183,7 @@ def _may_be_rounded(contents: Contents) -> bool:
     """pyarrow takes whole numbers for floats if they are past int64, or among fractions."""
     for batch in contents.batches:
         for column in batch.columns:
-            for _, values in columns.leaves("", column, True):
+            for _, values in columns.leaves("", column):
                 while hasattr(values.type, "value_type"):
                     values = values.flatten()
                 if values.type == pa.float64() and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53:
@@ -211,6 +212,8 @@ def _parsed_by_line(data: bytes, path: str, request: Request) -> tuple[Any, list
             try:
                 names.update((row := json.loads(line)).items())
                 row = _chosen_of(row, "", request) if request.columns else row
+                for name in request.json:
+                    _encode_json(row, name, name in request.lists)
                 _check_kinds("", row, kinds, number)
                 json.dumps(row, ensure_ascii=False).encode()
             except UnicodeEncodeError:
@@ -226,6 +229,15 @@ def _parsed_by_line(data: bytes, path: str, request: Request) -> tuple[Any, list
     chosen = filter(request.wants, names)
     table = {name: _array_of([row.get(name) for row in kept], name, path) for name in chosen}
     return pa.table(table), list(names)
+
+
+def _encode_json(row: dict[str, Any], name: str, is_list: bool) -> None:
+    """Replaces a member, which a dotted name may reach into objects for, with its JSON."""
+    outer, _, inner = name.partition(".")
+    if name not in row and isinstance(row.get(outer), dict):
+        _encode_json(row[outer], inner, is_list)
+    elif name in row:
+        row[name] = columns.encoded_json(row[name], is_list)
 
 
 def _chosen_of(value: Any, prefix: str, request: Request) -> Any:
@@ -259,8 +271,8 @@ def _check_kinds(name: str, value: Any, kinds: dict[str, tuple[str, int]], line:
     kind = words.get(type(value), "a number")
     if (first := kinds.setdefault(name, (kind, line)))[0] != kind:
         raise ValueError(
-            f"{name[1:]!r} is {kind}, and on line {first[1]} {first[0]}; give it one type, or "
-            "leave it out with columns="
+            f"{name[1:]!r} is {kind}, and on line {first[1]} {first[0]}; give it one type, "
+            '`declare` its column as "json", or leave it out with columns='
         )
     for key, each in value.items() if isinstance(value, dict) else ():
         _check_kinds(f"{name}.{key}", each, kinds, line)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import DataError, SpecError, needed
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.sources.base import Opening
+from feedline_server.sources.base import OpenContext
 from feedline_server.sources.many_files import index_of_file, indexes_of
 from feedline_server.sources.tables import folders
 from feedline_server.sources.tables.request import (
@@ -37,7 +37,7 @@ MEDIA_KINDS = (
     pb.KIND_AUDIO,
     pb.KIND_VIDEO,
 )
-_INDEX_VERSION = 5
+_INDEX_VERSION = 6
 _TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -50,14 +50,12 @@ class IndexedTable(NamedTuple):
     paths: list[str]
     indexes: list[Index]
     request: Request
-    correction: str
 
 
-def index_table(source: pb.Table | pb.Parquet, opening: Opening) -> IndexedTable:
+def index_table(source: pb.Table, opening: OpenContext) -> IndexedTable:
     storage, request = opening.storage, _request_of(source, opening)
-    choice = (source.split, source.config) if isinstance(source, pb.Table) else ("", "")
     patterns = [source.pattern, *source.more_patterns]
-    paths, starts, correction = folders.files_of(storage, patterns, *choice)
+    paths, starts = folders.files_of(storage, patterns, source.split, source.config)
     named = [column for column, _ in request.columns]
     texts = [name for name, role in request.roles.items() if role in (AS_TEXT, AS_NAME)]
     constants = folders.partitions(paths, starts, named, texts)
@@ -83,10 +81,7 @@ def index_table(source: pb.Table | pb.Parquet, opening: Opening) -> IndexedTable
                     requests[path], types=types, roles=request.roles | roles
                 )
                 indexes[number] = _index_of(storage, path, again)
-    if not (request.is_table or named) and set(chosen).difference(indexes[0]["names"]):
-        correction = f"it left out the columns that the folders of {source.pattern} give"
-    correction = correction or max(index["correction"] for index in indexes)
-    return IndexedTable(paths, indexes, request, correction)
+    return IndexedTable(paths, indexes, request)
 
 
 def index_columns(storage: Storage, table: IndexedTable, names: Sequence[str]) -> list[Index]:
@@ -102,12 +97,14 @@ def index_columns(storage: Storage, table: IndexedTable, names: Sequence[str]) -
     return indexes
 
 
-def _request_of(source: pb.Table | pb.Parquet, opening: Opening) -> Request:
-    if isinstance(source, pb.Parquet):
-        return Request([(name, name) for name in dict.fromkeys(source.columns)], is_table=False)
+def _request_of(source: pb.Table, opening: OpenContext) -> Request:
+    columns = list(zip(source.columns, source.fields or source.columns, strict=True))
+    column_of = {field: column for column, field in columns}
+    declared = [(column_of.get(each.field, each.field), each) for each in opening.declared]
     return Request(
-        list(zip(source.columns, source.fields or source.columns, strict=True)),
-        is_table=True,
+        columns,
+        lists=[column for column, each in declared if each.is_list],
+        json=[column for column, each in declared if each.kind == pb.KIND_JSON],
         fill_null=json.loads(source.fill_null or "{}"),
         roles={each.field: _role_of(each) for each in opening.declared},
         delimiter=source.delimiter,
@@ -120,6 +117,8 @@ def _request_of(source: pb.Table | pb.Parquet, opening: Opening) -> Request:
 
 
 def _role_of(declared: pb.Declaration) -> str:
+    if declared.is_list or declared.kind == pb.KIND_JSON:
+        return AS_TEXT
     if declared.kind == pb.KIND_CLASS:
         # If a class is named "1", a cell of 1 means that class, and not the second.
         has_digits = any(re.fullmatch(r"-?\d+", name) for name in declared.classes)

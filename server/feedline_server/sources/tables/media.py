@@ -16,7 +16,6 @@ import numpy as np
 
 from feedline.errors import DataChangedError
 from feedline.fields import Array, offsets_of
-from feedline_server.schema import probe_ids
 from feedline_server.sources import listing
 from feedline_server.sources.image_files import Files, located, table_of
 from feedline_server.sources.tables.request import PATH
@@ -27,6 +26,7 @@ from feedline_server.storage.filesystem import MISSING
 from feedline_server.storage.index import Index, LongBuildError
 from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
+from feedline_server.types.base import probe_ids
 
 _AT_ONCE = 1 << 16
 _SPOT_CHECKS, _FOLDER_CHECKS = 1000, 50_000

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 DENSE = "dense"  # A row of "values" for each sample.
 TEXT, BYTES, LIST = "text", "bytes", "list"  # The values from one of the "offsets" to the next.
 NESTED, TEXTS = "nested", "texts"  # As those, with "shapes". Texts are padded with zeros.
+# A declared list has its items as a column of their own, and "lists", the first item of each row.
 # Why a sample is bad.
 NULL, JAGGED = 1, 2
 # Added to the name of a column of Hugging Face's media, for that of their paths.
@@ -37,8 +38,9 @@ class Form(NamedTuple):
 class Request:
     # Each chosen column, and its field's name. Empty: all.
     columns: list[tuple[str, str]]
-    # A `Parquet` takes only Parquet files.
-    is_table: bool
+    # The columns that are declared as lists, and those whose values or items are JSON.
+    lists: list[str] = field(default_factory=list)
+    json: list[str] = field(default_factory=list)
     fill_null: dict[str, Any] = field(default_factory=dict)
     # From the names of the folders that the file is in.
     constants: dict[str, int | str | None] = field(default_factory=dict)

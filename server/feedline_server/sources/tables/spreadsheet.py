@@ -53,7 +53,6 @@ class Sheet:
     widths: Array
     delimiter: str
     refusals: list[str]
-    correction: str
     # The columns that hold only such words as "NA", which another file may show to be nulls.
     placeholders: list[str] = field(default_factory=list)
 
@@ -87,11 +86,11 @@ class _Layout(NamedTuple):
 def read(data: bytes, path: str, request: Request) -> Sheet:
     layout = _layout_of(data, path, request)
     refusals, names = [f"{path}, {layout.refusal}"] if layout.refusal else [], layout.header.cells
-    quoting, correction = request.quoting is not False, ""
+    quoting = request.quoting is not False
     if request.quoting is None and _has_bare_quotes(data, layout):
         rows = _rows(data, layout.header.next_line, layout.delimiter, True)
         if layout.delimiter in "\t|":
-            quoting, correction = False, f"it took quotation marks in {path} for quoted cells"
+            quoting = False
         elif line := next((row.line for row in rows if row.next_line > row.line + 1), 0):
             refusals.append(
                 f"{path}, line {line}: it is a whole row, but a quotation mark joins it to the "
@@ -104,7 +103,7 @@ def read(data: bytes, path: str, request: Request) -> Sheet:
     kept = [n for n, name in enumerate(names) if name.strip() or not is_blank(columns[n]).all()]
     names = [names[n].strip() or f"column {n + 1}" for n in kept]
     columns, widths = [columns[n] for n in kept], np.searchsorted(kept, widths)
-    return Sheet(names, columns, lines, widths, layout.delimiter, refusals, correction)
+    return Sheet(names, columns, lines, widths, layout.delimiter, refusals)
 
 
 def is_blank(cells: Any) -> Array:

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline.fields import Array, Ragged
+from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
 from feedline.wire.layout import check_size
 from feedline_server.jit.native import copy_items, copy_runs
-from feedline_server.schema import Field, field_of
 from feedline_server.sources.many_files import RowsByFile
 from feedline_server.sources.tables.request import BYTES, DENSE, JAGGED, LIST, TEXT, TEXTS, Form
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.index import Index
+from feedline_server.types.base import Field, field_of
+from feedline_server.types.text import Text
 
 
 class StoredColumn:
@@ -23,6 +24,7 @@ class StoredColumn:
         self._values = [np.ascontiguousarray(index[f"values {name}"]) for index in indexes]
         self._addresses = np.array([each.ctypes.data for each in self._values])
         self._counts = np.array([index["count"] for index in indexes])
+        self.indexes, self.firsts = indexes, offsets_of(self._counts)
         self._item_shape = self._values[0].shape[1:]
         self._item_bytes = math.prod(self._item_shape) * self._values[0].itemsize
         self._offsets, self._shapes = (
@@ -37,7 +39,7 @@ class StoredColumn:
         layout, dtype, shape = self.form
         if layout in (TEXT, BYTES, LIST):
             shape = [-1] * (1 + len(shape))
-        return field_of(self.name, dtype, shape, is_text=layout in (TEXT, TEXTS))
+        return field_of(self.name, dtype, shape, Text() if layout in (TEXT, TEXTS) else None)
 
     def take(self, files: Array, rows: Array) -> Array | Ragged | Blobs:
         if self.form.layout == DENSE:
@@ -96,3 +98,18 @@ class StoredColumn:
         if ((rows < 0) | (rows >= self._counts[files])).any():
             raise IndexError("an index has fewer rows than its file has samples")
         return rows, np.ones(len(rows), np.int64)
+
+
+class StoredList:
+    """Where each row's items are in the column of a declared list."""
+
+    def __init__(self, name: str, indexes: Sequence[Index]) -> None:
+        self._firsts = RowsByFile([index[f"lists {name}"] for index in indexes])
+        # As those of a table whose rows are the items.
+        self.indexes = [index | {"count": int(index[f"lists {name}"][-1])} for index in indexes]
+
+    def items(self, files: Array, rows: Array) -> tuple[Array, Array, Array]:
+        """The file of each item of these rows, its number in that file, and each row's count."""
+        firsts = self._firsts.take(files, rows)
+        counts = self._firsts.take(files, rows + 1) - firsts
+        return files.repeat(counts), indices_in_runs(firsts, counts), counts

@@ -1,0 +1,1 @@
+"""What the ops decide for a batch. Each type of field then applies that in its own way."""

@@ -1,0 +1,259 @@
+"""The changes that ops make to a batch's pictures, with their parameters already drawn.
+
+A geometric one is a 3 by 3 matrix and a clip for each sample. It maps points, boxes and pixels
+itself, so a type of field needs no case for each transform.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+
+from feedline.fields import Array
+from feedline_server.transforms import affine
+
+Fill = tuple[float, float, float]
+BLACK: Fill = (0.0, 0.0, 0.0)
+
+
+def fill_of(levels: Sequence[float]) -> Fill:
+    return levels[0], levels[len(levels) // 2], levels[-1]
+
+
+class Origin(NamedTuple):
+    """The op that made a transform, and the fields that it acts on."""
+
+    op: str
+    fields: tuple[str, ...]
+    # Whether any of those is an image.
+    has_images: bool = False
+
+
+class Normalization(NamedTuple):
+    # None keeps the levels, and only lays them out.
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...]
+    dtype: np.dtype[Any]
+    # Whether the channels come first.
+    planar: bool
+
+
+_Self = TypeVar("_Self", bound="_Transform")
+_Spatial = TypeVar("_Spatial", bound="SpatialTransform")
+
+
+@dataclass
+class _Transform:
+    origin: Origin
+
+    def of_rows(self: _Self, rows: Array) -> _Self:
+        """The same for a batch of these samples. Each of its arrays has a row for each."""
+        arrays: Any = {name: a[rows] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        return replace(self, **arrays)
+
+
+@dataclass
+class SpatialTransform(_Transform):
+    """It depends on where pixels are. Its arrays hold an x and a y for each sample."""
+
+    # The width and height.
+    before: Array
+    after: Array
+
+    def scaled(self: _Spatial, multiples: Array) -> _Spatial:
+        """The same for a field whose sides are these multiples of the first field's."""
+        return replace(self, before=self.before * multiples, after=self.after * multiples)
+
+
+@dataclass
+class Geometric(SpatialTransform):
+    """It moves pixels. In its methods, `rows` has the sample of each object."""
+
+    @property
+    def matrices(self) -> Array:
+        """Shape (samples, 3, 3): from a point (x, y, 1) before it to that point after it."""
+        raise NotImplementedError
+
+    @property
+    def clipped(self) -> Array:
+        """For each sample, whether what falls outside the new frame is cut off."""
+        return np.zeros(len(self.before), bool)
+
+    def map_points(self, points: Array, rows: Array) -> Array:
+        """`points` is (objects, any number, 2)."""
+        return affine.mapped(self.matrices[rows, :2], points)
+
+    def shows_points(self, mapped: Array, rows: Array) -> Array:
+        """Whether each of the points that `map_points` gave is still in the picture."""
+        is_inside = (mapped > -1e-6) & (mapped < self.after[rows, None] + 1e-6)
+        return np.asarray(is_inside.all(axis=2) | ~self.clipped[rows, None])
+
+    def keeps_boxes(self, corners: Array, rows: Array) -> Array:
+        """For boxes as they are before it. The clip drops those that end up outside anyway."""
+        return np.ones(len(rows), bool)
+
+    def map_boxes(self, corners: Array, rows: Array) -> Array:
+        """Takes and gives (boxes, 2, 2). Each new box is the least that holds the old one."""
+        mapped = self.map_points(affine.corners_of(corners[:, 0], corners[:, 1]), rows)
+        return np.stack([mapped.min(axis=1), mapped.max(axis=1)], axis=1)
+
+    def is_separable(self, row: int) -> bool:
+        """Whether it keeps this sample's rows and columns apart."""
+        return True
+
+    def source_indices(self, row: int, axis: int, indices: Array) -> Array:
+        """Where it is separable: the nearest input index for each output index along an axis."""
+        raise NotImplementedError
+
+    def source_pixels(self, row: int, x: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The nearest input pixel for each output pixel, and whether that is in the picture."""
+        x, y = (each >> affine.PLACES for each in affine.looked_up(self.matrices[row, :2], x, y))
+        width, height = self.before[row]
+        return x, y, (x >= 0) & (x < width) & (y >= 0) & (y < height)
+
+
+@dataclass
+class Resize(Geometric):
+    is_cubic: bool
+
+    @property
+    def matrices(self) -> Array:
+        return affine.scaling(self.after / self.before, 0)
+
+    def source_indices(self, row: int, axis: int, indices: Array) -> Array:
+        scaled: Array = (indices + 0.5) * int(self.before[row, axis]) / int(self.after[row, axis])
+        return scaled.astype(np.int64)
+
+
+@dataclass
+class CropOrPad(Geometric):
+    """With no `fill`, the new frame lies inside the old one."""
+
+    corners: Array
+    fill: Fill | None
+    # Whether a box is dropped when its centre is outside, and not only when all of it is.
+    drops_by_centre: bool
+
+    @property
+    def matrices(self) -> Array:
+        return affine.scaling(np.ones(self.corners.shape), -self.corners)
+
+    @property
+    def clipped(self) -> Array:
+        return np.ones(len(self.before), bool)
+
+    def scaled(self, multiples: Array) -> CropOrPad:
+        return replace(super().scaled(multiples), corners=self.corners * multiples)
+
+    def shows_points(self, mapped: Array, rows: Array) -> Array:
+        """A point on the far edge is outside, unless that edge was the far edge before as well."""
+        sizes = self.after[rows, None]
+        is_uncut = (self.corners + self.after >= self.before)[rows, None]
+        is_before_edge = (mapped < sizes) | (is_uncut & np.isclose(mapped, sizes, 1e-9))
+        is_unchanged = ((self.corners == 0) & (self.after == self.before)).all(axis=1)[rows, None]
+        return np.asarray(((mapped >= 0) & is_before_edge).all(axis=2) | is_unchanged)
+
+    def keeps_boxes(self, corners: Array, rows: Array) -> Array:
+        if not self.drops_by_centre:
+            return super().keeps_boxes(corners, rows)
+        centres, low = corners.mean(axis=1), self.corners[rows]
+        return np.asarray(((low < centres) & (centres < low + self.after[rows])).all(axis=1))
+
+    def source_indices(self, row: int, axis: int, indices: Array) -> Array:
+        return indices + int(self.corners[row, axis])
+
+
+@dataclass
+class Flip(Geometric):
+    # Whether each sample is mirrored along x, and along y.
+    mirrored: Array
+
+    @property
+    def matrices(self) -> Array:
+        return affine.scaling(np.where(self.mirrored, -1, 1), self.before * self.mirrored)
+
+    def source_indices(self, row: int, axis: int, indices: Array) -> Array:
+        return int(self.before[row, axis]) - 1 - indices if self.mirrored[row, axis] else indices
+
+
+@dataclass
+class Affine(Geometric):
+    """Turns, shears, scales and shifts the `chosen` samples. The others' maps change nothing."""
+
+    chosen: Array
+    # Shape (samples, 2, 3): the matrices without their last row.
+    maps: Array
+    is_bilinear: bool
+    # None is black, which an image's edge fades into more slowly than into a stated fill.
+    fill: Fill | None
+
+    @property
+    def matrices(self) -> Array:
+        return np.concatenate([self.maps, np.tile([0, 0, 1], (len(self.maps), 1, 1))], axis=1)
+
+    @property
+    def clipped(self) -> Array:
+        return self.chosen
+
+    def scaled(self, multiples: Array) -> Affine:
+        maps = self.maps * multiples[:, :, None]
+        maps[:, :, :2] /= multiples[:, None]
+        return replace(super().scaled(multiples), maps=maps)
+
+    def is_separable(self, row: int) -> bool:
+        return not self.chosen[row]
+
+    def source_indices(self, row: int, axis: int, indices: Array) -> Array:
+        return indices
+
+
+@dataclass
+class Erase(SpatialTransform):
+    corners: Array
+    sizes: Array
+    fill: Fill | None
+    # In place of a fill, the seed of each sample's noise. None of them is 0.
+    seeds: Array | None
+
+    def scaled(self, multiples: Array) -> Erase:
+        whole = super().scaled(multiples)
+        return replace(whole, corners=self.corners * multiples, sizes=self.sizes * multiples)
+
+
+@dataclass
+class Recolour(_Transform):
+    # For each sample: one of the changes in kernels/changes.py, and how much of it.
+    changes: Array
+    amounts: Array
+    # The width and height of a blur.
+    size: tuple[int, int]
+
+
+@dataclass
+class Normalize(_Transform):
+    normalization: Normalization
+
+
+@dataclass
+class PickFrames(_Transform):
+    count: int
+    stride: int
+    firsts: Array
+
+    def among(self, row: int, frames: int) -> Array:
+        """Which it takes of this many. The last stands for any that lie past it."""
+        numbers: Array = self.firsts[row] + self.stride * np.arange(self.count)
+        return numbers.clip(max=frames - 1)
+
+
+Transform: TypeAlias = (
+    Resize | CropOrPad | Flip | Affine | Erase | Recolour | Normalize | PickFrames
+)
+
+
+def unhandled(transform: NoReturn) -> NoReturn:
+    """Ends a `match`, so that the type checker finds a transform that has no case in it."""
+    raise TypeError(f"no case for {type(transform).__name__}")
