@@ -28,7 +28,7 @@ def serve_without_work(coordinator):
     from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
     from feedline_server.codecs.sandbox import Sandbox
     from feedline_server.kernels.cpu.backend import CpuBackend
-    from feedline_server.system import allocator, scheduling
+    from feedline_server.system import tuning
     from feedline_server.worker.registration import Registration
     from feedline_server.worker.service import WorkerService
     from feedline_server.worker.settings import WorkerSettings
@@ -47,8 +47,8 @@ def serve_without_work(coordinator):
 
     batch = np.random.default_rng(0).integers(0, 256, BATCH_BYTES, np.uint8)
     # As in a worker's own process. The bare stream gains from these too.
-    scheduling.wake_without_preempting()
-    allocator.keep_freed_memory(2)
+    tuning.wake_without_preempting()
+    tuning.keep_freed_memory(2)
     settings = WorkerSettings(coordinator, "", ("/",), threads=2)
     service = WorkerService(settings, Idle(), Sandbox())
     streaming = grpc.unary_stream_rpc_method_handler

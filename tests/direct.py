@@ -56,12 +56,14 @@ def make(source, ops=(), backend=None, seed=0, epoch=0, bounds=None, context=Non
     """The whole source as one batch: its columns, and the reason for each failure by sample id."""
     compiled = compiled_of(source, ops, backend, **options)
     bounds = bounds or [0, compiled.reader.info.size]
-    ask = pb.Ask(order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
+    request = pb.BatchRequest(
+        order=pb.Order(seed=seed), epoch=epoch, bounds=bounds, num_shards=1, shards=[0]
+    )
     # Not zeros, so that a pixel that nothing wrote shows.
     allocate = partial(np.full, fill_value=0xAB, dtype=np.uint8)
-    answer, buffer = make_batch(compiled, ask, allocate, context or Context())
-    failures = {failure.sample_id: failure.reason for failure in answer.failures}
-    return layout.unpack(buffer, answer.columns), failures
+    response, buffer = make_batch(compiled, request, allocate, context or Context())
+    failures = {failure.sample_id: failure.reason for failure in response.failures}
+    return layout.unpack(buffer, response.columns), failures
 
 
 def planned(op, sizes, boxes=None):

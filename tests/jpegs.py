@@ -11,7 +11,7 @@ from PIL import ImageFile
 import pngs
 from feedline_server.codecs import decode, libraries
 from feedline_server.codecs.images import FORM, HEIGHT, WIDTH, inspect
-from feedline_server.codecs.jpeg import opening
+from feedline_server.codecs.jpeg import scan
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.kernels.cuda import gather
 from feedline_server.storage.blobs import Blobs, Marks
@@ -127,7 +127,7 @@ def gather_for_a_gpu(images, region):
     (jpeg,), _ = gather.measure(images.table, region[None])
     if jpeg[gather.RUNS]:
         size = gather.CODES_BYTES + gather.RUN_BYTES * jpeg[gather.RUNS] + 4 * jpeg[gather.WORDS]
-        room = opening.room_for(len(images.file(0)))
+        room = scan.room_for(len(images.file(0)))
         gather.gather_jpegs(images.table, jpeg[None], np.empty(size, np.uint8), *room)
 
 
@@ -135,7 +135,7 @@ def fuzz(rounds, seed):
     """No damage may take an index out of range, or make one way to decode differ from another."""
     rng, seen = np.random.default_rng(seed), collections.Counter()
     # So that each buffer is as small as it may be.
-    opening._SCRATCH_FILE_BYTES = libraries._SCRATCH_BYTES = -1
+    scan._SCRATCH_FILE_BYTES = libraries._SCRATCH_BYTES = -1
     for number in range(rounds):
         if number % 20 == 0:
             sound = any_jpeg(rng, 90)

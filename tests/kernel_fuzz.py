@@ -16,7 +16,7 @@ import feedline as fl
 import jpegs
 from direct import make, source_of
 from feedline_server.kernels.choose import choose_backend
-from feedline_server.kernels.cuda import findings, gather, kept_marks, part, program
+from feedline_server.kernels.cuda import backend, findings, gather, kept_marks, program
 from stand_in import api, machine
 
 SANITIZER = ctypes.CDLL(None)
@@ -55,8 +55,7 @@ class GuardedMachine(machine.Machine):
 def sanitized_backend():
     api.install(guarded := GuardedMachine(), setattr)
     guarded.compiler_flags = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
-    findings.driver, part.Program = lambda: findings.Driver(13, 1), ProgramWithGaps
-    from feedline_server.kernels.cuda import backend
+    findings.driver, backend.Program = lambda: findings.Driver(13, 1), ProgramWithGaps
 
     backend.is_worth_sending = lambda work: work.images.table[:, 0] > 0
     return choose_backend("cuda", 4 << 30, 0)

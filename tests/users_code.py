@@ -242,3 +242,24 @@ class FlakyTokens:
             time.sleep(0.7)
             raise self.error("no answer")
         return {"tokens": [number] * (1 + number % 3)}
+
+
+def types_seen(sample, rng):
+    """The Python type of each value, and of a list's items."""
+
+    def name(value):
+        return [*map(name, value)] if isinstance(value, list) else type(value).__name__
+
+    return {**sample, "seen": {key: name(value) for key, value in sample.items()}}
+
+
+def first_turn(sample, rng):
+    return {**sample, "first": sample["messages"][0]["content"].upper()}
+
+
+def has_two_turns(sample):
+    return len(sample["messages"]) == 2
+
+
+def reverse_lists(sample, rng):
+    return {key: value[::-1] if isinstance(value, list) else value for key, value in sample.items()}

@@ -50,14 +50,14 @@ def test_generated_stubs_alone_can_read_a_batch(server, folder, load):
         fingerprint = stub.Describe(worker_pb2.DescribeRequest(pipeline=pipeline)).fingerprint
         requests = [
             {"open": {"job": "plain", "pipeline": pipeline, "fingerprint": fingerprint}},
-            {"ask": {"id": 1, "bounds": [4, 0], "num_shards": 1, "shards": [0]}},
-            {"ask": {"id": 2, "bounds": [0, 1 << 40], "num_shards": 1, "shards": [0]}},
-            {"ask": {"id": 3, "bounds": [0, 4], "num_shards": 1, "shards": [0]}},
+            {"batch_request": {"id": 1, "bounds": [4, 0], "num_shards": 1, "shards": [0]}},
+            {"batch_request": {"id": 2, "bounds": [0, 1 << 40], "num_shards": 1, "shards": [0]}},
+            {"batch_request": {"id": 3, "bounds": [0, 4], "num_shards": 1, "shards": [0]}},
         ]
         _, unordered, huge, good, data = stub.Read(worker_pb2.ReadRequest(**r) for r in requests)
-    assert "must ascend" in unordered.answer.error.message
-    assert "batch size" in huge.answer.error.message
-    columns = layout.unpack(np.frombuffer(data.data, np.uint8), good.answer.columns)
+    assert "must ascend" in unordered.response.error.message
+    assert "batch size" in huge.response.error.message
+    columns = layout.unpack(np.frombuffer(data.data, np.uint8), good.response.columns)
     assert (columns["image"] == next(iter(load(9, 4, shuffle=False)))["image"]).all()
 
 

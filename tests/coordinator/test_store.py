@@ -6,8 +6,8 @@ import pytest
 import feedline as fl
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
-from feedline_server.coordinator import election, etcd
-from feedline_server.coordinator.etcd_store import EtcdStore
+from feedline_server.coordinator import etcd
+from feedline_server.coordinator.etcd import EtcdStore
 from feedline_server.coordinator.records import Fact
 from feedline_server.coordinator.store import SqliteStore
 
@@ -36,7 +36,7 @@ def write(state, version):
 def opened(state):
     if not etcd.is_url(state):
         return contextlib.closing(SqliteStore(state))
-    term = election.stand(etcd.Etcd(state, etcd.Access()))
+    term = etcd.stand(etcd.Etcd(state, etcd.Access()))
     return contextlib.closing(EtcdStore(etcd.Etcd(state, etcd.Access()), term))
 
 
@@ -65,18 +65,18 @@ def test_a_damaged_file_is_refused_and_left_alone(tmp_path):
 
 
 def test_a_large_job_restarts_in_one_write_and_spares_its_neighbours(state):
-    def seat(job, rank, session=""):
+    def member(job, rank, session=""):
         return Record(seat=SeatRecord(job=job, rank=rank, session=session))
 
-    old = [seat("j", rank) for rank in range(300)]
-    others = [seat(job, 1) for job in ("i", "j/1", "j0", "j ", "é")]
+    old = [member("j", rank) for rank in range(300)]
+    others = [member(job, 1) for job in ("i", "j/1", "j0", "j ", "é")]
     with opened(state) as store:
         for record in old + others:
             store.write([Fact(record)])
     with opened(state) as store:
         store.read()
-        store.write([*(Fact(each, deleted=True) for each in old), Fact(seat("j", 17, "new"))])
-        assert sorted(map(str, store.read())) == sorted(map(str, [*others, seat("j", 17, "new")]))
+        store.write([*(Fact(each, deleted=True) for each in old), Fact(member("j", 17, "new"))])
+        assert sorted(map(str, store.read())) == sorted(map(str, [*others, member("j", 17, "new")]))
 
 
 def test_a_job_too_large_for_etcd_is_refused_and_others_go_on(etcd_url):

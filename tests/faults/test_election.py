@@ -12,9 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import feedline as fl
 from feedline.v1.state_pb2 import JobRecord, Record
-from feedline_server.coordinator import election
-from feedline_server.coordinator.etcd import Access, Etcd, delete
-from feedline_server.coordinator.etcd_store import EtcdStore
+from feedline_server.coordinator import etcd
+from feedline_server.coordinator.etcd import Access, Etcd, EtcdStore, delete
 from feedline_server.coordinator.records import Fact
 from programs import etcd_server, free_ports
 from support import COMMAND, wait_until
@@ -24,7 +23,7 @@ TAKEOVER_SECONDS = 15
 
 
 def elected(url):
-    return contextlib.closing(EtcdStore(Etcd(url, Access()), election.stand(Etcd(url, Access()))))
+    return contextlib.closing(EtcdStore(Etcd(url, Access()), etcd.stand(Etcd(url, Access()))))
 
 
 def job(version):
@@ -87,16 +86,16 @@ def rebalanced(admin):
 
 
 def test_a_deposed_leader_cannot_write_whatever_its_clock_says(etcd_url, monkeypatch):
-    monkeypatch.setattr(election.Term, "check", lambda _: None)
+    monkeypatch.setattr(etcd.Term, "check", lambda _: None)
     cluster = Etcd(etcd_url, Access())
     with elected(etcd_url) as old:
         old.write(job(1))
-        assert election.stand(cluster) is None
+        assert etcd.stand(cluster) is None
         cluster.call("kv/txn", {"success": [delete(*[cluster.prefix + "leader"] * 2)]})
-        with pytest.raises(election.DeposedError):
+        with pytest.raises(etcd.DeposedError):
             old.write(job(2))
         with elected(etcd_url) as new:
-            with pytest.raises(election.DeposedError):
+            with pytest.raises(etcd.DeposedError):
                 old.write(job(2))
             assert new.read() == [job(1)[0].record]
 
@@ -152,7 +151,7 @@ def test_etcd_under_mutual_tls(servers, tmp_path):
         with fl.Admin(servers.coordinator("--state", url, *files).address) as admin:
             assert admin.jobs() == []
         with pytest.raises(fl.UnavailableError):
-            election.stand(Etcd(url, Access(fl.Tls(ca))))
+            etcd.stand(Etcd(url, Access(fl.Tls(ca))))
 
 
 @pytest.mark.slow
@@ -163,7 +162,7 @@ def test_etcd_with_users(servers, tmp_path):
         cluster.call("auth/user/grant", {"user": "root", "role": "root"})
         cluster.call("auth/enable", {})
         with pytest.raises(fl.UnavailableError, match="invalid user ID or password"):
-            election.stand(Etcd(url, Access(None, "root", "wrong")))
+            etcd.stand(Etcd(url, Access(None, "root", "wrong")))
         flags, variables = (
             ("--state", url, "--etcd-user=root"),
             {"FEEDLINE_ETCD_PASSWORD": "a secret"},

@@ -50,7 +50,7 @@ class Cluster:
         self.workers, self.standby = self.all[: 1 + seed % 3], self.all[3:]
         self.shards = tuple(range(SHARDS))
         self.scheduler = Scheduler(SPEC, "here", self, lambda _: self.shards)
-        # Each lane's open stream, which is the set of its unanswered Asks.
+        # Each lane's open stream, which is the set of its unanswered requests.
         self.streams, self.events, self.numbers = {}, [], itertools.count()
 
     def chance(self, share):
@@ -72,13 +72,13 @@ class Cluster:
                     del self.streams[lane]
                 case Cancel(lane, ids):
                     assert set(ids) == self.streams[lane]
-                case Send(lane, ask):
-                    assert ask.id not in self.streams[lane]
+                case Send(lane, request):
+                    assert request.id not in self.streams[lane]
                     assert len(self.streams[lane]) < lane.credit
-                    self.streams[lane].add(ask.id)
+                    self.streams[lane].add(request.id)
                     seconds = 30 if self.chance(0.02) else self.random.expovariate(50)
                     death = fl.UnavailableError("it died")
-                    self.later(seconds, lane, death if self.chance(0.03) else ask)
+                    self.later(seconds, lane, death if self.chance(0.03) else request)
 
     def happen(self):
         """The next event, or a poll's timeout."""
@@ -98,13 +98,15 @@ class Cluster:
             self.scheduler.answered(lane, self.reply_to(what), self.now, self.now)
         self.obey()
 
-    def reply_to(self, ask):
-        answer = pb.Answer(ask_id=ask.id, credit=3, rows=[STEP] * (len(ask.bounds) - 1), size=64)
-        answer.cacheable_share = 0.4 * self.has_caches
+    def reply_to(self, request):
+        response = pb.BatchResponse(
+            request_id=request.id, credit=3, rows=[STEP] * (len(request.bounds) - 1), size=64
+        )
+        response.cacheable_share = 0.4 * self.has_caches
         if self.chance(0.05):
-            answer.error.message = "the disk is away"
-            return Reply(answer, fl.UnavailableError(answer.error.message), ask)
-        return Reply(answer, None, ask)
+            response.error.message = "the disk is away"
+            return Reply(response, fl.UnavailableError(response.error.message), request)
+        return Reply(response, None, request)
 
     def take(self, cursor, following):
         machine, began = self.scheduler, self.now
@@ -129,7 +131,9 @@ class Cluster:
     def steps_in(self, run):
         """From what the workers were really asked, and not from what the scheduler believes."""
         asks = [reply.payload for reply in run.replies]
-        assert [ask.part.index for ask in asks] == list(range(max(len(asks[0].part.homes), 1)))
+        assert [request.part.index for request in asks] == list(
+            range(max(len(asks[0].part.homes), 1))
+        )
         ((epoch, bounds, shards),) = {(a.epoch, tuple(a.bounds), tuple(a.shards)) for a in asks}
         for start, stop in itertools.pairwise(bounds):
             yield Delivery({"made": (epoch, start, stop, shards)}, [], run.shards)

@@ -50,7 +50,8 @@ def test_one_line_ends_an_epoch_only_if_it_starved(servers, load, caplog, traine
     server = servers.serve("--allow-module=users_code", "--threads=1")
     loader = load(26, 2, [ops.Map("users_code:dawdle")], address=server.address, job="j")
     for batch in loader:
-        # A long first step, since the next Asks hold several steps and may be made in any order.
+        # A long first step, since the next requests hold several steps and may be made in any
+        # order.
         time.sleep(trainer_seconds * (5 if batch.step == 0 else 1))
     if trainer_seconds:
         assert (caplog.messages, loader.stats()["verdict"]) == ([], None)

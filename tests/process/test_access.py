@@ -13,7 +13,7 @@ import trustme
 import feedline as fl
 from feedline.v1 import worker_pb2, worker_pb2_grpc
 from feedline.wire import limits
-from feedline_server.system import owner
+from feedline_server.system import listening
 from support import AUGMENT, COMMAND, forever, run_python
 
 TOKENS = ["--token", "t", "--worker-token", "w", "--admin-token", "a"]
@@ -73,7 +73,7 @@ def test_with_no_token_unix_sockets_are_private_under_any_umask(servers, tmp_pat
         assert stat.S_IMODE(os.stat(address.removeprefix("unix:")).st_mode) == 0o700
 
 
-@pytest.mark.parametrize("user_of", [owner.user_by_netlink, owner.user_by_search])
+@pytest.mark.parametrize("user_of", [listening.user_by_netlink, listening.user_by_search])
 def test_a_socket_has_a_user_only_while_it_is_open(user_of):
     with socket.create_server(("127.0.0.1", 0)) as server:
         with socket.create_connection(server.getsockname()) as client:

@@ -83,11 +83,14 @@ def test_an_order_that_it_does_not_know_is_refused_too(worker, load, folder):
     pipeline = fl.Pipeline(fl.sources.ImageFolder(folder(9)), AUGMENT).to_proto()
     fingerprint = load(9, 3).state_dict()["fingerprint"]
     opening = worker_pb2.Open(job="later", pipeline=pipeline, fingerprint=fingerprint)
-    ask = worker_pb2.Ask(id=1, bounds=[0, 3], num_shards=1, shards=[0])
-    ask.order.MergeFromString(UNKNOWN)
-    requests = [worker_pb2.ReadRequest(open=opening), worker_pb2.ReadRequest(ask=ask)]
+    batch_request = worker_pb2.BatchRequest(id=1, bounds=[0, 3], num_shards=1, shards=[0])
+    batch_request.order.MergeFromString(UNKNOWN)
+    requests = [
+        worker_pb2.ReadRequest(open=opening),
+        worker_pb2.ReadRequest(batch_request=batch_request),
+    ]
     _, response = worker_pb2_grpc.WorkerStub(worker).Read(iter(requests))
-    assert "field 99 of Order" in response.answer.error.message
+    assert "field 99 of Order" in response.response.error.message
 
 
 @pytest.mark.parametrize("depth", [9, 200, 5000])

@@ -14,7 +14,7 @@ import pytest
 
 import feedline as fl
 from direct import compiled_of, make, reader_of, sound, values_of, warnings_of
-from feedline_server.sources import listing
+from feedline_server.sources.formats import folders
 from support import encode, npy, picture, write_files
 
 sources = fl.sources
@@ -268,8 +268,8 @@ def test_missing_files_are_bad_samples_and_paths_stay_under_the_roots(manifest, 
 def test_what_is_kept_of_a_long_manifests_files_is_never_trusted_wrongly(
     manifest, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(listing, "FEWEST_FILES", 1)
-    monkeypatch.setattr("feedline_server.sources.tables.media._SPOT_CHECKS", 1)
+    monkeypatch.setattr(folders, "FEWEST_FILES", 1)
+    monkeypatch.setattr("feedline_server.sources.formats.tables.media._SPOT_CHECKS", 1)
     path, first = tmp_path / "set/images/2.png", reader_of(manifest).info.fingerprint
     assert reader_of(manifest).info.fingerprint == first
     path.write_bytes(encode(picture(7), "PNG"))

@@ -7,7 +7,7 @@ from xopen import xopen
 
 import feedline as fl
 from direct import make, reader_of, values_of
-from feedline_server.sources import text_lines
+from feedline_server.sources.formats import text_lines
 from support import shared, text_file
 
 

@@ -9,8 +9,7 @@ from PIL import Image
 
 import feedline as fl
 from direct import make, reader_of
-from feedline_server.sources import image_folder as folders
-from feedline_server.sources import listing
+from feedline_server.sources.formats import folders
 from feedline_server.storage import seeks
 from feedline_server.tools import indexing
 from support import (
@@ -173,8 +172,8 @@ def test_format_1_is_still_read(tmp_path):
 @pytest.fixture
 def listed(tmp_path, monkeypatch):
     """A folder that counts as large, with its listing saved."""
-    monkeypatch.setattr(listing, "FEWEST_FILES", 10)
-    monkeypatch.setattr(listing, "_SPOT_CHECKS", 2)
+    monkeypatch.setattr(folders, "FEWEST_FILES", 10)
+    monkeypatch.setattr(folders, "_SPOT_CHECKS", 2)
     root = write_files(image_folder(tmp_path / "many", 12), {"c1/deep/a.jpg": photograph(0)})
     source = fl.sources.ImageFolder(root)
     scanned = reader_of(source)

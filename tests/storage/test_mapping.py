@@ -4,13 +4,13 @@ import numpy as np
 
 import feedline as fl
 from direct import reader_of
-from feedline_server.storage import mapping
+from feedline_server.storage import index
 
 
 def test_more_files_open_than_the_kernel_allows_mappings(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(indexes := tmp_path / "indexes"))
-    monkeypatch.setattr(mapping, "_mappings", type(mapping._mappings)())
-    monkeypatch.setattr(mapping, "_most_mappings", lambda: 8)
+    monkeypatch.setattr(index, "_mappings", type(index._mappings)())
+    monkeypatch.setattr(index, "_most_mappings", lambda: 8)
     for number in range(12):  # The index of each is large enough to be mapped.
         np.tile(np.uint16([number, 700, 800, 99]), 9000).tofile(tmp_path / f"{number:02}.bin")
     reader = reader_of(fl.sources.TokenFile(tmp_path / "*.bin", eos=99))

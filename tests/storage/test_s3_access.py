@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from direct import reader_of
-from feedline_server.storage import credentials
+from feedline_server.storage import s3
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
 from s3_mock import mock_store
@@ -103,7 +103,7 @@ def test_a_profile_gives_keys_region_and_endpoint_where_no_variable_does(
         assert (signers(store), signers(other)) == ({("from-profile", "us-west-2")}, set())
         for name in ("AWS_REGION", "AWS_ENDPOINT_URL"):
             monkeypatch.delenv(name)
-        assert credentials.settings()["endpoint"] == other.url  # Before anything is sent.
+        assert s3.settings()["endpoint"] == other.url  # Before anything is sent.
         read()
         assert signers(other) == {("from-profile", "eu-west-3")}
 
@@ -119,7 +119,7 @@ def test_keys_in_variables_come_first_and_the_default_profile_last(store, profil
 
 
 def test_a_credential_process_that_fails_later_is_named(store, profile, tmp_path, monkeypatch):
-    monkeypatch.setattr(credentials, "_KEPT_FOR", datetime.timedelta(0))
+    monkeypatch.setattr(s3, "_KEPT_FOR", datetime.timedelta(0))
     soon = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(minutes=1)
     keys = {"Version": 1, "AccessKeyId": "made", "SecretAccessKey": "local"}
     (tmp_path / "keys").write_text(json.dumps(keys | {"Expiration": soon.isoformat()}))

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import feedline as fl
 from direct import compiled_of, dataset, reader_of, sound, values_of, warnings_of
 from feedline_server.codecs.tokenizer import Tokenizer
-from feedline_server.engine import packing, token_scan
+from feedline_server.engine import packing, scans
 from feedline_server.ordering.packing import Places, spans_in_rows, whole_in_rows
-from feedline_server.sources import text_lines
+from feedline_server.sources.formats import text_lines
 from support import (
     command,
     forever,
@@ -223,8 +223,8 @@ def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monk
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "second"))
     monkeypatch.setattr(Tokenizer, "encode", encode)
     for module, name in (
-        (token_scan, "PIECE_BYTES"),
-        (token_scan, "_BYTES_AT_ONCE"),
+        (scans, "PIECE_BYTES"),
+        (scans, "_BYTES_AT_ONCE"),
         (text_lines, "_CHARACTERS_AT_ONCE"),
     ):
         monkeypatch.setattr(module, name, 5000)

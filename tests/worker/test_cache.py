@@ -110,34 +110,34 @@ def test_the_private_server_takes_its_size_from_the_environment(load, monkeypatc
     wait_until(lambda: totals(loader._session._fetcher._service.address, "cache_hits"))
 
 
-def stock(cache, shelf, count):
+def stock(cache, partition, count):
     for key in range(count):
-        if cache.reserve(shelf, key, 600):
-            cache.fill(shelf, key, np.zeros(600, np.uint8))
-    return len(shelf.entries)
+        if cache.reserve(partition, key, 600):
+            cache.fill(partition, key, np.zeros(600, np.uint8))
+    return len(partition.entries)
 
 
 def test_room_is_taken_only_from_the_idle_and_from_those_over_their_share():
     cache = Cache(12_000)
-    with cache.shelf("train", 0) as train:
+    with cache.partition("train", 0) as train:
         assert stock(cache, train, 99) == 12
         assert cache.find(train, range(12))[0].all()
-        with cache.shelf("validation", 3600) as validation:
+        with cache.partition("validation", 3600) as validation:
             assert (stock(cache, validation, 4), stock(cache, train, 99)) == (4, 8)
         assert stock(cache, train, 99) == 8
-        with cache.shelf("other", 0) as other:
+        with cache.partition("other", 0) as other:
             assert (stock(cache, other, 99), stock(cache, train, 99)) == (4, 4)
-    with cache.shelf("next", 0) as following:
+    with cache.partition("next", 0) as following:
         assert (stock(cache, following, 99), len(validation.entries), cache.bytes) == (8, 4, 12_000)
 
 
 def test_an_image_that_is_long_unwanted_gives_way():
     cache = Cache(4_000)
-    with cache.shelf("train", 0) as shelf:
-        shelf.patience = 10
-        stock(cache, shelf, 4)
-        cache.find(shelf, [0, 1] * 5)
-        assert not cache.reserve(shelf, "new", 600)
-        cache.find(shelf, [2])
-        assert [cache.reserve(shelf, key, 600) for key in ("new", "newer")] == [True, False]
-        assert set(shelf.entries) == {0, 1, 2, "new"}
+    with cache.partition("train", 0) as partition:
+        partition.patience = 10
+        stock(cache, partition, 4)
+        cache.find(partition, [0, 1] * 5)
+        assert not cache.reserve(partition, "new", 600)
+        cache.find(partition, [2])
+        assert [cache.reserve(partition, key, 600) for key in ("new", "newer")] == [True, False]
+        assert set(partition.entries) == {0, 1, 2, "new"}

@@ -15,7 +15,7 @@ import feedline as fl
 from feedline_server.system.context import Context
 from feedline_server.usercode.policy import Call, Policy
 from feedline_server.usercode.runner import Runner
-from feedline_server.worker.refusals import Refusals
+from feedline_server.worker.service import Refusals
 from support import (
     AUGMENT,
     before_each_read,

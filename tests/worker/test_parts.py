@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.v1.coordinator_pb2 import Endpoint
-from feedline_server.coordinator.placement import for_shard
-from feedline_server.ordering.homes import homes_of
+from feedline_server.coordinator.workers import for_shard
+from feedline_server.ordering.sampler import homes_of
 from support import (
     coco_file,
     encode,

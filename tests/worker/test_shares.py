@@ -14,10 +14,9 @@ from direct import make, source_of
 from feedline.wire import limits, names
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.system.context import CancelledError, Context, LargeTask
-from feedline_server.worker.memory import Budgets, MemoryInHand
 from feedline_server.worker.pool import Account, FairPool
 from feedline_server.worker.settings import WorkerSettings
-from feedline_server.worker.tenants import Tenants
+from feedline_server.worker.tenants import Budgets, Tenants, WorkingMemory
 from support import AUGMENT, encode, picture, wait_until
 
 NEVER = threading.Event()
@@ -99,7 +98,7 @@ def test_large_tasks_stay_within_the_scratch_and_one_over_it_runs_alone():
 
 
 def test_jobs_that_hang_with_memory_in_hand_leave_some_for_the_next():
-    memory = MemoryInHand(1024)
+    memory = WorkingMemory(1024)
     with contextlib.ExitStack() as stack:
         granted = [stack.enter_context(memory.lease(job, 0, 9999, 1, NEVER)) for job in range(8)]
         assert granted == [512, 256, 128, 64, 32, 16, 8, 4]

@@ -88,20 +88,24 @@ def test_a_stalled_or_closed_job_holds_no_other_back(servers, load):
 
 
 def counting(made, size=1):
-    def make(ask, allocate, context):
-        made.extend(ask.bounds[:-1])
-        values = np.repeat(np.array(ask.bounds[:-1])[:, None] + 1000 * ask.epoch, size, axis=1)
+    def make(request, allocate, context):
+        made.extend(request.bounds[:-1])
+        values = np.repeat(
+            np.array(request.bounds[:-1])[:, None] + 1000 * request.epoch, size, axis=1
+        )
         packed = layout.pack({"x": values}, allocate)
         rows = [1] * len(values)
-        return pb.Answer(rows=rows, columns=packed.columns, size=len(packed.buffer)), packed.buffer
+        return pb.BatchResponse(
+            rows=rows, columns=packed.columns, size=len(packed.buffer)
+        ), packed.buffer
 
     return make
 
 
 def ask_for(make, first, count=1, epoch=0):
-    ask = pb.Ask(epoch=epoch, bounds=range(first, first + count + 1))
-    answer, buffer = make(ask, lambda size: np.empty(size, np.uint8), Context())
-    return layout.unpack(buffer, answer.columns)["x"][:, 0].tolist()
+    request = pb.BatchRequest(epoch=epoch, bounds=range(first, first + count + 1))
+    response, buffer = make(request, lambda size: np.empty(size, np.uint8), Context())
+    return layout.unpack(buffer, response.columns)["x"][:, 0].tolist()
 
 
 @given(st.lists(st.tuples(*map(st.integers, (0, 0, 1, 0), (2, 12, 5, 1))), max_size=40))
@@ -132,7 +136,7 @@ def test_a_slow_job_is_owed_only_so_much_and_the_others_still_share():
 def test_a_makers_failure_is_not_that_of_the_job_that_waits_for_it():
     sharing, making, waiting = Sharing(1 << 20), threading.Event(), threading.Event()
 
-    def failing(ask, allocate, context):
+    def failing(request, allocate, context):
         making.set()
         waiting.wait()
         raise MemoryError

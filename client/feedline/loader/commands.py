@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from feedline.loader.lanes import Connect, Disconnect, Lane
-from feedline.v1.worker_pb2 import Ask
+from feedline.v1.worker_pb2 import BatchRequest
 
 
 class Send(NamedTuple):
     lane: Lane
-    ask: Ask
+    batch_request: BatchRequest
 
 
 class Cancel(NamedTuple):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from feedline.errors import FeedlineError, UnavailableError
 from feedline.loader.machine import State, Transitions
 from feedline.v1.coordinator_pb2 import Endpoint
-from feedline.v1.worker_pb2 import Answer
+from feedline.v1.worker_pb2 import BatchResponse
 from feedline.wire import limits
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.25
-# A worker this much slower than the best gets only an occasional Ask, to see if it has recovered.
+# A worker this much slower than the best gets only an occasional request, to see if it has
+# recovered.
 _SLOW_FACTOR, _SLOW_MARGIN_SECONDS, _PROBE_SECONDS = 3.0, 0.1, 3.0
 # Cached steps return at once. Without this margin, uncached steps would all look late.
 _KEEPING_MARGIN_SECONDS = 2.0
@@ -33,7 +34,8 @@ class LaneState(State):
     DOWN = enum.auto()
     OPENING = enum.auto()
     OPEN = enum.auto()
-    # The worker is no longer assigned. It gets no more Asks, and is closed once it has answered.
+    # The worker is no longer assigned. It gets no more requests, and is closed once it has
+    # answered.
     DRAINING = enum.auto()
 
 
@@ -62,7 +64,7 @@ class Lane:
     worker: Endpoint
     state: LaneState = LaneState.DOWN
     credit: int = 1
-    # When each unanswered Ask was sent, oldest first.
+    # When each unanswered request was sent, oldest first.
     sent: dict[int, float] = field(default_factory=dict)
     last_sent: float = 0.0
     round_trip: float = math.inf
@@ -91,18 +93,18 @@ class Lane:
         oldest = now - next(iter(self.sent.values()), now)
         return self.unexcused * max(oldest, self.round_trip if self.round_trip < math.inf else 0.0)
 
-    def answered(self, answer: Answer, arrived: float | None) -> float:
-        """Returns the Ask's round trip."""
-        sent = self.sent.pop(answer.ask_id)
-        seconds = answer.timing.elapsed if arrived is None else arrived - sent
-        timing, self.credit = answer.timing, answer.credit
-        if answer.HasField("error"):  # As for a cancelled Ask, whose time says nothing.
+    def answered(self, response: BatchResponse, arrived: float | None) -> float:
+        """Returns the request's round trip."""
+        sent = self.sent.pop(response.request_id)
+        seconds = response.timing.elapsed if arrived is None else arrived - sent
+        timing, self.credit = response.timing, response.credit
+        if response.HasField("error"):  # As for a cancelled request, whose time says nothing.
             return seconds
         decoding = timing.decode / (timing.read + timing.decode + timing.augment or 1.0)
-        self.unexcused = 1 - min(decoding, _MOST_EXCUSED) if answer.fills_cache else 1.0
+        self.unexcused = 1 - min(decoding, _MOST_EXCUSED) if response.fills_cache else 1.0
         known = self.round_trip < math.inf
         self.round_trip = (self.round_trip + seconds) / 2 if known else seconds
-        self.keeps_steps, self.cacheable_share = answer.keeps_steps, answer.cacheable_share
+        self.keeps_steps, self.cacheable_share = response.keeps_steps, response.cacheable_share
         self.retry_seconds = _FIRST_RETRY_SECONDS
         return seconds
 
@@ -168,13 +170,13 @@ class Lanes:
         self._usable, self._settled_on = [each for each in self._usable if each is not lane], None
 
     def window(self) -> int:
-        """How many Asks may be unanswered or unconsumed."""
+        """How many requests may be unanswered or unconsumed."""
         credits = [lane.credit for lane in self._usable]
         # With several workers, a fast one needs room to run ahead of a slow one.
         return sum(credits) * min(len(credits), 2)
 
     def choose(self, now: float, avoid: int = 0) -> Lane | None:
-        """The worker for the next Ask: this host's first. Never one that has Ask `avoid`."""
+        """The worker for the next request: this host's first, and never one that has `avoid`."""
         if len(self._usable) == 1:
             (lane,) = self._usable
             return lane if lane.has_room and avoid not in lane.sent else None

@@ -14,7 +14,7 @@ from feedline.v1 import worker_pb2 as pb
 
 
 class Reply(NamedTuple):
-    answer: pb.Answer
+    response: pb.BatchResponse
     # What the worker gave in place of a batch.
     error: FeedlineError | None
     # Where the batch's bytes are. Only the transport looks into it.
@@ -23,7 +23,7 @@ class Reply(NamedTuple):
 
 class RequestState(State):
     UNSENT = enum.auto()
-    # One worker has it in hand, or several do, and the first answer counts.
+    # One worker has it in hand, or several do, and the first response counts.
     SENT = enum.auto()
     ANSWERED = enum.auto()
 
@@ -43,7 +43,7 @@ REQUEST = Transitions(
 
 @dataclass(eq=False)
 class Request:
-    """One Ask, which any worker can answer."""
+    """One request, which any worker can answer."""
 
     id: int
     part: pb.Part | None = None

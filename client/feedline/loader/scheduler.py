@@ -201,10 +201,12 @@ class Scheduler:
             self.commands.append(WarnOfRefusal(lane))
 
     def answered(self, lane: Lane, reply: Reply, arrived: float | None, now: float) -> float | None:
-        """Returns the Ask's round trip, if the answer is a batch that is still wanted."""
-        answer, error = reply.answer, reply.error
-        round_trip = lane.answered(answer, arrived)
-        request = next((each for _, each in self._requests() if each.id == answer.ask_id), None)
+        """Returns the request's round trip, if the answer is a batch that is still wanted."""
+        response, error = reply.response, reply.error
+        round_trip = lane.answered(response, arrived)
+        request = next(
+            (each for _, each in self._requests() if each.id == response.request_id), None
+        )
         if request is None or request.state is RequestState.ANSWERED:
             return None
         if isinstance(error, UnavailableError):
@@ -218,8 +220,8 @@ class Scheduler:
         if error is not None:
             return None
         parts = len(request.part.homes) if request.part else 1
-        if parts == 1 or any(answer.rows):  # An empty part says nothing of the others.
-            self._bundle_steps = bundles.steps_after(answer, parts, self._spec.max_batch_size)
+        if parts == 1 or any(response.rows):  # An empty part says nothing of the others.
+            self._bundle_steps = bundles.steps_after(response, parts, self._spec.max_batch_size)
         return round_trip
 
     def _awaited(self) -> list[Request]:
@@ -249,7 +251,7 @@ class Scheduler:
     def _send(self, run: Run, request: Request, lane: Lane, now: float) -> None:
         cursor = run.cursor
         order, steps = cursor.current
-        ask = pb.Ask(
+        batch_request = pb.BatchRequest(
             id=request.id,
             order=pb.Order(**vars(order)),
             epoch=cursor.epoch,
@@ -269,4 +271,4 @@ class Scheduler:
         )
         request.send(lane)
         lane.sent[request.id] = lane.last_sent = now
-        self.commands.append(Send(lane, ask))
+        self.commands.append(Send(lane, batch_request))

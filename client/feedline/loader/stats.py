@@ -62,14 +62,14 @@ class Stats:
         before, self._at_epoch_end, self._last_batch = self._at_epoch_end, self._window, None
         return self._window.since(before).verdict
 
-    def count_answer(self, answer: worker_pb2.Answer, round_trip: float) -> None:
-        timing, stages = answer.timing, self.stages
-        self.bytes += answer.size
+    def count_response(self, response: worker_pb2.BatchResponse, round_trip: float) -> None:
+        timing, stages = response.timing, self.stages
+        self.bytes += response.size
         stages["storage"] += timing.read
         stages["decode"] += timing.decode
         stages["augment"] += timing.augment
         stages["transport"] += (own := delays_of(timing, round_trip))[-1]
-        if self.batches:  # The first Ask also starts whatever the workers start lazily.
+        if self.batches:  # The first request also starts whatever the workers start lazily.
             delays = map(operator.add, self._window.delays, own)
             self._window = self._window._replace(delays=tuple(delays))
 

@@ -22,9 +22,9 @@ _REMEDIES = {
 
 
 def delays_of(timing: Timing, round_trip: float) -> tuple[float, ...]:
-    """Each stage's part of one Ask's round trip.
+    """Each stage's part of one request's round trip.
 
-    Only so many Asks are in work at once, and they queue at the slowest stage. So the time that
+    Only so many requests are in work at once, and they queue at the slowest stage. So the time that
     is not reading, which is mostly a wait for a thread, is shared as the work is.
     """
     work = timing.read + timing.decode + timing.augment

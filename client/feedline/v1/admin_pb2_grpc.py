@@ -9,7 +9,8 @@ class AdminStub(object):
     """Served by the coordinator. Needs the admin credential.
 
     A change is stored before it is answered or announced, and happens whole or not at all. Every
-    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes nothing.
+    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes
+    nothing.
     """
 
     def __init__(self, channel):
@@ -59,7 +60,8 @@ class AdminServicer(object):
     """Served by the coordinator. Needs the admin credential.
 
     A change is stored before it is answered or announced, and happens whole or not at all. Every
-    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes nothing.
+    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes
+    nothing.
     """
 
     def ListJobs(self, request, context):
@@ -161,7 +163,8 @@ class Admin(object):
     """Served by the coordinator. Needs the admin credential.
 
     A change is stored before it is answered or announced, and happens whole or not at all. Every
-    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes nothing.
+    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes
+    nothing.
     """
 
     @staticmethod

@@ -21,7 +21,8 @@ class AdminStub:
     """Served by the coordinator. Needs the admin credential.
 
     A change is stored before it is answered or announced, and happens whole or not at all. Every
-    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes nothing.
+    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes
+    nothing.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -73,7 +74,8 @@ class AdminAsyncStub:
     """Served by the coordinator. Needs the admin credential.
 
     A change is stored before it is answered or announced, and happens whole or not at all. Every
-    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes nothing.
+    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes
+    nothing.
     """
 
     ListJobs: grpc.aio.UnaryUnaryMultiCallable[
@@ -124,7 +126,8 @@ class AdminServicer(metaclass=abc.ABCMeta):
     """Served by the coordinator. Needs the admin credential.
 
     A change is stored before it is answered or announced, and happens whole or not at all. Every
-    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes nothing.
+    call is safe to repeat. One that cannot be made gives ABORTED with the reason and changes
+    nothing.
     """
 
     @abc.abstractmethod

@@ -364,20 +364,20 @@ class ReadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OPEN_FIELD_NUMBER: builtins.int
-    ASK_FIELD_NUMBER: builtins.int
+    BATCH_REQUEST_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___Open: ...
     @property
-    def ask(self) -> global___Ask: ...
+    def batch_request(self) -> global___BatchRequest: ...
     def __init__(
         self,
         *,
         open: global___Open | None = ...,
-        ask: global___Ask | None = ...,
+        batch_request: global___BatchRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask", b"ask", "kind", b"kind", "open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask", b"ask", "kind", b"kind", "open", b"open"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "ask"] | None: ...
+    def HasField(self, field_name: typing.Literal["batch_request", b"batch_request", "kind", b"kind", "open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch_request", b"batch_request", "kind", b"kind", "open", b"open"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "batch_request"] | None: ...
 
 global___ReadRequest = ReadRequest
 
@@ -409,8 +409,8 @@ class Open(google.protobuf.message.Message):
     ops_digest: builtins.str
     """The Description's."""
     as_levels: builtins.bool
-    """Each field that has a Lookup is to come as uint8, in its usual shape, for the client to look up.
-    An Answer then has one more column, of whether each row was made and not left blank.
+    """Each field that has a Lookup is to come as uint8, in its usual shape, for the client to look
+    up. A response then has one more column, of whether each row was made and not left blank.
     """
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
@@ -495,7 +495,7 @@ class Order(google.protobuf.message.Message):
 global___Order = Order
 
 @typing.final
-class Ask(google.protobuf.message.Message):
+class BatchRequest(google.protobuf.message.Message):
     """One rank's batches for a run of consecutive steps."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -521,7 +521,7 @@ class Ask(google.protobuf.message.Message):
     keep_failed_rows: builtins.bool
     """A sample that fails leaves a blank row that is not valid, in place of no row."""
     suspect: builtins.bool
-    """A worker died with this Ask in hand: try each image in a child process first."""
+    """A worker died with this request in hand: try each image in a child process first."""
     stands_in: builtins.bool
     """The part's home is another worker, so this one keeps none of it."""
     blocked: builtins.bool
@@ -552,12 +552,12 @@ class Ask(google.protobuf.message.Message):
 
     @property
     def part(self) -> global___Part:
-        """If set, only these of the samples. The Answer then has a third column, of their positions."""
+        """If set, only these of the samples. The response then has a third column, of their positions."""
 
     @property
     def cancelled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Earlier Asks that are no longer wanted. Each still gets its Answer, which may be an error. An
-        Ask with these and no bounds asks for nothing, and gets none.
+        """Earlier requests that are no longer wanted. Each still gets its response, which may be an
+        error. An request with these and no bounds asks for nothing, and gets none.
         """
 
     def __init__(
@@ -582,7 +582,7 @@ class Ask(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
-global___Ask = Ask
+global___BatchRequest = BatchRequest
 
 @typing.final
 class Part(google.protobuf.message.Message):
@@ -613,23 +613,23 @@ class ReadResponse(google.protobuf.message.Message):
 
     DATA_FIELD_NUMBER: builtins.int
     OPENED_FIELD_NUMBER: builtins.int
-    ANSWER_FIELD_NUMBER: builtins.int
+    RESPONSE_FIELD_NUMBER: builtins.int
     data: builtins.bytes
-    """The next bytes of the last Answer."""
+    """The next bytes of the last response."""
     @property
     def opened(self) -> global___Opened: ...
     @property
-    def answer(self) -> global___Answer: ...
+    def response(self) -> global___BatchResponse: ...
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         opened: global___Opened | None = ...,
-        answer: global___Answer | None = ...,
+        response: global___BatchResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["answer", b"answer", "data", b"data", "kind", b"kind", "opened", b"opened"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "data", b"data", "kind", b"kind", "opened", b"opened"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["data", "opened", "answer"] | None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "kind", b"kind", "opened", b"opened", "response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "kind", b"kind", "opened", b"opened", "response", b"response"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["data", "opened", "response"] | None: ...
 
 global___ReadResponse = ReadResponse
 
@@ -644,12 +644,12 @@ class Opened(google.protobuf.message.Message):
     stamp: builtins.str
     """Identifies the times of the data set's files on this host."""
     socket: builtins.bytes
-    """A Unix socket, and a ticket that it accepts once. After that, Asks and Answers travel on the
-    socket for as long as this stream lasts.
+    """A Unix socket, and a ticket that it accepts once. After that, requests and responses travel on
+    the socket for as long as this stream lasts.
     """
     ticket: builtins.bytes
     version: builtins.str
-    """Of Feedline. A worker that gives none knows no `Ask.cancelled`."""
+    """Of Feedline."""
     def __init__(
         self,
         *,
@@ -663,10 +663,10 @@ class Opened(google.protobuf.message.Message):
 global___Opened = Opened
 
 @typing.final
-class Answer(google.protobuf.message.Message):
+class BatchResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ASK_ID_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     COLUMNS_FIELD_NUMBER: builtins.int
@@ -682,19 +682,19 @@ class Answer(google.protobuf.message.Message):
     FILLS_CACHE_FIELD_NUMBER: builtins.int
     NOTICES_FIELD_NUMBER: builtins.int
     STEP_SAMPLES_FIELD_NUMBER: builtins.int
-    ask_id: builtins.int
+    request_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
     segment: builtins.int
     """The shared memory that holds the bytes. 0: they follow this message."""
     credit: builtins.int
-    """How many Asks the client may have unanswered."""
+    """How many requests the client may have unanswered."""
     keeps_steps: builtins.bool
     """The worker keeps what it makes of these steps, for another job or a later epoch. So a client
     with several workers should choose among them by the step's number.
     """
     best_size: builtins.int
-    """If not 0, an Ask for several steps should come to no more bytes than this, or the stream's
+    """If not 0, a request for several steps should come to no more bytes than this, or the stream's
     buffers will outgrow its share.
     """
     cacheable_share: builtins.float
@@ -728,7 +728,7 @@ class Answer(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        ask_id: builtins.int = ...,
+        request_id: builtins.int = ...,
         error: global___Error | None = ...,
         rows: collections.abc.Iterable[builtins.int] | None = ...,
         columns: collections.abc.Iterable[global___Column] | None = ...,
@@ -746,9 +746,9 @@ class Answer(google.protobuf.message.Message):
         step_samples: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_id", b"ask_id", "best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing"]) -> None: ...
 
-global___Answer = Answer
+global___BatchResponse = BatchResponse
 
 @typing.final
 class Notice(google.protobuf.message.Message):
@@ -863,7 +863,7 @@ class Failure(google.protobuf.message.Message):
     IN_CODE_FIELD_NUMBER: builtins.int
     IN_PIPELINE_FIELD_NUMBER: builtins.int
     step: builtins.int
-    """Which step of the Ask, from 0."""
+    """Which step of the request, from 0."""
     sample_id: builtins.int
     sample: builtins.str
     """The file or record."""
@@ -872,7 +872,9 @@ class Failure(google.protobuf.message.Message):
     position: builtins.int
     """In the epoch."""
     record: builtins.int
-    """A number for the stored sample that, unlike a mixture's ids, holds in every epoch. Unset: its id."""
+    """A number for the stored sample that, unlike a mixture's ids, holds in every epoch. Unset: its
+    id.
+    """
     in_code: builtins.bool
     """The fault is in a user's code, and not in the data."""
     in_pipeline: builtins.bool
@@ -898,7 +900,7 @@ global___Failure = Failure
 
 @typing.final
 class Timing(google.protobuf.message.Message):
-    """Seconds spent on one Answer. The stages add up the time of all threads."""
+    """Seconds spent on one response. The stages add up the time of all threads."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -910,7 +912,7 @@ class Timing(google.protobuf.message.Message):
     decode: builtins.float
     augment: builtins.float
     elapsed: builtins.float
-    """From the Ask's arrival to the Answer's departure."""
+    """From the request's arrival to the response's departure."""
     def __init__(
         self,
         *,

@@ -8,7 +8,8 @@ from feedline.v1 import worker_pb2 as feedline_dot_v1_dot_worker__pb2
 class WorkerStub(object):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
 
-    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a
+    Caller.
     """
 
     def __init__(self, channel):
@@ -47,7 +48,8 @@ class WorkerStub(object):
 class WorkerServicer(object):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
 
-    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a
+    Caller.
     """
 
     def Describe(self, request, context):
@@ -59,12 +61,12 @@ class WorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Read(self, request_iterator, context):
-        """The client sends one Open, then Asks. The worker sends one Opened, then one Answer for each
-        Ask, in any order, each followed by its bytes.
+        """The client sends one Open, then requests. The worker sends one Opened, then one response for
+        each request, in any order, each followed by its bytes.
 
-        The same Open and Ask give the same bytes from any worker with the same backend, at any time.
-        After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
-        the Open gives DATA_LOSS, never other samples.
+        The same Open and request give the same bytes from any worker with the same backend, at any
+        time. After UNAVAILABLE, repeat the unanswered requests on any worker. A data set that no
+        longer matches the Open gives DATA_LOSS, never other samples.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,7 +133,8 @@ def add_WorkerServicer_to_server(servicer, server):
 class Worker(object):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
 
-    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a
+    Caller.
     """
 
     @staticmethod

@@ -20,7 +20,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class WorkerStub:
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
 
-    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a
+    Caller.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -36,12 +37,12 @@ class WorkerStub:
         feedline.v1.worker_pb2.ReadRequest,
         feedline.v1.worker_pb2.ReadResponse,
     ]
-    """The client sends one Open, then Asks. The worker sends one Opened, then one Answer for each
-    Ask, in any order, each followed by its bytes.
+    """The client sends one Open, then requests. The worker sends one Opened, then one response for
+    each request, in any order, each followed by its bytes.
 
-    The same Open and Ask give the same bytes from any worker with the same backend, at any time.
-    After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
-    the Open gives DATA_LOSS, never other samples.
+    The same Open and request give the same bytes from any worker with the same backend, at any
+    time. After UNAVAILABLE, repeat the unanswered requests on any worker. A data set that no
+    longer matches the Open gives DATA_LOSS, never other samples.
     """
 
     Attach: grpc.StreamUnaryMultiCallable[
@@ -68,7 +69,8 @@ class WorkerStub:
 class WorkerAsyncStub:
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
 
-    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a
+    Caller.
     """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
@@ -83,12 +85,12 @@ class WorkerAsyncStub:
         feedline.v1.worker_pb2.ReadRequest,
         feedline.v1.worker_pb2.ReadResponse,
     ]
-    """The client sends one Open, then Asks. The worker sends one Opened, then one Answer for each
-    Ask, in any order, each followed by its bytes.
+    """The client sends one Open, then requests. The worker sends one Opened, then one response for
+    each request, in any order, each followed by its bytes.
 
-    The same Open and Ask give the same bytes from any worker with the same backend, at any time.
-    After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
-    the Open gives DATA_LOSS, never other samples.
+    The same Open and request give the same bytes from any worker with the same backend, at any
+    time. After UNAVAILABLE, repeat the unanswered requests on any worker. A data set that no
+    longer matches the Open gives DATA_LOSS, never other samples.
     """
 
     Attach: grpc.aio.StreamUnaryMultiCallable[
@@ -115,7 +117,8 @@ class WorkerAsyncStub:
 class WorkerServicer(metaclass=abc.ABCMeta):
     """Makes batches. A worker keeps no durable state and needs no coordinator to serve a stream.
 
-    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a Caller.
+    It refuses, with INVALID_ARGUMENT, a request that has a field it does not know, except in a
+    Caller.
     """
 
     @abc.abstractmethod
@@ -134,12 +137,12 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[feedline.v1.worker_pb2.ReadRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[feedline.v1.worker_pb2.ReadResponse], collections.abc.AsyncIterator[feedline.v1.worker_pb2.ReadResponse]]:
-        """The client sends one Open, then Asks. The worker sends one Opened, then one Answer for each
-        Ask, in any order, each followed by its bytes.
+        """The client sends one Open, then requests. The worker sends one Opened, then one response for
+        each request, in any order, each followed by its bytes.
 
-        The same Open and Ask give the same bytes from any worker with the same backend, at any time.
-        After UNAVAILABLE, repeat the unanswered Asks on any worker. A data set that no longer matches
-        the Open gives DATA_LOSS, never other samples.
+        The same Open and request give the same bytes from any worker with the same backend, at any
+        time. After UNAVAILABLE, repeat the unanswered requests on any worker. A data set that no
+        longer matches the Open gives DATA_LOSS, never other samples.
         """
 
     @abc.abstractmethod

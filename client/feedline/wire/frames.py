@@ -1,4 +1,4 @@
-"""The gRPC transport: an Answer, then its bytes in frames.
+"""The gRPC transport: a response, then its bytes in frames.
 
 Each frame is a valid ReadResponse, but is written and read here by hand, because protobuf would
 copy its bytes once more at each end.
@@ -19,8 +19,8 @@ FRAME_BYTES = 1 << 21
 _DATA_TAG = 0x0A  # Field 1, with a length.
 
 
-def write(answer: pb.Answer, buffer: Array | None) -> Iterator[bytes]:
-    yield pb.ReadResponse(answer=answer).SerializeToString()
+def write(response: pb.BatchResponse, buffer: Array | None) -> Iterator[bytes]:
+    yield pb.ReadResponse(response=response).SerializeToString()
     if buffer is not None:
         for start in range(0, len(buffer), FRAME_BYTES):
             part = buffer[start : start + FRAME_BYTES].data
@@ -28,7 +28,7 @@ def write(answer: pb.Answer, buffer: Array | None) -> Iterator[bytes]:
 
 
 def read_into(buffer: Array, messages: Iterator[bytes]) -> None:
-    """Fills the buffer from the frames that follow an Answer."""
+    """Fills the buffer from the frames that follow a response."""
     for start in range(0, len(buffer), FRAME_BYTES):
         size = min(FRAME_BYTES, len(buffer) - start)
         prefix, frame = _prefix(size), next(messages, b"")

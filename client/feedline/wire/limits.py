@@ -22,8 +22,8 @@ LEAST_BUDGET, BUDGET = 0.001, 1 << 31
 BUDGET_CHANGES = 100
 # The tokens of a packed row.
 ROW_TOKENS = 1 << 26
-STEPS_PER_ASK = 256
-# Asks in work on one stream.
+STEPS_PER_REQUEST = 256
+# Requests in work on one stream.
 CREDIT = 16
 # Of one batch, each from another worker's cache.
 PARTS = 64

@@ -14,7 +14,7 @@ import feedline as fl
 from feedline.errors import DataError, printable
 from feedline_server.cli.options import flag, json_flag, parsed_by, threads_flag
 from feedline_server.cli.target import on_pipeline, warn
-from feedline_server.system import allocator
+from feedline_server.system import tuning
 
 _ROWS = {
     "read": "reading alone",
@@ -55,7 +55,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
     from feedline_server.tools import local_pipeline, rates  # Slow, and only needed here.
 
     message, threads = pipeline.to_proto(), flags["threads"]
-    allocator.keep_freed_memory(threads)
+    tuning.keep_freed_memory(threads)
     opened = local_pipeline.LocalPipeline(message.source, pipeline._attached, threads)
     compiled = opened.compile(message)
     warn(compiled.program.warnings)

@@ -44,7 +44,7 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     cannot be scanned or a Loader would refuse it. All such refusals are listed in one run.
     """
     # Slow, and only needed here.
-    from feedline_server.storage.bad_lines import MOST, BadLinesError
+    from feedline_server.storage.text import MOST, BadLinesError
     from feedline_server.tools import local_pipeline, scan
 
     try:

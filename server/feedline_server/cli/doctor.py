@@ -17,8 +17,7 @@ from feedline_server.worker.settings import DEFAULT_GPU_MEMORY
 def doctor() -> None:
     """Show what this machine has, try each backend, and say what to install."""
     # Slow, and only needed here.
-    from feedline_server.kernels.choose import choose_backend
-    from feedline_server.kernels.probe import render_probe
+    from feedline_server.kernels.choose import choose_backend, render_probe
 
     def say(subject: str, found: str) -> None:
         click.echo(f"{subject:14} {found}")

@@ -12,7 +12,7 @@ from feedline._parts import sources_in
 from feedline.errors import printable
 from feedline_server.cli.options import threads_flag
 from feedline_server.cli.target import on_pipeline, progress_bar, warn
-from feedline_server.system import allocator
+from feedline_server.system import tuning
 
 
 @click.command()
@@ -31,7 +31,7 @@ def index(pipeline: fl.Pipeline, described: bool, threads: int) -> None:
     from feedline_server.sources.base import formats_in
     from feedline_server.tools import indexing, local_pipeline
 
-    allocator.keep_freed_memory(threads)
+    tuning.keep_freed_memory(threads)
     source = pipeline.to_proto().source
     try:
         for each in sources_in(source):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import feedline
-from feedline_server.cli import admin, bench, check, doctor, index, pack, preview, serve, top
+from feedline_server.cli import admin, bench, check, doctor, index, pack, preview, serve
 
 
 class _Group(click.Group):
@@ -42,7 +42,7 @@ def command() -> None:
 
 
 for _each in (
-    *(serve.serve, serve.coordinator, serve.worker, admin.admin, top.top),
+    *(serve.serve, serve.coordinator, serve.worker, admin.admin, admin.top),
     *(bench.bench, preview.preview, check.check, index.index, pack.pack, doctor.doctor),
 ):
     command.add_command(_each)

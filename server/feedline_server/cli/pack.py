@@ -53,7 +53,7 @@ def pack(
     from feedline_server.codecs.images import inspect_one
     from feedline_server.codecs.libraries import BadImageError
     from feedline_server.engine.opening import open_reader
-    from feedline_server.sources import image_list, recordio
+    from feedline_server.sources.formats import image_list, recordio
     from feedline_server.storage import text
     from feedline_server.storage.storage import Storage, as_data_errors
     from feedline_server.types.base import rows_of
@@ -105,7 +105,7 @@ def pack(
                 small = pixels.resize((size[0], size[1]), Image.Resampling.BILINEAR)
                 small.save(stream := io.BytesIO(), "JPEG", quality=quality)
                 data = stream.getvalue()
-            label = lines[number][1] if lines else np.ravel(samples.columns["label"]).tolist()  # type: ignore[arg-type]
+            label = lines[number][1] if lines else np.ravel(samples.columns["label"]).tolist()
             return recordio.encode(keys[number], label, data)
         except (BadImageError, ValueError) as error:
             raise fl.SampleError(

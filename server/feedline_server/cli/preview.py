@@ -44,11 +44,11 @@ def preview(
     message = pipeline.to_proto()
     compiled = local_pipeline.LocalPipeline(message.source, pipeline._attached).compile(message)
     positions = range(min(count, compiled.reader.info.size))
-    answer, columns = local_pipeline.make(
+    response, columns = local_pipeline.make(
         compiled, positions, Order(seed=seed, shuffle=shuffle), epoch
     )
     warn(compiled.program.warnings)
-    warn([f"left out {failure.sample}: {failure.reason}" for failure in answer.failures])
+    warn([f"left out {failure.sample}: {failure.reason}" for failure in response.failures])
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
     is_long = "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS

@@ -121,7 +121,7 @@ def _source_at(
 def _kind_of_folder(path: str) -> str:
     """By the commonest among its first files. Images win a tie."""
     from feedline_server.codecs import clips, sounds  # Slow, and only needed here.
-    from feedline_server.sources.image_folder import IMAGE_SUFFIXES
+    from feedline_server.sources.formats.folders import IMAGE_SUFFIXES
 
     first = [each.name.lower() for each in itertools.islice(Path(path).glob("[!.]*/**/*.*"), 100)]
     suffixes = {"folder": IMAGE_SUFFIXES, "audio": sounds.SUFFIXES, "video": clips.SUFFIXES}

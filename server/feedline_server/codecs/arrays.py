@@ -7,10 +7,11 @@ import functools
 import io
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from PIL import Image, UnidentifiedImageError
 
 from feedline.errors import FeedlineError, UnavailableError, needed
@@ -24,7 +25,6 @@ from feedline_server.codecs.libraries import (
     open_with_pillow,
     orientation_of,
 )
-from feedline_server.types.base import hollow
 
 _MAGICS = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF8", *TIFF_MAGICS)
 # For each EXIF orientation: whether the stored rows, and the stored columns, are reversed.
@@ -146,3 +146,8 @@ def _deep_png(data: bytes, channels: int) -> Array:
     high, low = (decoded_as(f"{'RGBA'[:channels]};16{end}") for end in "BL")
     values: Array = high.astype(np.uint16) << 8 | low
     return values
+
+
+def hollow(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """An array that has a shape and a type, and takes no memory."""
+    return np.ndarray(shape, dtype, bytes(np.dtype(dtype).itemsize), 0, (0,) * len(shape))

@@ -6,6 +6,7 @@ import numpy as np
 from numba import types
 
 from feedline.fields import Array
+from feedline_server.codecs import png as png
 from feedline_server.codecs import webp
 from feedline_server.codecs.images import (
     BASELINE,
@@ -26,7 +27,7 @@ from feedline_server.codecs.images import (
     pixels_of,
 )
 from feedline_server.codecs.jpeg import decoder as jpeg
-from feedline_server.codecs.jpeg.opening import ROOM, Room, room_for
+from feedline_server.codecs.jpeg.scan import ROOM, Room, room_for
 from feedline_server.codecs.libraries import (
     BadImageError,
     complaint_about,
@@ -35,7 +36,6 @@ from feedline_server.codecs.libraries import (
     scratch,
 )
 from feedline_server.codecs.orientation import turned
-from feedline_server.codecs.png import decoder as png
 from feedline_server.jit.background import BYTES, WORDS, caller_of, kernel, wait_for
 from feedline_server.jit.compiled import compiled, inner
 

@@ -14,7 +14,7 @@ from feedline_server.codecs import webp
 from feedline_server.codecs.headers import TRUNCATED, UNUSUAL, jpeg_header
 from feedline_server.codecs.jpeg.frame import FRAME_SIZE, IS_PROGRESSIVE, read_frame
 from feedline_server.codecs.libraries import BadImageError, header_by_pillow, reason_of
-from feedline_server.codecs.png.decoder import png_header
+from feedline_server.codecs.png import png_header
 from feedline_server.jit.compiled import compiled, inner
 from feedline_server.jit.hashing import keys_of
 from feedline_server.jit.native import bytes_at, words_at

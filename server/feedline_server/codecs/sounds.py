@@ -14,7 +14,7 @@ import numpy as np
 from feedline.errors import needed
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs import ffmpeg, mpeg_audio
+from feedline_server.codecs import containers, ffmpeg
 from feedline_server.codecs.containers import (
     CUT_OFF,
     BadMediaError,
@@ -52,7 +52,7 @@ class _Track:
         # Of these formats, only FLAC states its length exactly.
         self._due = int.from_bytes(data[21:26], "big") % (1 << 36) if self.format == "FLAC" else 0
         if stream.container.format.name == "mp3":  # With padding before it.
-            mpeg_audio.counted(data)  # It raises if that is cut off.
+            containers.counted(data)  # It raises if that is cut off.
         frames = ffmpeg.sound_of(stream)
         # A header may state half the rate that HE-AAC decodes to.
         if (first := next(frames, None)) is None:
@@ -119,7 +119,7 @@ def _opened(data: bytes) -> Iterator[tuple[Any, int | None]]:
     """Also gives its length, unless only decoding can tell."""
     library = needed("soundfile", "audio", "audio")
     # Taggers put ID3 before any format, and libsndfile copes with that only in some.
-    check_is_whole(data := with_true_size(data[mpeg_audio.after_tags(data) :]))
+    check_is_whole(data := with_true_size(data[containers.after_tags(data) :]))
     if data[:4] == b"RIFF" and data[12:16] + data[20:22] == _MP3_IN_WAV:
         data = data[data.find(b"data") + 8 :]
     try:
@@ -134,7 +134,7 @@ def _opened(data: bytes) -> Iterator[tuple[Any, int | None]]:
     try:
         with contextlib.ExitStack() as stack:
             length = stack.enter_context(file).frames
-            if file.format == "MP3" and (found := mpeg_audio.counted(data)):
+            if file.format == "MP3" and (found := containers.counted(data)):
                 if length < found.samples:  # libsndfile would stop at its guess.
                     longer = io.BytesIO(data.ljust(found.size, b"\0"))
                     file = stack.enter_context(library.SoundFile(longer))

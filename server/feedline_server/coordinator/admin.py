@@ -44,8 +44,8 @@ class AdminService:
             if not request.HasField("worker"):
                 raise SpecError("give a rank or a worker to move the shard to")
             changed = workers.pin(self._state, job, request.shard, request.worker, time.monotonic())
-            seat = job.seats.get(job.owners[request.shard])
-            start = seat.progress.next if seat else None
+            member = job.members.get(job.owners[request.shard])
+            start = member.progress.next if member else None
             return pb.MoveResult(changed=changed, version=job.record.version, start=start)
 
     async def Rebalance(self, request: pb.JobRequest, context: Any) -> Any:

@@ -115,10 +115,10 @@ def _check_ranks(job: Job, affected: list[int], now: float) -> None:
         raise RefusedError(f"the job has had its limit of {limits.MOVES_PER_JOB} moves")
     # After a loss of the store, a rank that is not back may know of moves that nobody else does.
     for rank in range(job.rank_count):
-        if rank not in job.seats:
+        if rank not in job.members:
             raise RefusedError(
                 f"rank {rank} has not joined; ranks are one job only if they pass the same job="
             )
     for rank in affected:
-        if (condition := job.seats[rank].state(now)) != "live":
+        if (condition := job.members[rank].state(now)) != "live":
             raise RefusedError(f"rank {rank} cannot answer, as its state is {condition!r}")

@@ -1,4 +1,4 @@
-"""Decisions about ranks: who may join, what a restart means, and when a job is over.
+"""Decisions about ranks: who may join, what a restart means, and whether all began at one place.
 
 Like moves.py and workers.py, this has no I/O and no clock: time arrives as an argument.
 """
@@ -16,8 +16,77 @@ from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range
-from feedline_server.coordinator import moves, placement, starts
-from feedline_server.coordinator.records import Fact, Job, Seat, State, rank_count, removal, revised
+from feedline_server.coordinator import moves, workers
+from feedline_server.coordinator.records import (
+    Fact,
+    Job,
+    Member,
+    State,
+    rank_count,
+    removal,
+    revised,
+)
+
+# Decides whether a job's ranks began at one place. If not, they would lose and repeat samples.
+# Nothing here is stored: ranks that began before a restart of the coordinator are not compared.
+
+# A rank can be one batch ahead of another that it trains with, so one batch proves nothing.
+_FEWEST_BATCHES = 2
+
+
+def seat_newcomer(job: Job, rank: int, replaces: bool) -> None:
+    """Tells a rank of a new launch from one that replaces a rank in a running job."""
+    member = job.members[rank]
+    others = [each for each in job.members.values() if each is not member]
+    running = [each for each in others if each.connection is not None and not each.record.left]
+    if replaces and not running:
+        job.launch += 1
+    is_replacement = replaces and running and member.launch in (None, job.launch)
+    member.launch, member.start, member.conflict = None if is_replacement else job.launch, None, ""
+
+
+def check(state: State, start: pb.Start) -> None:
+    job = state.jobs.get(start.job)
+    member = job.members.get(start.rank) if job else None
+    if (
+        job is None
+        or member is None
+        or member.record.session != start.session
+        or member.launch is None
+    ):
+        return
+    member.start = start
+    peers = [each for each in job.members.values() if each.launch == member.launch]
+    for other in (each.start for each in peers if each.start and not member.conflict):
+        if _has_parted(start, other) and _has_parted(other, start):
+            for each in peers:
+                each.conflict = _explained(*sorted((start, other), key=lambda one: one.rank))
+            state.tell_job(job)
+    if member.conflict:
+        raise JobError(member.conflict)
+
+
+def _has_parted(start: pb.Start, other: pb.Start) -> bool:
+    """Whether it goes on from a place where the other is not, and is not merely behind that."""
+    if _where(start) == _where(other):
+        return False
+    taken_there = (each.batches for each in other.earlier if _where(each) == _where(start))
+    return start.batches >= max(taken_there, default=0) + _FEWEST_BATCHES
+
+
+def _where(start: pb.Start) -> tuple[int, int, str]:
+    return start.place.epoch, start.place.position, start.order
+
+
+def _explained(first: pb.Start, second: pb.Start) -> str:
+    places = [f"epoch {each.place.epoch}, step {each.place.step}" for each in (first, second)]
+    other = places[1] if places[0] != places[1] else "the same step of another order"
+    return (
+        f"rank {first.rank} of the job {first.job!r} began at {places[0]}, and rank {second.rank} "
+        f"at {other}, which would lose and repeat samples. Call load_state_dict() and set_epoch() "
+        "on every rank, with the same arguments"
+    )
+
 
 # How long a job outlives its last rank. A silent rank may only be cut off, and still training.
 _KEPT_SECONDS = {"left": 0.0, "gone": 10.0, "silent": 300.0, "live": 300.0}
@@ -48,18 +117,18 @@ def join(
         facts = _returned(job, request)
     if job is not None:
         moves.abort(state, job, f"rank {request.rank} joined meanwhile; try again")
-    seat = SeatRecord(
+    member = SeatRecord(
         job=request.job, rank=request.rank, session=request.session, host=request.host
     )
-    before = job.seats.get(request.rank) if job and not any(f.deleted for f in facts) else None
+    before = job.members.get(request.rank) if job and not any(f.deleted for f in facts) else None
     if before is not None:
-        seat.takeovers = before.record.takeovers + (before.record.session != request.session)
+        member.takeovers = before.record.takeovers + (before.record.session != request.session)
     is_newcomer = before is None or before.record.session != request.session
-    state.commit([*facts, Fact(Record(seat=seat))], now)
+    state.commit([*facts, Fact(Record(seat=member))], now)
     if is_newcomer and not request.generation:
-        starts.seat_newcomer(state.jobs[request.job], request.rank, replaces=before is not None)
-    seats = state.jobs[request.job].seats
-    seats[request.rank].connection, seats[request.rank].heard = connection, now
+        seat_newcomer(state.jobs[request.job], request.rank, replaces=before is not None)
+    members = state.jobs[request.job].members
+    members[request.rank].connection, members[request.rank].heard = connection, now
     state.to_tell.add((request.job, request.rank))
     if job is not None and facts:
         state.tell_job(job)
@@ -68,8 +137,8 @@ def join(
 def report(
     state: State, request: pb.Join, connection: object, news: pb.RankReport, now: float
 ) -> None:
-    job, seat = _seat_of(state, request, connection)
-    seat.heard, seat.progress = now, news.progress
+    job, member = _member_of(state, request, connection)
+    member.heard, member.progress = now, news.progress
     room = limits.CRASHING_IDS - len(job.crashing_ids)
     if found := sorted(set(news.crashing_ids) - job.crashing_ids)[:room]:
         job.crashing_ids.update(found)
@@ -77,9 +146,9 @@ def report(
     if news.leaving:
         moves.rank_lost(state, job, request.rank)
         left = SeatRecord(left=True)
-        left.MergeFrom(seat.record)
+        left.MergeFrom(member.record)
         state.commit([Fact(Record(seat=left))], now)
-        if all(each.record.left for each in job.seats.values()) and not _is_owed(job):
+        if all(each.record.left for each in job.members.values()) and not _is_owed(job):
             state.commit(removal(job), now)
     elif news.fence.HasField("place"):
         moves.fenced(state, job, request.rank, news.fence, now)
@@ -87,29 +156,29 @@ def report(
 
 def disconnect(state: State, request: pb.Join, connection: object, now: float) -> None:
     job = state.jobs.get(request.job)
-    seat = job.seats.get(request.rank) if job else None
-    if job and seat and seat.connection is connection:
-        seat.connection, seat.heard = None, now
+    member = job.members.get(request.rank) if job else None
+    if job and member and member.connection is connection:
+        member.connection, member.heard = None, now
         moves.rank_lost(state, job, request.rank)
 
 
 def view(state: State, request: pb.Join, connection: object, held: pb.Fence) -> pb.RankView:
     """`held` is the fence that the rank had when it joined."""
-    job, seat = _seat_of(state, request, connection)
-    if seat.conflict:
-        raise JobError(seat.conflict)
+    job, member = _member_of(state, request, connection)
+    if member.conflict:
+        raise JobError(member.conflict)
     fence = None
     if job.pending and request.rank in job.pending.fence.ranks:
         fence = job.pending.fence
-    elif held.id and len(job.seats) < job.rank_count:
+    elif held.id and len(job.members) < job.rank_count:
         # The store was lost. Any rank that is not back yet may have heard that the move was made.
         fence = pb.Fence(id=held.id, ranks=held.ranks)
-    workers, standby = placement.for_rank(state, job, request.rank)
+    serving, standby = workers.for_rank(state, job, request.rank)
     return pb.RankView(
         generation=job.record.generation,
         moves=job.record.moves,
         fence=fence,
-        workers=workers,
+        workers=serving,
         standby=standby,
         crashing_ids=sorted(job.crashing_ids),
     )
@@ -120,24 +189,27 @@ def expire(state: State, now: float) -> None:
         if job.pending and now >= job.pending.deadline:
             silent = sorted(set(job.pending.fence.ranks) - set(job.pending.places))
             moves.abort(state, job, f"rank {silent[0]} did not answer in time")
-        if all(now - seat.heard >= _KEPT_SECONDS[seat.state(now)] for seat in job.seats.values()):
-            waited = now - max((seat.heard for seat in job.seats.values()), default=0.0)
+        if all(
+            now - member.heard >= _KEPT_SECONDS[member.state(now)]
+            for member in job.members.values()
+        ):
+            waited = now - max((member.heard for member in job.members.values()), default=0.0)
             if not _is_owed(job) or waited >= _KEPT_SECONDS["silent"]:
                 state.commit(removal(job), now)
 
 
 def _is_owed(job: Job) -> bool:
     """Whether some rank's new Loader took over the job's moves, and another's has yet to."""
-    return bool(job.record.moves) and len({s.record.takeovers for s in job.seats.values()}) > 1
+    return bool(job.record.moves) and len({s.record.takeovers for s in job.members.values()}) > 1
 
 
-def _seat_of(state: State, request: pb.Join, connection: object) -> tuple[Job, Seat]:
+def _member_of(state: State, request: pb.Join, connection: object) -> tuple[Job, Member]:
     job = state.jobs.get(request.job)
-    seat = job.seats.get(request.rank) if job else None
-    if job is None or seat is None or seat.connection is not connection:
+    member = job.members.get(request.rank) if job else None
+    if job is None or member is None or member.connection is not connection:
         # Joining again will tell whether it was replaced or only forgotten.
         raise UnavailableError("this rank must join again")
-    return job, seat
+    return job, member
 
 
 def _check(request: pb.Join) -> None:
@@ -159,18 +231,19 @@ def _check(request: pb.Join) -> None:
 
 def _is_restart(job: Job, request: pb.Join, waiting_since: float, now: float) -> bool:
     """Whether a newcomer begins a new generation. If not, it takes a seat in this one."""
-    seats = job.seats.values()
+    members = job.members.values()
     if job.record.spec == request.spec:
-        before = job.seats.get(request.rank)
+        before = job.members.get(request.rank)
         if before is None or before.record.session == request.session or _is_owed(job):
             return False
         # While any rank may be training under the job's moves, a newcomer must follow them too.
         return all(
-            seat.record.left or (seat.connection is None and now - seat.heard >= _RECONNECT_SECONDS)
-            for seat in seats
+            member.record.left
+            or (member.connection is None and now - member.heard >= _RECONNECT_SECONDS)
+            for member in members
         )
-    live = [seat for seat in seats if seat.state(now) == "live"]
-    if speaking := [seat for seat in live if seat.heard > waiting_since]:
+    live = [member for member in members if member.state(now) == "live"]
+    if speaking := [member for member in live if member.heard > waiting_since]:
         raise JobError(
             f"rank {request.rank} disagrees with rank {speaking[0].record.rank} of the running job "
             f"{request.job!r} on {_difference(request.spec, job.record.spec)}. Give all its ranks "
@@ -183,9 +256,9 @@ def _is_restart(job: Job, request: pb.Join, waiting_since: float, now: float) ->
 
 def _returned(job: Job, request: pb.Join) -> list[Fact]:
     """Admits a rank that was in the job before, and learns any moves that the store lost."""
-    seat, record = job.seats.get(request.rank), job.record
-    if seat is not None:
-        current = seat.record.session == request.session
+    member, record = job.members.get(request.rank), job.record
+    if member is not None:
+        current = member.record.session == request.session
     else:
         current = record.generation <= request.generation and record.spec == request.spec
     if not current or not _agree(record.moves, request.moves):

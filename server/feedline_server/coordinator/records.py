@@ -35,7 +35,7 @@ Journal = Callable[[list[Fact]], None]
 
 
 @dataclass
-class Seat:
+class Member:
     record: SeatRecord
     heard: float
     # The stream that the rank is on; None once that has closed. One restored from the store has a
@@ -72,7 +72,7 @@ class PendingMove:
 @dataclass
 class Job:
     record: JobRecord
-    seats: dict[int, Seat] = field(default_factory=dict)
+    members: dict[int, Member] = field(default_factory=dict)
     pending: PendingMove | None = None
     crashing_ids: set[int] = field(default_factory=set)
     # Each shard's rank once all the moves have started, and each rank's shards.
@@ -128,7 +128,7 @@ class State:
             self._apply(fact, now)
 
     def tell_job(self, job: Job) -> None:
-        self.to_tell.update((job.record.name, rank) for rank in job.seats)
+        self.to_tell.update((job.record.name, rank) for rank in job.members)
 
     def tell_everyone(self) -> None:
         for job in self.jobs.values():
@@ -141,9 +141,11 @@ class State:
         elif record.HasField("seat"):
             job = self.jobs[record.seat.job]
             if fact.deleted:
-                del job.seats[record.seat.rank]
+                del job.members[record.seat.rank]
             else:
-                job.seats.setdefault(record.seat.rank, Seat(record.seat, now)).record = record.seat
+                job.members.setdefault(
+                    record.seat.rank, Member(record.seat, now)
+                ).record = record.seat
                 job.hosts.add(record.seat.host)
         elif fact.deleted:
             del self.workers[record.worker.endpoint.name]
@@ -176,5 +178,5 @@ def revised(job: Job) -> JobRecord:
 
 
 def removal(job: Job) -> list[Fact]:
-    seats = [Fact(Record(seat=seat.record), deleted=True) for seat in job.seats.values()]
-    return [*seats, Fact(Record(job=job.record), deleted=True)]
+    members = [Fact(Record(seat=member.record), deleted=True) for member in job.members.values()]
+    return [*members, Fact(Record(job=job.record), deleted=True)]

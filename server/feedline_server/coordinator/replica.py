@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 from feedline.errors import StateError, UnavailableError
 from feedline.wire.auth import Gate
-from feedline_server.coordinator import election, etcd, server
-from feedline_server.coordinator.etcd_store import EtcdStore
+from feedline_server.coordinator import etcd, service
+from feedline_server.coordinator.etcd import EtcdStore
 from feedline_server.coordinator.store import SqliteStore, Store
 from feedline_server.system import listening
 
@@ -39,7 +39,7 @@ class Replica:
         self._healthy = False
         self.address = settings.listen
         # None while it stands by.
-        self.serving: server.Coordinator | None = None
+        self.serving: service.Coordinator | None = None
         # Set once it has served, and once it has served or seen another lead.
         self.has_served, self.has_started = asyncio.Event(), asyncio.Event()
 
@@ -49,7 +49,7 @@ class Replica:
             try:
                 with contextlib.closing(await self._store()) as store:
                     await self._serve(store)
-            except election.DeposedError as error:
+            except etcd.DeposedError as error:
                 _log.warning("%s; standing by", error, extra={"event": "deposed"})
 
     async def declare_healthy(self) -> None:
@@ -58,7 +58,7 @@ class Replica:
             await self.serving.set_healthy(True)
 
     async def _serve(self, store: Store) -> None:
-        async with server.serving(self.address, store, self._settings.gate) as coordinator:
+        async with service.serving(self.address, store, self._settings.gate) as coordinator:
             self.serving, self.address = coordinator, coordinator.address
             try:
                 await coordinator.set_healthy(self._healthy)
@@ -78,7 +78,7 @@ class Replica:
             self.address = await listening.try_out(self.address, self._settings.gate)
         while True:
             try:
-                term = await asyncio.to_thread(election.stand, cluster)
+                term = await asyncio.to_thread(etcd.stand, cluster)
             except UnavailableError as error:
                 if not self._has_reached_etcd and time.monotonic() - began > _FIRST_ANSWER_SECONDS:
                     raise StateError(f"{error}. Check --state and the --etcd flags") from None

@@ -1,4 +1,4 @@
-"""The Coordinator service. It only carries messages between the streams and the decisions."""
+"""The coordinator's gRPC server. It only carries messages to and from the decisions."""
 
 from __future__ import annotations
 
@@ -8,20 +8,37 @@ import logging
 import time
 import urllib.parse
 from collections.abc import AsyncIterator, Coroutine, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from feedline.errors import SpecError, UnavailableError
+from feedline.v1 import admin_pb2_grpc, coordinator_pb2_grpc
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.activity_pb2 import Activity
 from feedline.wire import channel
-from feedline_server.coordinator import placement, ranks, starts, workers
+from feedline.wire.auth import Gate
+from feedline_server.coordinator import ranks, workers
+from feedline_server.coordinator.admin import AdminService
 from feedline_server.coordinator.runtime import CoordinatorRuntime
+from feedline_server.coordinator.store import Store
+from feedline_server.system import listening
 
 _log = logging.getLogger(__name__)
+_TICK_SECONDS = 0.25
 _WORKERS_FOUND = 8
 _ANNOUNCED_SECONDS = 3.0
 # Polled, since waking every worker's stream at each rank's report would cost far more.
 _ORDERS_SECONDS = 0.2
+_SERVICES = ("feedline.v1.Coordinator", "feedline.v1.Admin")
+# When a large job starts, its ranks all call at once. gRPC would begin to refuse them at 1,000.
+_BACKLOG = [
+    ("grpc.server.max_pending_requests", 1 << 17),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
+]
 
 
 class CoordinatorService:
@@ -32,7 +49,7 @@ class CoordinatorService:
 
     async def FindWorkers(self, request: pb.FindWorkersRequest, context: Any) -> Any:
         async with self._runtime.call("trainer", context):
-            found = placement.serving(self._runtime.state)
+            found = workers.serving(self._runtime.state)
             found.sort(key=lambda worker: worker.host != request.host)
             starting = [activity for activity, _ in self._still_starting().values()]
             return pb.FindWorkersResponse(workers=found[:_WORKERS_FOUND], starting=starting)
@@ -46,7 +63,7 @@ class CoordinatorService:
 
     async def CheckStart(self, request: pb.Start, context: Any) -> Any:
         async with self._runtime.call("trainer", context):
-            starts.check(self._runtime.state, request)
+            ranks.check(self._runtime.state, request)
             return pb.Noted()
 
     async def Attend(self, reports: AsyncIterator[pb.RankReport], context: Any) -> None:
@@ -178,3 +195,39 @@ def _reachable(address: str, peer: str) -> str:
     if family == "unix" or channel.is_local(seen_at):
         return f":{port}"
     return f"{channel.split(seen_at)[0]}:{port}"
+
+
+@dataclass
+class Coordinator:
+    address: str
+    runtime: CoordinatorRuntime
+    _checks: Any
+
+    async def set_healthy(self, healthy: bool) -> None:
+        reply = health_pb2.HealthCheckResponse
+        for name in ("", *_SERVICES):
+            await self._checks.set(name, reply.SERVING if healthy else reply.NOT_SERVING)
+
+
+@contextlib.asynccontextmanager
+async def serving(listen: str, store: Store, gate: Gate) -> AsyncIterator[Coordinator]:
+    """It answers calls at once, but its health is NOT_SERVING until the caller says otherwise."""
+    runtime = CoordinatorRuntime(store, gate)
+    server: Any = grpc.aio.server(options=[*channel.SERVER_OPTIONS, *_BACKLOG])
+    coordinator_pb2_grpc.add_CoordinatorServicer_to_server(
+        cast(Any, CoordinatorService(runtime)), server
+    )
+    admin_pb2_grpc.add_AdminServicer_to_server(cast(Any, AdminService(runtime)), server)
+    checks = cast(Any, health).aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection(
+        [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    coordinator = Coordinator(listening.bind(server, listen, gate), runtime, checks)
+    await coordinator.set_healthy(False)
+    await server.start()
+    try:
+        yield coordinator
+    finally:
+        runtime.stop()
+        await server.stop(1.0)

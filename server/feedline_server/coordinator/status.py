@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from feedline.v1 import admin_pb2 as pb
 from feedline.wire.shards import shard_size
-from feedline_server.coordinator import placement
+from feedline_server.coordinator import workers
 from feedline_server.coordinator.records import Job, State, Worker
 
 
@@ -20,9 +20,12 @@ def of_job(job: Job, now: float) -> pb.JobStatus:
         max_batch_size=spec.max_batch_size,
         ranks=[
             pb.RankStatus(
-                rank=rank, host=seat.record.host, state=seat.state(now), progress=seat.progress
+                rank=rank,
+                host=member.record.host,
+                state=member.state(now),
+                progress=member.progress,
             )
-            for rank, seat in sorted(job.seats.items())
+            for rank, member in sorted(job.members.items())
         ],
     )
 
@@ -40,13 +43,13 @@ def of_worker(worker: Worker) -> pb.WorkerStatus:
 
 
 def assignment(state: State, job: Job) -> pb.Assignment:
-    record, workers = job.record, placement.serving(state)
+    record, serving = job.record, workers.serving(state)
     shards = [
         pb.ShardStatus(
             shard=shard,
             samples=shard_size(record.spec.size, record.spec.num_shards, shard),
             rank=rank,
-            workers=[worker.name for worker in placement.for_shard(job, shard, workers)],
+            workers=[worker.name for worker in workers.for_shard(job, shard, serving)],
             pinned=shard in record.pins,
         )
         for shard, rank in enumerate(job.owners)

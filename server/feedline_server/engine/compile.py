@@ -21,6 +21,7 @@ from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Lookup, Timing
+from feedline_server.digest import digest
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import BatchState, Footprint, Tools, in_slices
 from feedline_server.engine.lists import ForItems, ListColumn, SplitLists
@@ -63,7 +64,6 @@ from feedline_server.ops.base import (
 )
 from feedline_server.ops.timelines import timeline_checks
 from feedline_server.sources.base import Reader, ReadOptions
-from feedline_server.storage.digest import digest
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.system.refusing import refuse

@@ -1,25 +1,26 @@
-"""Makes a batch: a pure function of the compiled pipeline and the Ask."""
+"""Makes a batch: a pure function of the compiled pipeline and the request."""
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from feedline.errors import printable, printable_lines
-from feedline.fields import Array, offsets_of
+from feedline.fields import Array, Csr, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
-from feedline.wire.layout import Listed
+from feedline.wire.layout import Listed, WireColumn
 from feedline.wire.rows import gather
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import Allocate, BatchState, in_slices
-from feedline_server.engine.dropping import drop_rows
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
-from feedline_server.ordering.homes import homes_of
-from feedline_server.ordering.sampler import grown
+from feedline_server.ordering.sampler import grown, homes_of
 from feedline_server.sources.base import ReadOptions, WritesInPlace
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
@@ -31,26 +32,28 @@ from feedline_server.usercode.policy import CodeFault
 
 def make_batch(
     compiled: CompiledPipeline,
-    ask: pb.Ask,
+    request: pb.BatchRequest,
     allocate: Allocate,
     context: Context,
     backend: Backend | None = None,
-) -> tuple[pb.Answer, Array]:
+) -> tuple[pb.BatchResponse, Array]:
     """The bytes are in the last buffer that `allocate` gave. Any earlier one is no longer used.
 
     `backend` stands in for the pipeline's own, such as to put a cache before it.
     """
     reader, timing = compiled.reader, pb.Timing()
     with as_data_errors():
-        ids, positions, valid, ends = compiled.sampler.rows(ask, answer := pb.Answer(), context)
+        ids, positions, valid, ends = compiled.sampler.rows(
+            request, response := pb.BatchResponse(), context
+        )
     layout.check_size(len(ids) * compiled.dense_bytes)
-    records = reader.info.ids.records_at(ids, ask.epoch)
-    if ask.HasField("part"):
-        is_in = homes_of(records, ask.part.homes) == ask.part.index
+    records = reader.info.ids.records_at(ids, request.epoch)
+    if request.HasField("part"):
+        is_in = homes_of(records, request.part.homes) == request.part.index
         ids, records, positions = ids[is_in], records[is_in], positions[is_in]
         valid, ends = valid[is_in], offsets_of(is_in)[ends]
     labels = {layout.IDS: ids, layout.VALID: valid}
-    if ask.HasField("part"):
+    if request.HasField("part"):
         labels[layout.POSITIONS] = positions
     if compiled.as_levels:
         labels[layout.MADE] = np.ones(len(ids), bool)
@@ -58,17 +61,20 @@ def make_batch(
     failures: dict[int, str] = {}
     crashes: set[int] = set()
     tools = replace(compiled.tools, backend=backend) if backend else compiled.tools
-    ahead = bool(ask.order.shuffle_block) or not ask.order.shuffle
+    ahead = bool(request.order.shuffle_block) or not request.order.shuffle
 
     def make_slice(rows: slice) -> None:
-        draws, (read, *later) = Draws(ask.order.seed, ask.epoch, ids[rows]), compiled.program.stages
+        draws, (read, *later) = (
+            Draws(request.order.seed, request.epoch, ids[rows]),
+            compiled.program.stages,
+        )
         options = ReadOptions(
             ahead, draws.words(1)[:, 0] if reader.info.runs_code else None, context
         )
         given = reader, records[rows], tools, context, compiled.footprint
         batch = BatchState(*given, draws, options, timing)
         read.run(batch)
-        crashed = _crashes(ask, batch, compiled.program.source_schema)
+        crashed = _crashes(request, batch, compiled.program.source_schema)
         batch.failures.update(crashed)
         for stage in later:
             stage.run(batch)
@@ -92,14 +98,14 @@ def make_batch(
         in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
-    answer.timing.CopyFrom(timing)
-    if ask.order.budget and not compiled.shared.lengths[ask.order.bucket_by].is_of_sound:
-        failures = grown(packed, ask.order, ends) | failures
+    response.timing.CopyFrom(timing)
+    if request.order.budget and not compiled.shared.lengths[request.order.bucket_by].is_of_sound:
+        failures = grown(packed, request.order, ends) | failures
     kept = np.ones(len(ids), bool)
     for row, reason in sorted(failures.items()):
         kept[row] = False
         if valid[row]:  # A repeat that only pads is nobody's loss.
-            answer.failures.add(
+            response.failures.add(
                 step=int(np.searchsorted(ends, row, "right")),
                 sample_id=int(ids[row]),
                 sample=printable(reader.name(int(records[row]))),
@@ -111,12 +117,12 @@ def make_batch(
                 in_pipeline=isinstance(reason, Unsuited),
             )
     if failures:
-        drop_rows(packed, compiled.schema, kept, ask.keep_failed_rows)
-        ends = ends if ask.keep_failed_rows else offsets_of(kept)[ends]
-    answer.rows.extend(np.diff(ends, prepend=0).tolist())
-    answer.columns.extend(packed.columns)
-    answer.size = len(packed.buffer)
-    return answer, packed.buffer
+        drop_rows(packed, compiled.schema, kept, request.keep_failed_rows)
+        ends = ends if request.keep_failed_rows else offsets_of(kept)[ends]
+    response.rows.extend(np.diff(ends, prepend=0).tolist())
+    response.columns.extend(packed.columns)
+    response.size = len(packed.buffer)
+    return response, packed.buffer
 
 
 def _in_place(
@@ -141,11 +147,11 @@ def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:
     return gather(columns, np.split(np.arange(sum(counts)), np.cumsum(counts[:-1])), allocate)
 
 
-def _crashes(ask: pb.Ask, batch: BatchState, schema: Schema) -> dict[int, str]:
-    crashing = ask.crashing_ids
+def _crashes(request: pb.BatchRequest, batch: BatchState, schema: Schema) -> dict[int, str]:
+    crashing = request.crashing_ids
     known = np.flatnonzero(np.isin(batch.records, crashing)).tolist() if crashing else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")
-    for name, field in schema.items() if ask.suspect else ():
+    for name, field in schema.items() if request.suspect else ():
         if field.encoding == Encoding.FILE and isinstance(field.item.type, PixelType):
             column, rows = batch.columns[name], np.arange(len(batch.records))
             if isinstance(column, Listed):
@@ -155,3 +161,82 @@ def _crashes(ask: pb.Ask, batch: BatchState, schema: Schema) -> dict[int, str]:
                 if row not in crashes and (crash := batch.tools.sandbox.crash_of(data.tobytes())):
                     crashes[row] = crash
     return crashes
+
+
+def drop_rows(packed: layout.Packed, schema: Schema, kept: Array, leave_blanks: bool) -> None:
+    """With `leave_blanks` the other rows stay, as zeros or as empty. Each array keeps its place."""
+    for described, column in zip(packed.columns, layout.unpack(*packed).values(), strict=True):
+        if described.name in (layout.IDS, layout.POSITIONS) and leave_blanks:
+            continue
+        shape = schema[described.name].shape if described.name in schema else ()
+        arrays = _kept_arrays(column, shape, kept, leave_blanks)
+        for description, array in zip(described.arrays, arrays, strict=True):
+            description.shape[:] = array.shape
+
+
+def _kept_arrays(
+    column: WireColumn, shape: tuple[int, ...], kept: Array, leave_blanks: bool
+) -> list[Array]:
+    rows = kept | leave_blanks
+    if isinstance(column, Listed):
+        items = _kept_arrays(column.items, shape, kept.repeat(column.counts), False)
+        return [*items, _put(column.counts, (column.counts * kept)[rows])]
+    if isinstance(column, Ragged):
+        shapes = np.where(kept[:, None], column.shapes, np.maximum(shape, 0))[rows]
+        return [_closed_up(column.values, column.offsets, kept), _put(column.shapes, shapes)]
+    if isinstance(column, Csr):
+        indptr = offsets_of((np.diff(column.indptr) * kept)[rows])
+        arrays = [_closed_up(each, column.indptr, kept) for each in (column.data, column.indices)]
+        return [*arrays, _put(column.indptr, indptr)]
+    if leave_blanks:
+        column[~kept] = 0
+        return [column]
+    _closed_up(column.reshape(-1), np.arange(len(column) + 1) * math.prod(column.shape[1:]), kept)
+    return [column[: kept.sum()]]
+
+
+def _put(room: Array, values: Array) -> Array:
+    room[: len(values)], room[len(values) :] = values, 0
+    return values
+
+
+def _closed_up(values: Array, offsets: Array, kept: Array) -> Array:
+    """Moves the kept rows of a flat array to its start. NumPy needs no copy for that."""
+    edges, size = np.flatnonzero(np.diff(kept, prepend=False, append=False)), 0
+    for start, stop in offsets[edges].reshape(-1, 2).tolist():
+        values[size : size + stop - start] = values[start:stop]
+        size += stop - start
+    values[size:] = 0  # A bad sample's room may still hold what an earlier batch left there.
+    return values[:size]
+
+
+class ResponseStep(NamedTuple):
+    """One of the steps of a response."""
+
+    response: pb.BatchResponse
+    buffer: Array
+    number: int
+
+
+def join(steps: Sequence[ResponseStep], allocate: Allocate) -> tuple[pb.BatchResponse, Array]:
+    """Copies them, and gives what making them together would have."""
+    joined, parts = pb.BatchResponse(), []
+    for place, (response, buffer, number) in enumerate(steps):
+        first, rows = sum(response.rows[:number]), response.rows[number]
+        columns = layout.unpack(buffer, response.columns)
+        parts.append({name: column[first : first + rows] for name, column in columns.items()})
+        joined.rows.append(rows)
+        joined.step_samples.extend(response.step_samples[number : number + 1])
+        for failure in response.failures:
+            if failure.step == number:
+                joined.failures.append(failure)
+                joined.failures[-1].step = place
+        joined.notices.extend(response.notices)
+        joined.timing.read += response.timing.read / len(response.rows)
+        joined.timing.decode += response.timing.decode / len(response.rows)
+        joined.timing.augment += response.timing.augment / len(response.rows)
+    places = np.split(np.arange(sum(joined.rows)), np.cumsum(joined.rows[:-1], dtype=np.int64))
+    packed = gather(parts, places, allocate)
+    joined.columns.extend(packed.columns)
+    joined.size = len(packed.buffer)
+    return joined, packed.buffer

@@ -18,8 +18,7 @@ from feedline_server.engine.map_fields import with_inputs
 from feedline_server.engine.stages import CallMap
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.sources.base import OpenContext, Reader, ReadOptions, opens
-from feedline_server.sources.groups import runs_of_ids
-from feedline_server.sources.select import selection
+from feedline_server.sources.compose.subsets import runs_of_ids, selection
 from feedline_server.types.base import Sparse, is_costly, listed
 from feedline_server.usercode.policy import FILTER, Call, CodeFault
 

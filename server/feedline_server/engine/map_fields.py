@@ -8,6 +8,7 @@ from dataclasses import replace
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.codecs.arrays import hollow
 from feedline_server.engine.batch import BatchState
 from feedline_server.engine.source_fields import image_name_of
 from feedline_server.engine.stages import CallMap
@@ -22,7 +23,6 @@ from feedline_server.types.base import (
     Plain,
     Schema,
     Sparse,
-    hollow,
     listed,
     of_type,
 )

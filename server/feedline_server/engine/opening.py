@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 import feedline_server.engine.filtering
 import feedline_server.engine.packing
@@ -16,13 +20,27 @@ from feedline._parts import declarations_of, overlaid, parts_of, sources_in
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
-from feedline_server.engine.numbering import numbered
-from feedline_server.sources.base import OPENERS, OpenContext, Reader, readers_in, seekable_field
-from feedline_server.sources.joined import SOURCE
-from feedline_server.storage.digest import digest
+from feedline_server.codecs.arrays import hollow
+from feedline_server.digest import digest
+from feedline_server.engine.source_fields import source_schema
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OPENERS,
+    OpenContext,
+    Reader,
+    ReadOptions,
+    Samples,
+    readers_in,
+    seekable_field,
+)
+from feedline_server.sources.compose.joined import SOURCE
+from feedline_server.sources.compose.subsets import Wrapper
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
 from feedline_server.system.context import Context
+from feedline_server.types.base import Schema, field_of, of_type
+from feedline_server.types.classes import Class, classes_of
+from feedline_server.types.json_arrays import adapted
 from feedline_server.usercode.runner import Runner
 
 
@@ -54,9 +72,9 @@ class _Opener:
     context: Context
     attached: Mapping[str, Array]
     open_files: Callable[[pb.Source], Reader] | None
-    token: str = field(default_factory=partial(secrets.token_hex, 8))
+    token: str = dataclasses.field(default_factory=partial(secrets.token_hex, 8))
     # A source that is named twice is opened once.
-    _opened: dict[bytes, Reader] = field(default_factory=dict)
+    _opened: dict[bytes, Reader] = dataclasses.field(default_factory=dict)
 
     def open(self, source: pb.Source) -> Reader:
         if (key := source.SerializeToString(deterministic=True)) not in self._opened:
@@ -106,3 +124,41 @@ def _declared_as(source: pb.Source, declared: Mapping[str, pb.Declaration]) -> p
     twin.ClearField("declared")
     twin.declared.extend(declared.values())
     return twin
+
+
+def numbered(reader: Reader, source: pb.Source, context: Context) -> Reader:
+    names = [each.field for each in declarations_of(source) if each.kind == pb.KIND_CLASS]
+    if not reader.info.schema.keys() & names:
+        return reader
+    schema = source_schema(source, reader, context, only_known=True)
+    return _Numbered(reader, {name: schema[name] for name in of_type(schema, Class)})
+
+
+class _Numbered(Wrapper):
+    def __init__(self, part: Reader, fields: Schema) -> None:
+        self._fields, info = fields, part.info
+        named = {name: info.classes_of(name) for name in info.schema}
+        super().__init__(
+            part,
+            schema=info.schema | {n: field_of(n, f.dtype, f.shape) for n, f in fields.items()},
+            classes=next(filter(None, map(classes_of, fields.values())), info.classes),
+            classes_by_field=named | {name: classes_of(field) for name, field in fields.items()},
+        )
+
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        samples = super().read(records, options)
+        for name in filter(options.wants, self._fields):
+            column = samples.columns[name]
+            samples.columns[name] = adapted(self._fields[name], column, samples.failures)
+        return samples
+
+    def examples(self) -> list[Mapping[str, Any]]:
+        return [
+            {
+                name: hollow(each.shape[: len(field.shape)], np.int64)
+                if (field := self._fields.get(name))
+                else each
+                for name, each in example.items()
+            }
+            for example in super().examples()
+        ]

@@ -13,9 +13,10 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import Blank, check_size
 from feedline_server.codecs.tokenizer import Tokenizer
+from feedline_server.digest import digest
 from feedline_server.draws import key_of
+from feedline_server.engine.scans import TokenScan
 from feedline_server.engine.source_fields import source_schema
-from feedline_server.engine.token_scan import TokenScan
 from feedline_server.ordering.order import permute
 from feedline_server.ordering.packing import (
     STORED_TYPES,
@@ -35,9 +36,8 @@ from feedline_server.sources.base import (
     lengths_in,
     opens,
 )
-from feedline_server.sources.groups import kept_if_large
+from feedline_server.sources.compose.subsets import kept_if_large
 from feedline_server.storage import index
-from feedline_server.storage.digest import digest
 from feedline_server.types.base import (
     Field,
     List,

@@ -9,20 +9,20 @@ from feedline_server.codecs import flac
 from feedline_server.codecs.decode import DECODERS, decode_whole
 from feedline_server.codecs.images import ORIENTATION, inspect
 from feedline_server.codecs.jpeg.marks import mark_each
-from feedline_server.codecs.jpeg.opening import room_for
+from feedline_server.codecs.jpeg.scan import room_for
 from feedline_server.codecs.outlines import packed, unpacked
 from feedline_server.jit.background import wait_for
 from feedline_server.jit.compiled import skip_blas
 from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.jit.native import copy_items, copy_words
+from feedline_server.kernels.choose import probe_images
 from feedline_server.kernels.cpu.chain import make_images, run_steps
-from feedline_server.kernels.cpu.colour_ops import gaussians
-from feedline_server.kernels.cpu.drawing import draw_outlines
+from feedline_server.kernels.cpu.colour import gaussians
 from feedline_server.kernels.cpu.iou_crops import draw_crops
-from feedline_server.kernels.cpu.resample import resample
+from feedline_server.kernels.cpu.masks import draw_outlines
+from feedline_server.kernels.cpu.rasters import resample
 from feedline_server.kernels.cpu.spectra import mel_powers, take_logs, transform_of
 from feedline_server.kernels.cuda import gather
-from feedline_server.kernels.probe import probe_images
 from feedline_server.ordering.mixture import Mixture
 from feedline_server.ordering.order import ids_at
 from feedline_server.ordering.packing import (

@@ -10,8 +10,8 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.draws import Draws, below
 from feedline_server.kernels import changes
-from feedline_server.ops.affine import sampling_of
 from feedline_server.ops.base import GeometricOp, Objections
+from feedline_server.ops.geometric import sampling_of
 from feedline_server.transforms import affine
 from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema, of_type

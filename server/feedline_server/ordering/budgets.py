@@ -22,10 +22,10 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.v1.worker_pb2 import Order
 from feedline.wire import limits, shards
 from feedline.wire.arguments import check_range
+from feedline_server.digest import digest
 from feedline_server.draws import key_of, mix
 from feedline_server.ordering.order import permute
 from feedline_server.ordering.records import IdMap
-from feedline_server.storage.digest import digest
 
 # A class holds the counts that agree in this many of their highest bits, so within 1 in 16.
 _BITS = 5
@@ -166,17 +166,17 @@ class Budgeting:
             faults = [[name, self.lengths.over(self._longest, budget)]]
         return [pb.Failure(sample=printable(name), reason=printable(why)) for name, why in faults]
 
-    def choose(self, ask: pb.Ask) -> Chosen:
-        order, epoch, bounds = ask.order, ask.epoch, np.array(ask.bounds, np.int64)
+    def choose(self, request: pb.BatchRequest) -> Chosen:
+        order, epoch, bounds = request.order, request.epoch, np.array(request.bounds, np.int64)
         if order.lengths_digest != self.digest:
             raise DataChangedError(
                 f"this worker finds other lengths of {order.bucket_by!r} than the job began with; "
                 "give all the workers the same data, code and version of the tokenizers library"
             )
         origin, groups = self._groups_of(order, epoch)
-        counts = shards.count_before(bounds, ask.shards, ask.num_shards)
+        counts = shards.count_before(bounds, request.shards, request.num_shards)
         if (
-            ask.HasField("part")
+            request.HasField("part")
             or np.diff(counts).max() > 1
             or np.diff(bounds).max() > limits.WORLD_SIZE
             or not origin <= bounds[0] <= bounds[-2] < origin + groups.count
@@ -184,7 +184,7 @@ class Budgeting:
             raise SpecError(
                 "under a budget, each step must be in the epoch, and give a rank one group"
             )
-        positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
+        positions = shards.positions_in(request.bounds, request.shards, request.num_shards)
         end = origin + groups.count
         is_shared = (positions >= bounds[-2]) & (bounds[-1] > end)
         ids, sizes = groups.at(order, epoch, positions[~is_shared] - origin)

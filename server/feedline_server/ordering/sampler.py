@@ -1,9 +1,10 @@
-"""Finds the samples that an Ask stands for."""
+"""Finds the samples that a request stands for."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,9 +14,9 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
-from feedline_server.ordering.buckets import Buckets, Measure
+from feedline_server.draws import key_of, mix
 from feedline_server.ordering.budgets import Budgeting
-from feedline_server.ordering.order import ids_at
+from feedline_server.ordering.order import Buckets, Measure, ids_at
 from feedline_server.ordering.records import IdMap
 from feedline_server.system.context import Context
 
@@ -46,17 +47,17 @@ class Sampler:
         self._ids, self._name_of, self._measures = ids, name_of, measures
         self._buckets: dict[bytes, Buckets] = {}
 
-    def rows(self, ask: pb.Ask, answer: pb.Answer, context: Context) -> Rows:
-        """Checks the Ask before any work. What is known of its outcome already goes in `answer`."""
-        _check(ask)
-        if ask.order.budget:
-            budgeting = self._measures.budgeting(ask.order.bucket_by, context)
-            return _within_budget(budgeting, self._ids, self._name_of, ask, answer)
-        counts = shards.count_before(ask.bounds, ask.shards, ask.num_shards)
+    def rows(self, request: pb.BatchRequest, response: pb.BatchResponse, context: Context) -> Rows:
+        """Checks the request before any work. What is known of its outcome goes in `answer`."""
+        _check(request)
+        if request.order.budget:
+            budgeting = self._measures.budgeting(request.order.bucket_by, context)
+            return _within_budget(budgeting, self._ids, self._name_of, request, response)
+        counts = shards.count_before(request.bounds, request.shards, request.num_shards)
         check_range("the batch size", int(counts[-1] - counts[0]), 0, limits.BATCH_SIZE)
-        positions = shards.positions_in(ask.bounds, ask.shards, ask.num_shards)
-        places = _places_of(positions, ask, self._ids.size)
-        ids = self.ids_at(ask.order, ask.epoch, places, context)
+        positions = shards.positions_in(request.bounds, request.shards, request.num_shards)
+        places = _places_of(positions, request, self._ids.size)
+        ids = self.ids_at(request.order, request.epoch, places, context)
         return Rows(ids, positions, places < self._ids.size, counts[1:] - counts[0])
 
     def ids_at(self, order: pb.Order, epoch: int, positions: Array, context: Context) -> Array:
@@ -74,17 +75,21 @@ class Sampler:
 
 
 def _within_budget(
-    budgeting: Budgeting, ids: IdMap, name_of: Callable[[int], str], ask: pb.Ask, answer: pb.Answer
+    budgeting: Budgeting,
+    ids: IdMap,
+    name_of: Callable[[int], str],
+    request: pb.BatchRequest,
+    response: pb.BatchResponse,
 ) -> Rows:
     """A sample that is over the budget fails here, so it is never read."""
-    order = ask.order
-    chosen = budgeting.choose(ask)
+    order = request.order
+    chosen = budgeting.choose(request)
     check_range("the batch size", len(chosen.ids), 0, limits.BATCH_SIZE)
-    answer.step_samples.extend(chosen.step_samples.tolist())
+    response.step_samples.extend(chosen.step_samples.tolist())
     fits = chosen.lengths <= budgeting.lengths.units(order.budget)
     for row in np.flatnonzero(~fits).tolist():
-        record = int(ids.records_at(chosen.ids[row, None], ask.epoch)[0])
-        answer.failures.add(
+        record = int(ids.records_at(chosen.ids[row, None], request.epoch)[0])
+        response.failures.add(
             step=int(np.searchsorted(chosen.ends, row, "right")),
             sample_id=int(chosen.ids[row]),
             sample=printable(name_of(record)),
@@ -92,8 +97,8 @@ def _within_budget(
             position=int(chosen.positions[row]),
             record=record,
         )
-    if len(ask.shards) and not np.diff(chosen.ends, prepend=0).all():
-        answer.notices.add(topic="empty", text=_EMPTY)
+    if len(request.shards) and not np.diff(chosen.ends, prepend=0).all():
+        response.notices.add(topic="empty", text=_EMPTY)
     ends = offsets_of(fits)[chosen.ends]
     return Rows(chosen.ids[fits], chosen.positions[fits], np.ones(ends[-1], bool), ends)
 
@@ -107,25 +112,36 @@ def grown(packed: layout.Packed, order: pb.Order, ends: Array) -> dict[int, str]
     return dict.fromkeys(rows.tolist(), reason)
 
 
-def _places_of(positions: Array, ask: pb.Ask, size: int) -> Array:
+def _places_of(positions: Array, request: pb.BatchRequest, size: int) -> Array:
     """Where in the epoch's order each position's sample is."""
-    if not ask.blocked:
+    if not request.blocked:
         return positions
-    places = shards.in_blocks(positions, ask.bounds, ask.num_shards)
-    if not ask.order.bucket_by:
+    places = shards.in_blocks(positions, request.bounds, request.num_shards)
+    if not request.order.bucket_by:
         return places
     # A bucketed step is balanced among the ranks, and stays so unless it is padded.
-    is_padded = (positions >= ask.bounds[-2]) & (ask.bounds[-1] > size)
+    is_padded = (positions >= request.bounds[-2]) & (request.bounds[-1] > size)
     return np.where(is_padded, places, positions)
 
 
-def _check(ask: pb.Ask) -> None:
-    check_range("the number of steps", len(ask.bounds) - 1, 1, limits.STEPS_PER_ASK)
-    check_range("num_shards", ask.num_shards, 1, limits.SHARDS)
-    check_range("contiguous_shards", ask.order.contiguous_shards, 0, limits.SHARDS)
-    if ask.HasField("part"):
-        check_range("the number of parts", len(ask.part.homes), 1, limits.PARTS)
-        check_range("a part's index", ask.part.index, 0, len(ask.part.homes) - 1)
-    for values, stop in ((ask.bounds, 1 << 62), (ask.shards, ask.num_shards)):
+def _check(request: pb.BatchRequest) -> None:
+    check_range("the number of steps", len(request.bounds) - 1, 1, limits.STEPS_PER_REQUEST)
+    check_range("num_shards", request.num_shards, 1, limits.SHARDS)
+    check_range("contiguous_shards", request.order.contiguous_shards, 0, limits.SHARDS)
+    if request.HasField("part"):
+        check_range("the number of parts", len(request.part.homes), 1, limits.PARTS)
+        check_range("a part's index", request.part.index, 0, len(request.part.homes) - 1)
+    for values, stop in ((request.bounds, 1 << 62), (request.shards, request.num_shards)):
         if any(a >= b for a, b in itertools.pairwise([*values, stop])):
-            raise SpecError("an Ask's bounds and shards must ascend, and be in range")
+            raise SpecError("a request's bounds and shards must ascend, and be in range")
+
+
+def homes_of(ids: Array, names: Sequence[str]) -> Array:
+    """By rendezvous hashing: a worker that comes or goes moves no sample between two others."""
+    words = mix(ids.astype(np.uint64))
+    homes, best = np.zeros(len(ids), np.int64), np.zeros(len(ids), np.uint64)
+    for index, name in enumerate(names):
+        scores = mix(words ^ key_of(b"home", zlib.crc32(name.encode())))
+        homes[scores > best] = index
+        np.maximum(best, scores, out=best)
+    return homes

@@ -1,19 +1,51 @@
-"""The life of a server process: start a coordinator, workers or both, and stop them in order."""
+"""The life of a server process: it starts a coordinator, workers or both, and answers probes."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import signal
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+from feedline.wire import channel
+from feedline.wire.auth import Gate
 from feedline_server.coordinator.replica import CoordinatorSettings, Replica
-from feedline_server.process import probes
 from feedline_server.process.supervisor import Supervised
 from feedline_server.system import listening
 from feedline_server.worker.settings import WorkerSettings
+
+# gRPC health checks on a port of their own. Kubernetes' probes speak no TLS, must reach a standby,
+# and must not fail while a worker process restarts. The service "" tells whether it is ready, and
+# "liveness" that it responds at all.
+
+
+@contextlib.asynccontextmanager
+async def answering(address: str | None) -> AsyncIterator[Callable[[bool], Awaitable[None]]]:
+    """Gives the function that says whether the process is ready."""
+    checks = cast(Any, health).aio.HealthServicer()
+
+    async def set_ready(ready: bool) -> None:
+        await checks.set(
+            "", HealthCheckResponse.SERVING if ready else HealthCheckResponse.NOT_SERVING
+        )
+
+    await set_ready(False)
+    await checks.set("liveness", HealthCheckResponse.SERVING)
+    async with contextlib.AsyncExitStack() as stack:
+        if address:
+            server: Any = grpc.aio.server(options=channel.SERVER_OPTIONS)
+            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+            listening.bind(server, address, Gate(), "--health-listen")
+            await server.start()
+            stack.push_async_callback(server.stop, None)
+        yield set_ready
+
 
 Workers = Callable[[str], Sequence[WorkerSettings]]
 
@@ -76,7 +108,7 @@ async def _run(
         await stop.wait()
 
     async with contextlib.AsyncExitStack() as stack:
-        set_ready = await stack.enter_async_context(probes.answering(watching.health))
+        set_ready = await stack.enter_async_context(answering(watching.health))
         if watching.metrics:
             from feedline_server.process import (
                 metrics,  # Slow to import, and a private server has none.

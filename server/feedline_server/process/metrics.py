@@ -134,16 +134,16 @@ def _of_state(state: State) -> Iterator[Metric]:
     skipped = gauge("job_skipped_samples", "Bad samples that its ranks skipped.", "training")
     moves = gauge("job_moves", "Moves between ranks in this generation.", "training")
     for label, jobs in _labelled(state).items():
-        seats = [seat for job in jobs for seat in job.seats.values()]
-        counts = collections.Counter(seat.state(now) for seat in seats)
-        live = [seat.progress for seat in seats if seat.state(now) == "live"]
+        members = [member for job in jobs for member in job.members.values()]
+        counts = collections.Counter(member.state(now) for member in members)
+        live = [member.progress for member in members if member.state(now) == "live"]
         for name in ("live", "silent", "gone", "left"):
             ranks.add_metric([label, name], counts[name])
         for stage in _CAUSES:
             starved.add_metric([label, stage], sum(each.bottleneck == stage for each in live))
         rate.add_metric([label], sum(each.samples_per_second for each in live))
         waiting.add_metric([label], max((each.waiting_share for each in live), default=0))
-        skipped.add_metric([label], sum(seat.progress.skipped for seat in seats))
+        skipped.add_metric([label], sum(member.progress.skipped for member in members))
         moves.add_metric([label], sum(len(job.record.moves) for job in jobs))
     yield from (workers, ranks, rate, waiting, starved, skipped, moves)
 

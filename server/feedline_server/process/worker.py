@@ -36,7 +36,7 @@ from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.kernels.choose import backend_for_worker
 from feedline_server.ordering.order import ids_at
 from feedline_server.process import logs
-from feedline_server.system import allocator, listening, scheduling
+from feedline_server.system import listening, tuning
 from feedline_server.system.context import on_own_thread
 from feedline_server.worker.registration import Registration, announced
 from feedline_server.worker.service import SERVICE_NAME, WorkerService
@@ -53,7 +53,7 @@ class _Supervisor:
         self._socket = socket.socket(fileno=0)
         with self._socket.makefile("rb") as stream:
             self.settings: WorkerSettings = pickle.load(stream)
-        allocator.keep_freed_memory(self.settings.threads)
+        tuning.keep_freed_memory(self.settings.threads)
         self.report: Callable[[], WorkerReport] = WorkerReport
         threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
 
@@ -133,7 +133,7 @@ def _serve(supervisor: _Supervisor, stop: threading.Event) -> None:
 
 def main() -> NoReturn:
     gc.disable()  # Until it is ready: starting makes many objects, and no garbage.
-    scheduling.wake_without_preempting()
+    tuning.wake_without_preempting()
     stop = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())

@@ -1,4 +1,4 @@
-"""One module for each format of data set."""
+"""Opens data sets. Each kind of source registers itself."""
 
 from feedline_server.system.modules import import_all
 

@@ -68,3 +68,13 @@ class Blobs(Sequence[bytes]):
 
     def view(self, row: int) -> Array:
         return self.memory[self.starts[row] :][: self.sizes[row]]
+
+
+def merged_blobs(pieces: Sequence[Blobs], places: Sequence[Array]) -> Blobs:
+    order = np.concatenate(places).argsort()
+    addresses = np.concatenate([each.addresses for each in pieces])[order]
+    blobs = Blobs.copied_from(addresses, np.concatenate([each.sizes for each in pieces])[order])
+    if any(each.marks for each in pieces):
+        spans = [p.marks.spans if p.marks else np.zeros((len(p), 2), np.int64) for p in pieces]
+        blobs.marks = Marks(np.concatenate(spans)[order], [each.marks for each in pieces])
+    return blobs

@@ -1,4 +1,4 @@
-"""Indexes of data sets: built once on a host, then memory-mapped by all its workers.
+"""Indexes of data sets: built once on a host, and then mapped by each process that needs them.
 
 An index is only a cache. One that is stale, damaged or of another format is built again.
 
@@ -8,11 +8,15 @@ The file is a line of JSON, then the arrays that it describes, each at a multipl
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import gc
 import glob
 import json
 import logging
+import mmap
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,12 +27,51 @@ from isal import isal_zlib
 from feedline.errors import UnavailableError
 from feedline.fields import Array
 from feedline.wire.channel import host_name
-from feedline_server.storage.digest import digest
+from feedline_server.digest import digest
 from feedline_server.storage.filesystem import cache_folder, is_on_network
-from feedline_server.storage.mapping import contents_of
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, once_on_host
 from feedline_server.system.refusing import is_guessing
+
+# A mapping takes whole pages.
+_SMALLEST_MAPPED = 64 << 10
+# The same once half the mappings that the kernel allows are taken, as threads and malloc need some.
+_SMALLEST_MAPPED_WHEN_SCARCE = 64 << 20
+_LINUX_DEFAULT_LIMIT = 65_530
+_mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def contents_of(descriptor: int) -> memoryview:
+    """Read-only. A large file's pages are shared with every process that maps it."""
+    size = os.fstat(descriptor).st_size
+    is_scarce = len(_mappings) >= _most_mappings() // 2
+    if size < (_SMALLEST_MAPPED_WHEN_SCARCE if is_scarce else _SMALLEST_MAPPED):
+        return memoryview(os.pread(descriptor, size, 0))
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _mappings.add(holder := _Mapping(address, size))
+    weakref.finalize(holder, _libc.munmap, address, size).atexit = False
+    return np.asarray(holder).data
+
+
+@functools.cache
+def _most_mappings() -> int:
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return _LINUX_DEFAULT_LIMIT
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int) -> None:
+        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+        self.__array_interface__ = interface
+
 
 FORMAT_VERSION = 1
 # Sources smaller than this take less time to read again than to look up.

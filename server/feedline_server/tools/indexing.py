@@ -13,8 +13,8 @@ from feedline._parts import declarations_of
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.jpeg.marks import marks_of
-from feedline_server.sources import image_folder, listing
 from feedline_server.sources.base import Reader, ReadOptions, seekable_field
+from feedline_server.sources.formats import folders
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import cache_folder
 from feedline_server.storage.objects import SCHEME
@@ -42,11 +42,11 @@ def save_listing(source: pb.Source) -> None:
     if not source.HasField("image_folder") or folder.root.startswith(SCHEME):
         return
     with as_data_errors():
-        found = image_folder.scan(folder, Storage(["/"]))
-    if len(found["label"]) >= listing.FEWEST_FILES:
-        listing.save(folder, found)
+        found = folders.scan(folder, Storage(["/"]))
+    if len(found["label"]) >= folders.FEWEST_FILES:
+        folders.save(folder, found)
     else:
-        listing.discard(folder)
+        folders.discard(folder)
 
 
 def count_tokens(opened: LocalPipeline, pipeline: pb.Pipeline) -> dict[str, int]:

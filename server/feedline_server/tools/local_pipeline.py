@@ -20,7 +20,7 @@ from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.ordering.records import every_record
-from feedline_server.sources.wrapper import Wrapper
+from feedline_server.sources.compose.subsets import Wrapper
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, shown
 from feedline_server.system.context import Context
@@ -59,8 +59,10 @@ class LocalPipeline:
 
 def make(
     compiled: CompiledPipeline, positions: range, order: pb.Order, epoch: int = 0
-) -> tuple[pb.Answer, dict[str, Any]]:
+) -> tuple[pb.BatchResponse, dict[str, Any]]:
     bounds = [positions.start, positions.stop]
-    ask = pb.Ask(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
-    answer, buffer = make_batch(compiled, ask, lambda size: np.empty(size, np.uint8), Context())
-    return answer, layout.unpack(buffer, answer.columns)
+    request = pb.BatchRequest(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
+    response, buffer = make_batch(
+        compiled, request, lambda size: np.empty(size, np.uint8), Context()
+    )
+    return response, layout.unpack(buffer, response.columns)

@@ -50,7 +50,7 @@ def in_process(
     whole, size, steps = bench.compile(message), bench.reader.info.size, itertools.count()
 
     if not whole.is_costly:  # A Loader asks for many such steps at once.
-        batch_size = min(batch_size * limits.STEPS_PER_ASK, limits.BATCH_SIZE)
+        batch_size = min(batch_size * limits.STEPS_PER_REQUEST, limits.BATCH_SIZE)
 
     def rate(work: Callable[[range, int], object]) -> float:
         def step() -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.pipeline import Pipeline
 from feedline.v1 import pipeline_pb2
-from feedline.v1.worker_pb2 import Answer, Order, Timing
+from feedline.v1.worker_pb2 import BatchResponse, Order, Timing
 from feedline_server.codecs import clips, sounds
 from feedline_server.codecs.libraries import complaint_about
 from feedline_server.engine.batch import BatchDecoders, Footprint
@@ -99,8 +99,8 @@ def _examine(compiled: CompiledPipeline, ids: range) -> list[tuple[int, str, str
     for name in of_type(stored, *_VERIFIERS) if ids else ():
         if stored[name].encoding == Encoding.FILE:
             causes |= _undecodable(compiled, name, ids)
-    answer = make(compiled, ids, Order())[0] if ids else Answer()
-    causes |= {failure.sample_id: failure.reason for failure in answer.failures}
+    response = make(compiled, ids, Order())[0] if ids else BatchResponse()
+    causes |= {failure.sample_id: failure.reason for failure in response.failures}
     return [(n, _name_of(compiled, n), cause) for n, cause in sorted(causes.items())]
 
 

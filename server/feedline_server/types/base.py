@@ -424,11 +424,6 @@ def holds_bytes(field: Field | Array) -> bool:
     return field.dtype == np.uint8 and len(field.shape) == 1
 
 
-def hollow(shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """An array that has a shape and a type, and takes no memory."""
-    return np.ndarray(shape, dtype, bytes(np.dtype(dtype).itemsize), 0, (0,) * len(shape))
-
-
 def probe_ids(size: int, count: int = 16) -> Array:
     """The samples that are tried at the start. They are fixed, so every worker learns the same."""
     return np.unique(np.linspace(0, size - 1, count).astype(np.int64))

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
+from feedline_server.codecs.arrays import hollow
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
 from feedline_server.codecs.images import FILES, inspect
 from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
@@ -17,7 +18,7 @@ from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.storage.blobs import Blobs
 from feedline_server.transforms.base import CropOrPad, Flip, SpatialTransform, Transform
-from feedline_server.types.base import Encoding, Field, MisfitError, Renderer, Scope, Stored, hollow
+from feedline_server.types.base import Encoding, Field, MisfitError, Renderer, Scope, Stored
 from feedline_server.types.spatial import (
     Rgb,
     RgbColumn,

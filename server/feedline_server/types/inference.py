@@ -18,7 +18,7 @@ from feedline._declarations import item_kind, kind_of, pairs_of
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.codecs.arrays import is_image_file
+from feedline_server.codecs.arrays import hollow, is_image_file
 from feedline_server.codecs.libraries import NPY_MAGIC, BadImageError
 from feedline_server.types.base import (
     TYPES,
@@ -35,7 +35,6 @@ from feedline_server.types.base import (
     Untyped,
     field_of,
     holds_bytes,
-    hollow,
     is_file,
     of_type,
 )

@@ -12,9 +12,9 @@ import numpy as np
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire.layout import Blank
 from feedline_server.codecs import outlines
+from feedline_server.codecs.arrays import hollow
 from feedline_server.codecs.libraries import BadImageError, WrongKindError
-from feedline_server.kernels.cpu.drawing import draw_outlines
-from feedline_server.kernels.cpu.nearest import transform_nearest
+from feedline_server.kernels.cpu.masks import draw_outlines, transform_nearest
 from feedline_server.transforms.base import Affine, CropOrPad, Transform
 from feedline_server.types.base import (
     BoxAligned,
@@ -26,7 +26,6 @@ from feedline_server.types.base import (
     Stored,
     TryIds,
     geometric_among,
-    hollow,
     probe_ids,
 )
 from feedline_server.types.boxes import kept_with_boxes

@@ -15,8 +15,7 @@ from feedline.wire import limits
 from feedline.wire.layout import Blank
 from feedline_server.codecs.arrays import decode_array
 from feedline_server.codecs.libraries import BadImageError
-from feedline_server.kernels.cpu.raster_affine import map_raster
-from feedline_server.kernels.cpu.resample import resample
+from feedline_server.kernels.cpu.rasters import map_raster, resample
 from feedline_server.transforms.base import (
     Affine,
     CropOrPad,

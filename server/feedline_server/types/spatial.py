@@ -15,7 +15,7 @@ from feedline.fields import Array, Ragged
 from feedline.v1.worker_pb2 import Lookup
 from feedline.wire import limits
 from feedline.wire.layout import Blank
-from feedline_server.codecs.arrays import decode_array
+from feedline_server.codecs.arrays import decode_array, hollow
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
 from feedline_server.codecs.libraries import BadImageError, reason_of
 from feedline_server.kernels.backend import in_decoding_tasks
@@ -34,7 +34,6 @@ from feedline_server.types.base import (
     SpatialColumn,
     Stored,
     holds_bytes,
-    hollow,
     of_type,
     rows_of,
 )

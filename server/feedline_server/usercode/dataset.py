@@ -9,6 +9,7 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
+from feedline_server.digest import digest
 from feedline_server.ordering.records import IdMap
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
@@ -19,7 +20,6 @@ from feedline_server.sources.base import (
     SourceInfo,
     opens,
 )
-from feedline_server.storage.digest import digest
 from feedline_server.system.context import Context
 from feedline_server.types.inference import declared_in
 from feedline_server.usercode.forms import COPIES, Forms, call_of, try_samples

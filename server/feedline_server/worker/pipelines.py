@@ -1,8 +1,9 @@
-"""Opens a pipeline for a job, and wraps the making of its batches in the cache and in sharing."""
+"""Opens a pipeline for a job, wraps the making of its batches, and counts them."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,6 +11,8 @@ from feedline.errors import DataChangedError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
+from feedline.v1.coordinator_pb2 import WorkerReport
+from feedline.v1.worker_pb2 import BatchResponse, Timing
 from feedline_server.engine.batch import Allocate, Tools
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import runs_code
@@ -18,23 +21,45 @@ from feedline_server.kernels.backend import Backend
 from feedline_server.sources.base import Reader
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
-from feedline_server.worker import caching
-from feedline_server.worker.cache import Cache
-from feedline_server.worker.jobs_readers import JobsReaders
-from feedline_server.worker.library import Library
+from feedline_server.worker import cache
+from feedline_server.worker.cache import Cache, cached
+from feedline_server.worker.readers import JobReaders, ReaderCache
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.sharing import Sharing
 from feedline_server.worker.stream import Make
 from feedline_server.worker.tenants import Tenant
-from feedline_server.worker.totals import Totals
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._report = WorkerReport()
+
+    def count_response(self, response: BatchResponse) -> None:
+        report = self._report
+        with self._lock:
+            report.samples += sum(response.rows)
+            report.sent_bytes += response.size
+            report.failed_samples += len(response.failures)
+
+    def count_work(self, timing: Timing) -> None:
+        report = self._report
+        with self._lock:
+            report.stage_seconds["storage"] += timing.read
+            report.stage_seconds["decode"] += timing.decode
+            report.stage_seconds["augment"] += timing.augment
+
+    def add_to(self, report: WorkerReport) -> None:
+        with self._lock:
+            report.MergeFrom(self._report)
 
 
 class OpenPipelines:
     def __init__(self, settings: WorkerSettings, backend: Backend, sharing_bytes: int) -> None:
         self._backend = backend
         self._has_cache = settings.cache_bytes > 0
-        self._library = Library(settings)
-        self.attachments = self._library.attachments
+        self._readers = ReaderCache(settings)
+        self.attachments = self._readers.attachments
         self.cache = Cache(settings.cache_bytes)
         self.sharing = Sharing(sharing_bytes)
         self.totals = Totals()
@@ -66,7 +91,7 @@ class OpenPipelines:
             )
         with contextlib.ExitStack() as stack:
             if self._has_cache:
-                cache = stack.enter_context(caching.cached(compiled, pipeline, self.cache))
+                cache = stack.enter_context(cached(compiled, pipeline, self.cache))
             make: Make = partial(self._make_afresh, compiled, cache)
             if compiled.is_costly:
                 same = pipeline.SerializeToString(deterministic=True), opening.global_batch_size
@@ -77,9 +102,9 @@ class OpenPipelines:
                 make = cache.around(make, reader.info.ids.distinct_count)
             yield partial(self._make_counted, make)
 
-    def _readers_for(self, source: pipeline_pb2.Source, tenant: Tenant) -> Library | JobsReaders:
+    def _readers_for(self, source: pipeline_pb2.Source, tenant: Tenant) -> ReaderCache | JobReaders:
         """Files are opened once for all jobs. Users' code runs in its own job's processes."""
-        return JobsReaders(self._library, tenant) if runs_code(source) else self._library
+        return JobReaders(self._readers, tenant) if runs_code(source) else self._readers
 
     def _compile(
         self,
@@ -89,7 +114,7 @@ class OpenPipelines:
         context: Context,
         as_levels: bool = False,
     ) -> CompiledPipeline:
-        storage, identity = self._library.storage.for_source(Activity()), _identity(reader)
+        storage, identity = self._readers.storage.for_source(Activity()), _identity(reader)
         tools = Tools(self._backend, tenant.sandbox, tenant.runner, storage)
         with tenant.opening(context):
             earlier = tenant.compiled.get(identity)
@@ -103,21 +128,23 @@ class OpenPipelines:
     def _make_afresh(
         self,
         compiled: CompiledPipeline,
-        cache: caching.Caching | None,
-        ask: pb.Ask,
+        cache: cache.Caching | None,
+        request: pb.BatchRequest,
         allocate: Allocate,
         context: Context,
-    ) -> tuple[pb.Answer, Array]:
-        answer, buffer = make_batch(compiled, ask, allocate, context, cache and cache.for_ask(ask))
-        self.totals.count_work(answer.timing)
-        return answer, buffer
+    ) -> tuple[pb.BatchResponse, Array]:
+        response, buffer = make_batch(
+            compiled, request, allocate, context, cache and cache.for_request(request)
+        )
+        self.totals.count_work(response.timing)
+        return response, buffer
 
     def _make_counted(
-        self, make: Make, ask: pb.Ask, allocate: Allocate, context: Context
-    ) -> tuple[pb.Answer, Array]:
-        answer, buffer = make(ask, allocate, context)
-        self.totals.count_answer(answer)
-        return answer, buffer
+        self, make: Make, request: pb.BatchRequest, allocate: Allocate, context: Context
+    ) -> tuple[pb.BatchResponse, Array]:
+        response, buffer = make(request, allocate, context)
+        self.totals.count_response(response)
+        return response, buffer
 
 
 def _identity(reader: Reader) -> tuple[str, ...]:

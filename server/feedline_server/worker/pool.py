@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from feedline_server.system.context import CancelledError, LargeTask
-from feedline_server.system.scheduling import thread_time
+from feedline_server.system.tuning import thread_time
 
 _Task = Callable[[], None]
 # What a job can save up while it is idle, and how far ahead one may be before it is held back.

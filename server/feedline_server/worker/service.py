@@ -1,4 +1,4 @@
-"""The Worker service: admits streams, and shares the threads and the memory among their jobs."""
+"""The Worker service: admits streams, and shares the threads and the memory among jobs."""
 
 from __future__ import annotations
 
@@ -11,33 +11,98 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 import feedline
 from feedline import _spec
-from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError
+from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError, printable
 from feedline.v1 import worker_pb2 as pb
-from feedline.v1.coordinator_pb2 import WorkerReport
+from feedline.v1.coordinator_pb2 import Refusal, WorkerReport
+from feedline.v1.worker_pb2 import Caller
 from feedline.wire import limits, local, status
 from feedline.wire.arguments import check_name
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine.batch import Allocate
 from feedline_server.kernels.backend import Backend
 from feedline_server.storage import blocks
-from feedline_server.system import allocator
+from feedline_server.system import tuning
 from feedline_server.system.context import Context
-from feedline_server.worker import requests
 from feedline_server.worker.handover import Handover
-from feedline_server.worker.memory import Budgets
 from feedline_server.worker.pipelines import OpenPipelines
-from feedline_server.worker.refusals import Refusals
+from feedline_server.worker.sessions import Sessions
 from feedline_server.worker.settings import WorkerSettings
 from feedline_server.worker.stream import Made, Stream
-from feedline_server.worker.tenants import Tenant, Tenants
-from feedline_server.worker.visits import Visits
+from feedline_server.worker.tenants import Budgets, Tenant, Tenants
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+def parsed(kind: type[_Message], message: bytes) -> _Message:
+    try:
+        return kind.FromString(message)
+    except DecodeError:
+        raise SpecError(
+            f"the request is no {kind.__name__}, or its ops are nested over {limits.NESTING} deep"
+        ) from None
+
+
+def check_known(request: Message, caller: Caller) -> None:
+    if unknown := _first_unknown(request):
+        theirs = f"version {caller.version[:40]}" if caller.version else "no version"
+        raise SpecError(
+            f"this worker, of Feedline {feedline.__version__}, does not know {unknown}, which a "
+            f"client that states {theirs} has sent; upgrade the worker"
+        )
+
+
+def _first_unknown(message: Any) -> str | None:
+    if isinstance(message, Caller):  # Nothing in it can change a batch.
+        return None
+    if len(unknowns := UnknownFieldSet(message)):
+        return f"field {unknowns[0].field_number} of {message.DESCRIPTOR.name}"
+    for field, value in message.ListFields():
+        if field.message_type:
+            for each in [value] if isinstance(value, Message) else value:
+                if unknown := _first_unknown(each):
+                    return unknown
+    return None
+
 
 _log = logging.getLogger(__name__)
+_KEPT_SECONDS = 60.0
+_MOST, _LONGEST_REASON = 16, 400
+
+
+class Refusals:
+    def __init__(self, log_level: int) -> None:
+        self._log_level = log_level
+        self._lock = threading.Lock()
+        self._by_job: dict[str, tuple[str, float]] = {}
+
+    def add(self, job: str, error: Exception) -> None:
+        """It is logged once, however often the job's ranks try again."""
+        first, *rest = str(error).strip().splitlines() or [""]
+        # A traceback gives its cause on its last line.
+        reason = printable(" ".join([first, *rest[-1:]])[:_LONGEST_REASON])
+        job = printable(job[:200])
+        with self._lock:
+            known, _ = self._by_job.pop(job, ("", 0.0))
+            self._by_job = dict([*self._by_job.items(), (job, (reason, time.monotonic()))][-_MOST:])
+        if reason != known:
+            about = {"event": "job_refused", "job": job}
+            _log.log(self._log_level, "cannot serve job %r: %s", job, reason, extra=about)
+
+    def recent(self) -> list[Refusal]:
+        since = time.monotonic() - _KEPT_SECONDS
+        with self._lock:
+            self._by_job = {job: each for job, each in self._by_job.items() if each[1] > since}
+            return [Refusal(job=job, reason=reason) for job, (reason, _) in self._by_job.items()]
+
+
 SERVICE_NAME = "feedline.v1.Worker"
 # While jobs share steps, this part of the outgoing batches' budget holds those.
 _SHARING_PART = 3
@@ -51,7 +116,7 @@ class WorkerService:
         self._budgets = Budgets.of(settings.buffer_bytes)
         self._pipelines = OpenPipelines(settings, backend, self._budgets.outgoing // _SHARING_PART)
         self._tenants = Tenants(settings, self._budgets, sandbox)
-        self._visits = Visits()
+        self._sessions = Sessions()
         # A private server's trainer raises the same error, on the same terminal.
         self._refusals = Refusals(logging.DEBUG if settings.is_private else logging.WARNING)
         self._handover = Handover() if local.SUPPORTED else None
@@ -110,11 +175,11 @@ class WorkerService:
 
     def _describe(self, message: bytes, call: grpc.ServicerContext) -> pb.Description:
         with self._guarded(call), contextlib.ExitStack() as held:
-            request = requests.parsed(pb.DescribeRequest, message)
+            request = parsed(pb.DescribeRequest, message)
             pipeline, caller = request.pipeline, request.caller
             job = caller.job or f"unknown-{secrets.token_hex(4)}"
             with self._noting_refusal(job), contextlib.ExitStack() as during:
-                requests.check_known(request, caller)
+                check_known(request, caller)
                 _spec.check_pipeline(pipeline)
                 tenant = held.enter_context(self._tenants.holding(job, pipeline))
                 context = during.enter_context(self._context(tenant, caller, call))
@@ -133,7 +198,7 @@ class WorkerService:
                     description.lengths_change = lengths.change
                 context.check()
             if caller.session:
-                self._visits.keep(caller.session, compiled.reader, held.pop_all())
+                self._sessions.keep(caller.session, compiled.reader, held.pop_all())
             return description
 
     def _attach(self, parts: Iterator[pb.AttachRequest], call: grpc.ServicerContext) -> pb.Lacking:
@@ -143,22 +208,22 @@ class WorkerService:
     def _explain(self, caller: pb.Caller, call: grpc.ServicerContext) -> pb.Explanation:
         with self._guarded(call):
             check_name("session", caller.session)
-            return pb.Explanation(activities=self._visits.activities(caller.session))
+            return pb.Explanation(activities=self._sessions.activities(caller.session))
 
     def _leave(self, caller: pb.Caller, call: grpc.ServicerContext) -> pb.Left:
         with self._guarded(call):
-            self._visits.let_go(caller.session)
+            self._sessions.let_go(caller.session)
             return pb.Left()
 
     def _read(self, messages: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         with self._guarded(call), contextlib.ExitStack() as stack:
-            first = requests.parsed(pb.ReadRequest, next(messages, b""))
+            first = parsed(pb.ReadRequest, next(messages, b""))
             if not first.HasField("open"):
                 raise SpecError("a Read stream must begin with an Open")
             opening = first.open
             check_name("job", opening.job)
             with self._noting_refusal(opening.job):
-                requests.check_known(first, opening.caller)
+                check_known(first, opening.caller)
                 _spec.check_pipeline(opening.pipeline)
                 stream, stamp = self._open_stream(opening, call, stack)
             if not call.add_callback(stream.end):
@@ -168,7 +233,9 @@ class WorkerService:
                 opened.socket = self._handover.address
                 opened.ticket = stack.enter_context(self._handover.ticket(stream.attach))
             yield pb.ReadResponse(opened=opened).SerializeToString()
-            yield from stream.responses(pb.ReadRequest.FromString(each).ask for each in messages)
+            yield from stream.responses(
+                pb.ReadRequest.FromString(each).batch_request for each in messages
+            )
 
     def _open_stream(
         self, opening: pb.Open, call: grpc.ServicerContext, stack: contextlib.ExitStack
@@ -178,13 +245,15 @@ class WorkerService:
         tenant = stack.enter_context(self._tenants.holding(job, opening.pipeline))
         with self._context(tenant, caller, call) as context:
             reader = self._pipelines.as_it_was(opening, tenant, context)
-            self._visits.let_go(caller.session)
+            self._sessions.let_go(caller.session)
             make = stack.enter_context(self._pipelines.maker(opening, reader, tenant, context))
 
-        def make_for_caller(ask: pb.Ask, allocate: Allocate, context: Context) -> Made:
-            with self._noting_refusal(job), self._visits.during(caller.session, tenant, context):
-                requests.check_known(ask, caller)
-                return make(ask, allocate, context)
+        def make_for_caller(
+            batch_request: pb.BatchRequest, allocate: Allocate, context: Context
+        ) -> Made:
+            with self._noting_refusal(job), self._sessions.during(caller.session, tenant, context):
+                check_known(batch_request, caller)
+                return make(batch_request, allocate, context)
 
         stream: Stream = Stream(
             job,
@@ -205,7 +274,7 @@ class WorkerService:
         context = self._tenants.context(tenant, caller)
         if not call.add_callback(context.cancel):
             context.cancel()
-        with self._visits.during(caller.session, tenant, context):
+        with self._sessions.during(caller.session, tenant, context):
             yield context
 
     def _share(self, tenant: Tenant, stream: Stream) -> int:
@@ -244,7 +313,7 @@ class WorkerService:
         seen, due = 0, 0
         while True:
             time.sleep(_TIDY_SECONDS)
-            self._visits.expire()
+            self._sessions.expire()
             self._pipelines.attachments.expire()
             self._trim()
             if seen != self._tenants.departures:
@@ -256,7 +325,7 @@ class WorkerService:
                 if not self._tenants.all:
                     blocks.drop_kept()
                     self._tenants.pool.renew_threads()
-                allocator.return_freed_memory(self._settings.threads)
+                tuning.return_freed_memory(self._settings.threads)
 
     def _trim(self) -> None:
         """Shares shrink as jobs arrive, and an idle job would not notice."""

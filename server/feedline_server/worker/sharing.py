@@ -24,13 +24,13 @@ from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 from feedline_server.engine.batch import Allocate
-from feedline_server.engine.join import AnswerStep, join
+from feedline_server.engine.execute import ResponseStep, join
 from feedline_server.system.context import POLL_SECONDS, Context
 from feedline_server.worker.stream import Make
 
 # The most of the budget that one stream can be owed, so that a slow one leaves room for the rest.
 _MOST_OWED = 0.75
-# However small they are, since each Ask looks through them.
+# However small they are, since each request looks through them.
 _MOST_STEPS = 512
 # A stream that has not asked for this long is owed nothing.
 _IDLE_SECONDS = 10.0
@@ -43,11 +43,11 @@ _Span = tuple[int, int, int]
 class _Piece:
     """A run of steps, made by one stream."""
 
-    ask: pb.Ask
+    batch_request: pb.BatchRequest
     # Expected, until it is made.
     size: int
     ended: threading.Event = field(default_factory=threading.Event)
-    made: tuple[pb.Answer, Array] | None = None
+    made: tuple[pb.BatchResponse, Array] | None = None
 
 
 @dataclass(eq=False)
@@ -80,13 +80,13 @@ class Sharing:
         member = _Member(min(replicas, limits.STREAMS_PER_JOB))
 
         def make_shared(
-            ask: pb.Ask, allocate: Allocate, context: Context
-        ) -> tuple[pb.Answer, Array]:
-            if ask.suspect or not 1 < len(ask.bounds) <= limits.STEPS_PER_ASK + 1:
-                return make(ask, allocate, context)
-            answer, buffer = self._answer(member, pipeline, make, ask, allocate, context)
-            member.step_bytes = answer.size // len(answer.rows)
-            return answer, buffer
+            request: pb.BatchRequest, allocate: Allocate, context: Context
+        ) -> tuple[pb.BatchResponse, Array]:
+            if request.suspect or not 1 < len(request.bounds) <= limits.STEPS_PER_REQUEST + 1:
+                return make(request, allocate, context)
+            response, buffer = self._answer(member, pipeline, make, request, allocate, context)
+            member.step_bytes = response.size // len(response.rows)
+            return response, buffer
 
         with self._lock:
             self._members.append(member)
@@ -104,15 +104,15 @@ class Sharing:
         member: _Member,
         pipeline: Hashable,
         make: Make,
-        ask: pb.Ask,
+        request: pb.BatchRequest,
         allocate: Allocate,
         context: Context,
-    ) -> tuple[pb.Answer, Array]:
+    ) -> tuple[pb.BatchResponse, Array]:
         with self._lock:
-            others = self._place(member, pipeline, ask)
-            steps, own, is_owed = self._claim(member, others, ask)
-        if len(own) == 1 and own[0].ask.bounds == ask.bounds and not is_owed:
-            answer, buffer = make(ask, allocate, context)
+            others = self._place(member, pipeline, request)
+            steps, own, is_owed = self._claim(member, others, request)
+        if len(own) == 1 and own[0].batch_request.bounds == request.bounds and not is_owed:
+            response, buffer = make(request, allocate, context)
         else:
             try:
                 for piece in own:  # Before any wait, so that waits cannot form a ring.
@@ -120,17 +120,19 @@ class Sharing:
             finally:
                 for piece in own:
                     piece.ended.set()
-            answer, buffer = join([self._step(*each, make, context) for each in steps], allocate)
-            rows = zip(answer.rows, steps, strict=True)
+            response, buffer = join([self._step(*each, make, context) for each in steps], allocate)
+            rows = zip(response.rows, steps, strict=True)
             with self._lock:
                 self.shared_samples += sum(n for n, (piece, _) in rows if piece not in own)
-        answer.keeps_steps = bool(others)
-        return answer, buffer
+        response.keeps_steps = bool(others)
+        return response, buffer
 
-    def _place(self, member: _Member, pipeline: Hashable, ask: pb.Ask) -> list[_Member]:
+    def _place(
+        self, member: _Member, pipeline: Hashable, request: pb.BatchRequest
+    ) -> list[_Member]:
         """Notes where a member is, and gives those with the same work."""
-        work = pipeline, _essence(ask, [], epoch=0).SerializeToString(deterministic=True)
-        member.reached, member.asked = (ask.epoch, ask.bounds[-1]), time.monotonic()
+        work = pipeline, _essence(request, [], epoch=0).SerializeToString(deterministic=True)
+        member.reached, member.asked = (request.epoch, request.bounds[-1]), time.monotonic()
         if self._stop_awaiting(member.asked) or work != member.work:
             if work != member.work:
                 self._take_up(member, work)
@@ -158,10 +160,10 @@ class Sharing:
         return bool(late)
 
     def _claim(
-        self, member: _Member, others: list[_Member], ask: pb.Ask
+        self, member: _Member, others: list[_Member], request: pb.BatchRequest
     ) -> tuple[list[tuple[_Piece, int]], list[_Piece], bool]:
         """Where each step comes from, the pieces to make, and whether another is owed any."""
-        spans = [(ask.epoch, *pair) for pair in itertools.pairwise(ask.bounds)]
+        spans = [(request.epoch, *pair) for pair in itertools.pairwise(request.bounds)]
         steps: list[tuple[_Piece, int]] = []
         own, is_owed = [], False
         for is_held, group in itertools.groupby(spans, member.owed.__contains__):
@@ -171,7 +173,9 @@ class Sharing:
                 continue
             bounds = [run[0][1], *(stop for *_, stop in run)]
             own.append(
-                piece := _Piece(_essence(ask, bounds, ask.epoch), len(run) * member.step_bytes)
+                piece := _Piece(
+                    _essence(request, bounds, request.epoch), len(run) * member.step_bytes
+                )
             )
             steps += [(piece, number) for number in range(len(run))]
             is_owed |= self._offer(piece, run, others, member.asked)
@@ -204,21 +208,25 @@ class Sharing:
                     return spare[:size]
             return np.empty(size, np.uint8)[:]
 
-        piece.made = _, buffer = make(piece.ask, allocate, context)
+        piece.made = _, buffer = make(piece.batch_request, allocate, context)
         assert isinstance(buffer.base, np.ndarray)
         piece.size = len(buffer.base)
         # Whoever reads the buffer holds the piece.
         weakref.finalize(piece, self._spare.append, buffer.base)
 
-    def _step(self, piece: _Piece, number: int, make: Make, context: Context) -> AnswerStep:
+    def _step(self, piece: _Piece, number: int, make: Make, context: Context) -> ResponseStep:
         given_up_at = time.monotonic() + _IDLE_SECONDS
         while not piece.ended.wait(POLL_SECONDS) and time.monotonic() < given_up_at:
             context.check()
         if piece.made is not None:
-            return AnswerStep(*piece.made, number)
+            return ResponseStep(*piece.made, number)
         # Its maker has failed, hangs or was cancelled, and none of that is this stream's fault.
-        ask = _essence(piece.ask, piece.ask.bounds[number : number + 2], piece.ask.epoch)
-        return AnswerStep(*make(ask, lambda size: np.empty(size, np.uint8), context), 0)
+        request = _essence(
+            piece.batch_request,
+            piece.batch_request.bounds[number : number + 2],
+            piece.batch_request.epoch,
+        )
+        return ResponseStep(*make(request, lambda size: np.empty(size, np.uint8), context), 0)
 
     def _settle(self) -> None:
         works = [each.work for each in self._members if each.work is not None]
@@ -231,16 +239,16 @@ def _held(members: list[_Member]) -> int:
     return sum(each.size for each in {piece for m in members for piece, _ in m.owed.values()})
 
 
-def _essence(ask: pb.Ask, bounds: list[int], epoch: int) -> pb.Ask:
+def _essence(request: pb.BatchRequest, bounds: list[int], epoch: int) -> pb.BatchRequest:
     """With only what decides the bytes."""
-    return pb.Ask(
-        order=ask.order,
+    return pb.BatchRequest(
+        order=request.order,
         epoch=epoch,
         bounds=bounds,
-        num_shards=ask.num_shards,
-        shards=ask.shards,
-        keep_failed_rows=ask.keep_failed_rows,
-        blocked=ask.blocked,
-        crashing_ids=sorted(ask.crashing_ids),
-        part=ask.part if ask.HasField("part") else None,
+        num_shards=request.num_shards,
+        shards=request.shards,
+        keep_failed_rows=request.keep_failed_rows,
+        blocked=request.blocked,
+        crashing_ids=sorted(request.crashing_ids),
+        part=request.part if request.HasField("part") else None,
     )

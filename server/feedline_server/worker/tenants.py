@@ -1,11 +1,13 @@
-"""The jobs on a worker. Each has an equal share of it, and what it has goes when it does."""
+"""The jobs on a worker. Each has an equal share of its time and its memory."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from feedline.errors import LimitError
 from feedline.v1 import pipeline_pb2
@@ -16,11 +18,74 @@ from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine import opening
 from feedline_server.engine.measures import Shared
 from feedline_server.sources.base import Reader
-from feedline_server.system.context import POLL_SECONDS, Context
+from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
 from feedline_server.usercode.runner import Runner
-from feedline_server.worker.memory import Budgets, MemoryInHand
 from feedline_server.worker.pool import Account, FairPool
 from feedline_server.worker.settings import WorkerSettings
+
+
+class Budgets(NamedTuple):
+    """Together they are `--buffer-bytes`, and half of the 1 GiB that the stated bound adds."""
+
+    outgoing: int
+    in_hand: int
+    scratch: int
+
+    @classmethod
+    def of(cls, buffer_bytes: int) -> Budgets:
+        eighth = buffer_bytes // 8
+        return cls(buffer_bytes - 2 * eighth, (320 << 20) + eighth, (192 << 20) + eighth)
+
+
+class WorkingMemory:
+    """A job may have as much as is left free. So jobs that hang with their part never take it all.
+
+    A job waits only for its own earlier batches. With nothing in hand, it always gets the least.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._changed = threading.Condition()
+        self._held: collections.Counter[Hashable] = collections.Counter()
+        self._waiting: list[tuple[Hashable, int]] = []
+        self.bytes = 0
+
+    @contextlib.contextmanager
+    def lease(
+        self, job: Hashable, turn: int, wanted: int, least: int, cancelled: threading.Event
+    ) -> Iterator[int]:
+        with self._changed:
+            self._waiting.append((job, turn))
+            try:
+                while (granted := self._offer(job, turn, wanted, least)) is None:
+                    self._changed.wait(POLL_SECONDS)
+                    if cancelled.is_set():
+                        raise CancelledError
+                self._count(job, granted)
+            finally:
+                self._waiting.remove((job, turn))
+                self._changed.notify_all()
+        try:
+            yield granted
+        finally:
+            with self._changed:
+                self._count(job, -granted)
+                self._changed.notify_all()
+
+    def _offer(self, job: Hashable, turn: int, wanted: int, least: int) -> int | None:
+        if any(other == job and earlier < turn for other, earlier in self._waiting):
+            return None
+        allowed = (self._capacity - self.bytes - self._held[job]) // 2
+        if self._held[job] and wanted > allowed:
+            return None
+        return max(least, min(wanted, allowed))
+
+    def _count(self, job: Hashable, change: int) -> None:
+        self.bytes += change
+        self._held[job] += change
+        if not self._held[job]:
+            del self._held[job]
+
 
 # For each thread, the processes that all the jobs' own code may have. Each job may always have one.
 _CODE_PROCESSES_PER_THREAD = 4
@@ -61,7 +126,7 @@ class Tenants:
         self._settings = settings
         self._sandboxes = itertools.chain([sandbox], iter(Sandbox, None))
         self.pool = FairPool(settings.threads, budgets.scratch)
-        self.memory = MemoryInHand(budgets.in_hand)
+        self.memory = WorkingMemory(budgets.in_hand)
         self._lock = threading.Lock()
         self._by_key: dict[Hashable, list[Tenant]] = {}
         self.all: frozenset[Tenant] = frozenset()

@@ -8,12 +8,12 @@ import pytest
 import feedline as fl
 from comparing import TRAINING
 from direct import reader_of, source_of, tools_of
-from feedline.v1.worker_pb2 import Ask
+from feedline.v1.worker_pb2 import BatchRequest
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cpu import backend as cpu
-from feedline_server.kernels.cuda import kept_marks, part
+from feedline_server.kernels.cuda import kept_marks
 from feedline_server.system.context import Context
 from feedline_server.tools.indexing import build_seeks
 from support import encode, picture, record, tar_file, write_files
@@ -35,11 +35,11 @@ def lines_run(compiled, size):
         lines.append(event)
         return count
 
-    lines, ask = [], Ask(bounds=[0, size], num_shards=1, shards=[0])
-    make_batch(compiled, ask, lambda size: np.empty(size, np.uint8), Context())
+    lines, request = [], BatchRequest(bounds=[0, size], num_shards=1, shards=[0])
+    make_batch(compiled, request, lambda size: np.empty(size, np.uint8), Context())
     sys.settrace(count)
     try:
-        make_batch(compiled, ask, lambda size: np.empty(size, np.uint8), Context())
+        make_batch(compiled, request, lambda size: np.empty(size, np.uint8), Context())
     finally:
         sys.settrace(None)
     return len(lines)
@@ -54,7 +54,7 @@ def test_twelve_times_the_images_run_no_more_lines(
 ):
     # A task has some Python, and is as many images as is good for the threads.
     monkeypatch.setattr(cpu, "_IMAGES_PER_TASK", 999)
-    monkeypatch.setattr(part, "_GATHERED_PER_TASK", 999)
+    monkeypatch.setattr("feedline_server.kernels.cuda.backend._GATHERED_PER_TASK", 999)
     monkeypatch.setattr(kept_marks, "_WALKS_PER_TASK", 999)
     reader = reader_of(source := SOURCES[kind](tmp_path))
     if marks == "indexed":

@@ -131,9 +131,9 @@ class Fetcher:
         commands = self._scheduler.commands
         while commands:
             match commands.popleft():
-                case Send(lane, ask):
-                    ask.crashing_ids.extend(self._membership.crashing_ids)
-                    self._links[lane].send(ask)
+                case Send(lane, request):
+                    request.crashing_ids.extend(self._membership.crashing_ids)
+                    self._links[lane].send(request)
                 case Cancel(lane, ask_ids):
                     self._links[lane].cancel(ask_ids)
                 case Connect(lane):
@@ -179,7 +179,7 @@ class Fetcher:
             self._on_opened(lane, event.link, what)
         elif isinstance(what, FeedlineError):
             self._scheduler.lost(lane, what, True, now)
-        elif what.ask_id == 0:  # The worker is leaving in good order.
+        elif what.request_id == 0:  # The worker is leaving in good order.
             self._scheduler.lost(lane, status.from_message(what.error), False, now)
         else:
             self._on_answer(lane, what, event, now)
@@ -194,18 +194,18 @@ class Fetcher:
             what = "is on this host, but sends batches by gRPC, which is slower"
             self._warn_once(lane, what, link.memory_trouble)
 
-    def _on_answer(self, lane: Lane, answer: pb.Answer, event: Event, now: float) -> None:
-        for failure in answer.failures:
+    def _on_answer(self, lane: Lane, response: pb.BatchResponse, event: Event, now: float) -> None:
+        for failure in response.failures:
             if failure.crashed:
                 record = failure.record if failure.HasField("record") else failure.sample_id
                 self._membership.note_crashing(record)
-        for notice in answer.notices:
+        for notice in response.notices:
             self.notices.setdefault(notice.topic, notice.text)
         assert event.buffer is not None
-        error = status.from_message(answer.error) if answer.HasField("error") else None
-        reply = Reply(answer, error, Payload(event.buffer, event.link))
+        error = status.from_message(response.error) if response.HasField("error") else None
+        reply = Reply(response, error, Payload(event.buffer, event.link))
         if (round_trip := self._scheduler.answered(lane, reply, event.time, now)) is not None:
-            self._stats.count_answer(answer, round_trip)
+            self._stats.count_response(response, round_trip)
 
     def _warn_once(self, lane: Lane, what: str, cause: str) -> None:
         if cause and (lane.worker.name, what) not in self._warned:

@@ -30,14 +30,14 @@ class Event(NamedTuple):
     """News from a link."""
 
     link: Link
-    what: pb.Opened | pb.Answer | FeedlineError
+    what: pb.Opened | pb.BatchResponse | FeedlineError
     buffer: Array | None
     # When it arrived. None if it may have lain unread.
     time: float | None
 
 
 class Link:
-    """Gives an Opened, then each Answer with its bytes, and at last the error that ended it.
+    """Gives an Opened, then each response with its bytes, and at last the error that ended it.
 
     Its thread posts them, except that after Opened a local socket is read through `read_local`.
     """
@@ -78,20 +78,20 @@ class Link:
     def transport(self) -> str:
         return "grpc" if self._pipe is None else "shm"
 
-    def send(self, ask: pb.Ask) -> None:
+    def send(self, request: pb.BatchRequest) -> None:
         """Only after Opened. If the link is broken, its next event says so."""
         if self._pipe is None:
-            self._requests.put(pb.ReadRequest(ask=ask).SerializeToString())
+            self._requests.put(pb.ReadRequest(batch_request=request).SerializeToString())
             return
         released, retired = self.segments.take_returns()
-        ask.released_segments.extend(released)
-        ask.retired_segments.extend(retired)
+        request.released_segments.extend(released)
+        request.retired_segments.extend(retired)
         with contextlib.suppress(OSError):
-            self._pipe.send(ask.SerializeToString())
+            self._pipe.send(request.SerializeToString())
 
     def cancel(self, ask_ids: list[int]) -> None:
         if ask_ids and self._can_cancel:
-            self.send(pb.Ask(cancelled=ask_ids))
+            self.send(pb.BatchRequest(cancelled=ask_ids))
 
     def explain(self) -> Any:
         """Begins a call that tells what the worker is doing for this Loader."""
@@ -102,23 +102,23 @@ class Link:
         return -1 if self._pipe is None else self._pipe.fileno()
 
     def read_local(self) -> Event:
-        """The local socket's next Answer, or the error that ended it."""
+        """The local socket's next response, or the error that ended it."""
         assert self._pipe is not None
         try:
             message, descriptor = self._pipe.receive(limits.BATCH_BYTES)
-            answer = pb.Answer.FromString(message)
-            if answer.dropped_segments:
-                self.segments.drop(answer.dropped_segments)
+            response = pb.BatchResponse.FromString(message)
+            if response.dropped_segments:
+                self.segments.drop(response.dropped_segments)
             if descriptor is not None:
-                self.segments.add(answer.segment, descriptor)
-            if answer.segment:
-                buffer = self.segments.lease(answer.segment, answer.size)
+                self.segments.add(response.segment, descriptor)
+            if response.segment:
+                buffer = self.segments.lease(response.segment, response.size)
             else:
-                buffer = self._buffers.take(answer.size)
+                buffer = self._buffers.take(response.size)
                 self._pipe.receive_into(buffer.data)
         except OSError as error:
             return self._ended(error)
-        return Event(self, answer, buffer, None)
+        return Event(self, response, buffer, None)
 
     def close(self) -> None:
         """May be called again if it was interrupted."""
@@ -203,10 +203,10 @@ class Link:
         return self._call.add_callback(ended.set) and not ended.wait(_DYING_SECONDS)
 
     def _read_remote(self, message: bytes) -> Event:
-        answer = pb.ReadResponse.FromString(message).answer
-        buffer = self._buffers.take(answer.size)
+        response = pb.ReadResponse.FromString(message).response
+        buffer = self._buffers.take(response.size)
         frames.read_into(buffer, self._call)
-        return Event(self, answer, buffer, time.monotonic())
+        return Event(self, response, buffer, time.monotonic())
 
 
 _LINKS: weakref.WeakSet[Link] = weakref.WeakSet()

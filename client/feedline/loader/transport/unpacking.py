@@ -30,21 +30,21 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
     for reply in replies:
         if reply.error is not None:
             raise reply.error
-    failures = [failure for each in replies for failure in each.answer.failures]
+    failures = [failure for each in replies for failure in each.response.failures]
     if len(replies) == 1:
-        answer, (buffer, link) = replies[0].answer, replies[0].payload
-        if answer.segment:
-            buffer = link.segments.hand_out(answer.segment, buffer)
-        columns = layout.unpack(buffer, answer.columns)
+        response, (buffer, link) = replies[0].response, replies[0].payload
+        if response.segment:
+            buffer = link.segments.hand_out(response.segment, buffer)
+        columns = layout.unpack(buffer, response.columns)
     else:
         expected = shards.positions_in(run.bounds, run.shards, num_shards)
         columns = _merge(replies, failures, expected, memory)
         failures.sort(key=lambda failure: failure.position)
     columns = detach_small(columns)
-    step_samples = list(replies[0].answer.step_samples) or [0] * run.count
+    step_samples = list(replies[0].response.step_samples) or [0] * run.count
     if run.count == 1:
         return [Delivery(columns, failures, run.shards, step_samples[0])]
-    sizes = map(sum, zip(*(each.answer.rows for each in replies), strict=True))
+    sizes = map(sum, zip(*(each.response.rows for each in replies), strict=True))
     return [
         Delivery(
             {name: column[start:stop] for name, column in columns.items()},
@@ -65,7 +65,7 @@ def _merge(
     memory: PrivateBuffers,
 ) -> dict[str, WireColumn]:
     """Trusts no worker's idea of its part: each position must come once, or have failed."""
-    pieces = [layout.unpack(each.payload.buffer, each.answer.columns) for each in replies]
+    pieces = [layout.unpack(each.payload.buffer, each.response.columns) for each in replies]
     positions = [cast(Array, piece.pop(layout.POSITIONS, expected)) for piece in pieces]
     made = np.sort(np.concatenate(positions))
     left_out = np.setdiff1d(np.array([each.position for each in failures], np.int64), made)

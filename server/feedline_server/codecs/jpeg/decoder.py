@@ -7,11 +7,22 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.codecs.jpeg import frame as f
 from feedline_server.codecs.jpeg import progressive
-from feedline_server.codecs.jpeg.blocks import LOOK_SIZE, build_looks, read_block
 from feedline_server.codecs.jpeg.huffman import build_tables
-from feedline_server.codecs.jpeg.opening import Room, find_box, open_scan
+from feedline_server.codecs.jpeg.scan import (
+    LOOK_SIZE,
+    POSITION,
+    Room,
+    Scan,
+    build_looks,
+    find_box,
+    limit_of,
+    open_scan,
+    read_block,
+    restart,
+    seek,
+    walk,
+)
 from feedline_server.codecs.jpeg.transform import PIXELS, inverse_dct, to_rgb, upsample
-from feedline_server.codecs.jpeg.walk import POSITION, Scan, limit_of, restart, seek, walk
 from feedline_server.jit.compiled import inlined, lean
 
 _U = np.uintp

@@ -8,8 +8,16 @@ from numba import types
 from feedline.fields import Array, offsets_of
 from feedline_server.codecs.jpeg import frame as f
 from feedline_server.codecs.jpeg.huffman import build_tables
-from feedline_server.codecs.jpeg.opening import ROOM, Room, open_scan, room_for
-from feedline_server.codecs.jpeg.walk import POSITION, Scan, mark_of, walk
+from feedline_server.codecs.jpeg.scan import (
+    POSITION,
+    ROOM,
+    Room,
+    Scan,
+    mark_of,
+    open_scan,
+    room_for,
+    walk,
+)
 from feedline_server.jit.background import TABLE, WORDS, kernel
 from feedline_server.jit.compiled import lean
 from feedline_server.jit.native import bytes_at

@@ -17,7 +17,7 @@ from feedline_server.codecs.decode import (
     scratch_bytes,
     scratch_for,
 )
-from feedline_server.codecs.jpeg.opening import Room
+from feedline_server.codecs.jpeg.scan import Room
 from feedline_server.codecs.libraries import BadImageError
 from feedline_server.codecs.orientation import stored_regions
 from feedline_server.kernels.backend import Rendering, RunTasks, in_decoding_tasks

@@ -10,15 +10,14 @@ from numba import types
 from feedline.fields import Array, offsets_of
 from feedline_server.codecs.decode import stored_pixels
 from feedline_server.codecs.images import ORIENTATION
-from feedline_server.codecs.jpeg.opening import ROOM, Room
+from feedline_server.codecs.jpeg.scan import ROOM, Room
 from feedline_server.codecs.orientation import turned
 from feedline_server.jit.background import BYTES, TABLE, WORDS, caller_of, kernel, wait_for
 from feedline_server.jit.native import seconds
 from feedline_server.kernels import changes, step
 from feedline_server.kernels.cpu.affine import map_image, room_for_pixels
-from feedline_server.kernels.cpu.colour_ops import recolour_image
+from feedline_server.kernels.cpu.colour import TABLE_SIZE, change_levels, recolour_image
 from feedline_server.kernels.cpu.kernel import erase, warp_image
-from feedline_server.kernels.cpu.levels import TABLE_SIZE, change_levels
 from feedline_server.kernels.pixel_plan import LEVELS, PixelPlan
 from feedline_server.kernels.warp import SIZE
 

@@ -17,8 +17,7 @@ from feedline_server.codecs.images import (
     marks_in,
 )
 from feedline_server.codecs.jpeg import frame as f
-from feedline_server.codecs.jpeg.opening import Room, find_box, open_scan
-from feedline_server.codecs.jpeg.walk import FIRST_MARK, position_of
+from feedline_server.codecs.jpeg.scan import FIRST_MARK, Room, find_box, open_scan, position_of
 from feedline_server.codecs.orientation import upright_steps
 from feedline_server.jit.compiled import compiled, inlined, lean, signed
 from feedline_server.jit.native import copy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.resources
 from types import ModuleType
 
-from feedline_server.codecs.jpeg import frame, huffman, walk
+from feedline_server.codecs.jpeg import frame, huffman, scan
 from feedline_server.kernels import changes, step, warp
 from feedline_server.kernels.cuda import gather, program, steps, warps
 from feedline_server.transforms import affine, noise
@@ -19,7 +19,7 @@ KERNELS = (
 OPTIONS = ("--fmad=false",)
 # Each file's constants. Where names clash, the last module's counts.
 _CONSTANTS = {
-    "jpeg": (frame, huffman, walk, gather),
+    "jpeg": (frame, huffman, scan, gather),
     "warp": (noise, warp, warps),
     "steps": (affine, changes, step, steps),
 }

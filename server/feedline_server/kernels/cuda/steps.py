@@ -8,8 +8,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.kernels import changes, step
-from feedline_server.kernels.cpu.colour_ops import gaussians
-from feedline_server.kernels.cpu.levels import TABLE_SIZE
+from feedline_server.kernels.cpu.colour import TABLE_SIZE, gaussians
 from feedline_server.kernels.cuda.program import Program
 from feedline_server.kernels.pixel_plan import PixelPlan
 

@@ -1,0 +1,336 @@
+"""Files of tokens, which are read in place. A sample is a document."""
+
+from __future__ import annotations
+
+import io
+import struct
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import DataError, SpecError
+from feedline.fields import Array, Ragged, offsets_of
+from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline_server.codecs.arrays import hollow
+from feedline_server.codecs.libraries import NPY_MAGIC
+from feedline_server.digest import digest
+from feedline_server.ordering.records import by_part
+from feedline_server.sources.base import DEFAULT_OPTIONS, OpenContext, ReadOptions, Samples, opens
+from feedline_server.sources.formats.indexed import ManyFiles, RowsByFile, indexes_of
+from feedline_server.storage.bulk import Reads
+from feedline_server.storage.filesystem import MISSING, Version
+from feedline_server.storage.index import Index, indexed
+from feedline_server.storage.patterns import files_named
+from feedline_server.storage.storage import Storage
+from feedline_server.system.refusing import refuse
+from feedline_server.types.base import field_of, schema_of
+from feedline_server.types.tokens import Tokens
+
+HEADER_BYTES = 4096
+_MEGATRON_MAGIC, _MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# By the magic number and the version of llm.c's files, which begin with 256 int32.
+_LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip", ".npz")
+_SCANNED_AT_ONCE = 16 << 20
+
+
+class Layout(NamedTuple):
+    dtype: np.dtype[Any]
+    # The first token's byte.
+    start: int
+    tokens: int
+    # Of each row of a 2-D array, or 0.
+    row_tokens: int = 0
+    # Whether the file or the user says what its type is.
+    is_stated: bool = True
+
+
+def layout_of(path: str, head: bytes, size: int, given: str) -> Layout:
+    """`head` is the file's first bytes. `given` is the user's type, for a file that states none."""
+    dtype = np.dtype(given or "uint16")
+    if path.lower().endswith(_COMPRESSED):
+        raise DataError(f"{path} is compressed, and tokens are read in place; unpack it first")
+    if head.startswith(_MEGATRON_MAGIC):
+        raise DataError(f"{path} is Megatron's .idx; name its .bin, and keep this beside that")
+    magic, version, count = struct.unpack("<3i", head[:12].ljust(12))
+    if head.startswith(NPY_MAGIC):
+        layout = _npy_layout(path, head)
+    elif path.lower().endswith(".npy") and not given:
+        raise DataError(
+            f"{path} has no .npy header. If it holds bare tokens, as Dolma's files do, pass the "
+            'dtype= that it was written with, such as "uint16" or "uint32"'
+        )
+    elif (magic, version) in _LLM_C_TYPES:
+        layout = Layout(np.dtype(_LLM_C_TYPES[magic, version]), 1024, count)
+    elif size % dtype.itemsize:
+        raise DataError(
+            f"{path} has {size} bytes, which is no whole number of {dtype.name}. Pass the dtype= "
+            "that it was written with, or copy it again if it was cut short"
+        )
+    else:
+        return Layout(dtype, 0, size // dtype.itemsize, is_stated=bool(given))
+    if (stated := layout.start + layout.tokens * layout.dtype.itemsize) != size:
+        raise DataError(f"{path} has {size} bytes, and its header says {stated}; copy it again")
+    return layout
+
+
+def _npy_layout(path: str, head: bytes) -> Layout:
+    formats = np.lib.format
+    try:
+        is_first = formats.read_magic(stream := io.BytesIO(head)) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        shape, is_fortran, dtype = read(stream)
+    except Exception as error:  # NumPy's parser raises many kinds.
+        raise DataError(f"{path} has no sound .npy header ({error}); copy it again") from None
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or is_fortran:
+        raise DataError(
+            f"{path} holds {dtype} of shape {shape}. Tokens are whole numbers, in one list or in "
+            "rows in C order"
+        )
+    return Layout(dtype, stream.tell(), shape[0] * (*shape, 1)[1], (*shape, 0)[1])
+
+
+def megatron_documents(storage: Storage, idx: str, path: str, size: int) -> tuple[Layout, Array]:
+    """Also gives each document's first token, and then the end of the last."""
+    with storage.stream(idx) as file:
+        data = file.read()
+    magic, version, code, count, documents = _MEGATRON_HEADER.unpack(data[:34].ljust(34))
+    if (magic, version) != (_MEGATRON_MAGIC, 1) or code not in _MEGATRON_TYPES:
+        raise DataError(
+            f"{idx} is not Megatron's index of whole numbers, in version 1. To read {path} "
+            "without it, move it away"
+        )
+    at, dtype = _MEGATRON_HEADER.size, np.dtype(_MEGATRON_TYPES[code])
+    if len(data) < at + 12 * count + 8 * documents:
+        raise DataError(f"{idx} is cut short; copy it again")
+    lengths, pointers = (
+        np.frombuffer(data, "<i4", count, at),
+        np.frombuffer(data, "<i8", count, at + 4 * count),
+    )
+    firsts, offsets = np.frombuffer(data, "<i8", documents, at + 12 * count), offsets_of(lengths)
+    if offsets[-1] * dtype.itemsize != size:
+        raise DataError(
+            f"{idx} is for {offsets[-1] * dtype.itemsize} bytes of {dtype.name}, and {path} has "
+            f"{size}. It is the index of another file, or one was cut short; copy both again"
+        )
+    is_in_order = firsts[:1].tolist() == [0] and (np.diff(firsts, append=count) >= 0).all()
+    if not is_in_order or (lengths < 0).any() or (pointers != offsets[:-1] * dtype.itemsize).any():
+        raise DataError(f"{idx} is damaged: its sequences do not follow each other; copy it again")
+    # A sequence that was put in no document is one by itself.
+    return Layout(dtype, 0, int(offsets[-1])), np.append(offsets[firsts], offsets[firsts[-1] + 1 :])
+
+
+def documents_by_eos(storage: Storage, path: str, layout: Layout, eos: int) -> Array:
+    """As those of `megatron_documents`. It reads the whole file."""
+    ends, done = [np.zeros(1, np.int64)], 0
+    with storage.stream(path) as file:
+        file.seek(layout.start)
+        while data := file.read(_SCANNED_AT_ONCE):
+            tokens = np.frombuffer(data, layout.dtype, len(data) // layout.dtype.itemsize)
+            ends.append(np.flatnonzero(tokens == eos) + (done + 1))
+            done += len(tokens)
+    offsets = np.concatenate(ends)
+    return offsets if offsets[-1] == layout.tokens else np.append(offsets, layout.tokens)
+
+
+# The fingerprint takes this many runs of a file's tokens, of this length.
+_PROBES, _PROBED_TOKENS = 8, 512
+# The upper half of a uint32 token is under this, in a vocabulary of up to a million.
+_UPPER_HALF_LIMIT = 16
+# Of tokens. A shorter file may well be one document with no eos.
+_LONGEST_WITHOUT_EOS = 1 << 16
+_NOT_TOKENS = (".json", ".jsonl", ".txt", ".md", ".pkl", ".yaml", ".csv", ".py")
+
+
+@opens(pb.TokenFile)
+class TokenFileReader(ManyFiles):
+    def __init__(self, source: pb.TokenFile, opening: OpenContext) -> None:
+        storage = opening.storage
+        found = _files_of(storage, [source.pattern, *source.more_patterns])
+        indexes = indexes_of(
+            storage, list(found), lambda p: _index_of(storage, p, found[p], source)
+        )
+        super().__init__(storage, list(found), indexes)
+        types = {each["dtype"]: path for path, each in zip(found, indexes, strict=True)}
+        if len(types) > 1:
+            shown = " and ".join(f"{path} has {np.dtype(name)}" for name, path in types.items())
+            raise DataError(f"{shown}; give each type a TokenFile of its own, and Concat those")
+        self._dtype = np.dtype(indexes[0]["dtype"])
+        self._offsets = RowsByFile([each["offsets"] for each in indexes])
+        self._starts = np.array([each["start"] for each in indexes])
+        schema = schema_of([field_of("tokens", np.int64, (-1,), Tokens())])
+        self.info = replace(self.info, schema=schema, reads_spans=True)
+        is_long = max(each["offsets"][-1] for each in indexes) > _LONGEST_WITHOUT_EOS
+        if is_long and all(each["lacks_eos"] for each in indexes):
+            refuse(
+                SpecError(
+                    f"eos={source.eos} is nowhere in {source.pattern}; pass the id of the token "
+                    "that ends its documents, or leave out eos= if each file is one document"
+                )
+            )
+
+    def name(self, record: int) -> str:
+        ((file, row),) = self._places(np.array([record]))
+        return f"{self._paths[file]}, document {row}"
+
+    def examples(self) -> list[dict[str, Array]]:
+        return [{"tokens": hollow((1,), np.int64)}]
+
+    def lengths(self, name: str, records: Array) -> Array:
+        files, rows = self._files_and_rows(records)
+        lengths: Array = self._offsets.take(files, rows + 1) - self._offsets.take(files, rows)
+        return lengths
+
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        (files, rows), failures = self._files_and_rows(records), {}
+        firsts = self._offsets.take(files, rows)
+        if options.spans is None:
+            counts = self._offsets.take(files, rows + 1) - firsts
+            for row in np.flatnonzero(8 * counts > limits.SAMPLE_BYTES).tolist():
+                failures[row] = (
+                    f"its {counts[row]} tokens are over the limit for a sample. Cut it into rows "
+                    "with Packed, or say where documents end with eos="
+                )
+                counts[row] = 0
+        else:
+            firsts, counts = firsts + options.spans[:, 0], options.spans[:, 1]
+        spans = np.column_stack([firsts, counts]) * self._dtype.itemsize
+        spans[:, 0] += self._starts[files]
+        reads = Reads(self._listed, files, self._version_table[files], spans)
+        rest = partial(self._read_rest, reads, options.ahead)
+        tokens = self._storage.read_batch(self._paths[0], reads, rest).joined().view(self._dtype)
+        # Spans are about to be copied anyway, so they stay as narrow as they are stored.
+        tokens = tokens.astype(np.int64) if options.spans is None else tokens
+        return Samples({"tokens": Ragged(tokens, counts[:, None])}, failures)
+
+    def _read_rest(self, reads: Reads, ahead: bool, rows: list[int]) -> list[bytes]:
+        def read(part: tuple[int, Array]) -> dict[int, bytes]:
+            file, places = part
+            chosen = spans[places].tolist()
+            found = self._storage.read(self._paths[file], self._versions[file], chosen, ahead)
+            return dict(zip(places.tolist(), found, strict=True))
+
+        spans, parts = reads.spans[rows], list(by_part(reads.files[rows]))
+        # Within one object the ranges are fetched side by side. Among many, each range is a task.
+        parts = (
+            parts
+            if len(parts) == 1 or ahead
+            else [(f, p) for f, own in parts for p in own[:, None]]
+        )
+        each = (
+            self._storage.each(self._paths[0], read, parts) if len(parts) > 1 else map(read, parts)
+        )
+        found = {place: data for part in each for place, data in part.items()}
+        return [found[place] for place in range(len(rows))]
+
+
+def _files_of(storage: Storage, patterns: list[str]) -> dict[str, str | None]:
+    """Each file of tokens, and its .idx. Megatron names such a pair without the suffixes."""
+
+    def existing(paths: list[str]) -> set[str]:
+        found = {p for p in paths if storage.exists(p)}
+        remote = [p for p in paths if storage.at(p) is not storage.at("/")]
+        versions = storage.at(remote[0]).versions(remote) if remote else []
+        return found | {
+            p for p, version in zip(remote, versions, strict=True) if version != MISSING
+        }
+
+    named = files_named(storage, patterns)
+    stems = {
+        path: path.removesuffix(".idx") for path in named if not path.endswith((".bin", ".npy"))
+    }
+    pairs = existing([f"{stem}.bin" for stem in stems.values()])
+    paths = [f"{stems[p]}.bin" if p in stems and f"{stems[p]}.bin" in pairs else p for p in named]
+    wanted = {path: f"{path[:-4]}.idx" for path in paths if path.endswith(".bin")}
+    there = existing(list(wanted.values()))
+    for path in stems.keys() - paths:
+        if f"{stems[path]}.idx" not in there:
+            raise DataError(f"there is no {stems[path]}.idx, which tells how to read its .bin")
+    if others := [path for path in paths if path.lower().endswith(_NOT_TOKENS)]:
+        raise DataError(f"{others[0]} is not a file of tokens; end the pattern in .bin or .npy")
+    if there and (bare := [path for path, idx in wanted.items() if idx not in there]):
+        raise DataError(
+            f"{bare[0]} has no .idx, and {min(there)} is there for another; restore it, or give "
+            "the two kinds a TokenFile each, and Concat those"
+        )
+    return {path: wanted[path] if wanted.get(path) in there else None for path in paths}
+
+
+def _index_of(storage: Storage, path: str, idx: str | None, source: pb.TokenFile) -> Index:
+    def by_idx() -> Index:
+        assert idx is not None
+        return _documents(*megatron_documents(storage, idx, path, version.size))
+
+    def by_eos() -> Index:
+        return _documents(layout, documents_by_eos(storage, path, layout, source.eos))
+
+    version = storage.version(path)
+    if idx is not None:
+        index = indexed(storage, [idx], ["megatron", version.size], by_idx)
+        stored = np.dtype(index["dtype"]), index["start"], int(index["offsets"][-1])
+        _, tokens = _probed(storage, path, version, Layout(*stored))
+    else:
+        layout, tokens = _layout_and_probes(storage, path, version, source.dtype)
+        if source.HasField("eos"):
+            if source.eos > np.iinfo(layout.dtype).max:
+                raise SpecError(
+                    f"eos={source.eos} cannot be in {path}, which is read as {layout.dtype}; pass "
+                    "another eos=, or the dtype= that it was written with"
+                )
+            index = indexed(storage, [path], ["eos", layout.dtype.str, source.eos], by_eos)
+        else:
+            step = layout.row_tokens or max(layout.tokens, 1)
+            index = _documents(layout, np.arange(0, layout.tokens + 1, step))
+    is_uncut = idx is None and source.HasField("eos") and index["count"] <= 1
+    return index | {
+        "version": version,
+        "fingerprint": digest(index["digest"].encode(), tokens.astype(np.int64)),
+        "lacks_eos": is_uncut and source.eos not in tokens[-1:].tolist(),
+    }
+
+
+def _layout_and_probes(
+    storage: Storage, path: str, version: Version, dtype: str
+) -> tuple[Layout, Array]:
+    (head,) = storage.read(path, version, [(0, min(HEADER_BYTES, version.size))])
+    layout = layout_of(path, head, version.size, dtype)
+    places, tokens = _probed(storage, path, version, layout)
+    if layout.is_stated or not (wider := _wider_type(places, tokens, layout.tokens)):
+        return layout, tokens
+    advice = f'pass dtype="{wider}", or dtype="uint16" if that is what it holds'
+    refuse(DataError(f"{path} states no type, and its tokens look like {wider}; {advice}"), wider)
+    return _layout_and_probes(storage, path, version, wider)
+
+
+def _documents(layout: Layout, offsets: Array) -> Index:
+    stored = {"dtype": layout.dtype.str, "start": layout.start}
+    return stored | {"offsets": offsets, "count": len(offsets) - 1, "digest": digest(offsets)}
+
+
+def _probed(storage: Storage, path: str, version: Version, layout: Layout) -> tuple[Array, Array]:
+    """The places and the tokens of a few runs from all over the file, its end among them.
+
+    To hash all of it would take as long as an epoch.
+    """
+    count, size = min(_PROBED_TOKENS, layout.tokens), layout.dtype.itemsize
+    firsts = sorted({(layout.tokens - count) * n // (_PROBES - 1) for n in range(_PROBES)})
+    runs = storage.read(path, version, [(layout.start + n * size, count * size) for n in firsts])
+    places = np.add.outer(firsts, np.arange(count)).ravel()
+    return places, np.frombuffer(b"".join(runs), layout.dtype)
+
+
+def _wider_type(places: Array, halves: Array, total: int) -> str:
+    """Wider tokens that are read as uint16 have next to nothing in each upper part."""
+    for name, parts in ("int64", 4), ("uint32", 2):
+        lowest, second = halves[places % parts == 0], halves[places % parts == 1]
+        lowest, upper = lowest[lowest > 0], second.max(initial=0)
+        # A few small numbers may take turns with zeros by chance.
+        is_enough = len(lowest) >= 32 or (len(lowest) >= 3 and lowest.max() > 255)
+        is_empty_above = upper < _UPPER_HALF_LIMIT and not halves[places % parts > 1].any()
+        if not total % parts and is_enough and is_empty_above and np.median(lowest) > upper:
+            return name
+    return ""

@@ -1,3 +1,0 @@
-"""Tables. Only the building of an index needs pyarrow, so the reader imports that when it must."""
-
-from feedline_server.sources.tables import reader as reader
