@@ -57,7 +57,7 @@ WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator load
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
 $(VENVS)/%/.compiled: export UV_PYTHON = $(@D)/bin/python
 $(VENVS)/oldest/.compiled $(VENVS)/newest/.compiled: $(VENVS)/%/.compiled: $(VENVS)/%/.installed pyproject.toml
-	$(@D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,etcd,parquet,s3,text,tiff,video]'
+	$(@D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,etcd,s3,table,text,tiff,video]'
 	$(@D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
 	$(@D)/bin/python -m feedline_server.engine.warm
 	touch $@

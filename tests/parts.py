@@ -3,6 +3,8 @@
 An op that takes no arguments needs no entry.
 """
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -76,6 +78,7 @@ KINDS = {
     ),
     "class": [("owl", "cat", "émeu")[n % 3] for n in range(SIZE)],
     "text": ["é" * n for n in range(SIZE)],
+    "json": [json.dumps({"n": [n] * n}) for n in range(SIZE)],
     "tokens": [list(range(n)) for n in range(SIZE)],
     "audio": [recording(noise(n, 900 + 99 * n), 8000, ("FLAC", "WAV")[n % 2]) for n in range(SIZE)],
     "video": [clip(6 + n, *_sides(n), seed=n, pix_fmt="yuv444p") for n in range(SIZE)],
@@ -90,6 +93,20 @@ def table_with(root, kinds):
     flip_pairs = {"a keypoints": [(0, 1)]} if "keypoints" in kinds else None
     declared = {f"a {kind}": kind for kind in kinds}
     return sources.Parquet(root / "a.parquet").declare(declared, flip_pairs=flip_pairs)
+
+
+def table_of_lists(root, kinds):
+    """The same, but each sample has a few of the next samples' values."""
+    columns = {"image": _jpegs()} | {f"a {kind}": KINDS[kind] for kind in kinds}
+    rows = [[(n + k) % SIZE for k in range(n % 4)] for n in range(SIZE)]
+    offsets, items = np.cumsum([0, *map(len, rows)]), [each for row in rows for each in row]
+    lists = {
+        name: pa.ListArray.from_arrays(offsets, pa.array(column).take(items))
+        for name, column in columns.items()
+    }
+    pyarrow.parquet.write_table(pa.table(lists), root / "a.parquet")
+    declared = {"image": "list[image]"} | {f"a {kind}": f"list[{kind}]" for kind in kinds}
+    return sources.Table(root / "a.parquet").declare(declared)
 
 
 def _manifest(root):

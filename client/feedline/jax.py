@@ -131,7 +131,13 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
     def _begin(self, batch: Batch) -> Callable[[], dict[str, jax.Array]]:
         if self._first_shapes is None:
             padded, pad_to = self._padding
-            self._padder = Padder(padded, self._connected().description.fields, pad_to)
+            fields = self._connected().description.fields
+            if self._is_global and (lists := [each.name for each in fields if each.is_list]):
+                raise SpecError(
+                    f"the list {lists[0]} has another length in each process, so it makes no "
+                    "global array; stack its items into one array in a Map"
+                )
+            self._padder = Padder(padded, fields, pad_to)
         columns = self._padder.apply(dict(batch))
         batch = Batch(columns, batch.ids, batch.valid, batch.epoch, batch.step, batch.weight)
         values = select(batch, self._fields)

@@ -4,6 +4,7 @@ Each source, kind and op that is registered is held to that here. One with no ex
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import pickle
@@ -19,30 +20,35 @@ from direct import compiled_of
 from feedline._declarations import KIND_NAMES
 from feedline_server.ops.base import OPS
 from feedline_server.sources.base import OPENERS
-from feedline_server.types.base import TYPES
-from support import Servers, forever, summary
+from feedline_server.types.base import TYPES, BoxAligned
+from support import Servers
 
 GEOMETRY = [fl.ops.RandomResizedCrop(20), fl.ops.RandomFlip()]
 CASES = [
     *(("source", name) for name in fl.sources.Source._members()),
     *(("kind", name) for name in KIND_NAMES.values()),
+    *(("list", name) for name in KIND_NAMES.values()),
     *(("op", name) for name in fl.ops.Op._members()),
 ]
+NEEDS = dict.fromkeys(["Resample", "AudioCrop", "LogMel", "SpecAugment"], "audio")
+NEEDS["SampleFrames"] = "video"
 EPOCHS = 2
 
 
-def pipeline_for(part, name, root):
+def pipeline_for(part, name, root, with_recordings):
     if part == "source":
         source = parts.SOURCES[name](root)
         return fl.Pipeline(source, GEOMETRY * compiled_of(source).has_images)
-    if part == "kind":
-        kinds = dict.fromkeys(
-            ["boxes"] * bool(getattr(TYPES.get(name), "finds_boxes", "")) + [name]
-        )
-        return fl.Pipeline(parts.table_with(root, kinds), GEOMETRY)
+    if part in ("kind", "list"):
+        kinds = dict.fromkeys(["boxes"] * issubclass(TYPES[name], BoxAligned) + [name])
+        table = parts.table_with if part == "kind" else parts.table_of_lists
+        return fl.Pipeline(table(root, kinds), GEOMETRY, geometry=part == "kind")
     op = parts.OPS.get(name) or getattr(fl.ops, name)()
     made = op(root) if callable(op) else op
-    return fl.Pipeline(parts.table_with(root, parts.KINDS), made if type(made) is list else [made])
+    # Each job that decodes these starts a process for that.
+    left_out = set() if with_recordings else {"audio", "video"} - {NEEDS.get(name)}
+    kinds = [kind for kind in parts.KINDS if kind not in left_out]
+    return fl.Pipeline(parts.table_with(root, kinds), made if type(made) is list else [made])
 
 
 def samples_of(batches):
@@ -51,8 +57,15 @@ def samples_of(batches):
     for batch in batches:
         for row, sample_id in enumerate(batch.ids.tolist()):
             assert (batch.epoch, sample_id) not in found
-            found[batch.epoch, sample_id] = {name: digest(batch[name], row) for name in batch}
+            found[batch.epoch, sample_id] = {name: digests(batch, name, row) for name in batch}
     return found
+
+
+def digests(batch, name, row):
+    """One for the sample, or one for each item of a list."""
+    if (counts := batch.get(f"{name}_counts")) is None:
+        return [digest(batch[name], row)]
+    return [digest(batch[name], counts[:row].sum() + n) for n in range(counts[row])]
 
 
 def digest(column, row):
@@ -92,18 +105,16 @@ def cuda(started):
     return started("--device=cuda:0", env=stand_in.environment())
 
 
-@pytest.fixture(scope="module", params=CASES, ids=" ".join)
-def case(request, tmp_path_factory, plain):
-    """A pipeline, and the batches that the simplest of servers makes of it."""
-    pipeline = pipeline_for(*request.param, tmp_path_factory.mktemp("case"))
-    with fl.Loader(pipeline, 4, seed=5, address=plain, transport="grpc") as loader:
-        batches = epochs_of(loader)
-        fields = loader._session.description.fields
+def reference(pipeline, load, plain):
+    """The batches that the simplest of servers makes, and their fields."""
+    loader = load(pipeline, 4, seed=5, address=plain, transport="grpc")
+    batches = epochs_of(loader)
     assert len(samples_of(batches)) == EPOCHS * parts.SIZE
-    return pipeline, batches, fields, request.param
+    return batches, loader._session.description.fields
 
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
+each_case = pytest.mark.parametrize(("part", "name"), CASES)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def test_the_client_and_the_server_know_the_same_parts():
@@ -114,52 +125,67 @@ def test_the_client_and_the_server_know_the_same_parts():
         assert set(module.__all__) == {*base._members(), base.__name__}
 
 
-def test_the_batches_have_the_schema_that_was_compiled(case):
-    _, batches, fields, _ = case
+def check_schema(batches, fields):
+    names = [f.name + suffix for f in fields for suffix in ["", "_counts"][: 1 + f.is_list]]
     for sample in samples_of(batches).values():
-        assert list(sample) == [field.name for field in fields]
+        assert list(sample) == names
         for field in fields:
-            dtype, shape, _ = sample[field.name]
-            shape = shape[1:] if isinstance(batches[0][field.name], fl.Csr) else shape
-            assert dtype == field.dtype
-            assert all(side in (-1, n) for side, n in zip(field.shape, shape, strict=True))
+            for dtype, shape, _ in sample[field.name]:
+                shape = shape[1:] if isinstance(batches[0][field.name], fl.Csr) else shape
+                assert dtype == field.dtype
+                assert all(side in (-1, n) for side, n in zip(field.shape, shape, strict=True))
 
 
-def test_only_a_random_op_differs_between_epochs(case):
-    _, batches, _, (part, name) = case
-    samples = samples_of(batches)
-    differs = any(samples[0, n] != samples[1, n] for n in range(parts.SIZE))
-    assert part != "op" or name not in OPS or differs == OPS[name].is_random
+def check_that_it_shows_its_part(pipeline, samples, part, name, load):
+    """Samples that were all alike, or an op that did nothing, would pass whatever was wrong."""
+    own = [
+        sample[f"a {name}"] if part in ("kind", "list") else sample for sample in samples.values()
+    ]
+    assert len(set(map(repr, own))) > 2
+    if part == "op":
+        assert (
+            samples_of(epochs_of(load(fl.Pipeline(pipeline.source, pipeline.ops[:-1])))) != samples
+        )
+    if part == "op" and name in OPS:
+        differs = any(samples[0, n] != samples[1, n] for n in range(parts.SIZE))
+        assert differs == OPS[name].is_random
 
 
-def test_batch_size_world_size_threads_transport_and_cache_change_no_byte(case, load, cached):
-    pipeline, batches, *_ = case
-    options = {"seed": 5, "address": cached, "transport": "shm"}
-    ranks = [load(pipeline, 1, rank=n, world_size=2, last_batch="pad", **options) for n in (0, 1)]
-    valid = (b for loader in ranks for b in epochs_of(loader) if b.valid.all())
-    assert samples_of(valid) == samples_of(batches)
-    assert samples_of(epochs_of(load(pipeline, 100, **options))) == samples_of(batches)
+@each_case
+def test_batch_size_world_size_threads_transport_cache_and_a_resume_change_no_byte(
+    part, name, tmp_path, load, plain, cached
+):
+    pipeline = pipeline_for(part, name, tmp_path, with_recordings=False)
+    batches, fields = reference(pipeline, load, plain)
+    expected = samples_of(batches)
+    check_schema(batches, fields)
+    simply = functools.partial(load, batch_size=100, seed=5, address=plain)
+    check_that_it_shows_its_part(pipeline, expected, part, name, simply)
+
+    options = {"seed": 5, "address": cached, "transport": "shm", "last_batch": "pad"}
+    ranks = [load(pipeline, 1, rank=n, world_size=2, **options) for n in (0, 1)]
+    assert samples_of(b for each in ranks for b in epochs_of(each) if b.valid.all()) == expected
+
+    for each in ranks:
+        each.set_epoch(0)
+    taken = [batch for each in ranks for batch in itertools.islice(each.stream(), 2)]
+    (resumed := load(pipeline, 5, address=cached)).load_state_dict(ranks[0].state_dict())
+    assert samples_of(taken + epochs_of(resumed)) == expected
 
 
-def test_a_resume_at_another_size_gives_the_rest(case, load, plain, cached):
-    pipeline, batches, *_ = case
-    first = load(pipeline, 3, seed=5, address=plain)
-    taken = list(itertools.islice(forever(first), 2))
-    (second := load(pipeline, 2, address=cached)).load_state_dict(first.state_dict())
-    assert samples_of(taken + epochs_of(second)) == samples_of(batches)
+@each_case
+def test_it_comes_back_from_a_file_and_from_a_pickle(part, name, tmp_path):
+    pipeline = pipeline_for(part, name, tmp_path, with_recordings=True)
+    for file in ("p.yaml", "p.json"):
+        pipeline.save(tmp_path / file)
+        assert fl.Pipeline.load(tmp_path / file).to_proto() == pipeline.to_proto()
+    assert pickle.loads(pickle.dumps(pipeline)).to_proto() == pipeline.to_proto()
 
 
-def test_it_comes_back_from_a_file_and_from_a_pickle(case, load, plain, tmp_path):
-    pipeline, batches, *_ = case
-    for name in ("p.yaml", "p.json"):
-        pipeline.save(tmp_path / name)
-        loaded = fl.Pipeline.load(tmp_path / name)
-        assert loaded == pipeline
-    assert pickle.loads(pickle.dumps(pipeline)) == pipeline
-    again = epochs_of(load(loaded, 4, seed=5, address=plain))
-    assert list(map(summary, again)) == list(map(summary, batches))
-
-
-def test_the_cuda_backend_gives_the_cpus_bytes(case, load, cuda):
-    pipeline, batches, *_ = case
-    assert samples_of(epochs_of(load(pipeline, 4, seed=5, address=cuda))) == samples_of(batches)
+@pytest.mark.slow
+@each_case
+def test_the_cuda_backend_gives_the_cpus_bytes(part, name, tmp_path, load, plain, cuda):
+    pipeline = pipeline_for(part, name, tmp_path, with_recordings=True)
+    batches, fields = reference(pipeline, load, plain)
+    check_schema(batches, fields)
+    assert samples_of(epochs_of(load(pipeline, 3, seed=5, address=cuda))) == samples_of(batches)

@@ -315,7 +315,7 @@ def test_text_is_never_taken_for_numbers(tmp_path, kind):
 def test_text_gets_no_kind_from_its_name(tmp_path):
     source = table(tmp_path, image=[encode(picture(0))], mask=[["a.png"]], tokens=[["a", "b"]])
     schema = compiled_of(source).schema
-    assert (schema["mask"].type.kind, schema["tokens"].type.kind) == ("plain", "text")
+    assert (schema["mask"].type.kind, schema["tokens"].type.kind) == ("plain", "plain")
 
 
 @pytest.mark.parametrize("op", [ops.Pad(4), ops.RandomCrop(99)])

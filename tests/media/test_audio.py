@@ -164,7 +164,8 @@ def test_tars_tables_and_hugging_faces_columns_give_the_same(tmp_path):
         assert columns["sample_rate"].tolist() == [8000, 8001, 8002]
         assert sound(source, [ops.Resample(4000)])["sample_rate"].tolist() == [4000] * 3
     # Undeclared, they stay the bytes that they were, unless an op needs them as sound.
-    for source in tar, fl.sources.Parquet(tmp_path / "bytes.parquet"):
+    pyarrow.parquet.write_table(pa.table({"audio": files}), tmp_path / "plain.parquet")
+    for source in tar, fl.sources.Parquet(tmp_path / "plain.parquet"):
         assert [each.tobytes() for each in sound(source)["audio"]] == files
         assert sound(source, [ops.Resample(4000), ops.AudioCrop(0.01)])["audio"].shape == (3, 40)
 

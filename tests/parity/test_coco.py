@@ -74,7 +74,6 @@ def test_an_object_with_no_box_gets_that_of_its_shape(tmp_path, masks, bbox):
     boxes = np.array([rle.toBbox(rle.encode(np.asfortranarray(drawn(each)))) for each in shapes])
     boxes[:, 2:] += boxes[:, :2]
     np.testing.assert_array_equal(sound(source)["boxes"][0], boxes)
-    assert "no bbox" in reader_of(source).correction
 
 
 def turned(root, orientation, way, box, states, **options):

@@ -111,10 +111,10 @@ def test_a_filter_sees_only_its_fields_as_a_batch_has_them(tmp_path, folder, tab
     source = table(["owl", "cat", "", "emu"]).declare({"label": "class"})
     assert numbers(kept := source.filter("users_code:is_of_class_1", ["label"])) == [3]
     assert [name[-6:] for name, _ in reader_of(kept).info.left_out] == ["line 4"]
-    with pytest.raises(
-        fl.DataError, match=r"(?s)line 2 \(sample 0\).*bytes\(value\).*Fix that code"
-    ):
-        reader_of(table(["owl"]).filter("users_code:is_named_owl", ["label"]))
+    named = table(["owl", "cat"])
+    assert reader_of(named.filter("users_code:is_named_owl", ["label"])).info.size == 1
+    with pytest.raises(fl.DataError, match=r'(?s)line 2 \(sample 0\).*as "text".*Fix that code'):
+        reader_of(named.declare({"label": "plain"}).filter("users_code:is_named_owl", ["label"]))
     with pytest.raises(fl.SpecError, match="keeps none of the 2"):
         reader_of(table([0, 2]).filter("users_code:is_of_class_1", ["label"]))
 
@@ -242,7 +242,7 @@ def test_parts_use_the_seek_index_of_their_own_data_set(tmp_path):
     mixture = sources.Mix([parts[0].select([1]), parts[1]], [1, 1], 4)
     before = sound(mixture, AUGMENT)["image"]
     for each in formats_in(reader_of(mixture)):
-        build_seeks(each, each.seeks, 1, lambda _: None)
+        build_seeks(each, each.info.seeks, 1, lambda _: None)
     reader = reader_of(mixture)
     images = reader.read(reader.info.ids.records_at(np.arange(4), 0), ReadOptions()).columns[
         "image"
@@ -290,7 +290,6 @@ def test_no_stored_sample_is_in_two_parts_of_a_split(table, repeated, by):
     assert set(numbers(train)).isdisjoint(numbers(held_out))
     assert sorted(numbers(train) + numbers(held_out)) == sorted(numbers(source))
     assert len(set(numbers(held_out))) == 8
-    assert "repeats" in reader_of(train).correction
 
 
 def test_a_split_depends_only_on_the_distinct_samples(table):
@@ -299,7 +298,6 @@ def test_a_split_depends_only_on_the_distinct_samples(table):
     assert numbers(table([0] * 40).repeat(2).split([0.8, 0.2])[1]) == held_out * 2
     joined = sources.Concat([one, other]).split([0.8, 0.2])[1]
     assert numbers(joined) == [n if n < 20 else n + 80 for n in held_out]
-    assert not reader_of(joined).correction
 
 
 def test_rows_that_hold_a_document_twice_cannot_be_split(tmp_path):

@@ -55,7 +55,7 @@ def test_parquet_bytes_are_an_image_only_where_they_are_one(tmp_path):
     audio = {"huggingface": json.dumps({"info": {"features": {"audio": {"_type": "Audio"}}}})}
     columns = {"audio": [{"bytes": b"RIFF"}], "image": [encode(picture(0))]}
     pq.write_table(pa.table(columns, metadata=audio), tmp_path / "a.parquet")
-    got, _ = make(sources.Parquet(tmp_path / "a.parquet"))
+    got, _ = make(sources.Parquet(tmp_path / "a.parquet").declare({"audio": "plain"}))
     assert (got["audio"][0].tobytes(), got["image"][0].shape) == (b"RIFF", (30, 40, 3))
 
 

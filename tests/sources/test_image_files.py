@@ -27,7 +27,7 @@ def test_a_folder_has_torchvisions_order_and_labels(tmp_path):
     names = ["b/2.jpg", "b/10.JPG", "B/x.png", "a/z.jpg", "a/s/t/1.jpg", "a/s-1/1.jpg", "a/s/é.jpg"]
     theirs = torchvision.datasets.ImageFolder(named(tmp_path, *names))
     ours = reader_of(fl.sources.ImageFolder(tmp_path))
-    assert ours.classes == theirs.classes
+    assert ours.info.classes == theirs.classes
     assert [(ours.name(i), label) for i, (_, label) in enumerate(contents(ours))] == theirs.samples
 
 
@@ -93,10 +93,9 @@ def test_exclude_takes_files_and_folders_at_any_depth_or_from_the_root(tmp_path)
 
 def test_an_m4a_is_a_sample_unless_it_has_been_converted(tmp_path):
     source = fl.sources.AudioFolder(named(tmp_path, "a/1.m4a", "a/1.wav", "a/cover.jpg"))
-    assert (reader_of(source).info.size, reader_of(source).correction) == (1, "")
+    assert reader_of(source).info.size == 1
     named(tmp_path, "a/2.M4A", "a/3.aac")
     assert reader_of(source).info.size == 3
-    assert ".m4a" in reader_of(source).correction
 
 
 def test_classes_keeps_the_training_labels(tmp_path):
@@ -127,7 +126,7 @@ def test_a_copy_has_the_fingerprint_and_other_data_does_not(tmp_path):
     one, two, other = (
         reader_of(fl.sources.ImageFolder(tmp_path / n)) for n in ("one", "two", "other")
     )
-    assert one.fingerprint == two.fingerprint != other.fingerprint
+    assert one.info.fingerprint == two.info.fingerprint != other.info.fingerprint
 
 
 @pytest.mark.parametrize(

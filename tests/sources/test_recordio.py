@@ -66,7 +66,7 @@ def test_an_idx_may_choose_records_but_one_that_stops_early_must_be_meant_to(rec
     assert (reader.info.size, reader.info.warnings) == (2, ())
     with pytest.raises(fl.DataError, match=r"last 40 bytes.*partial=True"):
         with_idx(rec, b"0\t0\n1\t40\n")
-    assert reader_of(fl.sources.RecordIO(rec, rec.with_suffix(".idx"), partial=True)).size == 2
+    assert reader_of(fl.sources.RecordIO(rec, rec.with_suffix(".idx"), partial=True)).info.size == 2
 
 
 @pytest.mark.parametrize("kept", [83, 100, 119])
@@ -93,5 +93,5 @@ def test_insightfaces_header_and_persons_are_not_samples(load, tmp_path, label_o
     assert (batch["label"].tolist(), batch["label"].dtype) == ([0, 0, 1, 1], np.int64)
     released = loader.state_dict()
     released["steps"]["size"] = 7
-    with pytest.raises(fl.StateError, match=r"that is why: it took the header and the persons"):
+    with pytest.raises(fl.StateError, match=r"why: it took InsightFace's header and persons"):
         loader.load_state_dict(released)

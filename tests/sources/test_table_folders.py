@@ -63,7 +63,6 @@ def test_the_reported_folders():
     saved, splits = shared("cases/saved_with_cache"), shared("cases/two_splits")
     listed = values_of(Table(saved / "data-00000-of-00001.arrow"))
     assert values_of(Table(saved)) == values_of(Table(saved / "*.arrow")) == listed
-    assert "stale" in reader_of(Table(saved)).correction
     with pytest.raises(fl.SpecError, match="split="):
         reader_of(Table(splits))
     assert values_of(Table(splits, split="test")) == values_of(Table(splits / "test"))

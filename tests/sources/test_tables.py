@@ -185,7 +185,6 @@ def test_hives_folders_are_columns(tmp_path):
         assert values_of(sources.Table(each)) == pq.read_table(root).to_pydict()
     assert values_of(sources.Parquet(pattern, ["label"])) == {"label": [0, 7]}
     assert values_of(sources.Parquet(pattern)) == pq.read_table(root).to_pydict()
-    assert "left out the columns" in reader_of(sources.Parquet(pattern)).correction
 
 
 def described(table, **features):
@@ -203,9 +202,9 @@ def test_hugging_faces_images_by_bytes_or_by_path_are_cropped_alike(tmp_path):
     np.testing.assert_array_equal(got["left"], got["right"])
     again = sound(sources.Parquet(path), [fl.ops.RandomResizedCrop(9)])
     np.testing.assert_array_equal([again["left"], again["right"]], [got["left"]] * 2)
-    # Only the checkpoints of a program that got bytes are refused.
+    # The samples and their order are the same, so a checkpoint holds for both.
     now, before = map(reader_of, (t := sources.Parquet(path), t.declare({"right": "image"})))
-    assert now.fingerprint != before.fingerprint and now.correction and not before.correction
+    assert now.info.fingerprint == before.info.fingerprint
 
 
 @pytest.mark.parametrize("kind", [sources.Table, sources.Parquet])

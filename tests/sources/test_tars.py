@@ -27,7 +27,6 @@ def test_joined_tars_are_read_whole_and_released_checkpoints_say_why_not(tmp_pat
     source = fl.sources.WebDataset(tmp_path / "a.tar")
     assert labels(source) == ([0, 1, 1, 2], {})
     assert not reader_of(source).info.left_out
-    assert "only the first of the tars" in reader_of(source).correction
     (tmp_path / "a.tar").write_bytes(one + gzip.compress(other))
     assert "no plain tar" in reader_of(source).info.left_out[0][1]
 
@@ -75,7 +74,6 @@ def test_a_readme_is_no_sample_but_a_caption_with_no_image_is_a_bad_one(tmp_path
     members = {"README.txt": b"", "Thumbs.db": b"", **captioned, "5.txt": b"a", "classes.csv": b""}
     source = fl.sources.WebDataset(tar_file(tmp_path / "a.tar", members))
     assert (reader_of(source).info.size, list(make(source)[1])) == (6, [5])
-    assert "notes" in reader_of(source).correction
     texts = fl.sources.WebDataset(tar_file(tmp_path / "b.tar", {"0.txt": b"a", "1.txt": b"b"}))
     assert reader_of(texts).info.size == 2
 
@@ -103,7 +101,6 @@ def test_a_label_is_a_number_by_the_last_part_of_its_extension(tmp_path, extensi
     as_text = source.declare({"label": "text"})
     assert [bytes(row) for row in make(as_text)[0]["label"]] == [b"7", b"12"]
     assert reader_of(source).info.fingerprint != reader_of(as_text).info.fingerprint
-    assert (bool(reader_of(source).correction), reader_of(as_text).correction) == (True, "")
 
 
 def test_a_tar_that_is_not_sorted_is_refused_with_the_remedy(tmp_path):

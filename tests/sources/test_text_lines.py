@@ -123,8 +123,8 @@ def test_a_tokenizer_gets_the_whole_line_and_released_checkpoints_keep_their_ord
     source = text(tmp_path, "  a b \r\n\tb\n \nab", tokenizer=tokenizer)
     assert tokens(source) == [[0, 0, 2, 0, 3, 0], [1, 3], [2, 3]]
     stripped = reader_of(text(tmp_path, "a b\nb\nab", "b.txt", tokenizer=tokenizer))
-    assert reader_of(source).info.fingerprint == stripped.fingerprint
-    assert reader_of(source).lengths_to_bucket("tokens", np.arange(3)).tolist() == [3, 1, 2]
+    assert reader_of(source).info.fingerprint == stripped.info.fingerprint
+    assert reader_of(source).stripped_lengths(np.arange(3)).tolist() == [3, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,6 @@ def test_a_return_ends_a_line_only_where_no_line_feed_does(tmp_path, data, lines
     assert values_of(text(tmp_path, data, text=True)) == {"text": lines}
     for reader in reader_of(text(tmp_path, data)), reader_of(text(tmp_path, data, text=True)):
         assert (reader.info.size, reader.info.warnings) == (len(lines), ())
-        assert bool(reader.correction) == ("\r" in "".join(lines))
 
 
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
@@ -153,7 +152,7 @@ def test_compressed_text_lists_and_libsvm(tmp_path, suffix):
     path = packed("a", b"b a b\n")
     assert tokens(fl.sources.TextLines(path)) == [[2, 3, 2]]
     assert make(fl.sources.LibSVM(packed("b", b"7 1:2\n")))[0]["label"].tolist() == [7]
-    assert reader_of(fl.sources.ImageList(packed("c", f"0\t1\ta.{suffix}".encode()))).size == 1
+    assert reader_of(fl.sources.ImageList(packed("c", f"0\t1\ta.{suffix}".encode()))).info.size == 1
     path.write_bytes(path.read_bytes()[:-6])
     with pytest.raises(fl.DataError, match=f"a.{suffix} cannot be decompressed"):
         reader_of(fl.sources.TextLines(path))

@@ -184,7 +184,10 @@ def listed(tmp_path, monkeypatch):
 def test_a_saved_listing_opens_the_same_data_set_with_no_scan(listed, monkeypatch):
     root, source, scanned = listed
     monkeypatch.delattr(folders, "scan")
-    facts = [(r.fingerprint, r.stamp, r.classes, r.name(8)) for r in (reader_of(source), scanned)]
+    facts = [
+        (r.info.fingerprint, r.info.stamp, r.info.classes, r.name(8))
+        for r in (reader_of(source), scanned)
+    ]
     assert facts[0] == facts[1]
     with pytest.raises(fl.AccessError):
         reader_of(source, roots=[root / "c0"])

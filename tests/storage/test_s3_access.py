@@ -103,7 +103,7 @@ def test_a_profile_gives_keys_region_and_endpoint_where_no_variable_does(
         assert (signers(store), signers(other)) == ({("from-profile", "us-west-2")}, set())
         for name in ("AWS_REGION", "AWS_ENDPOINT_URL"):
             monkeypatch.delenv(name)
-        assert s3.settings()["endpoint"] == other.url  # Before anything is sent.
+        assert s3._settings()["endpoint"] == other.url  # Before anything is sent.
         read()
         assert signers(other) == {("from-profile", "eu-west-3")}
 

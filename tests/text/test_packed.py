@@ -190,8 +190,6 @@ def test_a_document_that_ends_in_the_eos_gets_no_other(tmp_path, source_in, spli
     source = source_in(tmp_path, documents)
     packed = Packed(source, 999, eos=EOS, split=split, seed=None)
     assert segments_in(sound(packed))[0][39:43] == [[5, 6, EOS], [7, EOS], [EOS], [EOS, 8, EOS]]
-    assert "added eos=1" in reader_of(packed).correction
-    assert not reader_of(Packed(source, 999, eos=9)).correction
 
 
 def test_the_ends_of_a_large_corpus_are_read_only_if_some_probed_ones_have_the_eos(

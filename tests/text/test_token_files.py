@@ -163,7 +163,7 @@ def test_other_tokens_have_another_fingerprint_and_a_change_is_an_error(tmp_path
     FLAT.astype("u2").tofile(path := tmp_path / "a.bin")
     before = compiled_of(TokenFile(path)).reader
     FLAT[::-1].astype("u2").tofile(path)
-    assert reader_of(TokenFile(path)).info.fingerprint != before.fingerprint
+    assert reader_of(TokenFile(path)).info.fingerprint != before.info.fingerprint
     with pytest.raises(fl.DataChangedError):
         before.read(np.zeros(1, np.int64))
 

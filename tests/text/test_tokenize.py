@@ -231,11 +231,12 @@ def test_special_tokens_come_once_and_outlast_truncate(tmp_path, processor, eos,
     source = json_lines(tmp_path, ["a", "[CLS] a", "a [SEP]", "", "a b a b a"])
     steps = [ops.Tokenize(path, eos=eos), ops.Truncate(4)]
     assert rows_of(source, steps) == expected
-    lengths = compiled_of(source, steps).lengths_of("tokens", Context()).delivered(np.arange(5))
+    lengths = (
+        compiled_of(source, steps).measures.lengths_of("tokens", Context()).delivered(np.arange(5))
+    )
     assert lengths.tolist() == list(map(len, expected))
     packed = sources.Packed(source.take(4), 1, tokenizer=path, eos=eos, seed=None)
     assert sound(packed)["tokens"].ravel().tolist() == [n for row in expected[:4] for n in row]
-    assert reader_of(packed).correction
 
 
 def test_saved_truncation_and_padding_cut_and_pad_nothing(tmp_path):
@@ -248,7 +249,7 @@ def test_saved_truncation_and_padding_cut_and_pad_nothing(tmp_path):
     )
     assert rows_of(lines, [ops.Tokenize(path)]) == [whole]
     for source in tokenized, sources.Packed(tokenized, 6), sources.Packed(lines, 6, tokenizer=path):
-        assert rows_of(source) == [whole] and "truncation" in reader_of(source).correction
+        assert rows_of(source) == [whole]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import logging
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -54,15 +55,16 @@ def all_ended(numbers):
     return all(map(is_gone, set(numbers)))
 
 
-def times_out_on(loader, cause):
-    """On a busy machine, the first waits may end before the code has come as far as its hang."""
-
-    def is_named():
+def timed_out(loader_with, cause, has_begun=lambda: True):
+    """On a busy machine, a short wait may end before the code has come as far as its hang."""
+    for timeout in (2, 5, 12, 28):
+        loader = loader_with(timeout=timeout)
         with pytest.raises(fl.WaitTimeoutError) as raised:
             list(loader)
-        return re.search(cause, str(raised.value))
-
-    return wait_until(is_named, 60)
+        if re.search(cause, str(raised.value)) and has_begun():
+            return loader
+        loader.close()
+    pytest.fail(f"the error never named the cause: {raised.value}")
 
 
 def epochs(loader, count=1):
@@ -76,9 +78,8 @@ def epochs(loader, count=1):
 def test_code_that_hangs_is_named_harms_no_other_job_and_leaves_no_process(load, tmp_path, how):
     expected = epochs(load(26, 4), 2)
     # More of them than the worker has threads.
-    stuck = [load(troubled(tmp_path, how=how), 2, shuffle=False, timeout=3) for _ in range(3)]
-    for loader in stuck:
-        assert times_out_on(loader, r"Troubled\[1\] \(sample 1\)")
+    hanging = partial(load, troubled(tmp_path, how=how), 2, shuffle=False)
+    stuck = [timed_out(hanging, r"Troubled\[1\] \(sample 1\)") for _ in range(3)]
     assert epochs(load(26, 4), 2) == expected
     assert len(epochs(load(26, 4, [*AUGMENT, fl.ops.Map("users_code:invert")]))) == 7
     assert not all_ended(notes(tmp_path, "daemon"))
@@ -88,13 +89,14 @@ def test_code_that_hangs_is_named_harms_no_other_job_and_leaves_no_process(load,
 
 
 def test_a_map_that_hangs_names_the_file(load, folder):
-    loader = load(9, 3, [fl.ops.Map("users_code:hang_on_label_1")], timeout=2)
-    assert times_out_on(loader, r"hang_on_label_1 .*c1/0000[345].jpg")
+    hanging = partial(load, 9, 3, [fl.ops.Map("users_code:hang_on_label_1")])
+    assert timed_out(hanging, r"hang_on_label_1 .*c1/0000[345].jpg") is not None
 
 
 def test_a_factory_that_hangs_is_ended_with_its_job(load, tmp_path):
-    loader = load(troubled(tmp_path, how="never loads"), 2, timeout=2)
-    wait_until(lambda: times_out_on(loader, "Troubled has been loading") and notes(tmp_path))
+    # The error is the same while its module is still being imported, before it leaves a note.
+    hanging = partial(load, troubled(tmp_path, how="never loads"), 2)
+    timed_out(hanging, "Troubled has been loading", lambda: notes(tmp_path))
     wait_until(lambda: all_ended(notes(tmp_path)))
 
 
@@ -167,7 +169,7 @@ def test_a_sample_that_hangs_can_be_skipped(load, tmp_path):
 def test_code_that_hangs_does_not_outlive_its_server(servers, load, tmp_path, number):
     server = servers.serve("--allow-module=users_code")
     pipeline = troubled(tmp_path, how="holds the GIL")
-    times_out_on(load(pipeline, 2, shuffle=False, timeout=3, address=server.address), "sample 1")
+    timed_out(partial(load, pipeline, 2, shuffle=False, address=server.address), "sample 1")
     assert not all_ended(notes(tmp_path, "daemon"))
     server.process.send_signal(number)
     wait_until(lambda: all_ended(notes(tmp_path)))

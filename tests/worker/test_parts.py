@@ -201,7 +201,7 @@ def test_homes_are_even_and_a_newcomer_only_takes_its_own(names):
 def test_workers_with_caches_serve_in_teams(workers, ranks, teams, size):
     pool = [Endpoint(name=f"w{n}", host="pool", has_cache=True) for n in range(workers)]
     record = types.SimpleNamespace(pins={})
-    job = types.SimpleNamespace(record=record, owners=range(ranks), seats={}, hosts=())
+    job = types.SimpleNamespace(record=record, owners=range(ranks), members={}, hosts=())
     served = collections.Counter(
         frozenset(worker.name for worker in for_shard(job, shard, pool)) for shard in range(ranks)
     )

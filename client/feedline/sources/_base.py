@@ -51,7 +51,7 @@ class Source(Builder):
         Args:
             kinds: Each field's kind: `"image"`, `"raster"`, `"mask"`, `"boxes"`, `"per-box"`,
                 `"instance-masks"`, `"keypoints"`, `"video"`, `"audio"`, `"class"`, `"text"`,
-                `"tokens"` or `"plain"`.
+                `"json"`, `"tokens"` or `"plain"`, or a list of one, such as `"list[image]"`.
             classes: For a class field, the names in the order of their labels. A sample of any
                 other class is bad. By default they are the field's own names, sorted. For a
                 validation set, pass the training Loader's `classes`.
@@ -128,9 +128,8 @@ class Source(Builder):
             function: Takes a dict of one sample's `fields`, and must give the same answer each
                 time. It runs on every sample when a job opens the source. Give it as for
                 `feedline.ops.Map`.
-            fields: The fields that the function needs. It gets them as a batch with no ops would
-                hold them: a class as its number, text as an array of UTF-8 bytes, and an image
-                decoded.
+            fields: The fields that the function needs. It gets them as a `Map` would: a class as
+                its number, text as a string, and an image decoded.
         """
         return _derived("Filter", self, function, fields)
 

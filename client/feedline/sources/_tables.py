@@ -102,8 +102,7 @@ class WebDataset(Source):
 class Parquet(Source):
     """The rows of Parquet files, with a field for each column.
 
-    It gives the fields that `Table` gives, except that audio and video are bytes unless they are
-    declared. Prefer `Table`, which has more options. Samples are numbered by file and then by row.
+    It is a `Table`, without that source's other arguments.
 
     Examples:
         >>> source = fl.sources.Parquet("data/formats/*.parquet", columns=["caption", "sides"])

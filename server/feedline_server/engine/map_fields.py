@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
@@ -32,6 +34,7 @@ from feedline_server.types.geometry import Matrix
 from feedline_server.types.inference import FRAME, Probe, declared_in, probe_of, typed
 from feedline_server.types.masks import Mask
 from feedline_server.types.spatial import PixelType, normalization_of, spatial_fields
+from feedline_server.types.text import PaddedTexts, Text
 from feedline_server.types.tokens import still_tokenized
 from feedline_server.usercode.forms import Forms
 from feedline_server.usercode.policy import Call
@@ -175,6 +178,10 @@ def schema_after(
         name: replace(field, fill=own.fill) if (own := reader.info.schema.get(name)) else field
         for name, field in forms.schema.items()
     }
+    # Strings that come back as they went in are still text, whatever they are now declared as.
+    for name in trial.still_ragged:
+        if isinstance(before[name].type, PaddedTexts) and stored[name].dtype == np.uint8:
+            stored[name] = replace(stored[name], type=Text())
     merged = {name: stored.get(name) or kept[name] for name in _order(before, kept, stored)}
     probes, image_name = trial.probes_of(outcomes), image_name_of(reader)
     schema = typed(stored, trial.declared, probes, origin, merged if kept else None, image_name)

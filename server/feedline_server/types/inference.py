@@ -46,7 +46,7 @@ from feedline_server.types.keypoints import Keypoints, objects_in
 from feedline_server.types.masks import Mask
 from feedline_server.types.raster import Raster, check_channels
 from feedline_server.types.spatial import UNRELATED, Picture, PixelType, spatial_fields
-from feedline_server.types.text import Text
+from feedline_server.types.text import PaddedTexts, Text
 from feedline_server.types.tokens import Tokens
 
 # One sample that was tried at the start. Its arrays have their shapes and types, but no values.
@@ -419,10 +419,9 @@ def _by_name(field: Field, schema: Schema, probes: Sequence[Probe], has_pixels: 
         return replace(field, type=Ambiguous(is_file(field), looks_like=look))
     if has_image_names:
         return replace(field, type=Ambiguous(True, looks_like=IMAGE_FILES))
-    if is_text and ndim == 1:
-        return field
-    is_tokens = name == "tokens" and not is_text
-    return replace(field, type=Tokens() if is_tokens else Plain(is_file(field)))
+    if is_text:
+        return field if ndim == 1 else replace(field, type=PaddedTexts())
+    return replace(field, type=Tokens() if name == "tokens" else Plain(is_file(field)))
 
 
 def _with_looks(schema: Schema, names: Collection[str], probes: Sequence[Probe]) -> Schema:
@@ -430,7 +429,7 @@ def _with_looks(schema: Schema, names: Collection[str], probes: Sequence[Probe])
     schema = dict(schema)
     for name in names if spatial_fields(schema) else ():
         field = schema[name]
-        if type(field.type) is Plain and not field.is_declared:
+        if type(field.type) in (Plain, PaddedTexts) and not field.is_declared:
             if look := _look_of(field, schema, probes):
                 schema[name] = replace(field, type=Ambiguous(is_file(field), looks_like=look))
         elif isinstance(field.type, Class) and field.is_ragged and field.follows is None:

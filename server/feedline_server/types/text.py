@@ -15,6 +15,7 @@ from feedline_server.types.base import (
     Field,
     FieldType,
     MisfitError,
+    Plain,
     Stored,
     collated,
     converted_rows,
@@ -25,7 +26,7 @@ from feedline_server.types.base import (
 
 @dataclass(frozen=True)
 class Text(FieldType):
-    """A source's lists of strings have this type too, as rows of bytes padded with zeros."""
+    """Until they are typed, a source's lists of strings have this type too."""
 
     name = "text"
     varies = True
@@ -49,6 +50,11 @@ class Text(FieldType):
         if not field.is_declared or (isinstance(whole, Ragged) and _is_utf8(whole)):
             return whole
         return converted_rows(field, column, failures, _checked)
+
+
+@dataclass(frozen=True)
+class PaddedTexts(Plain):
+    """A list of strings that is not declared as one: a row of bytes for each, padded with zeros."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from direct import compiled_of, make, reader_of, source_of
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cuda import kept_marks
 from feedline_server.tools.indexing import build_seeks
-from feedline_server.worker.cache import Cache
+from feedline_server.worker.cache import Cache, cached
 from handmade import handmade_jpeg
 from support import coco_file, encode, picture, shared, write_files
 
@@ -182,7 +182,7 @@ def test_little_memory_splits_the_batch_and_leaves_large_images_to_the_cpu(card,
 def test_cached_results_survive_between_rows_that_the_gpu_makes(backend, tmp_path):
     source, steps = mixed(tmp_path), PIPELINES["validation"]
     pipeline, cache = fl.Pipeline(source, steps).to_proto(), Cache(1 << 30)
-    with cache.cached(compiled_of(source, steps, backend), pipeline, cache) as keeping:
+    with cached(compiled_of(source, steps, backend), pipeline, cache) as keeping:
         make(source, steps, keeping, bounds=[3, 6])
         assert_same(source, steps, keeping)
     assert cache.hits

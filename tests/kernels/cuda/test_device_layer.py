@@ -14,7 +14,7 @@ from feedline_server.kernels.backend import Output, Rendering, Transient
 from feedline_server.kernels.choose import choose_backend, run_in_turn
 from feedline_server.kernels.cuda.device import CudaQueue
 from feedline_server.kernels.pixel_plan import PixelPlan
-from feedline_server.worker.cache import Cache
+from feedline_server.worker.cache import Cache, cached
 from support import encode, picture
 
 
@@ -123,7 +123,7 @@ def test_a_gpu_workers_cache_keeps_what_the_card_cannot_decode(machine, tmp_path
     files = [encode(picture(n), form) for n, form in enumerate(["PNG", "JPEG", "WEBP"])]
     source, cache = source_of(tmp_path, files), Cache(1 << 30)
     pipeline = fl.Pipeline(source, TRAINING).to_proto()
-    with cache.cached(compiled_of(source, TRAINING, open_card()), pipeline, cache) as keeping:
+    with cached(compiled_of(source, TRAINING, open_card()), pipeline, cache) as keeping:
         for epoch in range(3):
             assert_same(source, TRAINING, keeping, epoch=epoch)
     assert (cache.misses, cache.hits) == (2, 4)

@@ -42,7 +42,7 @@ _TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.
 
 
 def building() -> Any:
-    needed("pyarrow", "parquet", "a table")
+    needed("pyarrow", "table", "a table")
     return importlib.import_module("feedline_server.sources.formats.tables.building")
 
 
