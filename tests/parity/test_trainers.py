@@ -102,6 +102,8 @@ def test_lightning_and_fabric(run):
     for size in (3, 30):
         assert sorted(trained_before(ranks) + ranks[0][f"after{size}"]) == ALL
     assert sorted(ranks[0]["failed"]) == ALL
+    assert [*map(sorted, unbroken := ranks[0]["stops"]["unbroken"])] == [ALL] * 3
+    assert not [name for name, epochs in ranks[0]["stops"].items() if epochs != unbroken]
     assert ranks[0]["tensor_parallel"] == ranks[1]["tensor_parallel"]
     assert [*map(sorted, ranks[0]["tensor_parallel"])] == [ALL, ALL]
     for rank, seen in enumerate(ranks):

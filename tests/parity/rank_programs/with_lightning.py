@@ -4,7 +4,12 @@ import os
 import lightning
 import torch
 from lightning.fabric.strategies import ModelParallelStrategy as FabricsModelParallel
-from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BasePredictionWriter,
+    Checkpoint,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils import data
 
@@ -75,7 +80,7 @@ def trainer_of(*callbacks, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options |= {
         "callbacks": [*callbacks],
-        "enable_checkpointing": any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        "enable_checkpointing": any(isinstance(each, Checkpoint) for each in callbacks),
     }
     options = {"strategy": "ddp", **quiet, **options}
     return lightning.Trainer(accelerator="cpu", devices=RANKS, **options)
@@ -154,6 +159,58 @@ def after_an_exception():
     return model.ids + rest.ids
 
 
+class Interrupted(Recorder):
+    """Keeps each epoch's ids, through all the runs that share `seen`."""
+
+    def __init__(self, seen, fails_at=None, fails_in="step"):
+        super().__init__(fails_at if fails_in == "step" else None)
+        self.seen, self.failure = seen, (fails_in, fails_at)
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.seen.setdefault(self.current_epoch, []).extend(batch["ids"].tolist())
+        return loss
+
+    def on_before_batch_transfer(self, batch, _):
+        if self.failure == ("transfer" if self.trainer.training else "val", self.global_step):
+            raise ArithmeticError
+        return batch
+
+
+def through_stops(name, *runs, **options):
+    """Each run has a batch size, and where it stops. Gives each epoch's ids."""
+    seen, checkpoint = {}, None
+    for number, (size, stop, at) in enumerate(runs):
+        folder = ROOT / "stops" / name / str(number)
+        saver = OnExceptionCheckpoint(folder)
+        if stop in ("saved", "batch"):
+            saver = ModelCheckpoint(folder, every_n_train_steps=at if stop == "batch" else None)
+            stop = "step"
+        trainer = trainer_of(saver, strategy="auto", max_epochs=3, **options)
+        loaders = (DataLoader(points(), each, fields=FIELDS) for each in (size, 65))
+        with contextlib.suppress(ArithmeticError):
+            trainer.fit(Interrupted(seen, at, stop), *loaders, ckpt_path=checkpoint)
+        checkpoint = getattr(saver, "ckpt_path", None) or saver.best_model_path
+    return [seen.get(epoch) for epoch in range(len(seen))]
+
+
+def stops():
+    """An epoch has 5 batches of 16, 9 of 8, or 3 of 30."""
+    rest, larger = (8, None, None), (30, None, None)
+    return {
+        "unbroken": through_stops("unbroken", rest),
+        **{
+            f"{stop}{at}": through_stops(f"{stop}{at}", (16, stop, at), rest)
+            for stop, at in [("step", 2), ("step", 4), ("step", 5), ("transfer", 7), ("val", 5)]
+        },
+        "last": through_stops("last", (16, "batch", 5), (8, "step", 7), (16, "step", 8), larger),
+        "by_steps": through_stops("by_steps", (16, "batch", 5), rest, max_steps=99),
+        "ended": through_stops("ended", (16, "saved", 5), rest, max_steps=99, limit_val_batches=0),
+        "seldom": through_stops("seldom", (16, "saved", 10), rest, check_val_every_n_epoch=2),
+        "often": through_stops("often", (16, "saved", 5), rest, val_check_interval=0.25),
+    }
+
+
 rank = int(os.environ["RANK"])
 if PHASE != "second":
     report(rank, **{f"parity_{PHASE}": parity()})
@@ -163,7 +220,7 @@ if PHASE == "alone":
     for size in (3, 30):
         loader = DataLoader(points(), size, fields=FIELDS)
         report(rank, **{f"after{size}": recorded(loader, "resized.ckpt", max_epochs=1)[0].ids})
-    report(rank, failed=after_an_exception())
+    report(rank, failed=after_an_exception(), stops=stops())
 elif PHASE == "first":
     loader = DataLoader(points(), 4, fields=FIELDS)
     report(rank, before=recorded(loader, saves="resized.ckpt", max_steps=3)[0].ids)
