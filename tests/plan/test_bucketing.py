@@ -87,6 +87,8 @@ def test_a_resume_at_another_size_gives_the_rest_once(ranks, pipeline, world_siz
         loader.load_state_dict(before[0].state_dict())
     whole = head + steps_of(after)
     assert sorted(itertools.chain(*whole)) == list(range(403))
+    for loader in before:
+        loader.set_epoch(0)  # A loop that was left early has ended its epoch.
     assert world_size * batch_size != 24 or whole == steps_of(before)
     steps_of(fresh)
     assert steps_of(after) == steps_of(fresh)
