@@ -161,6 +161,9 @@ def test_a_data_set_that_changes_between_epochs_gives_what_it_does_under_torch(t
             assert (len(loader), repr(list(loader))) == (len(theirs), repr(list(theirs)))
             sessions.add(loader._session)
         assert (loader.epoch, loader.dataset.shift, len(sessions)) == (4, 10, 3)
+        # While it stays the same, so do the processes that have loaded it.
+        links = loader._session._fetcher.links()
+        assert (len(list(loader)), loader._session._fetcher.links()) == (5, links)
 
 
 def test_listed_ids_are_a_ranks_own(load, monkeypatch):

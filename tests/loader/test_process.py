@@ -109,6 +109,16 @@ def test_the_private_server_is_its_users_alone_and_dies_with_the_trainer(folder,
 
 
 @pytest.mark.slow
+def test_loaders_that_are_open_at_exit_leave_their_private_server_quietly(folder):
+    # As under torch, finalizers are in use before Feedline is imported, so they run after its own.
+    first = "import weakref; weakref.finalize(weakref, int)\n"
+    code = "for each in (loaders := [fl.Loader(pipeline, 2) for _ in range(3)]): next(iter(each))"
+    command = [sys.executable, "-c", first + START + code, folder(26)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert "goaway" not in ended.stderr and "cannot listen" not in ended.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_private_server_that_is_ended_comes_back(folder, number, tmp_path):
     (tmp_path / "sqlite3.py").write_text("raise SystemExit(1)")

@@ -120,9 +120,13 @@ class Scheduler:
         self.state = QUEUE.after(self.state, "hand out")
         return step
 
+    def doubt(self) -> None:
+        """The next seek discards all that is queued, and keeps the workers."""
+        self.state = QUEUE.after(self.state, "doubt")
+
     def reset(self) -> None:
         """Drops the workers and what they brought. A later seek opens them again."""
-        self.state = QUEUE.after(self.state, "doubt")
+        self.doubt()
         self.lanes.close()
         self.ready.clear()
         self._runs.clear()

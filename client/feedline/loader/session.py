@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import os
 import secrets
 import warnings
+import weakref
 from dataclasses import replace
 from typing import cast
 
@@ -50,6 +52,14 @@ _FEW_SKIPS = 16
 _CODE_REMEDY = 'Fix that code, or pass on_error="skip" if it is meant to fail on some samples'
 # The processes whose first Loader has been logged. A forked child has a first one of its own.
 _introduced: set[int] = set()
+_on_private_servers: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+@atexit.register
+def _leave_private_servers() -> None:
+    """It runs before they are stopped, as that was registered first."""
+    for session in list(_on_private_servers):
+        session.close()
 
 
 def _introduce(resolved: Rank, service: Service) -> None:
@@ -112,6 +122,8 @@ class Session:
         try:
             service = Service(options.address, options.credentials, caller, luggage)
             parts.callback(service.close)
+            if service.private:
+                _on_private_servers.add(self)
             with contextlib.closing(Wait(options.timeout, spec.on_error == "skip")) as wait:
                 request = DescribeRequest(pipeline=spec.pipeline, caller=caller)
                 if spec.bucket_by:
@@ -259,7 +271,7 @@ class Session:
             raise
 
     def discard_prefetched(self) -> None:
-        self._distrusts_fetcher = True
+        self._fetcher.discard_prefetched()
 
     def _reset_fetcher(self) -> None:
         self._fetcher.reset()

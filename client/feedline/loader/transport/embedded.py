@@ -121,7 +121,7 @@ class PrivateServer:
         """Starts the server again if it was killed or cut off. Raises if it gave up by itself."""
         with self._lock:
             status = self._process.poll()
-            if status is None or not self._users:
+            if status is None or self._users <= 0:
                 return
             if status > 0:
                 raise FeedlineError(

@@ -83,6 +83,10 @@ class Fetcher:
     def links(self) -> list[Link]:
         return list(self._links.values())
 
+    def discard_prefetched(self) -> None:
+        """Keeps the links. Without them, a worker would end the processes that run users' code."""
+        self._scheduler.doubt()
+
     def reset(self) -> None:
         """Drops the links and what they brought. A later `take` opens new ones."""
         self._scheduler.reset()
