@@ -99,6 +99,20 @@ class ModelInputs:
                 batch["labels"] = _ignoring(labels, batch["position_ids"] == 0)
         return batch
 
+    def cannot_stack(self, name: str) -> SpecError:
+        remedy = "resize it with an op, or give the Trainer a data_collator that pads"
+        if name not in self._taken:
+            remedy = (
+                "the model does not take it, so pass remove_unused_columns=True, or write a "
+                "data_collator that makes the model's inputs from the pipeline's fields"
+            )
+        elif name in ("input_ids", "labels"):
+            remedy = (
+                'pad it with the PadTo op or with loader_options={"padded": True}, or give the '
+                "Trainer a data_collator that pads"
+            )
+        return SpecError(f"{name} differs in size from sample to sample; {remedy}")
+
     def collated(self, collator: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
         _check_has_samples(len(samples))
         return self.after_collating(collator([*map(self.before_collating, samples)]))
@@ -118,10 +132,7 @@ class Stacked(Form):
         _check_has_samples(len(batch.ids))
         values = self.inputs.before_collating(super().selected(batch))
         if ragged := [name for name, each in values.items() if isinstance(each, Ragged | Csr)]:
-            raise SpecError(
-                f"{ragged[0]} differs in size from sample to sample; resize it with an op, or "
-                "give the Trainer a data_collator that pads"
-            )
+            raise self.inputs.cannot_stack(ragged[0])
         if (label := values.pop("label", None)) is not None:
             values["labels"] = label.astype("int64") if label.dtype.kind != "f" else label
         stacked: dict[str, Any] = self.inputs.after_collating(values)

@@ -84,7 +84,7 @@ class Trainer(transformers.Trainer):
             if abs(counted[0] + counted[1] / batches - (saved["epoch"] or 0)) > 1e-6:
                 raise _cannot_resume(folder, f"it has no {_STATE_FILE}")
             return values
-        dataloader.load_state_dict(json.loads((folder / _STATE_FILE).read_text()))
+        _load_state(dataloader, folder)
         cursor = dataloader._progress.cursor
         # Under sequence parallelism, DeepSpeed makes several steps of each batch.
         left = cursor.remaining * batches // len(dataloader)
@@ -219,6 +219,18 @@ def _gather_rows(accelerator: Any, valid: torch.Tensor, values: Any) -> Any:
         return tensor[valid.to(tensor.device)] if tensor.shape[:1] == valid.shape else tensor
 
     return recursively_apply(kept, accelerator.gather(values))
+
+
+def _load_state(loader: DataLoader, folder: Path) -> None:
+    try:
+        loader.load_state_dict(json.loads((folder / _STATE_FILE).read_text()))
+    except StateError as error:
+        # A Trainer's user has no loader to call `set_epoch` on.
+        cause = ". ".join(each for each in str(error).split(". ") if "set_epoch()" not in each)
+        raise StateError(
+            f"{folder} cannot be resumed: {cause}. Resume as it was saved, or pass "
+            "ignore_data_skip=True to begin an epoch"
+        ) from None
 
 
 def _cannot_resume(folder: Path, cause: str) -> StateError:

@@ -165,7 +165,7 @@ if PHASE == "alone":
     for size, each in [(3, 1), (30, 1), (4, 3)]:
         options = {"gradient_accumulation_steps": each}
         report(rank, **{f"after{size}": ids_trained("on", size, "resized/checkpoint-3", **options)})
-    with pytest.raises(fl.StateError, match="other data"):
+    with pytest.raises(fl.StateError, match=r"other data(?!.*set_epoch).*ignore_data_skip=True"):
         ids_trained("on", 8, "resized/checkpoint-3", DATA.source.take(EVEN))
     (ROOT / "resized/checkpoint-3/feedline_state.json").unlink()
     with pytest.raises(fl.StateError, match="ignore_data_skip"):
