@@ -197,6 +197,8 @@ class GluonIterator:
             self._step += (next(each, None) for each in self._passes[len(self._step) :])
             batches, self._step = [each for each in self._step if each is not None], []
             self._epoch_ended = not batches or self._loaders[0].epoch != batches[0].epoch
+            if self._epoch_ended:  # Or an epoch of one step would count as a peek.
+                next(self._passes[0], None)
             if batches:
                 return list(map(self._outputs, batches, self._contexts))
         if self._auto_reset:

@@ -129,6 +129,16 @@ def test_a_peek_or_two_are_harmless_and_more_go_on_to_new_epochs(load):
     assert sorted(flat(loader)) == list(range(26))
 
 
+def test_a_peek_is_harmless_when_an_epoch_is_one_step(load):
+    a, b = load(7, 8), load(7, 8)
+    assert [next(iter(b)).epoch for _ in range(2)] == [0, 0]
+    epochs = [(x.epoch, y.epoch) for _ in range(3) for x, y in zip(a, b, strict=False)]
+    assert epochs == [(0, 0), (1, 1), (2, 2)]
+    assert [next(iter(a)).epoch for _ in range(5)] == [3, 3, 3, 4, 5]
+    next(iter(b)), b.set_epoch(4)
+    assert [batch.epoch for batch in b] == [4]
+
+
 @pytest.mark.parametrize(
     "loop",
     [

@@ -269,6 +269,8 @@ class BaseLoader(Generic[_Output]):
         following = cursor.advanced()
         # A state that is loaded under "drop", with a larger batch, may have no step left.
         outputs = [self._output(cursor, following)] if cursor.remaining else []
+        if not cursor.position and following.epoch != cursor.epoch:
+            _possible_peeks.add(current_pass)
         self._advance(cursor, following)
         current_pass.finished = following.epoch != cursor.epoch
         if not outputs:
@@ -314,9 +316,16 @@ class _Pass(Iterator[_Output]):
         self.is_new, self.finished = True, False
 
     def __next__(self) -> _Output:
-        if self.finished:
-            raise StopIteration
-        return self._loader._next(self)
+        if not self.finished:
+            return self._loader._next(self)
+        # `zip` asks only its first loader for more, and the others must stay in that one's epoch.
+        for each in list(_possible_peeks):
+            each._loader._progress.exhaust(each.number)
+        raise StopIteration
+
+
+# Loops that are still referred to, and that have had a whole epoch in one batch.
+_possible_peeks: weakref.WeakSet[_Pass[Any]] = weakref.WeakSet()
 
 
 class _Stream(Iterator[_Output]):

@@ -88,6 +88,8 @@ class Progress:
         self.loop, self.resume = Loop.BETWEEN, Resume.NONE
         # How many loops in a row were peeks.
         self._peeks = 0
+        # The last loop had a whole epoch in one batch, and has not been asked for another.
+        self._may_be_peek = False
         self._has_checkpoints_seed = False
         # The number of the only iterator that may be used.
         self._iterator = 0
@@ -101,7 +103,7 @@ class Progress:
         self._interrupted = None
         if self._takes_empty_loop():
             return None
-        if self.loop is Loop.RUNNING and self.cursor != self._loop_start:
+        if self._may_be_peek or (self.loop is Loop.RUNNING and self.cursor != self._loop_start):
             self._leave_loop()
         self._loop_start, self._iterator = self.cursor, self._iterator + 1
         self.loop = LOOP.after(self.loop, "iterate")
@@ -124,7 +126,7 @@ class Progress:
         self._interrupted = None
         self._iterator += self.loop is not Loop.STREAMING
         self.loop = LOOP.after(self.loop, "stream")
-        self._loop_start, self._peeks = self.cursor, 0
+        self._loop_start, self._peeks, self._may_be_peek = self.cursor, 0, False
         return self.cursor
 
     def advance(self, following: Cursor) -> None:
@@ -132,9 +134,15 @@ class Progress:
         if following.epoch != self.cursor.epoch:
             # The calls come first. Ctrl-C can land in a call, but not between the assignments.
             states = LOOP.after(self.loop, "end epoch"), RESUME.after(self.resume, "end epoch")
+            self._may_be_peek = self.loop is Loop.RUNNING and not self.cursor.position
             self.loop, self.resume = states
-            self._peeks = 0
+            self._peeks *= self._may_be_peek
         self.cursor = following
+
+    def exhaust(self, iterator: int) -> None:
+        """This iterator's loop has run to its end, so it was no peek."""
+        if iterator == self._iterator and self._may_be_peek:
+            self._peeks, self._may_be_peek = 0, False
 
     def load(self, checkpoint: Cursor) -> None:
         self.resume, self._checkpoint = RESUME.after(self.resume, "load"), checkpoint
@@ -186,6 +194,7 @@ class Progress:
                 event = "name the one before"
         target = self.place(epoch, step) if event == "name another" else saved
         self.resume = RESUME.after(self.resume, event)
+        self.exhaust(self._iterator)
         if step == 0 and epoch == saved.epoch:
             self._checkpoint = target
         # Naming the present place must not disturb a loop that began there.
@@ -209,13 +218,16 @@ class Progress:
         self.loop = LOOP.after(self.loop, "jump")
         if self.loop is Loop.BETWEEN:
             self._iterator += 1
-        self.cursor, self._loop_start, self._peeks = target, target, 0
+        self.cursor, self._loop_start, self._peeks, self._may_be_peek = target, target, 0, False
 
     def _leave_loop(self) -> None:
-        is_peek = self.cursor.step == self._loop_start.step + 1
+        has_ended, self._may_be_peek = self._may_be_peek, False
+        is_peek = has_ended or self.cursor.step == self._loop_start.step + 1
         peeks = self._peeks + 1 if is_peek else 0
         if 0 < peeks <= _HARMLESS_PEEKS:
             self.cursor, self._peeks = self._loop_start, peeks
+        elif has_ended:
+            self._peeks = peeks
         else:
             after = self.cursor.at(self.cursor.epoch + 1), RESUME.after(self.resume, "end epoch")
             self.cursor, self.resume, self._peeks = *after, peeks
