@@ -155,6 +155,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         return self._samples.classes
 
     def __len__(self) -> int:
+        if callers.find().method == "predict":
+            return BaseLoader.__len__(self._predicting())
         if self._inputs.dataset is None or not self._inputs.may_change or self._given.batch_budget:
             return super().__len__()
         return steps_for(self._inputs.count, self._progress.cursor)
@@ -190,7 +192,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     def _announce(self, epoch: int, caller: callers.Caller) -> None:
         """The sampler's `set_epoch`. Fabric's and Keras's counts of loops are not epochs."""
         if caller.framework == "keras":
-            if caller.method == "fit" and caller.epoch > self.epoch:
+            cursor = self._progress.cursor
+            if caller.method == "fit" and (caller.epoch, 0) >= (cursor.epoch, cursor.position):
                 self._progress.announce(caller.epoch)
         elif self._follows_sampler and caller.framework != "fabric":
             self._named_epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
@@ -206,6 +209,10 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             self._place(Placement(distribution.data_shard_id, shards), shards=False)
 
     def _in_order(self) -> Iterator[Any]:
+        (loader := self._predicting()).set_epoch(0)
+        return BaseLoader.__iter__(loader)
+
+    def _predicting(self) -> DataLoader:
         """For Keras's `predict`, whose results have only their order to match them to samples."""
         if self._given.batch_budget:
             raise SpecError("a batch_budget reorders the samples; predict with a batch size")
@@ -214,8 +221,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             like._loader_options = replace(like._loader_options, last_batch="partial")
             self._for_predicting = DataLoader(_like=like)
         self._for_predicting._place(self._placement or Placement())
-        self._for_predicting.set_epoch(0)
-        return BaseLoader.__iter__(self._for_predicting)
+        return self._for_predicting
 
     def _indices(self) -> list[list[int]] | None:
         """Where Lightning's prediction writers look for each batch's ids."""
@@ -244,10 +250,11 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             self._follow_pipeline(self._inputs.pipeline())
 
     def _find_peers(self, session: Session) -> Peers | None:
-        if isinstance(self._inputs.sampler, torch.utils.data.DistributedSampler):
+        is_sampled = isinstance(self._inputs.sampler, torch.utils.data.DistributedSampler)
+        if is_sampled and not _shuffles_for_all_ranks(self._options):
             return None
         kind, subset = self._inputs.kind_and_subset()
-        return Peers.of(self._options, session.spec, session.description, kind, subset)
+        return Peers.of(self._options, session.spec, session.description, kind, subset, is_sampled)
 
     def _connected(self) -> Session:
         is_first, session = self._session is None, super()._connected()
@@ -282,6 +289,13 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             return output
 
         return finish
+
+
+def _shuffles_for_all_ranks(options: Options) -> bool:
+    distributed = torch.distributed
+    if not (options.shuffle and distributed.is_available() and distributed.is_initialized()):
+        return False
+    return options.resolved_rank()[:2] == (distributed.get_rank(), distributed.get_world_size())
 
 
 # Lightning reads this of a loader that was made in one of its hooks.

@@ -88,6 +88,9 @@ def test_torch(run):
             assert f"differ in {cause}" in (found.pop(cause) or ""), cause
         assert all("has gone on from" in (each or "") for each in found.values()), found
         assert harmless == [None] * 7 and "differ in seed" in later
+    assert ranks[0]["untroubled"] == [None] * 14
+    for number, (words, error) in enumerate(ranks[0]["drawn"]):
+        assert words in (error or ""), number
 
 
 def test_keras(run):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 import feedline as fl
-from common import EVEN, PHASE, ROOT, die, evenly, points, report, rows
+from common import EVEN, PHASE, ROOT, die, evenly, pipeline, points, report, rows
 from feedline.torch import DataLoader
 
 dist.init_process_group("gloo")
@@ -54,8 +54,8 @@ def error_of(loader, before_epoch=lambda loader, epoch: None, epochs=2):
     return error
 
 
-def usual(pipeline=None, batch_size=4, **options):
-    return fl.Loader(pipeline or points(), batch_size, **options)
+def usual(source=None, batch_size=4, **options):
+    return fl.Loader(source or points(), batch_size, **options)
 
 
 def on_one_rank(action, in_epoch=0):
@@ -66,6 +66,91 @@ def preview_then_name(loader, epoch):
     if rank == 0 and epoch == 0:
         list(itertools.islice(loader, 5))
     loader.set_epoch(epoch + 3)
+
+
+def trained(loader, epochs=2):
+    """With one collective call for each batch, as under DDP. Gives any rank's JobError."""
+    errors = [None, None]
+    for _ in range(epochs):
+        batches = iter(loader)
+        while not any(errors):
+            error = None
+            try:
+                if next(batches, None) is None:
+                    break
+            except fl.JobError as raised:
+                error = str(raised)
+            dist.all_gather_object(errors, error)
+    return next(filter(None, errors), None)
+
+
+def alone(loader, use=list, waits=False):
+    if rank == 0:
+        use(loader)
+    if waits:
+        dist.barrier()
+    return loader
+
+
+def peek(loader):
+    return next(iter(loader))
+
+
+def sampled(source=None, batch_size=4, **options):
+    sampler = data.DistributedSampler(range(65), **options)
+    return DataLoader(source or points(), batch_size, sampler=sampler)
+
+
+def in_epoch(loader, epoch):
+    loader.set_epoch(epoch)
+    return loader
+
+
+def drawn():
+    """For each fault, the words that its error must have, and the error."""
+    source, ids = points().source, [*range(65)]
+    packed = fl.sources.Packed(pipeline("tokens").source, 8, seed=rank)
+    return [
+        ("in the source's seed", trained(usual(fl.Pipeline(source.split([0.9, 0.1], rank)[0])))),
+        ("in the source's seed", trained(usual(fl.Pipeline(packed)))),
+        ("select", trained(usual(fl.Pipeline(source.select(ids[rank:] + ids[:rank]))))),
+        ("in seed", trained(sampled(seed=rank))),
+        ("has gone on from", trained(alone(sampled(), lambda each: each.set_epoch(5)))),
+        ("has gone on from", trained(alone(sampled(), lambda each: each.set_epoch(0, 3)))),
+        ("has gone on from", trained(alone(usual()))),
+        ("has gone on from", trained(alone(usual(), waits=True))),
+        ("has gone on from", trained(in_epoch(usual(batch_size=40), rank), 8)),
+        ("in seed", trained(usual(batch_size=40, seed=rank), 6)),
+        ("in seed", trained(in_epoch(alone(usual(seed=rank), waits=True), 0))),
+    ]
+
+
+def untroubled():
+    found = [
+        trained(sampled()),
+        trained(sampled(seed=rank, shuffle=False)),
+        trained(sampled(seed=rank, num_replicas=1, rank=0)),
+        trained(sampled([points(), evenly()][rank], 40, seed=rank), 6),
+        trained(alone(usual(shuffle=False))),
+        trained(in_epoch(usual(shuffle=False), rank)),
+        trained(in_epoch(alone(usual()), 0)),
+        trained(in_epoch(alone(usual(batch_size=40), peek), 3), 6),
+        trained(one_step := alone(usual(batch_size=40), peek), 6),
+    ]
+    assert one_step.epoch == 6
+    # A Loader that one rank has used is not paired with the next, whichever rank gets there first.
+    for waits in (False, True):
+        alone(usual(), waits=waits)
+        found.append(trained(in_epoch(usual(), 5)))
+        alone(usual(), waits=waits)
+        found.append(trained(usual(batch_size=40), 3))
+    shared = usual(batch_size=40)
+    if rank == 1:
+        peek(shared)
+    dist.barrier()
+    alone(usual())
+    found.append(trained(shared, 3))
+    return found
 
 
 def errors():
@@ -101,7 +186,7 @@ if PHASE != "second":
     report(rank, **{f"parity_{PHASE}": [ours, theirs]})
 if PHASE == "first":
     del os.environ["FEEDLINE_ADDRESS"]  # Ranks check each other on private servers too.
-    report(rank, errors=errors())
+    report(rank, errors=errors(), untroubled=untroubled(), drawn=drawn())
     if rank == 0:
         report(rank, validated=[n for b in DataLoader(rows(), 8) for n in b["ids"].tolist()])
     loader = usual()
