@@ -10,8 +10,8 @@ import psutil
 
 import feedline as fl
 from common import etcd, feedline, spread
+from feedline.loader.cursor import Steps
 from feedline.loader.ownership import Ownership
-from feedline.loader.steps import Steps
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.coordinator_pb2_grpc import CoordinatorStub
 from feedline.v1.worker_pb2 import Order

@@ -34,4 +34,4 @@ def test_a_pickle_names_no_module_of_a_source_or_an_op():
     data = pickle.dumps(pipeline)
     assert pickle.loads(data) == pipeline
     assert b"feedline.sources" not in data and b"feedline.ops" not in data
-    assert b"feedline._builder" in data and b"_unfilled" in data, "stored pickles name these"
+    assert b"feedline.spec.builder" in data and b"_unfilled" in data, "stored pickles name these"

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline import _declarations, _spec, ops, sources
-from feedline._builder import BUILDERS, Builder
+from feedline import ops, sources, validation
 from feedline.errors import SpecError, needed
 from feedline.ops._base import messages_of
+from feedline.spec import declarations
+from feedline.spec.builder import BUILDERS, Builder
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 
@@ -74,7 +75,7 @@ def _plain(value: Any, path: Path) -> Any:
         if isinstance(value, sources.Select) and len(arguments["ids"]) > _MOST_IDS_WRITTEN_OUT:
             arguments["ids"] = _saved_beside(path, arguments["ids"])
         written = {value._message.WhichOneof("kind"): _plain(arguments, path)}
-        if declared := _declarations.written(getattr(value._message, "declared", ())):
+        if declared := declarations.written(getattr(value._message, "declared", ())):
             written["declare"] = _plain(declared, path)
         return written
     if isinstance(value, dict):
@@ -134,7 +135,7 @@ class Parser:
         whole = pb.Pipeline(source=source._message, ops=messages_of(steps[: limits.OPS]))
         for place, op in enumerate(whole.ops):
             with self._at(parts["ops"].value[place]):
-                _spec.check_units(op, whole)
+                validation.check_units(op, whole)
         flags = {"exif": True, "geometry": False}
         for name in flags.keys() & parts.keys():
             flags[name] = self._value(parts[name])
@@ -152,7 +153,7 @@ class Parser:
         if all(each.id == "scalar" for each in self._mapping(declare, None).values()):
             given = {"kinds": declare}  # The short form, which has the kinds alone.
         else:
-            given = self._mapping(declare, _declarations.ARGUMENTS)
+            given = self._mapping(declare, declarations.ARGUMENTS)
         arguments = {key: self._argument(key, each, False) for key, each in given.items()}
         with self._at(declare):
             return source.declare(**arguments)

@@ -11,7 +11,7 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from feedline._frameworks.placement import Placement
+from feedline._frameworks.ranks import Placement
 from feedline._frameworks.tensors import with_each
 from feedline.loader.cursor import Cursor
 from feedline.torch import DataLoader

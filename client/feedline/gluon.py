@@ -15,7 +15,7 @@ import mxnet as mx
 import numpy as np
 
 from feedline import _dlpack
-from feedline._frameworks.placement import Placement
+from feedline._frameworks.ranks import Placement
 from feedline._frameworks.samples import (
     ABSENT,
     is_for_one_rank,
@@ -28,11 +28,10 @@ from feedline._frameworks.samples import (
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
-from feedline.loader.levels import Levels
+from feedline.loader.device import Levels, card_of
 from feedline.loader.loader import BaseLoader, Loader
 from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
-from feedline.loader.upload import card_of
 
 __all__ = ["DataLoader", "GluonIterator"]
 

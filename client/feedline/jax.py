@@ -20,8 +20,7 @@ from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.loader.loader import BaseLoader
 from feedline.loader.options import Options
-from feedline.loader.outputs import Fields, select
-from feedline.loader.padding import Padded, Padder, Sizes
+from feedline.loader.outputs import Fields, Padded, Padder, Sizes, select
 from feedline.pipeline import Pipeline
 from feedline.sources import Source
 

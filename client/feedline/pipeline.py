@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from feedline import _files, _spec
-from feedline._objects import refusal_of
-from feedline._parts import code_in, give_text, target_in
+from feedline import _files, validation
 from feedline.errors import SpecError
 from feedline.ops._base import Op, messages_of
 from feedline.sources import Source
+from feedline.spec.code import refusal_of
+from feedline.spec.parts import code_in, give_text, target_in
 from feedline.v1 import pipeline_pb2
 
 __all__ = ["Pipeline"]
@@ -56,7 +56,7 @@ class Pipeline:
         self.source = source
         self.exif, self.geometry = bool(exif), bool(geometry)
         self.ops = tuple(ops)
-        _spec.check_pipeline(self.to_proto())
+        validation.check_pipeline(self.to_proto())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Pipeline:

@@ -14,12 +14,19 @@ from typing import Any
 
 import torch
 
-from feedline._frameworks import callers, torch_arguments, torch_members
-from feedline._frameworks.placement import Placement
+from feedline._frameworks import torch_loader
+from feedline._frameworks.ranks import Caller, Placement, find_caller
 from feedline._frameworks.samples import ABSENT, is_for_one_rank, seeded, steps_for
 from feedline._frameworks.tensors import Collated, TorchUploader
-from feedline._frameworks.torch_form import Collate, Form, own_randomness
-from feedline._frameworks.torch_members import BatchSampler, Sampler, Samples, member
+from feedline._frameworks.torch_loader import (
+    BatchSampler,
+    Collate,
+    Form,
+    Sampler,
+    Samples,
+    member,
+    own_randomness,
+)
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.loader.loader import BaseLoader
@@ -93,7 +100,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         **options: Any,
     ) -> None:
         data = dataset if pipeline is None else pipeline
-        again = options.get("_like", torch_members.made_again(options.get("batch_sampler")))
+        again = options.get("_like", torch_loader.made_again(options.get("batch_sampler")))
         if again is not None:
             super().__init__(again._loader_options.pipeline, 1)
             self._given = self._options = again._loader_options
@@ -104,9 +111,9 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             if isinstance(data, Samples):  # Another loader's.
                 own = data._inputs.dataset
                 data = data._loader_options.pipeline if own is None else own
-            self._inputs = inputs = torch_arguments.Inputs(data)
-            options |= torch_arguments.merged(by_place, batch_size=batch_size, shuffle=shuffle)
-            options = torch_arguments.translated(inputs, options)
+            self._inputs = inputs = torch_loader.Inputs(data)
+            options |= torch_loader.merged(by_place, batch_size=batch_size, shuffle=shuffle)
+            options = torch_loader.translated(inputs, options)
             super().__init__(inputs.pipeline(), **options)
             is_pickled = inputs.dataset is not None
             if is_pickled and (fields is not None or as_tuple):
@@ -119,7 +126,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     @member
     def sampler(self) -> Sampler:
-        caller = callers.find()
+        caller = find_caller()
         if caller.framework == "fabric" and (strategy := getattr(caller.owner, "strategy", None)):
             ranks = strategy.global_rank, strategy.world_size
             self._place(Placement.of(*ranks, strategy.distributed_sampler_kwargs))
@@ -161,7 +168,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     @member
     def _is_accelerate_prepared(self) -> bool:
         """Or Accelerate would take it apart, to shard it again."""
-        caller = callers.find()
+        caller = find_caller()
         if caller.framework == "accelerate" and caller.owner.num_processes > 1:
             raise SpecError(
                 "on several ranks, Accelerate's schedulers and gather_for_metrics would miscount "
@@ -175,17 +182,17 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         return self._samples.classes
 
     def __len__(self) -> int:
-        if callers.find().method == "predict":
+        if find_caller().method == "predict":
             return BaseLoader.__len__(self._predicting())
         if self._inputs.dataset is None or not self._inputs.may_change or self._given.batch_budget:
             return super().__len__()
         return steps_for(self._inputs.count, self._progress.cursor)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if callers.find().method == "predict":
+        if find_caller().method == "predict":
             return self._in_order()
         if (epoch := self._inputs.new_epoch()) is not None:
-            self._announce(epoch, callers.Caller())
+            self._announce(epoch, Caller())
         if self._indices() is not None:
             self.batch_sampler.seen_batch_indices = []
         return super().__iter__()
@@ -209,7 +216,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             return super().__reduce__()
         return copyreg.__newobj__, (type(self),), vars(self) | {"_stats": Stats()}  # type: ignore[attr-defined]
 
-    def _announce(self, epoch: int, caller: callers.Caller) -> None:
+    def _announce(self, epoch: int, caller: Caller) -> None:
         """The sampler's `set_epoch`. Fabric's and Keras's counts of loops are not epochs."""
         if caller.framework == "keras":
             cursor = self._progress.cursor
@@ -237,7 +244,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         if self._given.batch_budget:
             raise SpecError("a batch_budget reorders the samples; predict with a batch size")
         if self._for_predicting is None:
-            like = torch_members.in_order(self._samples)
+            like = torch_loader.in_order(self._samples)
             like._loader_options = replace(like._loader_options, last_batch="partial")
             self._for_predicting = DataLoader(_like=like)
         self._for_predicting._place(self._placement or Placement())

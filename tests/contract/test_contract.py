@@ -17,7 +17,7 @@ import feedline as fl
 import parts
 import stand_in
 from direct import compiled_of
-from feedline._declarations import KIND_NAMES
+from feedline.spec.declarations import KIND_NAMES
 from feedline_server.ops.base import OPS
 from feedline_server.sources.base import OPENERS
 from feedline_server.types.base import TYPES, BoxAligned

@@ -12,15 +12,12 @@ import random
 import pytest
 
 import feedline as fl
-from feedline.loader import lanes, progress, requests, scheduler
-from feedline.loader.commands import Cancel, Send
-from feedline.loader.cursor import Cursor, Order, Schedule
-from feedline.loader.lanes import Connect, Disconnect
+from feedline.loader import progress, scheduler, workers
+from feedline.loader.cursor import Cursor, Order, Schedule, Steps
 from feedline.loader.machine import Transitions
 from feedline.loader.progress import Progress
-from feedline.loader.requests import Reply
-from feedline.loader.scheduler import Delivery, Scheduler
-from feedline.loader.steps import Steps
+from feedline.loader.scheduler import Cancel, Delivery, Reply, Scheduler, Send
+from feedline.loader.workers import Connect, Disconnect
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
 
@@ -50,52 +47,52 @@ class Cluster:
         self.workers, self.standby = self.all[: 1 + seed % 3], self.all[3:]
         self.shards = tuple(range(SHARDS))
         self.scheduler = Scheduler(SPEC, "here", self, lambda _: self.shards)
-        # Each lane's open stream, which is the set of its unanswered requests.
+        # Each worker's open stream, which is the set of its unanswered requests.
         self.streams, self.events, self.numbers = {}, [], itertools.count()
 
     def chance(self, share):
         return self.is_stormy and self.random.random() < share
 
-    def later(self, seconds, lane, what):
-        entry = self.now + seconds, next(self.numbers), lane, self.streams[lane], what
+    def later(self, seconds, worker, what):
+        entry = self.now + seconds, next(self.numbers), worker, self.streams[worker], what
         heapq.heappush(self.events, entry)
 
     def obey(self):
         while self.scheduler.commands:
             match self.scheduler.commands.popleft():
-                case Connect(lane):
-                    assert lane not in self.streams
-                    self.streams[lane] = set()
+                case Connect(worker):
+                    assert worker not in self.streams
+                    self.streams[worker] = set()
                     refusal = fl.AccessError("no") if self.chance(0.05) else "opened"
-                    self.later(self.random.random() / 20, lane, refusal)
-                case Disconnect(lane):
-                    del self.streams[lane]
-                case Cancel(lane, ids):
-                    assert set(ids) == self.streams[lane]
-                case Send(lane, request):
-                    assert request.id not in self.streams[lane]
-                    assert len(self.streams[lane]) < lane.credit
-                    self.streams[lane].add(request.id)
+                    self.later(self.random.random() / 20, worker, refusal)
+                case Disconnect(worker):
+                    del self.streams[worker]
+                case Cancel(worker, ids):
+                    assert set(ids) == self.streams[worker]
+                case Send(worker, request):
+                    assert request.id not in self.streams[worker]
+                    assert len(self.streams[worker]) < worker.credit
+                    self.streams[worker].add(request.id)
                     seconds = 30 if self.chance(0.02) else self.random.expovariate(50)
                     death = fl.UnavailableError("it died")
-                    self.later(seconds, lane, death if self.chance(0.03) else request)
+                    self.later(seconds, worker, death if self.chance(0.03) else request)
 
     def happen(self):
         """The next event, or a poll's timeout."""
         if not self.events or self.events[0][0] > self.now + 0.05:
             self.now += 0.05
             return
-        at, _, lane, stream, what = heapq.heappop(self.events)
+        at, _, worker, stream, what = heapq.heappop(self.events)
         self.now = max(self.now, at)
-        if self.streams.get(lane) is not stream:
+        if self.streams.get(worker) is not stream:
             return
         if isinstance(what, str):
-            self.scheduler.lanes.opened(lane)
+            self.scheduler.workers.opened(worker)
         elif isinstance(what, Exception):
-            self.scheduler.lost(lane, what, True, self.now)
+            self.scheduler.lost(worker, what, True, self.now)
         else:
             stream.remove(what.id)
-            self.scheduler.answered(lane, self.reply_to(what), self.now, self.now)
+            self.scheduler.answered(worker, self.reply_to(what), self.now, self.now)
         self.obey()
 
     def reply_to(self, request):
@@ -116,7 +113,7 @@ class Cluster:
             assert self.now - began < 120, machine.trouble()
             if self.chance(0.01):
                 raise Interrupted
-            if not machine.lanes.any_open and machine.refusal(False):
+            if not machine.workers.any_open and machine.refusal(False):
                 raise Interrupted
             machine.dispatch(self.now)
             machine.hedge(self.now)
@@ -256,7 +253,7 @@ def seen():
 
 
 @pytest.mark.parametrize(
-    "table", [progress.LOOP, progress.RESUME, scheduler.QUEUE, lanes.LANE, requests.REQUEST]
+    "table", [progress.LOOP, progress.RESUME, scheduler.QUEUE, workers.WORKER, scheduler.REQUEST]
 )
 def test_each_step_comes_once_and_in_order_through_every_transition(seen, table):
     assert seen[table] == {(state, event) for state, row in table.table.items() for event in row}
@@ -277,7 +274,7 @@ def test_a_stalled_worker_delays_a_step_by_far_less_than_its_stall():
     cluster.is_stormy = False
     for _ in range(50):
         cluster.take(cursor, cursor := cursor.advanced())
-    stalled = next(lane for lane, asks in cluster.streams.items() if asks)
+    stalled = next(worker for worker, asks in cluster.streams.items() if asks)
     cluster.events = [event for event in cluster.events if event[2] is not stalled]
     heapq.heapify(cluster.events)
     began = cluster.now

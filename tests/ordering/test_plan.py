@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline.loader.cursor import Cursor, Schedule
+from feedline.loader.cursor import Cursor, Schedule, Steps
 from feedline.loader.cursor import Order as CursorOrder
-from feedline.loader.steps import Steps
 from feedline.v1.worker_pb2 import Order
 from feedline.wire.shards import largest_batch, positions_in, shard_size
 from feedline_server.ordering.order import ids_at

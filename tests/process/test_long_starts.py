@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import feedline as fl
-from feedline.loader.transport.waiting import Wait
+from feedline.loader.transport.service import Wait
 from feedline.v1.activity_pb2 import Activity
 from feedline.wire import progress
 from support import ROOT, patched, run_python, text_file

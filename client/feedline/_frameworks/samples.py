@@ -19,7 +19,7 @@ from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, offsets_of
 from feedline.loader.cursor import Cursor
-from feedline.loader.levels import on_host
+from feedline.loader.device import on_host
 from feedline.loader.options import Options
 from feedline.pipeline import Pipeline
 from feedline.sources import Source

@@ -13,7 +13,7 @@ import torch
 
 from feedline.errors import SpecError
 from feedline.fields import Csr, Ragged
-from feedline.loader.upload import Pending, Steps, Uploader, card_of
+from feedline.loader.device import Pending, Steps, Uploader, card_of
 
 # Torch warns unless it is told whether to check. Before version 2 it cannot be told.
 _UNCHECKED: dict[str, Any] = (

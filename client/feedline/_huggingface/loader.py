@@ -14,10 +14,9 @@ from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import feedline.torch
-from feedline._frameworks import callers
-from feedline._frameworks.placement import Placement
+from feedline._frameworks.ranks import Placement, find_caller
 from feedline._frameworks.tensors import moved
-from feedline._frameworks.torch_members import BatchSampler, Samples, count_batches, member
+from feedline._frameworks.torch_loader import BatchSampler, Samples, count_batches, member
 from feedline.batch import Batch
 from feedline.errors import DataError, SpecError
 from feedline.loader.options import Options
@@ -66,7 +65,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     @property
     def _is_accelerate_prepared(self) -> bool:
         """`prepare` tells a loader nothing, and asks it only this."""
-        if (caller := callers.find()).framework == "accelerate":
+        if (caller := find_caller()).framework == "accelerate":
             self._prepare_for(caller.owner)
         return True
 

@@ -3,15 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from feedline._parts import sources_in
 from feedline.errors import StateError
-from feedline.loader.steps import Steps
-from feedline.v1.pipeline_pb2 import Source
 from feedline.wire import limits
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps that cover the positions from `origin` to `size`, numbered from `first`."""
+
+    size: int
+    global_batch_size: int
+    world_size: int
+    last_batch: str
+    origin: int = 0
+    first: int = 0
+
+    @cached_property
+    def stop(self) -> int:
+        """One past the last step's number."""
+        full, remainder = divmod(self.size - self.origin, self.global_batch_size)
+        return self.first + full + (remainder > 0 and self.last_batch != "drop")
+
+    @cached_property
+    def _evened(self) -> int:
+        """How many last steps share their samples, so that each has one for every rank."""
+        count = self.stop - self.first
+        missing = self.world_size - (self.size - self.origin) % self.global_batch_size
+        if self.last_batch != "partial" or count < 2 or not 0 < missing < self.world_size:
+            return 0
+        if self.size - self.origin < self.world_size * count:
+            return 2
+        # More than two only if a step has under two samples for each rank.
+        return 1 + -(-missing // (self.global_batch_size - self.world_size))
+
+    def gives_empty_batches(self, world_size: int) -> bool:
+        # No step is shorter than the last.
+        last = self.stop - 1
+        return last >= self.first and self.start_of(last + 1) - self.start_of(last) < world_size
+
+    def start_of(self, step: int) -> int:
+        """A step's first position; for `stop`, the end of the last. Padding lies past `size`."""
+        even_from = self.stop - self._evened
+        start = self.origin + (min(step, even_from) - self.first) * self.global_batch_size
+        if step > even_from:
+            each, larger = divmod(self.size - start, self._evened)
+            start += (step - even_from) * each + min(step - even_from, larger)
+        return min(start, self.size) if self.last_batch == "partial" else start
+
 
 # A state under a budget has the second version, which adds these to its order.
 STATE_VERSIONS = (1, 2)
@@ -124,9 +167,12 @@ class Cursor(NamedTuple):
         }
 
     def restored(
-        self, state: Mapping[str, Any], fingerprint: str, source: Source | None = None
+        self, state: Mapping[str, Any], fingerprint: str, sources: Collection[str] = ()
     ) -> Cursor:
-        """The cursor that continues a checkpoint under this one's batch and world size."""
+        """The cursor that continues a checkpoint under this one's batch and world size.
+
+        `sources` are the kinds of source in the pipeline, for the reason of a refusal.
+        """
         saved = _parse(state)
         size, saved_size = self.later.steps.size, saved.current.steps.size
         counts_samples = not (self.later.order.budget or saved.current.order.budget)
@@ -135,7 +181,7 @@ class Cursor(NamedTuple):
             raise StateError(
                 f"this state is from other data: {saved_size} {counted} with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
-                + _earlier_faults(source)
+                + _earlier_faults(sources)
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current
@@ -172,9 +218,8 @@ class Cursor(NamedTuple):
             )
 
 
-def _earlier_faults(source: Source | None) -> str:
-    kinds = {each.WhichOneof("kind") for each in sources_in(source)} if source else set()
-    faults = [fault for fault, own in _EARLIER_FAULTS.items() if kinds.intersection(own)]
+def _earlier_faults(sources: Collection[str]) -> str:
+    faults = [fault for fault, own in _EARLIER_FAULTS.items() if set(sources).intersection(own)]
     causes = "; or it ".join(faults)
     return f"If an earlier version of Feedline saved it, that may be why: it {causes}. " * bool(
         faults

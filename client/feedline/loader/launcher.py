@@ -1,16 +1,73 @@
-"""Finds this process's rank, and its share of the host, from whatever started it."""
+"""Finds this process's rank, and its share of the host, from what its launcher has set."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from feedline.errors import SpecError
-from feedline.loader import slurm
-from feedline.loader.slurm import whole_number
 from feedline.wire import channel
+
+# In slurm.h, the steps of a batch script and of salloc's shell are above this, or signed below 0.
+_LAST_NORMAL_STEP = 0xFFFFFFF0
+
+
+def is_lone_script() -> bool:
+    """A batch script, or salloc's shell, is one process, whatever it has reserved."""
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID")
+    if not step:
+        return bool(os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"))
+    return not step.isdecimal() or int(step) > _LAST_NORMAL_STEP
+
+
+def may_be_lone_shell() -> bool:
+    """Under `srun --pty bash` only task 0 has a terminal, and the other tasks' shells end at once.
+
+    Under `srun --pty python train.py` they all run, so what the task was started with decides.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    task = os.environ.get("SLURM_TASK_PID", "")
+    if task == str(os.getpid()):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        parent = Path(f"/proc/{int(task)}/stat").read_bytes().rpartition(b")")[2].split()[1]
+        if Path(f"/proc/{int(parent)}/comm").read_bytes().startswith(b"slurmstepd"):
+            words = os.fsdecode(Path(f"/proc/{int(task)}/cmdline").read_bytes()).split("\0")[:-1]
+            runs_script = any(not word.startswith("-") for word in words[1:])
+            return not runs_script
+    return True
+
+
+def tasks_on_node() -> int | None:
+    """From a list such as "4(x2),3", which has a count for each node."""
+    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        node = whole_number("SLURM_NODEID") or 0
+        for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(name, "")):
+            node -= int(repeats or 1)
+            if node < 0 or name == "SLURM_NTASKS_PER_NODE":
+                return int(count)
+    return None
+
+
+def cores_of_task(tasks: int) -> int | None:
+    if cores := whole_number("SLURM_CPUS_PER_TASK"):
+        return cores
+    masks = re.findall(r"0x[0-9a-fA-F]+", os.environ.get("SLURM_CPU_BIND_LIST", ""))
+    if len(masks) > (task := whole_number("SLURM_LOCALID") or 0):
+        return -(-int(masks[task], 16).bit_count() // masks.count(masks[task]))
+    cores = whole_number("SLURM_CPUS_ON_NODE")
+    return cores and -(-cores // tasks)
+
+
+def whole_number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None
+
 
 # The innermost launcher comes first: torchrun under srun sets both pairs.
 _VARIABLES = (
@@ -82,10 +139,10 @@ def host_share() -> HostShare:
         if rank is not None and count:
             return HostShare(rank, count, _bound_cores(count, names[0]), names[1])
     local_rank, task = whole_number("LOCAL_RANK"), whole_number("SLURM_LOCALID")
-    is_task = task is not None and not (slurm.is_lone_script() or slurm.may_be_lone_shell())
-    tasks = (slurm.tasks_on_node() or 1) if is_task else 1
+    is_task = task is not None and not (is_lone_script() or may_be_lone_shell())
+    tasks = (tasks_on_node() or 1) if is_task else 1
     if tasks > 1:
-        cores = slurm.cores_of_task(tasks) or _bound_cores(tasks, "SLURM_LOCALID")
+        cores = cores_of_task(tasks) or _bound_cores(tasks, "SLURM_LOCALID")
         return HostShare(local_rank or task or 0, tasks, cores, "Slurm's variables")
     count, source = _ranks_on_host(local_rank)
     if local_rank is None and (found := _from_torch()):  # As under torch.multiprocessing.
@@ -133,9 +190,9 @@ def _from_torch() -> Rank | None:
 
 def _from_environment() -> Rank | None:
     present = {name for pair in _VARIABLES for name in pair if os.environ.get(name)}
-    if slurm.is_lone_script() or slurm.may_be_lone_shell():
+    if is_lone_script() or may_be_lone_shell():
         present = {name for name in present if not name.startswith("SLURM_")}
-    if slurm.may_be_lone_shell() and "MPI_LOCALRANKID" not in os.environ:
+    if may_be_lone_shell() and "MPI_LOCALRANKID" not in os.environ:
         present -= {"PMI_RANK", "PMI_SIZE"}  # With no mpiexec, they are the shell's, from srun.
     for pair in _VARIABLES:
         if present.issuperset(pair):
@@ -167,7 +224,7 @@ def _refuse_rank_exported_once(found: Rank, present: set[str]) -> None:
                 f"{stated}, but {' and '.join(pair)} give rank {rank} of {size}. If every task has "
                 f"the same RANK, samples are lost and repeated: set it in each task, or {_REMEDY}"
             )
-    elif slurm.is_lone_script() and found.rank == 0 and "LOCAL_RANK" not in os.environ:
+    elif is_lone_script() and found.rank == 0 and "LOCAL_RANK" not in os.environ:
         raise SpecError(
             f"{stated}, in a Slurm script and not under srun. If no other rank runs, most samples "
             f"are lost: start it with srun, or {_REMEDY}"

@@ -12,15 +12,16 @@ from typing import Any, Generic, TypeVar
 from feedline.batch import Batch
 from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
+from feedline.loader.device import CupyUploader, Pending, Uploader
 from feedline.loader.options import Options, whole_number
-from feedline.loader.padding import Padded
+from feedline.loader.outputs import Padded
 from feedline.loader.peers import Peers
 from feedline.loader.progress import Progress
 from feedline.loader.scheduler import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
-from feedline.loader.upload import CupyUploader, Pending, Uploader
 from feedline.pipeline import Pipeline
+from feedline.spec.parts import sources_in
 from feedline.wire import limits
 from feedline.wire.auth import Credentials, Tls
 
@@ -184,9 +185,10 @@ class BaseLoader(Generic[_Output]):
         self._follow_data()
         session = self._connected()
         data = session.description
-        cursor = session.progress.cursor.restored(
-            state, data.fingerprint, session.spec.pipeline.source
-        )
+        sources = [
+            each.WhichOneof("kind") or "" for each in sources_in(session.spec.pipeline.source)
+        ]
+        cursor = session.progress.cursor.restored(state, data.fingerprint, sources)
         cursor.check_lengths(data.lengths_change)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)

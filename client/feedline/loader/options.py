@@ -8,10 +8,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from feedline import _spec
+from feedline import validation
 from feedline.errors import SpecError
 from feedline.loader.launcher import Rank, resolve_rank
-from feedline.loader.padding import Padded
+from feedline.loader.outputs import Padded
 from feedline.pipeline import Pipeline
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.wire import limits
@@ -124,7 +124,7 @@ class Options:
             batch_budget=self.batch_budget or 0,
             replicas=self.replicas if self.replicas > 1 else 0,
         )
-        _spec.check_job(job)
+        validation.check_job(job)
         return job
 
 

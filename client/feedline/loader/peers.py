@@ -28,10 +28,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._parts import code_in, sources_in
 from feedline.errors import JobError
 from feedline.loader.cursor import Cursor
 from feedline.loader.options import Options
+from feedline.spec.parts import code_in, sources_in
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.pipeline_pb2 import Source
 from feedline.v1.worker_pb2 import Description

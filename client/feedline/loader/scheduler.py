@@ -1,4 +1,4 @@
-"""Decides which steps to ask of which workers, and hands the steps out in order.
+"""Decides which steps to ask of which workers, and hands the steps out in order. It has no I/O.
 
 It has no I/O and no clock. It is told what happened and when, and leaves commands for its driver.
 A step is handed out only if its cursor and shards are those that were asked for, so no fault can
@@ -11,17 +11,152 @@ import collections
 import enum
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from feedline.errors import AccessError, DataError, FeedlineError, UnavailableError
-from feedline.loader import bundles
-from feedline.loader.commands import Cancel, Command, Send, WarnOfRefusal
 from feedline.loader.cursor import Cursor
-from feedline.loader.lanes import Lane, Lanes
 from feedline.loader.machine import State, Transitions
-from feedline.loader.requests import Reply, Request, RequestState, Run
+from feedline.loader.workers import Connect, Disconnect, Workers, WorkerState
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
+from feedline.v1.worker_pb2 import BatchRequest, BatchResponse
+from feedline.wire import limits
+
+
+class _Bundle(NamedTuple):
+    """The most that one request holds."""
+
+    steps: int
+    seconds: float
+    size: int
+
+
+# A request costs each end a few hundred microseconds, so small batches travel many to a request. In
+# shared memory, or in parts, even large ones travel a few.
+_SMALL = _Bundle(limits.STEPS_PER_REQUEST, seconds=0.01, size=4 << 20)
+_SMALL_IN_MEMORY = _SMALL._replace(size=16 << 20)
+_LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
+
+
+def steps_after(response: BatchResponse, parts: int, max_batch_size: int) -> int:
+    """How many steps the next requests should hold, going by this response."""
+    steps, timing = len(response.rows), response.timing
+    seconds = max((timing.read + timing.decode + timing.augment) / steps, 1e-6)
+    size = max(response.size / steps, 1)
+    bundle = _SMALL_IN_MEMORY if response.segment else _SMALL
+    small = min(bundle.steps, bundle.seconds / seconds, bundle.size / size)
+    large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size / parts)
+    most = min(4 * steps, limits.BATCH_SIZE // max_batch_size)
+    most = min(most, int(response.best_size // size)) if response.best_size else most
+    best = max(small, large) if response.segment or parts > 1 else small
+    return max(1, int(min(most, best)))
+
+
+class Send(NamedTuple):
+    worker: WorkerState
+    batch_request: BatchRequest
+
+
+class Cancel(NamedTuple):
+    """The worker still answers each of these, if only with an error."""
+
+    worker: WorkerState
+    ask_ids: list[int]
+
+
+class WarnOfRefusal(NamedTuple):
+    worker: WorkerState
+
+
+Command = Connect | Disconnect | Send | Cancel | WarnOfRefusal
+
+
+class Reply(NamedTuple):
+    response: pb.BatchResponse
+    # What the worker gave in place of a batch.
+    error: FeedlineError | None
+    # Where the batch's bytes are. Only the transport looks into it.
+    payload: Any
+
+
+class RequestState(State):
+    UNSENT = enum.auto()
+    # One worker has it in hand, or several do, and the first response counts.
+    SENT = enum.auto()
+    ANSWERED = enum.auto()
+
+
+REQUEST = Transitions(
+    {
+        RequestState.UNSENT: {"send": RequestState.SENT},
+        RequestState.SENT: {
+            "send": RequestState.SENT,
+            "lose the last worker": RequestState.UNSENT,
+            "answer": RequestState.ANSWERED,
+        },
+        RequestState.ANSWERED: {},
+    }
+)
+
+
+@dataclass(eq=False)
+class Request:
+    """One request, which any worker can answer."""
+
+    id: int
+    part: pb.Part | None = None
+    state: RequestState = RequestState.UNSENT
+    # The workers that have it in hand.
+    workers: list[WorkerState] = field(default_factory=list)
+    # Whether a worker died with it in hand.
+    suspect: bool = False
+    # After a fault that may pass: when to send it again, and what the fault was.
+    due: float = 0.0
+    trouble: str = ""
+    reply: Reply | None = None
+
+    @property
+    def home(self) -> str | None:
+        return None if self.part is None else self.part.homes[self.part.index]
+
+    def waits(self, now: float) -> bool:
+        """Whether it should be sent."""
+        return self.state is RequestState.UNSENT and now >= self.due
+
+    def send(self, worker: WorkerState) -> None:
+        self.state = REQUEST.after(self.state, "send")
+        self.workers.append(worker)
+
+    def withdraw(self, worker: WorkerState) -> None:
+        self.workers.remove(worker)
+        if not self.workers:
+            self.state = REQUEST.after(self.state, "lose the last worker")
+
+    def answer(self, reply: Reply) -> None:
+        self.state, self.reply, self.workers = REQUEST.after(self.state, "answer"), reply, []
+
+
+@dataclass(eq=False)
+class Run:
+    """Consecutive steps: one request for the whole, or one for each part."""
+
+    cursor: Cursor
+    count: int
+    shards: tuple[int, ...]
+    requests: list[Request]
+
+    @property
+    def bounds(self) -> list[int]:
+        steps, first = self.cursor.current.steps, self.cursor.step
+        return [steps.start_of(first + number) for number in range(self.count + 1)]
+
+    @property
+    def replies(self) -> list[Reply]:
+        """Empty until all have come."""
+        replies = [each.reply for each in self.requests if each.reply]
+        return replies if len(replies) == len(self.requests) else []
+
 
 # Where workers keep steps, a run of about this many samples has one home.
 _RUN_SAMPLES = 64
@@ -77,7 +212,7 @@ class Scheduler:
         self._spec, self._roster, self._shards_at = spec, roster, shards_at
         # The driver carries these out, in order, before it reports anything more.
         self.commands: collections.deque[Command] = collections.deque()
-        self.lanes = Lanes(host, self.commands.append)
+        self.workers = Workers(host, self.commands.append)
         self.state = Queue.UNSURE
         self._ids = itertools.count(1)
         self._bundle_steps = 1
@@ -97,7 +232,9 @@ class Scheduler:
         if not is_next or (queued and queued[0].shards != shards):
             self.ready.clear()
             self._runs.clear()
-            self.commands.extend(Cancel(lane, list(lane.sent)) for lane in self.lanes if lane.sent)
+            self.commands.extend(
+                Cancel(worker, list(worker.sent)) for worker in self.workers if worker.sent
+            )
             # One step comes soonest, and is all that a peek will take.
             self._tail, self._bundle_steps = cursor, 1
 
@@ -127,43 +264,43 @@ class Scheduler:
     def reset(self) -> None:
         """Drops the workers and what they brought. A later seek opens them again."""
         self.doubt()
-        self.lanes.close()
+        self.workers.close()
         self.ready.clear()
         self._runs.clear()
 
     @property
     def is_calm(self) -> bool:
         """Whether only an answer can give it anything to do."""
-        return self.lanes.calm and any(each.lanes for each in self._awaited())
+        return self.workers.calm and any(each.workers for each in self._awaited())
 
     def refusal(self, is_last_chance: bool) -> FeedlineError | None:
-        return self.lanes.refusal([*self._roster.workers, *self._roster.standby], is_last_chance)
+        return self.workers.refusal([*self._roster.workers, *self._roster.standby], is_last_chance)
 
     def trouble(self) -> str:
         """Why the first step has not come."""
-        return next((r.trouble for r in self._awaited() if r.trouble), "") or self.lanes.trouble()
+        return next((r.trouble for r in self._awaited() if r.trouble), "") or self.workers.trouble()
 
     def dispatch(self, now: float) -> None:
         """Sends what is due, and asks for further steps while there is room."""
-        lanes, workers = self.lanes, self._roster.workers
-        lanes.follow(workers, self._roster.standby, now)
+        workers, endpoints = self.workers, self._roster.workers
+        workers.follow(endpoints, self._roster.standby, now)
         # Parts are told apart by their positions, which a group's samples share.
         if self._spec.shuffle and not self._spec.batch_budget:
-            lanes.choose_homes(workers)
-        prompt = lanes.prompt(now)
+            workers.choose_homes(endpoints)
+        prompt = workers.prompt(now)
         for run in self._runs:
             self._place(run, prompt, now)
-        room = lanes.window() - sum(len(run.requests) for run in self._runs)
-        while room > 0 and (lane := lanes.choose(now)):
+        room = workers.window() - sum(len(run.requests) for run in self._runs)
+        while room > 0 and (worker := workers.choose(now)):
             cursor = self._tail
             assert cursor is not None
             count = min(self._bundle_steps, cursor.remaining)
-            if not lanes.homes and (home := lanes.home_of(cursor.step // self._run_steps, now)):
+            if not workers.homes and (home := workers.home_of(cursor.step // self._run_steps, now)):
                 if not home.has_room:
                     return
-                lane, count = home, min(count, self._run_steps - cursor.step % self._run_steps)
+                worker, count = home, min(count, self._run_steps - cursor.step % self._run_steps)
             shards = self._shards_at((cursor.epoch, cursor.position))
-            homes = lanes.homes if shards else []
+            homes = workers.homes if shards else []
             parts = [pb.Part(homes=homes, index=index) for index in range(len(homes))]
             requests = [Request(next(self._ids), part) for part in parts or (None,)]
             self._tail, room = cursor.advanced(count), room - len(requests)
@@ -171,24 +308,24 @@ class Scheduler:
             if parts:
                 self._place(run, prompt, now)
             else:
-                self._send(run, requests[0], lane, now)
-        if lanes.homes:
+                self._send(run, requests[0], worker, now)
+        if workers.homes:
             self._employ_idle(prompt, now)
 
     def hedge(self, now: float) -> None:
         """Asks a second worker for what the trainer waits for, if the first is late."""
         for request in self._awaited():
-            if request.lanes and not request.suspect:
-                last = request.lanes[-1]
-                late = last.unexcused * (now - last.sent[request.id]) > self.lanes.overdue_after()
-                if late and (lane := self.lanes.choose(now, request.id)):
-                    self._send(self._runs[0], request, lane, now)
+            if request.workers and not request.suspect:
+                last = request.workers[-1]
+                late = last.unexcused * (now - last.sent[request.id]) > self.workers.overdue_after()
+                if late and (worker := self.workers.choose(now, request.id)):
+                    self._send(self._runs[0], request, worker, now)
 
-    def lost(self, lane: Lane, failure: FeedlineError, suspect: bool, now: float) -> None:
+    def lost(self, worker: WorkerState, failure: FeedlineError, suspect: bool, now: float) -> None:
         """A worker's stream has ended. With `suspect`, a sample in its hands may have killed it."""
         for _, request in self._requests():
-            if lane in request.lanes:
-                request.withdraw(lane)
+            if worker in request.workers:
+                request.withdraw(worker)
                 request.suspect |= suspect
         runs, self._runs = self._runs, collections.deque()
         for run in runs:
@@ -200,32 +337,34 @@ class Scheduler:
                 )
             else:
                 self._runs.append(run)
-        self.lanes.fail(lane, failure, now)
-        if lane.refuses and self.lanes.any_open:
-            self.commands.append(WarnOfRefusal(lane))
+        self.workers.fail(worker, failure, now)
+        if worker.refuses and self.workers.any_open:
+            self.commands.append(WarnOfRefusal(worker))
 
-    def answered(self, lane: Lane, reply: Reply, arrived: float | None, now: float) -> float | None:
+    def answered(
+        self, worker: WorkerState, reply: Reply, arrived: float | None, now: float
+    ) -> float | None:
         """Returns the request's round trip, if the answer is a batch that is still wanted."""
         response, error = reply.response, reply.error
-        round_trip = lane.answered(response, arrived)
+        round_trip = worker.answered(response, arrived)
         request = next(
             (each for _, each in self._requests() if each.id == response.request_id), None
         )
         if request is None or request.state is RequestState.ANSWERED:
             return None
         if isinstance(error, UnavailableError):
-            request.withdraw(lane)
-            request.trouble = f"worker {lane.worker.name}: {error}"
+            request.withdraw(worker)
+            request.trouble = f"worker {worker.endpoint.name}: {error}"
             request.due = now + _RETRY_SECONDS
-        elif isinstance(error, AccessError | DataError) and self.lanes.has_other_than(lane):
-            self.lost(lane, error, False, now)  # The fault may be in its copy of the data.
+        elif isinstance(error, AccessError | DataError) and self.workers.has_other_than(worker):
+            self.lost(worker, error, False, now)  # The fault may be in its copy of the data.
         else:
             request.answer(reply)
         if error is not None:
             return None
         parts = len(request.part.homes) if request.part else 1
         if parts == 1 or any(response.rows):  # An empty part says nothing of the others.
-            self._bundle_steps = bundles.steps_after(response, parts, self._spec.max_batch_size)
+            self._bundle_steps = steps_after(response, parts, self._spec.max_batch_size)
         return round_trip
 
     def _awaited(self) -> list[Request]:
@@ -235,24 +374,26 @@ class Scheduler:
     def _requests(self) -> Iterator[tuple[Run, Request]]:
         return ((run, request) for run in self._runs for request in run.requests)
 
-    def _place(self, run: Run, prompt: dict[str, Lane], now: float) -> None:
+    def _place(self, run: Run, prompt: dict[str, WorkerState], now: float) -> None:
         """Sends what it can of a run. A part waits for its home, unless that is late or gone."""
         for request in run.requests:
             if request.waits(now):
                 home = None if request.trouble else prompt.get(request.home or "")
-                lane = home or self.lanes.choose(now)
-                if lane and lane.has_room:
-                    self._send(run, request, lane, now)
+                worker = home or self.workers.choose(now)
+                if worker and worker.has_room:
+                    self._send(run, request, worker, now)
 
-    def _employ_idle(self, prompt: dict[str, Lane], now: float) -> None:
+    def _employ_idle(self, prompt: dict[str, WorkerState], now: float) -> None:
         """A worker that is far ahead takes the least urgent part that waits for another."""
         # One that shares steps among jobs only looks idle: it may be making them for another.
-        if idle := [lane for lane in prompt.values() if not (lane.sent or lane.keeps_steps)]:
+        if idle := [
+            worker for worker in prompt.values() if not (worker.sent or worker.keeps_steps)
+        ]:
             waiting = [(run, each) for run, each in self._requests() if each.waits(now)]
-            for lane, (run, request) in zip(idle, reversed(waiting), strict=False):
-                self._send(run, request, lane, now)
+            for worker, (run, request) in zip(idle, reversed(waiting), strict=False):
+                self._send(run, request, worker, now)
 
-    def _send(self, run: Run, request: Request, lane: Lane, now: float) -> None:
+    def _send(self, run: Run, request: Request, worker: WorkerState, now: float) -> None:
         cursor = run.cursor
         order, steps = cursor.current
         batch_request = pb.BatchRequest(
@@ -263,7 +404,7 @@ class Scheduler:
             num_shards=self._spec.num_shards,
             shards=run.shards,
             part=request.part,
-            stands_in=request.home not in (None, lane.worker.name),
+            stands_in=request.home not in (None, worker.endpoint.name),
             keep_failed_rows=steps.last_batch == "pad" and not order.budget,
             blocked=self._spec.sharding == "blocked",
             # Until the cause of a crash is known, another epoch's step may hold the same sample.
@@ -273,6 +414,6 @@ class Scheduler:
                 if other is request or its.cursor.epoch != cursor.epoch
             ),
         )
-        request.send(lane)
-        lane.sent[request.id] = lane.last_sent = now
-        self.commands.append(Send(lane, batch_request))
+        request.send(worker)
+        worker.sent[request.id] = worker.last_sent = now
+        self.commands.append(Send(worker, batch_request))

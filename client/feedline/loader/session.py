@@ -26,22 +26,17 @@ from feedline.errors import (
 )
 from feedline.fields import Array
 from feedline.loader import numbering
-from feedline.loader.cursor import Cursor, Order, Schedule
+from feedline.loader.cursor import Cursor, Order, Schedule, Steps
+from feedline.loader.device import as_levels
 from feedline.loader.launcher import Rank
-from feedline.loader.levels import as_levels
 from feedline.loader.options import Options
-from feedline.loader.padding import Padder, check_bucket_by
+from feedline.loader.outputs import Padder, check_bucket_by
 from feedline.loader.progress import Progress
 from feedline.loader.scheduler import Delivery
 from feedline.loader.stats import Stats
-from feedline.loader.steps import Steps
 from feedline.loader.transport.fetcher import Fetcher
-from feedline.loader.transport.groups import GroupCounter
-from feedline.loader.transport.luggage import Luggage
-from feedline.loader.transport.membership import Membership
-from feedline.loader.transport.service import Service
-from feedline.loader.transport.start import StartCheck
-from feedline.loader.transport.waiting import Wait
+from feedline.loader.transport.membership import Membership, StartCheck
+from feedline.loader.transport.service import Attachments, GroupCounter, Service, Wait
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure
 from feedline.wire import child, layout, names
@@ -114,14 +109,14 @@ class Session:
             timeout=options.timeout,
         )
         spec = options.job_spec(self.world_size)
-        luggage = Luggage(options.pipeline, options.address is None)
-        spec.pipeline.CopyFrom(luggage.message)
+        attachments = Attachments(options.pipeline, options.address is None)
+        spec.pipeline.CopyFrom(attachments.message)
         self.spec = spec
         # How many different batches a step has.
         self._groups = spec.world_size
         self._parts = parts = contextlib.ExitStack()
         try:
-            service = Service(options.address, options.credentials, caller, luggage)
+            service = Service(options.address, options.credentials, caller, attachments)
             parts.callback(service.close)
             if service.private:
                 _on_private_servers.add(self)

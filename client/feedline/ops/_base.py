@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline._builder import Builder
 from feedline.errors import SpecError
+from feedline.spec.builder import Builder
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 

@@ -6,15 +6,12 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from feedline._builder import several
-from feedline._checks import (
-    check_field_names,
-    check_target,
-)
-from feedline._declarations import check_declarations, declarations, written
-from feedline._objects import code_of
 from feedline.errors import SpecError
 from feedline.ops._base import Op
+from feedline.spec.arguments import check_field_names, check_target
+from feedline.spec.builder import several
+from feedline.spec.code import code_of
+from feedline.spec.declarations import check_declarations, declarations, written
 from feedline.v1 import pipeline_pb2 as pb
 
 __all__ = ["Map"]

@@ -6,16 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from feedline._builder import several
-from feedline._checks import (
+from feedline.errors import SpecError
+from feedline.ops._base import Floats, Ints, Op
+from feedline.spec.arguments import (
     LARGEST_FLOAT,
     check_field_names,
     check_fill,
     check_interval,
     check_numbers,
 )
-from feedline.errors import SpecError
-from feedline.ops._base import Floats, Ints, Op
+from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from feedline._builder import several
-from feedline._checks import (
-    check_fill,
-    check_interval,
-    check_numbers,
-    check_size,
-)
 from feedline.errors import SpecError
 from feedline.ops._base import Floats, Ints, Op
+from feedline.spec.arguments import check_fill, check_interval, check_numbers, check_size
+from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from feedline._builder import several
 from feedline.errors import SpecError
 from feedline.ops._base import Op
+from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from feedline._builder import check_member, several
-from feedline._checks import (
-    check_field_names,
-)
 from feedline.errors import SpecError
 from feedline.ops._base import Op, check_nesting, messages_of
+from feedline.spec.arguments import check_field_names
+from feedline.spec.builder import check_member, several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range, member_of

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from feedline._checks import LARGEST_FLOAT, check_field_names, check_paths, check_token, token_id
-from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
 from feedline.ops._base import Op
+from feedline.spec.arguments import (
+    LARGEST_FLOAT,
+    PathLike,
+    absolute,
+    check_field_names,
+    check_paths,
+    check_token,
+    token_id,
+)
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range

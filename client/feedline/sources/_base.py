@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from feedline._builder import BUILDERS, Builder, several
-from feedline._declarations import declarations, written
-from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
+from feedline.spec.arguments import PathLike, absolute
+from feedline.spec.builder import BUILDERS, Builder, several
+from feedline.spec.declarations import declarations, written
 from feedline.v1 import pipeline_pb2 as pb
 
 Patterns = PathLike | Iterable[PathLike]

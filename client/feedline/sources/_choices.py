@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline._builder import several
-from feedline._checks import check_digest, check_field_names, check_target
-from feedline._objects import code_of
-from feedline._parts import declarations_of, sources_in
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.sources._base import Source
+from feedline.spec.arguments import check_digest, check_field_names, check_target
+from feedline.spec.builder import several
+from feedline.spec.code import code_of
+from feedline.spec.parts import declarations_of, sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range

@@ -6,11 +6,11 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from feedline._builder import several
-from feedline._checks import check_target
-from feedline._objects import code_of
 from feedline.errors import SpecError
 from feedline.sources._base import Source
+from feedline.spec.arguments import check_target
+from feedline.spec.builder import several
+from feedline.spec.code import code_of
 from feedline.v1 import pipeline_pb2 as pb
 
 __all__ = ["Dataset"]

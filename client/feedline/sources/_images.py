@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from feedline._builder import several
-from feedline._checks import (
-    check_class_folder,
-    check_paths,
-)
-from feedline._paths import PathLike, absolute
 from feedline.errors import SpecError
 from feedline.sources._base import Source, class_folder
+from feedline.spec.arguments import PathLike, absolute, check_class_folder, check_paths
+from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import check_choice, check_range
 

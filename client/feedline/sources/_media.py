@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from feedline._checks import check_class_folder
-from feedline._paths import PathLike
 from feedline.sources._base import Source, class_folder
+from feedline.spec.arguments import PathLike, check_class_folder
 
 __all__ = ["AudioFolder", "VideoFolder"]
 

@@ -6,15 +6,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from feedline._builder import several
-from feedline._checks import (
+from feedline.errors import SpecError
+from feedline.sources._base import Patterns, Source, patterns_of, with_one_list
+from feedline.spec.arguments import (
+    PathLike,
+    absolute,
     check_field_names,
     check_paths,
     check_patterns,
 )
-from feedline._paths import PathLike, absolute
-from feedline.errors import SpecError
-from feedline.sources._base import Patterns, Source, patterns_of, with_one_list
+from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import check_choice, check_range
 

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import (
+from feedline.errors import SpecError
+from feedline.sources._base import Patterns, Source, patterns_of, with_one_list
+from feedline.sources._choices import Derived, check_is_steady
+from feedline.spec.arguments import (
+    PathLike,
+    absolute,
     check_paths,
     check_patterns,
     check_token,
     token_id,
 )
-from feedline._parts import give_text, sources_in
-from feedline._paths import PathLike, absolute
-from feedline.errors import SpecError
-from feedline.sources._base import Patterns, Source, patterns_of, with_one_list
-from feedline.sources._choices import Derived, check_is_steady
+from feedline.spec.parts import give_text, sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range

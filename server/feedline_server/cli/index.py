@@ -8,8 +8,8 @@ import click
 import humanfriendly
 
 import feedline as fl
-from feedline._parts import sources_in
 from feedline.errors import printable
+from feedline.spec.parts import sources_in
 from feedline_server.cli.options import threads_flag
 from feedline_server.cli.target import on_pipeline, progress_bar, warn
 from feedline_server.system import tuning

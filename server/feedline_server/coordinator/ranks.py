@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from feedline import _spec
+from feedline import validation
 from feedline.errors import JobError, LimitError, SpecError, UnavailableError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import JobRecord, Record, SeatRecord
@@ -216,7 +216,7 @@ def _check(request: pb.Join) -> None:
     for what in ("job", "session", "host"):
         check_name(what, getattr(request, what))
     job = request.spec
-    _spec.check_job(job)
+    validation.check_job(job)
     check_range("rank", request.rank, 0, rank_count(job) - 1)
     check_range("the number of moves", len(request.moves), 0, limits.MOVES_PER_JOB)
     starts = [(move.start.epoch, move.start.position) for move in request.moves]

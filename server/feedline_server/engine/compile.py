@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline._parts import declarations_of
 from feedline.errors import SpecError
 from feedline.fields import Array
+from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Lookup, Timing
 from feedline_server.digest import digest

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._declarations import item_kind
 from feedline.fields import Array
+from feedline.spec.declarations import item_kind
 from feedline.wire.layout import Listed
 from feedline_server.engine.batch import BatchState
 from feedline_server.engine.stages import Stage

@@ -15,9 +15,9 @@ import numpy as np
 import feedline_server.engine.filtering
 import feedline_server.engine.packing
 import feedline_server.usercode.dataset  # noqa: F401
-from feedline._declarations import kind_of
-from feedline._parts import declarations_of, overlaid, parts_of, sources_in
 from feedline.fields import Array
+from feedline.spec.declarations import kind_of
+from feedline.spec.parts import declarations_of, overlaid, parts_of, sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline_server.codecs.arrays import hollow

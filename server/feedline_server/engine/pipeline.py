@@ -7,8 +7,8 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from feedline._parts import sources_in
 from feedline.errors import printable, printable_lines
+from feedline.spec.parts import sources_in
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.worker_pb2 import Numbering

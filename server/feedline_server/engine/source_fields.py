@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline._parts import declarations_of
 from feedline.errors import printable
 from feedline.fields import Csr
+from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline.wire.layout import Listed

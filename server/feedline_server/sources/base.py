@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from feedline._declarations import KIND_NAMES
 from feedline.errors import SpecError
 from feedline.fields import Array, indices_in_runs
+from feedline.spec.declarations import KIND_NAMES
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.layout import Blank

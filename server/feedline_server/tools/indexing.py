@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._parts import declarations_of
 from feedline.fields import Array
+from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.sources.base import Reader, ReadOptions, seekable_field

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline._declarations import item_kind, kind_of, pairs_of
 from feedline.errors import SpecError
 from feedline.fields import Array
+from feedline.spec.declarations import item_kind, kind_of, pairs_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs.arrays import hollow, is_image_file
 from feedline_server.codecs.libraries import NPY_MAGIC, BadImageError

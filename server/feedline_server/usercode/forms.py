@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._declarations import item_kind
-from feedline._parts import target_in
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array
+from feedline.spec.declarations import item_kind
+from feedline.spec.parts import target_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import Listed, check_size
 from feedline_server.sources.base import Samples

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from feedline._objects import refusal_of
 from feedline.errors import AccessError, FeedlineError, SpecError, printable
 from feedline.fields import Array
+from feedline.spec.code import refusal_of
 from feedline.v1.activity_pb2 import Activity
 from feedline_server.codecs.arrays import hollow
 from feedline_server.system.child_process import ChildProcess

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline._declarations import item_kind
 from feedline.fields import Array
+from feedline.spec.declarations import item_kind
 from feedline_server.codecs.libraries import loss_in_range, rgb_of
 from feedline_server.usercode.policy import Call
 

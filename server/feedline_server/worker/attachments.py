@@ -10,10 +10,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from feedline._checks import check_digest
-from feedline._parts import attachments_in
 from feedline.errors import LimitError, SpecError, UnavailableError
 from feedline.fields import Array
+from feedline.spec.arguments import check_digest
+from feedline.spec.parts import attachments_in
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits

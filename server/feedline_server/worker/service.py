@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 import feedline
-from feedline import _spec
+from feedline import validation
 from feedline.errors import FeedlineError, LimitError, SpecError, UnavailableError, printable
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Refusal, WorkerReport
@@ -180,7 +180,7 @@ class WorkerService:
             job = caller.job or f"unknown-{secrets.token_hex(4)}"
             with self._noting_refusal(job), contextlib.ExitStack() as during:
                 check_known(request, caller)
-                _spec.check_pipeline(pipeline)
+                validation.check_pipeline(pipeline)
                 tenant = held.enter_context(self._tenants.holding(job, pipeline))
                 context = during.enter_context(self._context(tenant, caller, call))
                 compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
@@ -224,7 +224,7 @@ class WorkerService:
             check_name("job", opening.job)
             with self._noting_refusal(opening.job):
                 check_known(first, opening.caller)
-                _spec.check_pipeline(opening.pipeline)
+                validation.check_pipeline(opening.pipeline)
                 stream, stamp = self._open_stream(opening, call, stack)
             if not call.add_callback(stream.end):
                 return

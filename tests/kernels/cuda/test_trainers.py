@@ -12,8 +12,8 @@ import torch
 import feedline as fl
 import stand_in
 from feedline._frameworks.tensors import TorchUploader
+from feedline.loader.device import CupyUploader
 from feedline.loader.session import Session
-from feedline.loader.upload import CupyUploader
 from feedline.torch import DataLoader
 from feedline_server.kernels.cuda import findings
 from support import forever, summary, wait_until

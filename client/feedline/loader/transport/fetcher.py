@@ -1,32 +1,143 @@
-"""Drives the Scheduler: carries out its commands, and tells it what the links bring, and when.
+"""Drives the Scheduler: carries out its commands, tells it what happens, and unpacks the steps.
 
 It runs on the trainer's thread alone.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import logging
+import select
+import socket
 import time
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from feedline.errors import FeedlineError, printable
-from feedline.loader.commands import Cancel, Send, WarnOfRefusal
+from feedline.fields import Array
 from feedline.loader.cursor import Cursor
-from feedline.loader.lanes import Connect, Disconnect, Lane
-from feedline.loader.requests import Reply
-from feedline.loader.scheduler import Delivery, Scheduler
+from feedline.loader.scheduler import Cancel, Delivery, Reply, Run, Scheduler, Send, WarnOfRefusal
 from feedline.loader.stats import Stats
-from feedline.loader.transport.inbox import Inbox
 from feedline.loader.transport.link import Event, Link
 from feedline.loader.transport.membership import Membership
-from feedline.loader.transport.memory import PrivateBuffers
-from feedline.loader.transport.service import Service
-from feedline.loader.transport.unpacking import Payload, steps_of
-from feedline.loader.transport.waiting import Wait
+from feedline.loader.transport.memory import PrivateBuffers, detach_small
+from feedline.loader.transport.service import Service, Wait
+from feedline.loader.workers import Connect, Disconnect, WorkerState
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
-from feedline.wire import status
+from feedline.wire import layout, rows, shards, status
 from feedline.wire.channel import host_name
+from feedline.wire.layout import WireColumn
+
+# Where the trainer's thread waits for news from its links. gRPC can only be read by blocking, so
+# those links post from threads. A local socket is read here: a thread in between would add a third
+# to the trainer's cost of a batch.
+
+
+class Inbox:
+    def __init__(self) -> None:
+        # Bounded by the links' credit.
+        self._posted: collections.deque[Event] = collections.deque()
+        self._bell, self._pull = socket.socketpair()
+        self._pull.setblocking(False)
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+        self._watched: dict[int, Link] = {}
+
+    def post(self, event: Event) -> None:
+        """From any thread."""
+        self._posted.append(event)
+        with contextlib.suppress(OSError):  # It is already ringing, or closed.
+            self._pull.send(b"\0")
+
+    def watch(self, link: Link) -> None:
+        self._watched[link.fileno()] = link
+        self._poll.register(link, select.POLLIN)
+
+    def forget(self, link: Link) -> None:
+        """Before the link closes, since its descriptor's number may be used again."""
+        if link.fileno() in self._watched:
+            with contextlib.suppress(KeyError):  # Ctrl-C cut `watch` short, or an earlier call.
+                self._poll.unregister(link)
+            del self._watched[link.fileno()]
+
+    def next(self, timeout: float) -> Event | None:
+        if not self._posted:
+            for descriptor, _ in self._poll.poll(1000 * timeout):
+                if link := self._watched.get(descriptor):
+                    return link.read_local()
+                self._bell.recv(4096)
+        return self._posted.popleft() if self._posted else None
+
+    def close(self) -> None:
+        self._posted.clear()
+        self._bell.close()
+        self._pull.close()
+
+
+class Payload(NamedTuple):
+    buffer: Array
+    link: Link
+
+
+def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery]:
+    """Raises the error that a worker gave in their place, if any did."""
+    replies = run.replies
+    for reply in replies:
+        if reply.error is not None:
+            raise reply.error
+    failures = [failure for each in replies for failure in each.response.failures]
+    if len(replies) == 1:
+        response, (buffer, link) = replies[0].response, replies[0].payload
+        if response.segment:
+            buffer = link.segments.hand_out(response.segment, buffer)
+        columns = layout.unpack(buffer, response.columns)
+    else:
+        expected = shards.positions_in(run.bounds, run.shards, num_shards)
+        columns = _merge(replies, failures, expected, memory)
+        failures.sort(key=lambda failure: failure.position)
+    columns = detach_small(columns)
+    step_samples = list(replies[0].response.step_samples) or [0] * run.count
+    if run.count == 1:
+        return [Delivery(columns, failures, run.shards, step_samples[0])]
+    sizes = map(sum, zip(*(each.response.rows for each in replies), strict=True))
+    return [
+        Delivery(
+            {name: column[start:stop] for name, column in columns.items()},
+            [failure for failure in failures if failure.step == step],
+            run.shards,
+            step_samples[step],
+        )
+        for step, (start, stop) in enumerate(
+            itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        )
+    ]
+
+
+def _merge(
+    replies: Sequence[Reply],
+    failures: Sequence[pb.Failure],
+    expected: Array,
+    memory: PrivateBuffers,
+) -> dict[str, WireColumn]:
+    """Trusts no worker's idea of its part: each position must come once, or have failed."""
+    pieces = [layout.unpack(each.payload.buffer, each.response.columns) for each in replies]
+    positions = [cast(Array, piece.pop(layout.POSITIONS, expected)) for piece in pieces]
+    made = np.sort(np.concatenate(positions))
+    left_out = np.setdiff1d(np.array([each.position for each in failures], np.int64), made)
+    if not np.array_equal(np.sort(np.concatenate([made, left_out])), expected):
+        names = ", ".join(sorted({each.payload.link.worker.name for each in replies}))
+        raise FeedlineError(
+            f"the parts of a batch from {names} do not add up to it; give those workers the same "
+            "version of Feedline"
+        )
+    places = [np.searchsorted(made, each) for each in positions]
+    return layout.unpack(*rows.gather(pieces, places, memory.take))
+
 
 _log = logging.getLogger("feedline")
 _POLL_SECONDS, _CALM_POLL_SECONDS = 0.05, 0.25
@@ -52,7 +163,7 @@ class Fetcher:
         self._as_levels = as_levels
         self._scheduler = Scheduler(spec, host_name(), membership, membership.ownership.shards_at)
         self._inbox = Inbox()
-        self._links: dict[Lane, Link] = {}
+        self._links: dict[WorkerState, Link] = {}
         self._merged = PrivateBuffers()
         self._warned: set[tuple[str, str]] = set()
         # By topic, what the workers have noticed in the samples that they made.
@@ -92,8 +203,8 @@ class Fetcher:
         self._scheduler.reset()
         # An interruption may have come between a command and its carrying out, so none is trusted.
         self._scheduler.commands.clear()
-        for lane in list(self._links):
-            self._disconnect(lane)
+        for worker in list(self._links):
+            self._disconnect(worker)
 
     def close(self) -> None:
         self.reset()
@@ -105,7 +216,7 @@ class Fetcher:
         while not scheduler.first_replies:
             self._membership.check()
             now, is_over = time.monotonic(), wait.is_over
-            if not scheduler.lanes.any_open and (refusal := scheduler.refusal(is_over)):
+            if not scheduler.workers.any_open and (refusal := scheduler.refusal(is_over)):
                 raise refusal
             if is_over:
                 awaited = f"a worker to make step {cursor.step} of epoch {cursor.epoch}"
@@ -117,7 +228,7 @@ class Fetcher:
                 self._obey()
             has_polled, poll = True, _CALM_POLL_SECONDS if is_calm else _POLL_SECONDS
             event = self._inbox.next(max(0.0, min(poll, wait.interval, wait.deadline - now)))
-            if not scheduler.lanes.any_open:
+            if not scheduler.workers.any_open:
                 self._stats.count_unserved(time.monotonic() - now)
             if event:
                 self._handle(event)
@@ -135,26 +246,26 @@ class Fetcher:
         commands = self._scheduler.commands
         while commands:
             match commands.popleft():
-                case Send(lane, request):
+                case Send(worker, request):
                     request.crashing_ids.extend(self._membership.crashing_ids)
-                    self._links[lane].send(request)
-                case Cancel(lane, ask_ids):
-                    self._links[lane].cancel(ask_ids)
-                case Connect(lane):
-                    self._links[lane] = self._connect(lane.worker)
-                    self._links[lane].start()
-                case Disconnect(lane):
-                    self._disconnect(lane)
-                case WarnOfRefusal(lane):
-                    cause = str(lane.failure)
-                    self._warn_once(lane, "cannot serve this job, and is left out", cause)
+                    self._links[worker].send(request)
+                case Cancel(worker, ask_ids):
+                    self._links[worker].cancel(ask_ids)
+                case Connect(worker):
+                    self._links[worker] = self._connect(worker.endpoint)
+                    self._links[worker].start()
+                case Disconnect(worker):
+                    self._disconnect(worker)
+                case WarnOfRefusal(worker):
+                    cause = str(worker.failure)
+                    self._warn_once(worker, "cannot serve this job, and is left out", cause)
 
-    def _connect(self, worker: Endpoint) -> Link:
+    def _connect(self, endpoint: Endpoint) -> Link:
         opening = pb.Open(
             job=self._job,
             pipeline=self._spec.pipeline,
             fingerprint=self._spec.fingerprint,
-            stamp=self._service.stamps.get(worker.host, ""),
+            stamp=self._service.stamps.get(endpoint.host, ""),
             shared_memory=self._transport != "grpc",
             global_batch_size=self._spec.global_batch_size,
             caller=self._service.caller,
@@ -162,43 +273,45 @@ class Fetcher:
             ops_digest=self._service.ops_digest,
             as_levels=self._as_levels,
         )
-        return Link(self._service, worker, opening, self._transport == "shm", self._inbox.post)
+        return Link(self._service, endpoint, opening, self._transport == "shm", self._inbox.post)
 
-    def _disconnect(self, lane: Lane) -> None:
-        if link := self._links.get(lane):
+    def _disconnect(self, worker: WorkerState) -> None:
+        if link := self._links.get(worker):
             self._inbox.forget(link)
             link.close()
-            self._links.pop(lane, None)  # Last, so that `reset` finishes an interrupted close.
+            self._links.pop(worker, None)  # Last, so that `reset` finishes an interrupted close.
 
     def _handle_arrived(self) -> None:
         while event := self._inbox.next(0):
             self._handle(event)
 
     def _handle(self, event: Event) -> None:
-        lane = next((lane for lane, link in self._links.items() if link is event.link), None)
-        if lane is None:  # Its link has been closed since.
+        worker = next((worker for worker, link in self._links.items() if link is event.link), None)
+        if worker is None:  # Its link has been closed since.
             return
         what, now = event.what, time.monotonic()
         if isinstance(what, pb.Opened):
-            self._on_opened(lane, event.link, what)
+            self._on_opened(worker, event.link, what)
         elif isinstance(what, FeedlineError):
-            self._scheduler.lost(lane, what, True, now)
+            self._scheduler.lost(worker, what, True, now)
         elif what.request_id == 0:  # The worker is leaving in good order.
-            self._scheduler.lost(lane, status.from_message(what.error), False, now)
+            self._scheduler.lost(worker, status.from_message(what.error), False, now)
         else:
-            self._on_answer(lane, what, event, now)
+            self._on_answer(worker, what, event, now)
         self._obey()
 
-    def _on_opened(self, lane: Lane, link: Link, opened: pb.Opened) -> None:
-        self._scheduler.lanes.opened(lane)
-        self._service.stamps.setdefault(lane.worker.host, opened.stamp)
+    def _on_opened(self, worker: WorkerState, link: Link, opened: pb.Opened) -> None:
+        self._scheduler.workers.opened(worker)
+        self._service.stamps.setdefault(worker.endpoint.host, opened.stamp)
         if link.transport == "shm":
             self._inbox.watch(link)
-        elif self._transport == "auto" and lane.worker.host == host_name():
+        elif self._transport == "auto" and worker.endpoint.host == host_name():
             what = "is on this host, but sends batches by gRPC, which is slower"
-            self._warn_once(lane, what, link.memory_trouble)
+            self._warn_once(worker, what, link.memory_trouble)
 
-    def _on_answer(self, lane: Lane, response: pb.BatchResponse, event: Event, now: float) -> None:
+    def _on_answer(
+        self, worker: WorkerState, response: pb.BatchResponse, event: Event, now: float
+    ) -> None:
         for failure in response.failures:
             if failure.crashed:
                 record = failure.record if failure.HasField("record") else failure.sample_id
@@ -208,10 +321,10 @@ class Fetcher:
         assert event.buffer is not None
         error = status.from_message(response.error) if response.HasField("error") else None
         reply = Reply(response, error, Payload(event.buffer, event.link))
-        if (round_trip := self._scheduler.answered(lane, reply, event.time, now)) is not None:
+        if (round_trip := self._scheduler.answered(worker, reply, event.time, now)) is not None:
             self._stats.count_response(response, round_trip)
 
-    def _warn_once(self, lane: Lane, what: str, cause: str) -> None:
-        if cause and (lane.worker.name, what) not in self._warned:
-            self._warned.add((lane.worker.name, what))
-            _log.warning("Feedline: worker %s %s: %s", printable(lane.worker.name), what, cause)
+    def _warn_once(self, worker: WorkerState, what: str, cause: str) -> None:
+        if cause and (worker.endpoint.name, what) not in self._warned:
+            self._warned.add((worker.endpoint.name, what))
+            _log.warning("Feedline: worker %s %s: %s", printable(worker.endpoint.name), what, cause)

@@ -146,7 +146,7 @@ class Link:
         ended: Exception = UnavailableError("it closed the stream")
         try:
             # Here, where Ctrl-C cannot land: a channel with a half-begun call hangs as it closes.
-            self._service.luggage.hand_over(self._channel, self._metadata)
+            self._service.attachments.hand_over(self._channel, self._metadata)
             read: Any = self._channel.stream_stream(frames.READ_METHOD)
             self._call = read(iter(self._requests.get, None), metadata=self._metadata)
             if self._closed:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import Message
 
-from feedline._parts import sources_in
 from feedline.errors import DataError, SpecError, printable
 from feedline.fields import Array, offsets_of
+from feedline.spec.parts import sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.digest import digest
 from feedline_server.ordering.records import Balanced, Cycle, Subset, checked_size

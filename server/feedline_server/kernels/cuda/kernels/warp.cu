@@ -62,7 +62,7 @@ struct Rectangle {
     }
 };
 
-// SplitMix64, as in plan/keys.py.
+// SplitMix64, as in draws.py.
 __device__ inline unsigned long long noise_at(unsigned long long seed, unsigned long long pixel) {
     unsigned long long word = seed + pixel * 0x9E3779B97F4A7C15ull;
     word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9ull;

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from feedline._builder import several
-from feedline._checks import check_field_names
 from feedline.errors import SpecError
+from feedline.spec.arguments import check_field_names
+from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 
 # Each kind as users spell it.

@@ -29,7 +29,7 @@ _MOST_EXCUSED = 0.9
 _REFUSED_SECONDS = 10.0
 
 
-class LaneState(State):
+class WorkerPhase(State):
     # There is no stream. One is opened once `retry_at` has come.
     DOWN = enum.auto()
     OPENING = enum.auto()
@@ -39,30 +39,30 @@ class LaneState(State):
     DRAINING = enum.auto()
 
 
-LANE = Transitions(
+WORKER = Transitions(
     {
-        LaneState.DOWN: {"connect": LaneState.OPENING, "close": LaneState.DOWN},
-        LaneState.OPENING: {"opened": LaneState.OPEN, "close": LaneState.DOWN},
-        LaneState.OPEN: {"unassign": LaneState.DRAINING, "close": LaneState.DOWN},
-        LaneState.DRAINING: {"assign": LaneState.OPEN, "close": LaneState.DOWN},
+        WorkerPhase.DOWN: {"connect": WorkerPhase.OPENING, "close": WorkerPhase.DOWN},
+        WorkerPhase.OPENING: {"opened": WorkerPhase.OPEN, "close": WorkerPhase.DOWN},
+        WorkerPhase.OPEN: {"unassign": WorkerPhase.DRAINING, "close": WorkerPhase.DOWN},
+        WorkerPhase.DRAINING: {"assign": WorkerPhase.OPEN, "close": WorkerPhase.DOWN},
     }
 )
 
 
 class Connect(NamedTuple):
-    lane: Lane
+    worker: WorkerState
 
 
 class Disconnect(NamedTuple):
-    lane: Lane
+    worker: WorkerState
 
 
 @dataclass(eq=False)
-class Lane:
+class WorkerState:
     """What a rank knows of one worker."""
 
-    worker: Endpoint
-    state: LaneState = LaneState.DOWN
+    endpoint: Endpoint
+    state: WorkerPhase = WorkerPhase.DOWN
     credit: int = 1
     # When each unanswered request was sent, oldest first.
     sent: dict[int, float] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class Lane:
     retry_seconds: float = _FIRST_RETRY_SECONDS
 
     def on(self, event: str) -> None:
-        self.state = LANE.after(self.state, event)
+        self.state = WORKER.after(self.state, event)
 
     @property
     def refuses(self) -> bool:
@@ -109,49 +109,51 @@ class Lane:
         return seconds
 
 
-class Lanes:
+class Workers:
     def __init__(self, host: str, command: Callable[[Connect | Disconnect], None]) -> None:
         # The names of those that have opened a stream for this Loader.
         self._proven: set[str] = set()
         self._host = host
         self._command = command
-        self._lanes: dict[tuple[str, str], Lane] = {}
-        self._usable: list[Lane] = []
-        # The list of workers that are all open, with no other lane beside them.
+        self._workers: dict[tuple[str, str], WorkerState] = {}
+        self._usable: list[WorkerState] = []
+        # The list of workers that are all open, with no other worker beside them.
         self._settled_on: Sequence[Endpoint] | None = None
         # The workers among which batches are divided, if they are.
         self.homes: list[str] = []
 
-    def __iter__(self) -> Iterator[Lane]:
-        return iter(self._lanes.values())
+    def __iter__(self) -> Iterator[WorkerState]:
+        return iter(self._workers.values())
 
-    def opened(self, lane: Lane) -> None:
-        lane.on("opened")
-        lane.failure = None
-        self._proven.add(lane.worker.name)
+    def opened(self, worker: WorkerState) -> None:
+        worker.on("opened")
+        worker.failure = None
+        self._proven.add(worker.endpoint.name)
 
-    def follow(self, workers: Sequence[Endpoint], standby: Sequence[Endpoint], now: float) -> None:
+    def follow(
+        self, endpoints: Sequence[Endpoint], standby: Sequence[Endpoint], now: float
+    ) -> None:
         """Opens the assigned workers, and closes the others once they have answered."""
-        if workers is self._settled_on:
+        if endpoints is self._settled_on:
             return
-        wanted = {(worker.name, worker.address): worker for worker in workers}
-        if all(key in self._lanes and self._lanes[key].failure for key in wanted):
-            wanted |= {(worker.name, worker.address): worker for worker in standby}
-        for key, worker in wanted.items():
-            lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(worker))
-            if lane.state is LaneState.DRAINING:
-                lane.on("assign")
-            elif lane.state is LaneState.DOWN and now >= lane.retry_at:
-                lane.on("connect")
-                self._command(Connect(lane))
-        for key, lane in list(self._lanes.items()):
-            if key not in wanted and not lane.sent:
-                self._close(self._lanes.pop(key))
-            elif key not in wanted and lane.state is LaneState.OPEN:
-                lane.on("unassign")
-        self._usable = [lane for lane in self if lane.state is LaneState.OPEN]
-        settled = len(self._usable) == len(self._lanes) == len(workers)
-        self._settled_on = workers if settled else None
+        wanted = {(endpoint.name, endpoint.address): endpoint for endpoint in endpoints}
+        if all(key in self._workers and self._workers[key].failure for key in wanted):
+            wanted |= {(endpoint.name, endpoint.address): endpoint for endpoint in standby}
+        for key, endpoint in wanted.items():
+            worker = self._workers.get(key) or self._workers.setdefault(key, WorkerState(endpoint))
+            if worker.state is WorkerPhase.DRAINING:
+                worker.on("assign")
+            elif worker.state is WorkerPhase.DOWN and now >= worker.retry_at:
+                worker.on("connect")
+                self._command(Connect(worker))
+        for key, worker in list(self._workers.items()):
+            if key not in wanted and not worker.sent:
+                self._close(self._workers.pop(key))
+            elif key not in wanted and worker.state is WorkerPhase.OPEN:
+                worker.on("unassign")
+        self._usable = [worker for worker in self if worker.state is WorkerPhase.OPEN]
+        settled = len(self._usable) == len(self._workers) == len(endpoints)
+        self._settled_on = endpoints if settled else None
 
     @property
     def calm(self) -> bool:
@@ -162,114 +164,122 @@ class Lanes:
     def any_open(self) -> bool:
         return bool(self._usable)
 
-    def fail(self, lane: Lane, failure: FeedlineError, now: float) -> None:
-        self._close(lane)
-        lane.failure = failure
-        lane.retry_at = now + (_REFUSED_SECONDS if lane.refuses else lane.retry_seconds)
-        lane.retry_seconds = min(2 * lane.retry_seconds, _LONGEST_RETRY_SECONDS)
-        self._usable, self._settled_on = [each for each in self._usable if each is not lane], None
+    def fail(self, worker: WorkerState, failure: FeedlineError, now: float) -> None:
+        self._close(worker)
+        worker.failure = failure
+        worker.retry_at = now + (_REFUSED_SECONDS if worker.refuses else worker.retry_seconds)
+        worker.retry_seconds = min(2 * worker.retry_seconds, _LONGEST_RETRY_SECONDS)
+        self._usable, self._settled_on = [each for each in self._usable if each is not worker], None
 
     def window(self) -> int:
         """How many requests may be unanswered or unconsumed."""
-        credits = [lane.credit for lane in self._usable]
+        credits = [worker.credit for worker in self._usable]
         # With several workers, a fast one needs room to run ahead of a slow one.
         return sum(credits) * min(len(credits), 2)
 
-    def choose(self, now: float, avoid: int = 0) -> Lane | None:
+    def choose(self, now: float, avoid: int = 0) -> WorkerState | None:
         """The worker for the next request: this host's first, and never one that has `avoid`."""
         if len(self._usable) == 1:
-            (lane,) = self._usable
-            return lane if lane.has_room and avoid not in lane.sent else None
+            (worker,) = self._usable
+            return worker if worker.has_room and avoid not in worker.sent else None
         slow = self.overdue_after()
         free = [
-            lane
-            for lane in self._usable
-            if lane.has_room
-            and avoid not in lane.sent
+            worker
+            for worker in self._usable
+            if worker.has_room
+            and avoid not in worker.sent
             and (
-                lane.lateness(now) <= slow
-                or (not lane.sent and now - lane.last_sent > _PROBE_SECONDS)
+                worker.lateness(now) <= slow
+                or (not worker.sent and now - worker.last_sent > _PROBE_SECONDS)
                 or all(other.lateness(now) > slow for other in self._usable)
             )
         ]
         return min(free, key=self._preference, default=None)
 
-    def home_of(self, number: int, now: float) -> Lane | None:
+    def home_of(self, number: int, now: float) -> WorkerState | None:
         """Where workers keep steps, the one that all jobs and epochs ask for this run of them."""
         if len(self._usable) < 2 or not self._keep:
             return None
-        home = sorted(self._usable, key=lambda lane: lane.worker.name)[number % len(self._usable)]
+        home = sorted(self._usable, key=lambda worker: worker.endpoint.name)[
+            number % len(self._usable)
+        ]
         return home if home.lateness(now) <= self.overdue_after() else None
 
-    def choose_homes(self, workers: Sequence[Endpoint]) -> None:
+    def choose_homes(self, endpoints: Sequence[Endpoint]) -> None:
         """Divides shuffled batches if the workers' caches hold much more together than apart.
 
         A worker that is out of reach stays a home while it is assigned, so that all ranks agree.
         """
         self.homes = []
-        if not 1 < len(workers) <= min(limits.PARTS, 2 * len(self._usable) - 1):
+        if not 1 < len(endpoints) <= min(limits.PARTS, 2 * len(self._usable) - 1):
             return
         # This host's workers, which go first, are faster to reach than any other's cache.
-        alike = len({worker.host == self._host for worker in workers}) == 1
+        alike = len({endpoint.host == self._host for endpoint in endpoints}) == 1
         known = [each.cacheable_share for each in self._usable if each.cacheable_share is not None]
-        if alike and known and all(worker.has_cache for worker in workers):
-            together = sum(min(share * len(workers), 1.0) for share in known) / len(known)
+        if alike and known and all(endpoint.has_cache for endpoint in endpoints):
+            together = sum(min(share * len(endpoints), 1.0) for share in known) / len(known)
             if together - max(known) >= _LEAST_GAIN:
-                self.homes = sorted(worker.name for worker in workers)
+                self.homes = sorted(endpoint.name for endpoint in endpoints)
 
-    def prompt(self, now: float) -> dict[str, Lane]:
+    def prompt(self, now: float) -> dict[str, WorkerState]:
         """By name, the workers that are open and not late."""
         slow = self.overdue_after()
-        return {lane.worker.name: lane for lane in self._usable if lane.lateness(now) <= slow}
+        return {
+            worker.endpoint.name: worker for worker in self._usable if worker.lateness(now) <= slow
+        }
 
     def overdue_after(self) -> float:
-        best = min((lane.round_trip for lane in self._usable), default=math.inf)
+        best = min((worker.round_trip for worker in self._usable), default=math.inf)
         margin = _KEEPING_MARGIN_SECONDS if self._keep else _SLOW_MARGIN_SECONDS
         return (_HOME_SLOW_FACTOR if self.homes else _SLOW_FACTOR) * best + margin
 
     @property
     def _keep(self) -> bool:
-        return any(lane.keeps_steps for lane in self._usable)
+        return any(worker.keeps_steps for worker in self._usable)
 
-    def refusal(self, workers: Sequence[Endpoint], is_last_chance: bool) -> FeedlineError | None:
+    def refusal(self, endpoints: Sequence[Endpoint], is_last_chance: bool) -> FeedlineError | None:
         """Why none of these will serve, if so. It is raised once, and they are then tried afresh.
 
         Strangers that refuse are not believed at once, as the one that served may be restarting.
         """
-        lanes = [self._lanes.get((worker.name, worker.address)) for worker in workers]
-        refusing = [lane for lane in lanes if lane and lane.refuses]
-        if self._usable or not refusing or len(refusing) < len(lanes):
+        workers = [self._workers.get((endpoint.name, endpoint.address)) for endpoint in endpoints]
+        refusing = [worker for worker in workers if worker and worker.refuses]
+        if self._usable or not refusing or len(refusing) < len(endpoints):
             return None
-        proven = [lane for lane in refusing if lane.worker.name in self._proven]
+        proven = [worker for worker in refusing if worker.endpoint.name in self._proven]
         if self._proven and not (proven or is_last_chance):
             return None
         failure = (proven or refusing)[0].failure
-        for lane in refusing:
-            lane.failure, lane.retry_at = None, 0.0
+        for worker in refusing:
+            worker.failure, worker.retry_at = None, 0.0
         return failure
 
-    def has_other_than(self, lane: Lane) -> bool:
-        return any(each is not lane for each in self._usable)
+    def has_other_than(self, worker: WorkerState) -> bool:
+        return any(each is not worker for each in self._usable)
 
     def trouble(self) -> str:
         states = [
-            f"worker {lane.worker.name} at {lane.worker.address}: "
-            + (str(lane.failure) if lane.failure else "it has not answered")
-            for lane in self._lanes.values()
+            f"worker {worker.endpoint.name} at {worker.endpoint.address}: "
+            + (str(worker.failure) if worker.failure else "it has not answered")
+            for worker in self._workers.values()
         ]
-        return "; ".join(states) or "the coordinator has no worker for this rank"
+        return "; ".join(states) or "the coordinator has no endpoint for this rank"
 
     def close(self) -> None:
         self._usable, self._settled_on = [], None
-        while self._lanes:
-            self._close(self._lanes.popitem()[1])
+        while self._workers:
+            self._close(self._workers.popitem()[1])
 
-    def _close(self, lane: Lane) -> None:
-        if lane.state is not LaneState.DOWN:
-            self._command(Disconnect(lane))
-        lane.on("close")
-        lane.sent.clear()
-        lane.credit, lane.round_trip = 1, math.inf
+    def _close(self, worker: WorkerState) -> None:
+        if worker.state is not WorkerPhase.DOWN:
+            self._command(Disconnect(worker))
+        worker.on("close")
+        worker.sent.clear()
+        worker.credit, worker.round_trip = 1, math.inf
 
-    def _preference(self, lane: Lane) -> tuple[bool, float, float]:
-        return lane.worker.host != self._host, len(lane.sent) / lane.credit, lane.last_sent
+    def _preference(self, worker: WorkerState) -> tuple[bool, float, float]:
+        return (
+            worker.endpoint.host != self._host,
+            len(worker.sent) / worker.credit,
+            worker.last_sent,
+        )

@@ -16,8 +16,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from feedline._checks import is_importable_name
 from feedline.errors import SpecError, needed, printable
+from feedline.spec.arguments import is_importable_name
 from feedline.wire import limits
 
 

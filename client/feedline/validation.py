@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from feedline._builder import check_member
-from feedline._declarations import check_declarations
-from feedline._parts import attachments_in, declarations_of, sources_in
 from feedline.errors import SpecError
 from feedline.ops._base import flattened
 from feedline.ops._colour import Normalize
+from feedline.spec.builder import check_member
+from feedline.spec.declarations import check_declarations
+from feedline.spec.parts import attachments_in, declarations_of, sources_in
 from feedline.v1 import coordinator_pb2
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits

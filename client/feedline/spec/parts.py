@@ -6,8 +6,8 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline._declarations import kind_of, written
 from feedline.errors import SpecError
+from feedline.spec.declarations import kind_of, written
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import member_of

@@ -1,7 +1,8 @@
-"""Checks of the arguments that several sources and ops share."""
+"""Checks of the arguments, and the paths, that several sources and ops share."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -89,3 +90,17 @@ def check_class_folder(source: Any) -> None:
     check_paths(root=source.root)
     if len(set(source.classes)) < len(source.classes):
         raise SpecError("classes names a class twice")
+
+
+PathLike = str | os.PathLike[str]
+
+
+def absolute(path: PathLike | None) -> str | None:
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise SpecError(f"{path!r} is not a path")
+    if os.fspath(path).startswith("s3://"):
+        return os.fspath(path)
+    # Not abspath, which would fold "link/.." into the wrong folder.
+    return os.path.join(os.getcwd(), os.path.expanduser(path))

@@ -1,0 +1,368 @@
+"""What torch's DataLoader takes and offers: its arguments, its form of batch, and its members."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import operator
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.utils import data
+from torch.utils.data import Dataset, DistributedSampler, default_collate
+
+from feedline._frameworks import ranks
+from feedline._frameworks.ranks import find_caller
+from feedline._frameworks.samples import ABSENT, pipeline_of, rows_of, unpickled
+from feedline._frameworks.tensors import to_torch, with_each
+from feedline.batch import Batch
+from feedline.errors import SpecError
+from feedline.loader.cursor import Steps
+from feedline.loader.options import Options
+from feedline.loader.outputs import Fields, select
+from feedline.loader.session import Session
+from feedline.loader.stats import Stats
+from feedline.pipeline import Pipeline
+from feedline.sources import Source
+from feedline.v1 import worker_pb2 as pb
+
+# Workers are sized, kept and seeded by Feedline, and batches always come in order.
+_NEEDLESS = (
+    *("num_workers", "persistent_workers", "prefetch_factor", "worker_init_fn"),
+    *("multiprocessing_context", "in_order", "pin_memory_device"),
+)
+_LISTS = (data.SubsetRandomSampler, list, range)
+_INSTEAD = (
+    "use source.balance() or Mix for weights, source.select() for a subset, and bucket_by= for "
+    "batches of like lengths"
+)
+
+
+class _Seen(int):
+    """A sampler's epoch that the loader has gone to. Any `set_epoch` replaces it."""
+
+
+class Inputs:
+    """The user's data and sampler, which may change between epochs."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self.sampler: Any = None
+        # The torch data set, if that is what was given.
+        self.dataset = None if isinstance(given, Pipeline | Source) else given
+        # As with torch's persistent workers, which keep the data set that they began with.
+        self.is_frozen = False
+        # Drawn from torch's generator.
+        self.seed: int | None = None
+        self._epoch = 0
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the sampler has ids, which are this rank's own."""
+        return type(self.sampler) in _LISTS
+
+    @property
+    def may_change(self) -> bool:
+        return self.is_listed or (self.dataset is not None and not self.is_frozen)
+
+    def pipeline(self) -> Pipeline:
+        pipeline, _ = pipeline_of(self._given)
+        source = pipeline.source
+        if self.is_listed:
+            source = source.select([*map(int, getattr(self.sampler, "indices", self.sampler))])
+        elif self.dataset is not None and self.count != len(self.dataset):
+            source = source.take(self.count)
+        return Pipeline(source, pipeline.ops, pipeline.exif, pipeline.geometry)
+
+    @property
+    def count(self) -> int:
+        """Of a torch data set. A sampler made for a shorter one gives its first samples."""
+        sampled = self.sampler if self.is_listed else dataset_of(self.sampler)
+        return len(self.dataset if sampled is None else sampled)  # type: ignore[arg-type]
+
+    def new_epoch(self) -> int | None:
+        """The sampler's, if it has been given one since the last call."""
+        epoch = getattr(self.sampler, "epoch", None)
+        if epoch is None or (type(epoch) is _Seen and epoch == self._epoch):
+            return None
+        self.sampler.epoch = self._epoch = _Seen(epoch)
+        return int(epoch)
+
+    def kind_and_subset(self) -> tuple[str, str]:
+        """The data set's class, and a digest of the samples that any `Subset` has chosen of it."""
+        dataset, chosen = self.dataset, hashlib.sha256()
+        while isinstance(dataset, data.Subset):
+            chosen.update(np.asarray(dataset.indices, np.int64).tobytes())
+            dataset = dataset.dataset
+        return type(dataset).__qualname__, chosen.hexdigest()
+
+
+def merged(by_place: Sequence[Any], **by_name: Any) -> dict[str, Any]:
+    given = {name: value for name, value in by_name.items() if value is not ABSENT}
+    placed = dict(zip(by_name, by_place, strict=False))
+    if len(by_place) > len(by_name) or given.keys() & placed.keys():
+        raise TypeError("give batch_size and shuffle once each, and any other argument by name")
+    return given | placed
+
+
+def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
+    """Also completes `inputs`. A torch data set has torch's defaults."""
+    inputs.is_frozen = bool(given.get("persistent_workers") and given.get("num_workers"))
+    options = {name: value for name, value in given.items() if name not in _NEEDLESS}
+    if inputs.dataset is not None:
+        options = {
+            "shuffle": False,
+            **({} if given.keys() & {"global_batch_size", "batch_budget"} else {"batch_size": 1}),
+            **options,
+        }
+    if options.get("timeout") == 0:
+        del options["timeout"]
+    drops = options.pop("drop_last", False)
+    sampler, batches = options.pop("sampler", None), options.pop("batch_sampler", None)
+    if type(batches) is data.BatchSampler:
+        sampler, drops, options["batch_size"] = (
+            batches.sampler,
+            batches.drop_last,
+            batches.batch_size,
+        )
+    elif batches is not None:
+        raise SpecError(f"a {type(batches).__name__} cannot make the batches; {_INSTEAD}")
+    if drops and options.setdefault("last_batch", "drop") != "drop":
+        raise SpecError(f"drop_last=True cannot go with last_batch={options['last_batch']!r}")
+    inputs.sampler = sampler
+    if type(sampler) is data.DistributedSampler:
+        sampler.epoch = sampler.epoch or _Seen(0)
+        options = {
+            "rank": sampler.rank,
+            "world_size": sampler.num_replicas,
+            "seed": sampler.seed,
+        } | options
+        options["shuffle"] = sampler.shuffle
+    elif inputs.is_listed:
+        options["shuffle"] = isinstance(sampler, data.SubsetRandomSampler)
+    elif type(sampler) is data.SequentialSampler or _is_a_shuffle(sampler):
+        options["shuffle"] = type(sampler) is data.RandomSampler
+    elif sampler is not None:
+        raise SpecError(f"a {type(sampler).__name__} cannot choose the samples; {_INSTEAD}")
+    generator = options.pop("generator", None) or getattr(sampler, "generator", None)
+    # As with torch's, each new loader has another order, which `manual_seed` decides.
+    if "seed" not in options and (generator is not None or inputs.dataset is not None):
+        inputs.seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    return options
+
+
+def dataset_of(sampler: Any) -> Any:
+    return getattr(sampler, "data_source", getattr(sampler, "dataset", None))
+
+
+def _is_a_shuffle(sampler: Any) -> bool:
+    is_random = type(sampler) is data.RandomSampler and not sampler.replacement
+    return is_random and len(sampler) == len(sampler.data_source)
+
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Form:
+    fields: Fields
+    as_tuple: bool
+    collate: Collate | None
+    # Whether the samples are those of a torch data set.
+    is_pickled: bool
+    pins: bool
+
+    @property
+    def collates(self) -> bool:
+        return self.is_pickled or self.collate is not None
+
+    def selected(self, batch: Batch) -> dict[str, Any]:
+        return select(batch, self.fields)
+
+    def of_columns(self, values: dict[str, Any]) -> Any:
+        return self._shaped({name: to_torch(value) for name, value in values.items()})
+
+    def collated(self, batch: Batch, fields: Sequence[pb.Field], chosen: Sequence[int] = ()) -> Any:
+        """Of the chosen rows, or else of all."""
+        if self.is_pickled:
+            samples = unpickled(batch)
+        else:
+            rows = rows_of(select(batch, self.fields), batch, fields, to_torch)
+            samples = [*map(self._shaped, rows)]
+        return (self.collate or default_collate)([samples[row] for row in chosen] or samples)
+
+    def pinned(self, output: Any) -> Any:
+        pin = operator.methodcaller("pin_memory")
+        return with_each(output, "pin_memory", pin) if self.pins else output
+
+    def _shaped(self, values: dict[str, Any]) -> Any:
+        return tuple(values.values()) if self.as_tuple else values
+
+
+@contextlib.contextmanager
+def own_randomness(*coordinates: int) -> Iterator[None]:
+    """For a `collate_fn` that may be called a step early, or not, as the batch arrives.
+
+    Neither its draws nor the trainer's may depend on that.
+    """
+    seeds = np.random.SeedSequence(list(coordinates)).generate_state(3).tolist()
+    generator = torch.default_generator
+    states = random.getstate(), np.random.get_state(), generator.get_state()
+    try:
+        random.seed(seeds[0])
+        np.random.seed(seeds[1])
+        generator.manual_seed(seeds[2])
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        generator.set_state(states[2])
+
+
+class Samples(Dataset[Any]):
+    """A loader's `dataset`. It needs no rank, so it may be used before the ranks have started.
+
+    A torch data set's attributes and samples are reached through it.
+    """
+
+    _OWN = ("_loader_options", "_loader_form", "_inputs", "_description")
+
+    def __init__(self, options: Options, form: Form, inputs: Inputs) -> None:
+        # All that it takes to make the loader again.
+        self._loader_options, self._loader_form, self._inputs = options, form, inputs
+        self._description: pb.Description | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._described().classes)
+
+    @property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes)}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or self._inputs.dataset is None:
+            raise AttributeError(f"a Feedline loader's dataset has no attribute {name!r}")
+        return getattr(self._inputs.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN:
+            super().__setattr__(name, value)
+        elif self._inputs.dataset is not None:
+            setattr(self._inputs.dataset, name, value)
+        else:
+            raise SpecError(f"a Pipeline has no {name} to set; make a loader from another Pipeline")
+
+    def __len__(self) -> int:
+        own = self._inputs.dataset
+        return self._described().size if own is None else len(own)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._inputs.dataset is not None:
+            return self._inputs.dataset[index]
+        raise SpecError(
+            "a Pipeline's samples are made by its workers, and only in batches; to have one, load "
+            f"source.select([{index!r:.40}])"
+        )
+
+    def _count(self) -> int:
+        """The samples of an epoch."""
+        return len(self) if self._inputs.dataset is None else self._inputs.count
+
+    def _described(self) -> pb.Description:
+        if self._description is None:
+            alone: dict[str, Any] = {"rank": 0, "world_size": 1, "replicas": 1, "batch_size": 1}
+            alone |= dict.fromkeys(
+                ["job", "global_batch_size", "batch_budget", "num_shards", "max_batch_size"]
+            )
+            options = replace(self._loader_options, **alone)
+            with contextlib.closing(Session(options, Stats())) as session:
+                self._description = session.description
+        return self._description
+
+
+class Sampler(DistributedSampler[int]):
+    """A framework that finds a DistributedSampler does not shard the samples again."""
+
+    def __init__(
+        self,
+        dataset: Samples,
+        options: Callable[[], Options],
+        set_epoch: Callable[[int, ranks.Caller], None],
+    ) -> None:
+        self.dataset, self._options, self._set_epoch = dataset, options, set_epoch
+        self.shuffle, self.seed = dataset._loader_options.shuffle, dataset._loader_options.seed
+        self.drop_last = False
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        options = self._options()
+        return options.resolved_rank().world_size // options.replicas
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        options = self._options()
+        return options.resolved_rank().rank // options.replicas
+
+    def set_epoch(self, epoch: int) -> None:
+        self._set_epoch(epoch, find_caller())
+
+    def __len__(self) -> int:
+        """This rank's samples. Only "pad" repeats any to even the ranks."""
+        assert isinstance(self.dataset, Samples)
+        each, more = divmod(self.dataset._count(), self.num_replicas)
+        return each + (more > (0 if self._options().last_batch == "pad" else self.rank))
+
+    def __iter__(self) -> NoReturn:
+        raise SpecError('workers choose the samples; for their indices, name "ids" in fields=')
+
+
+class BatchSampler:
+    """It takes the arguments of torch's, since Lightning makes it again to predict."""
+
+    def __init__(self, sampler: Any, batch_size: int | None, drop_last: bool) -> None:
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __len__(self) -> int:
+        if self.batch_size is None:
+            raise TypeError("under a batch_budget, only len(loader) counts the batches")
+        step_size = self.batch_size * self.sampler.num_replicas
+        return count_batches(self.sampler.dataset._count(), step_size, self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.sampler
+
+
+def made_again(batch_sampler: Any) -> Samples | None:
+    """The `dataset` for a loader that Lightning makes from another's, to predict or to overfit."""
+    batches = getattr(batch_sampler, "_batch_sampler", batch_sampler)
+    if not isinstance(batches, BatchSampler):
+        return None
+    return in_order(dataset_of(batches.sampler), batches.drop_last)
+
+
+def in_order(origin: Samples, may_drop: bool = False) -> Samples:
+    options = replace(origin._loader_options, shuffle=False, shuffle_block=None, job=None)
+    if not options.batch_budget:
+        options = replace(options, bucket_by=None)
+    if options.last_batch == "drop" and not may_drop:
+        options = replace(options, last_batch="partial")
+    return Samples(options, origin._loader_form, origin._inputs)
+
+
+def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
+    return Steps(samples, batch_size, 1, "drop" if drop_last else "partial").stop
+
+
+class member:
+    """A property that may be assigned to. Its value is not kept, so it may refer to its loader."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, loader: Any, owner: type) -> Any:
+        return self if loader is None else self._make(loader)
