@@ -157,6 +157,38 @@ def test_a_bad_item_costs_its_sample_alone(tmp_path):
     assert lists_of(got["images"]) == [[each.tolist() for each in PIXELS[row]] for row in (0, 2)]
 
 
+@pytest.mark.parametrize("steps", [[], [ops.RandomResizedCrop(8)]])
+def test_a_batch_that_is_made_in_slices_is_the_same(steps, tmp_path, monkeypatch):
+    source = parquet(tmp_path, images=FILES, words=WORDS)
+    source = source.declare({"images": "list[image]", "words": "list[text]"})
+    whole = sound(source, steps)
+    monkeypatch.setattr("feedline_server.engine.batch.SLICE_BYTES", 1)
+    sliced = sound(source, steps)
+    assert all(lists_of(sliced[name]) == lists_of(whole[name]) for name in ("images", "words"))
+
+
+def test_a_skipped_sample_leaves_a_row_with_no_items(tmp_path, load):
+    source = parquet(tmp_path, images=[FILES[0], [b"no image"], FILES[3]])
+    pipeline = fl.Pipeline(source.declare({"images": "list[image]"}), [ops.CenterCrop(30)])
+    (batch,) = load(pipeline, 3, shuffle=False, on_error="skip", last_batch="pad")
+    assert (batch["images_counts"].tolist(), batch.valid.tolist()) == (
+        [2, 0, 1],
+        [True, False, True],
+    )
+    assert np.array_equal(
+        batch["images"][2], sound(pipeline.source, pipeline.ops, bounds=[2, 3])["images"][0][0]
+    )
+
+
+def test_a_collate_fn_gets_a_list_for_each_sample(tmp_path, load):
+    kind = pytest.importorskip("feedline.torch").DataLoader
+    source = json_lines(tmp_path, words=WORDS, notes=[{"n": n} for n in COUNTS])
+    pipeline = fl.Pipeline(source.declare({"words": "list[text]", "notes": "json"}))
+    (samples,) = load(pipeline, 5, kind=kind, shuffle=False, collate_fn=list)
+    assert [each["words"] for each in samples] == WORDS
+    assert [each["notes"] for each in samples] == [{"n": n} for n in COUNTS]
+
+
 def test_a_sample_with_fewer_masks_than_images_is_bad(tmp_path):
     image, mask = FILES[0][1], encode(np.zeros((30, 41), np.uint8), "PNG")
     source = parquet(tmp_path, i=[[image] * 2] * 3, m=[[mask] * n for n in (2, 1, 2)])

@@ -1,7 +1,9 @@
 """Indexing and compiling are shown, are not timed out, happen once on a host, and are kept."""
 
+import importlib.metadata
 import io
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -145,6 +147,10 @@ def test_one_process_compiles_for_all_and_again_when_an_imported_constant_change
     told = sorted(rank.communicate()[0] for rank in ranks)
     assert told == [b"20 compiled\n", b"20 loaded\n", b"20 loaded\n"]
     (package / "trial_constant.py").write_text("FACTOR = 3\n")
+    assert run_python(USE_KERNEL, env=variables).stdout == "30 compiled\n"
+    # As an earlier release leaves it, if a type in the kernel's signature has moved since.
+    (index,) = package.rglob("trial_kernel*.nbi")
+    index.write_bytes(pickle.dumps(importlib.metadata.version("numba")) + b"cgone\nScan\n.")
     assert run_python(USE_KERNEL, env=variables).stdout == "30 compiled\n"
 
 

@@ -154,7 +154,7 @@ def test_a_slow_disk_does_not_set_the_pace_even_while_caches_fill(servers, load,
 
 @pytest.mark.alone
 def test_a_worker_that_is_slow_to_fill_its_cache_keeps_its_parts(servers, load, photos, tmp_path):
-    code = "import time\nfrom feedline_server.worker import caching as c\nreal = c.decode_to_keep\n"
+    code = "import time\nfrom feedline_server.worker import cache as c\nreal = c.decode_to_keep\n"
     env = patched(tmp_path, code + "c.decode_to_keep = lambda *a: (time.sleep(0.02), real(*a))[1]")
     coordinator = servers.coordinator()
     servers.worker(coordinator, "cold", cache_of(COUNT // 2 + 10), env=env)

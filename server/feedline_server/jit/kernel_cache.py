@@ -53,6 +53,15 @@ class _Compiling(Activity):
 COMPILING = _Compiling()
 
 
+class _IndexFile(caching.IndexDataCacheFile):  # type: ignore[misc]
+    def _load_index(self) -> Any:
+        try:
+            return super()._load_index()
+        except (AttributeError, ImportError):
+            # Numba unpickles it before it compares stamps, and an upgrade may have moved a type.
+            return {}
+
+
 class KernelCache(caching.FunctionCache):  # type: ignore[misc]
     """One function's compiled code, for each of its signatures."""
 
@@ -64,7 +73,8 @@ class KernelCache(caching.FunctionCache):  # type: ignore[misc]
         finally:
             config.CACHE_DIR = configured
         # Numba looks at the function's own file alone, and would miss a change to what it imports.
-        self._cache_file._source_stamp = digest_of(Path(function.__code__.co_filename))
+        stamp = digest_of(Path(function.__code__.co_filename))
+        self._cache_file = _IndexFile(self._cache_path, self._impl.filename_base, stamp)
         self._target = dispatcher.targetctx
         self._lock_path = folder / f"{function.__module__}.{function.__name__}.lock"
 
