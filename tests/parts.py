@@ -78,7 +78,7 @@ KINDS = {
     ),
     "class": [("owl", "cat", "émeu")[n % 3] for n in range(SIZE)],
     "text": ["é" * n for n in range(SIZE)],
-    "json": [json.dumps({"n": [n] * n}) for n in range(SIZE)],
+    "json": [json.dumps({"n": [n] * n}, separators=",:") for n in range(SIZE)],
     "tokens": [list(range(n)) for n in range(SIZE)],
     "audio": [recording(noise(n, 900 + 99 * n), 8000, ("FLAC", "WAV")[n % 2]) for n in range(SIZE)],
     "video": [clip(6 + n, *_sides(n), seed=n, pix_fmt="yuv444p") for n in range(SIZE)],

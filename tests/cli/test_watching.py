@@ -24,6 +24,7 @@ def scrape(address):
     return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
 
 
+@pytest.mark.slow
 def test_metrics_count_and_their_labels_are_bounded(servers, load):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     server = servers.serve("--metrics-listen", address)

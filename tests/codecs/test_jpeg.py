@@ -50,6 +50,7 @@ def test_any_sampling_and_huffman_tables():
     assert compare([handmade_jpeg(rng) for _ in range(300)], rng, 8) == [1, 1]
 
 
+@pytest.mark.slow
 def test_real_photographs():
     paths = [*shared("photos").glob("*/*.jpg"), *shared("coco/images").glob("*.jpg")]
     files = [path.read_bytes() for path in sorted(paths)]

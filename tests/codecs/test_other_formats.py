@@ -120,6 +120,7 @@ def test_a_png_is_inflated_only_down_to_the_crop():
     "options",
     [{"form": "PNG"}, {"form": "WEBP"}, {"form": "JPEG"}, {"form": "JPEG", "progressive": True}],
 )
+@pytest.mark.slow
 def test_small_images_cost_no_python_and_no_task_each(tmp_path, options):
     class Counting(Context):
         def run(self, tasks):

@@ -69,6 +69,7 @@ def test_with_no_worker_the_loader_says_what_it_waited_for(servers, load):
 
 
 @pytest.mark.parametrize("keeps_state", [True, False])
+@pytest.mark.slow
 def test_the_sidecar_restarts_while_the_trainer_holds_batches(
     servers, checked, tmp_path, keeps_state
 ):

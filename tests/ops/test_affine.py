@@ -210,6 +210,7 @@ def test_rand_augment_makes_torchvisions_changes_as_often(copies, arguments):
     assert stats.chisquare(counts, expected).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_rand_augments_changes_follow_each_other(copies):
     theirs = v2.RandAugment(interpolation=InterpolationMode.BILINEAR)
     firsts = outcomes_of(theirs, TENSOR, [9])
@@ -220,6 +221,7 @@ def test_rand_augments_changes_follow_each_other(copies):
     assert len(set(numbers)) > 300 and wrong.max() < 0.005
 
 
+@pytest.mark.slow
 def test_trivial_augment_makes_torchvisions_changes_at_every_magnitude(copies):
     theirs = v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR)
     outcomes = outcomes_of(theirs, TENSOR, list(range(31)))

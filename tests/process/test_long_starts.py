@@ -60,9 +60,10 @@ def words(path, lines):
 
 @pytest.mark.parametrize(
     ("lines", "loaders"),
-    [(20_000, 1), pytest.param(200_000, 2, marks=pytest.mark.slow)],
+    [(20_000, 1), (200_000, 2)],
     ids=["in the worker", "in a child"],
 )
+@pytest.mark.slow
 def test_indexing_outlasts_the_timeout_and_is_shown(
     servers, load, tmp_path, caplog, lines, loaders
 ):

@@ -205,6 +205,7 @@ def test_what_makes_no_sense_is_refused_with_the_remedy(table, choose, remedy):
         reader_of(choose(table([0.5, 1, 2])))
 
 
+@pytest.mark.slow
 def test_a_long_list_travels_beside_the_pipeline_and_survives_a_restart(
     servers, load, table, tmp_path
 ):

@@ -155,5 +155,5 @@ def test_parquet_nulls_fail_and_wrong_columns_are_named(tmp_path, monkeypatch):
     with pytest.raises(fl.DataError, match="it has x, y, z"):
         reader_of(sources.Parquet(path, ["w"]))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(fl.SpecError, match='"parquet" extra'):
+    with pytest.raises(fl.SpecError, match='"table" extra'):
         reader_of(sources.Parquet(path))

@@ -83,6 +83,7 @@ def test_a_url_gives_what_the_disk_does(s3, load, pipeline_of):
     assert remote.state_dict() == local.state_dict()
 
 
+@pytest.mark.slow
 def test_an_outage_in_mid_epoch_is_waited_out(s3, load):
     root, _, relay, address = s3
     remote, local = (

@@ -318,6 +318,7 @@ def test_a_table_that_changes_under_its_stored_tokens_is_an_error(tmp_path):
         reader.read(np.arange(1))
 
 
+@pytest.mark.slow
 def test_check_lists_the_documents_that_are_left_out(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"tokens": [1]}\n{"tokens": null}\n{"tokens": null}\n')
     fl.Pipeline(Packed(sources.Table(tmp_path / "a.jsonl"), 4)).save(tmp_path / "a.yaml")

@@ -110,6 +110,7 @@ def test_the_loader_has_the_vocabulary_and_the_pad_token(tmp_path, load):
     assert (loader.vocabulary[0], loader.classes) == ("<|end|>", [])
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_changes_under_a_job_is_an_error(tmp_path, load, servers):
     pipeline = fl.Pipeline(json_lines(tmp_path), [ops.Tokenize(tokenizer_file(tmp_path))])
     server = servers.serve()

@@ -95,6 +95,7 @@ def test_half_the_data_set_hits_half_the_time_within_its_bytes(cached, load, tmp
     assert 0.9 * size < totals(address, "cache_bytes") <= size
 
 
+@pytest.mark.slow
 def test_each_step_of_validation_goes_to_the_worker_that_has_it(cached, load):
     # Each worker can hold 60% of the results.
     address = cached(int(0.6 * 512 * (3 * 64 * 64 + 400)), "--workers=2")

@@ -67,6 +67,7 @@ def same_until_divided(ours, theirs):
     return agree
 
 
+@pytest.mark.slow
 def test_parts_come_to_the_same_batches(servers, load, tmp_path):
     source = coco_file(tmp_path, [[(1, 2, 20, 20)] * (n % 3) for n in range(23)])
     files = {f"{n}.jpg": encode(picture(n)) for n in range(23)}

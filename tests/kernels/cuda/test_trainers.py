@@ -113,6 +113,7 @@ def test_what_a_collate_fn_makes_is_copied_a_step_early_by_another_thread(load, 
 
 
 @pytest.mark.usefixtures("torch_card")
+@pytest.mark.slow
 def test_a_collate_fns_draws_and_errors_do_not_depend_on_when_a_batch_arrives(load, monkeypatch):
     def collate(samples):
         if len(samples) < 4:
