@@ -98,6 +98,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/ragged.py
 	$(BIN)/python benchmarks/rasters.py
+	$(BIN)/python benchmarks/lists.py
 	$(BIN)/python benchmarks/choices.py
 	$(BIN)/python benchmarks/adapters.py
 	$(VENVS)/mxnet/bin/python benchmarks/adapters.py

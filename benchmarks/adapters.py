@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import subprocess
+import sys
 import tempfile
 
 import feedline as fl
@@ -54,6 +56,20 @@ ADAPTERS = {
 }
 
 
+def beside_another_rank(pipeline, folder, rounds):
+    """The cost of comparing ranks. The other one only holds the group, and takes no core."""
+    import torch.distributed
+
+    from feedline.torch import DataLoader
+
+    join = f"init_process_group('gloo', 'file://{folder}/store', rank=1, world_size=2)"
+    code = f"import sys, torch.distributed as d; d.{join}; sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE):
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=2)
+        with DataLoader(pipeline, BATCH) as ours, fl.Loader(pipeline, BATCH, world_size=1) as plain:
+            race("torch, as one rank of a process group", ours, plain, BATCH, 32, rounds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -66,6 +82,8 @@ def main():
             for name, ours in ADAPTERS[framework](pipeline):
                 with ours, fl.Loader(pipeline, BATCH) as plain:
                     race(name, ours, plain, BATCH, 32, rounds)
+        if importlib.util.find_spec("torch"):
+            beside_another_rank(pipeline, folder, rounds)
 
 
 if __name__ == "__main__":

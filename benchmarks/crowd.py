@@ -121,8 +121,9 @@ def crowd(bench, seconds):
         worst = min(count / sum(due[60 * n :][:60]) for n, count in enumerate(minutes))
         return f"{len(times) / sum(due):.0%}, and {worst:.0%} in the worst minute"
 
+    most = max(map(jobs_at, range(seconds)))
     rows = {
-        "Visits, and the most jobs at once": f"{len(plan)} and {max(map(jobs_at, range(seconds)))}",
+        "Jobs started, and the most at once": f"{len(plan)} and {most}",
         "Batches that differ from an undisturbed run's": f"{differing} of {len(digests):,}",
         "The longest wait": f"{np.diff(times).max():.2f} s",
         "Its rate, of an equal share": of_equal_share(()),
@@ -136,6 +137,8 @@ def crowd(bench, seconds):
     }
     print("\n| In the crowd | Measured |\n|---|---|")
     print(*(f"| {name} | {value} |" for name, value in rows.items()), sep="\n")
+    if differing:
+        raise SystemExit("the crowd changed some of the steady job's batches")
 
 
 def main():

@@ -5,6 +5,7 @@ Each side is a trainer in a process of its own, with its own private server.
 
 import argparse
 import contextlib
+import hashlib
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from common import (
@@ -92,15 +94,25 @@ def loader_for(work, folder):
     return fl.Loader(fl.Pipeline(source, steps), work.get("batch", BATCH), **options)
 
 
+def digest_of(batch):
+    digest = hashlib.sha256()
+    for column in batch.values():
+        is_dense = isinstance(column, np.ndarray)
+        parts = (getattr(column, name, None) for name in ("values", "shapes", "data", "indices"))
+        for array in [column] if is_dense else (each for each in parts if each is not None):
+            digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
 def train(work, folder):
-    """Prints the seconds to the first batch. Then, for each line that it reads, times a round."""
+    """Prints the seconds to the first batch, and its digest. Then times a round for each line."""
     if work.get("index"):
         index(folder / "photos.lst")
     began = time.perf_counter()
     with loader_for(work, folder) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
-        next(batches)
-        print(time.perf_counter() - began, flush=True)
+        first = next(batches)
+        print(json.dumps([time.perf_counter() - began, digest_of(first)]), flush=True)
         for _ in sys.stdin:
             for seconds in (0.5, 1.5):  # The first uses up what was prefetched.
                 began, cpu, samples = time.perf_counter(), time.process_time(), 0
@@ -113,7 +125,7 @@ def train(work, folder):
 
 @contextlib.contextmanager
 def trainer(tree, work, folder):
-    """Gives the seconds to its first batch, and a function that times one round."""
+    """Gives the seconds to its first batch, its digest, and a function that times one round."""
 
     def one_round():
         wait_until_quiet()
@@ -130,7 +142,7 @@ def trainer(tree, work, folder):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     wait_until_quiet()
     with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
-        yield float(process.stdout.readline()), one_round
+        yield *json.loads(process.stdout.readline()), one_round
 
 
 def compare(other, names, rounds, folder):
@@ -142,9 +154,11 @@ def compare(other, names, rounds, folder):
     starts = []
     for name in names:
         with (
-            trainer(ROOT, WORK[name], folder) as (our_start, ours),
-            trainer(other, WORK[name], folder) as (their_start, theirs),
+            trainer(ROOT, WORK[name], folder) as (our_start, our_batch, ours),
+            trainer(other, WORK[name], folder) as (their_start, their_batch, theirs),
         ):
+            if our_batch != their_batch:
+                sys.exit(f"{name}: the two commits give different first batches")
             pairs = [(ours(), theirs()) for _ in range(rounds + 1)][1:]
         starts.append(our_start / their_start)
         ratios = [spread([a[n] / b[n] for a, b in pairs], "{:.2f}") for n in range(3)]

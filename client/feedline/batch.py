@@ -49,7 +49,7 @@ class Batch(Mapping[str, Any]):
         """Gives a field of text or JSON as a string for each sample, or for each item of a list.
 
         Examples:
-            >>> lines = fl.sources.TextLines("data/corpus.txt", text=True)
+            >>> lines = fl.sources.TextLines("data/formats/lines.txt", text=True)
             >>> loader = fl.Loader(fl.Pipeline(lines), 2)
             >>> [type(line) for line in next(iter(loader)).text("text")]
             [<class 'str'>, <class 'str'>]

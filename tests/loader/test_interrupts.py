@@ -75,7 +75,7 @@ wait_until(lambda: threading.active_count() == 1)
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
 def test_a_second_ctrl_c_anywhere_in_the_cleaning_up_does_no_harm(folder, transport):
     code = """
-from feedline.loader.transport.inbox import Inbox
+from feedline.loader.transport.fetcher import Inbox
 loader, wait = fl.Loader(pipeline, 2, transport=sys.argv[2], timeout=30), Inbox.next
 def interrupted(*_):
     sys.setprofile(interrupt_somewhere_new)

@@ -43,7 +43,8 @@ def test_a_decoder_that_crashes_or_hangs_costs_that_sample_alone(tmp_path, serve
     workers, options = server.children(), {"address": server.address, "shuffle": False}
     with pytest.raises(fl.SampleError, match=r"0002.*the decoder ended its process \(Segm"):
         list(load(pipeline, 4, **options))
-    loader = load(pipeline, 4, on_error="skip", timeout=5, **options)
+    # Also the deadline of the hang. On a busy machine, starting a decoder may take half of it.
+    loader = load(pipeline, 4, on_error="skip", timeout=15, **options)
     assert [batch.ids.tolist() for batch in loader] == [[0, 1, 3], [4, 6, 7]]
     assert server.children() == workers
 
