@@ -263,3 +263,7 @@ def has_two_turns(sample):
 
 def reverse_lists(sample, rng):
     return {key: value[::-1] if isinstance(value, list) else value for key, value in sample.items()}
+
+
+def only_the_image(sample, rng):
+    return {"image": sample["image"]}

@@ -59,6 +59,11 @@ def test_boxes_map_back_to_cocos(tmp_path):
     assert np.allclose(back.ravel(), sound(source)["boxes"][0], atol=1e-4)
 
 
+def test_a_map_that_returns_other_fields_keeps_both(dotted):
+    got = sound(dotted, [ops.Map("users_code:only_the_image"), ops.RandomFlip(1)], geometry=True)
+    assert (got["original_size"][0].tolist(), got["transform"][0, 0, 0]) == ([48, 64], -1)
+
+
 def test_a_map_that_resizes_unseen_makes_bad_samples(dotted):
     failures = make(dotted, [ops.Map("users_code:halve")], geometry=True)[1]
     assert len(failures) == 12 and "add those to its fields=" in failures[0]

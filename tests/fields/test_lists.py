@@ -74,6 +74,7 @@ IMAGES = {
     "Hugging Face's images": hugging_face,
     "paths in JSON Lines": lambda root: json_lines(root, images=paths(root)),
     "a tar": tar,
+    "a tar with names": lambda root: tar(root, fields=["images"]),
     "a tar with fields": lambda root: tar(root, fields={"images": "*.??g"}),
     "files from code": lambda root: dataset(root, [{"images": own} for own in FILES]),
     "PIL from code": lambda root: dataset(root, [{"images": [*map(upright, e)]} for e in FILES]),
@@ -118,6 +119,46 @@ def test_lists_of_tokens_classes_json_and_sound(tmp_path):
     got = sound(parquet(tmp_path, a=files).declare({"a": "list[audio]"}), [ops.Resample(4000)])
     assert got["a"].items.shapes.ravel().tolist() == [400, 800, 400]
     assert lists_of(got["a_sample_rate"]) == [[4000, 4000], [], [4000]]
+
+
+@pytest.mark.parametrize(
+    "source_in",
+    [json_lines, parquet, lambda root, c: dataset(root, [{"c": each} for each in c])],
+)
+def test_a_list_of_classes_is_numbered_by_its_whole_source(source_in, tmp_path):
+    tags = [["a", "b"], ["c"], [], ["e", "d"]]
+    source = source_in(tmp_path, c=tags).declare({"c": "list[class]"})
+    assert lists_of(sound(source.select([3, 1]))["c"]) == [[4, 3], [2]]
+    named = source.declare(classes={"c": list("edcba")}).select([3])
+    assert lists_of(sound(named)["c"]) == [[0, 1]]
+    assert list(compiled_of(named).program.classes) == list("edcba")
+    (other := tmp_path / "other").mkdir()
+    more = json_lines(other, c=[["d", "z"]]).declare({"c": "list[class]"})
+    assert lists_of(sound(sources.Concat([more, source.take(1)]))["c"]) == [[3, 5], [0, 1]]
+
+
+@pytest.mark.parametrize("kind", ["image", "text", "tokens", "json", "audio"])
+@pytest.mark.parametrize("stored", [pa.null(), pa.string()])
+def test_lists_that_are_all_empty(kind, stored, tmp_path):
+    empty = parquet(tmp_path, a=pa.array([[], None], pa.list_(stored)))
+    got = sound(empty := empty.declare({"a": f"list[{kind}]"}))["a"]
+    assert got.counts.tolist() == [0, 0] and isinstance(got.items, fl.Ragged)
+    (other := tmp_path / "other").mkdir()
+    sound_file = recording(noise(0, 800), 8000, "WAV")
+    item = {"image": FILES[0][0], "text": "é", "tokens": [1], "json": "1", "audio": sound_file}
+    full = parquet(other, a=[[item[kind]]]).declare({"a": f"list[{kind}]"})
+    assert lists_of(sound(sources.Concat([empty, full]))["a"]) == [
+        [],
+        [],
+        *lists_of(sound(full)["a"]),
+    ]
+
+
+def test_a_map_leaves_a_list_as_dense_or_as_ragged_as_it_was(tmp_path):
+    source = parquet(tmp_path, images=[FILES[0][:1]] * 3).declare({"images": "list[image]"})
+    same = ops.Map("users_code:same")
+    assert sound(source, [ops.CenterCrop(8), same])["images"].items.shape == (3, 8, 8, 3)
+    assert isinstance(sound(source, [same])["images"].items, fl.Ragged)
 
 
 def test_each_item_has_draws_of_its_own_and_its_mask_follows_it(tmp_path):

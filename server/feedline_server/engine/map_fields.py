@@ -10,6 +10,7 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.layout import Listed
 from feedline_server.codecs.arrays import hollow
 from feedline_server.engine.batch import BatchState
 from feedline_server.engine.source_fields import image_name_of
@@ -30,7 +31,7 @@ from feedline_server.types.base import (
 )
 from feedline_server.types.boxes import Boxes
 from feedline_server.types.classes import classes_of
-from feedline_server.types.geometry import Matrix
+from feedline_server.types.geometry import Matrix, OriginalSize
 from feedline_server.types.inference import FRAME, Probe, declared_in, probe_of, typed
 from feedline_server.types.masks import Mask
 from feedline_server.types.spatial import PixelType, normalization_of, spatial_fields
@@ -42,10 +43,11 @@ from feedline_server.usercode.runner import Outcome, outline_of
 
 
 def fields_given(op: pb.Map, schema: Schema) -> list[str]:
-    """A Map that does not ask for the matrix of `geometry=True` must keep the picture's size."""
+    """It gets those of `geometry=True` only if it asks, and must otherwise keep the image's size."""
     if op.HasField("fields"):
         return list(op.fields.names)
-    return [name for name, field in schema.items() if not isinstance(field.type, Matrix)]
+    withheld = of_type(schema, Matrix, OriginalSize) if of_type(schema, Matrix) else []
+    return [name for name in schema if name not in withheld]
 
 
 def with_inputs(call: Call, schema: Schema, names: Iterable[str]) -> Call:
@@ -150,6 +152,12 @@ class MapTrial:
             for name in outcome.keys() & self._call.names
             if isinstance(column := batch.columns[name], Ragged)
             and getattr(outcome[name], "shape", None) == column[row].shape
+        }
+        untouched |= {
+            name
+            for name in outcome.keys() & self._call.names
+            if isinstance(column := batch.columns[name], Listed)
+            and isinstance(column.items, Ragged)
         }
         earlier = untouched if self._still_ragged is None else self._still_ragged
         self._still_ragged = untouched & earlier

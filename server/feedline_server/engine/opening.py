@@ -22,6 +22,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline_server.codecs.arrays import hollow
 from feedline_server.digest import digest
+from feedline_server.engine.lists import as_listed
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
@@ -38,7 +39,16 @@ from feedline_server.sources.compose.subsets import Wrapper
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
 from feedline_server.system.context import Context
-from feedline_server.types.base import Schema, field_of, of_type
+from feedline_server.types.base import (
+    Field,
+    List,
+    Schema,
+    Untyped,
+    field_of,
+    for_items,
+    items_of,
+    of_type,
+)
 from feedline_server.types.classes import Class, classes_of
 from feedline_server.types.json_arrays import adapted
 from feedline_server.usercode.runner import Runner
@@ -131,7 +141,7 @@ def numbered(reader: Reader, source: pb.Source, context: Context) -> Reader:
     if not reader.info.schema.keys() & names:
         return reader
     schema = source_schema(source, reader, context, only_known=True)
-    return _Numbered(reader, {name: schema[name] for name in of_type(schema, Class)})
+    return _Numbered(reader, {name: schema[name] for name in of_type(items_of(schema), Class)})
 
 
 class _Numbered(Wrapper):
@@ -140,7 +150,7 @@ class _Numbered(Wrapper):
         named = {name: info.classes_of(name) for name in info.schema}
         super().__init__(
             part,
-            schema=info.schema | {n: field_of(n, f.dtype, f.shape) for n, f in fields.items()},
+            schema=info.schema | {name: _as_numbers(field) for name, field in fields.items()},
             classes=next(filter(None, map(classes_of, fields.values())), info.classes),
             classes_by_field=named | {name: classes_of(field) for name, field in fields.items()},
         )
@@ -148,17 +158,27 @@ class _Numbered(Wrapper):
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         samples = super().read(records, options)
         for name in filter(options.wants, self._fields):
-            column = samples.columns[name]
-            samples.columns[name] = adapted(self._fields[name], column, samples.failures)
+            field, column, failures = self._fields[name], samples.columns[name], samples.failures
+            column = as_listed(field, column, failures) if isinstance(field.type, List) else column
+            samples.columns[name] = for_items(column, failures, partial(adapted, field.item))
         return samples
 
     def examples(self) -> list[Mapping[str, Any]]:
         return [
             {
-                name: hollow(each.shape[: len(field.shape)], np.int64)
-                if (field := self._fields.get(name))
-                else each
+                name: _example_of(field, each) if (field := self._fields.get(name)) else each
                 for name, each in example.items()
             }
             for example in super().examples()
         ]
+
+
+def _as_numbers(field: Field) -> Field:
+    stored = List(Untyped()) if isinstance(field.type, List) else Untyped()
+    return field_of(field.name, field.dtype, field.shape, stored)
+
+
+def _example_of(field: Field, values: Any) -> Array | list[Array]:
+    if isinstance(field.type, List):
+        return [hollow(np.maximum(field.shape, 0).astype(int).tolist(), np.int64)]
+    return hollow(values.shape[: len(field.shape)], np.int64)

@@ -63,7 +63,8 @@ _START_BYTES, _PROBED_ITEMS = 4096, 16
 _OF_TEXT = ("text", "json", "class", "plain", "per-box")
 _TEXT_REMEDIES = {"tokens": 'declare it as "text", and use Tokenize'} | dict.fromkeys(
     ("image", "raster", "mask", "instance-masks", "audio", "video"),
-    "text is not a file's contents. Only a Table reads paths, and only one from each cell",
+    "text is not a file's contents. Only a Table reads paths: one from each cell, or for a list "
+    "kind, those in a column of lists",
 )
 
 

@@ -147,8 +147,6 @@ class Forms:
     ) -> Field:
         kind = item_kind(declared.kind) if declared else "text"
         if items := [{"": item} for each in every if isinstance(each, Items) for item in each]:
-            # A few samples cannot show that all pictures have one size.
-            is_ragged |= TYPES[kind].has_place
             item = self._learn("", items, is_ragged, Declared(kind))
         else:
             item = field_of(name, np.uint8, (-1,))

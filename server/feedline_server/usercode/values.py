@@ -65,6 +65,8 @@ def _field(name: str, value: Any, kind: str, call: Call) -> Array | Items:
     is_texts = isinstance(value, list) and value and all(isinstance(each, str) for each in value)
     if not (item := item_kind(kind) or ("text" if is_texts and not kind else "")):
         return _array(name, value, kind, name in call.images)
+    if value is None:
+        return Items()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise TypeError(f"{name!r} is declared as {kind}, but is a {type(value).__name__}")
     return Items(_array(name, each, item, item == "image") for each in value)
@@ -119,9 +121,9 @@ def _array(name: str, value: Any, kind: str, is_rgb: bool) -> Array:
         value = np.float32(value)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
+        remedy = "" if kind else '; declare it as "json", or as a list such as "list[image]"'
         raise TypeError(
-            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes; "
-            'declare it as "json", or as a list such as "list[image]"'
+            f"the field {name!r} is a {type(value).__name__}, not numbers, text or bytes{remedy}"
         )
     return (
         array.astype(np.float32) if isinstance(value, list) and array.dtype.kind == "f" else array

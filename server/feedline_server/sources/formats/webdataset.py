@@ -496,6 +496,7 @@ def _members_of_list(name: str, kind: str, stated: str, present: Collection[str]
             return sorted(found, key=patterns.index)
         return sorted(found, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each))
 
+    stated = "" if stated == name else stated
     members = matching(stated or f"{name};{name}.*;{name}_*;{name}[0-9]*")
     if kind == "image" and not stated and name in ("image", "images"):
         members = members or matching(_IMAGE)

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedline.errors import SpecError
 from feedline.fields import Array, offsets_of
 from feedline_server.sources.formats.tables.stored import (
     BYTES,
@@ -101,7 +102,10 @@ def encoded_json(value: Any, is_list: bool) -> Any:
 
 def _as_in_json(value: Any) -> Any:
     if isinstance(value, bytes):
-        raise pa.ArrowInvalid("a column that is declared as JSON holds bytes, which JSON cannot")
+        raise SpecError(
+            'a column that is declared as "json" holds bytes, which JSON cannot; choose its other '
+            "members by their dotted names, with columns="
+        )
     return float(value) if isinstance(value, decimal.Decimal) else str(value)
 
 

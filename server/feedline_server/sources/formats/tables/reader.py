@@ -193,6 +193,8 @@ class TableReader(ManyFiles):
         """It adds to the faults, and takes away those of the bytes that a file stands in for."""
         column = self._columns[name]
         records: Array = column.firsts[files] + rows
+        if not column.firsts[-1]:
+            return []
         if name in self._codes:
             codes = self._codes[name][records].astype(np.int64)
             faults |= dict.fromkeys(np.flatnonzero(codes < 0).tolist(), f"its {name} is empty")
@@ -235,6 +237,8 @@ class TableReader(ManyFiles):
         is_unsplit = name in self._opening.declared_lists() and name not in self._lists
         if is_unsplit:  # Its cells may hold JSON arrays.
             return column.field
+        if name in self._lists and not column.firsts[-1]:
+            return self._field_of_no_items(name)
         if is_text and is_declared(pb.KIND_JSON):
             return replace(
                 column.field, type=Json(all(each["valid_json"] for each in self._indexes))
@@ -271,6 +275,19 @@ class TableReader(ManyFiles):
         dtype = np.dtype(np.int64) if name in self._renumberings else column.field.dtype
         unit = self._indexes[0]["units"].get(name, "")
         return replace(column.field, dtype=dtype, type=Untyped(unit) if unit else column.field.type)
+
+    def _field_of_no_items(self, name: str) -> Field:
+        """Lists that are all empty show no type, so they are stored as their kind usually is."""
+        match self._opening.declared_lists()[name]:
+            case "image":
+                return file_field(name, Image())
+            case "audio" | "video":
+                return file_field(name)
+            case "text" | "json":
+                return field_of(name, np.uint8, (-1,))
+            case "tokens":
+                return field_of(name, np.int64, (-1,))
+        return self._columns[name].field
 
     def _check_spans(self, table: IndexedTable) -> None:
         kinds = {pb.KIND_AUDIO: "audio", pb.KIND_VIDEO: "video"}
