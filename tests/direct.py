@@ -84,7 +84,7 @@ def source_of(root, images):
 
 def images_of(source, ops=(), **options):
     columns, failures = make(source, ops, **options)
-    assert not failures
+    assert not failures, failures
     return list(columns["image"])
 
 
@@ -110,7 +110,7 @@ def dataset(root, samples, **options):
 
 def sound(source, ops=(), **options):
     columns, failures = make(source, ops, **options)
-    assert not failures
+    assert not failures, failures
     return columns
 
 

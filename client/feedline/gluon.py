@@ -235,7 +235,9 @@ class GluonIterator:
             self._start_over()
         raise StopIteration
 
-    next = __next__
+    def next(self) -> list[list[Any]]:
+        """Gives the next step, as `next(iterator)` does."""
+        return self.__next__()
 
     def reset(self) -> None:
         """Begins the next epoch. In the middle of one it only warns, as DALI does."""

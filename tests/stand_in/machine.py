@@ -11,7 +11,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-from cupy.cuda.runtime import CUDARuntimeError
 
 NEW, FREED = 0xCD, 0xDD
 OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
@@ -142,3 +141,7 @@ class Queue:
                 self._done += 1
                 self._steps.popleft()()
         self._machine.check()
+
+
+# Last, since in a rehearsal importing CuPy installs the stand-in, which needs all of the above.
+from cupy.cuda.runtime import CUDARuntimeError  # noqa: E402

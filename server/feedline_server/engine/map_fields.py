@@ -43,7 +43,7 @@ from feedline_server.usercode.runner import Outcome, outline_of
 
 
 def fields_given(op: pb.Map, schema: Schema) -> list[str]:
-    """It gets those of `geometry=True` only if it asks, and must otherwise keep the image's size."""
+    """Those of `geometry=True` only if it asks. Otherwise it must keep the image's size."""
     if op.HasField("fields"):
         return list(op.fields.names)
     withheld = of_type(schema, Matrix, OriginalSize) if of_type(schema, Matrix) else []
