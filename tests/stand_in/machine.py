@@ -144,4 +144,5 @@ class Queue:
 
 
 # Last, since in a rehearsal importing CuPy installs the stand-in, which needs all of the above.
+import cupy  # noqa: E402, F401
 from cupy.cuda.runtime import CUDARuntimeError  # noqa: E402

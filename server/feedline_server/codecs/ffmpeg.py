@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import re
 from collections.abc import Iterator, Mapping
@@ -101,7 +100,7 @@ def _samples_of(frame: Any) -> tuple[int, Array]:
         raise BadMediaError("it is damaged: a frame cannot be decoded whole")
     if frame.format.is_planar and frame.layout.nb_channels >= 8:
         # PyAV 17 crashes as it counts so many planes.
-        (frame,) = importlib.import_module("av").AudioResampler(frame.format.packed).resample(frame)
+        (frame,) = library("audio").AudioResampler(frame.format.packed).resample(frame)
     values = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
     samples = values.astype(np.float32)
