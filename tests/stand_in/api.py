@@ -1,8 +1,8 @@
 """The parts of CuPy that Feedline calls. Each takes only the arguments that it models."""
 
 import ctypes
+import importlib
 import math
-import sys
 import weakref
 
 import cupy
@@ -28,7 +28,7 @@ def install(fresh, assign):
         cuda: [Device, Stream, Event, Memory, get_current_stream],
         # `cupy.cuda.runtime` is either of these, by what has been imported.
         runtime: calls,
-        sys.modules["cupy.cuda.runtime"]: calls,
+        importlib.import_module("cupy.cuda.runtime"): calls,
     }.items():
         for each in names:
             assign(module, each.__name__, each)
