@@ -34,7 +34,7 @@ def stack(samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         table = write_tables(folder)
@@ -51,8 +51,8 @@ def main():
             if shapes != {tuple(next(iter(theirs)).permute(0, 2, 3, 1).shape)}:
                 raise SystemExit("the loaders do not give the same images in a batch")
             print("| Against | Lists, images/s | Theirs | Ratio |\n" + "|---" * 4 + "|")
-            race("Single images", ours, plain, BATCH, 16, rounds)
-            race("datasets with torchvision", ours, theirs, BATCH, 8, rounds)
+            race("Single images", ours, plain, BATCH, 32, rounds)
+            race("datasets with torchvision", ours, theirs, BATCH, 32, rounds)
 
 
 if __name__ == "__main__":

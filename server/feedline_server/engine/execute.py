@@ -90,9 +90,16 @@ def make_batch(
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
         return np.empty(size, np.uint8)
 
-    if compiled.is_as_read and isinstance(reader, WritesInPlace):
+    if compiled.in_place:
         pieces.append(
-            _in_place(reader, records, labels, allocate, ReadOptions(ahead, None, context), timing)
+            _in_place(
+                compiled.in_place,
+                records,
+                labels,
+                allocate,
+                ReadOptions(ahead, None, context),
+                timing,
+            )
         )
     else:
         in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)

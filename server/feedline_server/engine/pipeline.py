@@ -17,7 +17,7 @@ from feedline_server.engine.batch import Footprint, Tools
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.measures import Measures, Shared
 from feedline_server.ordering.sampler import Sampler
-from feedline_server.sources.base import Reader
+from feedline_server.sources.base import Reader, WritesInPlace
 from feedline_server.system.context import Context
 from feedline_server.types.base import Field, List, Sparse, is_costly, items_of, of_type
 from feedline_server.types.classes import Class, classes_of
@@ -51,7 +51,8 @@ class CompiledPipeline:
         self.has_images = bool(of_type(items_of(self.program.source_schema), Image))
         # Whether a sample takes far longer to make than to copy.
         self.is_costly = is_costly(self.program.source_schema) or self.program.runs_code
-        self.is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
+        is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
+        self.in_place = reader if is_as_read and isinstance(reader, WritesInPlace) else None
         # What each sample takes at least.
         dense = [
             f
