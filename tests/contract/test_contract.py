@@ -27,7 +27,13 @@ GEOMETRY = [fl.ops.RandomResizedCrop(20), fl.ops.RandomFlip()]
 CASES = [
     *(("source", name) for name in fl.sources.Source._members()),
     *(("kind", name) for name in KIND_NAMES.values()),
-    *(("list", name) for name in KIND_NAMES.values()),
+    # All lists share one mechanism, so a few kinds of them are enough for the quick tests.
+    *(
+        pytest.param(
+            "list", name, marks=[pytest.mark.slow] * (name not in ("image", "mask", "text"))
+        )
+        for name in KIND_NAMES.values()
+    ),
     *(("op", name) for name in fl.ops.Op._members()),
 ]
 NEEDS = dict.fromkeys(["Resample", "AudioCrop", "LogMel", "SpecAugment"], "audio")

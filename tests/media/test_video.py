@@ -53,6 +53,7 @@ def check_sampling(source, whole, count, stride):
 
 
 @pytest.mark.parametrize("name", CLIPS)
+@pytest.mark.slow
 def test_sampled_frames_are_those_of_decoding_from_the_start(tmp_path, name, monkeypatch):
     options, seeks = CLIPS[name]
     source = video_folder(tmp_path, [data := clip(60, **options)])

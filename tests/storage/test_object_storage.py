@@ -28,6 +28,9 @@ from support import (
     wait_until,
 )
 
+# The S3 server takes half a minute to start.
+pytestmark = pytest.mark.slow
+
 sources = fl.sources
 URL = "s3://data/set"
 
@@ -61,7 +64,6 @@ def s3(tmp_path_factory):
         yield root, client, relay, servers.serve("--disk-cache-bytes=0").address
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "pipeline_of",
     [
@@ -83,7 +85,6 @@ def test_a_url_gives_what_the_disk_does(s3, load, pipeline_of):
     assert remote.state_dict() == local.state_dict()
 
 
-@pytest.mark.slow
 def test_an_outage_in_mid_epoch_is_waited_out(s3, load):
     root, _, relay, address = s3
     remote, local = (
@@ -158,7 +159,6 @@ def test_samples_that_cross_chunks_come_whole(s3):
         ]
 
 
-@pytest.mark.slow
 def test_a_block_wise_shuffle_needs_few_requests_and_resumes(s3, servers, load):
     root, _, relay, _ = s3
     address = servers.serve("--data-root", URL).address

@@ -71,10 +71,8 @@ def epochs(loader, count=1):
     return [summary(batch) for _ in range(count) for batch in loader]
 
 
-@pytest.mark.parametrize(
-    "how",
-    ["sleeps", *(pytest.param(h, marks=pytest.mark.slow) for h in ("holds the GIL", "stops"))],
-)
+@pytest.mark.parametrize("how", ["sleeps", "holds the GIL", "stops"])
+@pytest.mark.slow
 def test_code_that_hangs_is_named_harms_no_other_job_and_leaves_no_process(load, tmp_path, how):
     expected = epochs(load(26, 4), 2)
     # More of them than the worker has threads.

@@ -61,6 +61,7 @@ def epoch_of(loader):
 @pytest.mark.usefixtures("torch_card")
 @pytest.mark.parametrize("kind", [fl.Loader, DataLoader])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_card_gives_what_the_worker_would(load, tmp_path, on_wire, kind, case):
     steps, options, sends_levels = CASES[case]
     files = {f"a/{n}.jpg": encode(picture(n, 30 + n, 20 + n % 3)) for n in range(9)}
