@@ -238,6 +238,16 @@ def test_a_sample_with_fewer_masks_than_images_is_bad(tmp_path):
     assert got["i"].counts.tolist() == got["m"].counts.tolist() == [2, 2]
 
 
+def test_a_map_takes_all_or_none_of_the_lists_that_go_together(tmp_path):
+    image, mask = FILES[0][1], encode(np.zeros((30, 41), np.uint8), "PNG")
+    source = parquet(tmp_path, i=[[image]], m=[[mask]], n=[1])
+    source = source.declare({"i": "list[image]", "m": "list[mask]"})
+    with pytest.raises(fl.SpecError, match="needs 'm' too"):
+        compiled_of(source, [ops.Map("users_code:same", fields=["i"])])
+    for names in ["n"], ["i", "m"]:
+        assert sound(source, [ops.Map("users_code:same", fields=names)])["m"].counts.tolist() == [1]
+
+
 def test_users_code_gets_and_gives_python_lists(tmp_path):
     source = parquet(tmp_path, images=FILES, words=WORDS)
     source = source.declare({"images": "list[image]", "words": "list[text]"})

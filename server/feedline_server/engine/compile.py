@@ -76,6 +76,7 @@ from feedline_server.types.base import (
     field_of,
     items_of,
     listed,
+    lists_by_leader,
     of_type,
     probe_ids,
     schema_of,
@@ -266,9 +267,7 @@ class _Compiler:
             raise SpecError(f"{stranded[0]!r} needs the size of an image, among {listed(schema)}")
         self.schema = {name: replace(f, encoding=Encoding.NONE) for name, f in schema.items()}
         self._update_schema(list(spatial_columns(self.trial)))
-        leaders = {name: schema[name].type_as(List).leader for name in lists}
-        for leader in dict.fromkeys(leaders.values()):
-            names = sorted((name for name in lists if leaders[name] == leader), key=leader.__ne__)
+        for names in lists_by_leader({name: schema[name] for name in lists}):
             self.add(SplitLists(tuple(schema[name] for name in names)))
             with self._for_items(names) as items:
                 items.take({name: schema[name].item for name in names}, names)

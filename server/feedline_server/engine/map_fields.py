@@ -27,6 +27,7 @@ from feedline_server.types.base import (
     Schema,
     Sparse,
     listed,
+    lists_by_leader,
     of_type,
 )
 from feedline_server.types.boxes import Boxes
@@ -63,11 +64,10 @@ def fields_to_render(op: pb.Map, given: Sequence[str], schema: Schema) -> list[s
             raise SpecError(f"Map({op.function}) asks for {name!r}, among {listed(schema)}")
         if isinstance(schema[name].type, Sparse):
             raise SpecError(f"Map cannot take the sparse field {name!r}; leave it out with fields=")
-    moved = [name for name in of_type(schema, List) if schema[name].item.is_moved]
-    leaders = {name: schema[name].type_as(List).leader for name in moved}
-    taken = {leaders[name] for name in given if name in leaders}
-    if left := [name for name in moved if leaders[name] in taken and name not in given]:
-        raise SpecError(f"Map({op.function}) needs {left[0]!r} too among its fields=")
+    for names in lists_by_leader({n: f for n, f in schema.items() if f.item.is_moved}):
+        left = [name for name in names if name not in given]
+        if left and left != names:
+            raise SpecError(f"Map({op.function}) needs {left[0]!r} too among its fields=")
     of_boxes = [n for n, field in schema.items() if isinstance(field.type, Boxes) or field.follows]
     needs_boxes = set(given).intersection(of_boxes) or any(
         each.follows or getattr(TYPES.get(each.kind), "finds_boxes", "")

@@ -15,7 +15,15 @@ from feedline.fields import Array
 from feedline.wire import layout
 from feedline_server.engine.compile import Program
 from feedline_server.types.audio import Audio, Spectrogram, rate_field_of
-from feedline_server.types.base import Ambiguous, Field, List, Plain, Schema, of_type
+from feedline_server.types.base import (
+    Ambiguous,
+    Field,
+    List,
+    Plain,
+    Schema,
+    lists_by_leader,
+    of_type,
+)
 from feedline_server.types.boxes import Boxes
 from feedline_server.types.classes import Class, classes_of
 from feedline_server.types.keypoints import Keypoints
@@ -158,10 +166,9 @@ def _pictures_in(
     sample: dict[str, Any], schema: Schema
 ) -> Iterator[tuple[str, Schema, dict[str, Any]]]:
     """The sample itself, and then each item of its lists, with what its caption begins with."""
-    leaders = {name: schema[name].type_as(List).leader for name in of_type(schema, List)}
-    yield "", {name: field for name, field in schema.items() if name not in leaders}, sample
-    for leader in dict.fromkeys(leaders.values()):
-        own = {name: schema[name].item for name in leaders if leaders[name] == leader}
+    yield "", {n: f for n, f in schema.items() if not isinstance(f.type, List)}, sample
+    for names in lists_by_leader(schema):
+        own = {name: schema[name].item for name in names}
         for number, values in enumerate(zip(*(sample[name] for name in own), strict=True)):
             yield f".{number}", own, dict(zip(own, values, strict=True))
 

@@ -402,6 +402,14 @@ def of_type(schema: Schema, *types: type[FieldType]) -> list[str]:
     return [name for name, field in schema.items() if isinstance(field.type, types)]
 
 
+def lists_by_leader(schema: Schema) -> list[list[str]]:
+    """The names of the lists that go together, with each group's leader first."""
+    groups: dict[str, list[str]] = {}
+    for name in of_type(schema, List):
+        groups.setdefault(schema[name].type_as(List).leader, []).append(name)
+    return [sorted(names, key=leader.__ne__) for leader, names in groups.items()]
+
+
 def items_of(schema: Schema) -> Schema:
     """With each list's item in its place."""
     return {name: field.item for name, field in schema.items()}
