@@ -22,6 +22,7 @@ from feedline.spec import declarations
 from feedline.spec.builder import BUILDERS, Builder
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
+from feedline.wire.urls import URL_STARTS
 
 FORMAT_VERSION = 1
 _PATHS = {
@@ -233,7 +234,9 @@ class Parser:
         return value
 
     def _located(self, path: str) -> str:
-        return path if path.startswith(("s3://", "~")) else os.path.join(self._path.parent, path)
+        return (
+            path if path.startswith((*URL_STARTS, "~")) else os.path.join(self._path.parent, path)
+        )
 
     def _ids_in(self, node: Any) -> Any:
         try:

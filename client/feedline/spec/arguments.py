@@ -10,6 +10,7 @@ from typing import Any
 from feedline.errors import SpecError
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range
+from feedline.wire.urls import EVERYWHERE, is_url
 
 LARGEST_FLOAT = 3e38
 
@@ -52,8 +53,8 @@ def check_token(name: str, token: int) -> None:
 def check_paths(**paths: str) -> None:
     """The first is required."""
     for place, (name, path) in enumerate(paths.items()):
-        if (path or place == 0) and (not path.startswith(("/", "s3://")) or "\0" in path):
-            raise SpecError(f"{name} must be an absolute path or an s3:// URL, not {path!r}")
+        if (path or place == 0) and (not path.startswith(EVERYWHERE) or "\0" in path):
+            raise SpecError(f"{name} must be an absolute path or a URL such as s3://, not {path!r}")
 
 
 def check_field_names(names: Sequence[str]) -> None:
@@ -100,7 +101,7 @@ def absolute(path: PathLike | None) -> str | None:
         return None
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise SpecError(f"{path!r} is not a path")
-    if os.fspath(path).startswith("s3://"):
+    if is_url(os.fspath(path)):
         return os.fspath(path)
     # Not abspath, which would fold "link/.." into the wrong folder.
     return os.path.join(os.getcwd(), os.path.expanduser(path))

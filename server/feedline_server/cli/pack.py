@@ -20,6 +20,7 @@ from rich.console import Console
 from rich.progress import track
 
 import feedline as fl
+from feedline.wire.urls import EVERYWHERE
 from feedline_server.cli.target import warn
 from feedline_server.system.cores import available_threads
 
@@ -68,7 +69,7 @@ def pack(
         if is_list
         else fl.sources.ImageFolder(source, exclude=exclude)
     )
-    storage, message = Storage(["/", "s3://"]), fl.Pipeline(described).to_proto().source
+    storage, message = Storage(EVERYWHERE), fl.Pipeline(described).to_proto().source
     try:
         reader = open_reader(message, storage)
     except fl.DataError as error:

@@ -15,6 +15,7 @@ from feedline.wire import channel
 from feedline.wire.arguments import check_name
 from feedline.wire.auth import Credentials, Gate, Role, Tls
 from feedline.wire.replicas import addresses_in
+from feedline.wire.urls import is_url
 from feedline_server.cli.options import (
     DEFAULT_ADDRESS,
     etcd_flags,
@@ -39,7 +40,7 @@ _ADDRESS_HELP = "host:port or unix:PATH."
 
 
 def _root(text: str) -> str:
-    if text.startswith("s3://"):
+    if is_url(text):
         return text
     if not os.path.isdir(text):
         raise ValueError(f"{text!r} is not a folder")
@@ -80,7 +81,7 @@ _coordinator_flags = together(
 _worker_flags = together(
     flag(
         "--data-root",
-        "A folder or s3:// prefix that may be read. Repeat it for several.",
+        "A folder, or the start of a URL, that may be read. Repeat it for several.",
         type=parsed_by(_root),
         metavar="DIR",
         multiple=True,
@@ -108,7 +109,7 @@ _worker_flags = together(
     ),
     flag(
         "--disk-cache-bytes",
-        "Local disk for what was read from s3://. 0 is off.",
+        "Local disk for what was fetched or unpacked by blocks. 0 is off.",
         type=parsed_by(size),
         default="4GiB",
         metavar="SIZE",

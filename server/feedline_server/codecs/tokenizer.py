@@ -15,8 +15,8 @@ import numpy as np
 
 from feedline.errors import AccessError, DataError, FeedlineError, SpecError, needed
 from feedline.fields import Array, Ragged, offsets_of
+from feedline.wire.urls import is_url
 from feedline_server.digest import digest
-from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
 from feedline_server.system.cores import available_threads
 
@@ -34,7 +34,7 @@ _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 def files_of(storage: Storage, path: str) -> list[str]:
     """The tokenizer.json, for which a model's folder may stand, and then its companions."""
     main = os.path.join(path, _MAIN) if storage.is_folder(path) else path
-    if not main.startswith(SCHEME) and not storage.exists(main):
+    if not is_url(main) and not storage.exists(main):
         raise DataError(
             f"cannot read {main}, as there is no such file. Feedline downloads nothing: for a "
             'model\'s name, pass huggingface_hub.snapshot_download(name, allow_patterns="*token*")'
@@ -48,7 +48,7 @@ def files_of(storage: Storage, path: str) -> list[str]:
 
 
 def _exists(storage: Storage, path: str) -> bool:
-    if not path.startswith(SCHEME):
+    if not is_url(path):
         return storage.exists(path)
     # With no right to list, a store denies the right to read what is not there.
     with contextlib.suppress(FileNotFoundError, AccessError):

@@ -15,6 +15,7 @@ from pathlib import Path
 from feedline.errors import FeedlineError
 from feedline.loader.launcher import HostShare
 from feedline.wire.auth import Gate
+from feedline.wire.urls import EVERYWHERE
 from feedline_server.coordinator.replica import CoordinatorSettings
 from feedline_server.kernels import devices
 from feedline_server.process import lifecycle, logs
@@ -55,7 +56,7 @@ def main(
         coordinator=address,
         listen=f"unix:{folder}/worker",
         # Only the trainer's own user can connect, who may read these anyway.
-        data_roots=("/", "s3://"),
+        data_roots=EVERYWHERE,
         code=Policy(None, tuple(path), script, tuple(argv), folder),
         disk_cache_bytes=_size("FEEDLINE_DISK_CACHE_BYTES", "4GiB"),
         cache_bytes=_size("FEEDLINE_CACHE_BYTES", "0"),

@@ -16,6 +16,7 @@ import numpy as np
 from numba import types
 
 from feedline.fields import Array, offsets_of
+from feedline.wire.urls import EVERYWHERE
 from feedline_server.jit.background import TABLE, WORDS, kernel
 from feedline_server.jit.compiled import inlined, lean, signed
 from feedline_server.jit.hashing import hash_64
@@ -52,7 +53,7 @@ class Paths(NamedTuple):
 
     def path(self, number: int) -> str:
         path = os.fsdecode(self.names[self.offsets[number] : self.offsets[number + 1]].tobytes())
-        return path if path.startswith(("/", "s3://")) else self.prefix + path
+        return path if path.startswith(EVERYWHERE) else self.prefix + path
 
 
 class Reads(NamedTuple):

@@ -66,9 +66,7 @@ class Disk:
         self._check(path)
         return open(self._open(path), "rb")
 
-    def read(
-        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
-    ) -> list[bytes]:
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
         try:
             descriptor = self._open(path)
         except OSError as error:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
@@ -17,6 +19,24 @@ class Version(NamedTuple):
     size: int
     # A file's time, or a hash of an object's ETag, or else minus its time.
     modified: int
+
+
+class Traffic:
+    """Counts the requests to stores, the bytes that they brought, and those that samples took."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts = collections.Counter[str]()
+
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            self._counts.update(amounts)
+
+    def take(self) -> dict[str, int]:
+        """What has been counted since the last call."""
+        with self._lock:
+            counts, self._counts = self._counts, collections.Counter()
+        return counts
 
 
 MISSING = Version(-1, 0)
@@ -46,13 +66,8 @@ class FileSystem(Protocol):
     def stream(self, path: str) -> BinaryIO:
         """For reading through once."""
 
-    def read(
-        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
-    ) -> list[bytes]:
-        """The bytes at each offset and size, from a file that must still have this version.
-
-        `ahead` says that what lies near them will be wanted soon.
-        """
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        """The bytes at each offset and size, from a file that must still have this version."""
 
 
 def cache_folder() -> Path:

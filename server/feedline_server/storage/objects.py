@@ -1,80 +1,101 @@
-"""S3 and its like, as a store of files."""
+"""Object stores as a file system, within the data roots."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import io
 import os
 import threading
-import zlib
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import xxhash
+
 from feedline.errors import AccessError, UnavailableError
-from feedline_server.storage.filesystem import MISSING, Version, changed, outside
-from feedline_server.storage.object_cache import ObjectCache
-from feedline_server.storage.s3 import REQUESTS_AT_ONCE, Bucket, DeniedError
+from feedline_server.storage.filesystem import MISSING, Traffic, Version, changed, outside
+from feedline_server.storage.stores.base import REQUESTS_AT_ONCE, STORES, DeniedError, Stat, Store
 
-SCHEME = "s3://"
-
-_CHUNK = 4 << 20
-# The codes of a store that accepts the credentials, and gives them no right to this.
-_NO_RIGHT = ("AccessDenied", "")
+_STREAMED_AT_ONCE = 4 << 20
+# A longer range is fetched in parts of this size, side by side.
+_BYTES_PER_REQUEST = 8 << 20
+# For fewer files of a folder, asking for each costs less than its listing might.
+_FEWEST_LISTED = 4
+_Listing = tuple[list[str], dict[str, Stat]]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 class Objects:
-    def __init__(self, roots: Sequence[str], cache_bytes: int) -> None:
+    def __init__(self, roots: Sequence[str]) -> None:
         self._roots = tuple(os.path.join(root, "") for root in roots)
-        self._cache_bytes = cache_bytes
+        self.traffic = Traffic()
         self._thread = threading.local()
         mark = functools.partial(setattr, self._thread, "is_in_pool", True)
-        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "s3", mark)
-        self._bucket = functools.lru_cache(64)(Bucket)
-        self._cache = ObjectCache(cache_bytes)
+        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "store", mark)
+        self._stores = functools.lru_cache(64)(lambda scheme, name: STORES[scheme](name))
+        # By folder and by URL, within `remembering`.
+        self._listings: dict[str, _Listing] | None = None
+        self._stats: dict[str, Stat] | None = None
 
     def with_own_connections(self) -> Objects:
-        return Objects(self._roots, self._cache_bytes)
+        return Objects(self._roots)
+
+    @contextlib.contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Meanwhile each folder is listed once, and its listing stands for its objects' states."""
+        before = self._listings, self._stats
+        if self._listings is None:
+            self._listings, self._stats = {}, {}
+        try:
+            yield
+        finally:
+            self._listings, self._stats = before
 
     def concurrently(
         self, read: Callable[[_Item], _Result], items: Iterable[_Item]
     ) -> list[_Result]:
-        if hasattr(self._thread, "is_in_pool"):  # A task that waited for others could starve them.
+        items = list(items)
+        # A task that waited for others could starve them.
+        if hasattr(self._thread, "is_in_pool") or len(items) < 2:
             return list(map(read, items))
         return list(self._requests.map(read, items))
 
+    def in_background(self, work: Callable[[], _Result]) -> Future[_Result]:
+        return self._requests.submit(work)
+
     def version(self, path: str) -> Version:
-        def first_byte(store: Any, key: str) -> Any:
-            return store.get(key, options={"range": (0, 1)}).meta
-
-        def head(store: Any, key: str) -> Any:
-            return store.head(key)
-
-        try:
-            return _version_of(self._request(path, head))
-        except DeniedError as error:
-            if error.code:
-                raise
-        # Only the answer to a GET has the reason, which may lead to new credentials.
-        with contextlib.suppress(UnavailableError):  # An empty object has no first byte.
-            return _version_of(self._request(path, first_byte))
-        return _version_of(self._request(path, head))
+        return _version_of(self._stat(path))
 
     def versions(self, paths: Sequence[str]) -> list[Version]:
         # A listing gives a thousand for the price of one.
-        folders = list({os.path.dirname(path) for path in paths})
+        counts = collections.Counter(map(os.path.dirname, paths))
+        known = self._listings or ()
+        folders = [f for f, count in counts.items() if count >= _FEWEST_LISTED or f in known]
         listed = dict(zip(folders, self.concurrently(self._files_in, folders), strict=True))
-        unlisted = list({path for path in paths if listed[os.path.dirname(path)] is None})
-        asked = dict(zip(unlisted, self.concurrently(self._version_if_any, unlisted), strict=True))
-        return [
-            asked[path]
-            if (files := listed[os.path.dirname(path)]) is None
-            else files.get(os.path.basename(path), MISSING)
-            for path in paths
-        ]
+        unlisted = list({path for path in paths if listed.get(os.path.dirname(path)) is None})
+        asked = dict(zip(unlisted, self.concurrently(self.version_if_any, unlisted), strict=True))
+
+        def version_of(path: str) -> Version:
+            if (files := listed.get(os.path.dirname(path))) is None:
+                return asked[path]
+            stat = files.get(os.path.basename(path))
+            return MISSING if stat is None else _version_of(stat)
+
+        return list(map(version_of, paths))
+
+    def version_if_any(self, path: str) -> Version:
+        try:
+            return self.version(path)
+        except FileNotFoundError:
+            return MISSING
+        except DeniedError as error:
+            if not error.lacks_right:
+                raise
+            return MISSING  # S3 says this of a missing object too, to those who may not list.
 
     def exists(self, path: str) -> bool:
         """As an object or a folder, as far as this worker may know."""
@@ -83,141 +104,130 @@ class Objects:
                 self.version(path)
                 return True
         with contextlib.suppress(AccessError, FileNotFoundError):
-            return any(self._list(path))
+            return any(self.listing(path))
         return False
 
-    def _files_in(self, folder: str) -> dict[str, Version] | None:
-        """None if there is no right to list it."""
-        try:
-            return self._list(folder)[1]
-        except DeniedError as error:
-            if error.code not in _NO_RIGHT:
-                raise
-            return None
-
-    def _version_if_any(self, path: str) -> Version:
-        try:
-            return self.version(path)
-        except FileNotFoundError:
-            return MISSING
-        except DeniedError as error:
-            if error.code not in _NO_RIGHT:
-                raise
-            return MISSING  # S3 says this of a missing object too, to those who may not list.
-
     def identity(self, path: str) -> tuple[str, list[int]]:
-        return path, list(self.version(path))
+        """The name is empty if the numbers are of the content alone."""
+        stat = self._stat(path)
+        if not (stat.tag or stat.modified):  # Nothing would show a change.
+            return path, [stat.size, int.from_bytes(os.urandom(7), "little")]
+        tag = [xxhash.xxh3_128_intdigest(stat.tag.encode())] if stat.tag else [stat.modified]
+        return "" if stat.is_digest else path, [stat.size, *tag]
 
     def entries(
         self, folder: str, wanted: Callable[[str], bool]
     ) -> tuple[list[str], dict[str, Version]]:
-        folders, files = self._list(folder)
+        folders, files = self.listing(folder)
         kept = {name for name in (*folders, *files) if name[0] != "." and wanted(name)}
         return sorted(kept.intersection(folders)), {
-            n: files[n] for n in sorted(kept & files.keys())
+            name: _version_of(files[name]) for name in sorted(kept & files.keys())
         }
 
     def stream(self, path: str) -> BinaryIO:
         version = self.version(path)
-        fetch = functools.partial(self._fetch, path, version)
-        return io.BufferedReader(_Seekable(fetch, version.size), _CHUNK)
+        fetch = functools.partial(self.fetch, path, version)
+        return io.BufferedReader(_Seekable(fetch, version.size), _STREAMED_AT_ONCE)
 
-    def read(
-        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
-    ) -> list[bytes]:
-        by_chunks = ahead and self._cache.would_keep(min(_CHUNK, version.size))
-        # For each range to fetch, the pieces that are wanted of it: whose, from where, how long.
-        pieces: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
-        for number, (offset, size) in enumerate(spans):
-            first, step = (
-                (offset - offset % _CHUNK, _CHUNK) if by_chunks else (offset, max(size, 1))
-            )
-            for start in range(first, offset + size, step):
-                length, skip = min(step, version.size - start), max(offset - start, 0)
-                count = min(offset + size - start, length) - skip
-                pieces.setdefault((start, length), []).append((number, skip, count))
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        return self.concurrently(lambda span: bytes(self.fetch(path, version, *span)), spans)
 
-        def cut(whole: tuple[int, int]) -> list[bytes]:
-            start, length = whole
-            key = f"{path}\0{version.size}\0{version.modified}\0{start}\0{length}"
-            fetch = functools.partial(self._fetch, path, version, start, length)
-            return self._cache.pieces(key, length, [piece[1:] for piece in pieces[whole]], fetch)
-
-        ranges = sorted(pieces)
-        found = self.concurrently(cut, ranges) if len(ranges) > 1 else list(map(cut, ranges))
-        parts: list[list[bytes]] = [[] for _ in spans]
-        for whole, datas in zip(ranges, found, strict=True):
-            for (number, _, _), data in zip(pieces[whole], datas, strict=True):
-                parts[number].append(data)
-        return [b"".join(each) for each in parts]
-
-    def _fetch(self, path: str, version: Version, offset: int, size: int) -> bytes:
+    def fetch(self, path: str, version: Version, offset: int, size: int) -> Any:
+        """A buffer of exactly these bytes, from an object that must still have this version."""
         if not size:
             return b""
-
-        def get(store: Any, key: str) -> bytes:
-            result = store.get(key, options={"range": (offset, offset + size)})
-            if not _is_still(version, result.meta):
-                raise changed(path, "has changed")
-            return bytes(result.bytes())
-
+        if size > 2 * _BYTES_PER_REQUEST and not hasattr(self._thread, "is_in_pool"):
+            starts, stop = range(offset, offset + size, _BYTES_PER_REQUEST), offset + size
+            spans = [(start, min(_BYTES_PER_REQUEST, stop - start)) for start in starts]
+            return b"".join(self.concurrently(lambda s: self.fetch(path, version, *s), spans))
         try:
-            data = self._request(path, get)
+            data, stat = self.get(path, offset, offset + size)
         except FileNotFoundError:
             raise changed(path, "was removed") from None
         except UnavailableError:
             # A range past the end of an object that has shrunk fails like an outage.
-            if self.version(path).size != version.size:
+            if self._store(path).stat(path).size != version.size:
                 raise changed(path, "has changed") from None
             raise
+        if not _is_still(version, stat):
+            raise changed(path, "has changed")
         if len(data) != size:
             raise UnavailableError(f"a read of {path} came back short")
         return data
 
-    def _list(self, folder: str) -> tuple[list[str], dict[str, Version]]:
-        # The library follows the pages.
-        key, listing = self._request(
-            folder, lambda store, key: (key, store.list_with_delimiter(key or None))
-        )
-        folders = [os.path.basename(prefix) for prefix in listing["common_prefixes"]]
-        # A console makes a folder as an empty object with the folder's name.
-        files = [each for each in listing["objects"] if each["path"] != key]
-        return folders, {os.path.basename(each["path"]): _version_of(each) for each in files}
+    def get(self, path: str, start: int, stop: int) -> tuple[Any, Stat]:
+        """Of whatever is there now, and no further than its end."""
+        data, stat = self._store(path).get(path, start, stop)
+        self.traffic.count(requests=1, fetched=len(data))
+        return data, stat
 
-    def _request(self, path: str, call: Callable[[Any, str], _Result]) -> _Result:
-        """Calls with obstore's store and the key."""
-        name, *parts = path.removeprefix(SCHEME).split("/")
+    def put(self, path: str, file: Path) -> None:
+        self._store(path).put(path, file)
+
+    def delete(self, path: str) -> None:
+        self._store(path).delete(path)
+
+    def pinned(self, path: str) -> str:
+        return self._store(path).pinned(path)
+
+    def listing(self, folder: str) -> _Listing:
+        store, known, folder = self._store(folder), self._listings, folder.rstrip("/")
+        if known is None or (listing := known.get(folder)) is None:
+            listing = store.listing(folder)
+            self.traffic.count(requests=1 + sum(map(len, listing)) // 1000)
+            if known is not None:
+                known[folder] = listing
+        return listing
+
+    def _files_in(self, folder: str) -> dict[str, Stat] | None:
+        """None if there is no right to list it."""
+        try:
+            return self.listing(folder)[1]
+        except DeniedError as error:
+            if not error.lacks_right:
+                raise
+            return None
+
+    def _stat(self, path: str) -> Stat:
+        (folder, name), listings, stats = os.path.split(path), self._listings, self._stats
+        stat = listings[folder][1].get(name) if listings and folder in listings else None
+        if stat is None and (stats is None or (stat := stats.get(path)) is None):
+            stat = self._store(path).stat(path)
+            self.traffic.count(requests=1)
+            if stats is not None:
+                stats[path] = stat
+        return stat
+
+    def _store(self, path: str) -> Store:
+        scheme, _, rest = path.partition("://")
+        name, *parts = rest.split("/")
         parts = [part for part in parts if part not in ("", ".")]
-        if ".." in parts or not f"{SCHEME}{'/'.join([name, *parts])}/".startswith(self._roots):
+        if ".." in parts or not f"{scheme}://{'/'.join([name, *parts])}/".startswith(self._roots):
             raise outside(path, self._roots)
-        return self._bucket(name).request(path, lambda store: call(store, "/".join(parts)))
+        store: Store = self._stores(scheme, name)
+        return store
 
 
-def _version_of(meta: Any) -> Version:
-    """With no ETag it has the time, as a negative number, so that the two are never compared."""
-    if meta["e_tag"]:
-        return Version(meta["size"], zlib.crc32(meta["e_tag"].strip('"').encode()))
-    return Version(meta["size"], -1 - _seconds_of(meta))
+def _version_of(stat: Stat) -> Version:
+    """With no tag it has the time, as a negative number, so that the two are never compared."""
+    if stat.tag:
+        return Version(stat.size, xxhash.xxh3_64_intdigest(stat.tag.encode()) >> 1)
+    return Version(stat.size, -1 - stat.modified)
 
 
-def _seconds_of(meta: Any) -> int:
-    """0 if the store did not say."""
-    return int(meta["last_modified"].timestamp())
-
-
-def _is_still(version: Version, meta: Any) -> bool:
+def _is_still(version: Version, stat: Stat) -> bool:
     """Some stores give an ETag with an object and none in a listing, or the reverse."""
-    if meta["size"] != version.size:
+    if stat.size != version.size:
         return False
     if version.modified >= 0:
-        return not meta["e_tag"] or _version_of(meta) == version
-    then, now = -1 - version.modified, _seconds_of(meta)
+        return not stat.tag or _version_of(stat) == version
+    then, now = -1 - version.modified, stat.modified
     # A listing has fractions of a second, which a header may round up.
     return not (then and now) or now - then in (0, 1)
 
 
 class _Seekable(io.RawIOBase):
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+    def __init__(self, fetch: Callable[[int, int], Any], size: int) -> None:
         self._fetch, self._size, self._place = fetch, size, 0
 
     def readable(self) -> bool:
@@ -235,7 +245,7 @@ class _Seekable(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         data = self._fetch(self._place, max(0, min(len(target), self._size - self._place)))
-        target[: len(data)] = data
+        target[: len(data)] = memoryview(data)
         self._place += len(data)
         return len(data)
 

@@ -15,11 +15,12 @@ import numpy as np
 
 from feedline.errors import DataError, UnavailableError
 from feedline.wire.layout import check_size
+from feedline.wire.urls import is_url
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Reads
 from feedline_server.storage.disk import MISSING_ERRORS, Disk
 from feedline_server.storage.filesystem import FileSystem, Version
-from feedline_server.storage.objects import SCHEME, Objects
+from feedline_server.storage.objects import Objects
 from feedline_server.system.activity import Activity
 
 # Asking again will not mend these. Every other fault of I/O is taken to be passing.
@@ -38,10 +39,8 @@ _Result = TypeVar("_Result")
 class Storage:
     def __init__(self, roots: Iterable[str], disk_cache_bytes: int = 0) -> None:
         roots = list(roots)
-        self._disk = Disk([root for root in roots if not root.startswith(SCHEME)])
-        self._objects = Objects(
-            [root for root in roots if root.startswith(SCHEME)], disk_cache_bytes
-        )
+        self._disk = Disk([root for root in roots if not is_url(root)])
+        self._objects = Objects([root for root in roots if is_url(root)])
         # Of the opening of a source.
         self.activity = Activity()
         # How many more bytes of files may be indexed. Past that, `indexed` raises LongBuildError.
@@ -55,7 +54,7 @@ class Storage:
         return own
 
     def at(self, path: str) -> FileSystem:
-        return self._objects if path.startswith(SCHEME) else self._disk
+        return self._objects if is_url(path) else self._disk
 
     def version(self, path: str) -> Version:
         return self.at(path).version(path)
@@ -68,7 +67,7 @@ class Storage:
     def read(
         self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
     ) -> list[bytes]:
-        return self.at(path).read(path, version, spans, ahead)
+        return self.at(path).read(path, version, spans)
 
     def read_batch(
         self, path: str, reads: Reads, read_rest: Callable[[list[int]], list[bytes]]
@@ -76,7 +75,7 @@ class Storage:
         """All at once if `path` is local. `read_rest` gets the rows that were not read that way."""
         check_size(reads.spans[:, 1].sum())
         blobs = Blobs(reads.spans[:, 1])
-        is_local = not path.startswith(SCHEME)
+        is_local = not is_url(path)
         done = self._disk.read_in_bulk(reads, blobs) if is_local else np.zeros(len(blobs), bool)
         if rest := np.flatnonzero(~done).tolist():
             for row, data in zip(rest, read_rest(rest), strict=True):
@@ -87,13 +86,13 @@ class Storage:
         self, path: str, read: Callable[[_Item], _Result], items: Iterable[_Item]
     ) -> list[_Result]:
         """Maps, all at once where reads of `path` mostly wait."""
-        if path.startswith(SCHEME):
+        if is_url(path):
             return self._objects.concurrently(read, items)
         return list(map(read, items))
 
     def exists(self, path: str) -> bool:
         """On the disk, and within the data roots."""
-        return not path.startswith(SCHEME) and self._disk.exists(path)
+        return not is_url(path) and self._disk.exists(path)
 
     def is_folder(self, path: str) -> bool:
         """A store has no folders, so there it is a path that ends in a slash."""

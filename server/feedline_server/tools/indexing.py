@@ -12,12 +12,12 @@ import numpy as np
 from feedline.fields import Array
 from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.urls import is_url
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.sources.base import Reader, ReadOptions, seekable_field
 from feedline_server.sources.formats import folders
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import cache_folder
-from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.seeks import IDS_PER_FILE, SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
 from feedline_server.system.activity import Activity, once_on_host, shown
@@ -39,7 +39,7 @@ class Built(NamedTuple):
 def save_listing(source: pb.Source) -> None:
     """Before the source is opened, so that it is opened as it is now."""
     folder = source.image_folder
-    if not source.HasField("image_folder") or folder.root.startswith(SCHEME):
+    if not source.HasField("image_folder") or is_url(folder.root):
         return
     with as_data_errors():
         found = folders.scan(folder, Storage(["/"]))

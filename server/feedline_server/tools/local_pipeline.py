@@ -12,6 +12,7 @@ import numpy as np
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
+from feedline.wire.urls import EVERYWHERE
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine.batch import Tools
 from feedline_server.engine.execute import make_batch
@@ -39,7 +40,7 @@ class LocalPipeline:
             Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
         )
         (activity := Activity("opening the data set")).watch_this_thread()
-        self._storage = storage = Storage(["/", "s3://"]).for_source(activity)
+        self._storage = storage = Storage(EVERYWHERE).for_source(activity)
         with shown(activity):
             ids = {digest: np.frombuffer(data, "<i8") for digest, data in attached.items()}
             self.reader = open_reader(source, storage, self._runner, attached=ids)

@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire import limits
+from feedline.wire.urls import EVERYWHERE, URL_STARTS
 from feedline_server.digest import digest
 from feedline_server.ordering.records import IdMap
 from feedline_server.sources.base import (
@@ -26,7 +27,6 @@ from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import Paths, Reads
 from feedline_server.storage.filesystem import MISSING, Version
 from feedline_server.storage.index import Index
-from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
 from feedline_server.types.base import Encoding, Schema, field_of, file_field, schema_of
 from feedline_server.types.boxes import Boxes, PerBox
@@ -123,7 +123,7 @@ class Files:
     def __init__(self, storage: Storage, root: str, table: Index, is_remote: bool = False) -> None:
         """`is_remote` says that the paths are URLs, whatever the root is."""
         self._storage = storage
-        self._place = SCHEME if is_remote else root
+        self._place = URL_STARTS[0] if is_remote else root
         self._paths = Paths(os.path.join(root, ""), table["paths"], table["path_offsets"])
         self._versions = table["versions"]
         self.count = len(self._versions)
@@ -212,8 +212,8 @@ def located(storage: Storage, root: str, listed: Sequence[str]) -> tuple[list[st
 
     def versions_of(paths: Sequence[str]) -> list[Version]:
         prefix, found = os.path.join(root, ""), dict[str, Version]()
-        whole = [p if not p or p.startswith(("/", SCHEME)) else prefix + p for p in paths]
-        for start in ("/", SCHEME):
+        whole = [p if not p or p.startswith(EVERYWHERE) else prefix + p for p in paths]
+        for start in EVERYWHERE:
             own = [path for path in whole if path.startswith(start) and "\0" not in path]
             found.update(zip(own, storage.at(start).versions(own) if own else (), strict=True))
         return [found.get(path, MISSING) for path in whole]

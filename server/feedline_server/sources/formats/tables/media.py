@@ -16,6 +16,7 @@ import numpy as np
 
 from feedline.errors import DataChangedError
 from feedline.fields import Array, offsets_of
+from feedline.wire.urls import is_url
 from feedline_server.digest import digest
 from feedline_server.sources.formats import folders
 from feedline_server.sources.formats.image_files import Files, located, table_of
@@ -24,7 +25,6 @@ from feedline_server.storage import index
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import MISSING
 from feedline_server.storage.index import Index, LongBuildError
-from feedline_server.storage.objects import SCHEME
 from feedline_server.storage.storage import Storage
 from feedline_server.types.base import probe_ids
 
@@ -49,7 +49,7 @@ class Media(Files):
         self._identity = ["media", identity, column, digest(*map(os.fsencode, roots))]
         first = next((path for paths in self._listed() for path in paths if path), "")
         self._root = roots[0] if len(set(roots)) == 1 else "/"
-        is_remote = first.startswith(SCHEME) or (first[:1] != "/" and roots[0].startswith(SCHEME))
+        is_remote = is_url(first) or (first[:1] != "/" and is_url(roots[0]))
         count = sum(each["count"] for each in indexes)
         found = self._scan() if is_remote or count < folders.FEWEST_FILES else self._kept(count)
         super().__init__(storage, self._root, found, is_remote)

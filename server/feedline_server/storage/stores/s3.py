@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import errno
 import os
@@ -19,6 +20,7 @@ from feedline.errors import (
     needed,
     printable,
 )
+from feedline_server.storage.stores.base import REQUESTS_AT_ONCE, DeniedError, Stat, Store
 
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 # obstore asks again 5 minutes before this ends, and boto3's have at least 10 minutes left.
@@ -85,8 +87,6 @@ def _endpoint() -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
 
-REQUESTS_AT_ONCE = 64
-
 # obstore reads these as AWS_ variables, but only if it is given no client option at all.
 _CLIENT_OPTIONS = (
     *("allow_http", "allow_invalid_certificates", "connect_timeout", "http1_only", "http2_only"),
@@ -108,35 +108,72 @@ _PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingExcepti
 _Result = TypeVar("_Result")
 
 
-class DeniedError(AccessError):
-    """The store has refused. Its `code` is empty for a HEAD, whose answer has no body."""
+class Bucket(Store):
+    scheme = "s3"
 
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class Bucket:
     def __init__(self, name: str) -> None:
-        self._name = name
+        super().__init__(name)
         self._store: Any = None
         self._opening = threading.Lock()
 
-    def request(self, path: str, call: Callable[[Any], _Result]) -> _Result:
-        """Calls with obstore's store, and once more with new credentials if its own are stale."""
+    def stat(self, url: str) -> Stat:
+        try:
+            return _stat_of(self._request(url, lambda store, key: store.head(key)))
+        except DeniedError as error:
+            if error.code:
+                raise
+        # Only the answer to a GET has the reason, which may lead to new credentials.
+        with contextlib.suppress(UnavailableError):  # An empty object has no first byte.
+            return self.get(url, 0, 1)[1]
+        return _stat_of(self._request(url, lambda store, key: store.head(key)))
+
+    def listing(self, folder: str) -> tuple[list[str], dict[str, Stat]]:
+        # The library follows the pages.
+        key, listing = self._request(
+            folder, lambda store, key: (key, store.list_with_delimiter(key or None))
+        )
+        folders = [os.path.basename(prefix) for prefix in listing["common_prefixes"]]
+        # A console makes a folder as an empty object with the folder's name.
+        files = [each for each in listing["objects"] if each["path"] != key]
+        return folders, {os.path.basename(each["path"]): _stat_of(each) for each in files}
+
+    def get(self, url: str, start: int, stop: int) -> tuple[Any, Stat]:
+        def get(store: Any, key: str) -> tuple[Any, Stat]:
+            result = store.get(key, options={"range": (start, stop)})
+            stat = _stat_of(result.meta)
+            return result.bytes(), stat
+
+        return self._request(url, get)
+
+    def put(self, url: str, file: Path) -> None:
+        self._request(url, lambda store, key: store.put(key, file))
+
+    def delete(self, url: str) -> None:
+        self._request(url, lambda store, key: store.delete(key))
+
+    def _request(self, url: str, call: Callable[[Any, str], _Result]) -> _Result:
+        """Calls with obstore's store and the key, and again if the credentials were stale."""
+        key = "/".join(part for part in url.split("/")[3:] if part not in ("", "."))
         store = self._other_than(None)
         try:
-            return _explained(path, call, store)
+            return _explained(url, lambda store: call(store, key), store)
         except DeniedError as error:
             if error.code not in _STALE:
                 raise
-        return _explained(path, call, self._other_than(store))
+        return _explained(url, lambda store: call(store, key), self._other_than(store))
 
     def _other_than(self, stale: Any) -> Any:
         with self._opening:  # The requests that fail together share one renewal.
             if self._store is stale:
-                self._store = _open(self._name)
+                self._store = _open(self.name)
             return self._store
+
+
+def _stat_of(meta: Any) -> Stat:
+    tag = (meta["e_tag"] or "").strip('"')
+    # An MD5, or that of the parts of an upload.
+    is_digest = bool(re.fullmatch(r"[0-9a-fA-F]{32,}(-\d+)?", tag))
+    return Stat(meta["size"], tag, is_digest, int(meta["last_modified"].timestamp()))
 
 
 def _open(name: str) -> Any:
@@ -225,4 +262,6 @@ def _denial(problem: str, cause: str) -> DeniedError | None:
         return None
     remedy = _REMEDIES.get(code, "check the worker's AWS_ variables or its profile")
     said = f"{code or answer[1].strip()}{f' ({message})' if message else ''}"
-    return DeniedError(f"{problem}: the store answers {said}; {remedy}", code)
+    return DeniedError(
+        f"{problem}: the store answers {said}; {remedy}", code, code in ("AccessDenied", "")
+    )
