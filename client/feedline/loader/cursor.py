@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
+from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 
 
@@ -56,9 +57,11 @@ class Steps:
         return min(start, self.size) if self.last_batch == "partial" else start
 
 
-# A state under a budget has the second version, which adds these to its order.
-STATE_VERSIONS = (1, 2)
+# A state has the lowest version that can hold it. The second adds a budget to the order. The third
+# adds lanes, and says how the data was opened.
+STATE_VERSIONS = (1, 2, 3)
 _OF_BUDGET = ("budget", "lengths_digest", "earlier")
+_LAYOUTS = {"whole": pb.LAYOUT_WHOLE, "by size": pb.LAYOUT_BY_SIZE, "blocks": pb.LAYOUT_BLOCKS}
 # Where earlier versions took the same files for other samples, with the sources that did so.
 # Their checkpoints of such files have another fingerprint, and so are refused.
 _EARLIER_FAULTS = {
@@ -93,6 +96,28 @@ class Order:
     budget: float = 0
     lengths_digest: int = 0
     earlier: tuple[float, ...] = ()
+    lanes: int = 0
+
+
+class Opening(NamedTuple):
+    """How the data was opened. Only the same way gives a checkpoint's samples again."""
+
+    layout: pb.Layout.ValueType = pb.LAYOUT_WHOLE
+    # Each URL that may later name other data, and one that will not.
+    pins: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> Opening:
+        _parse(state)
+        try:
+            pins = tuple(sorted(state.get("pins", {}).items()))
+            if not all(isinstance(each, str) for pair in pins for each in pair):
+                raise TypeError("a pin is not text")
+            return cls(_LAYOUTS[state.get("layout", "whole")], pins)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise StateError(
+                f"this state is damaged ({error!r}); use an earlier checkpoint"
+            ) from None
 
 
 # Under a budget: gives the number of an epoch's positions.
@@ -150,13 +175,19 @@ class Cursor(NamedTuple):
         order, steps = self.later
         return self._replace(later=Schedule(replace(order, seed=seed), steps)).at(self.epoch)
 
-    def to_state(self, fingerprint: str) -> dict[str, Any]:
+    def to_state(self, fingerprint: str, opening: Opening | None = None) -> dict[str, Any]:
         order = asdict(self.current.order)
         order["earlier"] = list(order["earlier"])
         if not (has_budget := bool(order["budget"])):
             order = {name: each for name, each in order.items() if each or name not in _OF_BUDGET}
+        layout, pins = opening or Opening()
+        is_third = bool(order["lanes"] or layout or pins)
+        names = {number: name for name, number in _LAYOUTS.items()}
+        if not is_third:
+            del order["lanes"]
         return {
-            "version": STATE_VERSIONS[has_budget],
+            "version": 3 if is_third else STATE_VERSIONS[has_budget],
+            **({"layout": names[layout], "pins": dict(pins)} if is_third else {}),
             "fingerprint": fingerprint,
             "seed": order.pop("seed"),
             "epoch": self.epoch,

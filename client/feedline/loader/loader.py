@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from feedline.batch import Batch
 from feedline.errors import FeedlineError, SpecError
-from feedline.loader.cursor import Cursor
+from feedline.loader.cursor import Cursor, Opening
 from feedline.loader.device import CupyUploader, Pending, Uploader
 from feedline.loader.options import Options, whole_number
 from feedline.loader.outputs import Padded
@@ -39,7 +39,7 @@ class BaseLoader(Generic[_Output]):
         *,
         global_batch_size: int | None = None,
         shuffle: bool = True,
-        shuffle_block: int | None = None,
+        shuffle_block: int | str | None = None,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -172,7 +172,8 @@ class BaseLoader(Generic[_Output]):
             >>> next(iter(after)).step
             1
         """
-        return self._progress.cursor.to_state(self._connected().description.fingerprint)
+        session = self._connected()
+        return session.progress.cursor.to_state(session.description.fingerprint, session.opening)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from a checkpoint, at any world size or batch size.
@@ -183,6 +184,7 @@ class BaseLoader(Generic[_Output]):
             state: What `state_dict` gave. Its seed replaces this Loader's.
         """
         self._follow_data()
+        self._open_as(Opening.of(state))
         session = self._connected()
         data = session.description
         sources = [
@@ -248,10 +250,16 @@ class BaseLoader(Generic[_Output]):
         elif self._session is not None:
             self._session.discard_prefetched()
 
+    def _open_as(self, saved: Opening) -> None:
+        """Has the data opened as it was for a checkpoint, even if that takes a pass over it."""
+        if self._session is None or self._session.opening != saved:
+            self._given = replace(self._given, layout=saved.layout, pins=saved.pins)
+            self._settle_again(keeps_place=False)
+
     def _find_peers(self, session: Session) -> Peers | None:
         return Peers.of(self._options, session.spec, session.description)
 
-    def _settle_again(self) -> None:
+    def _settle_again(self, keeps_place: bool = True) -> None:
         """Connects anew if the data or the ranks are no longer those that it connected with."""
         if (earlier := self._session) is None:
             return
@@ -264,7 +272,8 @@ class BaseLoader(Generic[_Output]):
         self._disconnect()  # First, as a job's name is free only once it is left.
         self._session = self._ahead = None
         try:
-            self._progress.take_over(earlier.progress)
+            if keeps_place:
+                self._progress.take_over(earlier.progress)
         except BaseException:
             self.close()  # A later call would begin at epoch 0.
             raise
@@ -392,8 +401,9 @@ class Loader(BaseLoader[Batch]):
         global_batch_size: The samples of all the ranks' batches together. The ranks need not
             divide it evenly.
         shuffle: Whether each epoch has a new random order.
-        shuffle_block: Shuffles by blocks of this many neighbouring samples, so that object
-            storage is read in long runs.
+        shuffle_block: `"auto"` shuffles by the format's own blocks, such as Parquet's row groups
+            or runs of a tar, and has one rank read each. Tables and `Packed` over 4 GiB get that
+            by default. A number shuffles by blocks of that many samples, which all ranks share.
         seed: Decides the order and every random draw. All the ranks need the same.
         rank: This process's number, from 0. By default it comes from the framework,
             `torch.distributed` or the launcher.

@@ -13,6 +13,7 @@ from feedline.errors import SpecError
 from feedline.loader.launcher import Rank, resolve_rank
 from feedline.loader.outputs import Padded
 from feedline.pipeline import Pipeline
+from feedline.v1 import pipeline_pb2
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_name, check_range
@@ -26,7 +27,7 @@ class Options:
     global_batch_size: int | None
     batch_budget: float | None
     shuffle: bool
-    shuffle_block: int | None
+    shuffle_block: int | str | None
     seed: int
     rank: int | None
     world_size: int | None
@@ -45,6 +46,9 @@ class Options:
     device: str
     timeout: float
     credentials: Credentials
+    # As a checkpoint has them, or else None and none.
+    layout: pipeline_pb2.Layout.ValueType | None = None
+    pins: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.pipeline, Pipeline):
@@ -69,13 +73,16 @@ class Options:
             ("global_batch_size", 1, limits.BATCH_SIZE * limits.WORLD_SIZE),
             ("max_batch_size", 1, limits.BATCH_SIZE),
             ("max_skipped", 0, 1 << 62),
-            ("shuffle_block", 1, 1 << 40),
             ("num_shards", 1, limits.SHARDS),
             ("rank", 0, limits.WORLD_SIZE - 1),
             ("world_size", 1, limits.WORLD_SIZE),
         ):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), low, high))
+        if isinstance(self.shuffle_block, str):
+            check_choice("shuffle_block", self.shuffle_block, "auto")
+        elif self.shuffle_block is not None:
+            self.shuffle_block = whole_number("shuffle_block", self.shuffle_block, 1, 1 << 40)
         self.replicas = whole_number("replicas", self.replicas, 1, limits.WORLD_SIZE)
         self.seed = whole_number("seed", self.seed, 0, (1 << 64) - 1)
         check_choice("last_batch", self.last_batch, "partial", "pad", "drop")
@@ -98,6 +105,15 @@ class Options:
         """As things stand: the process may be given a rank later."""
         return resolve_rank(self.rank, self.world_size)
 
+    @property
+    def chosen_layout(self) -> pipeline_pb2.Layout.ValueType:
+        if self.layout is not None:
+            return self.layout
+        if self.batch_budget:  # Its groups take samples from all over the data set.
+            return pipeline_pb2.LAYOUT_WHOLE
+        is_by_blocks = self.shuffle_block == "auto"
+        return pipeline_pb2.LAYOUT_BLOCKS if is_by_blocks else pipeline_pb2.LAYOUT_BY_SIZE
+
     def job_spec(self, ranks: int) -> JobSpec:
         """All but what only a worker can tell: the data's size and fingerprint."""
         world_size, odd = divmod(ranks, self.replicas)
@@ -114,7 +130,8 @@ class Options:
             global_batch_size=global_batch_size,
             seed=self.seed,
             shuffle=bool(self.shuffle),
-            shuffle_block=self.shuffle_block or 0,
+            shuffle_block=self.shuffle_block if isinstance(self.shuffle_block, int) else 0,
+            by_blocks=self.shuffle_block == "auto",
             last_batch=self.last_batch,
             sharding=self.sharding,
             num_shards=self.num_shards or world_size,

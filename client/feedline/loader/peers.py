@@ -46,7 +46,7 @@ _KEPT_STRIDES = 16
 _PREVIEW_BATCHES = 32
 _ARGUMENTS = (
     *("global_batch_size", "shuffle", "shuffle_block", "last_batch", "sharding", "num_shards"),
-    *("bucket_by", "batch_budget", "on_error", "world_size"),
+    *("bucket_by", "batch_budget", "on_error", "world_size", "by_blocks"),
 )
 _ABSENT = "-"
 # How many of this process's Loaders have used each key.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import logging
 import os
 import secrets
@@ -26,7 +27,7 @@ from feedline.errors import (
 )
 from feedline.fields import Array
 from feedline.loader import numbering
-from feedline.loader.cursor import Cursor, Order, Schedule, Steps
+from feedline.loader.cursor import Cursor, Opening, Order, Schedule, Steps
 from feedline.loader.device import as_levels
 from feedline.loader.launcher import Rank
 from feedline.loader.options import Options
@@ -37,7 +38,9 @@ from feedline.loader.stats import Stats
 from feedline.loader.transport.fetcher import Fetcher
 from feedline.loader.transport.membership import Membership, StartCheck
 from feedline.loader.transport.service import Attachments, GroupCounter, Service, Wait
+from feedline.spec.parts import replace_urls, urls_in, with_layout
 from feedline.v1.coordinator_pb2 import JobSpec
+from feedline.v1.pipeline_pb2 import LAYOUT_WHOLE
 from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure
 from feedline.wire import child, layout, names
 from feedline.wire.layout import Listed
@@ -111,6 +114,10 @@ class Session:
         spec = options.job_spec(self.world_size)
         attachments = Attachments(options.pipeline, options.address is None)
         spec.pipeline.CopyFrom(attachments.message)
+        with_layout(spec.pipeline.source, options.chosen_layout)
+        urls = set(urls_in(spec.pipeline))
+        pins = {url: pin for url, pin in options.pins if url in urls}
+        replace_urls(spec.pipeline, pins)
         self.spec = spec
         # How many different batches a step has.
         self._groups = spec.world_size
@@ -126,6 +133,11 @@ class Session:
                     request.order.budget = spec.batch_budget
                     request.order.bucket_by = spec.bucket_by
                 self.description = service.describe(request, wait)
+            data = self.description
+            for pipeline in (spec.pipeline, request.pipeline):
+                replace_urls(pipeline, data.pins)
+            laid_out = spec.pipeline.source.layout if data.is_relaid else LAYOUT_WHOLE
+            self.opening = Opening(laid_out, tuple(sorted((pins | dict(data.pins)).items())))
             service.ops_digest = self.description.ops_digest
             _introduce(resolved, service)
             spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
@@ -134,14 +146,17 @@ class Session:
             self._skip_or_raise_unreadable()
             parts.callback(numbering.register(self.description))
             schedule = self._schedule_of(spec)
+            stats.advise_for(data, schedule.order)
             self.check_steps(schedule.steps)
             self._padder = Padder(options.padded, self.description.fields)
             counter = (
                 GroupCounter(service, request, self.description) if spec.batch_budget else None
             )
             self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule, counter))
+            # The fingerprint tells layouts apart, and a job that was stored before them has none.
+            (joined := copy.deepcopy(spec)).pipeline.source.ClearField("layout")
             self._membership = Membership(
-                service, self.job, spec, self.rank, lambda: stats.report(progress.cursor)
+                service, self.job, joined, self.rank, lambda: stats.report(progress.cursor)
             )
             parts.callback(self._membership.close)
             if counter is not None:
@@ -171,6 +186,10 @@ class Session:
     def _schedule_of(self, spec: JobSpec) -> Schedule:
         contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
         order = Order(spec.seed, spec.shuffle, contiguous_shards, shuffle_block=spec.shuffle_block)
+        data = self.description
+        is_default = spec.shuffle and not spec.shuffle_block and not spec.batch_budget
+        if data.has_blocks and (spec.by_blocks or (is_default and data.prefers_blocks)):
+            order = replace(order, lanes=self._groups)
         if spec.batch_budget:
             lengths = self.description.lengths_digest
             order = replace(

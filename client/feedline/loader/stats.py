@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import operator
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from feedline.loader.cursor import Cursor
+from feedline.loader.cursor import Cursor, Order
 from feedline.v1 import coordinator_pb2, worker_pb2
 from feedline.v1.worker_pb2 import Timing
 
@@ -16,14 +17,33 @@ STAGES = ("storage", "decode", "augment", "transport")
 _LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.5
 _REMEDIES = {
     "outage": "no worker was in reach; see the workers' logs, or run a second",
-    "storage": "use a faster disk or more workers, pack small files with `feedline pack`, or for "
-    "object storage set shuffle_block= and --disk-cache-bytes",
+    "storage": "use a faster disk or more workers, or pack small files with `feedline pack`",
     "decode": "add workers or cores. For images, run `feedline index`, set --cache-bytes, or store "
     "smaller ones, and for video, store more key frames; a Dataset's own code counts here",
     "augment": "add workers or cores, resize before the other ops, or speed up Map functions",
     "transport": "run a worker on the trainer's host, for shared memory, or send uint8 and "
     "normalize on the GPU",
 }
+
+
+# A worker that fetches this many times what it uses is wasting its connection.
+_WASTEFUL = 2
+
+
+def _remedy_for_store(data: worker_pb2.Description, order: Order, waste: float) -> str:
+    if not data.has_blocks:
+        return (
+            "each sample takes a request; pack the files into tars or Parquet, or raise "
+            "--disk-cache-bytes to hold them all"
+        )
+    if not order.lanes:
+        return 'pass shuffle_block="auto", so that each rank fetches long runs of its own'
+    if waste >= _WASTEFUL:
+        return (
+            f"the workers fetch {waste:.1f} times what they use; give each rank workers on one "
+            "host, with a --disk-cache-bytes of 1GiB or more for each rank there"
+        )
+    return "the store or the network is at its limit; use more hosts, or a store that is nearer"
 
 
 def delays_of(timing: Timing, round_trip: float) -> tuple[float, ...]:
@@ -65,13 +85,12 @@ class TimingWindow(NamedTuple):
             return "outage"
         return STAGES[self.delays.index(max(self.delays))] if any(self.delays) else None
 
-    @property
-    def verdict(self) -> str | None:
+    def verdict(self, remedies: Mapping[str, str]) -> str | None:
         if (stage := self.bottleneck) is None:
             return None
         return (
             f"the trainer waited {self.waited:.1f} s of {self.elapsed:.1f} s "
-            f"({self.waiting_share:.0%}) for data. The cause is {stage}: {_REMEDIES[stage]}"
+            f"({self.waiting_share:.0%}) for data. The cause is {stage}: {remedies[stage]}"
         )
 
 
@@ -87,6 +106,8 @@ class Stats:
         self.skipped = 0
         self.waited = 0.0
         self.bytes = 0
+        self._traffic = dict.fromkeys(("requests", "fetched", "used"), 0)
+        self._store: tuple[worker_pb2.Description, Order] | None = None
         self.stages = dict.fromkeys(STAGES, 0.0)
         # All of the training so far, and as it stood when the last epoch ended.
         self._window = self._at_epoch_end = TimingWindow()
@@ -97,6 +118,16 @@ class Stats:
         self._started = time.monotonic()
         # The time, samples, wait and window at recent reports.
         self._recent = collections.deque([(self._started, 0, 0.0, self._window)], maxlen=64)
+
+    def advise_for(self, data: worker_pb2.Description, order: Order) -> None:
+        self._store = (data, order) if data.is_remote else None
+
+    @property
+    def _remedies(self) -> Mapping[str, str]:
+        if self._store is None:
+            return _REMEDIES
+        waste = self._traffic["fetched"] / max(self._traffic["used"], 1)
+        return _REMEDIES | {"storage": _remedy_for_store(*self._store, waste)}
 
     def begin_wait(self) -> None:
         self._waiting_since = time.monotonic()
@@ -124,11 +155,14 @@ class Stats:
     def end_epoch(self) -> str | None:
         """The verdict on it, if the trainer was starved."""
         before, self._at_epoch_end, self._last_batch = self._at_epoch_end, self._window, None
-        return self._window.since(before).verdict
+        return self._window.since(before).verdict(self._remedies)
 
     def count_response(self, response: worker_pb2.BatchResponse, round_trip: float) -> None:
         timing, stages = response.timing, self.stages
         self.bytes += response.size
+        if response.HasField("traffic"):
+            for name in self._traffic:
+                self._traffic[name] += getattr(response.traffic, name)
         stages["storage"] += timing.read
         stages["decode"] += timing.decode
         stages["augment"] += timing.augment
@@ -147,12 +181,15 @@ class Stats:
             "samples": self.samples,
             "skipped": self.skipped,
             "bytes": self.bytes,
+            "fetched_bytes": self._traffic["fetched"],
+            "used_bytes": self._traffic["used"],
+            "store_requests": self._traffic["requests"],
             "elapsed_seconds": time.monotonic() - self._started,
             "waited_seconds": self.waited,
             "stage_seconds": dict(self.stages),
             "waiting_share": self._window.waiting_share,
             "bottleneck": self._window.bottleneck,
-            "verdict": self._window.verdict,
+            "verdict": self._window.verdict(self._remedies),
             "workers": {
                 name: {"steps": steps, "transport": self._transports[name]}
                 for name, steps in self._steps_by_worker.items()

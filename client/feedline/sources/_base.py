@@ -133,6 +133,25 @@ class Source(Builder):
         """
         return _derived("Filter", self, function, fields)
 
+    def prepare(self, ops: Iterable[Any]) -> Source:
+        """Returns a source whose samples have been through `ops`, once for all epochs and hosts.
+
+        What the ops make is kept in the index, in a piece for each file. The other fields, such as
+        images, are read from where they are.
+
+        Examples:
+            >>> texts = fl.sources.Table("data/corpus/*.jsonl", columns=["text"])
+            >>> source = texts.prepare([fl.ops.Tokenize("data/corpus/tokenizer.json")])
+            >>> with fl.Loader(fl.Pipeline(source), 4) as loader:
+            ...     list(next(iter(loader)).keys())
+            ['text', 'tokens']
+
+        Args:
+            ops: Any of `Tokenize`, `Truncate`, `PadTo` and `Map`. They must draw nothing, and give
+                no media.
+        """
+        return _derived("Prepare", self, ops)
+
     def repeat(self, n: int) -> Source:
         """Returns a source that has each sample `n` times in an epoch.
 

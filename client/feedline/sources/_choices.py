@@ -11,16 +11,17 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Array
+from feedline.ops._base import Op, messages_of
 from feedline.sources._base import Source
 from feedline.spec.arguments import check_digest, check_field_names, check_target
-from feedline.spec.builder import several
+from feedline.spec.builder import check_member, several
 from feedline.spec.code import code_of
-from feedline.spec.parts import declarations_of, sources_in
+from feedline.spec.parts import declarations_of, give_text, sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
-from feedline.wire.arguments import check_name, check_range
+from feedline.wire.arguments import check_name, check_range, member_of
 
-__all__ = ["Balance", "Concat", "Filter", "Mix", "Repeat", "Select", "Split", "Take"]
+__all__ = ["Balance", "Concat", "Filter", "Mix", "Prepare", "Repeat", "Select", "Split", "Take"]
 
 # More than this travel beside the pipeline.
 _MOST_IDS_IN_SPEC = 128
@@ -240,6 +241,43 @@ class Filter(Derived):
         check_field_names(source.fields)
         if not source.fields:
             raise SpecError('name the fields that the function needs, such as fields=["label"]')
+
+
+class Prepare(Derived):
+    """A source whose samples have been through ops, once. `Source.prepare` makes one.
+
+    Examples:
+        >>> texts = fl.sources.Table("data/corpus/*.jsonl", columns=["text"])
+        >>> source = fl.sources.Prepare(texts, [fl.ops.Tokenize("data/corpus/tokenizer.json")])
+
+    Args:
+        source: The source to prepare.
+        ops: The ops, as in `Source.prepare`.
+    """
+
+    def __init__(self, source: Source, ops: Iterable[Op]) -> None:
+        self._ops = list(several(ops))
+        super().__init__([source], "source", ops=messages_of(self._ops))
+        self._attached = {
+            **self._attached,
+            **{k: v for op in self._ops for k, v in op._attached.items()},
+        }
+        if any(op.tokenize.field == "text" for op in self._message.prepare.ops):
+            give_text(self._message.prepare.source)
+
+    def _written(self) -> dict[str, Any]:
+        return super()._written() | {"ops": self._ops}
+
+    @staticmethod
+    def _check(source: pb.Prepare) -> None:
+        check_range("the number of ops", len(source.ops), 1, limits.OPS)
+        for op in source.ops:
+            check_member(member := member_of(op))
+            if not isinstance(member, pb.Tokenize | pb.Truncate | pb.PadTo | pb.Map):
+                raise SpecError(
+                    f"it takes Tokenize, Truncate, PadTo and Map, which need not draw and leave "
+                    f"media in their files; put {member.DESCRIPTOR.name} in the pipeline's ops"
+                )
 
 
 class Balance(Derived):

@@ -151,6 +151,9 @@ class Packed(Derived):
             With `False`, any row may be padded, and a document longer than a row is an error.
         seed: Shuffles the documents once, before they are packed. `None` keeps their order. The
             Loader shuffles the rows anew in each epoch.
+        by_blocks: Whether the documents are shuffled by blocks of about a million tokens, and
+            within each, so that no host needs a list of them all. By default they are if their
+            files state a size of over 4 GiB.
     """
 
     def __init__(
@@ -163,12 +166,14 @@ class Packed(Derived):
         eos: int | None = None,
         split: bool = True,
         seed: int | None = 0,
+        by_blocks: bool | None = None,
     ) -> None:
         given = {
             "tokenizer": absolute(tokenizer),
             "field": field,
             "eos": token_id(eos),
             "split": split,
+            "by_blocks": by_blocks,
         }
         super().__init__([source], "source", length=length, seed=seed, **given)
         if tokenizer is not None and field in (None, "text"):

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from google.protobuf.message import Message
 
 from feedline.errors import SpecError
 from feedline.spec.declarations import kind_of, written
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import member_of
+from feedline.wire.urls import is_url
 
 Code = pb.Dataset | pb.Filter | pb.Map
+_PATH_FIELDS = {
+    *("root", "lst", "rec", "idx", "annotations", "images", "masks", "path", "pattern"),
+    *("more_patterns", "tokenizer", "vocabulary_of"),
+}
 
 
 def parts_of(source: pb.Source) -> Sequence[pb.Source]:
@@ -47,8 +54,40 @@ def attachments_in(source: pb.Source) -> list[pb.Attachment]:
 
 
 def code_in(pipeline: pb.Pipeline) -> list[Code]:
-    members: Iterator[Any] = map(member_of, (*sources_in(pipeline.source), *pipeline.ops))
+    sources = list(sources_in(pipeline.source))
+    prepared = (op for each in sources for op in each.prepare.ops)
+    members: Iterator[Any] = map(member_of, (*sources, *prepared, *pipeline.ops))
     return [each for each in members if isinstance(each, Code)]
+
+
+def with_layout(source: pb.Source, layout: pb.Layout.ValueType) -> None:
+    """Sets it only where it can matter, so that an earlier worker takes any other pipeline."""
+    kinds = ("table", "parquet", "text_lines", "packed")
+    matters = any(each.WhichOneof("kind") in kinds for each in sources_in(source))
+    source.layout = layout if matters else pb.LAYOUT_WHOLE
+
+
+def _places_of_paths(message: Any) -> Iterator[tuple[Any, Any]]:
+    for field, value in message.ListFields():
+        if field.message_type:
+            for each in [value] if isinstance(value, Message) else value:
+                yield from _places_of_paths(each)
+        elif field.name in _PATH_FIELDS and field.type == field.TYPE_STRING:
+            yield message, field
+
+
+def urls_in(pipeline: pb.Pipeline) -> Iterator[str]:
+    for message, field in _places_of_paths(pipeline):
+        value = getattr(message, field.name)
+        yield from filter(is_url, [value] if isinstance(value, str) else value)
+
+
+def replace_urls(pipeline: pb.Pipeline, others: Mapping[str, str]) -> None:
+    for message, field in list(_places_of_paths(pipeline)) if others else ():
+        if isinstance(value := getattr(message, field.name), str):
+            setattr(message, field.name, others.get(value, value))
+        else:
+            value[:] = [others.get(each, each) for each in value]
 
 
 def target_in(code: Code) -> str:

@@ -173,6 +173,7 @@ class JobSpec(google.protobuf.message.Message):
     SHUFFLE_BLOCK_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     BATCH_BUDGET_FIELD_NUMBER: builtins.int
+    BY_BLOCKS_FIELD_NUMBER: builtins.int
     world_size: builtins.int
     """With replicas, the number of their groups."""
     global_batch_size: builtins.int
@@ -191,6 +192,8 @@ class JobSpec(google.protobuf.message.Message):
     """If not 0, each run of this many ranks gets the same batches. Moves name a run by its first."""
     batch_budget: builtins.float
     """If not 0, the batch sizes above count groups of samples under this budget."""
+    by_blocks: builtins.bool
+    """Whether it shuffles by the source's own blocks."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     def __init__(
@@ -212,9 +215,10 @@ class JobSpec(google.protobuf.message.Message):
         shuffle_block: builtins.int = ...,
         replicas: builtins.int = ...,
         batch_budget: builtins.float = ...,
+        by_blocks: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch_budget", b"batch_budget", "bucket_by", b"bucket_by", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "replicas", b"replicas", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "size", b"size", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_budget", b"batch_budget", "bucket_by", b"bucket_by", "by_blocks", b"by_blocks", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "last_batch", b"last_batch", "max_batch_size", b"max_batch_size", "num_shards", b"num_shards", "on_error", b"on_error", "pipeline", b"pipeline", "replicas", b"replicas", "seed", b"seed", "sharding", b"sharding", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "size", b"size", "world_size", b"world_size"]) -> None: ...
 
 global___JobSpec = JobSpec
 

@@ -61,6 +61,30 @@ KIND_VIDEO: Kind.ValueType  # 13
 KIND_JSON: Kind.ValueType  # 14
 global___Kind = Kind
 
+class _Layout:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LayoutEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Layout.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LAYOUT_WHOLE: _Layout.ValueType  # 0
+    """By a pass over all the data, as in checkpoints of versions 1 and 2."""
+    LAYOUT_BY_SIZE: _Layout.ValueType  # 1
+    """By blocks, if the data's stated size is over a limit."""
+    LAYOUT_BLOCKS: _Layout.ValueType  # 2
+    """The same for Packed, and tables always by blocks."""
+
+class Layout(_Layout, metaclass=_LayoutEnumTypeWrapper):
+    """How tables and Packed are opened, which decides their fingerprints and the rows of Packed."""
+
+LAYOUT_WHOLE: Layout.ValueType  # 0
+"""By a pass over all the data, as in checkpoints of versions 1 and 2."""
+LAYOUT_BY_SIZE: Layout.ValueType  # 1
+"""By blocks, if the data's stated size is over a limit."""
+LAYOUT_BLOCKS: Layout.ValueType  # 2
+"""The same for Packed, and tables always by blocks."""
+global___Layout = Layout
+
 @typing.final
 class Pipeline(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -161,7 +185,7 @@ global___FieldNames = FieldNames
 
 @typing.final
 class Source(google.protobuf.message.Message):
-    """Paths are absolute or s3:// URLs, and are those that the workers see."""
+    """Paths are absolute or URLs, and are those that the workers see."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -188,7 +212,14 @@ class Source(google.protobuf.message.Message):
     PACKED_FIELD_NUMBER: builtins.int
     AUDIO_FOLDER_FIELD_NUMBER: builtins.int
     VIDEO_FOLDER_FIELD_NUMBER: builtins.int
+    PREPARE_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    IS_SCANNED_FIELD_NUMBER: builtins.int
+    layout: global___Layout.ValueType
+    """It holds for the sources in this one too."""
+    is_scanned: builtins.bool
+    """Whether it is only gone through once, to fill an index. Then a table keeps no copy of itself."""
     @property
     def image_folder(self) -> global___ImageFolder: ...
     @property
@@ -236,6 +267,8 @@ class Source(google.protobuf.message.Message):
     @property
     def video_folder(self) -> global___VideoFolder: ...
     @property
+    def prepare(self) -> global___Prepare: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -263,11 +296,14 @@ class Source(google.protobuf.message.Message):
         packed: global___Packed | None = ...,
         audio_folder: global___AudioFolder | None = ...,
         video_folder: global___VideoFolder | None = ...,
+        prepare: global___Prepare | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
+        layout: global___Layout.ValueType = ...,
+        is_scanned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare"] | None: ...
 
 global___Source = Source
 
@@ -562,6 +598,7 @@ class Packed(google.protobuf.message.Message):
     EOS_FIELD_NUMBER: builtins.int
     SPLIT_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    BY_BLOCKS_FIELD_NUMBER: builtins.int
     length: builtins.int
     tokenizer: builtins.str
     """A Hugging Face tokenizer.json. Empty: the field holds tokens."""
@@ -573,6 +610,8 @@ class Packed(google.protobuf.message.Message):
     """Whether a document may go on in the next row."""
     seed: builtins.int
     """Unset: the documents are not shuffled."""
+    by_blocks: builtins.bool
+    """Whether the documents are shuffled by blocks. Unset: as the layout says."""
     @property
     def source(self) -> global___Source: ...
     def __init__(
@@ -585,9 +624,12 @@ class Packed(google.protobuf.message.Message):
         eos: builtins.int | None = ...,
         split: builtins.bool = ...,
         seed: builtins.int | None = ...,
+        by_blocks: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_eos", b"_eos", "_seed", b"_seed", "eos", b"eos", "seed", b"seed", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eos", b"_eos", "_seed", b"_seed", "eos", b"eos", "field", b"field", "length", b"length", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "seed", b"seed", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "field", b"field", "length", b"length", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_by_blocks", b"_by_blocks"]) -> typing.Literal["by_blocks"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eos", b"_eos"]) -> typing.Literal["eos"] | None: ...
     @typing.overload
@@ -903,6 +945,29 @@ class Filter(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["fields", b"fields", "function", b"function", "pickle", b"pickle", "source", b"source"]) -> None: ...
 
 global___Filter = Filter
+
+@typing.final
+class Prepare(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    OPS_FIELD_NUMBER: builtins.int
+    @property
+    def source(self) -> global___Source: ...
+    @property
+    def ops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Op]:
+        """They draw nothing, and act on no media."""
+
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        ops: collections.abc.Iterable[global___Op] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ops", b"ops", "source", b"source"]) -> None: ...
+
+global___Prepare = Prepare
 
 @typing.final
 class Repeat(google.protobuf.message.Message):

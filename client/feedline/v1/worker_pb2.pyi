@@ -169,6 +169,22 @@ global___DescribeRequest = DescribeRequest
 class Description(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PinsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SIZE_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
@@ -184,6 +200,11 @@ class Description(google.protobuf.message.Message):
     UNREADABLE_FIELD_NUMBER: builtins.int
     LEFT_OUT_FIELD_NUMBER: builtins.int
     NUMBERINGS_FIELD_NUMBER: builtins.int
+    IS_RELAID_FIELD_NUMBER: builtins.int
+    HAS_BLOCKS_FIELD_NUMBER: builtins.int
+    PREFERS_BLOCKS_FIELD_NUMBER: builtins.int
+    IS_REMOTE_FIELD_NUMBER: builtins.int
+    PINS_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
@@ -201,6 +222,13 @@ class Description(google.protobuf.message.Message):
     """Set if a checkpoint with no lengths_digest was bucketed by other lengths than these: why."""
     left_out: builtins.int
     """How many of all those are left out, so that no step will report them."""
+    is_relaid: builtins.bool
+    """Whether the source's layout has made it differ from what LAYOUT_WHOLE gives."""
+    has_blocks: builtins.bool
+    """Whether an Order may have lanes, and whether a shuffled one should."""
+    prefers_blocks: builtins.bool
+    is_remote: builtins.bool
+    """Whether samples are read from an object store."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
@@ -223,6 +251,12 @@ class Description(google.protobuf.message.Message):
 
     @property
     def numberings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Numbering]: ...
+    @property
+    def pins(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For each URL in the pipeline that may later name other data, one that will not. The rest
+        describes the pipeline with those in their place.
+        """
+
     def __init__(
         self,
         *,
@@ -241,8 +275,13 @@ class Description(google.protobuf.message.Message):
         unreadable: collections.abc.Iterable[global___Failure] | None = ...,
         left_out: builtins.int = ...,
         numberings: collections.abc.Iterable[global___Numbering] | None = ...,
+        is_relaid: builtins.bool = ...,
+        has_blocks: builtins.bool = ...,
+        prefers_blocks: builtins.bool = ...,
+        is_remote: builtins.bool = ...,
+        pins: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "has_blocks", b"has_blocks", "is_relaid", b"is_relaid", "is_remote", b"is_remote", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "pins", b"pins", "prefers_blocks", b"prefers_blocks", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 
@@ -451,6 +490,7 @@ class Order(google.protobuf.message.Message):
     BUDGET_FIELD_NUMBER: builtins.int
     LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
+    LANES_FIELD_NUMBER: builtins.int
     seed: builtins.int
     shuffle: builtins.bool
     contiguous_shards: builtins.int
@@ -470,6 +510,10 @@ class Order(google.protobuf.message.Message):
     """
     lengths_digest: builtins.int
     """Identifies the lengths that decide the groups."""
+    lanes: builtins.int
+    """If not 0, the source's own blocks are dealt to this many lanes, and mixed a window at a time.
+    A position's lane is `position % lanes`.
+    """
     @property
     def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Pairs of a budget that the epoch had before, and the position up to which it held. The samples
@@ -489,8 +533,9 @@ class Order(google.protobuf.message.Message):
         budget: builtins.float = ...,
         lengths_digest: builtins.int = ...,
         earlier: collections.abc.Iterable[builtins.float] | None = ...,
+        lanes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lanes", b"lanes", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
 
 global___Order = Order
 
@@ -682,6 +727,7 @@ class BatchResponse(google.protobuf.message.Message):
     FILLS_CACHE_FIELD_NUMBER: builtins.int
     NOTICES_FIELD_NUMBER: builtins.int
     STEP_SAMPLES_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -725,6 +771,10 @@ class BatchResponse(google.protobuf.message.Message):
     def step_samples(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Under a budget: each step's samples on all the ranks."""
 
+    @property
+    def traffic(self) -> global___Traffic:
+        """Since the worker's last response about this data set, to any rank."""
+
     def __init__(
         self,
         *,
@@ -744,11 +794,35 @@ class BatchResponse(google.protobuf.message.Message):
         fills_cache: builtins.bool = ...,
         notices: collections.abc.Iterable[global___Notice] | None = ...,
         step_samples: collections.abc.Iterable[builtins.int] | None = ...,
+        traffic: global___Traffic | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing", "traffic", b"traffic"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
 
 global___BatchResponse = BatchResponse
+
+@typing.final
+class Traffic(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    FETCHED_FIELD_NUMBER: builtins.int
+    USED_FIELD_NUMBER: builtins.int
+    requests: builtins.int
+    """To object stores, and the bytes that they brought."""
+    fetched: builtins.int
+    used: builtins.int
+    """The stored bytes of the samples that were read from there."""
+    def __init__(
+        self,
+        *,
+        requests: builtins.int = ...,
+        fetched: builtins.int = ...,
+        used: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fetched", b"fetched", "requests", b"requests", "used", b"used"]) -> None: ...
+
+global___Traffic = Traffic
 
 @typing.final
 class Notice(google.protobuf.message.Message):

@@ -28,6 +28,14 @@ CREDIT = 16
 # Of one batch, each from another worker's cache.
 PARTS = 64
 
+# A table, or the documents of Packed, with a larger stated size is read by blocks. Checkpoints
+# depend on it.
+WHOLE_BYTES = 4 << 30
+# Of the blocks that one batch needs.
+BLOCK_BYTES = 16 << 30
+# Of a text that a tokenizer gives no place to cut.
+UNCUT_CHARACTERS = 4 << 20
+
 SAMPLE_BYTES = 1 << 30
 # Of an image as stored, and of each image that an op makes.
 PIXELS = 1 << 28

@@ -6,8 +6,9 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +16,10 @@ import numpy as np
 
 from feedline.errors import AccessError, DataError, FeedlineError, SpecError, needed
 from feedline.fields import Array, Ragged, offsets_of
+from feedline.wire import limits
 from feedline.wire.urls import is_url
 from feedline_server.digest import digest
 from feedline_server.storage.storage import Storage
-from feedline_server.system.cores import available_threads
 
 Json = dict[str, Any]
 
@@ -153,6 +154,9 @@ _PADS = ("[PAD]", "<pad>", "<|pad|>")
 _SETTINGS_OF_A_CALL = ("padding", "truncation")
 # About 20 ms of work for version 0 of the library.
 _CHARACTERS_PER_TASK = 1 << 16
+# A longer text is cut where a word ends, and its parts overlap by this much.
+_LONG_CHARACTERS, _OVERLAP, _CUTS_TRIED = 1 << 18, 512, 32
+_WORD_END = re.compile(r"(?<=\w)\W")
 
 
 class Conventions(NamedTuple):
@@ -230,7 +234,7 @@ class Tokenizer:
                 f"eos={eos} is not among the {len(self.vocabulary)} tokens of {self.path}"
             )
 
-    def encode(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:
+    def _encode_share(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:
         """The int64 tokens of these rows. One that cannot be encoded fails, and has none.
 
         A text that has the tokenizer's opening or closing tokens already does not get them twice.
@@ -250,7 +254,11 @@ class Tokenizer:
 
     def _encode_as_it_is(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:
         try:
-            encodings = self._encode(texts[share.start : share.stop])
+            if len(share) == 1 and len(texts[share.start]) > _LONG_CHARACTERS:
+                return Ragged(
+                    long := self._encode_long(texts[share.start]), np.array([[len(long)]])
+                )
+            return self._as_arrays(self._encode(texts[share.start : share.stop]))
         except MemoryError:
             raise
         except Exception as error:
@@ -259,6 +267,8 @@ class Tokenizer:
                 return joined([self._encode_as_it_is(texts, each, failures) for each in singles])
             failures.setdefault(share.start, f"{self.path} cannot encode its text: {error}")
             return Ragged(np.empty(0, np.int64), np.zeros((1, 1), np.int64))
+
+    def _as_arrays(self, encodings: Sequence[Any]) -> Ragged:
         if self._is_compiled:
             rows = [np.from_dlpack(each.ids_dlpack) for each in encodings]
             values = np.concatenate([np.empty(0, np.int64), *rows])
@@ -267,18 +277,66 @@ class Tokenizer:
             values = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
         return Ragged(values, np.fromiter(map(len, rows), np.int64)[:, None])
 
-    def shares_of(self, texts: list[str]) -> list[range]:
-        """Runs of them, each a short task for one thread."""
-        size = _CHARACTERS_PER_TASK * (8 if self._is_compiled else 1)
-        tasks = offsets_of(np.fromiter(map(len, texts), np.int64))[:-1] // size
-        cuts = [0, *(np.flatnonzero(np.diff(tasks)) + 1).tolist(), len(texts)]
-        return [range(first, stop) for first, stop in itertools.pairwise(cuts)]
+    def encode_all(
+        self, texts: list[str], failures: dict[int, str], run: Callable[[list[Any]], None]
+    ) -> Ragged:
+        """`run` is given tasks, each of which is short and takes one thread."""
 
-    def encode_on_all_cores(self, texts: list[str], failures: dict[int, str]) -> Ragged:
-        """For an index."""
-        encode = partial(self.encode, texts, failures=failures)
-        with ThreadPoolExecutor(available_threads(), "tokenizing") as pool:
-            return joined(list(pool.map(encode, self.shares_of(texts))))
+        def encode(number: int) -> None:
+            parts[number] = self._encode_share(texts, range(*cuts[number : number + 2]), failures)
+
+        size = _CHARACTERS_PER_TASK * (8 if self._is_compiled else 1)
+        lengths = np.fromiter(map(len, texts), np.int64)
+        is_long, tasks = lengths > _LONG_CHARACTERS, offsets_of(lengths)[:-1] // size
+        is_cut = (np.diff(tasks) > 0) | is_long[1:] | is_long[:-1]
+        cuts = [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(texts)]
+        parts: list[Any] = [None] * (len(cuts) - 1)
+        run([partial(encode, number) for number in range(len(parts))])
+        return joined(parts)
+
+    def _encode_long(self, text: str) -> Array:
+        """In parts, as the library takes over 100 bytes for each character of a text.
+
+        Each part but the first begins with the end of the one before. A cut counts only if the
+        tokens before it are the same with the text after it, and with the text further back.
+        """
+
+        def body(start: int, stop: int) -> Array:
+            tokens = self._as_arrays(self._encode([text[start:stop]])).values
+            return np.asarray(tokens[len(opening) : len(tokens) - len(closing)])
+
+        opening, closing = (np.array(each, np.int64) for each in self.conventions[:2])
+        parts, start, skipped, tried = [opening], 0, 0, 0
+        while len(text) - start > _LONG_CHARACTERS and tried <= limits.UNCUT_CHARACTERS:
+            tried = tried * 2 or _LONG_CHARACTERS // 2
+            for edge in itertools.islice(_WORD_END.finditer(text, start + tried), _CUTS_TRIED):
+                if (cut := edge.start()) - start > limits.UNCUT_CHARACTERS:
+                    break
+                before = body(cut - _OVERLAP, cut)
+                if len(before) and np.array_equal(
+                    body(cut - _OVERLAP, cut + _OVERLAP)[: len(before)], before
+                ):
+                    part, half = body(start, cut)[skipped:], (len(before) + 1) // 2
+                    if np.array_equal(part[-half:], before[-half:]):
+                        parts.append(part)
+                        start, skipped, tried = cut - _OVERLAP, len(before), 0
+                    break
+        if len(text) - start > limits.UNCUT_CHARACTERS:
+            raise ValueError(
+                f"it has over {limits.UNCUT_CHARACTERS} characters in a row with no place to cut "
+                "them; divide it into several texts"
+            )
+        return np.concatenate([*parts, body(start, len(text))[skipped:], closing])
+
+
+# By the Storage of an opening, which may need one for each of many files.
+_opened: weakref.WeakKeyDictionary[Storage, dict[str, Tokenizer]] = weakref.WeakKeyDictionary()
+
+
+def opened(storage: Storage, path: str) -> Tokenizer:
+    if path not in (known := _opened.setdefault(storage, {})):
+        known[path] = Tokenizer(storage, path)
+    return known[path]
 
 
 def joined(parts: Sequence[Ragged]) -> Ragged:

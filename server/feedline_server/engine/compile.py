@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -167,17 +167,38 @@ def _as_ops_imply(pipeline: pb.Pipeline, reader: Reader) -> pb.Source:
     return source
 
 
+class Partial(NamedTuple):
+    """The stages that make some of a source's fields, for a pass over it."""
+
+    stages: list[Stage]
+    # The fields that they read, and those that there are after them.
+    read: Schema
+    schema: Schema
+    # Of the files that the ops have read.
+    digests: list[bytes]
+    vocabulary: Sequence[str]
+
+
 def compile_fields(
-    source: pb.Source, names: Sequence[str], reader: Reader, tools: Tools, context: Context
-) -> tuple[list[Stage], Schema]:
-    """The stages that make only these fields of a source, and the fields that they must read."""
-    schema = source_schema(source, reader, context)
+    schema: Schema,
+    names: Collection[str],
+    ops: Sequence[pb.Op],
+    reader: Reader,
+    tools: Tools,
+    context: Context,
+) -> Partial:
+    """`schema` is the source's. With no ops the fields are made as a Map would get them."""
     # A stack of masks may have no size but its image's.
     frame = spatial_fields(schema)[:1] if set(of_type(schema, InstanceMasks)) & {*names} else []
     stored = {name: field for name, field in schema.items() if name in (*names, *frame)}
-    compiler = _reading(stored, reader, tools, context)
-    compiler.render([name for name in stored if name in names])
-    return compiler.stages, stored
+    compiler = _reading(stored, reader, tools, context, only=tuple(stored))
+    compiler.add_ops([(op, (place,)) for place, op in enumerate(ops)])
+    columns = compiler.trial.columns
+    made = [name for name in compiler.schema if name not in frame or name in names]
+    if lazy := [name for name in made if not ops or isinstance(columns[name], LazyColumn)]:
+        compiler.render(lazy)
+    after = {name: compiler.schema[name] for name in made}
+    return Partial(compiler.stages, stored, after, compiler.digests, compiler.vocabulary)
 
 
 def _reading(
@@ -187,11 +208,15 @@ def _reading(
     context: Context,
     exif: bool = True,
     geometry: bool = False,
+    only: Collection[str] | None = None,
 ) -> _Compiler:
     """A compiler that has the stages which read these fields."""
 
     def batch_of(ids: Array) -> BatchState:
-        records, options = reader.info.ids.records_at(ids, 0), ReadOptions(context=context)
+        records, options = (
+            reader.info.ids.records_at(ids, 0),
+            ReadOptions(context=context, only=only),
+        )
         draws = Draws(0, 0, ids)
         return BatchState(reader, records, tools, context, footprint, draws, options, Timing())
 
@@ -381,7 +406,7 @@ class _Compiler:
 
     def verify(self, names: Collection[str]) -> None:
         """Tries a few samples where the ops may not suit a field's values, to refuse them early."""
-        columns, size = spatial_columns(self.trial), self.trial.reader.info.size
+        columns, size = spatial_columns(self.trial), self.trial.reader.info.probed
         for name in filter(columns.__contains__, names):
             field = columns[name].verified(self.schema[name], partial(self._columns_at, name), size)
             if field != self.schema[name]:
@@ -410,7 +435,7 @@ class _Compiler:
         for count in _SAMPLES_TRIED if self._batch_of else ():
             if not found:
                 records = trial.reader.info.ids.records_at(
-                    ids := probe_ids(trial.reader.info.size, count), 0
+                    ids := probe_ids(trial.reader.info.probed, count), 0
                 )
                 work = partial(try_slice, ids)
                 in_slices(trial.reader, trial.footprint, records, trial.context, work)
@@ -440,7 +465,7 @@ class _Compiler:
             spatial_fields(before) or spatial_columns(self.trial)
         )
         trial = MapTrial(call, rendered, declared, self._exif, keeps_geometry)
-        outcomes = try_samples(reader.info.size, partial(self._try, trial), known=given)
+        outcomes = try_samples(reader.info.probed, partial(self._try, trial), known=given)
         forms = Forms(op.function, outcomes, [*op.ragged, *trial.still_ragged], declared)
         schema = schema_after(op, trial, forms, outcomes, before, reader)
         self.add(replace(call, forms=forms, order=tuple(schema)))

@@ -20,7 +20,7 @@ from feedline_server.draws import Draws
 from feedline_server.engine.batch import Allocate, BatchState, in_slices
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
-from feedline_server.ordering.sampler import grown, homes_of
+from feedline_server.ordering.sampler import check_request, grown, homes_of
 from feedline_server.sources.base import ReadOptions, WritesInPlace
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
@@ -42,7 +42,9 @@ def make_batch(
     `backend` stands in for the pipeline's own, such as to put a cache before it.
     """
     reader, timing = compiled.reader, pb.Timing()
+    check_request(request)
     with as_data_errors():
+        held = compiled.read_ahead.around(request, context)
         ids, positions, valid, ends = compiled.sampler.rows(
             request, response := pb.BatchResponse(), context
         )
@@ -61,16 +63,13 @@ def make_batch(
     failures: dict[int, str] = {}
     crashes: set[int] = set()
     tools = replace(compiled.tools, backend=backend) if backend else compiled.tools
-    ahead = bool(request.order.shuffle_block) or not request.order.shuffle
 
     def make_slice(rows: slice) -> None:
         draws, (read, *later) = (
             Draws(request.order.seed, request.epoch, ids[rows]),
             compiled.program.stages,
         )
-        options = ReadOptions(
-            ahead, draws.words(1)[:, 0] if reader.info.runs_code else None, context
-        )
+        options = ReadOptions(draws.words(1)[:, 0] if reader.info.runs_code else None, context)
         given = reader, records[rows], tools, context, compiled.footprint
         batch = BatchState(*given, draws, options, timing)
         read.run(batch)
@@ -97,7 +96,7 @@ def make_batch(
                 records,
                 labels,
                 allocate,
-                ReadOptions(ahead, None, context),
+                ReadOptions(context=context),
                 timing,
             )
         )
@@ -105,6 +104,7 @@ def make_batch(
         in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
+    del held
     response.timing.CopyFrom(timing)
     if request.order.budget and not compiled.shared.lengths[request.order.bucket_by].is_of_sound:
         failures = grown(packed, request.order, ends) | failures

@@ -13,28 +13,63 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
+from feedline.v1.pipeline_pb2 import Op
 from feedline_server.digest import digest
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import BatchState, Footprint, Tools
 from feedline_server.engine.compile import Program
-from feedline_server.engine.scans import DurationScan, TokenScan
-from feedline_server.engine.stages import CallMap, Convert, Open
+from feedline_server.engine.passes import Scan, each_unit
+from feedline_server.engine.prepare import Keeps, Prepared
+from feedline_server.engine.stages import Adapt, CallMap, Convert, Open, Read
 from feedline_server.ops.base import ColumnOp
 from feedline_server.ops.sequences import Tokenize
 from feedline_server.ops.sound import LogMel, SoundOp
 from feedline_server.ordering.budgets import Budgeting
 from feedline_server.ordering.order import Measure
-from feedline_server.sources.base import Reader, ReadOptions, lengths_in, read_sizes
+from feedline_server.sources.base import Reader, ReadOptions, Unit, lengths_in, read_sizes
 from feedline_server.sources.formats.text_lines import TextLinesReader
 from feedline_server.storage import index
+from feedline_server.storage.arrays import arrays_of
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
-from feedline_server.types.audio import rate_field_of
-from feedline_server.types.base import Encoding, Field, List, Sparse, listed
+from feedline_server.types.audio import rate_field_of, rate_names
+from feedline_server.types.base import Encoding, Field, List, Schema, Sparse, listed
 from feedline_server.types.spatial import PixelType, spatial_fields
 
 _MICROSECONDS = 10**6
+# No field of a source has this name.
+_COUNTED = ".tokens"
+
+
+class _Durations:
+    """`field` is as it is opened, and `schema` is the source's."""
+
+    def __init__(
+        self, reader: Reader, field: Field, schema: Schema, tools: Tools, context: Context
+    ) -> None:
+        def build(unit: Unit, records: Array) -> index.Index:
+            def take(batch: BatchState) -> None:
+                sounds, rows = batch.columns[field.name], batch.records - unit.first
+                headers[rows] = np.column_stack([sounds.rates, sounds.lengths])
+                headers[rows[list(batch.failures)]] = 1, 0
+
+            headers = np.zeros((unit.stop - unit.first, 2), np.int64)
+            scan.batches(unit, records, take)
+            return {"headers": headers}
+
+        own = {n: f for n, f in schema.items() if n in (field.name, *rate_names(field.name))}
+        stages = Read(), Adapt(tuple(own.values())), Open(field, own)
+        scan = Scan(reader, stages, own, tools, context, is_costly=True)
+        doing = f"measuring sounds, from {reader.name(0)}"
+        self._done = each_unit(reader, own, "durations", repr(own), build, tools.storage, doing)
+        scan.finish()
+        self._headers = arrays_of(tools.storage, self._done.pieces)["headers"]
+
+    def rates_and_lengths(self, records: Array) -> tuple[Array, Array]:
+        """A bad sample has no length."""
+        rates, lengths = self._headers.take(*self._done.places(records)).T
+        return rates, lengths
 
 
 class Lengths:
@@ -61,30 +96,37 @@ class Lengths:
                     self.tokenize, name = stage.op, stage.op.arguments.field
         self._schema, self._field = program.source_schema, program.source_schema[name]
         self.is_of_sound = self._sound is not None
-        self._scan: TokenScan | None = None
+        self._counted: Prepared | None = None
 
     def prepare(self, activity: Activity, context: Context, tools: Tools) -> None:
         """It reads the whole source, if nothing less tells the lengths."""
+        reader, name = self._reader, self._field.name
+        tools = dataclasses.replace(tools, storage=tools.storage.for_source(activity))
         if self._sound is not None:
-            self._durations = DurationScan(self._reader, self._sound, self._schema, tools)
-            self._durations.run(activity, context)
-        elif (
-            self.tokenize or self._reader.info.runs_code or self._field.encoding == Encoding.NUMBERS
-        ):
-            tokenizer = self.tokenize.tokenizer if self.tokenize else None
-            scan = TokenScan(self._reader, self._field, tokenizer, keeps_tokens=False)
-            scan.run(activity, context)
-            self._scan = scan
+            self._durations = _Durations(reader, self._sound, self._schema, tools, context)
+        elif self.tokenize:
+            given = self.tokenize.arguments
+            op = Op(tokenize={"tokenizer": given.tokenizer, "field": name, "output": _COUNTED})
+            self._counted = Prepared(
+                reader, self._schema, [name], [], [op], tools, context, keeps=Keeps.LENGTHS
+            )
+        elif reader.info.runs_code or self._field.encoding == Encoding.NUMBERS:
+            self._counted = Prepared(
+                reader, self._schema, [name], [name], [], tools, context, keeps=Keeps.LENGTHS
+            )
 
     @property
     def faults(self) -> list[list[str]]:
-        """The name and the fault of each bad sample whose tokens it tried to count."""
-        return self._scan.faults if self._scan else []
+        """The name and the fault of the first bad sample whose tokens it tried to count."""
+        if self._counted is None:
+            return []
+        found = self._counted.faults(records := self._reader.info.ids.records_of(None))
+        return [[self._reader.name(int(records[row])), found[row]] for row in sorted(found)[:1]]
 
     @property
     def change(self) -> str:
         """As a Tokenizer's."""
-        return self._scan.change if self._scan else ""
+        return self._counted.change if self._counted else ""
 
     @cached_property
     def digest(self) -> int:
@@ -94,8 +136,8 @@ class Lengths:
     def before_ops(self, records: Array) -> Array:
         if self.is_of_sound:
             return _microseconds(*self._durations.rates_and_lengths(records))
-        if self._scan is not None:
-            return self._scan.lengths(records)
+        if self._counted is not None:
+            return self._counted.lengths(_COUNTED if self.tokenize else self._field.name, records)
         if (
             not self._field.is_ragged
             and not self._field.encoding
@@ -109,8 +151,9 @@ class Lengths:
             rates, lengths = self._durations.rates_and_lengths(records)
         else:
             rates, lengths = records[:0], self.before_ops(records)
-        if self._scan and self.tokenize and self.tokenize.arguments.HasField("eos"):
-            lengths = lengths - self._scan.ends_in(records, self.tokenize.arguments.eos)
+        if self._counted and self.tokenize and self.tokenize.arguments.HasField("eos"):
+            lasts = self._counted.last_tokens(_COUNTED, records)
+            lengths = lengths - ((lasts == self.tokenize.arguments.eos) & (lengths > 0))
         for op in self._later:
             if isinstance(op, SoundOp):
                 rates, lengths = op.rates_and_lengths(self._name, rates, lengths)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ import numpy as np
 
 import feedline_server.engine.filtering
 import feedline_server.engine.packing
+import feedline_server.engine.prepare
 import feedline_server.usercode.dataset  # noqa: F401
 from feedline.fields import Array
 from feedline.spec.declarations import kind_of
-from feedline.spec.parts import declarations_of, overlaid, parts_of, sources_in
+from feedline.spec.parts import code_in, declarations_of, overlaid, parts_of, replace_urls, urls_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline_server.codecs.arrays import hollow
@@ -27,10 +28,12 @@ from feedline_server.engine.source_fields import source_schema
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
     OPENERS,
+    FileChoice,
     OpenContext,
     Reader,
     ReadOptions,
     Samples,
+    Unit,
     readers_in,
     seekable_field,
 )
@@ -38,6 +41,7 @@ from feedline_server.sources.compose.joined import SOURCE
 from feedline_server.sources.compose.subsets import Wrapper
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage, as_data_errors
+from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
 from feedline_server.types.base import (
     Field,
@@ -61,18 +65,30 @@ def open_reader(
     context: Context | None = None,
     attached: Mapping[str, Array] | None = None,
     open_files: Callable[[pb.Source], Reader] | None = None,
+    choice: FileChoice | None = None,
 ) -> Reader:
     """A source that runs users' code needs the runner, and does that within the context.
 
     `attached` has the long lists of ids, by digest. `open_files` opens the parts that run no code.
     """
     opener = _Opener(storage, runner, context or Context(), attached or {}, open_files)
-    with as_data_errors():
+    opener.choice = choice or opener.choice
+    with as_data_errors(), storage.objects.remembering():
         return opener.open(source)
 
 
 def runs_code(source: pb.Source) -> bool:
-    return any(each.WhichOneof("kind") in ("dataset", "filter") for each in sources_in(source))
+    return bool(code_in(pb.Pipeline(source=source)))
+
+
+def pin_urls(pipeline: pb.Pipeline, storage: Storage) -> dict[str, str]:
+    """Has its URLs name for good what they name now. Gives those that it has changed."""
+    urls = list(dict.fromkeys(urls_in(pipeline)))
+    own = storage.for_source(Activity()).objects if urls else storage.objects
+    with as_data_errors():
+        pins = {url: pinned for url in urls if (pinned := own.pinned(url)) != url}
+    replace_urls(pipeline, pins)
+    return pins
 
 
 @dataclass
@@ -83,6 +99,7 @@ class _Opener:
     attached: Mapping[str, Array]
     open_files: Callable[[pb.Source], Reader] | None
     token: str = dataclasses.field(default_factory=partial(secrets.token_hex, 8))
+    choice: FileChoice = dataclasses.field(default_factory=FileChoice)
     # A source that is named twice is opened once.
     _opened: dict[bytes, Reader] = dataclasses.field(default_factory=dict)
 
@@ -98,14 +115,20 @@ class _Opener:
         if isinstance(member, pb.Mix):
             declared = [each for each in declared if each.field != SOURCE]
         given = self.storage, self.runner, self.context, self.attached, self.token
-        opening = OpenContext(*given, declared, self._part)
+        opening = OpenContext(
+            *given, declared, self._part, source.layout, source.is_scanned, self.choice
+        )
         reader = OPENERS[type(member)](member, opening)
         info, seeks = reader.info, None
         if not readers_in(reader) and seekable_field(reader):
             place = member.ListFields()[0][1]  # The first argument of such a source is its path.
             seeks = SeekIndex(place, info.fingerprint, info.stamp, info.size)
         arguments = digest(source.SerializeToString(deterministic=True))
-        reader.info = replace(info, arguments=arguments, seeks=seeks)
+        traffic = tuple(dict.fromkeys([*info.placement.traffic, self.storage.objects.traffic]))
+        placement = replace(info.placement, traffic=traffic if info.placement.is_remote else ())
+        reader.info = replace(
+            info, arguments=arguments, seeks=seeks, placement=placement, storage=self.storage
+        )
         return reader
 
     def _part(self, part: pb.Source, inherited: list[pb.Declaration]) -> Reader:
@@ -162,6 +185,11 @@ class _Numbered(Wrapper):
             column = as_listed(field, column, failures) if isinstance(field.type, List) else column
             samples.columns[name] = for_items(column, failures, partial(adapted, field.item))
         return samples
+
+    def units(self, fields: Collection[str]) -> list[Unit]:
+        own = [field for name, field in self._fields.items() if name in fields]
+        work = digest(repr(own).encode())
+        return [each.with_work(work) if own else each for each in super().units(fields)]
 
     def examples(self) -> list[Mapping[str, Any]]:
         return [

@@ -2,42 +2,63 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.errors import DataError, SpecError
-from feedline.fields import Array, Ragged, offsets_of
+from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
+from feedline.spec.parts import parts_of, sources_in
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
+from feedline.wire.arguments import member_of
 from feedline.wire.layout import Blank, check_size
-from feedline_server.codecs.tokenizer import Tokenizer
+from feedline_server.codecs import tokenizer
 from feedline_server.digest import digest
-from feedline_server.draws import key_of
-from feedline_server.engine.scans import TokenScan
+from feedline_server.draws import key_of, mix
+from feedline_server.engine.passes import each_unit
+from feedline_server.engine.prepare import Keeps, Prepared, tools_for
 from feedline_server.engine.source_fields import source_schema
+from feedline_server.ordering.lanes import spread
 from feedline_server.ordering.order import permute
 from feedline_server.ordering.packing import (
     STORED_TYPES,
     Places,
+    cut_after,
     spans_in_rows,
     whole_in_rows,
     write_rows,
 )
-from feedline_server.ordering.records import IdMap, checked_size
+from feedline_server.ordering.records import IdMap, by_part, checked_size
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
+    LISTERS,
+    NoSamplesError,
     OpenContext,
     Reader,
     ReadOptions,
     Samples,
     SourceInfo,
+    Unit,
+    hold,
+    last_tokens_in,
     lengths_in,
     opens,
 )
 from feedline_server.sources.compose.subsets import kept_if_large
-from feedline_server.storage import index
+from feedline_server.sources.formats.indexed import even_blocks
+from feedline_server.sources.formats.tables.indexes import TableFiles
+from feedline_server.sources.formats.token_file import TokenFileReader
+from feedline_server.storage.arrays import Arrays, arrays_of
+from feedline_server.storage.block_cache import Blocks
+from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import Job, Piece, pieces_of
 from feedline_server.types.base import (
     Field,
     List,
@@ -51,9 +72,46 @@ from feedline_server.types.base import (
 from feedline_server.types.tokens import Tokens
 
 _AT_ONCE, _ENDS_AT_ONCE = 1 << 20, 1 << 16
-# To read each document's end is to fetch all the files. So larger ones are probed first.
+# To read each document's end is to fetch all of a TokenFile. So a larger one is probed first.
 _MOST_TOKENS_SEARCHED, _PROBED_DOCUMENTS = 1 << 28, 1024
 _DTYPES = {"tokens": np.int64, "segments": np.int32, "positions": np.int32}
+# A block has about this many tokens, or rows if those are more, and at most about these documents.
+_BLOCK_TOKENS, _BLOCK_ROWS, _BLOCK_DOCUMENTS = 1 << 20, 256, 1 << 14
+# The name under which a tokenizer's tokens are kept. No field of a source has it.
+_TOKENIZED = ".tokens"
+_MOST_NAMED = 100
+# What the order takes a token's size to be.
+_TOKEN_BYTES = 2
+
+
+def stated_bytes(source: pb.Source, opening: OpenContext) -> int:
+    """Of the files of text, tables, tokens and tars in it."""
+    size = 0
+    for each in sources_in(source):
+        member, own = member_of(each), opening._replace(declared=list(each.declared))
+        if isinstance(member, pb.Table | pb.Parquet):
+            size += TableFiles(member, own).stated_bytes()
+        elif not parts_of(each) and type(member) in LISTERS:
+            paths = [file.path for file in own.files(member)]
+            size += sum(version.size for version in opening.storage.versions(paths))
+    return size
+
+
+def packs_by_blocks(source: pb.Packed, opening: OpenContext) -> bool:
+    if source.HasField("by_blocks"):
+        return source.by_blocks
+    is_whole = opening.layout == pb.LAYOUT_WHOLE
+    return not is_whole and stated_bytes(source.source, opening) > limits.WHOLE_BYTES
+
+
+def is_flat(source: pb.Packed, opening: OpenContext) -> bool:
+    """Whether its rows are stretches of files of tokens, so that it needs no index."""
+    files = source.source.token_file
+    if opening.layout == pb.LAYOUT_WHOLE or not source.source.HasField("token_file"):
+        return False
+    is_as_stored = source.split and not (source.HasField("seed") or source.tokenizer)
+    adds_eos = source.HasField("eos") and files.HasField("eos") and source.eos != files.eos
+    return is_as_stored and not (adds_eos or source.source.declared or opening.files(files)[0].more)
 
 
 @opens(pb.Packed)
@@ -61,44 +119,55 @@ class PackedReader(Reader):
     """A record is a row."""
 
     def __init__(self, source: pb.Packed, opening: OpenContext) -> None:
-        self._part = part = opening.open_part(source.source, [])
-        self._length, self._eos = source.length, source.eos if source.HasField("eos") else None
-        schema = source_schema(source.source, part, opening.context)
-        field, tokenizer = _field_to_pack(source, schema), None
-        self._name, self._pad, vocabulary = field.name, int(field.fill or 0), part.info.vocabulary
-        self._left_out = part.info.left_out
-        if source.tokenizer:
-            tokenizer = Tokenizer(opening.storage, source.tokenizer)
-            tokenizer.check_eos(source.eos)
-            self._pad, vocabulary = tokenizer.pad, tokenizer.vocabulary
-        elif vocabulary and source.eos >= len(vocabulary):
-            raise SpecError(f"eos={source.eos} is not among the {len(vocabulary)} tokens")
-        self._scan: TokenScan | None = None
-        self._bad: Array = np.empty(0, np.int64)
-        if tokenizer or not part.info.reads_spans:
-            self._scan_with(TokenScan(part, field, tokenizer, keeps_tokens=True), opening)
-        checksum = self._scan.checksum if self._scan else 0
-        build = partial(self._lay_out, source, opening)
-        found = kept_if_large(source, part, opening, build, checksum, "one eos")
-        records, starts = found["records"], found["starts"]
-        self._places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
-        size = checked_size(-(-int(self._places.stops[-1]) // self._length))
-        described = [self._length, -1 if self._eos is None else self._eos, checksum >> 1]
+        opening = opening._replace(declared=[])
+        by_blocks, flat = packs_by_blocks(source, opening), is_flat(source, opening)
+        self._documents = documents = _Documents(source, opening, by_blocks, flat)
+        self._length, part = source.length, documents.part.info
+        files = source.source.token_file
+        self._cuts_after = files.eos if flat and files.HasField("eos") else None
+        kind = _InBlocks if by_blocks and not flat else _Whole
+        self._layout = layout = kind(source, documents, opening)
+        if not layout.tokens:
+            left_out = [*part.left_out, *documents.named(layout.faults)][:1]
+            faults = "".join(f". {name} is bad: {reason}" for name, reason in left_out)
+            raise NoSamplesError(
+                f"Packed finds no tokens in {documents.part.name(0)} and on{faults}"
+            )
+        size = checked_size(-(-int(layout.starts[-1]) // self._length))
+        described = [self._length, documents.eos if documents.has_eos else -1, layout.checksum >> 1]
+        described += [] if self._cuts_after is None else [self._cuts_after]
+        # The rows of a block of documents, or of a part of one that has a very long document.
+        rows = np.unique(-(-layout.starts // self._length))
+        length = 2 * _TOKEN_BYTES * _BLOCK_TOKENS if kind is _InBlocks else 0
+        placement = replace(
+            documents.reader.info.placement,
+            blocks=even_blocks(
+                rows, (np.diff(rows) * self._length * _TOKEN_BYTES).tolist(), length
+            ),
+            size=size * self._length * _TOKEN_BYTES,
+            reads_ahead=by_blocks or documents.reads_ahead,
+            prefers_blocks=by_blocks,
+            is_relaid=flat or (by_blocks and not source.HasField("by_blocks")),
+            probed=0,
+        )
+        faults_named = documents.named(layout.faults[:_MOST_NAMED])
         self.info = SourceInfo(
             IdMap(size),
             {n: field_of(n, dtype, (self._length,), Plain()) for n, dtype in _DTYPES.items()},
-            digest(part.info.fingerprint.encode(), found["digest"].encode(), np.array(described)),
-            part.info.stamp,
-            vocabulary=vocabulary,
-            left_out=self._left_out,
-            unreadable=part.info.unreadable,
-            warnings=part.info.warnings,
-            tokens_per_sample=found["tokens"] / size,
+            digest(part.fingerprint.encode(), layout.digest.encode(), np.array(described)),
+            part.stamp,
+            vocabulary=documents.vocabulary,
+            left_out=[*part.left_out, *faults_named],
+            more_left_out=part.more_left_out + layout.bad - len(faults_named),
+            unreadable=part.unreadable,
+            warnings=part.warnings,
+            placement=placement,
+            tokens_per_sample=layout.tokens / size,
         )
 
     def name(self, record: int) -> str:
-        first = np.searchsorted(self._places.stops, record * self._length, "right")
-        return f"packed row {record}, from {self._part.name(int(self._places.records[first]))}"
+        first = self._layout.spans(np.array([record])).records[0]
+        return f"packed row {record}, from {self._documents.part.name(int(first))}"
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         check_size(16 * self._length * len(records))
@@ -106,108 +175,294 @@ class PackedReader(Reader):
         self.read_into(columns, records, options)
         return Samples(dict(columns))
 
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        spans, documents = self._layout.spans(np.array(records, np.int64)), self._documents
+        asked = ReadOptions(only=[documents.name], spans=spans.reads)
+        return spans.held, hold(documents.reader, spans.records, asked)
+
     def blanks(self, records: Array) -> dict[str, Blank]:
         shape = len(records), self._length
         return {name: Blank(field.dtype, shape) for name, field in self.info.schema.items()}
 
     def read_into(self, columns: Mapping[str, Any], records: Array, options: ReadOptions) -> None:
-        has_eos, rows = self._eos is not None, np.array(records, np.int64)
-        documents, reads, spans = spans_in_rows(self._places, rows, self._length, has_eos)
-        tokens = self._tokens(documents, reads, options)
+        spans, documents = self._layout.spans(np.array(records, np.int64)), self._documents
+        asked = ReadOptions(context=options.context, only=[documents.name], spans=spans.reads)
+        column = documents.reader.read(spans.records, asked).columns[documents.name]
+        assert isinstance(column, Ragged)
+        # In one of the types that `write_rows` has been compiled for.
+        dtype = column.values.dtype if column.values.dtype in STORED_TYPES else np.int64
+        rows = [columns[name] for name in self.info.schema]
         write_rows(
-            tokens, spans, self._eos or 0, self._pad, *(columns[n] for n in self.info.schema)
+            np.asarray(column.values, dtype), spans.writes, documents.eos, documents.pad, *rows
         )
+        if self._cuts_after is not None:
+            cut_after(self._cuts_after, *rows)
 
-    def _tokens(self, records: Array, spans: Array, options: ReadOptions) -> Array:
-        """In one of the types that `write_rows` has been compiled for."""
-        if self._scan is not None:
-            tokens = self._scan.read(records, spans)
-            if not self._part.info.runs_code:  # It raises if the files have changed.
-                self._part.read(records, ReadOptions(only=()))
+
+class _Laid(NamedTuple):
+    """Documents in their order, with their lengths in the rows."""
+
+    records: Array
+    lengths: Array
+    # The record and the fault of each that is bad, and so is left out.
+    faults: list[tuple[int, str]]
+
+
+class _Documents:
+    """`part` is the source, and `reader` gives its tokens under `name`."""
+
+    def __init__(
+        self, source: pb.Packed, opening: OpenContext, by_blocks: bool, flat: bool
+    ) -> None:
+        self._source, self._opening = source, opening
+        self.has_eos, self.eos = source.HasField("eos"), source.eos
+        layout = pb.LAYOUT_BLOCKS if by_blocks else pb.LAYOUT_WHOLE
+        inner = opening._replace(layout=layout, is_scanned=True)
+        if flat:
+            self.part: Reader = TokenFileReader(source.source.token_file, inner, is_flat=True)
         else:
-            asked = ReadOptions(
-                options.ahead, context=options.context, only=[self._name], spans=spans
-            )
-            column = self._part.read(records, asked).columns[self._name]
-            assert isinstance(column, Ragged)
-            tokens = np.asarray(column.values)
-        return np.asarray(tokens, tokens.dtype if tokens.dtype in STORED_TYPES else np.int64)
-
-    def _scan_with(self, scan: TokenScan, opening: OpenContext) -> None:
-        storage, context = opening.storage, opening.context
-        context.activity = storage.activity
-        try:
-            scan.run(storage.activity, context, partial(index.spend, storage))
-        finally:
-            context.activity = None
-        self._scan, self._bad = scan, scan.bad_records
-        self._left_out = [*self._left_out, *scan.faults]
-
-    def _lay_out(self, source: pb.Packed, opening: OpenContext) -> index.Index:
-        part, activity = self._part, opening.storage.activity
-        index.spend(opening.storage, 8 * part.info.size)
-        measure = self._scan.lengths if self._scan else partial(lengths_in, part, self._name)
-        records, lengths = np.empty(part.info.size, np.int64), np.empty(part.info.size, np.int64)
-        with activity.stage("packing the documents", part.info.size, "samples"):
-            for first in range(0, part.info.size, _AT_ONCE):
-                ids = np.arange(first, min(first + _AT_ONCE, part.info.size))
-                records[ids] = own = part.info.ids.records_at(
-                    _shuffled(ids, part.info.size, source), 0
+            self.part = inner.open_part(source.source, [])
+        self.reader, part = self.part, self.part.info
+        schema = source_schema(source.source, self.part, opening.context)
+        field = _field_to_pack(source, schema)
+        self.name, self.pad, self.vocabulary = field.name, int(field.fill or 0), part.vocabulary
+        ops = []
+        if source.tokenizer:
+            own = tokenizer.opened(opening.storage, source.tokenizer)
+            own.check_eos(source.eos)
+            self.name, self.pad, self.vocabulary = _TOKENIZED, own.pad, own.vocabulary
+            ops = [
+                pb.Op(
+                    tokenize={
+                        "tokenizer": source.tokenizer,
+                        "field": field.name,
+                        "output": self.name,
+                    }
                 )
-                lengths[ids] = measure(own)
-                activity.advance(len(ids), "samples")
-        if self._eos is not None:
+            ]
+        elif self.vocabulary and source.eos >= len(self.vocabulary):
+            raise SpecError(f"eos={source.eos} is not among the {len(self.vocabulary)} tokens")
+        if self.name not in part.span_fields:
+            given = schema, [field.name], [self.name], ops, tools_for(opening), opening.context
+            self.reader = Prepared(self.part, *given, keeps=Keeps.TOKENS)
+        self.reads_ahead = self.reader.info.placement.reads_ahead
+
+    def named(self, faults: list[tuple[int, str]]) -> list[tuple[str, str]]:
+        return [(self.part.name(record), reason) for record, reason in faults]
+
+    def checksum(self) -> int:
+        """Of the tokens that it has had made. The source's fingerprint covers any others."""
+        if self.reader is self.part:
+            return 0
+        assert isinstance(self.reader, Prepared)
+        records = self.part.info.ids.records_of(None)
+        runs = (records[first : first + _AT_ONCE] for first in range(0, len(records), _AT_ONCE))
+        return sum(self.reader.checksum(self.name, each) for each in runs) % (1 << 64)
+
+    def measured(self, records: Array) -> _Laid:
+        """Without those that are bad or empty."""
+        runs = (records[first : first + _AT_ONCE] for first in range(0, len(records), _AT_ONCE))
+        lengths = np.concatenate([lengths_in(self.reader, self.name, each) for each in runs])
+        empty = np.unique(records[lengths == 0])
+        options = ReadOptions(only=[self.name], spans=np.zeros((len(empty), 2), np.int64))
+        failures = self.reader.read(empty, options).failures
+        faults = [(int(empty[row]), str(reason)) for row, reason in sorted(failures.items())]
+        if self.has_eos:
             # A document's own eos is taken off, as each gets one when it is read.
-            lengths += ~self._end_in_eos(records, lengths, opening)
-        is_kept = (lengths > 0) & np.isin(records, self._bad, invert=True)
-        if not is_kept.any():
-            faults = "".join(f". {name} is bad: {reason}" for name, reason in self._left_out[:1])
-            raise DataError(f"Packed finds no tokens in {part.name(0)} and on{faults}")
-        records, lengths = records[is_kept], lengths[is_kept]
-        if source.split:
-            arrays = {"records": records, "starts": offsets_of(lengths)}
-        else:
-            self._refuse_long(records, lengths)
-            order, starts = whole_in_rows(lengths, self._length)
-            arrays = {"records": records[order], "starts": starts, "stops": starts + lengths[order]}
-        return arrays | {"digest": digest(*arrays.values()), "tokens": int(lengths.sum())}
+            lengths += ~self._end_in_eos(records, lengths)
+        is_kept = (lengths > 0) & np.isin(records, [record for record, _ in faults], invert=True)
+        return _Laid(records[is_kept], lengths[is_kept], faults)
 
-    def _refuse_long(self, records: Array, lengths: Array) -> None:
-        if (count := np.count_nonzero(lengths > self._length)) == 0:
-            return
-        longest = int(lengths.argmax())
-        raise DataError(
-            f"{self._part.name(int(records[longest]))} has {lengths[longest]} tokens"
-            f"{' with its eos' * (self._eos is not None)}, and with split=False a document must "
-            f"fit in a row of {self._length}. {count} do not. Pass split=True, or a length of "
-            f"{lengths[longest]}, or leave the long ones out with `select`"
-        )
+    def placed(self, records: Array, lengths: Array) -> Index:
+        """The documents in the order of their places, with the first and the end of those."""
+        length = self._source.length
+        if self._source.split:
+            return {"records": records, "starts": offsets_of(lengths)}
+        if count := np.count_nonzero(lengths > length):
+            longest = int(lengths.argmax())
+            raise DataError(
+                f"{self.part.name(int(records[longest]))} has {lengths[longest]} tokens"
+                f"{' with its eos' * self.has_eos}, and with split=False a document must "
+                f"fit in a row of {length}. {count} do not. Pass split=True, or a length of "
+                f"{lengths[longest]}, or leave the long ones out with `select`"
+            )
+        order, starts = whole_in_rows(lengths, length) if len(lengths) else (lengths, lengths)
+        return {"records": records[order], "starts": starts, "stops": starts + lengths[order]}
 
-    def _end_in_eos(self, records: Array, lengths: Array, opening: OpenContext) -> Array:
-        def end_in_eos(rows: Array, ahead: bool) -> Array:
-            spans = np.column_stack([lengths[rows] - 1, np.ones_like(rows)])
-            options = ReadOptions(ahead, context=opening.context)
-            found: Array = self._tokens(records[rows], spans, options) == self._eos
+    def _end_in_eos(self, records: Array, lengths: Array) -> Array:
+        def end_in_eos(rows: Array) -> Array:
+            found: Array = last_tokens_in(self.reader, self.name, records[rows]) == self.eos
             return found
 
         has_eos, rows = np.zeros(len(records), bool), np.flatnonzero(lengths)
-        if self._scan is None and lengths.sum() > _MOST_TOKENS_SEARCHED:
-            probed = rows[probe_ids(len(rows), _PROBED_DOCUMENTS)]
-            rows = rows if end_in_eos(probed, False).any() else rows[:0]
-        rows, activity = rows[np.argsort(records[rows])], opening.storage.activity
+        is_in_files = any(each.HasField("token_file") for each in sources_in(self._source.source))
+        if is_in_files and self.reader is self.part and lengths.sum() > _MOST_TOKENS_SEARCHED:
+            is_few = len(rows) < _ENDS_AT_ONCE
+            rows = (
+                rows
+                if is_few or end_in_eos(rows[probe_ids(len(rows), _PROBED_DOCUMENTS)]).any()
+                else rows[:0]
+            )
+        rows, activity = rows[np.argsort(records[rows])], self._opening.storage.activity
         with activity.stage("finding the documents that end in eos", len(rows), "samples"):
             for first in range(0, len(rows), _ENDS_AT_ONCE):
-                opening.context.check()
                 own = rows[first : first + _ENDS_AT_ONCE]
-                has_eos[own] = end_in_eos(own, True)
-                activity.advance(len(own), "samples")
+                has_eos[own] = end_in_eos(own)
+                activity.advance()
         return has_eos
 
 
-def _shuffled(ids: Array, size: int, source: pb.Packed) -> Array:
-    if not source.HasField("seed"):
-        return ids
-    return permute(ids, np.full(len(ids), size), np.full(len(ids), key_of(b"packed", source.seed)))
+class _Spans(NamedTuple):
+    """The parts of documents in some rows, as `spans_in_rows` gives them."""
+
+    records: Array
+    reads: Array
+    writes: Array
+    # What they were worked out from, which stays while this does.
+    held: object = None
+
+
+class _Whole:
+    """All the documents are shuffled together, so it has a place for each in memory."""
+
+    def __init__(self, source: pb.Packed, documents: _Documents, opening: OpenContext) -> None:
+        def build() -> Index:
+            size, storage = documents.part.info.size, opening.storage
+            storage.spend(8 * size)
+            with storage.activity.stage("packing the documents", size, "samples"):
+                ids = np.arange(size)
+                if source.HasField("seed"):
+                    ids = _shuffled(ids, np.full(size, size), key_of(b"packed", source.seed))
+                laid = documents.measured(documents.part.info.ids.records_at(ids, 0))
+                arrays = documents.placed(laid.records, laid.lengths)
+            facts = {"tokens": int(laid.lengths.sum()), "checksum": documents.checksum()}
+            faults = {"faults": laid.faults[:_MOST_NAMED], "bad": len(laid.faults)}
+            return arrays | facts | faults | {"digest": digest(*arrays.values())}
+
+        found = kept_if_large(source, documents.reader, opening, build, "whole")
+        records, starts = found["records"], found["starts"]
+        self._places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
+        self._length, self._has_eos = source.length, documents.has_eos
+        self.tokens, self.bad, self.faults = found["tokens"], found["bad"], found["faults"]
+        self.digest, self.checksum = found["digest"], found["checksum"]
+        # Of its one block, and then the end.
+        self.starts = np.array([0, *self._places.stops[-1:]])
+
+    def spans(self, rows: Array) -> _Spans:
+        return _Spans(*spans_in_rows(self._places, rows, self._length, self._has_eos))
+
+
+class _InBlocks:
+    """Blocks are shuffled, and the documents within each. It has only the blocks in memory.
+
+    A piece has, for each document of a unit: its record, and its first place and its end in its
+    block. Checkpoints depend on these exact places.
+    """
+
+    def __init__(self, source: pb.Packed, documents: _Documents, opening: OpenContext) -> None:
+        self._source, self._documents = source, documents
+        pieces, firsts = self._pieces(opening)
+        values = [each.values for each in pieces]
+        self.tokens, self.bad = (sum(each[key] for each in values) for key in ("tokens", "bad"))
+        pairs = zip(firsts.tolist(), values, strict=True)
+        self.faults = [(first + row, why) for first, each in pairs for row, why in each["faults"]]
+        hashes = [documents.reader.info.fingerprint, *(each.header.digest for each in pieces)]
+        self.digest, self.checksum = digest(repr(hashes).encode()), 0
+        counts, sizes = (
+            np.fromiter(itertools.chain.from_iterable(each[key] for each in values), np.int64)
+            for key in ("counts", "sizes")
+        )
+        per_piece = np.array([len(each["counts"]) for each in values])
+        owners, before = np.repeat(np.arange(len(pieces)), per_piece), offsets_of(counts)
+        rows, order = before[:-1] - before[offsets_of(per_piece)[owners]], np.arange(len(counts))
+        if source.HasField("seed") and len(counts):
+            order = spread(len(counts), key_of(b"packed blocks", source.seed))
+        # Each block's first place, and then the end.
+        self.starts = offsets_of(sizes[order])
+        table = np.column_stack([owners, rows, counts, firsts[owners]])[order]
+        arrays = arrays_of(opening.storage, pieces)["places"]
+        self._blocks = Blocks(opening.storage.loaders, partial(_block, arrays, table, self.starts))
+
+    def spans(self, rows: Array) -> _Spans:
+        length, has_eos = self._source.length, self._documents.has_eos
+        firsts = np.searchsorted(self.starts, rows * length, "right") - 1
+        stops = np.searchsorted(self.starts[:-1], (rows + 1) * length)
+        owners = np.repeat(np.arange(len(rows)), stops - firsts)
+        parts = list(by_part(indices_in_runs(firsts, stops - firsts)))
+        blocks = self._blocks.loaded([number for number, _ in parts])
+        found = [spans_in_rows(Places.of(rows[:0], rows[:0], rows[:0]), rows[:0], length, has_eos)]
+        for block, (_, pairs) in zip(blocks, parts, strict=True):
+            own, places = owners[pairs], Places.of(**block.loaded())
+            found.append(spans_in_rows(places, rows[own], length, has_eos))
+            found[-1][2][:, 0] = own[found[-1][2][:, 0]]
+        records, reads, writes = map(np.concatenate, zip(*found, strict=True))
+        order = np.argsort(writes[:, 0], kind="stable")
+        return _Spans(records[order], reads[order], writes[order], blocks)
+
+    def _pieces(self, opening: OpenContext) -> tuple[list[Piece], Array]:
+        """Also gives the record that each counts from."""
+        source, reader, storage = self._source, self._documents.reader, opening.storage
+        (work := copy.deepcopy(source)).ClearField("source")
+        for name in ("tokenizer", "field", "by_blocks"):
+            work.ClearField(name)
+        doing, written = "packing the documents", work.SerializeToString(deterministic=True).hex()
+        if reader.info.ids.is_ascending:
+            given = [self._documents.name], "packing", written, self._build, storage, doing
+            done = each_unit(reader, *given, is_exact=True)
+            firsts = done.firsts[:-1][[each is not None for each in done.pieces]]
+            return list(filter(None, done.pieces)), firsts
+        # Its documents come twice or in another order, so a piece is for a run of its ids.
+        key = (
+            None if reader.info.runs_code else [reader.info.fingerprint, reader.info.stamp, written]
+        )
+
+        def build(first: int) -> Index:
+            ids = np.arange(first, min(first + _AT_ONCE, reader.info.size))
+            return self._build(Unit(0, 0, "", 0), reader.info.ids.records_at(ids, 0))
+
+        jobs = [
+            Job(key and [*key, first], partial(build, first), 8 * _AT_ONCE)
+            for first in range(0, reader.info.size, _AT_ONCE)
+        ]
+        return pieces_of(storage, "packing", jobs, doing), np.zeros(len(jobs), np.int64)
+
+    def _build(self, unit: Unit, records: Array) -> Index:
+        source, (records, lengths, faults) = self._source, self._documents.measured(records)
+        total, most = int(lengths.sum()), max(_BLOCK_TOKENS, _BLOCK_ROWS * source.length)
+        count = max(math.ceil(total / most), math.ceil(len(records) / _BLOCK_DOCUMENTS), 1)
+        shares = np.arange(count) * (total // count)
+        cuts = np.union1d(np.searchsorted(offsets_of(lengths), shares), [len(records)]).tolist()
+        places, sizes = [np.empty((0, 3), np.int64)], []
+        for number, (low, high) in enumerate(itertools.pairwise(cuts)):
+            order = np.arange(high - low)
+            if source.HasField("seed"):
+                key = mix(np.array([key_of(b"packed", source.seed, number) ^ np.uint64(total)]))[0]
+                order = _shuffled(order, np.full(len(order), len(order)), key)
+            own = self._documents.placed(records[low:high][order], lengths[low:high][order])
+            stops = own.get("stops", own["starts"][1:])
+            places.append(
+                np.column_stack([own["records"] - unit.first, own["starts"][: len(stops)], stops])
+            )
+            sizes.append(int(stops[-1]) + (0 if source.split else -int(stops[-1]) % source.length))
+        return {
+            "places": np.concatenate(places),
+            "counts": np.diff(cuts).tolist(),
+            "sizes": sizes,
+            "tokens": total,
+            "faults": [(record - unit.first, why) for record, why in faults[:_MOST_NAMED]],
+            "bad": len(faults),
+        }
+
+
+def _block(arrays: Arrays, table: Array, starts: Array, number: int) -> Index:
+    piece, row, count, first = table[number, :, None]
+    places = arrays.runs(piece, row, count).memory.view(np.int64).reshape(-1, 3)
+    offsets = first[0], starts[number], starts[number]
+    return {name: places[:, n] + offsets[n] for n, name in enumerate(Places._fields)}
+
+
+def _shuffled(ids: Array, sizes: Array, key: np.uint64) -> Array:
+    return permute(ids, sizes, np.full(len(ids), key))
 
 
 def _field_to_pack(source: pb.Packed, schema: Schema) -> Field:

@@ -16,6 +16,7 @@ from feedline.wire.arguments import member_of
 from feedline_server.engine.batch import Footprint, Tools
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.measures import Measures, Shared
+from feedline_server.engine.read_ahead import ReadAhead
 from feedline_server.ordering.sampler import Sampler
 from feedline_server.sources.base import Reader, WritesInPlace
 from feedline_server.system.context import Context
@@ -65,10 +66,15 @@ class CompiledPipeline:
         )
         self._source = pipeline.source
         self.measures = Measures(self.shared, reader, tools, pipeline.ignore_exif)
-        self.sampler = Sampler(reader.info.ids, reader.name, self.measures)
+        placement = reader.info.placement
+        self.sampler = Sampler(
+            reader.info.ids, reader.name, self.measures, placement.blocks, placement.size
+        )
+        self.read_ahead = ReadAhead(reader, self.sampler)
 
     def describe(self) -> pb.Description:
         faults = itertools.chain(self.reader.info.left_out, self.reader.info.unreadable)
+        placement = self.reader.info.placement
         return pb.Description(
             size=self.reader.info.size,
             fields=[_described(f, self.program.lookups.get(f.name)) for f in self.schema.values()],
@@ -81,7 +87,11 @@ class CompiledPipeline:
             stamp=self.reader.info.stamp,
             warnings=map(printable, self.program.warnings),
             unreadable=[_failure(*each) for each in itertools.islice(faults, _MOST_NAMED)],
-            left_out=len(self.reader.info.left_out),
+            left_out=len(self.reader.info.left_out) + self.reader.info.more_left_out,
+            is_relaid=placement.is_relaid,
+            has_blocks=placement.blocks is not None,
+            prefers_blocks=placement.prefers_blocks,
+            is_remote=placement.is_remote,
             numberings=numberings_of(self._source, self.reader, self.program),
         )
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import printable
-from feedline.fields import Csr
+from feedline.fields import Array, Csr
 from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import member_of
 from feedline.wire.layout import Listed
 from feedline_server.engine.lists import as_listed, without_rows
-from feedline_server.sources.base import Reader, ReadOptions, check_class_names, examples_of
-from feedline_server.storage import index
+from feedline_server.engine.passes import each_unit, watched
+from feedline_server.sources.base import Reader, ReadOptions, Unit, check_class_names, examples_of
+from feedline_server.storage.index import Index
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context
@@ -48,7 +48,10 @@ def source_schema(
     """With `only_known`, the declaration of a field that it lacks is passed over."""
     declared = declared_in(declarations_of(source))
     declared = {
-        n: each for n, each in declared.items() if n in reader.info.schema or not only_known
+        name: each
+        for name, each in declared.items()
+        if (name in reader.info.schema or not only_known)
+        and (name, each.kind) not in reader.info.applied
     }
     kinds = {name: field.type.kind for name, field in reader.info.schema.items()}
     kinds |= {name: each.kind for name, each in declared.items()}
@@ -59,9 +62,7 @@ def source_schema(
         schema = typed(
             reader.info.schema, declared, probes, origin, image_name=image_name_of(reader)
         )
-        return {
-            name: _with_classes(field, source, reader, context) for name, field in schema.items()
-        }
+        return {name: _with_classes(field, reader, context) for name, field in schema.items()}
 
 
 def image_name_of(reader: Reader) -> str:
@@ -71,7 +72,9 @@ def image_name_of(reader: Reader) -> str:
 
 def _first_reads(reader: Reader, context: Context, exif: bool) -> Iterator[Mapping[str, Any]]:
     """One at a time, as a sample may be large."""
-    for record in probe_ids(reader.info.ids.record_count):
+    for record in probe_ids(
+        min(count := reader.info.ids.record_count, reader.info.placement.probed or count)
+    ):
         context.check()
         samples = reader.read(np.array([record]), ReadOptions(context=context, exif=exif))
         if not samples.failures:
@@ -83,12 +86,12 @@ def _first_reads(reader: Reader, context: Context, exif: bool) -> Iterator[Mappi
             }
 
 
-def _with_classes(field: Field, source: pb.Source, reader: Reader, context: Context) -> Field:
+def _with_classes(field: Field, reader: Reader, context: Context) -> Field:
     if not isinstance(own := field.item.type, Class):
         return field
     stated = tuple(reader.info.classes_of(field.name))
     if field.encoding == Encoding.NAMES:
-        own = replace(own, names=own.names or _sorted_names(field, source, reader, context))
+        own = replace(own, names=own.names or _sorted_names(field, reader, context))
     elif not own.names:
         own = replace(own, names=stated)
     else:
@@ -98,42 +101,30 @@ def _with_classes(field: Field, source: pb.Source, reader: Reader, context: Cont
     return field.with_type(item=own) if isinstance(field.type, List) else replace(field, type=own)
 
 
-def _sorted_names(
-    field: Field, source: pb.Source, reader: Reader, context: Context
-) -> tuple[str, ...]:
-    """It reads the field of every sample, once on each host. Users' code is run each time."""
-    activity = Activity()
-    build = partial(_scan_names, field, reader, context, activity)
-    try:
-        if reader.info.runs_code:
-            return tuple(build()["names"])
-        written = member_of(source).SerializeToString(deterministic=True).hex()
-        identity, state = (
-            ["classes", written, field.name],
-            [reader.info.fingerprint, reader.info.stamp],
-        )
-        return tuple(index.cached(identity, state, build, activity)["names"])
-    finally:
-        context.activity = None
+def _sorted_names(field: Field, reader: Reader, context: Context) -> tuple[str, ...]:
+    """It reads the field of every sample once. Users' code is run each time."""
 
-
-def _scan_names(field: Field, reader: Reader, context: Context, activity: Activity) -> index.Index:
-    name, found = field.name, set[str]()
-    step = _ROWS_OF_CODE_AT_ONCE if reader.info.runs_code else _ROWS_AT_ONCE
-    with activity.stage(f"finding the classes of {printable(name)}", reader.info.size, "samples"):
-        for first in range(0, reader.info.size, step):
+    def build(unit: Unit, records: Array) -> Index:
+        found = set[str]()
+        for first in range(0, len(records), step):
             context.check()
-            context.activity = activity
-            ids = np.arange(first, min(first + step, reader.info.size))
-            samples = reader.read(ids, ReadOptions(ahead=True, context=context, only=[name]))
+            options = ReadOptions(context=context, only=[name], is_scan=True)
+            samples = reader.read(own := records[first : first + step], options)
             column, failures = samples.columns[name], samples.failures
             if isinstance(field.type, List):
-                column, failures = (
-                    without_rows(as_listed(field, column, failures), failures).items,
-                    {},
-                )
+                column = without_rows(as_listed(field, column, failures), failures).items
+                failures = {}
             names = names_in(column)
-            found.update(*(own for row, own in enumerate(names) if row not in failures))
+            found.update(*(each for row, each in enumerate(names) if row not in failures))
             check_class_names(name, found)
-            activity.advance(len(ids), "samples")
-    return {"names": sorted(found)}
+            storage.activity.advance(len(own), "samples")
+        return {"names": sorted(found)}
+
+    name, step = field.name, _ROWS_OF_CODE_AT_ONCE if reader.info.runs_code else _ROWS_AT_ONCE
+    storage = reader.info.storage.for_source(Activity())
+    doing, work = f"finding the classes of {printable(name)}", isinstance(field.type, List)
+    with watched(context, storage.activity):
+        done = each_unit(reader, [name], "classes", work, build, storage, doing, is_exact=True)
+    names = {each for piece in filter(None, done.pieces) for each in piece.values["names"]}
+    check_class_names(name, names)
+    return tuple(sorted(names))

@@ -28,6 +28,7 @@ from feedline_server.ordering.order import ids_at
 from feedline_server.ordering.packing import (
     STORED_TYPES,
     Places,
+    cut_after,
     spans_in_rows,
     whole_in_rows,
     write_rows,
@@ -61,6 +62,7 @@ def _call_the_small_ones() -> None:
     rows = [np.empty((0, 1), dtype) for dtype in (np.int64, np.int32, np.int32)]
     for dtype in STORED_TYPES:
         write_rows(np.empty(0, dtype), _NO_PAIRS, 0, 0, *rows)
+    cut_after(0, *rows)
     copy_items(_NONE, _NONE, _NONE, _NONE, np.empty(0, np.uint8), 1)
     transform = transform_of(np.ones(4), np.ones((1, 3)))
     mel_powers(np.zeros(4, np.float32), 1, transform, np.empty((1, 1), np.float32))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +12,8 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.layout import check_size
 from feedline_server.codecs.tokenizer import (
     Conventions,
-    Tokenizer,
     holds,
-    joined,
+    opened,
     texts_in,
     with_eos,
 )
@@ -62,7 +59,7 @@ class Tokenize(ColumnOp[pb.Tokenize]):
         return (self.arguments.output,)
 
     def open(self, storage: Storage) -> str:
-        self.tokenizer = Tokenizer(storage, self.arguments.tokenizer)
+        self.tokenizer = opened(storage, self.arguments.tokenizer)
         self.tokenizer.check_eos(self.arguments.eos)
         self.vocabulary = self.tokenizer.vocabulary
         return self.tokenizer.digest
@@ -81,17 +78,11 @@ class Tokenize(ColumnOp[pb.Tokenize]):
         return lengths + self.arguments.HasField("eos")
 
     def convert(self, batch: BatchView, draws: Draws) -> None:
-        def encode(number: int) -> None:
-            parts[number] = tokenizer.encode(texts, shares[number], batch.failures)
-
-        op, tokenizer = self.arguments, self.tokenizer
+        op = self.arguments
         texts = texts_in(
             as_ragged(batch.columns[op.field]), op.field, batch.failures, self._is_file
         )
-        shares = tokenizer.shares_of(texts)
-        parts: list[Any] = [None] * len(shares)
-        batch.context.run([partial(encode, number) for number in range(len(shares))])
-        tokens = joined(parts)
+        tokens = self.tokenizer.encode_all(texts, batch.failures, batch.context.run)
         batch.columns[op.output] = with_eos(tokens, op.eos) if op.HasField("eos") else tokens
 
 

@@ -16,7 +16,7 @@ from feedline_server.draws import GOLDEN, key_of, mix
 from feedline_server.jit.compiled import compiled, inlined
 
 _ROUNDS = 8
-_BLOCKS_MIXED = 16
+BLOCKS_MIXED = 16
 # Narrower halves leave a small data set's orders measurably uneven.
 _FEWEST_HALF_BITS = 4
 _mix = inlined(mix)
@@ -38,7 +38,7 @@ def ids_at(order: Order, epoch: int, size: int, positions: Array) -> Array:
 
 def _by_blocks(indices: Array, sizes: Array, keys: Array, block: int) -> Array:
     """Shuffles whole blocks, and then the samples of each few blocks that follow one another."""
-    window = block * _BLOCKS_MIXED
+    window = block * BLOCKS_MIXED
     number, within = np.divmod(indices, window)
     lengths = np.minimum(window, sizes - number * window)
     mixed = number * window + permute(
@@ -90,8 +90,12 @@ Measure = Callable[[Array, int], tuple[Array, Array]]
 
 
 class Buckets:
-    def __init__(self, order: Order, size: int, measure: Measure) -> None:
-        self._order = order
+    """`plain` takes an epoch and positions, and gives the ids before they are bucketed."""
+
+    def __init__(
+        self, order: Order, size: int, measure: Measure, plain: Callable[[int, Array], Array]
+    ) -> None:
+        self._order, self._plain = order, plain
         self._size = size
         self._measure = measure
         steps = size // order.bucket_step
@@ -121,7 +125,7 @@ class Buckets:
     def _arrange(self, epoch: int, window: int) -> Array:
         order = self._order
         positions = np.arange(self._start(window), self._start(window + 1))
-        ids = ids_at(order, epoch, self._size, positions)
+        ids = self._plain(epoch, positions)
         keys, weights = self._measure(ids, epoch)
         steps = np.argsort(keys, kind="stable").reshape(-1, min(order.bucket_step, len(ids)))
         if order.shuffle:

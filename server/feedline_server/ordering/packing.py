@@ -165,3 +165,17 @@ def _number(segments: Array, positions: Array, segment: int) -> None:
         segments[index] = segment
     for index in range(len(positions)):
         positions[index] = signed(index)
+
+
+@compiled
+def cut_after(eos: int, tokens: Array, segments: Array, positions: Array) -> None:
+    """Begins a new segment after each eos, in rows that `write_rows` has made."""
+    for row in range(len(tokens)):
+        segment = position = 0
+        for index in range(tokens.shape[1]):
+            if not segments[row, index]:
+                break
+            if not positions[row, index] or tokens[row, index - 1] == eos:
+                segment, position = segment + 1, 0
+            segments[row, index], positions[row, index] = segment, position
+            position += 1

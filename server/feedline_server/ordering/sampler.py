@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,10 +18,15 @@ from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
 from feedline_server.draws import key_of, mix
 from feedline_server.ordering.budgets import Budgeting
-from feedline_server.ordering.order import Buckets, Measure, ids_at
-from feedline_server.ordering.records import IdMap
+from feedline_server.ordering.lanes import Lanes
+from feedline_server.ordering.order import BLOCKS_MIXED, Buckets, Measure, ids_at
+from feedline_server.ordering.records import IdMap, by_part
 from feedline_server.system.context import Context
 
+# With no shuffle, a window has this much.
+_IN_ORDER_BYTES, _IN_ORDER_SAMPLES = 32 << 20, 1 << 18
+# Of a rank's samples in a window. With more, nothing is fetched ahead.
+_MOST_COMING = 1 << 23
 _EMPTY = (
     "some ranks get an empty batch at the end of each epoch, as no batch under this batch_budget "
     "has a sample for each of them"
@@ -43,13 +50,24 @@ class Measures(Protocol):
 
 
 class Sampler:
-    def __init__(self, ids: IdMap, name_of: Callable[[int], str], measures: Measures) -> None:
+    """`blocks` has the starts of the source's blocks of records, which take `size` bytes."""
+
+    def __init__(
+        self,
+        ids: IdMap,
+        name_of: Callable[[int], str],
+        measures: Measures,
+        blocks: Array | None = None,
+        size: int = 0,
+    ) -> None:
         self._ids, self._name_of, self._measures = ids, name_of, measures
-        self._buckets: dict[bytes, Buckets] = {}
+        self._blocks, self._size = blocks, size
+        # By their orders. A resumed epoch and the next may differ, so two are enough.
+        self._buckets: dict[bytes, list[Buckets]] = {}
+        self._lanes: dict[bytes, Lanes] = {}
 
     def rows(self, request: pb.BatchRequest, response: pb.BatchResponse, context: Context) -> Rows:
-        """Checks the request before any work. What is known of its outcome goes in `answer`."""
-        _check(request)
+        """For a request that has been checked. What is known of its outcome goes in `response`."""
         if request.order.budget:
             budgeting = self._measures.budgeting(request.order.bucket_by, context)
             return _within_budget(budgeting, self._ids, self._name_of, request, response)
@@ -62,16 +80,85 @@ class Sampler:
 
     def ids_at(self, order: pb.Order, epoch: int, positions: Array, context: Context) -> Array:
         if not order.bucket_by:
-            return ids_at(order, epoch, self._ids.size, positions)
-        key = order.SerializeToString()
-        if (buckets := self._buckets.get(key)) is None:
-            check_range("bucket_ranks", order.bucket_ranks, 1, limits.WORLD_SIZE)
-            check_range("a bucketed step", order.bucket_step, order.bucket_ranks, limits.BATCH_SIZE)
-            measure = self._measures.to_bucket(order.bucket_by, context)
-            buckets = Buckets(order, self._ids.size, measure)
-            # A resumed epoch and the next may differ, so two are enough.
+            return self._plain(order, epoch, positions)
+        if (buckets := self._buckets.get(key := order.SerializeToString())) is None:
+            buckets = self._bucketed(order, self._measures.to_bucket(order.bucket_by, context))
             self._buckets = dict([*list(self._buckets.items())[-1:], (key, buckets)])
-        return buckets.ids_at(epoch, positions)
+        index, lanes = np.divmod(positions % self._ids.size, len(buckets))
+        ids = np.empty(len(positions), np.int64)
+        for lane, rows in by_part(lanes):
+            ids[rows] = buckets[lane].ids_at(epoch, index[rows])
+        return ids
+
+    def _bucketed(self, order: pb.Order, measure: Measure) -> list[Buckets]:
+        """Each lane is bucketed by itself, so that its samples stay its own."""
+
+        def plain(lane: int, epoch: int, index: Array) -> Array:
+            return self._plain(order, epoch, index * count + lane)
+
+        check_range("bucket_ranks", order.bucket_ranks, 1, limits.WORLD_SIZE)
+        check_range("a bucketed step", order.bucket_step, order.bucket_ranks, limits.BATCH_SIZE)
+        count, own, size = order.lanes, copy.copy(order), self._ids.size
+        if count > 1 and not order.bucket_step % count:
+            own.bucket_step, own.bucket_ranks = order.bucket_step // count, 1
+        else:
+            count = 1
+        return [
+            Buckets(own, shards.shard_size(size, count, lane), measure, partial(plain, lane))
+            for lane in range(min(count, size))
+        ]
+
+    def _plain(self, order: pb.Order, epoch: int, positions: Array) -> Array:
+        if order.lanes:
+            return self._lanes_of(order).ids_at(epoch, positions)
+        return ids_at(order, epoch, self._ids.size, positions)
+
+    def _lanes_of(self, order: pb.Order) -> Lanes:
+        if (lanes := self._lanes.get(key := order.SerializeToString())) is None:
+            if self._blocks is None:
+                raise SpecError("an order with lanes needs a source that has blocks")
+            starts = self._ids.blocks(self._blocks)
+            # A block of ids is fetched with all the records around it.
+            size = self._size * (len(starts) - 1) // (len(self._blocks) - 1)
+            if self._ids.varies:
+                size = self._size * self._ids.size // self._ids.record_count
+            lanes = Lanes(order, starts, size)
+            self._lanes = dict([*list(self._lanes.items())[-1:], (key, lanes)])
+        return lanes
+
+    def window_at(self, request: pb.BatchRequest, position: int) -> range | None:
+        """The stretch of positions around this one whose samples are stored close together."""
+        order, size = request.order, self._ids.size
+        if order.budget or (order.bucket_by and not order.lanes) or position >= size:
+            return None
+        if order.lanes:
+            lanes = self._lanes_of(order)
+            number = np.searchsorted(lanes.windows, position // lanes.count, "right") - 1
+            start, *stop = (lanes.count * lanes.windows[number : number + 2]).tolist()
+            return range(start, *stop or [size])
+        if not order.shuffle:
+            samples = max(1, _IN_ORDER_BYTES * self._ids.record_count // max(self._size, 1))
+            length = min(samples, _IN_ORDER_SAMPLES) * max(order.contiguous_shards, 1)
+        elif order.shuffle_block:
+            length = order.shuffle_block * BLOCKS_MIXED * max(order.contiguous_shards, 1)
+        else:
+            return None
+        return range(start := position - position % length, min(start + length, size))
+
+    def records_in(self, request: pb.BatchRequest, window: range) -> Array:
+        """Those that the request's shards have in a window, in ascending order."""
+        if len(window) * len(request.shards) // request.num_shards > _MOST_COMING:
+            return np.empty(0, np.int64)
+        bounds = [window.start, window.stop]
+        if request.blocked and not request.order.lanes:
+            step = request.bounds[1] - request.bounds[0]
+            first = window.start - (window.start - request.bounds[0]) % step
+            bounds = list(range(max(first, 0), window.stop + step, step))
+        places = shards.positions_in(bounds, request.shards, request.num_shards)
+        if len(bounds) > 2:
+            places = shards.in_blocks(places, bounds, request.num_shards)
+        ids = self._plain(request.order, request.epoch, places[places < self._ids.size])
+        return np.unique(self._ids.records_at(np.sort(ids), request.epoch))
 
 
 def _within_budget(
@@ -117,17 +204,18 @@ def _places_of(positions: Array, request: pb.BatchRequest, size: int) -> Array:
     if not request.blocked:
         return positions
     places = shards.in_blocks(positions, request.bounds, request.num_shards)
-    if not request.order.bucket_by:
+    if not (request.order.bucket_by or request.order.lanes):
         return places
-    # A bucketed step is balanced among the ranks, and stays so unless it is padded.
+    # A rank keeps its lane, and its share of a bucketed step, unless the step is padded.
     is_padded = (positions >= request.bounds[-2]) & (request.bounds[-1] > size)
     return np.where(is_padded, places, positions)
 
 
-def _check(request: pb.BatchRequest) -> None:
+def check_request(request: pb.BatchRequest) -> None:
     check_range("the number of steps", len(request.bounds) - 1, 1, limits.STEPS_PER_REQUEST)
     check_range("num_shards", request.num_shards, 1, limits.SHARDS)
     check_range("contiguous_shards", request.order.contiguous_shards, 0, limits.SHARDS)
+    check_range("lanes", request.order.lanes, 0, limits.WORLD_SIZE)
     if request.HasField("part"):
         check_range("the number of parts", len(request.part.homes), 1, limits.PARTS)
         check_range("a part's index", request.part.index, 0, len(request.part.homes) - 1)

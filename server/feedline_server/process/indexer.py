@@ -21,12 +21,12 @@ def _serve() -> None:
     (activity := Activity("opening the data set")).watch_this_thread()
     try:
         with reported(activity, lambda now: parent.send(("activity", now.SerializeToString()))):
-            storage = Storage(access.data_roots).for_source(activity)
+            storage = Storage(access.data_roots, access.disk_cache_bytes).for_source(activity)
             open_reader(pipeline_pb2.Source.FromString(serialized), storage, attached=attached)
     except FeedlineError as error:
         parent.send(("error", status.to_message(error).SerializeToString()))
     else:
-        parent.send(("done", b""))
+        parent.send(("done", dict(storage.objects.traffic.take())))
 
 
 if __name__ == "__main__":

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import abc
+import copy
+import itertools
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+from google.protobuf.message import Message
 
-from feedline.errors import SpecError
+from feedline.errors import DataError, SpecError
 from feedline.fields import Array, indices_in_runs
 from feedline.spec.declarations import KIND_NAMES
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.layout import Blank
+from feedline_server.digest import digest
 from feedline_server.ordering.records import IdMap
 from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.filesystem import Traffic
 from feedline_server.storage.seeks import SeekIndex
 from feedline_server.storage.storage import Storage
 from feedline_server.system.context import Context
@@ -39,23 +45,43 @@ class Samples:
 class ReadOptions(NamedTuple):
     """Options for one call of `read`."""
 
-    # Whether what lies near these samples will be wanted soon.
-    ahead: bool = False
     # For users' code: a seed for each sample, and the context that it runs in.
     seeds: Array | None = None
     context: Context | None = None
     # The fields that are wanted, if not all are. A reader may give others too.
     only: Collection[str] | None = None
-    # For a reader that `reads_spans`: the first token, and the count, that are wanted of each.
+    # For one of the `span_fields`: the first token, and the count, that are wanted of each.
     spans: Array | None = None
     # Whether the images will be turned upright, so that their annotations must be too.
     exif: bool = True
+    # Whether they are a part of a pass over the source, which no cache is to keep.
+    is_scan: bool = False
 
     def wants(self, name: str) -> bool:
         return self.only is None or name in self.only
 
 
 DEFAULT_OPTIONS = ReadOptions()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a source's records lie in its files, and so what order reads them cheaply."""
+
+    # The first record of each block and then the count, if records are stored together.
+    blocks: Array | None = None
+    # Of all the records, as stated.
+    size: int = 0
+    is_remote: bool = False
+    # Whether it gains from being told what will be read, through `hold`.
+    reads_ahead: bool = False
+    # Whether it is too large to read at random.
+    prefers_blocks: bool = False
+    # Whether its layout has made it differ from what LAYOUT_WHOLE gives.
+    is_relaid: bool = False
+    # If not 0, the samples that are tried at the start are among this many first ones.
+    probed: int = 0
+    traffic: tuple[Traffic, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,12 +108,19 @@ class SourceInfo:
 
     # The name and the fault of what it leaves out as bad, so that no sample has those faults.
     left_out: Sequence[Sequence[str]] = ()
+    # How many more it leaves out than it names.
+    more_left_out: int = 0
     # The same for bad samples that it has met in a scan, and keeps. Each fails at its own step.
     unreadable: Sequence[Sequence[str]] = ()
     warnings: Sequence[str] = ()
 
-    # Whether it can read a part of a sample's tokens. Those may come in a narrower type.
-    reads_spans: bool = False
+    placement: Placement = Placement()
+    # What it was opened with, which a later pass over it needs for the index.
+    storage: Storage = field(default_factory=lambda: Storage([]))
+    # The declarations that `prepare` has used up, each as a field's name and its kind.
+    applied: frozenset[tuple[str, str]] = frozenset()
+    # The fields of which it can read a part of a sample. That may come in a narrower type.
+    span_fields: frozenset[str] = frozenset()
     # For packed rows: how many tokens one has, on average.
     tokens_per_sample: float = 0.0
     # Each upright image's width and height, if the source states them.
@@ -98,6 +131,11 @@ class SourceInfo:
     @property
     def size(self) -> int:
         return self.ids.size
+
+    @property
+    def probed(self) -> int:
+        """The samples that are tried at the start are among this many first ones."""
+        return min(self.size, self.placement.probed or self.size)
 
     @property
     def runs_code(self) -> bool:
@@ -136,6 +174,65 @@ def lengths_in(reader: Reader, name: str, records: Array) -> Array:
     if not isinstance(reader, HasLengths):
         raise SpecError(f"this source cannot be bucketed by {name!r}")
     return reader.lengths(name, records)
+
+
+@runtime_checkable
+class HasEndings(Protocol):
+    def last_tokens(self, name: str, records: Array) -> Array:
+        """For one of the `span_fields`, and samples that are not empty."""
+
+
+def last_tokens_in(reader: Reader, name: str, records: Array) -> Array:
+    assert isinstance(reader, HasEndings)
+    return reader.last_tokens(name, records)
+
+
+@runtime_checkable
+class ReadsAhead(Protocol):
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        """Begins to fetch what such a `read` will need, and keeps it while the result lives."""
+
+
+def hold(reader: Reader, records: Array, options: ReadOptions) -> object:
+    if len(records) and reader.info.placement.reads_ahead and isinstance(reader, ReadsAhead):
+        return reader.hold(records, options)
+    return None
+
+
+class Unit(NamedTuple):
+    """A run of records that a piece of an index is made for: a file, or a part of a large one."""
+
+    first: int
+    stop: int
+    # All that some fields of these records depend on. If it is empty, no piece is kept.
+    key: str
+    size: int
+
+    def with_work(self, *work: object) -> Unit:
+        return self._replace(key=self.key and digest(json.dumps([self.key, *work]).encode()))
+
+
+@runtime_checkable
+class HasUnits(Protocol):
+    def units(self, fields: Collection[str]) -> list[Unit]:
+        """All its records, in order. The cuts are the same whatever the fields."""
+
+
+# For a source with no files of many samples: the records of a unit, and a guess at their size.
+_UNIT_RECORDS, _RECORD_BYTES = 1 << 14, 1 << 10
+
+
+def units_in(reader: Reader, fields: Collection[str]) -> list[Unit]:
+    if isinstance(reader, HasUnits):
+        return reader.units(fields)
+    info = reader.info
+    # What users' code gives may change unseen, so it is not kept.
+    whole = "" if info.runs_code else f"{info.arguments} {info.fingerprint} {info.stamp}"
+    cuts = [*range(0, info.ids.record_count, _UNIT_RECORDS), info.ids.record_count]
+    return [
+        Unit(first, stop, whole, _RECORD_BYTES * (stop - first)).with_work(first)
+        for first, stop in itertools.pairwise(cuts)
+    ]
 
 
 @runtime_checkable
@@ -214,6 +311,21 @@ def formats_in(reader: Reader) -> list[Reader]:
     return list({id(each): each for each in found}.values())
 
 
+class SourceFile(NamedTuple):
+    path: str
+    # What its format learns from the list, such as the columns that its folders give.
+    more: Any = None
+
+
+@dataclass
+class FileChoice:
+    """The files of the formats in an opening. A command that indexes takes a few at a time."""
+
+    # By each source's arguments.
+    listed: dict[bytes, list[SourceFile]] = field(default_factory=dict)
+    only: slice = field(default_factory=lambda: slice(None))
+
+
 class OpenContext(NamedTuple):
     """What a source is opened with."""
 
@@ -226,11 +338,27 @@ class OpenContext(NamedTuple):
     # Random, and the same for all the parts of one opening.
     token: str
     declared: list[pb.Declaration]
-    # Takes a part, and the declarations that it inherits.
-    open_part: Callable[[pb.Source, list[pb.Declaration]], Reader]
+    # Takes a part with its layout, and the declarations that it inherits.
+    open_laid_out: Callable[[pb.Source, list[pb.Declaration]], Reader]
+    layout: pb.Layout.ValueType
+    is_scanned: bool
+    choice: FileChoice
+
+    def open_part(self, source: pb.Source, declared: list[pb.Declaration]) -> Reader:
+        source = copy.deepcopy(source)
+        source.layout, source.is_scanned = self.layout, self.is_scanned
+        return self.open_laid_out(source, declared)
 
     def part(self, source: pb.Source) -> Reader:
         return self.open_part(source, self.declared)
+
+    def files(self, source: Message) -> list[SourceFile]:
+        """Of a format that has one of the LISTERS."""
+        choice, written = self.choice, (source, *self.declared)
+        key = b"".join(each.SerializeToString(deterministic=True) for each in written)
+        if key not in choice.listed:
+            choice.listed[key] = LISTERS[type(source)](source, self)
+        return choice.listed[key][choice.only]
 
     def part_as_written(self, source: pb.Source, part: Reader) -> Reader:
         """For choosing samples by their fields, which a later `declare` must not affect."""
@@ -262,6 +390,23 @@ def opens(message: type) -> Callable[[_Opener], _Opener]:
         return opener
 
     return register
+
+
+_Lister = TypeVar("_Lister", bound=Callable[[Any, OpenContext], list[SourceFile]])
+# For the formats whose files can each be indexed alone.
+LISTERS: dict[type, Callable[[Any, OpenContext], list[SourceFile]]] = {}
+
+
+def lists(message: type) -> Callable[[_Lister], _Lister]:
+    def register(lister: _Lister) -> _Lister:
+        LISTERS[message] = lister
+        return lister
+
+    return register
+
+
+class NoSamplesError(DataError):
+    """It is no fault in one file of several."""
 
 
 def typed_labels(labels: Array) -> Array:

@@ -43,7 +43,7 @@ class Disk:
     def identity(self, path: str) -> tuple[str, list[int]]:
         with self.stream(path) as file:
             status = os.fstat(file.fileno())
-        return os.path.realpath(path), [*_version_of(status), status.st_ctime_ns, status.st_ino]
+        return os.path.realpath(path), [*_version_of(status), status.st_ctime_ns]
 
     def entries(
         self, folder: str, wanted: Callable[[str], bool]

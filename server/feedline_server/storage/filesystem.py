@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -32,11 +33,26 @@ class Traffic:
         with self._lock:
             self._counts.update(amounts)
 
-    def take(self) -> dict[str, int]:
+    def take(self) -> collections.Counter[str]:
         """What has been counted since the last call."""
         with self._lock:
             counts, self._counts = self._counts, collections.Counter()
         return counts
+
+
+class _Thread(threading.local):
+    # Set where handing work to a pool could wait for ever: in a pool, or under a lock that its
+    # threads may want.
+    works_alone = False
+
+
+THIS_THREAD = _Thread()
+
+
+def pool_of(threads: int, name: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(
+        threads, name, functools.partial(setattr, THIS_THREAD, "works_alone", True)
+    )
 
 
 MISSING = Version(-1, 0)
@@ -56,7 +72,10 @@ class FileSystem(Protocol):
         """As a file or a folder, within the data roots."""
 
     def identity(self, path: str) -> tuple[str, list[int]]:
-        """The file's one true name, and numbers that any change to it changes."""
+        """The file's one true name, and numbers that any change to it changes.
+
+        They are the same on every host that has the file at that name.
+        """
 
     def entries(
         self, folder: str, wanted: Callable[[str], bool]

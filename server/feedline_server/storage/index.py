@@ -1,6 +1,6 @@
-"""Indexes of data sets: built once on a host, and then mapped by each process that needs them.
+"""What a host has worked out about a data set, in files that each of its processes maps.
 
-An index is only a cache. One that is stale, damaged or of another format is built again.
+They are only a cache. One that is stale, damaged or of another format is made again.
 
 The file is a line of JSON, then the arrays that it describes, each at a multiple of 64 bytes.
 """
@@ -10,26 +10,24 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import gc
 import glob
 import json
 import logging
 import mmap
 import os
+import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from isal import isal_zlib
 
-from feedline.errors import UnavailableError
 from feedline.fields import Array
 from feedline.wire.channel import host_name
 from feedline_server.digest import digest
 from feedline_server.storage.filesystem import cache_folder, is_on_network
-from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, once_on_host
 from feedline_server.system.refusing import is_guessing
 
@@ -45,12 +43,14 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-def contents_of(descriptor: int) -> memoryview:
+def contents_of(descriptor: int, may_map: bool = True) -> memoryview:
     """Read-only. A large file's pages are shared with every process that maps it."""
     size = os.fstat(descriptor).st_size
     is_scarce = len(_mappings) >= _most_mappings() // 2
-    if size < (_SMALLEST_MAPPED_WHEN_SCARCE if is_scarce else _SMALLEST_MAPPED):
-        return memoryview(os.pread(descriptor, size, 0))
+    if not may_map or size < (_SMALLEST_MAPPED_WHEN_SCARCE if is_scarce else _SMALLEST_MAPPED):
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            return memoryview(file.read())
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -74,57 +74,11 @@ class _Mapping:
 
 
 FORMAT_VERSION = 1
-# Sources smaller than this take less time to read again than to look up.
-_SMALLEST_INDEXED = 64 << 10
 _ALIGNMENT = 64
 _log = logging.getLogger(__name__)
 
 # Arrays, and values that JSON can hold.
 Index = dict[str, Any]
-
-
-class LongBuildError(Exception):
-    """The caller did not allow for this much indexing."""
-
-
-def indexed(
-    storage: Storage, paths: Sequence[str], options: object, build: Callable[[], Index]
-) -> Index:
-    """What `build` makes of these files. `options` is all else that it depends on."""
-
-    def identify() -> tuple[list[str], list[list[int]]]:
-        found = [storage.at(path).identity(path) for path in paths]
-        return [name for name, _ in found], [state for _, state in found]
-
-    def build_unchanged() -> Index:
-        # The collector's passes over millions of new objects would make this worse than linear.
-        gc.disable()
-        try:
-            with storage.activity.stage(f"indexing {paths[0]}", before[0][0], "bytes"):
-                index = build()
-        finally:
-            gc.enable()
-        if identify() != (names, before):
-            raise UnavailableError(f"{paths[0]} is being written to")
-        return index
-
-    # This opens each file, so an index never stands in for the right to read.
-    names, before = identify()
-    if (size := sum(size for size, *_ in before)) < _SMALLEST_INDEXED:
-        return build_unchanged()
-
-    def build_if_short() -> Index:
-        spend(storage, size)
-        return build_unchanged()
-
-    return cached([names, options], before, build_if_short, storage.activity)
-
-
-def spend(storage: Storage, size: int) -> None:
-    """Before this many bytes are indexed."""
-    storage.indexable_bytes -= size
-    if storage.indexable_bytes < 0:
-        raise LongBuildError
 
 
 def cached(
@@ -188,13 +142,12 @@ def save(path: Path, state: object, index: Index) -> None:
         "values": {name: value for name, value in index.items() if name not in arrays},
         "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()},
     }
-    checksum, partial = 0, path.with_suffix(".partial")
+    checksum, partial = 0, path.with_suffix(f".{secrets.token_hex(8)}.partial")
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     try:
-        partial.unlink(missing_ok=True)  # With no lock, another writer may have it open.
         with open(partial, "xb") as file:
             line = memoryview(json.dumps(header).encode() + b"\n")
-            for part in (line, *map(_bytes_of, arrays.values())):
+            for part in (line, *map(bytes_of, arrays.values())):
                 for data in (part, memoryview(bytes(-len(part) % _ALIGNMENT))):
                     file.write(data)
                     checksum = isal_zlib.crc32(data, checksum)
@@ -204,14 +157,14 @@ def save(path: Path, state: object, index: Index) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _bytes_of(array: Array) -> memoryview:
+def bytes_of(array: Array) -> memoryview:
     return array.ravel().view(np.uint8).data
 
 
-def load(path: Path, verify: bool = True) -> tuple[Any, Index]:
+def load(path: Path, verify: bool = True, may_map: bool = True) -> tuple[Any, Index]:
     """The state and the index. ValueError means that the file is damaged, or of another format."""
     with open(path, "rb") as file:
-        line, mapping = file.readline(), contents_of(file.fileno())
+        line, mapping = file.readline(), contents_of(file.fileno(), may_map)
     try:
         header = json.loads(line)
         if header["version"] != FORMAT_VERSION:
@@ -237,4 +190,13 @@ def _if_current(path: Path, state: object, warn: bool = True) -> Index | None:
         if warn:
             _log.warning("the index %s is damaged (%s), and is built again", path, error)
         return None
-    return index if found == state else None
+    if found != state:
+        return None
+    note_use(path)
+    return index
+
+
+def note_use(path: str | Path) -> None:
+    """A full folder loses first what was used longest ago."""
+    with contextlib.suppress(OSError):
+        os.utime(path)

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import functools
 import io
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import xxhash
 
 from feedline.errors import AccessError, UnavailableError
-from feedline_server.storage.filesystem import MISSING, Traffic, Version, changed, outside
+from feedline_server.storage.filesystem import (
+    MISSING,
+    THIS_THREAD,
+    Traffic,
+    Version,
+    changed,
+    outside,
+    pool_of,
+)
 from feedline_server.storage.stores.base import REQUESTS_AT_ONCE, STORES, DeniedError, Stat, Store
 
 _STREAMED_AT_ONCE = 4 << 20
@@ -33,9 +40,9 @@ class Objects:
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots = tuple(os.path.join(root, "") for root in roots)
         self.traffic = Traffic()
-        self._thread = threading.local()
-        mark = functools.partial(setattr, self._thread, "is_in_pool", True)
-        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "store", mark)
+        self._requests = pool_of(REQUESTS_AT_ONCE, "store")
+        # These wait for nothing but the store, so any thread may wait for them.
+        self._parts = pool_of(REQUESTS_AT_ONCE // 4, "store-part")
         self._stores = functools.lru_cache(64)(lambda scheme, name: STORES[scheme](name))
         # By folder and by URL, within `remembering`.
         self._listings: dict[str, _Listing] | None = None
@@ -43,6 +50,12 @@ class Objects:
 
     def with_own_connections(self) -> Objects:
         return Objects(self._roots)
+
+    def within(self, root: str) -> Objects:
+        """With the same connections and counts, and another root."""
+        twin = copy.copy(self)
+        twin._roots, twin._listings, twin._stats = (os.path.join(root, ""),), None, None
+        return twin
 
     @contextlib.contextmanager
     def remembering(self) -> Iterator[None]:
@@ -55,17 +68,17 @@ class Objects:
         finally:
             self._listings, self._stats = before
 
+    @property
+    def is_remembering(self) -> bool:
+        return self._listings is not None
+
     def concurrently(
         self, read: Callable[[_Item], _Result], items: Iterable[_Item]
     ) -> list[_Result]:
         items = list(items)
-        # A task that waited for others could starve them.
-        if hasattr(self._thread, "is_in_pool") or len(items) < 2:
+        if THIS_THREAD.works_alone or len(items) < 2:
             return list(map(read, items))
         return list(self._requests.map(read, items))
-
-    def in_background(self, work: Callable[[], _Result]) -> Future[_Result]:
-        return self._requests.submit(work)
 
     def version(self, path: str) -> Version:
         return _version_of(self._stat(path))
@@ -136,10 +149,10 @@ class Objects:
         """A buffer of exactly these bytes, from an object that must still have this version."""
         if not size:
             return b""
-        if size > 2 * _BYTES_PER_REQUEST and not hasattr(self._thread, "is_in_pool"):
+        if size > 2 * _BYTES_PER_REQUEST:
             starts, stop = range(offset, offset + size, _BYTES_PER_REQUEST), offset + size
             spans = [(start, min(_BYTES_PER_REQUEST, stop - start)) for start in starts]
-            return b"".join(self.concurrently(lambda s: self.fetch(path, version, *s), spans))
+            return b"".join(self._parts.map(lambda s: self.fetch(path, version, *s), spans))
         try:
             data, stat = self.get(path, offset, offset + size)
         except FileNotFoundError:

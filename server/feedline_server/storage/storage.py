@@ -9,7 +9,7 @@ import io
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from feedline.errors import DataError, UnavailableError
 from feedline.wire.layout import check_size
 from feedline.wire.urls import is_url
 from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.block_cache import BlockCache, Loaders
 from feedline_server.storage.bulk import Reads
 from feedline_server.storage.disk import MISSING_ERRORS, Disk
 from feedline_server.storage.filesystem import FileSystem, Version
+from feedline_server.storage.index import Index
 from feedline_server.storage.objects import Objects
 from feedline_server.system.activity import Activity
 
@@ -36,25 +38,40 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
+class LongBuildError(Exception):
+    """The caller did not allow for this much indexing."""
+
+
 class Storage:
     def __init__(self, roots: Iterable[str], disk_cache_bytes: int = 0) -> None:
         roots = list(roots)
         self._disk = Disk([root for root in roots if not is_url(root)])
-        self._objects = Objects([root for root in roots if is_url(root)])
+        self.objects = Objects([root for root in roots if is_url(root)])
+        self.cache, self.loaders = BlockCache(disk_cache_bytes), Loaders()
         # Of the opening of a source.
         self.activity = Activity()
-        # How many more bytes of files may be indexed. Past that, `indexed` raises LongBuildError.
+        # How many more bytes may be indexed. Past that, `spend` raises LongBuildError.
         self.indexable_bytes = math.inf
+        # Whether an index that cannot be written where it belongs is an error.
+        self.must_keep = False
+        # Whether only some of a data set's files are opened, to index them.
+        self.has_some_files = False
 
     def for_source(self, activity: Activity, indexable_bytes: float = math.inf) -> Storage:
         """With threads and connections of its own, so that a slow source holds no other up."""
         own = copy.copy(self)
-        own._objects = self._objects.with_own_connections()
+        own.objects, own.loaders = self.objects.with_own_connections(), Loaders()
         own.activity, own.indexable_bytes = activity, indexable_bytes
         return own
 
+    def spend(self, size: int) -> None:
+        """Before this many bytes are indexed."""
+        self.indexable_bytes -= size
+        if self.indexable_bytes < 0:
+            raise LongBuildError
+
     def at(self, path: str) -> FileSystem:
-        return self._objects if is_url(path) else self._disk
+        return self.objects if is_url(path) else self._disk
 
     def version(self, path: str) -> Version:
         return self.at(path).version(path)
@@ -64,10 +81,38 @@ class Storage:
         self.activity.follow(cast(io.BufferedReader, file).raw.tell)
         return file
 
-    def read(
-        self, path: str, version: Version, spans: Sequence[Sequence[int]], ahead: bool = False
-    ) -> list[bytes]:
-        return self.at(path).read(path, version, spans)
+    def versions(self, paths: Sequence[str]) -> list[Version]:
+        """Of files that must exist."""
+        if is_url(paths[0]):
+            self.objects.versions(list(filter(is_url, paths)))  # One listing may tell them all.
+        return self.each(paths[0], self.version, paths)
+
+    def versions_unlisted(self, paths: Sequence[str]) -> list[Version]:
+        """MISSING for those that do not exist. For a few files of folders that may be huge."""
+        urls, local = list(filter(is_url, paths)), [path for path in paths if not is_url(path)]
+        found = [
+            *self.objects.concurrently(self.objects.version_if_any, urls),
+            *self._disk.versions(local),
+        ]
+        return list(map(dict(zip([*urls, *local], found, strict=True)).__getitem__, paths))
+
+    def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
+        if not is_url(path):
+            return self._disk.read(path, version, spans)
+        return self.objects.concurrently(lambda span: self._cached(path, version, *span), spans)
+
+    def _cached(self, path: str, version: Version, offset: int, size: int) -> bytes:
+        def fetch() -> Index:
+            return {"bytes": np.frombuffer(self.fetch(path, version, offset, size), np.uint8)}
+
+        key = f"{path}\0{version.size}\0{version.modified}\0{offset}\0{size}"
+        return bytes(self.cache.get(key, fetch)["bytes"]) if size else b""
+
+    def fetch(self, path: str, version: Version, offset: int, size: int) -> Any:
+        """A buffer of these bytes, which no cache keeps."""
+        if is_url(path):
+            return self.objects.fetch(path, version, offset, size)
+        return self._disk.read(path, version, [(offset, size)])[0]
 
     def read_batch(
         self, path: str, reads: Reads, read_rest: Callable[[list[int]], list[bytes]]
@@ -77,6 +122,8 @@ class Storage:
         blobs = Blobs(reads.spans[:, 1])
         is_local = not is_url(path)
         done = self._disk.read_in_bulk(reads, blobs) if is_local else np.zeros(len(blobs), bool)
+        if not is_local:
+            self.objects.traffic.count(used=int(blobs.sizes.sum()))
         if rest := np.flatnonzero(~done).tolist():
             for row, data in zip(rest, read_rest(rest), strict=True):
                 blobs.put(row, data)
@@ -87,7 +134,7 @@ class Storage:
     ) -> list[_Result]:
         """Maps, all at once where reads of `path` mostly wait."""
         if is_url(path):
-            return self._objects.concurrently(read, items)
+            return self.objects.concurrently(read, items)
         return list(map(read, items))
 
     def exists(self, path: str) -> bool:

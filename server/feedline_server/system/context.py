@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
 from feedline.errors import UnavailableError
 from feedline_server.system.activity import Activity
+from feedline_server.system.cores import available_threads
 
 _Result = TypeVar("_Result")
 # How soon a wait notices that it is cancelled.
@@ -80,6 +82,20 @@ class Context:
         finally:
             self.activity = outer if activity else self.activity
         return future.result()
+
+
+class AllCores(Context):
+    """For building an index, which no job's share limits. It is cancelled with `outer`."""
+
+    def __init__(self, outer: Context | None = None) -> None:
+        super().__init__()
+        self.cancelled = (outer or self).cancelled
+
+    def run(self, tasks: Sequence[Callable[[], None]]) -> None:
+        stated = os.environ.get("FEEDLINE_THREADS", "")
+        threads = (stated.isdecimal() and int(stated)) or available_threads()
+        with ThreadPoolExecutor(threads, "indexing") as pool:
+            list(pool.map(lambda task: task(), tasks))
 
 
 def on_own_thread(work: Callable[[], _Result], name: str = "opening") -> Future[_Result]:

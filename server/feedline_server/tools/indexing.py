@@ -83,7 +83,7 @@ def build_seeks(
 
     def mark(ids: Array) -> list[tuple[Array, int]]:
         with as_data_errors():
-            images = reader.read(ids, ReadOptions(ahead=True, only=[name])).columns[name]
+            images = reader.read(ids, ReadOptions(is_scan=True, only=[name])).columns[name]
         assert isinstance(images, Blobs)
         marks, offsets = marks_of(images.addresses, images.sizes)
         advance(len(ids))

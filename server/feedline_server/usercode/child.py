@@ -28,8 +28,17 @@ from feedline.wire.child import LOADING_USERS_CODE
 from feedline_server.codecs.containers import BadMediaError
 from feedline_server.system.child_process import parent_connection
 from feedline_server.usercode import replies
-from feedline_server.usercode.policy import DATASET, DECODE, FILTER, Call, CodeFault, Policy
+from feedline_server.usercode.policy import (
+    DATASET,
+    DECODE,
+    FILTER,
+    Call,
+    CodeFault,
+    Policy,
+    Watched,
+)
 from feedline_server.usercode.values import as_given, fields_of
+from feedline_server.usercode.watching import Watch
 
 _IDLE_SECONDS = 60.0
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN)
@@ -98,7 +107,7 @@ def _load_afresh(call: Call, policy: Policy) -> _Loaded:
     except FeedlineError:
         raise
     except (Exception, SystemExit):
-        raise SpecError(f"cannot load {call.target}:\n{traceback.format_exc()}") from None
+        raise SpecError(f"cannot load {call.target}:\n{_users_traceback()}") from None
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     own = list({id(each): each for each in _self_seeding([found, *near], 4)}.values())
@@ -171,30 +180,66 @@ def _seed(seed: int, own: list[Any]) -> None:
         each.set_random_seed(seed << 8 | number & 0xFF)
 
 
+class _DrawsError(Exception):
+    pass
+
+
+@functools.cache
+def _watch(policy: Policy) -> Watch:
+    return Watch(policy, lambda call: _load(call, policy))
+
+
+def _users_traceback() -> str:
+    """Of the exception in hand, without the frames of this module."""
+    kind, error, frames = sys.exc_info()
+    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(kind, error, frames))
+
+
+def _reply(call: Call, policy: Policy, begun: int, items: list[Any] | None) -> object:
+    if items is None:
+        return _size_and_classes(call, policy)
+    outcomes = [_run(call, policy, begun, *each) for each in items]
+    if not policy.watched:
+        return outcomes
+    return Watched(outcomes, _watch(policy).digest, _watch(policy).objection)
+
+
 def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[str, Any] | str:
     """A sample's fields, or why there are none."""
     if call.role == DECODE:
         return _decode(call, begun, item)
+    watch = _watch(policy) if policy.watched else None
     found, own = _load(call, policy)
     os.write(begun, b".")
     try:
-        with _ending_copies():
-            _seed(seed, own)
+        _seed(seed, own)
+        with _ending_copies(), watch.running(call) if watch else contextlib.nullcontext():
             if call.role == DATASET:
                 return fields_of(found[item], call)
             if call.role == FILTER:
                 return {FILTER: _verdict(found, as_given(item, call))}
-            result = found(as_given(item, call), np.random.default_rng(seed))
+            rng = np.random.default_rng(seed)
+            unused = watch and rng.bit_generator.state
+            result = found(as_given(item, call), rng)
+            if watch and rng.bit_generator.state != unused:
+                raise _DrawsError
             if not isinstance(result, Mapping):
                 raise TypeError(f"it must return the sample's dict, not {type(result).__name__}")
             return fields_of(result, call)
+    except _DrawsError:
+        raise SpecError(
+            f"{call.target} draws from its rng, and `prepare` runs once for all epochs; put that "
+            "Map in the pipeline's ops"
+        ) from None
     except Exception as error:
         if (
             isinstance(error, ConnectionError | TimeoutError)
             or getattr(error, "errno", 0) in _PASSING
         ):
             raise UnavailableError(f"{call.target} raised {error!r}") from None
-        return CodeFault(f"{call.target} raised an exception:\n{traceback.format_exc()}")
+        return CodeFault(f"{call.target} raised an exception:\n{_users_traceback()}")
 
 
 def _decode(call: Call, begun: int, arguments: tuple[Any, ...]) -> dict[str, Any] | str:
@@ -255,12 +300,7 @@ def _serve() -> None:
         while parent.poll(_IDLE_SECONDS):
             number, call, items = parent.recv()
             try:
-                if items is None:
-                    replies.send(parent, (number, _size_and_classes(call, policy)))
-                else:
-                    replies.send(
-                        parent, (number, [_run(call, policy, begun, *each) for each in items])
-                    )
+                replies.send(parent, (number, _reply(call, policy, begun, items)))
             except FeedlineError as error:
                 replies.send(parent, (number, error))
             sys.stdout.flush()  # It may be killed at any time from now on.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # What a piece of code is for.
 DATASET, MAP, FILTER = "dataset", "map", "filter"
@@ -23,9 +23,20 @@ class Policy(NamedTuple):
     argv: tuple[str, ...] = ()
     # The folder in which a private server's trainer leaves its pickles. With none, none is loaded.
     pickles: str | None = None
+    # The code whose results may go in an index. A process loads it first, and then watches it.
+    watched: tuple[Call, ...] = ()
 
     def allows(self, module: str) -> bool:
         return self.modules is None or any(f"{module}.".startswith(f"{m}.") for m in self.modules)
+
+
+class Watched(NamedTuple):
+    """A reply from a process that watches its code."""
+
+    outcomes: list[Any]
+    digest: str
+    # Why they are not to be kept, if they are not.
+    objection: str
 
 
 class Call(NamedTuple):

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from feedline_server.system.child_process import ChildProcess
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
 from feedline_server.types.base import holds_bytes
 from feedline_server.usercode import replies
-from feedline_server.usercode.policy import DECODE, FILTER, Call, CodeFault, Policy
+from feedline_server.usercode.policy import DECODE, FILTER, Call, CodeFault, Policy, Watched
 from feedline_server.usercode.values import Items
 
 # The processes are the parallelism. Libraries' own threads would only contend.
@@ -209,10 +210,43 @@ class Runner:
         self._idle: list[CodeProcess] = []
         self._is_closed = False
         self._chunks: dict[Call, int] = {}
+        self._watching: weakref.WeakSet[Runner] = weakref.WeakSet()
+        # Of the code that it watches: its name, and why its results are not to be kept.
+        self.digest = self.objection = ""
 
     @property
     def process_count(self) -> int:
-        return sum(not each.has_ended for each in self._processes.copy())
+        own = sum(not each.has_ended for each in self._processes.copy())
+        return own + sum(each.process_count for each in list(self._watching))
+
+    def watching(self, calls: Sequence[Call], context: Context) -> Runner:
+        """A Runner for code whose results may go in an index. Call `rest` when it is done.
+
+        It has new processes, as those that have run other code cannot tell what this has read.
+        """
+        for call in calls:
+            self._check_allowed(call)
+        own = Runner(self._policy._replace(watched=tuple(calls)), self._most, self._allowance)
+        with self._changed:
+            if self._is_closed:
+                raise CancelledError
+            self._watching.add(own)
+        try:
+            context.result_of(own._submit(own._ask, calls[0], [], str, context))
+        except BaseException as error:
+            own.close()
+            if isinstance(error, CodeEndedError):
+                raise SpecError(f"as it was loading, {calls[0].title} {error}") from None
+            raise
+        return own
+
+    def rest(self) -> None:
+        """Ends the idle processes. Later work starts new ones."""
+        with self._changed:
+            idle, self._idle = self._idle, []
+            self._processes.difference_update(idle)
+        for each in idle:
+            each.close()
 
     def open(self, call: Call, context: Context) -> tuple[int, list[str]]:
         """A data set's length and classes."""
@@ -254,7 +288,11 @@ class Runner:
 
     def activities(self) -> list[Activity]:
         """Of the processes that have long been at one sample."""
-        return list(filter(None, (each.activity() for each in self._processes.copy())))
+        own = filter(None, (each.activity() for each in self._processes.copy()))
+        return [
+            *own,
+            *(activity for each in list(self._watching) for activity in each.activities()),
+        ]
 
     def trim(self) -> None:
         """Lets go of idle processes that have ended, or are beyond the allowance."""
@@ -273,6 +311,8 @@ class Runner:
             for each in self._processes:
                 each.end()
             idle, self._idle = self._idle, []
+        for runner in list(self._watching):
+            runner.close()
         threading.Thread(target=lambda: [each.close() for each in idle], daemon=True).start()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -346,7 +386,14 @@ class Runner:
             else:
                 if isinstance(reply, FeedlineError):
                     raise reply
-                return reply
+                return self._noted(reply) if isinstance(reply, Watched) else reply
+
+    def _noted(self, reply: Watched) -> list[Any]:
+        self.digest = self.digest or reply.digest
+        if reply.digest != self.digest:
+            self.objection = "its code, or a file that it reads, differs from process to process"
+        self.objection = self.objection or reply.objection
+        return reply.outcomes
 
     @contextlib.contextmanager
     def _borrowed(self, context: Context) -> Iterator[CodeProcess]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.v1.worker_pb2 import BatchResponse, Timing
 from feedline_server.engine.batch import Allocate, Tools
 from feedline_server.engine.execute import make_batch
-from feedline_server.engine.opening import runs_code
+from feedline_server.engine.opening import pin_urls, runs_code
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.sources.base import Reader
@@ -64,6 +65,10 @@ class OpenPipelines:
         self.sharing = Sharing(sharing_bytes)
         self.totals = Totals()
 
+    def pin(self, pipeline: pipeline_pb2.Pipeline) -> dict[str, str]:
+        """Has its URLs name for good what they name now. Gives those that it has changed."""
+        return pin_urls(pipeline, self._readers.storage)
+
     def as_it_is_now(
         self, pipeline: pipeline_pb2.Pipeline, tenant: Tenant, caller: pb.Caller, context: Context
     ) -> CompiledPipeline:
@@ -100,7 +105,7 @@ class OpenPipelines:
                 make = stack.enter_context(shared)
             if cache is not None:
                 make = cache.around(make, reader.info.ids.distinct_count)
-            yield partial(self._make_counted, make)
+            yield partial(self._make_counted, make, reader)
 
     def _readers_for(self, source: pipeline_pb2.Source, tenant: Tenant) -> ReaderCache | JobReaders:
         """Files are opened once for all jobs. Users' code runs in its own job's processes."""
@@ -140,10 +145,18 @@ class OpenPipelines:
         return response, buffer
 
     def _make_counted(
-        self, make: Make, request: pb.BatchRequest, allocate: Allocate, context: Context
+        self,
+        make: Make,
+        reader: Reader,
+        request: pb.BatchRequest,
+        allocate: Allocate,
+        context: Context,
     ) -> tuple[pb.BatchResponse, Array]:
         response, buffer = make(request, allocate, context)
         self.totals.count_response(response)
+        if traffic := reader.info.placement.traffic:
+            counts = sum((each.take() for each in traffic), collections.Counter[str]())
+            response.traffic.CopyFrom(pb.Traffic(**counts))
         return response, buffer
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -22,8 +23,7 @@ from feedline.wire import limits, status
 from feedline_server.engine.opening import open_reader
 from feedline_server.sources.base import Reader, for_job
 from feedline_server.storage.filesystem import cache_folder
-from feedline_server.storage.index import LongBuildError
-from feedline_server.storage.storage import Storage
+from feedline_server.storage.storage import LongBuildError, Storage
 from feedline_server.system.activity import Activity
 from feedline_server.system.child_process import ChildProcess
 from feedline_server.system.context import Context, on_own_thread
@@ -40,6 +40,7 @@ class IndexerSettings(NamedTuple):
     data_roots: tuple[str, ...]
     log_level: str
     log_format: str
+    disk_cache_bytes: int
 
 
 def build(
@@ -47,8 +48,8 @@ def build(
     attached: dict[str, Array],
     access: IndexerSettings,
     activity: Activity,
-) -> None:
-    """Raises what opening the source raises."""
+) -> dict[str, int]:
+    """Raises what opening the source raises. Gives the counts of its traffic."""
     child = ChildProcess(
         "feedline_server.process.indexer", (source.SerializeToString(), attached, access)
     )
@@ -63,7 +64,7 @@ def build(
                         activity.advance()
                 kind, body = child.connection.recv()
                 if kind == "done":
-                    return
+                    return dict(body)
                 if kind == "error":
                     raise status.from_message(worker_pb2.Error.FromString(body))
                 activity.mirror(activity_pb2.Activity.FromString(body))
@@ -100,7 +101,9 @@ class ReaderCache:
     def __init__(self, settings: WorkerSettings) -> None:
         self.storage = Storage(settings.data_roots, settings.disk_cache_bytes)
         self.attachments = Attachments()
-        self._access = IndexerSettings(settings.data_roots, settings.log_level, settings.log_format)
+        self._access = IndexerSettings(
+            settings.data_roots, settings.log_level, settings.log_format, settings.disk_cache_bytes
+        )
         self._lock = threading.Lock()
         self._openings: dict[bytes, _PendingOpen] = {}
         # The latest of each source.
@@ -153,8 +156,10 @@ class ReaderCache:
                 storage = self.storage.for_source(activity, _INDEXED_IN_PLACE_BYTES)
                 reader = open_reader(source, storage, attached=attached)
             except LongBuildError:
-                self._index_elsewhere(source, attached, activity)
-                reader = open_reader(source, self.storage.for_source(activity), attached=attached)
+                storage.objects.traffic.count(**self._index_elsewhere(source, attached, activity))
+                storage.indexable_bytes = math.inf
+                reader = open_reader(source, storage, attached=attached)
+            storage.indexable_bytes = math.inf
             self.remember(source, reader)
             return reader
         finally:
@@ -163,13 +168,13 @@ class ReaderCache:
 
     def _index_elsewhere(
         self, source: pb.Source, attached: dict[str, Array], activity: Activity
-    ) -> None:
+    ) -> dict[str, int]:
         if not os.access(cache_folder(), os.W_OK):  # The child would have nowhere to leave it.
-            return
+            return {}
         if not self._indexers.acquire(blocking=False):
             raise UnavailableError("it is indexing as many data sets as it can")
         try:
-            build(source, attached, self._access, activity)
+            return build(source, attached, self._access, activity)
         finally:
             self._indexers.release()
 

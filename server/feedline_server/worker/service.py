@@ -181,10 +181,12 @@ class WorkerService:
             with self._noting_refusal(job), contextlib.ExitStack() as during:
                 check_known(request, caller)
                 validation.check_pipeline(pipeline)
+                pins = self._pipelines.pin(pipeline)
                 tenant = held.enter_context(self._tenants.holding(job, pipeline))
                 context = during.enter_context(self._context(tenant, caller, call))
                 compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
                 description = compiled.describe()
+                description.pins.update(pins)
                 if request.order.budget:
                     budgeting = compiled.measures.budgeting(request.order.bucket_by, context)
                     description.groups = budgeting.count(request.order, request.epoch)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,16 +27,21 @@ from feedline_server.sources.agreement import DisagreementError
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
     OpenContext,
+    Placement,
     Reader,
     ReadOptions,
     Samples,
     SourceInfo,
+    Unit,
     examples_of,
     for_job,
+    hold,
+    last_tokens_in,
     lengths_in,
     opens,
     read_sizes,
     read_with_marks,
+    units_in,
 )
 from feedline_server.storage.blobs import Blobs, merged_blobs
 from feedline_server.system.refusing import refuse
@@ -119,6 +125,8 @@ def _merged_ragged(field: Field, pieces: Sequence[Ragged], places: Sequence[Arra
 
 # The field in which a Mix says which source a sample is from, and what a stored one then becomes.
 SOURCE, _STORED_SOURCE = "source", "stored_source"
+# The records of a block, for a part that has no blocks beside one that has.
+_LOOSE_BLOCK = 64
 
 
 @opens(pb.Concat)
@@ -186,7 +194,10 @@ class Joined(Reader):
             left_out=list(dict.fromkeys(tuple(f) for info in infos for f in info.left_out)),
             unreadable=[fault for info in infos for fault in info.unreadable],
             warnings=agreement.shortened([each for info in infos for each in info.warnings]),
-            reads_spans=all(info.reads_spans for info in infos),
+            more_left_out=sum(info.more_left_out for info in infos),
+            placement=_joined_placement(infos, self._first_records),
+            applied=frozenset().union(*(info.applied for info in infos)),
+            span_fields=frozenset(schema).intersection(*(info.span_fields for info in infos)),
             image_sizes=np.concatenate(sizes) if len(sizes) == len(parts) else None,
         )
 
@@ -240,6 +251,29 @@ class Joined(Reader):
         return self._measured(
             records, (lambda p, own: lengths_in(p, name, own)) if is_sparse else of
         )
+
+    def last_tokens(self, name: str, records: Array) -> Array:
+        return self._measured(records, lambda part, own: last_tokens_in(part, name, own))
+
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        only = [self._stored_name(name) for name in self.info.schema if options.wants(name)]
+        return [
+            hold(self._parts[number], own, options._replace(only=only, spans=spans))
+            for number, rows, own in self._among_records(records)
+            for spans in [None if options.spans is None else options.spans[rows]]
+        ]
+
+    def units(self, fields: Collection[str]) -> list[Unit]:
+        """A part's keys are its own unless a field is changed here, so its pieces serve too."""
+        units, stored = [], [self._stored_name(name) for name in fields]
+        for number, (first, part) in enumerate(zip(self._first_records, self._parts, strict=False)):
+            changes = [self._classes[name] for name in stored if name in self._renumberings]
+            changes += [[self._what, str(number)]] * (SOURCE in fields)
+            work = digest(json.dumps(changes).encode())
+            for unit in units_in(part, [name for name in stored if name in part.info.schema]):
+                unit = unit._replace(first=int(first) + unit.first, stop=int(first) + unit.stop)
+                units.append(unit.with_work(work) if changes else unit)
+        return units
 
     def _among_records(self, records: Array) -> Iterator[tuple[int, Array, Array]]:
         return among_parts(self._first_records, records)
@@ -389,6 +423,26 @@ class Joined(Reader):
 
     def _called(self, number: int) -> str:
         return f"source {number} ({self._parts[number].name(0)})"
+
+
+def _joined_placement(infos: Sequence[SourceInfo], firsts: Array) -> Placement:
+    placements, blocks = [info.placement for info in infos], None
+    if any(each.blocks is not None for each in placements):
+        starts = [
+            first + (np.arange(0, count, _LOOSE_BLOCK) if own.blocks is None else own.blocks[:-1])
+            for first, count, own in zip(firsts, np.diff(firsts), placements, strict=False)
+        ]
+        blocks = np.concatenate([*starts, firsts[-1:]])
+    return Placement(
+        blocks,
+        sum(each.size for each in placements),
+        any(each.is_remote for each in placements),
+        any(each.reads_ahead for each in placements),
+        any(each.prefers_blocks for each in placements),
+        any(each.is_relaid for each in placements),
+        min((each.probed for each in placements if each.probed), default=0),
+        tuple(dict.fromkeys(traffic for each in placements for traffic in each.traffic)),
+    )
 
 
 def _with_source_field(schema: Schema) -> Schema:

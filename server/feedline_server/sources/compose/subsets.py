@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,13 +24,17 @@ from feedline_server.sources.base import (
     Reader,
     ReadOptions,
     Samples,
+    Unit,
     examples_of,
     for_job,
+    hold,
+    last_tokens_in,
     lengths_in,
     opens,
     read_sizes,
     read_with_marks,
     readers_in,
+    units_in,
 )
 from feedline_server.storage import index
 from feedline_server.storage.index import Index
@@ -66,6 +70,15 @@ class Wrapper(Reader):
 
     def lengths(self, name: str, records: Array) -> Array:
         return lengths_in(self.part, name, records)
+
+    def last_tokens(self, name: str, records: Array) -> Array:
+        return last_tokens_in(self.part, name, records)
+
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        return hold(self.part, records, options)
+
+    def units(self, fields: Collection[str]) -> list[Unit]:
+        return units_in(self.part, fields)
 
 
 _AT_ONCE, _OF_CODE_AT_ONCE = 1 << 16, 64
@@ -123,7 +136,7 @@ def groups_of(reader: Reader, name: str, opening: OpenContext) -> Groups:
     numbers: dict[Any, int] = {}
     faults = []
     codes = np.empty(reader.info.size, np.int32)
-    options = ReadOptions(ahead=True, context=opening.context, only=[name])
+    options = ReadOptions(is_scan=True, context=opening.context, only=[name])
     count = _OF_CODE_AT_ONCE if reader.info.runs_code else _AT_ONCE
     for ids in runs_of_ids(reader, f"grouping the samples by {name}", opening, count):
         samples = reader.read(records := reader.info.ids.records_at(ids, 0), options)

@@ -34,7 +34,8 @@ from feedline_server.sources.base import (
 )
 from feedline_server.sources.formats.image_files import ImageFiles, locate
 from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.index import Index, indexed
+from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import indexed
 from feedline_server.storage.storage import Storage
 from feedline_server.storage.text import decompressed
 from feedline_server.system.refusing import refuse
@@ -239,7 +240,7 @@ class _Parser:
             "iscrowd": table[:, 2].astype(np.int64),
             "boxes": table[:, 3:].astype(np.float32),
             "names": [printable(str(categories.get(key, {}).get("name", key))) for key in labels],
-            "faults": [(number, f"in {path}, {fault}") for number, fault in self._faults.items()],
+            "faults": list(self._faults.items()),
             "oddities": self._oddities,
         }
 
@@ -423,9 +424,7 @@ class CocoReader(ImageFiles):
     def __init__(self, source: pb.Coco, opening: OpenContext) -> None:
         storage, path = opening.storage, source.annotations
         wanted = [name for name in ("masks", "keypoints") if getattr(source, name)]
-        index = indexed(
-            storage, [path], "+".join(["coco 2", *wanted]), lambda: parse(source, storage)
-        )
+        index = indexed(storage, [path], "coco", wanted, lambda: parse(source, storage))
         files, missing = locate(storage, source.images, names := index.pop("files"))
         if len(missing) == files.count and index.get("has_urls"):
             files, missing = locate(storage, source.images, list(map(os.path.basename, names)))
@@ -450,7 +449,7 @@ class CocoReader(ImageFiles):
         super().__init__(files, index, classes)
         self._drawn_on = source.drawn_on
         self._labels = source.first_class + _labels_by_name(index, classes, path)
-        self._faults = dict(index.get("faults", ()))
+        self._faults = {n: f"in {path}, {fault}" for n, fault in index.get("faults", ())}
         fingerprint = self.info.fingerprint
         if wanted:
             fingerprint = digest(fingerprint.encode(), index["shapes_digest"].encode())

@@ -114,11 +114,9 @@ class _Listed(Files):
         super().__init__(storage, source.root, table)
         self._source = source
 
-    def read(
-        self, records: Array, ahead: bool, is_hashed: bool = False
-    ) -> tuple[Blobs, dict[int, str]]:
+    def read(self, records: Array, is_hashed: bool = False) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(records, ahead, is_hashed)
+            return super().read(records, is_hashed)
         except DataChangedError as error:
             discard(self._source)
             raise DataChangedError(
@@ -339,5 +337,5 @@ class MediaFolderReader(Reader):
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         if not options.wants(self._name):
             return Samples({"label": self._labels[records]})
-        files, failures = self._files.read(records, options.ahead)
+        files, failures = self._files.read(records)
         return Samples({self._name: files, "label": self._labels[records]}, failures)

@@ -10,11 +10,12 @@ import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire import limits
-from feedline.wire.urls import EVERYWHERE, URL_STARTS
+from feedline.wire.urls import EVERYWHERE, URL_STARTS, is_url
 from feedline_server.digest import digest
 from feedline_server.ordering.records import IdMap
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
+    Placement,
     Reader,
     ReadOptions,
     Samples,
@@ -124,6 +125,7 @@ class Files:
         """`is_remote` says that the paths are URLs, whatever the root is."""
         self._storage = storage
         self._place = URL_STARTS[0] if is_remote else root
+        self.is_remote = is_url(self._place)
         self._paths = Paths(os.path.join(root, ""), table["paths"], table["path_offsets"])
         self._versions = table["versions"]
         self.count = len(self._versions)
@@ -143,9 +145,7 @@ class Files:
         sizes = self._versions[records, 0]
         return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
 
-    def read(
-        self, records: Array, ahead: bool, is_hashed: bool = False
-    ) -> tuple[Blobs, dict[int, str]]:
+    def read(self, records: Array, is_hashed: bool = False) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
         versions = self._versions[records]
         failures: dict[int, str] = {}
@@ -159,7 +159,7 @@ class Files:
             else:
                 try:
                     path, whole = self.path(records[row]), [(0, version.size)]
-                    return self._storage.read(path, version, whole, ahead)[0]
+                    return self._storage.read(path, version, whole)[0]
                 except PermissionError:
                     failures[row] = "the worker has no permission to read it"
             return b""
@@ -182,6 +182,7 @@ class ImageFiles(LabelledImages):
             digest(*files.contents, *self._label_arrays()),
             digest(files.times),
             classes=classes,
+            placement=Placement(is_remote=files.is_remote),
         )
 
     def name(self, record: int) -> str:
@@ -194,7 +195,7 @@ class ImageFiles(LabelledImages):
         if not options.wants("image"):
             return self._labelled(records, Blobs.of([]))
         has_seeks = self.info.seeks is not None and not self.info.seeks.is_absent
-        images, failures = self._files.read(records, options.ahead, has_seeks)
+        images, failures = self._files.read(records, has_seeks)
         samples = self._labelled(records, images)
         samples.failures = failures
         return samples

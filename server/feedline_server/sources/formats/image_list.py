@@ -19,19 +19,18 @@ from feedline_server.sources.formats.image_files import (
     locate,
     parse_detection,
 )
-from feedline_server.storage.index import Index, indexed
+from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import indexed
 from feedline_server.storage.storage import Storage
 from feedline_server.storage.text import BadLines, lines
 
 _FORM = "each line must be an index, its labels and a path, separated by tabs"
-_INDEX_VERSION = 2
 
 
 @opens(pb.ImageList)
 def open_image_list(source: pb.ImageList, opening: OpenContext) -> ImageFiles:
     lst, storage = source.lst, opening.storage
-    options = ["lst", _INDEX_VERSION, source.detection]
-    index = indexed(storage, [lst], options, lambda: _build(source, storage))
+    index = indexed(storage, [lst], "lst", source.detection, lambda: _build(source, storage))
     files, missing = locate(storage, source.root or os.path.dirname(lst), index.pop("files"))
     if len(missing) == files.count:
         raise DataError(

@@ -79,8 +79,8 @@ class ImageMasksReader(Reader):
         return sizes
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
-        images, failures = self._images.read(records, options.ahead)
-        masks, mask_failures = self._masks.read(records, options.ahead)
+        images, failures = self._images.read(records)
+        masks, mask_failures = self._masks.read(records)
         return Samples({"image": images, "mask": masks}, mask_failures | failures)
 
 

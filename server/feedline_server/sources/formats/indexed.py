@@ -1,25 +1,50 @@
-"""Readers over an index: one for all their files, or one for each."""
+"""Readers over an index: one for all their files, or a piece for each."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from feedline.errors import DataError
 from feedline.fields import Array, offsets_of
 from feedline.wire import limits
 from feedline_server.digest import digest
-from feedline_server.jit.native import copy_words
-from feedline_server.ordering.records import IdMap
-from feedline_server.sources.base import Reader, SourceInfo, run_lengths
-from feedline_server.storage.bulk import Paths, Reads
-from feedline_server.storage.filesystem import Version
-from feedline_server.storage.index import Index, indexed
+from feedline_server.ordering.lanes import BLOCK_BYTES
+from feedline_server.ordering.records import IdMap, even_cuts
+from feedline_server.sources.base import (
+    NoSamplesError,
+    Placement,
+    Reader,
+    SourceInfo,
+    Unit,
+    run_lengths,
+)
+from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import DataFiles
+from feedline_server.storage.ranges import FileRanges
 from feedline_server.storage.storage import Storage
+
+# A larger file has several pieces, so that one fits in memory and a stopped pass loses little.
+UNIT_BYTES = 256 << 20
+# A small data set has shorter blocks, so as to have this many. A large one has longer ones.
+_FEWEST_BLOCKS, _MOST_BLOCKS = 1024, 1 << 18
+
+
+def even_blocks(firsts: Array, sizes: Sequence[int], length: float = 0) -> Array:
+    """For files whose records follow each other, with these first records and these bytes.
+
+    By default the `length` of a block, in bytes, depends on that of all the files.
+    """
+    total, counts = max(sum(sizes), 1), np.diff(firsts)
+    length = length or max(min(BLOCK_BYTES, total / _FEWEST_BLOCKS), total / _MOST_BLOCKS)
+    blocks = np.minimum(np.ceil(np.array(sizes) / length).astype(np.int64).clip(1), counts)
+    files = np.repeat(np.arange(len(counts)), blocks)
+    numbers = np.arange(len(files)) - offsets_of(blocks)[files]
+    each, longer = np.divmod(counts[files], blocks[files])
+    return np.append(firsts[files] + numbers * each + np.minimum(numbers, longer), firsts[-1])
 
 
 class IndexedFile(Reader):
@@ -32,18 +57,17 @@ class IndexedFile(Reader):
         self,
         storage: Storage,
         paths: Sequence[str],
-        options: object,
+        kind: str,
+        work: object,
         build: Callable[[], Index],
         others: Sequence[str] = (),
     ) -> None:
-        self._storage, self._paths = storage, paths
-        self._versions = storage.each(paths[0], storage.version, paths)
-        self._index = indexed(storage, [*paths, *others], options, build)
+        self._paths, files = paths, DataFiles(storage, [*paths, *others])
+        self._ranges = FileRanges(storage, paths, versions := files.versions[: len(paths)])
+        self._index = files.piece(kind, work, build).whole()
         self._firsts = self._index.get("firsts", [0])
-        stamp = digest(np.array(self._versions))
-        self.info = SourceInfo(
-            IdMap(len(self._index["lines"])), {}, self._index["fingerprint"], stamp
-        )
+        size, stamp = len(self._index["lines"]), digest(np.array(versions))
+        self.info = SourceInfo(IdMap(size), {}, self._index["fingerprint"], stamp)
 
     def name(self, record: int) -> str:
         path = self._paths[int(np.searchsorted(self._firsts, record, "right")) - 1]
@@ -53,67 +77,49 @@ class IndexedFile(Reader):
         return run_lengths(self._index["offsets"], records)
 
     def _check_unchanged(self, records: Array) -> None:
-        is_one = len(self._paths) == 1
-        files = [0] if is_one else np.unique(np.searchsorted(self._firsts, records, "right") - 1)
-        for file in files:
-            self._storage.read(self._paths[file], self._versions[file], ())
-
-
-def indexes_of(
-    storage: Storage, paths: Sequence[str], index_of: Callable[[str], Index]
-) -> list[Index]:
-    indexes = []
-    with contextlib.ExitStack() as stack:
-        if len(paths) > 1:
-            doing = f"indexing {paths[0]} and {len(paths) - 1} more"
-            stack.enter_context(storage.activity.stage(doing, len(paths), "files"))
-        for path in paths:
-            indexes.append(index_of(path))
-            storage.activity.advance(1, "files")
-    return indexes
-
-
-def index_of_file(
-    storage: Storage, path: str, options: object, build: Callable[[], Index]
-) -> Index:
-    """With the "version" that the file had before, so that any later change shows in a read."""
-    version = storage.version(path)
-    return indexed(storage, [path], options, build) | {"version": version}
+        self._ranges.check_unchanged(np.searchsorted(self._firsts, records, "right") - 1)
 
 
 class ManyFiles(Reader):
-    """Each index has "count" and "fingerprint". A subclass adds the schema to its `info`."""
+    """Each summary has "count" and "fingerprint". A subclass adds the schema to its `info`."""
 
-    def __init__(self, storage: Storage, paths: list[str], indexes: list[Index]) -> None:
-        self._storage, self._paths, self._indexes = storage, paths, indexes
-        self._versions = [Version(*each["version"]) for each in indexes]
-        self._firsts = offsets_of(np.array([index["count"] for index in self._indexes]))
+    def __init__(self, files: DataFiles, summaries: list[Index]) -> None:
+        self._files, self._summaries = files, summaries
+        self._storage, self._paths = files.storage, files.paths
+        self._ranges = FileRanges(files.storage, files.paths, files.versions)
+        self._firsts = offsets_of(np.array([each["count"] for each in summaries]))
         if not (size := int(self._firsts[-1])):
-            raise DataError(
-                f"{paths[0]} holds no samples" + ", nor do the others" * bool(paths[1:])
+            raise NoSamplesError(
+                f"{self._paths[0]} holds no samples" + ", nor do the others" * bool(self._paths[1:])
             )
-        fingerprint = digest(*(index["fingerprint"].encode() for index in self._indexes))
-        self._listed, self._version_table = Paths.of(paths), np.array(self._versions)
-        self.info = SourceInfo(IdMap(size), {}, fingerprint, digest(self._version_table))
-
-    def _check_unchanged(self, files: Array) -> None:
-        """For samples that are taken from the indexes. `files` has the file of each."""
-
-        def check(rows: list[int]) -> list[bytes]:
-            for file in used[rows].tolist():
-                self._storage.read(self._paths[file], self._versions[file], ())
-            return [b""] * len(rows)
-
-        used = np.flatnonzero(np.bincount(files))
-        reads = Reads(self._listed, used, self._version_table[used], np.zeros((len(used), 2), int))
-        self._storage.read_batch(self._paths[0], reads, check)
-
-    def _warn_of_oversize(self, sizes_in: Callable[[Index], Array | int]) -> None:
-        large = [np.flatnonzero(sizes_in(index) > limits.SAMPLE_BYTES) for index in self._indexes]
-        records = np.concatenate(
-            [first + rows for first, rows in zip(self._firsts, large, strict=False)]
+        blocks = even_blocks(self._firsts, [each.size for each in files.versions])
+        self.info = SourceInfo(
+            IdMap(size),
+            {},
+            digest(*(each["fingerprint"].encode() for each in summaries)),
+            digest(np.array(files.versions)),
+            placement=Placement(blocks, files.size, files.is_remote, files.is_remote),
         )
-        if len(records):
+
+    def units(self, fields: Collection[str]) -> list[Unit]:
+        units = []
+        for file, content in enumerate(self._files.contents):
+            first, stop = self._firsts[file : file + 2].tolist()
+            size = self._files.versions[file].size
+            cuts = even_cuts(stop - first, math.ceil(size / UNIT_BYTES)).tolist()
+            for low, high in itertools.pairwise(cuts if stop > first else ()):
+                unit = Unit(first + low, first + high, content, size // (len(cuts) - 1))
+                units.append(unit.with_work(low, high, self._work_on(file, sorted(fields))))
+        return units
+
+    def _work_on(self, file: int, fields: list[str]) -> object:
+        """All that these fields of a file's samples depend on, besides its bytes."""
+        raise NotImplementedError
+
+    def _warn_of_oversize(self) -> None:
+        """A summary's "oversize" has the rows that are over the limit."""
+        pairs = zip(self._firsts.tolist(), self._summaries, strict=False)
+        if records := [first + row for first, each in pairs for row in each.get("oversize", ())]:
             warning = (
                 f"{len(records)} of the samples, such as {self.name(records[0])}, are over the "
                 f"limit of {limits.SAMPLE_BYTES} bytes. They are delivered, but may exhaust a "
@@ -125,24 +131,3 @@ class ManyFiles(Reader):
         """Each sample's file, and its number in that file."""
         files = np.searchsorted(self._firsts, records, "right") - 1
         return files, records - self._firsts[files]
-
-    def _places(self, records: Array) -> list[tuple[int, int]]:
-        files, rows = self._files_and_rows(records)
-        return list(zip(files.tolist(), rows.tolist(), strict=True))
-
-
-class RowsByFile:
-    """An array of int64 for each file. They are not joined, as processes share an index's pages."""
-
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self._arrays = [np.ascontiguousarray(each, np.int64) for each in arrays]
-        self._addresses = np.array([each.ctypes.data for each in self._arrays])
-        self._lengths = np.array([len(each) for each in self._arrays])
-
-    def take(self, files: Array, rows: Array) -> Array:
-        if ((rows < 0) | (rows >= self._lengths[files])).any():
-            raise IndexError("an index has fewer rows than its file has samples")
-        taken = np.empty((len(rows), *self._arrays[0].shape[1:]), np.int64)
-        width = math.prod(taken.shape[1:])
-        copy_words(self._addresses[files] + 8 * width * rows, taken.reshape(len(rows), width))
-        return taken

@@ -37,8 +37,8 @@ _FORM = "each line must be a label, then index:value pairs with rising indices, 
 @opens(pb.LibSVM)
 class LibSVMReader(IndexedFile):
     def __init__(self, source: pb.LibSVM, opening: OpenContext) -> None:
-        storage, options = opening.storage, ["libsvm", source.query_id]
-        super().__init__(storage, [source.path], options, lambda: _build(source, storage))
+        storage, paths = opening.storage, [source.path]
+        super().__init__(storage, paths, "libsvm", source.query_id, lambda: _build(source, storage))
         (lowest, lowest_line), (highest, highest_line) = self._index["extremes"]
         self._first = int(not source.zero_based if source.HasField("zero_based") else lowest > 0)
         self._width = source.num_features or max(highest + 1 - self._first, 1)

@@ -22,6 +22,7 @@ from feedline_server.ordering.records import IdMap
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
     OpenContext,
+    Placement,
     ReadOptions,
     Samples,
     SourceInfo,
@@ -34,10 +35,12 @@ from feedline_server.sources.formats.image_files import (
     label_index,
     parse_detection,
 )
+from feedline_server.sources.formats.indexed import even_blocks
 from feedline_server.storage import text
 from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.bulk import Paths, Reads
-from feedline_server.storage.index import Index, indexed
+from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import indexed
+from feedline_server.storage.ranges import FileRanges
 from feedline_server.storage.storage import Storage
 from feedline_server.storage.text import BadLines
 from feedline_server.system.refusing import refuse
@@ -57,7 +60,6 @@ class RecordIOReader(LabelledImages):
     def __init__(self, source: pb.RecordIO, opening: OpenContext) -> None:
         storage = opening.storage
         self._path = source.rec
-        self._storage = storage
         self._version = storage.version(source.rec)
 
         def scan() -> Index:
@@ -70,17 +72,21 @@ class RecordIOReader(LabelledImages):
                 return _scan(source, read_at, self._version.size, storage)
 
         paths = [path for path in (source.rec, source.idx) if path]
-        self._index = indexed(storage, paths, ["rec", source.detection], scan)
+        self._index = indexed(storage, paths, "rec", source.detection, scan)
         if source.idx and not source.partial:
             _check_not_cut_off(source, self._index["spans"], self._version.size)
         if faces := _insightface_images(self._index):
             self._index = faces
         self._spans = self._index["spans"]
+        self._ranges = FileRanges(storage, [source.rec], [self._version])
+        size, is_remote = self._version.size, self._ranges.is_remote
+        blocks = even_blocks(np.array([0, len(self._spans)]), [size])
         self.info = SourceInfo(
             IdMap(len(self._spans)),
             self._labelled_schema(),
             self._index["fingerprint"],
             digest(np.array(self._version)),
+            placement=Placement(blocks, size, is_remote, is_remote),
         )
 
     def name(self, record: int) -> str:
@@ -93,15 +99,14 @@ class RecordIOReader(LabelledImages):
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         if not options.wants("image"):
             return self._labelled(records, Blobs.of([]))
-        spans, storage = self._spans[records], self._storage
-
-        def read_rest(rows: list[int]) -> list[bytes]:
-            return storage.read(self._path, self._version, spans[rows].tolist(), options.ahead)
-
-        versions = np.tile(self._version, (len(records), 1))
-        reads = Reads(Paths.of([self._path]), np.zeros(len(records), np.int64), versions, spans)
-        _keep_payloads(images := storage.read_batch(self._path, reads, read_rest))
+        images = self._ranges.read(0 * records, self._spans[records], records, options.is_scan)
+        _keep_payloads(images)
         return self._labelled(records, images)
+
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        if not options.wants("image"):
+            return None
+        return self._ranges.hold(0 * records, self._spans[records], records)
 
 
 def _check_not_cut_off(source: pb.RecordIO, spans: Array, size: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,54 +21,77 @@ from feedline_server.digest import digest
 from feedline_server.jit.native import copy_runs
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
+    NoSamplesError,
     OpenContext,
     Reader,
     ReadOptions,
     Samples,
+    SourceFile,
+    lists,
     opens,
     run_lengths,
 )
 from feedline_server.sources.formats.indexed import (
     IndexedFile,
     ManyFiles,
-    index_of_file,
-    indexes_of,
 )
-from feedline_server.sources.formats.tables.stored import TEXT, StoredColumn
-from feedline_server.storage import index as indexes
+from feedline_server.sources.formats.tables.stored import TEXT, Form, StoredColumn
+from feedline_server.sources.formats.unpacked import (
+    is_by_blocks,
+    keeping_for,
+    placement_of,
+    unpacked,
+)
 from feedline_server.storage import text
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
+from feedline_server.storage.pieces import DataFiles
 from feedline_server.storage.storage import Storage
+from feedline_server.system.context import AllCores
 from feedline_server.types.base import field_of, schema_of
 from feedline_server.types.tokens import Tokens, tokenized
+
+
+@lists(pb.TextLines)
+def _list_text_files(source: pb.TextLines, opening: OpenContext) -> list[SourceFile]:
+    return list(map(SourceFile, files_named(opening.storage, [source.path, *source.more_patterns])))
 
 
 class LinesReader(ManyFiles):
     """Each file's index is that of a table with one column."""
 
-    def __init__(self, source: pb.TextLines, storage: Storage) -> None:
-        def index_of(path: str) -> Index:
-            return index_of_file(
-                storage, path, "plain lines", partial(_index_of_text, storage, path)
-            )
+    def __init__(self, source: pb.TextLines, opening: OpenContext) -> None:
+        def build(number: int) -> Index:
+            return _index_of_text(files.storage, files.paths[number])
 
-        paths = files_named(storage, [source.path, *source.more_patterns])
-        super().__init__(storage, paths, indexes := indexes_of(storage, paths, index_of))
-        self._column = StoredColumn("text", indexes)
-        self.info = replace(self.info, schema=schema_of([self._column.field]))
+        files = DataFiles(opening.storage, [each.path for each in opening.files(source)])
+        by_blocks = is_by_blocks(opening.layout, lambda: files.size)
+        keeping = keeping_for(opening, by_blocks)
+        found = unpacked(files, "lines", lambda _: "", build, keeping, by_blocks)
+        super().__init__(files, found.summaries)
+        form, has_faults = Form(TEXT, "uint8", []), np.zeros(len(files.paths), bool)
+        self._column = StoredColumn("text", form, found.columns(None), has_faults)
+        self._lines = found.lines["lines"]
+        placement = placement_of(found, files, self._firsts)
+        self.info = replace(self.info, schema=schema_of([self._column.field]), placement=placement)
 
     def name(self, record: int) -> str:
-        ((file, row),) = self._places(np.array([record]))
-        return f"{self._paths[file]}, line {self._indexes[file]['lines'][row]}"
+        files, rows = self._files_and_rows(np.array([record]))
+        return f"{self._paths[files[0]]}, line {self._lines.take(files, rows)[0]}"
 
     def lengths(self, name: str, records: Array) -> Array:
         return self._column.lengths(*self._files_and_rows(records))
 
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        return self._column.hold(*self._files_and_rows(records)) if options.wants("text") else None
+
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         files, rows = self._files_and_rows(records)
-        self._check_unchanged(files)
+        self._ranges.check_unchanged(files)
         return Samples({"text": self._column.take(files, rows)} if options.wants("text") else {})
+
+    def _work_on(self, file: int, fields: list[str]) -> object:
+        return "lines"
 
 
 def _index_of_text(storage: Storage, path: str) -> Index:
@@ -78,7 +102,6 @@ def _index_of_text(storage: Storage, path: str) -> Index:
         numbers.append(number)
     values, offsets = np.frombuffer(data, np.uint8), np.frombuffer(ends, np.int64)
     return {
-        "forms": {"text": (TEXT, "uint8", [])},
         "values text": values,
         "offsets text": offsets,
         "lines": np.array(numbers, np.int64),
@@ -88,7 +111,7 @@ def _index_of_text(storage: Storage, path: str) -> Index:
 
 
 _PAD, _UNKNOWN = "<pad>", "<unk>"
-# Of the lines that are encoded at once. A tokenizer's work on so many is kept if it is stopped.
+# Of the lines that are encoded at once.
 _CHARACTERS_AT_ONCE = 16 << 20
 # Takes lines, and gives the tokens of each.
 _Encode = Callable[[list[str]], Ragged]
@@ -96,20 +119,19 @@ _Encode = Callable[[list[str]], Ragged]
 
 @opens(pb.TextLines)
 def open_text_lines(source: pb.TextLines, opening: OpenContext) -> Reader:
-    return LinesReader(source, opening.storage) if source.text else TextLinesReader(source, opening)
+    return LinesReader(source, opening) if source.text else TextLinesReader(source, opening)
 
 
 class TextLinesReader(IndexedFile):
     def __init__(self, source: pb.TextLines, opening: OpenContext) -> None:
         storage = opening.storage
-        paths = files_named(storage, [source.path, *source.more_patterns])
+        paths = [each.path for each in opening.files(source)]
         others = tokenizer.files_of(storage, source.tokenizer) if source.tokenizer else []
         others += files_named(storage, [source.vocabulary_of]) if source.vocabulary_of else []
         words = digest(json.dumps([*source.vocabulary]).encode())
-        options = ["lines of tokens", bool(source.tokenizer), words, len(paths)]
-        super().__init__(
-            storage, paths, options, lambda: _build(source, paths, others, storage), others
-        )
+        work = [bool(source.tokenizer), words, len(paths), list(map(os.path.basename, others[1:]))]
+        build = partial(_build, source, paths, others, storage)
+        super().__init__(storage, paths, "token-lines", work, build, others)
         tokens = field_of("tokens", np.int64, (-1,), Tokens(), fill=self._index["pad"])
         stamp, vocabulary = self.info.stamp, self._index["vocabulary"]
         if source.tokenizer:
@@ -124,7 +146,7 @@ class TextLinesReader(IndexedFile):
             stamp=stamp,
             classes=vocabulary,
             vocabulary=vocabulary,
-            reads_spans=True,
+            span_fields=frozenset(["tokens"]),
         )
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
@@ -141,6 +163,10 @@ class TextLinesReader(IndexedFile):
         tokens = tokens.astype(np.int64) if options.spans is None else tokens
         return Samples({"tokens": Ragged(tokens, counts[:, None])})
 
+    def last_tokens(self, name: str, records: Array) -> Array:
+        lasts: Array = self._index["tokens"][self._index["offsets"][records + 1] - 1]
+        return lasts
+
     def stripped_lengths(self, records: Array) -> Array:
         """What `bucket_by` sorts by."""
         key = "stripped_offsets" if "stripped_offsets" in self._index else "offsets"
@@ -155,51 +181,72 @@ class _Tokens:
         self._values.frombytes(lines.values.astype(np.int32).tobytes())
         self._lengths.frombytes(lines.shapes.tobytes())
 
-    def arrays(self) -> tuple[Array, Array]:
-        lengths = np.frombuffer(self._lengths, np.int64)
-        return np.frombuffer(self._values, np.int32), offsets_of(lengths)
+    def arrays(self) -> Index:
+        tokens = np.frombuffer(self._values, np.int32)
+        return {"tokens": tokens, "lengths": np.frombuffer(self._lengths, np.int64)}
 
 
 def _build(
     source: pb.TextLines, paths: Sequence[str], others: Sequence[str], storage: Storage
 ) -> Index:
-    encode: _Encode
-    if resumable := source.tokenizer and _Resumable(source.tokenizer, storage):
-        vocabulary, pad, encode = resumable.own.vocabulary, resumable.own.pad, resumable.encode
-    else:
-        vocabulary = list(source.vocabulary) or _vocabulary(others or paths, storage)
-        pad = vocabulary.index(_PAD) if _PAD in vocabulary else 0
-        encode = _by_words(vocabulary, source.path)
-    tokens, numbers, firsts = _Tokens(), array.array("q"), []
+    def of_file(number: int) -> Index:
+        return _tokens_of(storage, paths[number], encode, is_stripped)
+
     # Checkpoints and coordinators store the fingerprint, and for one file that and the bucketed
     # order are defined by the tokens of its stripped lines.
-    stripped = _Tokens() if source.tokenizer and len(paths) == 1 else tokens
-    for path in paths:
-        firsts.append(len(numbers))
-        for whole in _runs_of(text.lines(storage, path, strip=False), numbers):
-            tokens.add(encoded := encode(whole))
-            if stripped is not tokens:
-                bare = [line.strip() for line in whole]
-                stripped.add(encoded if bare == whole else encode(bare))
-    if not numbers:
-        raise DataError(f"{source.path} has no text")
-    values, offsets = tokens.arrays()
-    own_words = vocabulary
-    if resumable:
-        resumable.discard()
+    is_stripped, conventions = bool(source.tokenizer) and len(paths) == 1, None
+    encode: _Encode
+    if source.tokenizer:
+        own = tokenizer.opened(storage, source.tokenizer)
+        vocabulary, pad, conventions = own.vocabulary, own.pad, own.conventions
+        encode, work = partial(_encoded, own), [own.digest, is_stripped]
+        # A piece for each file, so that a new file costs only its own tokenizing.
+        pieces = DataFiles(storage, paths).pieces("tokens-of-lines", lambda _: work, of_file)
+        found = [each.whole() for each in pieces]
         # The others count towards the fingerprint only where the text has them.
-        own_words = vocabulary[: len(vocabulary) - len(resumable.own.added_words)]
+        own_words = vocabulary[: len(vocabulary) - len(own.added_words)]
+    else:
+        vocabulary = own_words = list(source.vocabulary) or _vocabulary(others or paths, storage)
+        pad = vocabulary.index(_PAD) if _PAD in vocabulary else 0
+        encode = _by_words(vocabulary, source.path)
+        found = list(map(of_file, range(len(paths))))
+    values, lengths, lines = (
+        np.concatenate([each[key] for each in found]) for key in ("tokens", "lengths", "lines")
+    )
+    if not len(lines):
+        raise NoSamplesError(f"{source.path} has no text")
+    stripped = stored = values, offsets_of(lengths)
+    if is_stripped:
+        stripped = found[0]["stripped_tokens"], offsets_of(found[0]["stripped_lengths"])
     index = {
-        "tokens": values,
-        "offsets": offsets,
-        "lines": np.frombuffer(numbers, np.int64),
-        "firsts": np.array(firsts),
+        "tokens": stored[0],
+        "offsets": stored[1],
+        "lines": lines,
+        "firsts": offsets_of(np.array([len(each["lines"]) for each in found]))[:-1],
         "vocabulary": vocabulary,
         "pad": pad,
-        "conventions": resumable.own.conventions if resumable else None,
-        "fingerprint": digest(*stripped.arrays(), json.dumps(own_words).encode()),
+        "conventions": conventions,
+        "fingerprint": digest(*stripped, json.dumps(own_words).encode()),
     }
-    return index if stripped is tokens else index | {"stripped_offsets": stripped.arrays()[1]}
+    return index | {"stripped_offsets": stripped[1]} if is_stripped else index
+
+
+def _tokens_of(storage: Storage, path: str, encode: _Encode, is_stripped: bool) -> Index:
+    tokens, stripped, numbers = _Tokens(), _Tokens(), array.array("q")
+    for whole in _runs_of(text.lines(storage, path, strip=False), numbers):
+        tokens.add(encoded := encode(whole))
+        if is_stripped:
+            bare = [line.strip() for line in whole]
+            stripped.add(encoded if bare == whole else encode(bare))
+    of_stripped = {f"stripped_{key}": each for key, each in stripped.arrays().items()}
+    return tokens.arrays() | of_stripped | {"lines": np.array(numbers, np.int64)}
+
+
+def _encoded(own: tokenizer.Tokenizer, lines: list[str]) -> Ragged:
+    made = own.encode_all(lines, failures := dict[int, str](), AllCores().run)
+    for row, reason in failures.items():
+        raise DataError(f"a line begins {lines[row][:60]!r}, and {reason}")
+    return made
 
 
 def _runs_of(lines: Iterable[tuple[int, str]], numbers: array.array[int]) -> Iterator[list[str]]:
@@ -212,33 +259,6 @@ def _runs_of(lines: Iterable[tuple[int, str]], numbers: array.array[int]) -> Ite
             yield run
             run, characters = [], 0
     yield run
-
-
-class _Resumable:
-    """Keeps the tokens of each full run of lines on the disk, until the index is whole."""
-
-    def __init__(self, path: str, storage: Storage) -> None:
-        self.own, self._activity = tokenizer.Tokenizer(storage, path), storage.activity
-        self._kept: list[object] = []
-
-    def encode(self, lines: list[str]) -> Ragged:
-        def build() -> Index:
-            made = self.own.encode_on_all_cores(lines, failures := dict[int, str]())
-            for row, reason in failures.items():
-                raise DataError(f"a line begins {lines[row][:60]!r}, and {reason}")
-            values = made.values.astype(np.int32)
-            return {"values": values, "shapes": made.shapes}
-
-        if sum(map(len, lines)) < _CHARACTERS_AT_ONCE // 2:
-            found = build()
-        else:
-            self._kept.append(["lines", self.own.digest, digest("\n".join(lines).encode())])
-            found = indexes.cached(self._kept[-1], 0, build, self._activity)
-        return Ragged(found["values"], found["shapes"])
-
-    def discard(self) -> None:
-        for identity in self._kept:
-            indexes.discard(identity)
 
 
 def _vocabulary(paths: Sequence[str], storage: Storage) -> list[str]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import struct
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +17,27 @@ from feedline.wire import limits
 from feedline_server.codecs.arrays import hollow
 from feedline_server.codecs.libraries import NPY_MAGIC
 from feedline_server.digest import digest
-from feedline_server.ordering.records import by_part
-from feedline_server.sources.base import DEFAULT_OPTIONS, OpenContext, ReadOptions, Samples, opens
-from feedline_server.sources.formats.indexed import ManyFiles, RowsByFile, indexes_of
-from feedline_server.storage.bulk import Reads
-from feedline_server.storage.filesystem import MISSING, Version
-from feedline_server.storage.index import Index, indexed
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    ReadOptions,
+    Samples,
+    SourceFile,
+    lists,
+    opens,
+)
+from feedline_server.sources.formats.indexed import ManyFiles
+from feedline_server.storage.arrays import ArraySet, Mapped, arrays_of, run_lengths_in
+from feedline_server.storage.filesystem import MISSING
+from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
+from feedline_server.storage.pieces import DataFiles
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
 from feedline_server.types.base import field_of, schema_of
 from feedline_server.types.tokens import Tokens
 
-HEADER_BYTES = 4096
+_HEAD_BYTES = 4096
 _MEGATRON_MAGIC, _MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # By the magic number and the version of llm.c's files, which begin with 256 int32.
@@ -143,29 +151,46 @@ _PROBES, _PROBED_TOKENS = 8, 512
 _UPPER_HALF_LIMIT = 16
 # Of tokens. A shorter file may well be one document with no eos.
 _LONGEST_WITHOUT_EOS = 1 << 16
+# Of tokens, for an eos in files that are not indexed.
+_MOST_SEARCHED = 1 << 25
 _NOT_TOKENS = (".json", ".jsonl", ".txt", ".md", ".pkl", ".yaml", ".csv", ".py")
+
+
+@lists(pb.TokenFile)
+def _list_token_files(source: pb.TokenFile, opening: OpenContext) -> list[SourceFile]:
+    """Each has the path of its .idx, if it has one."""
+    found = _files_of(opening.storage, [source.pattern, *source.more_patterns])
+    return [SourceFile(path, idx) for path, idx in found.items()]
 
 
 @opens(pb.TokenFile)
 class TokenFileReader(ManyFiles):
-    def __init__(self, source: pb.TokenFile, opening: OpenContext) -> None:
-        storage = opening.storage
-        found = _files_of(storage, [source.pattern, *source.more_patterns])
-        indexes = indexes_of(
-            storage, list(found), lambda p: _index_of(storage, p, found[p], source)
-        )
-        super().__init__(storage, list(found), indexes)
-        types = {each["dtype"]: path for path, each in zip(found, indexes, strict=True)}
+    """If it `is_flat`, it looks for no eos. Each file is then one sample, and needs no index."""
+
+    def __init__(self, source: pb.TokenFile, opening: OpenContext, is_flat: bool = False) -> None:
+        storage, found = opening.storage, opening.files(source)
+        files = DataFiles(storage, [each.path for each in found])
+        self._source, self._eos = source, source.eos if source.HasField("eos") else None
+        if found[0].more:
+            summaries, arrays = _by_idx(files, [each.more or "" for each in found])
+        elif self._eos is not None and not is_flat:
+            summaries, arrays = _by_eos(files, source)
+        else:
+            summaries, arrays = _by_layout(files, source, is_flat)
+        super().__init__(files, summaries)
+        types = {each["dtype"]: path for path, each in zip(files.paths, summaries, strict=True)}
         if len(types) > 1:
             shown = " and ".join(f"{path} has {np.dtype(name)}" for name, path in types.items())
             raise DataError(f"{shown}; give each type a TokenFile of its own, and Concat those")
-        self._dtype = np.dtype(indexes[0]["dtype"])
-        self._offsets = RowsByFile([each["offsets"] for each in indexes])
-        self._starts = np.array([each["start"] for each in indexes])
+        self._dtype, self._offsets = np.dtype(summaries[0]["dtype"]), arrays["offsets"]
+        self._starts, self._lasts = (
+            np.array([each[key] for each in summaries], np.int64) for key in ("start", "last")
+        )
+        self._ends_at_eos = self._eos is not None and not (found[0].more or is_flat)
         schema = schema_of([field_of("tokens", np.int64, (-1,), Tokens())])
-        self.info = replace(self.info, schema=schema, reads_spans=True)
-        is_long = max(each["offsets"][-1] for each in indexes) > _LONGEST_WITHOUT_EOS
-        if is_long and all(each["lacks_eos"] for each in indexes):
+        self.info = replace(self.info, schema=schema, span_fields=frozenset(schema))
+        is_long = max(each["tokens"] for each in summaries) > _LONGEST_WITHOUT_EOS
+        if is_long and self._eos is not None and not found[0].more and not self._has_eos(is_flat):
             refuse(
                 SpecError(
                     f"eos={source.eos} is nowhere in {source.pattern}; pass the id of the token "
@@ -174,58 +199,79 @@ class TokenFileReader(ManyFiles):
             )
 
     def name(self, record: int) -> str:
-        ((file, row),) = self._places(np.array([record]))
+        (file,), (row,) = self._files_and_rows(np.array([record]))
         return f"{self._paths[file]}, document {row}"
 
     def examples(self) -> list[dict[str, Array]]:
         return [{"tokens": hollow((1,), np.int64)}]
 
     def lengths(self, name: str, records: Array) -> Array:
-        files, rows = self._files_and_rows(records)
-        lengths: Array = self._offsets.take(files, rows + 1) - self._offsets.take(files, rows)
-        return lengths
+        return run_lengths_in(self._offsets, *self._files_and_rows(records))[1]
+
+    def last_tokens(self, name: str, records: Array) -> Array:
+        files, _ = self._files_and_rows(records)
+        lasts, is_inner = self._lasts[files], records + 1 < self._firsts[files + 1]
+        if self._ends_at_eos:
+            lasts[is_inner] = self._source.eos
+        else:
+            ends = self.lengths(name, inner := records[is_inner]) - 1
+            options = ReadOptions(spans=np.column_stack([ends, np.ones_like(ends)]), is_scan=True)
+            lasts[is_inner] = self.read(inner, options).columns[name].values
+        return lasts
+
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        files, spans = self._spans(records, options, {})
+        return self._ranges.hold(files, self._in_bytes(files, spans))
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
-        (files, rows), failures = self._files_and_rows(records), {}
-        firsts = self._offsets.take(files, rows)
-        if options.spans is None:
-            counts = self._offsets.take(files, rows + 1) - firsts
-            for row in np.flatnonzero(8 * counts > limits.SAMPLE_BYTES).tolist():
-                failures[row] = (
-                    f"its {counts[row]} tokens are over the limit for a sample. Cut it into rows "
-                    "with Packed, or say where documents end with eos="
-                )
-                counts[row] = 0
-        else:
-            firsts, counts = firsts + options.spans[:, 0], options.spans[:, 1]
-        spans = np.column_stack([firsts, counts]) * self._dtype.itemsize
-        spans[:, 0] += self._starts[files]
-        reads = Reads(self._listed, files, self._version_table[files], spans)
-        rest = partial(self._read_rest, reads, options.ahead)
-        tokens = self._storage.read_batch(self._paths[0], reads, rest).joined().view(self._dtype)
+        if not options.wants("tokens"):
+            self._ranges.check_unchanged(self._files_and_rows(records)[0])
+            return Samples({})
+        files, spans = self._spans(records, options, failures := dict[int, str]())
+        blobs = self._ranges.read(files, self._in_bytes(files, spans), is_scan=options.is_scan)
+        tokens = blobs.joined().view(self._dtype)
         # Spans are about to be copied anyway, so they stay as narrow as they are stored.
         tokens = tokens.astype(np.int64) if options.spans is None else tokens
-        return Samples({"tokens": Ragged(tokens, counts[:, None])}, failures)
+        return Samples({"tokens": Ragged(tokens, spans[:, 1:].copy())}, failures)
 
-    def _read_rest(self, reads: Reads, ahead: bool, rows: list[int]) -> list[bytes]:
-        def read(part: tuple[int, Array]) -> dict[int, bytes]:
-            file, places = part
-            chosen = spans[places].tolist()
-            found = self._storage.read(self._paths[file], self._versions[file], chosen, ahead)
-            return dict(zip(places.tolist(), found, strict=True))
+    def _spans(
+        self, records: Array, options: ReadOptions, failures: dict[int, str]
+    ) -> tuple[Array, Array]:
+        """Each sample's file, and the first and the count of the tokens to read there."""
+        files, rows = self._files_and_rows(records)
+        if options.spans is not None:
+            firsts = self._offsets.take(files, rows) + options.spans[:, 0]
+            return files, np.column_stack([firsts, options.spans[:, 1]])
+        firsts, counts = run_lengths_in(self._offsets, files, rows)
+        for row in np.flatnonzero(8 * counts > limits.SAMPLE_BYTES).tolist():
+            failures[row] = (
+                f"its {counts[row]} tokens are over the limit for a sample. Cut it into rows "
+                "with Packed, or say where documents end with eos="
+            )
+            counts[row] = 0
+        return files, np.column_stack([firsts, counts])
 
-        spans, parts = reads.spans[rows], list(by_part(reads.files[rows]))
-        # Within one object the ranges are fetched side by side. Among many, each range is a task.
-        parts = (
-            parts
-            if len(parts) == 1 or ahead
-            else [(f, p) for f, own in parts for p in own[:, None]]
-        )
-        each = (
-            self._storage.each(self._paths[0], read, parts) if len(parts) > 1 else map(read, parts)
-        )
-        found = {place: data for part in each for place, data in part.items()}
-        return [found[place] for place in range(len(rows))]
+    def _in_bytes(self, files: Array, spans: Array) -> Array:
+        spans = spans * self._dtype.itemsize
+        spans[:, 0] += self._starts[files]
+        return spans
+
+    def _work_on(self, file: int, fields: list[str]) -> object:
+        return ["tokens", self._summaries[file]["fingerprint"], self._dtype.str]
+
+    def _has_eos(self, is_flat: bool) -> bool:
+        if self._eos in self._lasts or not is_flat:
+            return self._eos in self._lasts or any(each["count"] > 1 for each in self._summaries)
+        searched = 0
+        for record in range(self.info.size):
+            length, first = int(self.lengths("tokens", records := np.array([record]))[0]), 0
+            while first < length and searched < _MOST_SEARCHED:
+                count = min(max(searched, 1 << 12), length - first)
+                options = ReadOptions(spans=np.array([[first, count]]), is_scan=True)
+                if self._eos in self.read(records, options).columns["tokens"].values:
+                    return True
+                first, searched = first + count, searched + count
+        return False
 
 
 def _files_of(storage: Storage, patterns: list[str]) -> dict[str, str | None]:
@@ -260,65 +306,98 @@ def _files_of(storage: Storage, patterns: list[str]) -> dict[str, str | None]:
     return {path: wanted[path] if wanted.get(path) in there else None for path in paths}
 
 
-def _index_of(storage: Storage, path: str, idx: str | None, source: pb.TokenFile) -> Index:
-    def by_idx() -> Index:
-        assert idx is not None
-        return _documents(*megatron_documents(storage, idx, path, version.size))
+_Indexed = tuple[list[Index], ArraySet]
 
-    def by_eos() -> Index:
-        return _documents(layout, documents_by_eos(storage, path, layout, source.eos))
 
-    version = storage.version(path)
-    if idx is not None:
-        index = indexed(storage, [idx], ["megatron", version.size], by_idx)
-        stored = np.dtype(index["dtype"]), index["start"], int(index["offsets"][-1])
-        _, tokens = _probed(storage, path, version, Layout(*stored))
-    else:
-        layout, tokens = _layout_and_probes(storage, path, version, source.dtype)
-        if source.HasField("eos"):
-            if source.eos > np.iinfo(layout.dtype).max:
-                raise SpecError(
-                    f"eos={source.eos} cannot be in {path}, which is read as {layout.dtype}; pass "
-                    "another eos=, or the dtype= that it was written with"
-                )
-            index = indexed(storage, [path], ["eos", layout.dtype.str, source.eos], by_eos)
-        else:
-            step = layout.row_tokens or max(layout.tokens, 1)
-            index = _documents(layout, np.arange(0, layout.tokens + 1, step))
-    is_uncut = idx is None and source.HasField("eos") and index["count"] <= 1
-    return index | {
-        "version": version,
-        "fingerprint": digest(index["digest"].encode(), tokens.astype(np.int64)),
-        "lacks_eos": is_uncut and source.eos not in tokens[-1:].tolist(),
-    }
+def _by_idx(files: DataFiles, idxs: list[str]) -> _Indexed:
+    def build(number: int) -> Index:
+        size = files.versions[number].size
+        return _documents(*megatron_documents(storage, idxs[number], files.paths[number], size))
+
+    def summary(number: int) -> Index:
+        own = pieces[number].values
+        layout = Layout(np.dtype(own["dtype"]), own["start"], own["tokens"])
+        return _with_probes(own, _probed(files, number, layout)[1])
+
+    storage = files.storage
+    pieces = DataFiles(storage, idxs).pieces("megatron", lambda n: files.versions[n].size, build)
+    return storage.each(idxs[0], summary, range(len(idxs))), arrays_of(storage, pieces)
+
+
+def _by_eos(files: DataFiles, source: pb.TokenFile) -> _Indexed:
+    def build(number: int) -> Index:
+        layout, tokens = _layout_and_probes(files, number, source, source.dtype)
+        offsets = documents_by_eos(files.storage, files.paths[number], layout, source.eos)
+        return _with_probes(_documents(layout, offsets), tokens)
+
+    def work_of(number: int) -> object:
+        return [source.dtype, source.eos, os.path.splitext(files.paths[number])[1].lower()]
+
+    pieces = files.pieces("documents", work_of, build)
+    return [each.values for each in pieces], arrays_of(files.storage, pieces)
+
+
+def _by_layout(files: DataFiles, source: pb.TokenFile, is_flat: bool) -> _Indexed:
+    def index_of(number: int) -> Index:
+        # The first file tells whether the type is the right one, so the others' ends will do.
+        probes = 2 if is_flat and number else _PROBES
+        layout, tokens = _layout_and_probes(files, number, source, source.dtype, probes)
+        step = 0 if source.HasField("eos") else layout.row_tokens
+        offsets = np.arange(0, layout.tokens + 1, step or max(layout.tokens, 1))
+        return _with_probes(_documents(layout, offsets), tokens)
+
+    indexes = files.storage.each(files.paths[0], index_of, range(len(files.paths)))
+    return indexes, Mapped(indexes)
 
 
 def _layout_and_probes(
-    storage: Storage, path: str, version: Version, dtype: str
+    files: DataFiles, number: int, source: pb.TokenFile, dtype: str, probes: int = 0
 ) -> tuple[Layout, Array]:
-    (head,) = storage.read(path, version, [(0, min(HEADER_BYTES, version.size))])
+    path, version = files.paths[number], files.versions[number]
+    head = bytes(files.storage.fetch(path, version, 0, min(_HEAD_BYTES, version.size)))
     layout = layout_of(path, head, version.size, dtype)
-    places, tokens = _probed(storage, path, version, layout)
-    if layout.is_stated or not (wider := _wider_type(places, tokens, layout.tokens)):
-        return layout, tokens
-    advice = f'pass dtype="{wider}", or dtype="uint16" if that is what it holds'
-    refuse(DataError(f"{path} states no type, and its tokens look like {wider}; {advice}"), wider)
-    return _layout_and_probes(storage, path, version, wider)
+    places, tokens = _probed(files, number, layout, probes or _PROBES, head)
+    if not layout.is_stated and (wider := _wider_type(places, tokens, layout.tokens)):
+        advice = f'pass dtype="{wider}", or dtype="uint16" if that is what it holds'
+        problem = f"{path} states no type, and its tokens look like {wider}"
+        refuse(DataError(f"{problem}; {advice}"), wider)
+        return _layout_and_probes(files, number, source, wider, probes)
+    if source.eos > np.iinfo(layout.dtype).max:
+        raise SpecError(
+            f"eos={source.eos} cannot be in {path}, which is read as {layout.dtype}; pass "
+            "another eos=, or the dtype= that it was written with"
+        )
+    return layout, tokens
 
 
 def _documents(layout: Layout, offsets: Array) -> Index:
-    stored = {"dtype": layout.dtype.str, "start": layout.start}
+    stored = {"dtype": layout.dtype.str, "start": layout.start, "tokens": layout.tokens}
     return stored | {"offsets": offsets, "count": len(offsets) - 1, "digest": digest(offsets)}
 
 
-def _probed(storage: Storage, path: str, version: Version, layout: Layout) -> tuple[Array, Array]:
+def _with_probes(index: Index, tokens: Array) -> Index:
+    tokens = tokens.astype(np.int64)
+    fingerprint = digest(index["digest"].encode(), tokens)
+    return index | {"fingerprint": fingerprint, "last": int(tokens[-1]) if len(tokens) else -1}
+
+
+def _probed(
+    files: DataFiles, number: int, layout: Layout, probes: int = _PROBES, head: bytes = b""
+) -> tuple[Array, Array]:
     """The places and the tokens of a few runs from all over the file, its end among them.
 
-    To hash all of it would take as long as an epoch.
+    To hash all of it would take as long as an epoch. `head` is its first bytes.
     """
+
+    def run_at(first: int) -> Any:
+        start, path = layout.start + first * size, files.paths[number]
+        if start + count * size <= len(head):
+            return head[start : start + count * size]
+        return files.storage.fetch(path, files.versions[number], start, count * size)
+
     count, size = min(_PROBED_TOKENS, layout.tokens), layout.dtype.itemsize
-    firsts = sorted({(layout.tokens - count) * n // (_PROBES - 1) for n in range(_PROBES)})
-    runs = storage.read(path, version, [(layout.start + n * size, count * size) for n in firsts])
+    firsts = sorted({(layout.tokens - count) * n // (probes - 1) for n in range(probes)})
+    runs = files.storage.each(files.paths[number], run_at, firsts)
     places = np.add.outer(firsts, np.arange(count)).ravel()
     return places, np.frombuffer(b"".join(runs), layout.dtype)
 

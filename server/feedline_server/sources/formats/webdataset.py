@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import functools
 import os
 import re
 import tarfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, BinaryIO, cast
 
 import numpy as np
@@ -17,16 +17,26 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
 from feedline.wire.layout import Listed
 from feedline_server.digest import digest
-from feedline_server.sources.base import DEFAULT_OPTIONS, OpenContext, ReadOptions, Samples, opens
+from feedline_server.sources.base import (
+    DEFAULT_OPTIONS,
+    OpenContext,
+    ReadOptions,
+    Samples,
+    SourceFile,
+    lists,
+    opens,
+)
 from feedline_server.sources.formats import strays
 from feedline_server.sources.formats.folders import IMAGE_SUFFIXES
-from feedline_server.sources.formats.indexed import ManyFiles, RowsByFile, index_of_file, indexes_of
+from feedline_server.sources.formats.indexed import ManyFiles
+from feedline_server.storage.arrays import arrays_of, run_lengths_in
 from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.bulk import Paths, Reads
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
+from feedline_server.storage.pieces import DataFiles
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
 from feedline_server.types.base import (
@@ -50,6 +60,8 @@ _COMPRESSED = {
     b"\x28\xb5\x2f\xfd": "unzstd",
 }
 _MOST_LINKS = 16
+# Enough for the first 8 samples, which the fingerprint looks into.
+_FIRST_MEMBERS = 64
 # The webdataset library decodes all these as whole numbers, by the last part of an extension.
 CLASS_ENDINGS = ("cls", "cls2", "class")
 _NUMBER_ENDINGS = (*CLASS_ENDINGS, "count", "index", "inx", "id")
@@ -66,34 +78,55 @@ def may_be_number(extension: str) -> bool:
 
 
 def _index_of_tar(storage: Storage, path: str) -> Index:
-    # The name and the fault of what looks like data, and is in no sample.
+    # The place and the fault of what looks like data, and is in no sample.
     faults: list[tuple[str, str]] = []
     with storage.stream(path) as file:
-        tars = list(_tars_in(file, path, faults))
-        samples, stored = _Samples(file, path), _Samples(file, path)
+        starts = _Starts(file)
+        tars = list(_tars_in(file, path, faults, starts.see))
+        samples, stored = _Samples(starts, path), _Samples(starts, path)
         has_links = any(each.islnk() or each.issym() for members in tars for each in members)
         for members in tars:
             samples.add(_with_links_followed(members))
             stored.add([(each.name, each) for each in members if has_links and each.isreg()])
     # Checkpoints hold the fingerprint, which is defined by the members that are no links.
     fingerprint = (stored if has_links else samples).fingerprint()
-    return samples.arrays() | {
-        **{
-            f"numbers {each}": samples.numbers(each)
-            for each in samples.spans
-            if may_be_number(each)
-        },
+    numbers = {each: samples.numbers(each) for each in samples.spans if may_be_number(each)}
+    arrays = samples.arrays()
+    sizes = sum((arrays[f"spans {each}"][:, 1].clip(0) for each in samples.spans), np.zeros(1))
+    return arrays | {
+        **{f"numbers {each}": own for each, own in numbers.items()},
+        "numbered": [each for each, own in numbers.items() if (own != NO_NUMBER).any()],
         "extensions": list(samples.spans),
+        "patterns": samples.patterns(),
         "count": len(samples.keys),
+        "oversize": np.flatnonzero(sizes > limits.SAMPLE_BYTES).tolist(),
         "scattered": samples.scattered(),
         "fingerprint": fingerprint,
         "faults": samples.faults + faults,
     }
 
 
+class _Starts:
+    """The first bytes of members. Those that will be wanted are kept as the headers go by."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._kept: dict[int, bytes] = {}
+
+    def see(self, number: int, member: tarfile.TarInfo) -> None:
+        if member.isreg() and (number < _FIRST_MEMBERS or may_be_number(member.name.lower())):
+            self._kept[member.offset_data] = self.of(member)
+
+    def of(self, member: tarfile.TarInfo) -> bytes:
+        if (start := self._kept.get(member.offset_data)) is None:
+            self._file.seek(member.offset_data)
+            start = self._file.read(min(member.size, 4096))
+        return start
+
+
 class _Samples:
-    def __init__(self, file: BinaryIO, path: str) -> None:
-        self._file, self._path = file, path
+    def __init__(self, starts: _Starts, path: str) -> None:
+        self._starts, self._path = starts, path
         self.keys: list[bytes] = []
         # By extension and then by sample, a member's offset and size.
         self.spans: dict[str, dict[int, tuple[int, int]]] = {}
@@ -124,8 +157,7 @@ class _Samples:
                 )
             is_sampled, is_number = extension == "cls" or row < 8, may_be_number(extension)
             if is_sampled or is_number:
-                self._file.seek(member.offset_data)
-                start = self._file.read(min(member.size, 4096))
+                start = self._starts.of(member)
                 self._sampled += [start] if is_sampled else []
                 if is_number and (number := _CLASS.fullmatch(start)):
                     self._numbers[extension][row] = int(number[1])
@@ -137,7 +169,7 @@ class _Samples:
             reason = "its name has no extension, so it is no field of any sample"
             if is_link:
                 reason = f"it links to {member.linkname}, which is no sample's file in the tar"
-            self.faults.append((f"{self._path}, member {name}", reason))
+            self.faults.append((f"member {name}", reason))
 
     def numbers(self, extension: str, otherwise: int = NO_NUMBER) -> Array:
         found = self._numbers[extension]
@@ -157,6 +189,16 @@ class _Samples:
     def fingerprint(self) -> str:
         keys, key_offsets, *spans = self.arrays().values()
         return digest(keys, key_offsets, self.numbers("cls", 0), *spans, *self._sampled)
+
+    def patterns(self) -> list[tuple[list[str], int, int]]:
+        """Each set of extensions that samples have, how many have it, and the first that does."""
+        own: list[list[str]] = [[] for _ in self.keys]
+        for extension, rows in self.spans.items():
+            for row in rows:
+                own[row].append(extension)
+        counts = collections.Counter(map(tuple, own))
+        firsts = {tuple(own[row]): row for row in reversed(range(len(own)))}
+        return [(list(each), count, firsts[each]) for each, count in counts.items()]
 
     def scattered(self) -> str:
         """A key whose members lie apart, if there is one."""
@@ -202,7 +244,10 @@ def _with_links_followed(members: list[tarfile.TarInfo]) -> list[tuple[str, tarf
 
 
 def _tars_in(
-    file: BinaryIO, path: str, faults: list[tuple[str, str]]
+    file: BinaryIO,
+    path: str,
+    faults: list[tuple[str, str]],
+    see: Callable[[int, tarfile.TarInfo], None],
 ) -> Iterator[list[tarfile.TarInfo]]:
     """The members of each tar, as `cat` may have joined several."""
     start = file.read(tarfile.BLOCKSIZE)
@@ -210,7 +255,9 @@ def _tars_in(
     try:
         while True:
             with tarfile.open(fileobj=file, mode="r:") as tar:
-                members = list(tar)
+                for number, member in enumerate(tar):
+                    see(number, member)
+                members = tar.getmembers()
             # The library takes a damaged or missing header for the end, and would lose the rest.
             file.seek(tar.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -231,30 +278,42 @@ def _tars_in(
     # Less than a block holds no member, unless it is compressed.
     if len(block) == tarfile.BLOCKSIZE or block.startswith(tuple(_COMPRESSED)):
         rest = file.seek(0, os.SEEK_END) - place
-        faults.append((f"{path}, from byte {place}", f"these {rest} bytes are no plain tar"))
+        faults.append((f"from byte {place}", f"these {rest} bytes are no plain tar"))
 
 
 _IMAGE = ";".join(suffix[1:] for suffix in IMAGE_SUFFIXES)
-_INDEX_VERSION = 4
 # Before an extension, it makes a name that no field has.
 _MEMBER = "\0"
+
+
+@lists(pb.WebDataset)
+def _list_tars(source: pb.WebDataset, opening: OpenContext) -> list[SourceFile]:
+    patterns = [source.pattern, *source.more_patterns]
+    return list(map(SourceFile, files_named(opening.storage, patterns)))
 
 
 @opens(pb.WebDataset)
 class WebDatasetReader(ManyFiles):
     def __init__(self, source: pb.WebDataset, opening: OpenContext) -> None:
-        storage = opening.storage
-
-        def index_of(path: str) -> Index:
-            build = partial(_index_of_tar, storage, path)
-            return index_of_file(storage, path, ["tar", _INDEX_VERSION], build)
-
-        paths = files_named(storage, [source.pattern, *source.more_patterns])
-        super().__init__(storage, paths, indexes_of(storage, paths, index_of))
-        # How many samples have each extension.
+        storage, paths = opening.storage, [each.path for each in opening.files(source)]
+        files = DataFiles(storage, paths)
+        pieces = files.pieces("tar", lambda _: "", lambda n: _index_of_tar(storage, paths[n]))
+        super().__init__(files, [each.values for each in pieces])
+        self._arrays = functools.cache(arrays_of(storage, pieces).__getitem__)
+        # For each set of extensions: how many samples have it, and the first tar and row that do.
+        self._patterns: dict[frozenset[str], tuple[int, int, int]] = {}
+        # How many samples have each extension, and which tars have it.
         self._counts: collections.Counter[str] = collections.Counter()
-        for index in self._indexes:
-            self._counts.update({e: _count(index[f"spans {e}"]) for e in index["extensions"]})
+        self._tars: dict[str, Array] = collections.defaultdict(lambda: np.zeros(len(paths), bool))
+        for file, summary in enumerate(self._summaries):
+            for extension in summary["extensions"]:
+                self._counts[extension] += 0
+                self._tars[extension][file] = True
+            for extensions, count, row in summary["patterns"]:
+                before, *first = self._patterns.get(key := frozenset(extensions), (0, file, row))
+                self._patterns[key] = before + count, first[0], first[1]
+        for pattern, (count, _, _) in self._patterns.items():
+            self._counts.update(dict.fromkeys(pattern, count))
         chosen = {each.name: each.extensions for each in source.fields}
         # For each list of members: their extensions, in order.
         self._lists = {
@@ -268,33 +327,34 @@ class WebDatasetReader(ManyFiles):
             [e for e in self._usual_extensions() if e not in in_lists]
         )
         self._fields = {name: each for name, each in fields.items() if name not in self._lists}
-        # For each field or member of a list, and each tar: each sample's offset and size.
+        # For each field or member of a list: its extensions, of which the first present counts.
         wanted = self._fields | {_MEMBER + each: each for each in in_lists}
-        found = {
-            name: [_spans_of(index, extensions) for index in self._indexes]
+        self._found = {
+            name: [each for each in extensions.lower().split(";") if each in self._counts]
             for name, extensions in wanted.items()
         }
-        self._found = {name: RowsByFile(spans) for name, spans in found.items()}
-        # For the fields that are numbers, each sample's.
-        self._numbers: dict[str, RowsByFile] = {}
+        # The fields that are numbers.
+        self._numbers: list[str] = []
         for name, extensions in self._fields.items():
-            self._check_lacking(name, found[name])
+            self._check_lacking(name)
             if _is_label(name, extensions) and not opening.is_declared(name, pb.KIND_TEXT):
                 self._take_numbers(name, extensions)
         self.info = replace(
             self.info,
             schema={name: self._field(name) for name in (*fields, *self._lists)},
-            left_out=[fault for index in self._indexes for fault in index["faults"]],
+            left_out=[
+                (f"{path}, {place}", fault)
+                for path, summary in zip(paths, self._summaries, strict=True)
+                for place, fault in summary["faults"]
+            ],
         )
         if not chosen:
-            self._check_all_taken(found)
-        self._tars = Paths.of(self._paths), np.array(self._versions, np.int64)
-        self._warn_of_oversize(
-            lambda index: sum(index[f"spans {e}"][:, 1].clip(0) for e in index["extensions"])
-        )
+            self._check_all_taken()
+        self._warn_of_oversize()
 
     def name(self, record: int) -> str:
-        return self._name(*self._places(np.array([record]))[0])
+        (file,), (row,) = self._files_and_rows(np.array([record]))
+        return self._name(file, row)
 
     def read_sizes(self, records: Array) -> Array:
         sizes = (self.lengths(name, records) for name in self._found)
@@ -321,45 +381,58 @@ class WebDatasetReader(ManyFiles):
         ]
 
     def lengths(self, name: str, records: Array) -> Array:
-        return self._found[name].take(*self._files_and_rows(records))[:, 1].clip(0)
+        return self._spans(name, *self._files_and_rows(records))[:, 1].clip(0)
+
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        files, rows = self._files_and_rows(records)
+        names = [n for n in self._fields if options.wants(n) and n not in self._numbers]
+        names += [_MEMBER + e for n in filter(options.wants, self._lists) for e in self._lists[n]]
+        if not names:
+            return None
+        spans = np.concatenate([self._spans(name, files, rows) for name in names]).clip(0)
+        return self._ranges.hold(np.tile(files, len(names)), spans, np.tile(records, len(names)))
+
+    def _work_on(self, file: int, fields: list[str]) -> object:
+        stated = (self._lists.get(name) or self._fields.get(name) for name in fields)
+        return ["tar", *stated, [name in self._numbers for name in fields]]
+
+    def _spans(self, name: str, files: Array, rows: Array, key: str = "spans") -> Array:
+        """Each sample's offset and size, or -1. With the key "numbers", what the member holds."""
+        spans, numbers = np.full((len(rows), 2), -1), np.full(len(rows), NO_NUMBER)
+        for extension in self._found[name]:
+            own = np.flatnonzero(self._tars[extension][files] & (spans[:, 1] < 0))
+            spans[own] = self._arrays(f"spans {extension}").take(files[own], rows[own])
+            if key == "numbers":
+                numbers[own] = self._arrays(f"numbers {extension}").take(files[own], rows[own])
+        return numbers if key == "numbers" else spans
 
     def _column(
         self, name: str, records: Array, options: ReadOptions, failures: dict[int, str]
     ) -> Array | Blobs | Listed:
         files, rows = self._files_and_rows(records)
         if name in self._lists:
-            members = [self._found[_MEMBER + each].take(files, rows) for each in self._lists[name]]
+            members = [self._spans(_MEMBER + each, files, rows) for each in self._lists[name]]
             spans = np.stack(members, axis=1)
             counts = (is_present := spans[..., 1] >= 0).sum(axis=1)
-            return Listed(
-                self._read_spans(files.repeat(counts), spans[is_present], options), counts
-            )
-        spans = self._found[name].take(files, rows)
+            places = files.repeat(counts), spans[is_present], records.repeat(counts)
+            return Listed(self._ranges.read(*places, options.is_scan), counts)
+        spans = self._spans(name, files, rows)
         for row in np.flatnonzero(spans[:, 1] < 0).tolist():
             failures.setdefault(row, f"it has no {self._member_for(name)}")
         if name in self._numbers:
-            numbers = self._numbers[name].take(files, rows)
+            numbers = self._spans(name, files, rows, "numbers")
             for row in np.flatnonzero(numbers == NO_NUMBER).tolist():
                 member = self._fields[name].split(";")[0]
                 failures.setdefault(row, f"its .{member} does not hold a class's number")
                 numbers[row] = 0
             return numbers
-        return self._read_spans(files, spans.clip(0), options)
-
-    def _read_spans(self, files: Array, spans: Array, options: ReadOptions) -> Blobs:
-        storage, (paths, versions) = self._storage, self._tars
-
-        def fetch(row: int) -> bytes:
-            path, version = self._paths[files[row]], self._versions[files[row]]
-            return storage.read(path, version, [spans[row].tolist()], options.ahead)[0]
-
-        rest = partial(storage.each, self._paths[0], fetch)
-        return storage.read_batch(self._paths[0], Reads(paths, files, versions[files], spans), rest)
+        return self._ranges.read(files, spans.clip(0), records, options.is_scan)
 
     def _name(self, file: int, row: int) -> str:
-        index = self._indexes[file]
-        key = index["keys"][index["key_offsets"][row] : index["key_offsets"][row + 1]]
-        return f"{self._paths[file]}, key {key.tobytes().decode(errors='replace')}"
+        files = np.array([file])
+        span = run_lengths_in(self._arrays("key_offsets"), files, np.array([row]))
+        key = self._arrays("keys").runs(files, *span)[0]
+        return f"{self._paths[file]}, key {key.decode(errors='replace')}"
 
     def _field(self, name: str) -> Field:
         if name in self._lists:
@@ -377,8 +450,7 @@ class WebDatasetReader(ManyFiles):
 
     def _usual_extensions(self) -> list[str]:
         """Those of the first sample that most have, and an image and a class if it lacks those."""
-        first = next(index for index in self._indexes if index["count"])
-        own = [e for e in first["extensions"] if first[f"spans {e}"][0, 1] >= 0]
+        own: list[str] = next(each for each in self._summaries if each["count"])["patterns"][0][0]
         if all(self._counts[each] == self.info.size for each in own):
             return own
         images = [e for e, _ in self._counts.most_common() if f".{e}" in IMAGE_SUFFIXES]
@@ -394,40 +466,37 @@ class WebDatasetReader(ManyFiles):
 
     def _take_numbers(self, name: str, extensions: str) -> None:
         """Such members hold numbers, unless none does. Then they are names."""
-        numbers = [_numbers_of(index, extensions) for index in self._indexes]
-        if all((each == NO_NUMBER).all() for each in numbers):
+        if not any(e in each["numbered"] for e in self._found[name] for each in self._summaries):
             return
-        self._numbers[name] = RowsByFile(numbers)
+        self._numbers.append(name)
         if extensions != "cls":
             self.info = replace(
                 self.info, fingerprint=digest(self.info.fingerprint.encode(), b"numbers")
             )
 
-    def _check_lacking(self, name: str, spans: list[Array]) -> None:
+    def _check_lacking(self, name: str) -> None:
         """A sample that lacks a field is bad, at its own step. This finds faults of a whole tar."""
-        if not (count := self.info.size - sum(map(_count, spans))):
+        patterns = self._patterns.items()
+        if not (lacking := [own for each, own in patterns if each.isdisjoint(self._found[name])]):
             return
-        file = next(n for n, each in enumerate(spans) if _count(each) < len(each))
-        if key := self._indexes[file]["scattered"]:
+        file, row = min(each[1:] for each in lacking)
+        if key := self._summaries[file]["scattered"]:
             raise DataError(
                 f"{self._paths[file]}: the members of a sample must be together, and those of "
                 f"{key} lie apart; pack it again with `tar --sort=name`"
             )
-        first = self._name(file, int(spans[file][:, 1].argmin()))
-        if count == self.info.size:
+        if len(lacking) == len(patterns):
             raise DataError(
-                f"{first} has no {self._member_for(name)}, nor has any other sample; with fields=, "
-                f"choose among {', '.join(list(self._counts)[:50])}"
+                f"{self._name(file, row)} has no {self._member_for(name)}, nor has any other "
+                f"sample; with fields=, choose among {', '.join(list(self._counts)[:50])}"
             )
 
-    def _check_all_taken(self, found: dict[str, list[Array]]) -> None:
+    def _check_all_taken(self) -> None:
         """The default fields may leave out only a note that few samples have."""
         left = collections.Counter[str]()
-        for file, index in enumerate(self._indexes):
-            for extension in index["extensions"]:
-                spans = index[f"spans {extension}"]
-                taken = [each[file][:, 0] == spans[:, 0] for each in found.values()]
-                left[extension] += _count(spans[~np.any(taken, axis=0)])
+        for pattern, (count, _, _) in self._patterns.items():
+            taken = {next(filter(pattern.__contains__, own), "") for own in self._found.values()}
+            left.update(dict.fromkeys(sorted(pattern - taken), count))
         lost = [
             (extension, count)
             for extension, count in (+left).most_common()
@@ -435,9 +504,7 @@ class WebDatasetReader(ManyFiles):
         ]
         if lost:
             listed = ", ".join(f"{count} .{extension}" for extension, count in lost[:10])
-            file = next(
-                n for n, each in enumerate(self._indexes) if lost[0][0] in each["extensions"]
-            )
+            file = self._tars[lost[0][0]].argmax()
             more = {"label" if each == "cls" else each: each for each, _ in lost[:10]}
             refuse(
                 DataError(
@@ -448,37 +515,12 @@ class WebDatasetReader(ManyFiles):
             )
 
 
-def _count(spans: Array) -> int:
-    return int(np.count_nonzero(spans[:, 1] >= 0))
-
-
-def _spans_of(index: Index, extensions: str) -> Array:
-    spans = np.full((index["count"], 2), -1)
-    for extension in extensions.lower().split(";"):
-        if (more := index.get(f"spans {extension}")) is not None:
-            # One tar mostly has one kind, whose spans then stay in the shared index.
-            absent = spans[:, 1:] < 0
-            spans = more if absent.all() else np.where(absent, more, spans)
-    return spans
-
-
 def _is_label(name: str, extensions: str) -> bool:
     """A member such as .id may be text that only looks like a number, unless it is the label."""
     return all(
         may_be_number(each) if name == "label" else ending_of(each) in CLASS_ENDINGS
         for each in extensions.lower().split(";")
     )
-
-
-def _numbers_of(index: Index, extensions: str) -> Array:
-    """From the first of these members that each sample has."""
-    present = [each for each in extensions.lower().split(";") if each in index["extensions"]]
-    if not present:
-        return np.full(index["count"], NO_NUMBER)
-    numbers: Array = index[f"numbers {present.pop()}"]
-    for each in reversed(present):
-        numbers = np.where(index[f"spans {each}"][:, 1] < 0, numbers, index[f"numbers {each}"])
-    return numbers
 
 
 def _members_of_list(name: str, kind: str, stated: str, present: Collection[str]) -> list[str]:

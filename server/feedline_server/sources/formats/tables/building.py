@@ -22,13 +22,15 @@ import pyarrow.parquet
 
 from feedline.errors import DataError, FeedlineError, SpecError
 from feedline.fields import Array, offsets_of
-from feedline.wire import layout
+from feedline.wire import layout, limits
 from feedline_server.digest import digest
 from feedline_server.sources.formats.tables import columns, spreadsheet
 from feedline_server.sources.formats.tables.stored import PATH, TEXT, Request, enclosing
 from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import TRANSIENT
 from feedline_server.storage.storage import Storage
 from feedline_server.storage.text import NOT_UTF_8, BadLines, decompressed
+from feedline_server.system.activity import Activity
 
 # Of a batch. One whose column passes 2 GiB cannot be read at all.
 _BATCH_BYTES = 32 << 20
@@ -66,10 +68,10 @@ def contents_of(storage: Storage, path: str, request: Request) -> Iterator[Conte
     with decompressed(storage, path) as file:
         start = file.peek(8)[:8]  # type: ignore[attr-defined]
         if start.startswith(b"PAR1") or suffix == "parquet":
-            with _explained(path, "Parquet"):
+            with explained(path, "Parquet"):
                 yield _parquet(_seekable(file), request)
         elif start.startswith((b"ARROW1", b"FEA1", b"\xff" * 4)) or suffix in ("arrow", "feather"):
-            with _explained(path, "Arrow"):
+            with explained(path, "Arrow"):
                 is_stream = not start.startswith((b"ARROW1", b"FEA1"))
                 file = _seekable(file)
                 table = pa.ipc.open_stream(file).read_all() if is_stream else _feather(file)
@@ -81,7 +83,7 @@ def contents_of(storage: Storage, path: str, request: Request) -> Iterator[Conte
             is_json = suffix in ("json", "jsonl", "ndjson") or (
                 suffix not in ("csv", "tsv") and re.match(rb"\s*\{", data)
             )
-            with _explained(path, "JSON Lines" if is_json else "CSV"):
+            with explained(path, "JSON Lines" if is_json else "CSV"):
                 read = _json_lines if is_json else _spreadsheet
                 contents = read(data, path, request)
                 del data
@@ -89,7 +91,7 @@ def contents_of(storage: Storage, path: str, request: Request) -> Iterator[Conte
 
 
 @contextlib.contextmanager
-def _explained(path: str, name: str) -> Iterator[None]:
+def explained(path: str, name: str) -> Iterator[None]:
     try:
         yield
     except (FeedlineError, MemoryError):
@@ -110,23 +112,26 @@ def _feather(file: BinaryIO) -> Any:
 
 def _parquet(stream: BinaryIO, request: Request) -> Contents:
     file = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
-    schema, metadata = file.schema_arrow, file.metadata
-    chosen = pa.schema([each for each in schema if request.wants(each.name)], schema.metadata)
+    chosen = chosen_of(schema := file.schema_arrow, request)
+    return Contents(schema.names, chosen, batches_of(file, chosen, range(file.num_row_groups)))
 
+
+def chosen_of(schema: Any, request: Request) -> Any:
+    return pa.schema([each for each in schema if request.wants(each.name)], schema.metadata)
+
+
+def batches_of(file: Any, chosen: Any, groups: Iterable[int]) -> Iterator[Any]:
     # Repeated values are stored once, so the size alone does not bound a batch.
     most = 256 if any("bytes" in str(each.type) for each in chosen) else 1 << 16
 
     def rows_at_once(number: int) -> int:
-        group = metadata.row_group(number)
+        group = file.metadata.row_group(number)
         fitting: int = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
         return max(1, min(most, fitting))
 
-    def batches() -> Iterator[Any]:
-        # Small row groups share a batch, since each batch takes time for each of its columns.
-        for rows, numbers in itertools.groupby(range(metadata.num_row_groups), rows_at_once):
-            yield from file.iter_batches(rows, list(numbers), chosen.names, use_threads=False)
-
-    return Contents(schema.names, chosen, batches())
+    # Small row groups share a batch, since each batch takes time for each of its columns.
+    for rows, numbers in itertools.groupby(groups, rows_at_once):
+        yield from file.iter_batches(rows, list(numbers), chosen.names, use_threads=False)
 
 
 def _checked_text(data: bytes, path: str) -> bytes:
@@ -288,36 +293,59 @@ _RESERVED = (layout.IDS, layout.VALID, layout.POSITIONS)
 
 def build(storage: Storage, path: str, request: Request) -> Index:
     """One row of Parquet costs its whole row group, so the chosen columns are unpacked."""
+    with contents_of(storage, path, request) as contents:
+        return index_of(contents, request, path, storage.activity)
+
+
+def index_of(
+    contents: Contents,
+    request: Request,
+    path: str,
+    activity: Activity | None,
+    is_block: bool = False,
+) -> Index:
+    """A block has no fingerprint, and has the faults of each column even if there are none."""
     pieces: dict[str, list[columns.Flat]] = {}
     count, wanted = 0, _schema_in(request.types) if request.types else None
-    with contents_of(storage, path, request) as contents:
-        # An empty batch comes first, so that a file with no rows has its fields too.
-        empty = [pa.nulls(0, each.type) for each in contents.schema]
-        for batch in itertools.chain(
-            [pa.record_batch(empty, schema=contents.schema)], contents.batches
-        ):
-            fields = _fields_of(batch, request, path)
-            if wanted is not None:
-                fields = {each.name: _as(fields, each, len(batch), path) for each in wanted}
-            if not pieces:
-                types = pa.schema([(name, each.type) for name, (_, each) in fields.items()])
-                origins = {name: column for name, (column, _) in fields.items()}
-            for name, (column, array) in fields.items():
-                pieces.setdefault(name, []).append(_flat(name, column, array, request, path))
-            count += len(batch)
-            storage.activity.advance()
-    index: Index = {"forms": {name: each[0].form for name, each in pieces.items()}}
-    hashed = []
+    # An empty batch comes first, so that a file with no rows has its fields too.
+    empty = pa.record_batch([pa.nulls(0, e.type) for e in contents.schema], schema=contents.schema)
+    for batch in itertools.chain([empty], contents.batches):
+        fields = _fields_of(batch, request, path)
+        if wanted is not None:
+            fields = {each.name: _as(fields, each, len(batch), path) for each in wanted}
+        if not pieces:
+            types = pa.schema([(name, each.type) for name, (_, each) in fields.items()])
+            origins = {name: column for name, (column, _) in fields.items()}
+        for name, (column, array) in fields.items():
+            pieces.setdefault(name, []).append(_flat(name, column, array, request, path))
+        count += len(batch)
+        if activity:
+            activity.advance()
+    index: Index = {"forms": {name: list(each[0].form) for name, each in pieces.items()}}
+    hashed, faulty, sizes = [], [], np.zeros(count, np.int64)
     for name in list(pieces):
         arrays = _joined(pieces.pop(name))
         hashed += [] if name.endswith(PATH) else [a for key, a in arrays.items() if key != "shapes"]
-        index |= {f"{key} {name}": a for key, a in arrays.items() if key != "faults" or a.any()}
+        faulty += [name] if (has_faults := is_block or arrays["faults"].any()) else []
+        index |= {f"{key} {name}": a for key, a in arrays.items() if key != "faults" or has_faults}
+        if "offsets" in arrays and "lists" not in arrays and len(values := arrays["values"]):
+            sizes += np.diff(arrays["offsets"]) * (values.nbytes // len(values))
+    if is_block:
+        return index | {"count": count}
     described = _features_in(contents.schema)
     features = {name: _feature(described, column) for name, column in origins.items()}
     return index | {
         "count": count,
         "fingerprint": digest(*hashed),
         "lines": contents.lines,
+        "has_lines": contents.lines is not None,
+        "origins": origins,
+        # Each declared list's count of items.
+        "lists": {n: int(index[f"lists {n}"][-1]) for n in origins if f"lists {n}" in index},
+        "faulty": faulty,
+        "oversize": np.flatnonzero(sizes > limits.SAMPLE_BYTES).tolist(),
+        # Its refusals name the file.
+        TRANSIENT: bool(contents.refusals),
         "types": types.serialize().to_pybytes().hex(),
         "names": list(contents.names),
         "is_spreadsheet": contents.is_spreadsheet,
@@ -406,8 +434,10 @@ def _flat(name: str, column: str, array: Any, request: Request, path: str) -> co
 
 
 def _joined(pieces: Sequence[columns.Flat]) -> dict[str, Array]:
+    """The first is empty."""
+    values = [each.values for each in pieces]
     arrays = {
-        "values": np.concatenate([each.values for each in pieces]),
+        "values": values[1] if len(values) == 2 else np.concatenate(values),
         "faults": np.concatenate([each.faults for each in pieces]),
     }
     if counts := [each.counts for each in pieces if each.counts is not None]:

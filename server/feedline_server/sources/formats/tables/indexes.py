@@ -6,15 +6,20 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import os
 import re
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
 
 from feedline.errors import DataError, SpecError, needed
+from feedline.fields import offsets_of
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.sources.base import OpenContext
-from feedline_server.sources.formats.indexed import index_of_file, indexes_of
+from feedline.wire import limits
+from feedline_server.digest import digest
+from feedline_server.sources.base import OpenContext, SourceFile, lists
 from feedline_server.sources.formats.tables import splits
 from feedline_server.sources.formats.tables.stored import (
     AS_CLASS,
@@ -22,13 +27,25 @@ from feedline_server.sources.formats.tables.stored import (
     AS_NUMBER,
     AS_TEXT,
     PATH,
+    TEXT,
     Request,
     enclosing,
 )
-from feedline_server.storage.index import Index
-from feedline_server.storage.storage import Storage
+from feedline_server.sources.formats.unpacked import (
+    Keeping,
+    Unpacked,
+    is_by_blocks,
+    keeping_for,
+    unpacked,
+)
+from feedline_server.storage.arrays import ArraySet, InBlocks, Mapped
+from feedline_server.storage.block_cache import Blocks
+from feedline_server.storage.index import Index, cached
+from feedline_server.storage.pieces import DataFiles, indexed
 from feedline_server.system.refusing import refuse
 
+# Those that decide how a file is parsed.
+_SUFFIXES = ("parquet", "arrow", "feather", "json", "jsonl", "ndjson", "csv", "tsv", "tab")
 MEDIA_KINDS = (
     pb.KIND_IMAGE,
     pb.KIND_RASTER,
@@ -37,64 +54,211 @@ MEDIA_KINDS = (
     pb.KIND_AUDIO,
     pb.KIND_VIDEO,
 )
-_INDEX_VERSION = 6
 _TYPED_FILE = re.compile(r"\.(parquet|arrow|feather|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+# Hive's files have no suffix.
+_MAY_BE_PARQUET = re.compile(r"\.(parquet|parq|pq)$|/[^./]*$", re.IGNORECASE)
+_FOOTERS_KEPT = 256
 
 
-def building() -> Any:
+def building(module: str = "building") -> Any:
     needed("pyarrow", "table", "a table")
-    return importlib.import_module("feedline_server.sources.formats.tables.building")
+    return importlib.import_module(f"feedline_server.sources.formats.tables.{module}")
 
 
-class IndexedTable(NamedTuple):
-    paths: list[str]
-    indexes: list[Index]
-    request: Request
+def as_table(source: pb.Table | pb.Parquet) -> pb.Table:
+    if isinstance(source, pb.Table):
+        return source
+    columns, patterns = dict.fromkeys(source.columns), source.more_patterns
+    return pb.Table(pattern=source.pattern, columns=list(columns), more_patterns=patterns)
 
 
-def index_table(source: pb.Table, opening: OpenContext) -> IndexedTable:
-    storage, request = opening.storage, _request_of(source, opening)
+@lists(pb.Parquet)
+@lists(pb.Table)
+def _list_table(given: pb.Table | pb.Parquet, opening: OpenContext) -> list[SourceFile]:
+    """Each has the columns that its folders give."""
+    request = _request_of(source := as_table(given), opening)
     patterns = [source.pattern, *source.more_patterns]
-    paths, starts = splits.files_of(storage, patterns, source.split, source.config)
+    paths, starts = splits.files_of(opening.storage, patterns, source.split, source.config)
     named = [column for column, _ in request.columns]
     texts = [name for name, role in request.roles.items() if role in (AS_TEXT, AS_NAME)]
-    constants = splits.partitions(paths, starts, named, texts)
-    chosen = [key for key in constants[0] if key in named or not named]
-    requests = {
-        path: dataclasses.replace(request, constants={key: own[key] for key in chosen})
-        for path, own in zip(paths, constants, strict=True)
-    }
-    indexes = indexes_of(storage, paths, lambda path: _index_of(storage, path, requests[path]))
-    for refusal in (each for index in indexes for each in index["refusals"]):
-        refuse(DataError(refusal))
-    _check_columns(paths, indexes, request, list(constants[0]))
-    if len({index["types"] for index in indexes}) > 1:
+    return list(map(SourceFile, paths, splits.partitions(paths, starts, named, texts)))
+
+
+class TableFiles:
+    """A table's files, and what is asked of each."""
+
+    def __init__(self, source: pb.Table | pb.Parquet, opening: OpenContext) -> None:
+        self._opening, listed = opening, opening.files(source)
+        self.files = DataFiles(opening.storage, [each.path for each in listed])
+        self.request = request = _request_of(as_table(source), opening)
+        self._of_folders, named = list(listed[0].more), dict(request.columns)
+        chosen = [key for key in self._of_folders if key in named or not named]
+        # The roles are left out where they can be, so that an index serves whatever is declared.
+        self._first_requests = self.requests = [
+            dataclasses.replace(
+                request,
+                constants={key: constants[key] for key in chosen},
+                roles={} if _TYPED_FILE.search(path) else request.roles,
+            )
+            for path, constants in listed
+        ]
+
+    def stated_bytes(self) -> int:
+        """The files' size, or that of Parquet's chosen columns once unpacked if that is more."""
+        if self.files.size > limits.WHOLE_BYTES or not self._is_parquet:
+            return self.files.size
+        return max(self.files.size, sum(each["unpacked_bytes"] for each in self._from_footers()))
+
+    def opened(self) -> Unpacked:
+        by_blocks = is_by_blocks(self._opening.layout, self.stated_bytes)
+        keeping = keeping_for(self._opening, by_blocks)
+        found = self._unified(
+            Keeping.GROUPS if by_blocks and self._is_parquet else keeping, by_blocks
+        )
+        if found.keeping is not Keeping.WHOLE and self._names_files(found.summaries):
+            return self._unified(Keeping.WHOLE, False)
+        return found
+
+    def work_on(self, number: int, fields: Sequence[str]) -> object:
+        """It is the same whatever the table's other files are, and its other fields' order."""
+        request = self._first_requests[number]
+        own = dataclasses.replace(request, columns=sorted(request.columns))
+        return ["table", fields, self._work(number, own)]
+
+    def other_columns(self, found: Unpacked, names: Sequence[str]) -> list[Index]:
+        """Indexes of these columns, chosen or not: of each file, or else of the first block."""
+        indexes, storage = [], self.files.storage
+        for number, (path, index) in enumerate(zip(self.files.paths, found.summaries, strict=True)):
+            columns = [(name, name) for name in names if name in index["names"]]
+            request = dataclasses.replace(self.request, columns=columns, fill_null={}, roles={})
+            if found.keeping is Keeping.GROUPS:
+                if index["count"]:
+                    footer, group = self._footer(number), np.flatnonzero(index["groups"])[0]
+                    own = footer.group(int(group), request, list(dict(columns)))
+                    return [footer.summary(request, {}) | own | {"count": index["groups"][group]}]
+                continue
+            if columns and (self.request.columns or found.keeping is not Keeping.WHOLE):
+                with contextlib.suppress(DataError):  # Then they are no times.
+                    build = partial(building().build, storage, path, request)
+                    index = indexed(storage, [path], "table", self._work(number, request), build)
+            indexes.append(index)
+            if found.keeping is not Keeping.WHOLE and index["count"]:
+                break
+        return indexes
+
+    def _work(self, number: int, request: Request) -> object:
+        suffixes = os.path.basename(self.files.paths[number]).lower().split(".")[1:][-2:]
+        known = [each for each in suffixes if each in _SUFFIXES]
+        return [known, json.dumps(vars(request), sort_keys=True)]
+
+    @cached_property
+    def _is_parquet(self) -> bool:
+        files = self.files
+        if not all(map(_MAY_BE_PARQUET.search, files.paths)):
+            return False
+        if "." in os.path.basename(path := files.paths[0]):
+            return True
+        start = files.storage.fetch(path, files.versions[0], 0, min(4, files.versions[0].size))
+        return bytes(start) == b"PAR1"
+
+    def _footer(self, number: int) -> Any:
+        files = self.files
+        return building("parquet").Footer(
+            files.storage, files.paths[number], files.versions[number]
+        )
+
+    def _from_footers(self) -> list[Index]:
+        def summary(number: int) -> Index:
+            storage.activity.advance(1, "files")
+            own: Index = self._footer(number).summary(requests[number], known)
+            return own
+
+        def build() -> Index:
+            building("parquet")  # Here, or each thread would wait for the import.
+            with storage.activity.stage(files.doing("opening"), len(requests), "files"):
+                return {"summaries": storage.each(files.paths[0], summary, range(len(requests)))}
+
+        files, storage, requests = self.files, self.files.storage, self.requests
+        known: dict[object, Index] = {}
+        if not files.is_worth_an_index:
+            found = build()
+        else:
+            identity = ["footers", digest(repr([files.paths, requests]).encode())]
+            found = cached(identity, files.state, build, storage.activity)
+        summaries: list[Index] = found["summaries"]
+        return summaries
+
+    def _unified(self, keeping: Keeping, by_blocks: bool) -> Unpacked:
+        """The files' columns get the types that fit them all."""
+        self.requests, paths, request = self._first_requests, self.files.paths, self.request
+        indexes = (found := self._unpacked(keeping, by_blocks)).summaries
+        for refusal in (each for index in indexes for each in index["refusals"]):
+            refuse(DataError(refusal))
+        _check_columns(paths, indexes, request, self._of_folders)
+        if len({index["types"] for index in indexes}) == 1:
+            return found
         types, texts, unfit = building().common_types(paths, indexes)
-        for number, (path, index) in enumerate(zip(paths, indexes, strict=True)):
+        own = {name: request.roles.get(name) for name in texts}
+        roles = {n: AS_NAME if role == AS_CLASS else role or AS_TEXT for n, role in own.items()}
+        self.requests = list(self.requests)
+        for number, index in enumerate(indexes):
             if index["types"] in unfit:
-                own = {name: request.roles.get(name) for name in texts}
-                roles = {
-                    n: AS_NAME if role == AS_CLASS else role or AS_TEXT for n, role in own.items()
-                }
-                roles = dict.fromkeys(index["placeholders"], AS_NUMBER) | roles
-                again = dataclasses.replace(
-                    requests[path], types=types, roles=request.roles | roles
+                all_roles = request.roles | dict.fromkeys(index["placeholders"], AS_NUMBER) | roles
+                self.requests[number] = dataclasses.replace(
+                    self.requests[number],
+                    types=types,
+                    roles={} if _TYPED_FILE.search(paths[number]) else all_roles,
                 )
-                indexes[number] = _index_of(storage, path, again)
-    return IndexedTable(paths, indexes, request)
+        return self._unpacked(keeping, by_blocks)
 
+    def _unpacked(self, keeping: Keeping, by_blocks: bool) -> Unpacked:
+        def build(number: int) -> Index:
+            made: Index = building().build(files.storage, files.paths[number], requests[number])
+            return made
 
-def index_columns(storage: Storage, table: IndexedTable, names: Sequence[str]) -> list[Index]:
-    """For each file, an index of those of these columns that it has, whether chosen or not."""
-    indexes = []
-    for path, index in zip(table.paths, table.indexes, strict=True):
-        columns = [(name, name) for name in names if name in index["names"]]
-        if columns and table.request.columns:
-            request = dataclasses.replace(table.request, columns=columns, fill_null={}, roles={})
-            with contextlib.suppress(DataError):  # Then they are no times.
-                index = _index_of(storage, path, request)
-        indexes.append(index)
-    return indexes
+        files, requests = self.files, self.requests
+        if keeping is Keeping.GROUPS:
+            return self._by_groups()
+        # Parquet is unpacked about as fast as a copy could be fetched.
+        return unpacked(
+            files,
+            "table",
+            lambda number: self._work(number, requests[number]),
+            build,
+            keeping,
+            by_blocks,
+            is_shared=not self._is_parquet,
+        )
+
+    def _by_groups(self) -> Unpacked:
+        def load(fields: frozenset[str] | None, block: int) -> Index:
+            file = int(np.searchsorted(firsts, block, "right")) - 1
+            origins = summaries[file]["origins"].items()
+            columns = [column for name, column in origins if fields is None or name in fields]
+            given = int(block - firsts[file]), requests[file], columns
+            key = repr([files.paths[file], files.state_of(file), given])
+
+            def make() -> Index:
+                made: Index = footer_of(file).group(*given)
+                return made
+
+            return make() if is_scanned else files.storage.cache.get(key, make, is_held=True)
+
+        def columns(fields: frozenset[str] | None) -> ArraySet:
+            return InBlocks(Blocks(files.storage.loaders, partial(load, fields)))
+
+        files, requests, summaries = self.files, self.requests, self._from_footers()
+        is_scanned, footer_of = self._opening.is_scanned, lru_cache(_FOOTERS_KEPT)(self._footer)
+        firsts = offsets_of(np.array([len(each["groups"]) for each in summaries]))
+        return Unpacked(Keeping.GROUPS, summaries, columns, Mapped([]), True)
+
+    def _names_files(self, summaries: Sequence[Index]) -> bool:
+        """Each of those has to be looked at, so such a table is unpacked whole."""
+        forms = summaries[0]["forms"]
+        declared = [n for n in forms if self._opening.is_declared(n, *MEDIA_KINDS)]
+        return any(forms[name][0] == TEXT for name in declared) or any(
+            name + PATH in forms for each in summaries for name in each["faulty"]
+        )
 
 
 def _request_of(source: pb.Table, opening: OpenContext) -> Request:
@@ -124,18 +288,6 @@ def _role_of(declared: pb.Declaration) -> str:
         has_digits = any(re.fullmatch(r"-?\d+", name) for name in declared.classes)
         return AS_NAME if has_digits else AS_CLASS
     return AS_NAME if declared.kind in MEDIA_KINDS else AS_TEXT * (declared.kind == pb.KIND_TEXT)
-
-
-def _index_of(storage: Storage, path: str, request: Request) -> Index:
-    if _TYPED_FILE.search(path):  # So that its index serves whatever is declared.
-        request = dataclasses.replace(request, roles={})
-    options = ["table", _INDEX_VERSION, dataclasses.asdict(request)]
-    return index_of_file(storage, path, options, partial(_build, storage, path, request))
-
-
-def _build(storage: Storage, path: str, request: Request) -> Index:
-    index: Index = building().build(storage, path, request)
-    return index
 
 
 def _check_columns(

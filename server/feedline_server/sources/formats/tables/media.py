@@ -24,12 +24,14 @@ from feedline_server.sources.formats.tables.stored import PATH
 from feedline_server.storage import index
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import MISSING
-from feedline_server.storage.index import Index, LongBuildError
+from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
 from feedline_server.types.base import probe_ids
 
 _AT_ONCE = 1 << 16
 _SPOT_CHECKS, _FOLDER_CHECKS = 1000, 50_000
+# In a store, these take less than the listing of this many files does.
+_SPOT_CHECKS_IN_STORE, _FEWEST_KEPT_OF_STORE = 32, 10_000
 # About what looking at one file costs, in bytes of indexing.
 _BYTES_PER_FILE = 40
 
@@ -49,29 +51,26 @@ class Media(Files):
         self._identity = ["media", identity, column, digest(*map(os.fsencode, roots))]
         first = next((path for paths in self._listed() for path in paths if path), "")
         self._root = roots[0] if len(set(roots)) == 1 else "/"
-        is_remote = is_url(first) or (first[:1] != "/" and is_url(roots[0]))
+        self._is_remote = is_remote = is_url(first) or (first[:1] != "/" and is_url(roots[0]))
         count = sum(each["count"] for each in indexes)
-        found = self._scan() if is_remote or count < folders.FEWEST_FILES else self._kept(count)
+        fewest = _FEWEST_KEPT_OF_STORE if is_remote else folders.FEWEST_FILES
+        found = self._scan() if count < fewest else self._kept(count)
         super().__init__(storage, self._root, found, is_remote)
         self.fingerprint, self.stamp = found["fingerprint"], found["stamp"]
         # The rows whose files do not exist, and how many rows name a file.
         self.missing: Array = found["missing"]
         self.named: int = found["named"]
 
-    def read(
-        self, records: Array, ahead: bool, is_hashed: bool = False
-    ) -> tuple[Blobs, dict[int, str]]:
+    def read(self, records: Array, is_hashed: bool = False) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(records, ahead, is_hashed)
+            return super().read(records, is_hashed)
         except DataChangedError:
             index.discard(self._identity)
             raise
 
     def _kept(self, count: int) -> Index:
         def scan_if_short() -> Index:
-            self._storage.indexable_bytes -= _BYTES_PER_FILE * count
-            if self._storage.indexable_bytes < 0:
-                raise LongBuildError
+            self._storage.spend(_BYTES_PER_FILE * count)
             scans.append(True)
             return self._scan()
 
@@ -86,11 +85,13 @@ class Media(Files):
     def _is_current(self, found: Index) -> bool:
         files, missing = Files(self._storage, self._root, found), found["missing"]
         # No read would notice that a missing file has come.
-        spots = [probe_ids(files.count, _SPOT_CHECKS), missing[:: 1 + len(missing) // _SPOT_CHECKS]]
-        chosen = np.concatenate(spots)
+        count = _SPOT_CHECKS_IN_STORE if self._is_remote else _SPOT_CHECKS
+        chosen = np.concatenate(
+            [probe_ids(files.count, count), missing[:: 1 + len(missing) // count]]
+        )
         chosen = chosen[np.diff(found["path_offsets"])[chosen] > 0]
         # First, since this also checks the data roots.
-        _, versions = located(self._storage, "/", list(map(files.path, chosen)))
+        versions = self._storage.versions_unlisted(list(map(files.path, chosen)))
         if (np.reshape(versions, (-1, 2)) != found["versions"][chosen]).any():
             return False
         return all(_state_of(folder) == state for folder, state in found["folders"].items())

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,10 +33,9 @@ from feedline_server.sources.formats.indexed import ManyFiles
 from feedline_server.sources.formats.tables import spans
 from feedline_server.sources.formats.tables.indexes import (
     MEDIA_KINDS,
-    IndexedTable,
+    TableFiles,
+    as_table,
     building,
-    index_columns,
-    index_table,
 )
 from feedline_server.sources.formats.tables.media import Media
 from feedline_server.sources.formats.tables.stored import (
@@ -44,9 +46,11 @@ from feedline_server.sources.formats.tables.stored import (
     TEXT,
     TEXTS,
     StoredColumn,
-    StoredList,
+    items_of_rows,
 )
+from feedline_server.sources.formats.unpacked import Keeping, placement_of
 from feedline_server.storage import index
+from feedline_server.storage.arrays import Arrays, ArraySet, InBlocks, Mapped
 from feedline_server.storage.blobs import Blobs, merged_blobs
 from feedline_server.system.refusing import refuse
 from feedline_server.types.base import (
@@ -67,29 +71,32 @@ from feedline_server.types.text import Json
 _FEWEST_KEPT = 100_000
 
 
+class _Columns(NamedTuple):
+    """Of the fields that a read wants."""
+
+    arrays: ArraySet
+    columns: dict[str, StoredColumn]
+    # For each declared list, each row's first item.
+    lists: dict[str, Arrays]
+
+
 @opens(pb.Parquet)
-def open_parquet(source: pb.Parquet, opening: OpenContext) -> TableReader:
-    columns, patterns = dict.fromkeys(source.columns), source.more_patterns
-    table = pb.Table(pattern=source.pattern, columns=list(columns), more_patterns=patterns)
-    # The fingerprint in its checkpoints is of the tables alone.
-    return TableReader(table, opening, fingerprints_media=False)
-
-
 @opens(pb.Table)
 class TableReader(ManyFiles):
-    def __init__(
-        self, source: pb.Table, opening: OpenContext, fingerprints_media: bool = True
-    ) -> None:
-        paths, indexes, _ = table = index_table(source, opening)
-        super().__init__(opening.storage, paths, indexes)
-        self._opening, self._root = opening, source.root
+    """Its columns are in parts: its files, or Parquet's row groups."""
+
+    def __init__(self, given: pb.Table | pb.Parquet, opening: OpenContext) -> None:
+        source, self._table = as_table(given), TableFiles(given, opening)
+        self._found = found = self._table.opened()
+        super().__init__(self._table.files, indexes := found.summaries)
+        self._opening, self._root, self._lines = opening, source.root, found.lines["lines"]
         self._identity = digest(source.SerializeToString(deterministic=True))
+        self._is_whole = found.keeping is Keeping.WHOLE
+        self._place_parts()
         names = [name for name in indexes[0]["forms"] if PATH not in name]
-        self._lists = {n: StoredList(n, indexes) for n in names if f"lists {n}" in indexes[0]}
-        self._columns = {
-            name: StoredColumn(name, self._lists[name].indexes if name in self._lists else indexes)
-            for name in names
-        }
+        self._names, self._lists = frozenset(names), indexes[0]["lists"]
+        self._columns_of = functools.lru_cache(8)(self._make_columns)
+        self._columns = self._columns_of(self._names).columns
         # By field: the files that it names, each row's class, and its classes' names.
         self._media: dict[str, Media] = {}
         self._codes: dict[str, Array] = {}
@@ -103,7 +110,7 @@ class TableReader(ManyFiles):
             schema[name] = replace(schema[name], type=List(schema[name].type))
         fingerprint, stamp = self.info.fingerprint, self.info.stamp
         for media in self._media.values():
-            if fingerprints_media:
+            if given is source:  # Parquet's fingerprint is of the tables alone.
                 fingerprint = digest(fingerprint.encode(), media.fingerprint.encode())
             stamp = digest(stamp.encode(), media.stamp.encode())
         # One class for each sample comes before a list of them, such as tags.
@@ -116,9 +123,9 @@ class TableReader(ManyFiles):
             classes=self._classes[named[0]] if named else (),
             classes_by_field=self._classes,
         )
-        self._warn_of_oversize(self._ragged_bytes)
+        self._warn_of_oversize()
         if not source.whole_files:
-            self._check_spans(table)
+            self._check_spans()
         del self._opening
 
     def name(self, record: int) -> str:
@@ -129,21 +136,29 @@ class TableReader(ManyFiles):
 
     def read_sizes(self, records: Array) -> Array:
         sizes = np.zeros(len(records), np.int64)
-        for name in (
-            name for name, field in self.info.schema.items() if field.encoding == Encoding.FILE
-        ):
-            files, rows, counts = self._items(name, *self._files_and_rows(records))
-            column = self._columns[name]
-            own = column.lengths(files, rows)
-            own += (
-                self._media[name].sizes(column.firsts[files] + rows) if name in self._media else 0
-            )
+        wanted = [n for n, field in self.info.schema.items() if field.encoding == Encoding.FILE]
+        if self._found.keeping in (Keeping.GROUPS, Keeping.SCANNED):  # Or they would be loaded.
+            return sizes + bool(wanted) * self.info.placement.size // self.info.size
+        for name in wanted:
+            parts, rows, counts = self._items(self._names, name, *self._parts_and_rows(records))
+            own = self._columns[name].lengths(parts, rows)
+            if name in self._media:
+                own += self._media[name].sizes(self._item_firsts(name)[parts] + rows)
             sizes += own if counts is None else np.diff(offsets_of(own)[offsets_of(counts)])
         return sizes
 
+    def hold(self, records: Array, options: ReadOptions) -> object:
+        (parts, rows), names = self._parts_and_rows(records), self._wanted(options)
+        arrays, columns, _ = self._columns_of(names)
+        if not isinstance(arrays, InBlocks):
+            return [columns[n].hold(*self._items(names, n, parts, rows)[:2]) for n in names]
+        parts = np.unique(parts)
+        return arrays.blocks.hold(parts.tolist()) if names and self._may_load(parts) else None
+
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
-        (files, rows), samples = self._files_and_rows(records), Samples({})
-        self._check_unchanged(files)
+        (parts, rows), names = self._parts_and_rows(records), self._wanted(options)
+        self._ranges.check_unchanged(self._part_files[parts])
+        samples, arrays = Samples({}), self._columns_of(names).arrays
         # Not at the opening: a split or a filter opens its source before any later `declare`.
         for name in filter(options.wants, self._undeclared):
             refuse(
@@ -152,67 +167,159 @@ class TableReader(ManyFiles):
                     f'as text. `declare` it as "{name}" to read them, or as "text"'
                 )
             )
-        for name in filter(options.wants, self.info.schema):
-            own_files, own_rows, counts = self._items(name, files, rows)
-            faults = self._columns[name].faults(own_files, own_rows)
-            column = self._column(name, own_files, own_rows, faults, options)
+        held = self._loaded(arrays, parts) if names else None
+        for name in filter(names.__contains__, self.info.schema):
+            own_parts, own_rows, counts = self._items(names, name, parts, rows)
+            stored = self._columns_of(names).columns[name]
+            column = self._column(stored, own_parts, own_rows, faults := dict[int, str]())
             samples.columns[name] = column if counts is None else Listed(column, counts)
             samples.failures |= faults if counts is None else failures_of_owners(faults, counts)
+        del held
+        if self._files.is_remote and names and self._found.keeping is not Keeping.RANGED:
+            self._storage.objects.traffic.count(used=round(len(records) * self._row_bytes))
         return samples
 
     def examples(self) -> list[dict[str, Array]]:
         if self._media or self._codes or self._lists:  # Then a read converts what is stored.
             return []
+        if self._is_scanned and not self._is_whole:  # It may never have to be read.
+            return []
         return [
             {name: column.item(*place) for name, column in self._columns.items()}
-            for place in self._places(probe_ids(self.info.size))
+            for place in self._probes()
         ]
 
     def lengths(self, name: str, records: Array) -> Array:
         if name in self._media:
             return self._media[name].sizes(records)
-        return self._columns[name].lengths(*self._files_and_rows(records))
+        parts, rows = self._parts_and_rows(records)
+        held = self._loaded(self._columns_of(self._names).arrays, parts)
+        lengths = self._columns[name].lengths(parts, rows)
+        del held
+        return lengths
+
+    def _work_on(self, file: int, fields: list[str]) -> object:
+        media = [[each.fingerprint, each.stamp] for n, each in self._media.items() if n in fields]
+        classes = [self._classes_digests.get(name) for name in fields]
+        return [self._table.work_on(file, fields), media, classes]
+
+    @functools.cached_property
+    def _classes_digests(self) -> dict[str, str]:
+        return {name: digest(json.dumps(names).encode()) for name, names in self._classes.items()}
+
+    def _place_parts(self) -> None:
+        found, files, summaries = self._found, self._files, self._summaries
+        self._is_scanned, groups, size, stored = self._opening.is_scanned, None, 0, files.size
+        self._part_firsts, self._part_files = self._firsts, np.arange(len(summaries))
+        if found.keeping is Keeping.GROUPS:
+            counts = [count for each in summaries for count in each["groups"]]
+            self._part_firsts = groups = offsets_of(np.array(counts, np.int64))
+            self._part_files = self._part_files.repeat([len(each["groups"]) for each in summaries])
+            size = sum(each["unpacked_bytes"] for each in summaries)
+            stored = sum(each["stored_bytes"] for each in summaries)
+        self._row_bytes = stored / self.info.size
+        placement = placement_of(found, files, self._firsts, groups, size)
+        self.info = replace(self.info, placement=placement)
+
+    def _make_columns(self, names: frozenset[str]) -> _Columns:
+        arrays = self._found.columns(None if names == self._names else names)
+        has_faults: dict[str, Array] = collections.defaultdict(lambda: np.zeros(len(self._part_files), bool))
+        for file, summary in enumerate(self._summaries):
+            for name in summary["faulty"]:
+                has_faults[name][file] = True
+        is_in_groups, forms = self._found.keeping is Keeping.GROUPS, self._summaries[0]["forms"]
+        columns = {
+            name: StoredColumn(name, forms[name], arrays, has_faults[name] | is_in_groups)
+            for name in forms
+            if name in names
+        }
+        return _Columns(arrays, columns, {n: arrays[f"lists {n}"] for n in self._lists})
+
+    def _wanted(self, options: ReadOptions) -> frozenset[str]:
+        return self._names if options.only is None else self._names.intersection(options.only)
+
+    def _may_load(self, parts: Array) -> bool:
+        rows = np.diff(self._part_firsts)[parts].sum()
+        return (
+            len(parts) < 2 or rows / self.info.size * self.info.placement.size <= limits.BLOCK_BYTES
+        )
+
+    def _loaded(self, arrays: ArraySet, parts: Array) -> object:
+        """The blocks stay while the result lives, and so from one column to the next."""
+        if not isinstance(arrays, InBlocks):
+            return None
+        if not self._may_load(parts := np.unique(parts)):
+            raise SpecError(
+                f"a batch has samples of {len(parts)} blocks of {self._paths[0]}'s table, which "
+                f"take over {limits.BLOCK_BYTES} bytes. A table of this size cannot be read at "
+                'random: leave shuffle_block= at "auto", and give `select` its ids in order'
+            )
+        return arrays.blocks.loaded(parts.tolist())
+
+    def _parts_and_rows(self, records: Array) -> tuple[Array, Array]:
+        parts = np.searchsorted(self._part_firsts, records, "right") - 1
+        return parts, records - self._part_firsts[parts]
+
+    def _probes(self) -> Iterator[tuple[int, int]]:
+        parts, rows = self._parts_and_rows(probe_ids(self.info.probed))
+        return zip(parts.tolist(), rows.tolist(), strict=True)
 
     def _row_name(self, record: int) -> str:
-        ((file, row),) = self._places(np.array([record]))
-        lines = self._indexes[file]["lines"]
-        return f"{self._paths[file]}, {f'row {row}' if lines is None else f'line {lines[row]}'}"
+        files, rows = self._files_and_rows(np.array([record]))
+        has_lines = self._summaries[files[0]]["has_lines"]
+        place = f"line {self._lines.take(files, rows)[0]}" if has_lines else f"row {rows[0]}"
+        return f"{self._paths[files[0]]}, {place}"
 
-    def _items(self, name: str, files: Array, rows: Array) -> tuple[Array, Array, Array | None]:
-        """The files and rows of a field's values, which for a list are items, and its counts."""
-        return self._lists[name].items(files, rows) if name in self._lists else (files, rows, None)
+    def _items(
+        self, names: frozenset[str], name: str, parts: Array, rows: Array
+    ) -> tuple[Array, Array, Array | None]:
+        """The parts and rows of a field's values, which for a list are items, and its counts."""
+        if name not in self._lists:
+            return parts, rows, None
+        return items_of_rows(self._columns_of(names).lists[name], parts, rows)
+
+    def _item_indexes(self, name: str) -> list[index.Index]:
+        """For a table that is whole: as those of a table whose rows are a field's items."""
+        if name not in self._lists:
+            return self._summaries
+        return [each | {"count": each["lists"][name]} for each in self._summaries]
+
+    def _item_firsts(self, name: str) -> Array:
+        if name not in self._lists:
+            return self._firsts
+        return offsets_of(np.array([each["lists"][name] for each in self._summaries]))
+
+    def _has_no_items(self, name: str) -> bool:
+        if self._found.keeping is Keeping.GROUPS:
+            return name in self._lists and name in self._summaries[0]["hollow"]
+        return name in self._lists and not any(each["lists"][name] for each in self._summaries)
 
     def _column(
-        self,
-        name: str,
-        files: Array,
-        rows: Array,
-        faults: dict[int, str],
-        options: ReadOptions,
+        self, column: StoredColumn, parts: Array, rows: Array, faults: dict[int, str]
     ) -> Stored:
-        """It adds to the faults, and takes away those of the bytes that a file stands in for."""
-        column = self._columns[name]
-        records: Array = column.firsts[files] + rows
-        if not column.firsts[-1]:
+        """It fills in the faults, but for those of the bytes that a file stands in for."""
+        name = column.name
+        faults |= column.faults(parts, rows)
+        if not len(rows) and self._has_no_items(name):
             return []
         if name in self._codes:
-            codes = self._codes[name][records].astype(np.int64)
+            codes: Array = self._codes[name][self._firsts[parts] + rows].astype(np.int64)
             faults |= dict.fromkeys(np.flatnonzero(codes < 0).tolist(), f"its {name} is empty")
             return codes.clip(0)
         if name in self._renumberings:
-            return self._renumbered(name, column.take(files, rows), files)
+            return self._renumbered(name, column.take(parts, rows), self._part_files[parts])
         if (media := self._media.get(name)) is None:
-            return column.take(files, rows)
-        has_path = media.has_path(records)
+            return column.take(parts, rows)
+        has_path = media.has_path(records := self._item_firsts(name)[parts] + rows)
         named, rest = np.flatnonzero(has_path), np.flatnonzero(~has_path)
-        blobs, failures = media.read(records[named], options.ahead)
+        blobs, failures = media.read(records[named])
         for row in faults.keys() & named.tolist() if faults else ():
             del faults[row]
         for row, reason in failures.items():
             faults[int(named[row])] = f"its {name}, {media.path(records[named[row]])}: {reason}"
         if not len(rest):
             return blobs
-        embedded = column.take(files[rest], rows[rest])
+        embedded = column.take(parts[rest], rows[rest])
         assert isinstance(embedded, Blobs)
         return merged_blobs([blobs, embedded], [named, rest])
 
@@ -226,7 +333,7 @@ class TableReader(ManyFiles):
         return Ragged(values, column.shapes) if is_ragged else values
 
     def _holds_images(self, name: str) -> bool:
-        first = self._indexes[0]
+        first = self._summaries[0]
         if name + PATH in first["forms"]:
             return name not in first["other_media"]
         return name == "image" and self._columns[name].form.layout == BYTES
@@ -237,13 +344,13 @@ class TableReader(ManyFiles):
         is_unsplit = name in self._opening.declared_lists() and name not in self._lists
         if is_unsplit:  # Its cells may hold JSON arrays.
             return column.field
-        if name in self._lists and not column.firsts[-1]:
+        if self._has_no_items(name):
             return self._field_of_no_items(name)
         if is_text and is_declared(pb.KIND_JSON):
             return replace(
-                column.field, type=Json(all(each["valid_json"] for each in self._indexes))
+                column.field, type=Json(all(each["valid_json"] for each in self._summaries))
             )
-        if is_text and is_declared(pb.KIND_CLASS) and name not in self._lists:
+        if is_text and is_declared(pb.KIND_CLASS) and name not in self._lists and self._is_whole:
             self._number_classes(name)
             return field_of(name, np.int64)
         self._unite_classes(name)
@@ -258,7 +365,7 @@ class TableReader(ManyFiles):
             self._find_media(name, name if is_text else name + PATH)
         if self._holds_images(name) or (is_media and is_declared(pb.KIND_IMAGE)):
             return file_field(name, Image())
-        stated = str(self._indexes[0]["other_media"].get(name)).lower()
+        stated = str(self._summaries[0]["other_media"].get(name)).lower()
         if stated in ("audio", "video") and column.form.layout == BYTES:
             return media_field(name, stated)
         if is_media:
@@ -267,13 +374,11 @@ class TableReader(ManyFiles):
             *pb.Kind.values()
         )
         if is_text and is_named:
-            texts = (
-                column.item(*place).tobytes() for place in self._places(probe_ids(self.info.size))
-            )
+            texts = (column.item(*place).tobytes() for place in self._probes())
             if any(FILE_NAME.fullmatch(os.fsdecode(text).strip()) for text in texts):
                 self._undeclared.append(name)
         dtype = np.dtype(np.int64) if name in self._renumberings else column.field.dtype
-        unit = self._indexes[0]["units"].get(name, "")
+        unit = self._summaries[0]["units"].get(name, "")
         return replace(column.field, dtype=dtype, type=Untyped(unit) if unit else column.field.type)
 
     def _field_of_no_items(self, name: str) -> Field:
@@ -289,7 +394,7 @@ class TableReader(ManyFiles):
                 return field_of(name, np.int64, (-1,))
         return self._columns[name].field
 
-    def _check_spans(self, table: IndexedTable) -> None:
+    def _check_spans(self) -> None:
         kinds = {pb.KIND_AUDIO: "audio", pb.KIND_VIDEO: "video"}
         stated = {
             n: n if f.type.kind in ("", "text") else f.type.kind
@@ -303,12 +408,12 @@ class TableReader(ManyFiles):
             and name not in self._lists
             and (name in self._media or column.form.layout == BYTES)
         ]
-        names = dict.fromkeys(name for each in self._indexes for name in each["names"])
+        names = dict.fromkeys(name for each in self._summaries for name in each["names"])
         if not recordings or not (roles := spans.columns_among(names)):
             return
 
         def build() -> index.Index:
-            indexes = index_columns(self._storage, table, list(roles.values()))
+            indexes = self._table.other_columns(self._found, list(roles.values()))
             times = {
                 role: np.concatenate([_times_in(each, name) for each in indexes])
                 for role, name in roles.items()
@@ -338,8 +443,8 @@ class TableReader(ManyFiles):
             assert isinstance(files, Blobs)
             return bytes(files[0])
 
-        records = np.arange(self.info.size)
-        files, sizes = records, self._columns[name].lengths(*self._files_and_rows(records))
+        records = np.arange(len(next(iter(times.values()))))
+        files, sizes = records, self._columns[name].lengths(*self._parts_and_rows(records))
         if media := self._media.get(name):
             firsts: dict[str, int] = {}
             named = np.flatnonzero(has_path := media.has_path(records))
@@ -350,12 +455,12 @@ class TableReader(ManyFiles):
 
     def _has_media_by_path(self, name: str) -> bool:
         return any(
-            f"faults {name}" in each for each in self._indexes if name + PATH in each["forms"]
+            name in each["faulty"] for each in self._summaries if name + PATH in each["forms"]
         )
 
     def _find_media(self, name: str, column: str) -> None:
         roots = [self._root or os.path.dirname(path) for path in self._paths]
-        media = Media(self._storage, self._columns[name].indexes, column, roots, self._identity)
+        media = Media(self._storage, self._item_indexes(name), column, roots, self._identity)
         self._media[name] = media
         if not len(media.missing):
             return
@@ -371,12 +476,12 @@ class TableReader(ManyFiles):
 
     def _number_classes(self, name: str) -> None:
         def build() -> index.Index:
-            return dict(building().class_codes(self._indexes, name))
+            return dict(building().class_codes(self._summaries, name))
 
         if self.info.size < _FEWEST_KEPT:
             found = build()
         else:
-            state = [each["fingerprint"] for each in self._indexes]
+            state = [each["fingerprint"] for each in self._summaries]
             found = index.cached(
                 ["codes", self._identity, name], state, build, self._storage.activity
             )
@@ -384,7 +489,7 @@ class TableReader(ManyFiles):
         self._codes[name], self._classes[name] = found["codes"], found["names"]
 
     def _unite_classes(self, name: str) -> None:
-        lists = [each["classes"].get(name, []) for each in self._indexes]
+        lists = [each["classes"].get(name, []) for each in self._summaries]
         if not (named := [names for names in lists if names]):
             return
         try:
@@ -398,13 +503,6 @@ class TableReader(ManyFiles):
         if any(each is not None for each in numbers):
             self._renumberings[name] = numbers
 
-    def _ragged_bytes(self, own: index.Index) -> Array | int:
-        """Only if the file is large enough for a sample to pass the limit."""
-        ragged = [n for n in self._columns if f"offsets {n}" in own and n not in self._lists]
-        if sum(own[f"values {name}"].nbytes for name in ragged) <= limits.SAMPLE_BYTES:
-            return 0
-        return sum(self._columns[name].sizes(np.diff(own[f"offsets {name}"])) for name in ragged)
-
 
 def _times_in(own: index.Index, name: str) -> Array:
     """In seconds, or as they are stored. NaN where a row states none."""
@@ -414,7 +512,7 @@ def _times_in(own: index.Index, name: str) -> Array:
         per_second = {"ms": 1e3, "us": 1e6, "ns": 1e9}.get(own["units"].get(name), 1.0)
         times = own[f"values {name}"] / per_second
     elif layout == TEXT:
-        column = StoredColumn(name, [own])
+        column = StoredColumn(name, own["forms"][name], Mapped([own]), np.zeros(1, bool))
         texts = column.take(np.zeros(len(times), np.int64), np.arange(len(times)))
         times[:] = [spans.seconds_in(os.fsdecode(bytes(texts[n]))) for n in range(len(times))]
     return np.where(own.get(f"faults {name}", 0), np.nan, times)

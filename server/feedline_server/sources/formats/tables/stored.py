@@ -12,12 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
-from feedline.wire.layout import check_size
-from feedline_server.jit.native import copy_items, copy_runs
-from feedline_server.sources.formats.indexed import RowsByFile
+from feedline.fields import Array, Ragged, indices_in_runs
+from feedline_server.storage.arrays import Arrays, ArraySet, run_lengths_in
 from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.index import Index
 from feedline_server.types.base import Field, field_of
 from feedline_server.types.text import Text
 
@@ -86,20 +83,17 @@ def enclosing(name: str) -> list[str]:
 
 
 class StoredColumn:
-    def __init__(self, name: str, indexes: Sequence[Index]) -> None:
-        self.name, self.form = name, Form(*indexes[0]["forms"][name])
-        self._values = [np.ascontiguousarray(index[f"values {name}"]) for index in indexes]
-        self._addresses = np.array([each.ctypes.data for each in self._values])
-        self._counts = np.array([index["count"] for index in indexes])
-        self.indexes, self.firsts = indexes, offsets_of(self._counts)
-        self._item_shape = self._values[0].shape[1:]
-        self._item_bytes = math.prod(self._item_shape) * self._values[0].itemsize
-        self._offsets, self._shapes = (
-            RowsByFile([index[key] for index in indexes]) if key in indexes[0] else None
-            for key in (f"offsets {name}", f"shapes {name}")
-        )
-        keyed = ((n, index.get(f"faults {name}")) for n, index in enumerate(indexes))
-        self._faults = {file: faults for file, faults in keyed if faults is not None}
+    """`has_faults` says of each file whether it has that array."""
+
+    def __init__(self, name: str, form: Sequence[Any], arrays: ArraySet, has_faults: Array) -> None:
+        self.name, self.form, self._has_faults = name, Form(*form), has_faults
+        layout, dtype, shape = self.form
+        self._values = arrays[f"values {name}"]
+        self._offsets = None if layout == DENSE else arrays[f"offsets {name}"]
+        self._shapes = arrays[f"shapes {name}"] if layout in (NESTED, TEXTS) else None
+        self._faults = arrays[f"faults {name}"] if has_faults.any() else None
+        self._item_shape = () if self._shapes else tuple(shape)
+        self._item_bytes = math.prod(self._item_shape) * np.dtype(dtype).itemsize
 
     @property
     def field(self) -> Field:
@@ -108,75 +102,63 @@ class StoredColumn:
             shape = [-1] * (1 + len(shape))
         return field_of(self.name, dtype, shape, Text() if layout in (TEXT, TEXTS) else None)
 
-    def take(self, files: Array, rows: Array) -> Array | Ragged | Blobs:
+    def take(self, files: Array, rows: Array, spans: Array | None = None) -> Array | Ragged | Blobs:
+        """`spans` has the first and the count of the values that are wanted of each list."""
         if self.form.layout == DENSE:
-            check_size(len(rows) * self._item_bytes)
-            data = np.empty(len(rows) * self._item_bytes, np.uint8)
-            copy_items(self._addresses, self._counts, files, rows, data, self._item_bytes)
-            return data.view(self.form.dtype).reshape(len(rows), *self._item_shape)
-        starts, lengths = self._spans(files, rows)
-        addresses, sizes = self._addresses[files] + starts * self._item_bytes, self.sizes(lengths)
-        check_size(int(sizes.sum()))
+            values = self._values.take(files, rows).astype(self.form.dtype, copy=False)
+            return values.reshape(len(rows), *self._item_shape)
+        starts, lengths = self._runs(files, rows, spans)
+        blobs = self._values.runs(files, starts, lengths)
         if self.form.layout in (TEXT, BYTES):
-            return Blobs.copied_from(addresses, sizes)
-        copy_runs(addresses, sizes, data := np.empty(sizes.sum(), np.uint8))
-        values = data.view(self.form.dtype)
+            return blobs
+        values = blobs.memory.view(self.form.dtype)
         if self._shapes is not None:
-            return Ragged(values, self._shapes.take(files, rows))
+            return Ragged(values, self._shapes_of(files, rows))
         inner = np.tile(np.array(self._item_shape, np.int64), (len(rows), 1))
         return Ragged(values, np.column_stack([lengths, inner]))
 
+    def hold(self, files: Array, rows: Array, spans: Array | None = None) -> object:
+        return self._values.hold(files, *self._runs(files, rows, spans))
+
     def item(self, file: int, row: int) -> Array:
-        """A view of one row."""
-        files, rows = np.array([file]), np.array([row])
-        (start,), (length,) = self._spans(files, rows)
-        values = self._values[file][start : start + length]
-        if self._shapes is not None:
-            return values.reshape(self._shapes.take(files, rows)[0])
-        return values.reshape(self._item_shape) if self.form.layout == DENSE else values
+        column = self.take(np.array([file]), np.array([row]))
+        return column.view(0) if isinstance(column, Blobs) else np.asarray(column[0])
 
     def lengths(self, files: Array, rows: Array) -> Array:
         if self._shapes is not None:
-            return self._shapes.take(files, rows)[:, 0]
-        return self._spans(files, rows)[1]
-
-    def sizes(self, lengths: Array) -> Array:
-        return lengths * self._item_bytes
+            return self._shapes_of(files, rows)[:, 0]
+        return self._runs(files, rows)[1]
 
     def faults(self, files: Array, rows: Array) -> dict[int, str]:
         """By their places among these."""
-        found = {}
-        for file in self._faults.keys() & np.unique(files).tolist() if self._faults else ():
-            places = np.flatnonzero(files == file)
-            faults = self._faults[file][rows[places]]
-            for place, fault in zip(places[faults > 0].tolist(), faults[faults > 0], strict=True):
-                found[place] = (
-                    f"the lists in its {self.name} differ in length, so they make no array; leave "
-                    "it out with columns="
-                    if fault == JAGGED
-                    else f"its {self.name} is null, or holds a null, which fill_null= could replace"
-                )
-        return found
+        if self._faults is None:
+            return {}
+        places = np.flatnonzero(self._has_faults[files])
+        faults = self._faults.take(files[places], rows[places])
+        return {
+            place: f"the lists in its {self.name} differ in length, so they make no array; leave "
+            "it out with columns="
+            if fault == JAGGED
+            else f"its {self.name} is null, or holds a null, which fill_null= could replace"
+            for place, fault in zip(places[faults > 0].tolist(), faults[faults > 0], strict=True)
+        }
 
-    def _spans(self, files: Array, rows: Array) -> tuple[Array, Array]:
-        if self._offsets is not None:
-            starts = self._offsets.take(files, rows)
-            return starts, self._offsets.take(files, rows + 1) - starts
-        if ((rows < 0) | (rows >= self._counts[files])).any():
-            raise IndexError("an index has fewer rows than its file has samples")
-        return rows, np.ones(len(rows), np.int64)
+    def _shapes_of(self, files: Array, rows: Array) -> Array:
+        assert self._shapes is not None
+        return self._shapes.take(files, rows).reshape(len(rows), len(self.form.shape))
+
+    def _runs(self, files: Array, rows: Array, spans: Array | None = None) -> tuple[Array, Array]:
+        if self._offsets is None:
+            return rows, np.ones(len(rows), np.int64)
+        starts, lengths = run_lengths_in(self._offsets, files, rows)
+        if spans is None:
+            return starts, lengths
+        if (spans.sum(axis=1) > lengths).any():
+            raise IndexError("a span reaches past its sample")
+        return starts + spans[:, 0], spans[:, 1].copy()
 
 
-class StoredList:
-    """Where each row's items are in the column of a declared list."""
-
-    def __init__(self, name: str, indexes: Sequence[Index]) -> None:
-        self._firsts = RowsByFile([index[f"lists {name}"] for index in indexes])
-        # As those of a table whose rows are the items.
-        self.indexes = [index | {"count": int(index[f"lists {name}"][-1])} for index in indexes]
-
-    def items(self, files: Array, rows: Array) -> tuple[Array, Array, Array]:
-        """The file of each item of these rows, its number in that file, and each row's count."""
-        firsts = self._firsts.take(files, rows)
-        counts = self._firsts.take(files, rows + 1) - firsts
-        return files.repeat(counts), indices_in_runs(firsts, counts), counts
+def items_of_rows(firsts: Arrays, files: Array, rows: Array) -> tuple[Array, Array, Array]:
+    """The file of each item of these rows' lists, its number in that file, and each row's count."""
+    starts, counts = run_lengths_in(firsts, files, rows)
+    return files.repeat(counts), indices_in_runs(starts, counts), counts

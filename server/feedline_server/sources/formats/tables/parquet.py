@@ -1,0 +1,149 @@
+"""Opens Parquet files from their footers, and unpacks one row group at a time."""
+
+from __future__ import annotations
+
+import bisect
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from feedline.errors import DataError
+from feedline_server.digest import digest
+from feedline_server.sources.formats.tables import building
+from feedline_server.sources.formats.tables.stored import PATH, Request, enclosing
+from feedline_server.storage.filesystem import Version
+from feedline_server.storage.index import Index
+from feedline_server.storage.storage import Storage
+
+_MAGIC = b"PAR1"
+# One request for this much of a file's end has most footers.
+_TAIL_BYTES = 64 << 10
+# Columns that are this close are fetched together.
+_GAP_BYTES = 8 << 10
+
+
+class Footer:
+    def __init__(self, storage: Storage, path: str, version: Version) -> None:
+        self._storage, self._path, self._version = storage, path, version
+        # A smaller file has a smaller footer, and its data is not to be fetched with it.
+        size = min(_TAIL_BYTES, version.size, max(version.size // 512, 4096))
+        tail = bytes(storage.fetch(path, version, version.size - size, size))
+        length = int.from_bytes(tail[-8:-4], "little") + 8
+        if tail[-4:] != _MAGIC or length > version.size:
+            raise DataError(f"{path} is not a sound Parquet file: it does not end in a footer")
+        if length > size:
+            tail = bytes(storage.fetch(path, version, version.size - length, length - size)) + tail
+        self._bytes = tail[-length:]
+        with building.explained(path, "Parquet"):
+            file = pyarrow.parquet.ParquetFile(pa.BufferReader(self._bytes))
+            self._metadata, self._schema = file.metadata, file.schema_arrow
+        leaves = self._metadata.schema
+        self._leaves = [leaves.column(number).path for number in range(len(leaves))]
+
+    def summary(self, request: Request, known: dict[object, Index]) -> Index:
+        """As the file's index, without the arrays. `known` has those of other files' schemas."""
+        metadata, schema = self._metadata, self._schema
+        if (key := (schema.serialize().to_pybytes(), repr(request))) not in known:
+            contents = building.Contents(schema.names, building.chosen_of(schema, request), [])
+            empty = building.index_of(contents, request, self._path, self._storage.activity)
+            known[key] = {name: each for name, each in empty.items() if " " not in name}
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        chosen = self._leaves_of(list(filter(request.wants, schema.names)))
+        # Looking at each column of each group would take longer than fetching the footer did.
+        columns = [groups[0].column(n) for n in range(len(self._leaves))] if groups else []
+        shares = [
+            sum(sizes[n] for n in chosen) / max(sum(sizes), 1) if sizes else 0.0
+            for name in ("total_uncompressed_size", "total_compressed_size")
+            for sizes in [[getattr(each, name) for each in columns]]
+        ]
+        nulls = {
+            leaf.removesuffix(".bytes")
+            for leaf, column in zip(self._leaves, columns, strict=False)
+            if leaf.endswith(".bytes") and column.is_stats_set
+            if 2 * (column.statistics.null_count or 0) > groups[0].num_rows
+        }
+        return known[key] | {
+            "count": sum(each.num_rows for each in groups),
+            "fingerprint": digest(self._bytes),
+            "groups": [each.num_rows for each in groups],
+            "unpacked_bytes": int(shares[0] * sum(each.total_byte_size for each in groups)),
+            "stored_bytes": int(shares[1] * self._version.size),
+            "faulty": [name for name, column in known[key]["origins"].items() if column in nulls],
+        }
+
+    def group(self, number: int, request: Request, columns: Sequence[str]) -> Index:
+        """The index of a row group, in which only these columns have their values."""
+        columns = [each.removesuffix(PATH) for each in columns]
+        outer = {owner for each in columns for owner in enclosing(each)}
+        names = [name for name in self._schema.names if name in outer]
+        group, ranges = self._metadata.row_group(number), list[list[int]]()
+        for start, size in sorted(map(_range_of, map(group.column, self._leaves_of(names)))):
+            if ranges and start - ranges[-1][1] <= _GAP_BYTES:
+                ranges[-1][1] = max(ranges[-1][1], start + size)
+            else:
+                ranges.append([start, start + size])
+        fetched = _Fetched(self._storage, self._path, self._version, ranges)
+        with building.explained(self._path, "Parquet"):
+            file = pyarrow.parquet.ParquetFile(
+                fetched, metadata=self._metadata, pre_buffer=False, page_checksum_verification=True
+            )
+            schema = pa.schema([self._schema.field(n) for n in names], self._schema.metadata)
+            batches = building.batches_of(file, schema, [number])
+            contents = building.Contents(self._schema.names, schema, batches)
+            index = building.index_of(contents, request, self._path, None, is_block=True)
+        if index["count"] != group.num_rows:
+            raise DataError(
+                f"{self._path} is not a sound Parquet file: its row group {number} has "
+                f"{index['count']} rows, and its footer says {group.num_rows}"
+            )
+        return {key: each for key, each in index.items() if isinstance(each, np.ndarray)}
+
+    def _leaves_of(self, names: Sequence[str]) -> list[int]:
+        wanted = set(names)
+        owners = map(enclosing, self._leaves)
+        return [number for number, own in enumerate(owners) if not wanted.isdisjoint(own)]
+
+
+def _range_of(column: Any) -> tuple[int, int]:
+    start, dictionary = column.data_page_offset, column.dictionary_page_offset
+    return dictionary if dictionary and dictionary < start else start, column.total_compressed_size
+
+
+class _Fetched(io.RawIOBase):
+    """A file of which these ranges are fetched at once, so that pyarrow asks for little more."""
+
+    def __init__(
+        self, storage: Storage, path: str, version: Version, ranges: Sequence[Sequence[int]]
+    ) -> None:
+        self._fetch = lambda start, size: storage.fetch(path, version, start, size)
+        self._size, self._place = version.size, 0
+        self._starts = [start for start, _ in ranges]
+        self._datas = [memoryview(self._part(start, stop)) for start, stop in ranges]
+
+    def _part(self, start: int, stop: int) -> Any:
+        return self._fetch(start, max(0, min(stop, self._size) - start))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._place
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def read(self, size: int = -1) -> Any:
+        start, stop = self._place, self._size if size < 0 else min(self._place + size, self._size)
+        number, self._place = bisect.bisect_right(self._starts, start) - 1, stop
+        if number >= 0 and stop - (first := self._starts[number]) <= len(self._datas[number]):
+            return self._datas[number][start - first : stop - first]
+        return memoryview(self._part(start, stop))
