@@ -8,9 +8,9 @@ import pytest
 
 import feedline as fl
 from direct import reader_of
-from feedline_server.storage import s3
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.storage import Storage
+from feedline_server.storage.stores import s3
 from s3_mock import mock_store
 from support import record
 
@@ -206,3 +206,20 @@ def test_a_store_may_leave_out_etags(store, listed, given):
     store.objects, store.second = {"set/a/0.jpg": b"newer" if listed else b"new"}, 9
     with pytest.raises(fl.DataChangedError):
         reader.read(np.arange(1))
+
+
+@pytest.mark.parametrize("size", [0, 5, 11 << 20])
+def test_an_object_is_written_read_and_deleted(store, tmp_path, size):
+    (file := tmp_path / "piece").write_bytes(data := np.random.default_rng(0).bytes(size))
+    objects, url = Storage(["s3://"]).at(URL), "s3://data/pieces/a & b"
+    objects.put(url, file)
+    assert objects.stream(url).read() == data
+    assert objects.identity(url)[0] == ""
+    objects.delete(url)
+    assert not objects.exists(url) and not store.uploads
+
+
+def test_a_listing_has_every_page(store):
+    store.objects = {f"set/{n:04}{'/a' * (n % 2)}": b"x" for n in range(2100)}
+    folders, files = Storage(["s3://"]).at(URL).entries("s3://data/set", bool)
+    assert (len(folders), len(files), len(store.requests)) == (1050, 1050, 3)
