@@ -157,6 +157,12 @@ $(VENVS)/%/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge $(PROGRAMS_$*)
 	touch $@
 
+# Azure's emulator, from npm. It needs a later Node.js than most systems have.
+PROGRAMS_azurite := 'nodejs>=22'
+$(VENVS)/azurite/bin/azurite-blob: | $(VENVS)/azurite/.installed
+	PATH="$(abspath $(@D)):$$PATH" npm install --global --prefix $(abspath $(@D)/..) --silent \
+		--ignore-scripts azurite@3.37.0
+
 $(VENVS)/test/.compiled: $(VENVS)/test/.ready
 	$(BIN)/python -m feedline_server.engine.warm
 	touch $@

@@ -51,6 +51,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         key = urllib.parse.unquote(url.path)[1:].partition("/")[2]
         query = dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True))
         request = {"method": self.command, "key": key, "signed": signed and signed.groups()}
+        request["authorization"] = self.headers["Authorization"]
         store.requests.append(request)
         return store, key, query, request
 

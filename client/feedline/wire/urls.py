@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 URL_STARTS = ("s3://", "gs://", "az://", "https://", "hf://")
 # As data roots, these allow every file and every store.
 EVERYWHERE = ("/", *URL_STARTS)
@@ -9,3 +11,15 @@ EVERYWHERE = ("/", *URL_STARTS)
 
 def is_url(path: str) -> bool:
     return path.startswith(URL_STARTS)
+
+
+def split_query(path: str) -> tuple[str, str]:
+    """The path, and its query from the question mark on. Only an https:// URL has one."""
+    place, mark, query = path.partition("?") if path.startswith("https://") else (path, "", "")
+    return place, mark + query
+
+
+def redacted(text: str) -> str:
+    """Without the queries and passwords of the web addresses in it, which may give access."""
+    text = re.sub(r"(https?://)[^\s/?]*@", r"\1...@", text)
+    return re.sub(r"""(https?://[^?\n]*?)\?[^\s"<>]*[^\s"<>.,:;')]""", r"\1?...", text)

@@ -16,44 +16,56 @@ from typing import Any, BinaryIO, TypeVar
 import xxhash
 
 from feedline.errors import AccessError, UnavailableError
+from feedline.wire.urls import URL_STARTS, redacted, split_query
 from feedline_server.storage.filesystem import MISSING, Traffic, Version, changed, outside
-from feedline_server.storage.stores.base import REQUESTS_AT_ONCE, STORES, DeniedError, Stat, Store
+from feedline_server.storage.stores.base import (
+    REQUESTS_AT_ONCE,
+    STORES,
+    DeniedError,
+    Listing,
+    Stat,
+    Store,
+)
 
 _STREAMED_AT_ONCE = 4 << 20
 # A longer range is fetched in parts of this size, side by side.
 _BYTES_PER_REQUEST = 8 << 20
 # For fewer files of a folder, asking for each costs less than its listing might.
 _FEWEST_LISTED = 4
-_Listing = tuple[list[str], dict[str, Stat]]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 class Objects:
     def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = tuple(os.path.join(root, "") for root in roots)
+        self._roots = tuple(r if r in URL_STARTS else _kind_of(r).root(r) for r in roots)
         self.traffic = Traffic()
         self._thread = threading.local()
         mark = functools.partial(setattr, self._thread, "is_in_pool", True)
         self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "store", mark)
-        self._stores = functools.lru_cache(64)(lambda scheme, name: STORES[scheme](name))
+        check = functools.partial(_checked, self._roots)
+        self._stores = functools.lru_cache(64)(lambda kind, name: kind(name, check))
         # By folder and by URL, within `remembering`.
-        self._listings: dict[str, _Listing] | None = None
+        self._listings: dict[str, Listing] | None = None
         self._stats: dict[str, Stat] | None = None
+        self._pins: dict[str, str] | None = None
 
     def with_own_connections(self) -> Objects:
         return Objects(self._roots)
 
     @contextlib.contextmanager
     def remembering(self) -> Iterator[None]:
-        """Meanwhile each folder is listed once, and its listing stands for its objects' states."""
-        before = self._listings, self._stats
+        """Meanwhile each folder is listed once, and its listing stands for its objects' states.
+
+        Each revision is pinned once, too.
+        """
+        before = self._listings, self._stats, self._pins
         if self._listings is None:
-            self._listings, self._stats = {}, {}
+            self._listings, self._stats, self._pins = {}, {}, {}
         try:
             yield
         finally:
-            self._listings, self._stats = before
+            self._listings, self._stats, self._pins = before
 
     def concurrently(
         self, read: Callable[[_Item], _Result], items: Iterable[_Item]
@@ -75,7 +87,8 @@ class Objects:
         counts = collections.Counter(map(os.path.dirname, paths))
         known = self._listings or ()
         folders = [f for f, count in counts.items() if count >= _FEWEST_LISTED or f in known]
-        listed = dict(zip(folders, self.concurrently(self._files_in, folders), strict=True))
+        listings = self.concurrently(self._listing_if_allowed, folders)
+        listed = {f: each[1] for f, each in zip(folders, listings, strict=True) if each}
         unlisted = list({path for path in paths if listed.get(os.path.dirname(path)) is None})
         asked = dict(zip(unlisted, self.concurrently(self.version_if_any, unlisted), strict=True))
 
@@ -106,6 +119,17 @@ class Objects:
         with contextlib.suppress(AccessError, FileNotFoundError):
             return any(self.listing(path))
         return False
+
+    def is_folder(self, path: str) -> bool:
+        """Whether it ends in a slash, or else is no object and has entries."""
+        if split_query(path)[1]:
+            return False
+        if path.endswith("/"):
+            return True
+        # An empty object may mark a folder, as in an Azure account that has real ones.
+        if self.version_if_any(path).size > 0:
+            return False
+        return any(self._listing_if_allowed(path) or ())
 
     def identity(self, path: str) -> tuple[str, list[int]]:
         """The name is empty if the numbers are of the content alone."""
@@ -143,16 +167,16 @@ class Objects:
         try:
             data, stat = self.get(path, offset, offset + size)
         except FileNotFoundError:
-            raise changed(path, "was removed") from None
+            raise changed(redacted(path), "was removed") from None
         except UnavailableError:
             # A range past the end of an object that has shrunk fails like an outage.
             if self._store(path).stat(path).size != version.size:
-                raise changed(path, "has changed") from None
+                raise changed(redacted(path), "has changed") from None
             raise
         if not _is_still(version, stat):
-            raise changed(path, "has changed")
+            raise changed(redacted(path), "has changed")
         if len(data) != size:
-            raise UnavailableError(f"a read of {path} came back short")
+            raise UnavailableError(f"a read of {redacted(path)} came back short")
         return data
 
     def get(self, path: str, start: int, stop: int) -> tuple[Any, Stat]:
@@ -168,9 +192,9 @@ class Objects:
         self._store(path).delete(path)
 
     def pinned(self, path: str) -> str:
-        return self._store(path).pinned(path)
+        return self._store(path).pinned(path, {} if self._pins is None else self._pins)
 
-    def listing(self, folder: str) -> _Listing:
+    def listing(self, folder: str) -> Listing:
         store, known, folder = self._store(folder), self._listings, folder.rstrip("/")
         if known is None or (listing := known.get(folder)) is None:
             listing = store.listing(folder)
@@ -179,10 +203,9 @@ class Objects:
                 known[folder] = listing
         return listing
 
-    def _files_in(self, folder: str) -> dict[str, Stat] | None:
-        """None if there is no right to list it."""
+    def _listing_if_allowed(self, folder: str) -> Listing | None:
         try:
-            return self.listing(folder)[1]
+            return self.listing(folder)
         except DeniedError as error:
             if not error.lacks_right:
                 raise
@@ -199,13 +222,21 @@ class Objects:
         return stat
 
     def _store(self, path: str) -> Store:
-        scheme, _, rest = path.partition("://")
-        name, *parts = rest.split("/")
-        parts = [part for part in parts if part not in ("", ".")]
-        if ".." in parts or not f"{scheme}://{'/'.join([name, *parts])}/".startswith(self._roots):
-            raise outside(path, self._roots)
-        store: Store = self._stores(scheme, name)
+        name = _checked(self._roots, path).split("/")[2]
+        store: Store = self._stores(_kind_of(path), name)
         return store
+
+
+def _kind_of(url: str) -> type[Store]:
+    return STORES[url.partition("://")[0]]
+
+
+def _checked(roots: tuple[str, ...], url: str) -> str:
+    """The URL's plain spelling, if it is within the roots."""
+    for spelling in _kind_of(url).spellings(url):
+        if spelling.startswith(roots):
+            return spelling
+    raise outside(redacted(url), roots)
 
 
 def _version_of(stat: Stat) -> Version:

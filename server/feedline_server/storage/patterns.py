@@ -14,7 +14,9 @@ from collections.abc import Sequence
 from braceexpand import braceexpand
 
 from feedline.errors import DataError, SpecError
+from feedline.wire.urls import redacted, split_query
 from feedline_server.storage.storage import Storage
+from feedline_server.storage.stores.https import NAME_THE_FILES
 
 _MOST_FILES, _MOST_GROUPS, _DEEPEST = 100_000, 4, 32
 
@@ -23,8 +25,11 @@ def files_named(storage: Storage, patterns: Sequence[str]) -> list[str]:
     """Each pattern's files in turn. Those of a glob are sorted."""
     paths: list[str] = []
     for pattern in patterns:
-        spelt, rest = split_pattern(storage, pattern)
-        found = [path for each in _expanded(rest) for path in _matches(storage, spelt, each)]
+        if pattern.startswith("https://"):
+            found = _on_the_web(storage, pattern)
+        else:
+            spelt, rest = split_pattern(storage, pattern)
+            found = [path for each in _expanded(rest) for path in _matches(storage, spelt, each)]
         if not found:
             raise DataError(f"no file matches {pattern}")
         paths += found
@@ -36,7 +41,7 @@ def check_distinct(paths: Sequence[str]) -> None:
     seen: set[str] = set()
     for path in paths:
         if (plain := os.path.normpath(path)) in seen:
-            raise SpecError(f"{path} is named twice, which would repeat its samples")
+            raise SpecError(f"{redacted(path)} is named twice, which would repeat its samples")
         seen.add(plain)
 
 
@@ -44,18 +49,36 @@ def split_pattern(storage: Storage, pattern: str) -> tuple[str, str]:
     """The start that stands for itself, and the rest.
 
     A folder or a file that exists as it is spelt, such as `run [v2]`, is not a pattern.
+    Nor is the query of an https:// URL.
     """
-    parts = pattern.split("/")
+    place, query = split_query(pattern)
+    parts = place.split("/")
     special = [n for n, part in enumerate(parts) if glob.has_magic(part) or set("{}") & set(part)]
     if not special:
         return pattern, ""
     longer = range(len(parts), special[0], -1)
+    if pattern.startswith("https://"):  # There a brace that stands for itself is percent-encoded.
+        longer = range(0)
     stop = next((n for n in longer if storage.at(pattern).exists("/".join(parts[:n]))), special[0])
-    return "/".join(parts[:stop]), "".join(f"/{part}" for part in parts[stop:])
+    return "/".join(parts[:stop]), "".join(f"/{part}" for part in parts[stop:]) + query
 
 
 def files_under(storage: Storage, folder: str) -> list[str]:
     return _matches(storage, folder.rstrip("/"), "/**")
+
+
+def _on_the_web(storage: Storage, pattern: str) -> list[str]:
+    """Each file has the pattern's query, as one signature may serve a whole folder."""
+    place, query = split_query(pattern)
+    found = [each + query for each in _expanded(place)]
+    for url in found:
+        # An IPv6 host is in brackets.
+        is_glob = glob.has_magic("/".join(split_query(url)[0].split("/")[3:]))
+        if is_glob and not storage.at(url).exists(url):
+            raise SpecError(
+                f"{redacted(pattern)} is a glob, and https:// has no listing; {NAME_THE_FILES}"
+            )
+    return found
 
 
 def _expanded(pattern: str) -> list[str]:

@@ -95,7 +95,8 @@ class Storage:
         return not is_url(path) and self._disk.exists(path)
 
     def is_folder(self, path: str) -> bool:
-        """A store has no folders, so there it is a path that ends in a slash."""
+        if is_url(path):
+            return self._objects.is_folder(path)
         return path.endswith("/") or (self.exists(path) and os.path.isdir(path))
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import abc
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from feedline.errors import AccessError
+from feedline.errors import AccessError, SpecError
+from feedline.wire.urls import redacted
 
 REQUESTS_AT_ONCE = 64
 # By the scheme of their URLs.
@@ -21,6 +24,10 @@ class Stat(NamedTuple):
     is_digest: bool = False
     # In seconds, or 0 if the store did not say.
     modified: int = 0
+
+
+# The names of a folder's subfolders, and its objects by name.
+Listing = tuple[list[str], dict[str, Stat]]
 
 
 class DeniedError(AccessError):
@@ -43,16 +50,33 @@ class Store(abc.ABC):
         if "scheme" in vars(cls):
             STORES[cls.scheme] = cls
 
-    def __init__(self, name: str) -> None:
-        """`name` is what follows the scheme, up to the first slash."""
-        self.name = name
+    def __init__(self, name: str, check: Callable[[str], object]) -> None:
+        """`name` follows the scheme, up to the first slash. `check` keeps a URL to the roots."""
+        self.name, self.check = name, check
+
+    @classmethod
+    def spellings(cls, url: str) -> list[str]:
+        """The URL in plain forms that end in a slash, one of which a data root must begin.
+
+        The first is the most exact. There are none if it has a part that leads up.
+        """
+        name, *parts = url.partition("://")[2].split("/")
+        parts = [name, *(part for part in parts if part not in ("", "."))]
+        return [] if ".." in parts else [f"{cls.scheme}://{'/'.join(parts)}/"]
+
+    @classmethod
+    def root(cls, url: str) -> str:
+        """What the spellings of the URLs within this data root begin with."""
+        if not (spellings := cls.spellings(url)):
+            raise SpecError(f"the data root {redacted(url)} may not have .. in it")
+        return spellings[0]
 
     @abc.abstractmethod
     def stat(self, url: str) -> Stat: ...
 
     @abc.abstractmethod
-    def listing(self, folder: str) -> tuple[list[str], dict[str, Stat]]:
-        """The names of its subfolders, and its objects by name."""
+    def listing(self, folder: str) -> Listing:
+        """A folder that does not exist is empty."""
 
     @abc.abstractmethod
     def get(self, url: str, start: int, stop: int) -> tuple[Any, Stat]:
@@ -60,11 +84,28 @@ class Store(abc.ABC):
 
     def put(self, url: str, file: Path) -> None:
         """The object appears whole, or not at all."""
-        raise AccessError(f"cannot write {url}, as Feedline only reads from {self.scheme}://")
+        raise self._only_read("write", url)
 
     def delete(self, url: str) -> None:
-        raise AccessError(f"cannot delete {url}, as Feedline only reads from {self.scheme}://")
+        """It is no fault if the object is already gone."""
+        raise self._only_read("delete", url)
 
-    def pinned(self, url: str) -> str:
-        """A URL, or a pattern, that will always name the data that this one names now."""
+    def pinned(self, url: str, pins: dict[str, str]) -> str:
+        """A URL, or a pattern, that will always name the data that this one names now.
+
+        Calls that share `pins` agree on what "now" is. The store keeps its answers there.
+        """
         return url
+
+    def _only_read(self, verb: str, url: str) -> AccessError:
+        return AccessError(
+            f"cannot {verb} {redacted(url)}, as Feedline only reads from {self.scheme}://"
+        )
+
+
+def is_on(variable: str, default: str = "") -> bool:
+    return (os.environ.get(variable) or default).lower() in ("1", "true", "on", "yes", "y")
+
+
+def first_set(*variables: str) -> str | None:
+    return next(filter(None, map(os.environ.get, variables)), None)
