@@ -18,6 +18,8 @@ from support import encode, picture, summary, tar_file, write_files
 from web_mock import Web, mock_hub, serving
 
 DATA = bytes(range(200))
+# It warns of files from strangers, and this one is the worker's own.
+pytestmark = pytest.mark.filterwarnings("ignore:The load_credentials_from_file")
 
 
 @pytest.fixture(autouse=True)
@@ -201,7 +203,6 @@ def test_googles_credentials_are_found_and_renewed(issuer, monkeypatch, tmp_path
     if account:
         name = "key" if account is service_account else "application_default_credentials"
         (file := tmp_path / f"{name}.json").write_text(json.dumps(account(issuer, tmp_path)))
-        monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "p")
     if account is service_account:
         monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
     objects = Objects(["gs://"])
@@ -282,7 +283,11 @@ def blobs(monkeypatch):
 
 
 def test_azure_takes_a_login_and_else_the_machines_identity(blobs, monkeypatch, tmp_path):
-    token = {"accessToken": "of-login", "expiresOn": "2100-01-01 00:00:00.0", "tokenType": "Bearer"}
+    token = {
+        "accessToken": "of-login",
+        "expiresOn": "2100-01-01 00:00:00.000000",
+        "tokenType": "Bearer",
+    }
     (az := tmp_path / "az").write_text(f"#!/bin/sh\necho '{json.dumps(token)}'")
     az.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

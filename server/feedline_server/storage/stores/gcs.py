@@ -70,9 +70,9 @@ def _credentials_file() -> str | None:
 
 def _provider_from(file: str) -> Callable[[], dict[str, Any]]:
     """obstore by itself knows no federated or impersonated account."""
-    auth, errors, transport = (
+    auth, kinds, errors, transport = (
         needed(f"google.auth{module}", "gcs", "a file of Google credentials")
-        for module in ("", ".exceptions", ".transport.requests")
+        for module in ("", ".credentials", ".exceptions", ".transport.requests")
     )
 
     def token() -> dict[str, Any]:
@@ -83,7 +83,9 @@ def _provider_from(file: str) -> Callable[[], dict[str, Any]]:
 
     problem = f"the worker has no Google credentials from {file}"
     try:
-        credentials, _ = auth.default(scopes=[_SCOPE])
+        # Not `auth.default`, which runs gcloud for seconds to learn a project that is not needed.
+        found, _ = auth.load_credentials_from_file(file)
+        credentials = kinds.with_scopes_if_required(found, [_SCOPE])
         token()  # Now, since within a request its error would be lost.
     except (errors.GoogleAuthError, OSError, ValueError) as error:
         cause = printable(str(error).strip())
