@@ -57,7 +57,7 @@ WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator load
 .PRECIOUS: $(VENVS)/%/.installed $(VENVS)/%/.ready
 $(VENVS)/%/.compiled: export UV_PYTHON = $(@D)/bin/python
 $(VENVS)/oldest/.compiled $(VENVS)/newest/.compiled: $(VENVS)/%/.compiled: $(VENVS)/%/.installed pyproject.toml
-	$(@D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,etcd,s3,table,text,tiff,video]'
+	$(@D)/bin/uv pip install --quiet --resolution $(RESOLUTION_$*) -e '.[server,audio,azure,etcd,gcs,hub,s3,table,text,tiff,video]'
 	$(@D)/bin/uv pip install --quiet hypothesis pytest pytest-timeout trustme webdataset
 	$(@D)/bin/python -m feedline_server.engine.warm
 	touch $@
@@ -156,6 +156,12 @@ PROGRAMS_buildah := buildah
 $(VENVS)/%/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge $(PROGRAMS_$*)
 	touch $@
+
+# Azure's emulator, from npm. It needs a later Node.js than most systems have.
+PROGRAMS_azurite := 'nodejs>=22'
+$(VENVS)/azurite/bin/azurite-blob: | $(VENVS)/azurite/.installed
+	PATH="$(abspath $(@D)):$$PATH" npm install --global --prefix $(abspath $(@D)/..) --silent \
+		--ignore-scripts azurite@3.37.0
 
 $(VENVS)/test/.compiled: $(VENVS)/test/.ready
 	$(BIN)/python -m feedline_server.engine.warm

@@ -6,6 +6,7 @@ import grpc
 
 from feedline import errors
 from feedline.v1 import worker_pb2
+from feedline.wire.urls import redacted
 
 _Code = grpc.StatusCode
 _CODES: dict[type[errors.FeedlineError], grpc.StatusCode] = {
@@ -37,7 +38,7 @@ def code_of(error: BaseException) -> grpc.StatusCode:
 
 def details_of(error: BaseException) -> str:
     known = isinstance(error, errors.FeedlineError)
-    text = str(error) if known else f"internal error in the server: {error!r}"
+    text = redacted(str(error)) if known else f"internal error in the server: {error!r}"
     return errors.printable_lines(text)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from feedline.errors import AccessError, DataError, FeedlineError, SpecError, needed
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire import limits
-from feedline.wire.urls import is_url
+from feedline.wire.urls import is_url, split_query
 from feedline_server.digest import digest
 from feedline_server.storage.storage import Storage
 
@@ -34,6 +34,11 @@ _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 def files_of(storage: Storage, path: str) -> list[str]:
     """The tokenizer.json, for which a model's folder may stand, and then its companions."""
+    if split_query(path)[1]:
+        raise SpecError(
+            f"{path} has a query, so the files beside it cannot be found, and they may change its "
+            "tokens; download the tokenizer's folder, or give a URL with no query"
+        )
     main = os.path.join(path, _MAIN) if storage.is_folder(path) else path
     if not is_url(main) and not storage.exists(main):
         raise DataError(

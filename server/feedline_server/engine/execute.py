@@ -16,6 +16,7 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline.wire.layout import Listed, WireColumn
 from feedline.wire.rows import gather
+from feedline.wire.urls import redacted
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import Allocate, BatchState, in_slices
 from feedline_server.engine.pipeline import CompiledPipeline
@@ -115,8 +116,8 @@ def make_batch(
             response.failures.add(
                 step=int(np.searchsorted(ends, row, "right")),
                 sample_id=int(ids[row]),
-                sample=printable(reader.name(int(records[row]))),
-                reason=printable_lines(reason),
+                sample=printable(redacted(reader.name(int(records[row])))),
+                reason=printable_lines(redacted(reason)),
                 crashed=row in crashes,
                 position=int(positions[row]),
                 record=int(records[row]),

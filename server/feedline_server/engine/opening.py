@@ -85,7 +85,7 @@ def pin_urls(pipeline: pb.Pipeline, storage: Storage) -> dict[str, str]:
     """Has its URLs name for good what they name now. Gives those that it has changed."""
     urls = list(dict.fromkeys(urls_in(pipeline)))
     own = storage.for_source(Activity()).objects if urls else storage.objects
-    with as_data_errors():
+    with as_data_errors(), own.remembering():
         pins = {url: pinned for url in urls if (pinned := own.pinned(url)) != url}
     replace_urls(pipeline, pins)
     return pins

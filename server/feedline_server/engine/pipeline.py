@@ -13,6 +13,7 @@ from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.worker_pb2 import Numbering
 from feedline.wire.arguments import member_of
+from feedline.wire.urls import redacted
 from feedline_server.engine.batch import Footprint, Tools
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.measures import Measures, Shared
@@ -98,6 +99,7 @@ class CompiledPipeline:
 
 def _failure(name: str, reason: str) -> pb.Failure:
     in_code = isinstance(reason, CodeFault)
+    name, reason = redacted(name), redacted(reason)
     return pb.Failure(sample=printable(name), reason=printable_lines(reason), in_code=in_code)
 
 

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from feedline.v1 import activity_pb2 as pb
 from feedline.wire.progress import Display
+from feedline.wire.urls import redacted
 
 _LOOK_SECONDS, _RETRY_SECONDS = 0.25, 0.05
 # A thread that has had this much more CPU time has advanced.
@@ -46,7 +47,9 @@ class Activity:
             return
         with self._lock:
             self._is_in_stage, advances = True, self._message.advances + 1
-            self._message = pb.Activity(what=what, total=total, unit=unit, advances=advances)
+            self._message = pb.Activity(
+                what=redacted(what), total=total, unit=unit, advances=advances
+            )
         try:
             yield
         finally:

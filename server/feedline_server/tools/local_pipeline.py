@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.errors import SpecError
+from feedline.spec.parts import with_layout
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
@@ -25,22 +28,40 @@ from feedline_server.sources.compose.subsets import Wrapper
 from feedline_server.storage.storage import Storage
 from feedline_server.system.activity import Activity, shown
 from feedline_server.system.context import Context
+from feedline_server.system.sizes import size
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
+
+
+def local_runner(threads: int) -> Runner:
+    return Runner(Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads)
+
+
+def command_storage(activity: Activity) -> Storage:
+    """With a private server's disk cache."""
+    try:
+        cache_bytes = size(os.environ.get("FEEDLINE_DISK_CACHE_BYTES", "4GiB"))
+    except ValueError as error:
+        raise SpecError(f"FEEDLINE_DISK_CACHE_BYTES: {error}") from None
+    return Storage(EVERYWHERE, cache_bytes).for_source(activity)
 
 
 class LocalPipeline:
     """Each batch is made on the thread that asks for it, and `threads` may ask at once."""
 
     def __init__(
-        self, source: pipeline_pb2.Source, attached: Mapping[str, bytes], threads: int = 1
+        self,
+        source: pipeline_pb2.Source,
+        attached: Mapping[str, bytes],
+        threads: int = 1,
+        must_keep: bool = False,
     ) -> None:
         self.threads = threads
-        self._runner = Runner(
-            Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads
-        )
+        self._runner = local_runner(threads)
         (activity := Activity("opening the data set")).watch_this_thread()
-        self._storage = storage = Storage(EVERYWHERE).for_source(activity)
+        self._storage = storage = command_storage(activity)
+        storage.must_keep = must_keep
+        with_layout(source := copy.deepcopy(source), pipeline_pb2.LAYOUT_BY_SIZE)
         with shown(activity):
             ids = {digest: np.frombuffer(data, "<i8") for digest, data in attached.items()}
             self.reader = open_reader(source, storage, self._runner, attached=ids)

@@ -14,6 +14,7 @@ from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
+from feedline.wire.urls import split_query
 from feedline_server.codecs.arrays import hollow
 from feedline_server.codecs.libraries import NPY_MAGIC
 from feedline_server.digest import digest
@@ -160,6 +161,11 @@ _NOT_TOKENS = (".json", ".jsonl", ".txt", ".md", ".pkl", ".yaml", ".csv", ".py")
 def _list_token_files(source: pb.TokenFile, opening: OpenContext) -> list[SourceFile]:
     """Each has the path of its .idx, if it has one."""
     found = _files_of(opening.storage, [source.pattern, *source.more_patterns])
+    if signed := [path for path in found if split_query(path)[1] and not source.dtype]:
+        raise SpecError(
+            f"{signed[0]} has a query, so an .idx beside it cannot be found. If it has none, pass "
+            "the dtype= that it was written with; otherwise give a URL with no query"
+        )
     return [SourceFile(path, idx) for path, idx in found.items()]
 
 

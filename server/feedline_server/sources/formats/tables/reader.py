@@ -223,7 +223,9 @@ class TableReader(ManyFiles):
 
     def _make_columns(self, names: frozenset[str]) -> _Columns:
         arrays = self._found.columns(None if names == self._names else names)
-        has_faults: dict[str, Array] = collections.defaultdict(lambda: np.zeros(len(self._part_files), bool))
+        has_faults: dict[str, Array] = collections.defaultdict(
+            lambda: np.zeros(len(self._part_files), bool)
+        )
         for file, summary in enumerate(self._summaries):
             for name in summary["faulty"]:
                 has_faults[name][file] = True
