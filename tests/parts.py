@@ -163,6 +163,9 @@ SOURCES = {
     "Take": lambda root: _folder(root, 20).take(SIZE),
     "Split": lambda root: _folder(root, 22).split([0.5, 0.5], 3, "label")[1],
     "Filter": lambda root: _folder(root, 33).filter("users_code:is_of_class_1", ["label"]),
+    "Prepare": lambda root: table_with(root, ["text"]).prepare(
+        [ops.Tokenize(tokenizer_file(root), "a text"), ops.Truncate(5)]
+    ),
     "Repeat": lambda root: _folder(root, 1).repeat(SIZE),
     "Balance": lambda root: _manifest(root).balance(),
     "Concat": lambda root: sources.Concat(_each_sort(root), fields=["image", "label"]),

@@ -52,7 +52,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         query = dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True))
         request = {"method": self.command, "key": key, "signed": signed and signed.groups()}
         request["authorization"] = self.headers["Authorization"]
+        request |= {"is_listing": "list-type" in query, "sent": 0}
         store.requests.append(request)
+        self._request = request
         return store, key, query, request
 
     def do_GET(self):
@@ -134,6 +136,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self._answer(status, body.encode())
 
     def _answer(self, status, body, headers=()):
+        self._request["sent"] = len(body) * (self.command != "HEAD")
         self.send_response(status)
         for header in (dict(headers) | {"Content-Length": len(body)}).items():
             self.send_header(*header)

@@ -267,3 +267,16 @@ def reverse_lists(sample, rng):
 
 def only_the_image(sample, rng):
     return {"image": sample["image"]}
+
+
+def has_even_n(sample):
+    return sample["n"] % 2 == 0
+
+
+def doubled(sample, rng):
+    n = int(sample["n"])
+    return {"n": 2 * n, "pair": [n, -n], "grid": np.full((n % 3, 2), 0.5), "name": f"c{n % 3}"}
+
+
+def noisy(sample, rng):
+    return {"n": rng.random()}

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 from feedline_server.storage import index
-from feedline_server.storage.object_cache import ObjectCache
+from feedline_server.storage.block_cache import BlockCache
 from feedline_server.system.activity import Activity
 
 DATA = np.random.default_rng(0).bytes(200_000)
-SPANS = [(0, 1), (65_530, 12), (65_536, 65_536), (7, 0), (199_999, 1), (0, len(DATA))]
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +25,8 @@ def cache_folder(tmp_path, monkeypatch):
 def fetches(cache, key="a"):
     """How many a read takes. It must give the right bytes."""
     made, data = [], key.encode() + DATA[len(key) :]
-    found = cache.pieces(key, len(data), SPANS, lambda: made.append(1) or data)
-    assert found == [data[skip : skip + count] for skip, count in SPANS]
+    found = cache.get(key, lambda: made.append(1) or {"x": np.frombuffer(data, "u1")}, is_held=True)
+    assert found["x"].tobytes() == data
     return len(made)
 
 
@@ -50,15 +49,15 @@ def builds(state=0):
     ],
 )
 def test_damaged_files_are_made_again(tmp_path, damage):
-    assert [(fetches(ObjectCache(1 << 30)), builds()) for _ in range(2)] == [(1, 1), (0, 0)]
+    assert [(fetches(BlockCache(1 << 30)), builds()) for _ in range(2)] == [(1, 1), (0, 0)]
     for path in tmp_path.rglob("*"):
         if path.is_file() and path.stat().st_size > 100_000:
             path.write_bytes(damage(path.read_bytes()))
-    assert [(fetches(ObjectCache(1 << 30)), builds()) for _ in range(2)] == [(1, 1), (0, 0)]
+    assert [(fetches(BlockCache(1 << 30)), builds()) for _ in range(2)] == [(1, 1), (0, 0)]
 
 
 def test_the_folder_may_be_removed_or_be_no_folder(tmp_path):
-    assert fetches(cache := ObjectCache(1 << 30)) == 1
+    assert fetches(cache := BlockCache(1 << 30)) == 1
     shutil.rmtree(tmp_path)
     assert [fetches(cache), fetches(cache)] == [1, 0]
     shutil.rmtree(tmp_path)
@@ -71,21 +70,21 @@ def test_a_full_disk_only_costs_speed(tmp_path, caplog):
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("this user cannot mount a small disk")
     try:
-        cache = ObjectCache(1 << 30)
+        cache = BlockCache(1 << 30)
         assert [fetches(cache, key) for key in "abcdabcd"] == [1, 1, 1, 1, 0, 0, 1, 1]
         assert [builds(), builds()] == [1, 1]
         assert caplog.text.count("objects are not cached") == 1
-        assert not cache.would_keep(1)  # So no more is fetched than is needed.
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 @pytest.mark.parametrize("length", [100, 100_000])
 def test_caches_that_share_a_folder_share_its_bound(tmp_path, length):
-    caches = [ObjectCache(size := 1 << 20) for _ in range(4)]
+    caches = [BlockCache(size := 1 << 20) for _ in range(4)]
 
     def read(n):
-        return caches[n % 4].pieces(str(n), length, [(0, 9)], lambda: DATA[n : n + length])
+        block = {"x": np.frombuffer(DATA, "u1", length, n)}
+        return [caches[n % 4].get(str(n), lambda: block)["x"][:9].tobytes()]
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(read, range(600))) == [[DATA[n : n + 9]] for n in range(600)]

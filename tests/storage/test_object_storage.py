@@ -149,16 +149,6 @@ def test_the_cache_saves_requests_and_stays_in_its_bound(s3, tmp_path, monkeypat
     assert sum(path.stat().st_size for path in (tmp_path / "ranges").iterdir()) <= 4_000_000
 
 
-def test_samples_that_cross_chunks_come_whole(s3):
-    s3[1].put("chunks", data := np.random.default_rng(1).bytes(9_000_000), max_concurrency=1)
-    storage, url = Storage(["s3://"], 1 << 30), "s3://data/chunks"
-    spans = [(8_999_990, 10), (4_194_000, 4_200_000), (7, 0), (5, 9), (5, 9)]
-    for _ in range(2):
-        assert storage.read(url, storage.version(url), spans, ahead=True) == [
-            data[a : a + n] for a, n in spans
-        ]
-
-
 def test_a_block_wise_shuffle_needs_few_requests_and_resumes(s3, servers, load):
     root, _, relay, _ = s3
     address = servers.serve("--data-root", URL).address

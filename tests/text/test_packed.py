@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 import feedline as fl
 from direct import compiled_of, dataset, reader_of, sound, values_of, warnings_of
 from feedline_server.codecs.tokenizer import Tokenizer
-from feedline_server.engine import packing, scans
+from feedline_server.engine import packing
 from feedline_server.ordering.packing import Places, spans_in_rows, whole_in_rows
-from feedline_server.sources.formats import text_lines
 from support import (
     command,
     forever,
@@ -203,34 +202,31 @@ def test_the_ends_of_a_large_corpus_are_read_only_if_some_probed_ones_have_the_e
 
 @pytest.mark.parametrize("packs", [True, False])
 def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch, packs):
-    def encode(tokenizer, texts, share, failures):
+    def encode(tokenizer, texts, failures, run):
         if len(seen) > stop_after:
             raise KeyboardInterrupt
-        seen.extend(filter(None, texts[share.start : share.stop]))
-        return real(tokenizer, texts, share, failures)
+        seen.extend(filter(None, texts))
+        return real(tokenizer, texts, failures, run)
 
-    (path := tmp_path / "a.txt").write_text("".join(f"the {n:0200}\n" for n in range(500)))
-    options = {"tokenizer": tokenizer_file(tmp_path)}
+    for file in range(5):
+        lines = (f"the {n:0200}\n" for n in range(100 * file, 100 * file + 100))
+        (tmp_path / f"{file}.txt").write_text("".join(lines))
+    options, path = {"tokenizer": tokenizer_file(tmp_path)}, tmp_path / "*.txt"
     source = (
         Packed(sources.TextLines(path), 64, **options)
         if packs
         else sources.TextLines(path, **options)
     )
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "first"))
-    expected, seen, real, stop_after = reader_of(source).info.fingerprint, [], Tokenizer.encode, 250
+    expected, seen, stop_after = reader_of(source).info.fingerprint, [], 250
     monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "second"))
-    monkeypatch.setattr(Tokenizer, "encode", encode)
-    for module, name in (
-        (scans, "PIECE_BYTES"),
-        (scans, "_BYTES_AT_ONCE"),
-        (text_lines, "_CHARACTERS_AT_ONCE"),
-    ):
-        monkeypatch.setattr(module, name, 5000)
+    real = Tokenizer.encode_all
+    monkeypatch.setattr(Tokenizer, "encode_all", encode)
     with pytest.raises(KeyboardInterrupt):
         reader_of(source)
     stop_after = 9999
     assert [reader_of(source).info.fingerprint for _ in range(2)] == [expected] * 2
-    assert 500 <= len(seen) < 550
+    assert len(seen) == 500
 
 
 def test_a_mix_keeps_its_shares_in_tokens(tmp_path):

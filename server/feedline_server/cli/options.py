@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from feedline.wire.auth import Tls
+from feedline.wire.urls import is_url
 from feedline_server.system.cores import available_threads
 
 DEFAULT_ADDRESS = "127.0.0.1:7460"
@@ -78,3 +80,21 @@ etcd_flags = together(
 def tls_of(flags: dict[str, Any], prefix: str = "tls") -> Tls | None:
     paths = [flags[f"{prefix}_{part}"] for part in ("ca", "cert", "key")]
     return Tls(*paths) if any(paths) else None
+
+
+def _share_index(context: click.Context, parameter: click.Parameter, place: str | None) -> None:
+    """Through the environment, which every process that this one starts has too."""
+    if place and "://" in place and not place.startswith(("s3://", "gs://", "az://", "https://")):
+        raise click.BadParameter(f"{place!r} is neither a folder nor the URL of a bucket")
+    if place:
+        place = place if is_url(place) else os.path.abspath(os.path.expanduser(place))
+        os.environ["FEEDLINE_SHARED_INDEX"] = place
+
+
+shared_index_flag = flag(
+    "--shared-index",
+    "A folder or a bucket's URL that holds the index for all hosts.",
+    metavar="DIR|URL",
+    callback=_share_index,
+    expose_value=False,
+)

@@ -21,6 +21,7 @@ from feedline_server.cli.options import (
     etcd_flags,
     flag,
     parsed_by,
+    shared_index_flag,
     tls_flags,
     tls_of,
     together,
@@ -114,6 +115,7 @@ _worker_flags = together(
         default="4GiB",
         metavar="SIZE",
     ),
+    shared_index_flag,
     flag(
         "--gpu-memory",
         "The most that each worker's batches take of its card.",

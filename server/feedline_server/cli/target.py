@@ -53,11 +53,11 @@ tars or Parquet files, give their folder or a quoted pattern. A pipeline file's 
 is looked for beside it and in the working folder."""
 
 
-def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls the command with the Pipeline, and whether a file described it."""
+def on_pipeline(command: Callable[..., Any], required: bool = True) -> Callable[..., Any]:
+    """Calls the command with the Pipeline, if one is given, and whether a file described it."""
 
     @together(
-        click.argument("path_or_pipeline"),
+        click.argument("path_or_pipeline", required=required),
         click.option(
             "--format",
             "form",
@@ -74,9 +74,14 @@ def on_pipeline(command: Callable[..., Any]) -> Callable[..., Any]:
     )
     @functools.wraps(command)
     def run(
-        path_or_pipeline: str, form: str | None, detection: bool, images: str | None, **flags: Any
+        path_or_pipeline: str | None,
+        form: str | None,
+        detection: bool,
+        images: str | None,
+        **flags: Any,
     ) -> Any:
-        path = path_or_pipeline
+        if (path := path_or_pipeline) is None:
+            return command(None, False, **flags)
         if not ("://" in path or os.path.exists(path) or glob.has_magic(path) or "{" in path):
             raise DataError(f"there is no file or folder {path!r}")
         if form is None and _is_pipeline_file(Path(path)):

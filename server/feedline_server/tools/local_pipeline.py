@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,9 @@ from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 
 
-def local_runner(threads: int) -> Runner:
-    return Runner(Policy(None, tuple(map(os.path.abspath, sys.path)), argv=("feedline",)), threads)
+def local_runner(threads: int, path: Sequence[str] = ()) -> Runner:
+    folders = tuple(map(os.path.abspath, [*sys.path, *path]))
+    return Runner(Policy(None, folders, argv=("feedline",)), threads)
 
 
 def command_storage(activity: Activity) -> Storage:

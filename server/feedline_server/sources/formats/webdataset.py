@@ -336,7 +336,8 @@ class WebDatasetReader(ManyFiles):
         # The fields that are numbers.
         self._numbers: list[str] = []
         for name, extensions in self._fields.items():
-            self._check_lacking(name)
+            if not storage.has_some_files:  # The others may have what these lack.
+                self._check_lacking(name)
             if _is_label(name, extensions) and not opening.is_declared(name, pb.KIND_TEXT):
                 self._take_numbers(name, extensions)
         self.info = replace(
@@ -348,7 +349,7 @@ class WebDatasetReader(ManyFiles):
                 for place, fault in summary["faults"]
             ],
         )
-        if not chosen:
+        if not (chosen or storage.has_some_files):
             self._check_all_taken()
         self._warn_of_oversize()
 

@@ -194,7 +194,8 @@ class TableFiles:
         indexes = (found := self._unpacked(keeping, by_blocks)).summaries
         for refusal in (each for index in indexes for each in index["refusals"]):
             refuse(DataError(refusal))
-        _check_columns(paths, indexes, request, self._of_folders)
+        if not self.files.storage.has_some_files:  # The others may have what these lack.
+            _check_columns(paths, indexes, request, self._of_folders)
         if len({index["types"] for index in indexes}) == 1:
             return found
         types, texts, unfit = building().common_types(paths, indexes)
