@@ -72,8 +72,8 @@ def warp_image(
         _paint(out, fill, planar)
     if width * height == 0:
         return
-    lefts, _, across = _taps(warp, region, _X)
-    tops, counts, down = _taps(warp, region, _Y)
+    lefts, _, across = taps_of(warp, region, _X)
+    tops, counts, down = taps_of(warp, region, _Y)
     resizes = len(across) > 1 or len(down) > 1
     calculates = planar and item == 4 and len(moments) > 0 and width >= SPAN
     # For each byte of the region's rows: a vector of its values in SPAN output rows.
@@ -132,7 +132,7 @@ def _copy_item(out: Array, at: int, items: Array, number: int, size: int) -> Non
 
 
 @inner
-def _taps(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
+def taps_of(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]:
     """For each output along an axis: its first input, how many it uses, and their weights.
 
     The weights go by tap, and then by output. All outputs have as many, and even so reach no input
