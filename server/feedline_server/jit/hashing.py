@@ -1,52 +1,41 @@
-"""XXH3 for whole batches, by the C functions inside the xxhash package."""
+"""XXH3 of the bytes at addresses, by the xxhash package."""
 
 from __future__ import annotations
 
-from typing import Any
+import ctypes
 
 import numpy as np
-from llvmlite import ir
+import xxhash
 from numba import types
-from numba.core import cgutils
 
 from feedline.fields import Array
-from feedline_server.jit.compiled import compiled, intrinsic
 from feedline_server.jit.native import c_function, library_of
 
-_XXHASH, _WORD = library_of("xxhash._xxhash"), types.uint64
-# The forms that dispatch use the widest vectors that the processor has.
+# For compiled code, which cannot call the package. The form that dispatches uses the widest vectors
+# that the processor has.
 hash_64 = c_function(
-    _XXHASH,
+    library_of("xxhash._xxhash"),
     ["XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed"],
-    _WORD(types.intp, types.intp, _WORD),
+    types.uint64(types.intp, types.intp, types.uint64),
 )
-_HASH_128 = c_function(_XXHASH, ["XXH3_128bits_dispatch", "XXH3_128bits"], types.void()).symbol
-
-
-@intrinsic
-def _hash_128(_: Any, address: Any, size: Any) -> Any:
-    """Numba itself cannot call a C function that returns a structure."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(64)
-        kind = ir.FunctionType(ir.LiteralStructType([word, word]), [word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, _HASH_128)
-        halves = cgutils.unpack_tuple(builder, builder.call(function, arguments), 2)
-        return context.make_tuple(builder, signature.return_type, halves)
-
-    return types.UniTuple(_WORD, 2)(types.intp, types.intp), emit
+_READ_ONLY = 0x100
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 
 def keys_of(addresses: Array, sizes: Array, salts: Array) -> list[bytes]:
     """The 128-bit hash of the bytes at each address, which differs for each salt."""
-    hashes = np.empty((len(addresses), 2), np.uint64)
-    _hash_each(np.column_stack([addresses, sizes]), hashes)
+    if not len(addresses):
+        return []
+    # One view spans them all, and only its slices are read. So no line runs for each sample.
+    ends = addresses + sizes
+    first = max(int(addresses.min()), 1)  # Only an empty sample has no address.
+    memory = _view_of(first, max(int(ends.max()) - first, 0), _READ_ONLY)
+    spans = map(slice, (addresses - first).tolist(), (ends - first).tolist())
+    digests = b"".join(map(xxhash.xxh3_128_digest, map(memory.__getitem__, spans)))
+    # Stored fingerprints depend on this layout: the low half first, in the processor's byte order.
+    hashes = np.frombuffer(digests, ">u8").reshape(-1, 2)[:, ::-1].astype(np.uint64, order="C")
     hashes[:, 0] ^= salts.astype(np.uint64)
     keys: list[bytes] = hashes.view("V16").ravel().tolist()
     return keys
-
-
-@compiled
-def _hash_each(spans: Array, hashes: Array) -> None:
-    for row in range(len(spans)):
-        hashes[row, 0], hashes[row, 1] = _hash_128(spans[row, 0], spans[row, 1])
