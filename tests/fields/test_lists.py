@@ -198,6 +198,15 @@ def test_a_bad_item_costs_its_sample_alone(tmp_path):
     assert lists_of(got["images"]) == [[each.tolist() for each in PIXELS[row]] for row in (0, 2)]
 
 
+@pytest.mark.parametrize("bad", ["a", None, 2.5, [[1], 2], {}])
+def test_a_bad_item_of_a_json_array_is_named_by_its_number(tmp_path, bad):
+    arrays = [[1, 2, bad, 4] if n == 41 else [1, 2] for n in range(100)]
+    members = {f"{n}.w.json": json.dumps(each).encode() for n, each in enumerate(arrays)}
+    source = sources.WebDataset(tar_file(tmp_path / "a.tar", members))
+    _, failures = make(source.declare({"w.json": "list[plain]"}))
+    assert list(failures) == [41] and failures[41].startswith("in item 2, its w.json cannot be")
+
+
 @pytest.mark.parametrize("steps", [[], [ops.RandomResizedCrop(8)]])
 def test_a_batch_that_is_made_in_slices_is_the_same(steps, tmp_path, monkeypatch):
     source = parquet(tmp_path, images=FILES, words=WORDS)

@@ -24,7 +24,7 @@ from feedline_server.types.base import (
     holds_bytes,
     rows_of,
 )
-from feedline_server.types.json_arrays import items_in
+from feedline_server.types.json_arrays import BadItemError, items_in
 
 
 class ListColumn(LazyColumn):
@@ -103,6 +103,10 @@ def as_listed(field: Field, column: Any, failures: dict[int, str]) -> Listed:
     for row, sample in enumerate(rows_of(column)):
         try:
             lists.append(() if row in failures else _items_of(field, sample))
+        except BadItemError as error:
+            reason = f"in item {error.number}, its {field.name} cannot be used: {error}"
+            failures.setdefault(row, reason)
+            lists.append(())
         except ValueError as error:
             failures.setdefault(row, f"its {field.name} is no list: {error}")
             lists.append(())
@@ -112,10 +116,10 @@ def as_listed(field: Field, column: Any, failures: dict[int, str]) -> Listed:
 def _items_of(field: Field, sample: Array) -> Sequence[Array]:
     items, item = items_in(sample, item_kind(field.type.kind)), field.item
     is_text = holds_bytes(item) or item.encoding == Encoding.NAMES
-    for each in items if field.type_as(List).is_json else ():
+    for number, each in enumerate(items if field.type_as(List).is_json else ()):
         is_rounded = item.dtype.kind != "f" and (each.astype(item.dtype) != each).any()
         if holds_bytes(each) != is_text or is_rounded:
-            raise ValueError("its items are not of the type that the first samples' are")
+            raise BadItemError(number, "it is not of the type that the first samples' items are")
     return items
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any, cast
@@ -53,6 +54,12 @@ def adapted(field: Field, column: Stored, failures: dict[int, str]) -> Stored:
     return field.type.adapt(field, column, failures)
 
 
+class BadItemError(ValueError):
+    def __init__(self, number: int, reason: str) -> None:
+        super().__init__(reason)
+        self.number = number
+
+
 def items_in(sample: Any, kind: str) -> Sequence[Array]:
     """The items of one sample's list. It raises ValueError if its bytes are no JSON array."""
     if not isinstance(sample, np.ndarray | np.generic):
@@ -66,10 +73,13 @@ def items_in(sample: Any, kind: str) -> Sequence[Array]:
     if not isinstance(values, list):
         raise ValueError("it is not a JSON array")
     texts = [json.dumps(each, ensure_ascii=False) for each in values] if kind == "json" else values
-    items = [
-        np.frombuffer(each.encode(), np.uint8) if isinstance(each, str) else np.array(each)
-        for each in texts
-    ]
-    if any(each.dtype.kind not in "biuf" for each in items):
-        raise ValueError('its items are not text or numbers; declare it as "list[json]"')
-    return items
+    return [_item_of(number, each) for number, each in enumerate(texts)]
+
+
+def _item_of(number: int, value: Any) -> Array:
+    with contextlib.suppress(ValueError):  # Its rows may differ in length.
+        is_text = isinstance(value, str)
+        item = np.frombuffer(value.encode(), np.uint8) if is_text else np.array(value)
+        if item.dtype.kind in "biuf":
+            return item
+    raise BadItemError(number, 'it is not text or numbers; declare the field as "list[json]"')
