@@ -9,6 +9,7 @@ import feedline as fl
 import jpegs
 from comparing import PIPELINES, TRAINING, assert_same, lossless, mixed
 from direct import compiled_of, make, reader_of, source_of
+from feedline_server.kernels import changes
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cuda import kept_marks
 from feedline_server.tools.indexing import build_seeks
@@ -101,6 +102,27 @@ def test_values_that_no_picture_has_are_left_to_the_cpu(backend, tmp_path):
     steps = sound.index(b"\xff\xdb") + 5
     harsh = sound[:steps] + b"\xff" * 64 + sound[steps + 64 :]
     assert decoded_by(backend, source_of(tmp_path, [sound, harsh, sound]), []) == 2
+
+
+@pytest.mark.parametrize("place", ["alone", "before others", "shared", "in a view"])
+def test_a_step_with_no_cuda_kernel_is_left_to_the_cpu(backend, tmp_path, monkeypatch, place):
+    # Both backends take a number that they do not know for a change of saturation. So the count
+    # shows which made an image, and the bytes show that each came back to its place.
+    monkeypatch.setattr(changes, "GREY", changes.AFFINE + 1)
+    new, crop = ops.RandomGrayscale(0.5), ops.CenterCrop(40)
+    pipeline = {
+        "alone": [new],
+        "before others": [crop, new, ops.ColorJitter(0.4, 0.4), ops.RandomRotation(30)],
+        "shared": [new, ops.Views({"a": TRAINING, "b": [crop]})],
+        "in a view": [ops.Views({"a": TRAINING, "b": [crop, new]})],
+    }[place]
+    assert 0 < decoded_by(backend, photographs(tmp_path, 16), pipeline) < 16
+
+
+def test_only_the_images_that_take_such_a_step_are_left_to_the_cpu(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "GREY", changes.AFFINE + 1)
+    source = photographs(tmp_path)
+    assert [decoded_by(backend, source, [ops.RandomGrayscale(p)]) for p in (0, 1)] == [9, 0]
 
 
 @pytest.mark.slow
