@@ -8,7 +8,7 @@ BIN := $(VENVS)/test/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-gluon test-all test-installs test-deploy coverage image lint chaos \
-	docs bench stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
+	docs bench bench-tiny stubs gpu-wheels test-gpu bench-gpu rehearse-gpu
 
 run: $(VENVS)/run/.ready
 	@$(VENVS)/run/bin/python examples/stream.py $(if $(DATA),"$(DATA)")
@@ -108,6 +108,10 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py
+
+# Each benchmark once, on made-up data. It leaves out the peers that `make bench` has not installed.
+bench-tiny: $(VENVS)/test/.compiled
+	$(BIN)/python benchmarks/tiny.py $(ARGS)
 
 chaos: $(VENVS)/test/.ready
 	CHAOS_FAULTS=$(or $(FAULTS),2000) $(BIN)/pytest -rP --show-capture=stdout --timeout=0 \

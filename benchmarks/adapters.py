@@ -7,7 +7,17 @@ import sys
 import tempfile
 
 import feedline as fl
-from common import BATCH, PHOTOS, photographs, race, training_pipeline, write_list
+from common import (
+    BATCH,
+    EXACT,
+    PHOTOS,
+    image_field,
+    photographs,
+    race,
+    sized,
+    training_pipeline,
+    write_list,
+)
 
 
 def with_torch(pipeline):
@@ -28,10 +38,11 @@ def with_hugging_face(pipeline):
     from feedline.huggingface import DataLoader
 
     yield "Accelerate", accelerate.Accelerator(cpu=True).prepare(DataLoader(pipeline, BATCH))
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[1] * 4))
+    small = transformers.ResNetConfig(depths=[1] * 4, hidden_sizes=[8] * 4)
+    model = transformers.ResNetForImageClassification(small)
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
-            folder, per_device_train_batch_size=BATCH, use_cpu=True
+            folder, per_device_train_batch_size=BATCH, use_cpu=True, seed=0, report_to="none"
         )
         yield "Trainer", Trainer(model, arguments, train_dataset=pipeline).get_train_dataloader()
 
@@ -56,6 +67,11 @@ ADAPTERS = {
 }
 
 
+def images_in(batch):
+    is_renamed = hasattr(batch, "keys") and "pixel_values" in batch
+    return image_field(batch["pixel_values"] if is_renamed else batch)
+
+
 def beside_another_rank(pipeline, folder, rounds):
     """The cost of comparing ranks. The other one only holds the group, and takes no core."""
     import torch.distributed
@@ -72,7 +88,7 @@ def beside_another_rank(pipeline, folder, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=sized(5, 1))
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         source = fl.sources.ImageList(write_list(photographs(PHOTOS) * 64, folder), "/")
@@ -81,7 +97,7 @@ def main():
         for framework in filter(importlib.util.find_spec, ADAPTERS):
             for name, ours in ADAPTERS[framework](pipeline):
                 with ours, fl.Loader(pipeline, BATCH) as plain:
-                    race(name, ours, plain, BATCH, 32, rounds)
+                    race(name, ours, plain, BATCH, 32, rounds, [images_in] * 2, EXACT)
         if importlib.util.find_spec("torch"):
             beside_another_rank(pipeline, folder, rounds)
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 
 import feedline as fl
-from common import BATCH, PHOTOS, photographs, race, training_pipeline
+from common import BATCH, PHOTOS, photographs, race, sized, training_pipeline
 from feedline.v1.worker_pb2 import Order
 from feedline_server.engine.opening import open_reader
 from feedline_server.ordering.order import ids_at
 from feedline_server.storage.storage import Storage
 
-COPIES, KINDS = 40, {"path": "image", "label": "class"}
+COPIES, KINDS = sized(40, 10), {"path": "image", "label": "class"}
 sources = fl.sources
 
 
@@ -36,6 +36,10 @@ def write_folders(root):
     return rows[1:]
 
 
+def images_in(batch):
+    return {"image": batch["path" if "path" in batch else "image"]}
+
+
 def rates(root, rounds):
     plain, size = sources.ImageFolder(root / "all"), COPIES * len(photographs(PHOTOS))
     parts = [sources.ImageFolder(root / f"part{n}") for n in range(10)]
@@ -47,16 +51,18 @@ def rates(root, rounds):
         "`Mix` of 10 folders": sources.Mix(parts, range(1, 11)),
         "A CSV manifest": sources.Table(root / "all.csv").declare(KINDS),
     }.items():
-        ours, theirs = (fl.Loader(training_pipeline(s, "uint8"), BATCH) for s in (source, plain))
+        pipelines = (training_pipeline(each, "uint8") for each in (source, plain))
+        ours, theirs = (fl.Loader(each, BATCH, last_batch="drop") for each in pipelines)
         with ours, theirs:
-            race(name, ours, theirs, BATCH, 48, rounds)
+            race(name, ours, theirs, BATCH, 48, rounds, [images_in] * 2)
 
 
 def huge_mixture(root):
-    for number in range(1000):
+    count = sized(1000, 3)
+    for number in range(count):
         (root / f"{number}.svm").write_text(f"{number} 1:1\n" * 10)
-    parts = [sources.LibSVM(root / f"{number}.svm").repeat(10**5) for number in range(1000)]
-    pipeline = fl.Pipeline(sources.Mix(parts, range(1, 1001)))
+    parts = [sources.LibSVM(root / f"{number}.svm").repeat(10**5) for number in range(count)]
+    pipeline = fl.Pipeline(sources.Mix(parts, range(1, count + 1)))
     reader = open_reader(pipeline.to_proto().source, Storage(["/"]))
 
     def plan(epoch):
@@ -70,9 +76,8 @@ def huge_mixture(root):
     plan(10**9)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    print(
-        f"\nPlanning a step of {reader.info.size:,} samples from 1,000 sources: {peak / 1e6:.2f} MB"
-    )
+    what = f"{reader.info.size:,} samples from {count:,} sources"
+    print(f"\nPlanning a step of {what}: {peak / 1e6:.2f} MB")
     with fl.Loader(pipeline, BATCH) as loader:
         next(loader.stream())
         for epoch, step in ((0, 100), (0, len(loader) - 100), (10**12, len(loader) // 2)):
@@ -95,7 +100,7 @@ def opened(path):
 def long_manifests(root, rows):
     print("\n| Rows | MB | First open, s | Its memory, MB | To the first batch once indexed, s |")
     print("|---" * 5 + "|")
-    for count in (10**6, 10**7):
+    for count in sized([10**6, 10**7], [100]):
         with open(path := root / f"{count}.csv", "w") as file:
             file.write("path,label\n")
             file.writelines(f"{row}\n" for row in itertools.islice(itertools.cycle(rows), count))
@@ -112,7 +117,7 @@ def long_manifests(root, rows):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=sized(7, 1))
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEEDLINE_INDEX_DIR"] = f"{scratch}/indexes"

@@ -6,6 +6,7 @@ normalize to CHW. Each yields the image array of a full batch, for ever.
 
 import collections
 import itertools
+import json
 import os
 import random
 import sys
@@ -18,17 +19,31 @@ from common import (
     MEAN,
     SIDE,
     STD,
+    as_images,
+    image_field,
     index,
     photographs,
     planned,
+    sized,
     training_pipeline,
+    work_of,
     write_list,
 )
 
 CORES = len(os.sched_getaffinity(0))
 # An epoch's end costs some loaders a pause, which a real data set would make rare.
-REPEATS = 100
-LEAST_SECONDS = 2.0
+REPEATS = sized(100, 4)
+LEAST_SECONDS = sized(2.0, 0)
+
+
+def seen_as(view):
+    """Gives a contender its `view` for `work_of`. None is for one that delivers no batch."""
+
+    def decorate(contender):
+        contender.view = view
+        return contender
+
+    return decorate
 
 
 def feedline_pipeline(files, dtype, folder, worker_device, aid):
@@ -36,6 +51,8 @@ def feedline_pipeline(files, dtype, folder, worker_device, aid):
     import feedline as fl
 
     listed = write_list(files, folder)
+    if aid:  # A server that is already running would not have it.
+        os.environ.pop("FEEDLINE_ADDRESS", None)
     os.environ["FEEDLINE_DEVICE"] = worker_device
     os.environ["FEEDLINE_INDEX_DIR"] = f"{listed}.indexes"
     os.environ["FEEDLINE_CACHE_BYTES"] = "16GB" if aid == "cache" else "0"
@@ -55,6 +72,17 @@ def feedline(files, dtype, folder, worker_device="cpu", device="cpu", aid=""):
                 yield batch["image"]
 
 
+def as_levels(batch):
+    return {"image": (255 * (as_images(batch) * STD + MEAN)).round().astype("uint8")}
+
+
+@seen_as(as_levels)
+def feedline_float32(files, dtype, folder, *arguments):
+    """For a comparison in which the others give uint8."""
+    return feedline(files, "float32", folder, *arguments)
+
+
+@seen_as(None)
 def resnet_50(files, dtype, folder, worker_device=""):
     """Trains on the card: from Feedline, or with no device on a batch that is already there."""
     import torch
@@ -136,6 +164,7 @@ def torchvision_gpu(files, dtype, folder):
         yield batch
 
 
+@seen_as(None)
 def nvimagecodec(files, dtype, folder, threads="1", fancy="1"):
     """Its decoding alone, of crops of the same sizes, from memory, into reused images."""
     import cupy
@@ -162,10 +191,14 @@ def nvimagecodec(files, dtype, folder, threads="1", fancy="1"):
         own.reused[first] = own.decoder.decode(streams[first : first + BATCH], **given)
         own.stream.synchronize()
         assert all(each is not None for each in own.reused[first])
+        if given["images"] is None:  # Only once for each batch, so that it is hardly timed.
+            sizes = [[each.width, each.height] for each in own.reused[first]]
+            assert sizes == geometry.regions[first : first + BATCH, 2:].tolist()
 
     return _on_threads(decode, len(streams), int(threads))
 
 
+@seen_as(None)
 def decode_on_cpu(files, dtype, folder, aid=""):
     """The limit: Feedline's decoding of the crops alone, from memory, with nothing delivered."""
     from feedline_server.codecs.decode import decode_stored
@@ -319,24 +352,41 @@ def tf_data(files, dtype, folder):
 
 
 def of_photographs(contenders, data, folder, dtype, name, *arguments):
-    yield from contenders[name](photographs(data) * REPEATS, dtype, folder, *arguments)
+    contender = contenders[name]
+    return contender, contender(photographs(data) * REPEATS, dtype, folder, *arguments)
 
 
-def time_when_asked(batches):
+def start(*arguments):
+    """Each module of contenders has this. It gives the one that is named, and its batches."""
+    return of_photographs(globals(), *arguments)
+
+
+def described(contender, batches, samples):
+    view = getattr(contender, "view", image_field)
+    return view and work_of(batches, view, samples)
+
+
+def timed(batches, unmeasured, measured):
+    """The samples per second, and this process's CPU seconds for a batch."""
+    # What was prefetched while others ran must not count.
+    for _ in itertools.islice(batches, unmeasured):
+        pass
+    began, cpu, count = time.perf_counter(), time.process_time(), 0
+    while count < measured or time.perf_counter() - began < LEAST_SECONDS:
+        count += sum(1 for _ in itertools.islice(batches, sized(4, 1)))
+    return count * BATCH / (time.perf_counter() - began), (time.process_time() - cpu) / count
+
+
+def answer(start):
+    """Each line of the input has the arguments of `described` if it is the first, or of `timed`."""
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    contender, batches = start(*sys.argv[1:])
+    print(json.dumps(described(contender, batches, int(input()))), file=results)
     for line in sys.stdin:
-        unmeasured, measured = map(int, line.split())
-        # What was prefetched while others ran must not count.
-        for _ in itertools.islice(batches, unmeasured):
-            pass
-        began, cpu, count = time.perf_counter(), time.process_time(), 0
-        while count < measured or time.perf_counter() - began < LEAST_SECONDS:
-            count += sum(1 for _ in itertools.islice(batches, 4))
-        rate = count * BATCH / (time.perf_counter() - began)
-        print(rate, (time.process_time() - cpu) / count, file=results)
+        print(json.dumps(timed(batches, *map(int, line.split()))), file=results)
     batches.close()
 
 
 if __name__ == "__main__":
-    time_when_asked(of_photographs(globals(), *sys.argv[1:]))
+    answer(start)

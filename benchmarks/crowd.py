@@ -19,18 +19,28 @@ import xxhash
 
 import feedline as fl
 import guests
-from common import PHOTOS, feedline, photographs, training_pipeline, write_list
+from common import PHOTOS, feedline, photographs, sized, training_pipeline, write_list
 
 BUFFER_BYTES, BATCH = 512 << 20, 16
 BOUND = BUFFER_BYTES + (1 << 30)
+# Every time below counts in these, so a tiny run goes through its minute in three seconds.
+SECOND = sized(1, 0.05)
+
+
+def now():
+    return time.monotonic() / SECOND
+
+
+def longest_wait(times):
+    return np.diff(times, prepend=0).max()
 
 
 def host(plan, folder, address, zero):
     """Runs visits, each a kind with its first and last second. Gives the errors."""
 
     def one(seed, kind, first, last):
-        time.sleep(max(0, zero + first - time.monotonic()))
-        threading.Timer(zero + last - time.monotonic(), (leave := threading.Event()).set).start()
+        time.sleep(SECOND * max(0, zero + first - now()))
+        threading.Timer(SECOND * (zero + last - now()), (leave := threading.Event()).set).start()
         return [f"{kind}: {e!r}" for e in guests.visit(kind, folder, address, seed, leave)]
 
     with ThreadPoolExecutor(len(plan) or 1) as pool:
@@ -55,11 +65,11 @@ class Bench:
         times, digests, self.peak = [], [], collections.Counter()
         with contextlib.closing(steady(self.folder, self.address)) as batches:
             digests.append(next(batches))
-            zero = time.monotonic()
+            zero = now()
             hosting = self._hosts.apply_async(host, (plan, self.folder, self.address, zero))
             while not times or times[-1] < seconds:
                 digests.append(next(batches))
-                times.append(time.monotonic() - zero)
+                times.append(now() - zero)
                 self.peak |= {"descriptors": self.worker.num_fds()}
         self.errors = hosting.get()
         return np.array(times), digests
@@ -75,7 +85,7 @@ class Bench:
         return int(status.partition("VmHWM:")[2].split()[0]) << 10
 
     def when_idle(self):
-        time.sleep(5)
+        time.sleep(5 * SECOND)
         memory = self.worker.memory_info()
         return memory.rss, self.worker.num_fds(), len(self.worker.children(recursive=True))
 
@@ -93,12 +103,13 @@ def pairs(bench, words):
             times, _ = bench.beside([(kind, 0, 20) for kind in kinds], 20)
             share = (times > 5).sum() / (times[-1] - 5) / alone
             memory = bench.most_memory() / 1e6
-            print(f"| {name} | {share:.0%} | {np.diff(times).max():.2f} | {memory:,.0f} |")
+            print(f"| {name} | {share:.0%} | {longest_wait(times):.2f} | {memory:,.0f} |")
 
 
 def crowd(bench, seconds):
     rng, plan = random.Random(0), []
-    for kind in collections.Counter(guests.KINDS).elements():
+    kinds = sized(guests.KINDS, ["photographs", "3,000 tars", "a Map that hangs"])
+    for kind in collections.Counter(kinds).elements():
         last = 0
         while (first := last + rng.uniform(2, 60)) < seconds - 5:
             plan.append((kind, first, last := min(first + rng.uniform(10, 60), seconds)))
@@ -106,11 +117,11 @@ def crowd(bench, seconds):
     bench.most_memory()
     times, digests = bench.beside(plan, seconds)
     memory, descriptors, errors = bench.most_memory(), bench.peak["descriptors"], bench.errors
-    afterwards, began = bench.when_idle(), time.monotonic()
+    afterwards, began = bench.when_idle(), now()
     with contextlib.closing(steady(bench.folder, bench.address)) as undisturbed:
         differing = sum(ours != theirs for ours, theirs in zip(digests, undisturbed, strict=False))
     # The machine's speed drifts, so this is measured on both sides.
-    alone = (before + len(digests) / (time.monotonic() - began)) / 2
+    alone = (before + len(digests) / (now() - began)) / 2
 
     def jobs_at(second, but=()):
         return 1 + sum(a <= second < b for kind, a, b in plan if kind not in but)
@@ -125,7 +136,7 @@ def crowd(bench, seconds):
     rows = {
         "Jobs started, and the most at once": f"{len(plan)} and {most}",
         "Batches that differ from an undisturbed run's": f"{differing} of {len(digests):,}",
-        "The longest wait": f"{np.diff(times).max():.2f} s",
+        "The longest wait": f"{longest_wait(times):.2f} s",
         "Its rate, of an equal share": of_equal_share(()),
         "The same, not counting jobs whose code sleeps": of_equal_share(guests.IDLE),
         "The worker's most memory, and its bound": f"{memory / 1e6:,.0f} and {BOUND / 1e6:,.0f} MB",
@@ -143,8 +154,9 @@ def crowd(bench, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=int, default=10)
-    parser.add_argument("--beside", nargs="*", default=[""], help="words from guests' names")
+    parser.add_argument("--minutes", type=int, default=sized(10, 1))
+    words = sized([""], ["tars"])
+    parser.add_argument("--beside", nargs="*", default=words, help="words from guests' names")
     flags = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -17,7 +17,9 @@ from common import (
     PHOTOS,
     etcd,
     feedline,
+    is_installed,
     photographs,
+    sized,
     spread,
     training_pipeline,
     write_list,
@@ -81,8 +83,8 @@ def takeover(number):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=PHOTOS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
+    parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS)[: sized(None, 1)])
     flags = parser.parse_args()
     for name in flags.only:
         fault = FAULTS[name]
@@ -91,6 +93,7 @@ if __name__ == "__main__":
         print(
             f"{name}: {spread([max(wait, 0) for wait in waits], '{:.2f}')} s{dropped}", flush=True
         )
-    for number in (signal.SIGKILL, signal.SIGTERM):
+    signals = sized([signal.SIGKILL, signal.SIGTERM], [signal.SIGTERM])
+    for number in signals if is_installed("etcd", "the change of leader") else ():
         seconds = spread([takeover(number) for _ in range(flags.rounds)], "{:.1f}")
         print(f"another replica serves after the leader's {number.name}: {seconds} s", flush=True)

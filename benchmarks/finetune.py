@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained ResNet-18 under Lightning and Trainer, with Feedline and with torch."""
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
@@ -15,15 +16,29 @@ from torchvision.transforms import v2
 import feedline as fl
 import feedline.huggingface
 import feedline.torch
-from common import MEAN, PHOTOS, SIDE, STD, spread, training_pipeline
+from common import (
+    IS_TINY,
+    MEAN,
+    PHOTOS,
+    SIDE,
+    STD,
+    DifferentWorkError,
+    check_close,
+    check_same_work,
+    sized,
+    spread,
+    training_pipeline,
+    work_of,
+)
 
-BATCH, RATE = 16, 5e-4
+BATCH, RATE = sized(16, 4), 5e-4
+MODEL = sized("hf_hub:timm/resnet18.a1_in1k", "test_resnet")
 
 
 class Network(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=5)
+        self.net = timm.create_model(MODEL, pretrained=not IS_TINY, num_classes=5)
 
     def forward(self, pixel_values, labels):
         logits = self.net(pixel_values)
@@ -59,6 +74,22 @@ def data_of(is_ours):
     ]
 
 
+def check_data():
+    """Both loaders must give the model the same held-out images, and like ones to train on."""
+    (train, held_out), (their_train, their_held_out) = data_of(True), data_of(False)
+    with fl.Loader(held_out, 1, shuffle=False) as ours:
+        for batch, (image, label) in zip(ours, their_held_out, strict=True):
+            check_close("a held-out label", batch["label"][0], label, 0)
+            # Pillow rounds between its two passes, which moves a pixel by up to two levels.
+            check_close("a held-out image", batch["image"][0], image, 2.01 / 255 / min(STD))
+    theirs = torch.utils.data.DataLoader(their_train, BATCH, True, drop_last=True)
+    with fl.Loader(train, BATCH, last_batch="drop") as ours:
+        if len(ours) != len(theirs):
+            raise DifferentWorkError(f"torch's epoch has {len(theirs)} steps, not {len(ours)}")
+        streams = (itertools.chain.from_iterable(itertools.repeat(each)) for each in (ours, theirs))
+        check_same_work("torch's training set", *map(work_of, streams))
+
+
 def under_lightning(model, is_ours, epochs, seed):
     kind = feedline.torch.DataLoader if is_ours else torch.utils.data.DataLoader
     options = {"as_tuple": True, "seed": seed} if is_ours else {"num_workers": 2}
@@ -91,6 +122,7 @@ def under_trainer(model, is_ours, epochs, seed):
             seed=seed,
             use_cpu=True,
             disable_tqdm=True,
+            report_to="none",
         )
         trainer = kind(model, arguments, None if is_ours else named, train)
         trainer.remove_callback(transformers.PrinterCallback)
@@ -101,9 +133,10 @@ def under_trainer(model, is_ours, epochs, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=sized(4, 1))
+    parser.add_argument("--seeds", type=int, default=sized(2, 1))
     flags = parser.parse_args()
+    check_data()
     print("| Trainer | Loader | Mean accuracy | Range | Seconds |\n" + "|---" * 5 + "|")
     for name, fit in [("Lightning", under_lightning), ("Trainer", under_trainer)]:
         results = {True: [], False: []}

@@ -4,36 +4,35 @@ import argparse
 import importlib.util
 import os
 import subprocess
-import sys
 import tempfile
 
-from common import PHOTOS, ROOT, made_up_photographs, photographs, subsampled
-from images import exit_if_any_failed, print_rates, take_turns
+from common import EXACT, PHOTOS, made_up_photographs, photographs, subsampled
+from turns import Contender, Setting, exit_if_any_failed, print_rates, take_turns
 
-# The type that each gives, and the function of contenders.py with its arguments.
+
+def feedline(*arguments, function="feedline"):
+    return Contender(function, arguments, tolerance=EXACT)
+
+
+# Functions of contenders.py.
 FEEDLINE = {
-    "Feedline, indexed": ("uint8", "feedline", "cuda:0", "cuda", "index"),
-    "Feedline, with kept marks": ("uint8", "feedline", "cuda:0", "cuda", "marks"),
-    "Feedline, cold": ("uint8", "feedline", "cuda:0", "cuda"),
-    "Feedline, indexed, float32": ("float32", "feedline", "cuda:0", "cuda", "index"),
-    "Feedline, indexed, to host memory": ("uint8", "feedline", "cuda:0", "cpu", "index"),
-    "Feedline's CPU workers, indexed": ("uint8", "feedline", "cpu", "cuda", "index"),
+    "Feedline, indexed": feedline("cuda:0", "cuda", "index"),
+    "Feedline, with kept marks": feedline("cuda:0", "cuda", "marks"),
+    "Feedline, cold": feedline("cuda:0", "cuda"),
+    "Feedline, indexed, float32": feedline("cuda:0", "cuda", "index", function="feedline_float32"),
+    "Feedline, indexed, to host memory": feedline("cuda:0", "cpu", "index"),
+    "Feedline's CPU workers, indexed": feedline("cpu", "cuda", "index"),
 }
 PEERS = {
-    "torchvision": ("uint8", "torchvision_gpu"),
-    "nvImageCodec's decoding alone": ("uint8", "nvimagecodec"),
-    "nvImageCodec's decoding alone, 3 threads": ("uint8", "nvimagecodec", "3"),
-    "nvImageCodec's decoding alone, 3 threads, chroma repeated": (
-        "uint8",
-        "nvimagecodec",
-        "3",
-        "0",
-    ),
-    "DALI": ("uint8", "dali", "mixed"),
+    "torchvision": Contender("torchvision_gpu"),
+    "nvImageCodec's decoding alone": Contender("nvimagecodec"),
+    "nvImageCodec's decoding alone, 3 threads": Contender("nvimagecodec", (3,)),
+    "nvImageCodec's decoding alone, 3 threads, chroma repeated": Contender("nvimagecodec", (3, 0)),
+    "DALI": Contender("dali", ("mixed",)),
 }
 TRAINING = {
-    "ResNet-50 on a batch that stays on the card": ("uint8", "resnet_50"),
-    "ResNet-50 fed by Feedline": ("uint8", "resnet_50", "cuda:0"),
+    "ResNet-50 on a batch that stays on the card": Contender("resnet_50"),
+    "ResNet-50 fed by Feedline": Contender("resnet_50", ("cuda:0",)),
 }
 # `make rehearse-gpu` puts the stand-in for CuPy on the path.
 IS_REHEARSAL = "stand_in" in os.environ.get("PYTHONPATH", "")
@@ -51,15 +50,17 @@ def reason_to_skip(name):
 def compare(title, contenders, data, flags, *peers):
     print(f"\n{title}: median (range) of {flags.rounds} rounds\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        script, commands = [sys.executable, ROOT / "benchmarks/contenders.py", data, folder], {}
-        for name, arguments in contenders.items():
+        chosen = {}
+        for name, contender in contenders.items():
             if reason := reason_to_skip(name):
                 print(f"Skipped {name}: {reason}")
             elif any(word in name for word in flags.only):
-                commands[name] = [*script, *arguments]
-        if not commands:
+                chosen[name] = contender
+        if not chosen:
             return
-        rates, _ = take_turns(commands, flags.rounds, *((1, 1) if IS_REHEARSAL else (24, 24)))
+        batches, samples = (1, 16) if IS_REHEARSAL else (24, 1024)
+        setting = Setting("contenders", (data, folder, "uint8"), {}, batches, batches, samples)
+        rates, _ = take_turns(setting, chosen, flags.rounds)
     if IS_REHEARSAL:
         print(*(f"Ran {name} on the stand-in, which has no GPU's rate" for name in rates), sep="\n")
     else:

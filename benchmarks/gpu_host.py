@@ -20,13 +20,14 @@ from common import (
     gil_seconds,
     index,
     photographs,
+    sized,
     spread,
     subsampled,
     training_pipeline,
     write_list,
 )
 
-BATCH = 256
+BATCH = sized(256, 8)
 # For the worker's process.
 IDLE_CARD = """
 import sys
@@ -73,7 +74,7 @@ def measure(title, root, folder, rounds):
         times = []
         for _ in range(1 + rounds):
             began, cpu = time.perf_counter(), sum(worker.cpu_times()[:2])
-            samples = sum(len(each.ids) for each in itertools.islice(batches, 200))
+            samples = sum(len(each.ids) for each in itertools.islice(batches, sized(200, 2)))
             cpu, seconds = sum(worker.cpu_times()[:2]) - cpu, time.perf_counter() - began
             times.append((1e6 * cpu / samples, samples / seconds))
         cpu, rates = zip(*times[1:], strict=True)
@@ -83,12 +84,14 @@ def measure(title, root, folder, rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=sized(5, 1))
     rounds = parser.parse_args().rounds
     print("| Photographs | CPU time, µs | The GIL, µs | Images/s |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sitecustomize.py").write_text(IDLE_CARD)
-        os.environ["PYTHONPATH"] = os.pathsep.join([folder, os.path.dirname(__file__)])
+        path = folder, os.path.dirname(__file__), os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
         os.environ["FEEDLINE_INDEX_DIR"] = f"{folder}/indexes"
-        for title, root in {"4:4:4": PHOTOS, "4:2:0": subsampled(PHOTOS, f"{folder}/data")}.items():
+        roots = [("4:4:4", PHOTOS), ("4:2:0", subsampled(PHOTOS, f"{folder}/data"))]
+        for title, root in roots[: sized(None, 1)]:
             measure(title, root, folder, rounds)

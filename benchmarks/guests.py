@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from common import PHOTOS, sized, training_pipeline
+
 # Twenty in all.
 KINDS = {
     "photographs": 3,
@@ -67,15 +69,15 @@ def make_data(folder, photos):
     from PIL import Image
 
     (folder / "4k/a").mkdir(parents=True)
-    for number, (name, _) in enumerate(photos[:16]):
-        large = Image.open(name).resize((3840, 2160), Image.BICUBIC)
-        grain = np.random.default_rng(number).normal(0, 4, (2160, 3840, 1))
+    for number, (name, _) in enumerate(photos[: sized(16, 1)]):
+        large = Image.open(name).resize(sized((3840, 2160), (384, 216)), Image.BICUBIC)
+        grain = np.random.default_rng(number).normal(0, 4, (large.height, large.width, 1))
         grainy = Image.fromarray((np.asarray(large) + grain).clip(0, 255).astype(np.uint8))
         grainy.save(folder / f"4k/a/{number}.jpg", quality=92, progressive=number % 8 == 0)
         for copy in range(1, 64):
             os.link(folder / f"4k/a/{number}.jpg", folder / f"4k/a/{number}-{copy}.jpg")
     (folder / "tars").mkdir()
-    for number in range(3000):
+    for number in range(sized(3000, 3)):
         data, member = Path(photos[number % len(photos)][0]).read_bytes(), tarfile.TarInfo("a.jpg")
         member.size = len(data)
         with tarfile.open(folder / f"tars/{number}.tar", "w") as tar:
@@ -84,7 +86,6 @@ def make_data(folder, photos):
 
 def _pipeline_and_batch(kind, folder):
     import feedline as fl
-    from common import PHOTOS, training_pipeline
 
     def own(**arguments):
         return fl.Pipeline(fl.sources.Dataset("guests:Own", **arguments)), 32

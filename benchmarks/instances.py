@@ -10,10 +10,9 @@ from pathlib import Path
 import psutil
 
 import feedline as fl
-from common import ROOT, feedline
+from common import COCO, feedline, sized
 
-COCO = ROOT.parent / "shared" / "data" / "coco"
-BUFFER_BYTES, BATCH, INSTANCES = 1 << 30, 64, 100
+BUFFER_BYTES, BATCH, INSTANCES = 1 << 30, sized(64, 4), sized(100, 3)
 ops = fl.ops
 WORK = {
     "256 by 256": [ops.RandomResizedCrop(256, scale=(0.9, 1))],
@@ -52,7 +51,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         source = crowded(Path(scratch))
         flags = "--data-root=/", f"--buffer-bytes={BUFFER_BYTES}", "--cache-bytes=0", "--device=cpu"
-        for name, steps in WORK.items():
+        for name, steps in list(WORK.items())[: sized(None, 1)]:
             with (
                 feedline("serve", "--listen=127.0.0.1:0", *flags) as (server, address),
                 fl.Loader(

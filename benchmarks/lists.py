@@ -9,7 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import BATCH, PHOTOS, SIDE, photographs, race, training_pipeline
+from common import BATCH, PHOTOS, SIDE, photographs, race, sized, training_pipeline
 
 ITEMS = 4
 
@@ -34,7 +34,7 @@ def stack(samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         table = write_tables(folder)
@@ -47,9 +47,6 @@ def main():
             fl.Loader(training_pipeline(lists, "uint8"), BATCH // ITEMS) as ours,
             fl.Loader(training_pipeline(single, "uint8"), BATCH) as plain,
         ):
-            shapes = {next(iter(each))["image"].shape for each in (ours, plain)}
-            if shapes != {tuple(next(iter(theirs)).permute(0, 2, 3, 1).shape)}:
-                raise SystemExit("the loaders do not give the same images in a batch")
             print("| Against | Lists, images/s | Theirs | Ratio |\n" + "|---" * 4 + "|")
             race("Single images", ours, plain, BATCH, 32, rounds)
             race("datasets with torchvision", ours, theirs, BATCH, 32, rounds)

@@ -11,13 +11,14 @@ import numpy as np
 import soundfile
 import soxr
 
-from common import BATCH, PHOTOS, ROOT
-from images import exit_if_any_failed
+from common import ANY_VALUES, BATCH, DATA, sized
 from media_contenders import speech_loader
-from recipes import race_in
+from turns import Contender, exit_if_any_failed, race_in
 
-SPEECH, VIDEO = PHOTOS.parent / "audio/speech", PHOTOS.parent / "video/big_buck_bunny_small.mp4"
-SCRIPT = "media_contenders.py"
+SPEECH, VIDEO = DATA / "audio/speech", DATA / "video/big_buck_bunny_small.mp4"
+MODULE = "media_contenders"
+FILES, LONGEST_SECONDS = sized((1000, 30), (16, 2))
+WIDTH, HEIGHT, FRAMES = sized((854, 480, 300), (128, 96, 70))
 
 
 def flacs(folder, rate):
@@ -26,7 +27,7 @@ def flacs(folder, rate):
     whole = np.tile(np.concatenate([soxr.resample(*each, rate) for each in read]), 3).clip(-1, 1)
     rng = np.random.default_rng(0)
     (place := Path(folder, "speech")).mkdir(parents=True)
-    for number, length in enumerate(rng.integers(rate, 30 * rate, 1000)):
+    for number, length in enumerate(rng.integers(rate, LONGEST_SECONDS * rate, FILES)):
         soundfile.write(
             place / f"{number}.flac", whole[rng.integers(len(whole) - length) :][:length], rate
         )
@@ -36,13 +37,12 @@ def flacs(folder, rate):
 def clips(folder, key_interval):
     """Ten seconds of the real clip at 480p, forwards and back, as x264 encodes by default."""
     with av.open(VIDEO) as container:
-        frames = [
-            each.reformat(854, 480, interpolation="BICUBIC") for each in container.decode(video=0)
-        ]
+        decoded = container.decode(video=0)
+        frames = [each.reformat(WIDTH, HEIGHT, interpolation="BICUBIC") for each in decoded]
     (place := Path(folder, "video")).mkdir(parents=True)
     with av.open(place / "0.mp4", "w") as out:
-        stream = out.add_stream("libx264", 30, {"g": str(key_interval)}, width=854, height=480)
-        for number, frame in enumerate([*frames, *frames[::-1], *frames][:300]):
+        stream = out.add_stream("libx264", 30, {"g": str(key_interval)}, width=WIDTH, height=HEIGHT)
+        for number, frame in enumerate([*frames, *frames[::-1], *frames][:FRAMES]):
             frame.pts, frame.time_base, frame.pict_type = (
                 number,
                 1 / stream.codec_context.framerate,
@@ -56,45 +56,40 @@ def clips(folder, key_interval):
 
 
 def speech(scratch, rounds):
-    for rate in 16000, 22050:
+    for rate in sized([16000, 22050], [22050]):
         folder = flacs(f"{scratch}/{rate}", rate)
-        contenders = {"Feedline": ("speech", folder), "torch": ("speech_torch", folder)}
-        contenders |= {
-            f"Lhotse, {n}": ("speech_lhotse", folder, n) for n in ("Fbank", "WhisperFbank")
+        contenders = {
+            "Feedline": Contender("speech", (folder,)),
+            "torch": Contender("speech_torch", (folder,)),
         }
-        race_in(
-            SCRIPT,
-            "Files",
-            f"FLAC at {rate} Hz",
-            contenders,
-            16,
-            rounds,
-            "torch",
-            "Lhotse",
-            unmeasured=12,
-        )
+        for name in "Fbank", "WhisperFbank":  # Each has filters and a scale of its own.
+            peer = Contender("speech_lhotse", (folder, name), tolerance=ANY_VALUES)
+            contenders[f"Lhotse, {name}"] = peer
+        # A batch has files of one length, so only a whole epoch is like another.
+        title, options = f"FLAC at {rate} Hz", {"unmeasured": 12, "checked_samples": FILES}
+        race_in(MODULE, "Files", title, contenders, 16, rounds, "torch", "Lhotse", **options)
     with speech_loader(folder) as loader:
         lengths = np.array([batch["audio_lengths"] for batch in loader])
     print(f"\nPadding at batch {BATCH}: {1 - lengths.mean() / lengths.max(axis=1).mean():.1%}")
 
 
 def video(scratch, rounds):
-    os.environ["LD_LIBRARY_PATH"] = f"{ROOT}/.venvs/ffmpeg/lib"  # TorchCodec brings no FFmpeg.
-    for key_interval, stride in (250, 4), (30, 1):
+    for key_interval, stride in sized([(250, 4), (30, 1)], [(250, 4)]):
         folder = clips(f"{scratch}/{key_interval}", key_interval)
-        contenders = {"Feedline": ("video", folder, stride)}
-        contenders |= {
-            f"torch, {n}": ("video_torch", folder, stride, n) for n in ("av", "torchcodec")
-        }
+        contenders = {"Feedline": Contender("video", (folder, stride))}
+        for name in "av", "torchcodec":
+            peer = Contender("video_torch", (folder, stride, name), needs_ffmpeg=name != "av")
+            contenders[f"torch, {name}"] = peer
         title = f"16 frames, {stride} apart, with a key frame at least every {key_interval}"
-        race_in(SCRIPT, "Clips", title, contenders, 4, rounds, "torch", unmeasured=10)
+        options = {"unmeasured": 10, "checked_samples": sized(64, 16)}
+        race_in(MODULE, "Clips", title, contenders, 4, rounds, "torch", **options)
 
 
 if __name__ == "__main__":
     works = {each.__name__: each for each in (speech, video)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", choices=works, default=works)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     flags = parser.parse_args()
     for name in flags.work:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,11 +1,12 @@
 """One loader of speech or of video, timed whenever media.py asks. Each yields batches for ever."""
 
 import random
-import sys
 from pathlib import Path
 
-from common import BATCH, SIDE
-from contenders import CORES, time_when_asked
+import numpy as np
+
+from common import BATCH, SIDE, as_array, as_images
+from contenders import CORES, answer, seen_as
 from text_contenders import for_ever
 
 RATE, FRAMES = 16000, 16
@@ -19,6 +20,12 @@ def speech_loader(folder):
     return fl.Loader(pipeline, BATCH, bucket_by="audio", padded=True, last_batch="drop")
 
 
+def spectra(padded):
+    """A frame of padding has one value in all its bands, whichever value the loader pads with."""
+    return {"spectra": [each[np.ptp(each, axis=1) > 0] for each in as_array(padded)]}
+
+
+@seen_as(lambda batch: spectra(batch["audio"]))
 def speech(folder):
     with speech_loader(folder) as loader:
         yield from loader.stream()
@@ -41,6 +48,7 @@ def like_lengths(paths):
     return random.sample(batches, len(batches))
 
 
+@seen_as(spectra)
 def speech_torch(folder):
     """torchaudio's MelSpectrogram is these same calls. soxr is faster than its resampler."""
     import librosa
@@ -67,6 +75,7 @@ def speech_torch(folder):
     )
 
 
+@seen_as(spectra)
 def speech_lhotse(folder, extractor):
     import lhotse
     from lhotse.dataset import OnTheFlyFeatures
@@ -83,6 +92,7 @@ def speech_lhotse(folder, extractor):
     yield from in_processes(Spectra(), sampler=batches, batch_size=None)
 
 
+@seen_as(lambda batch: {"clip": as_images(batch["video"])})
 def video(folder, stride):
     import feedline as fl
 
@@ -92,6 +102,7 @@ def video(folder, stride):
         yield from loader.stream()
 
 
+@seen_as(lambda batch: {"clip": as_images(batch)})
 def video_torch(folder, stride, library):
     import torch
     from torchvision.transforms import v2
@@ -119,7 +130,6 @@ def numbers_among(count, stride):
 def by_av(path, stride):
     """It seeks to a key frame, and converts only the frames that it keeps."""
     import av
-    import numpy as np
 
     with av.open(path) as container:
         stream, converter = container.streams.video[0], av.video.reformatter.VideoReformatter()
@@ -142,5 +152,9 @@ def by_torchcodec(path, stride):
     return decoder.get_frames_at(list(numbers_among(len(decoder), stride))).data
 
 
+def start(name, *arguments):
+    return globals()[name], globals()[name](*arguments)
+
+
 if __name__ == "__main__":
-    time_when_asked(globals()[sys.argv[1]](*sys.argv[2:]))
+    answer(start)

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 import feedline as fl
-from common import BATCH, race
+from common import BATCH, race, sized
 
 
 class PurePython:
@@ -16,6 +16,10 @@ class PurePython:
 
     def __getitem__(self, index):
         return np.full(256, sum(n * n % 7 for n in range(20_000)), np.float32), index
+
+
+def fields(batch):
+    return dict(enumerate(batch.values() if hasattr(batch, "values") else batch))
 
 
 def python(rounds):
@@ -30,12 +34,14 @@ def python(rounds):
             BATCH,
             64,
             rounds,
+            [fields, fields],
+            tolerance=0,
         )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     flags = parser.parse_args()
     print("| Work | Samples/s | The peer | Ratio |\n|---|---|---|---|")
     python(flags.rounds)

@@ -10,12 +10,13 @@ import numpy as np
 import simplejpeg
 from nvidia import nvimgcodec as codec
 
-from common import PHOTOS, SIDE, photographs, planned, spread
+from common import PHOTOS, SIDE, check_close, photographs, planned, sized, spread
 from feedline_server.codecs.decode import decode_stored
 from feedline_server.codecs.images import ADDRESS, LENGTH, MARK_COUNT
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.kernels.cpu.kernel import warp_image
 from feedline_server.kernels.pixel_plan import LEVELS
+from feedline_server.kernels.warp import FLIP
 
 images, geometry = planned(photographs(PHOTOS) * 3)
 marked, _ = planned(photographs(PHOTOS) * 3, indexed=True)
@@ -50,8 +51,20 @@ WORK = {
     ),
     "fast_image_resize": lambda n: resizer.resize(sources[n], target, bilinear),
 }
+for number, (x, y, width, height) in enumerate(regions.tolist()):
+    # Copies, since each result holds only until the next call.
+    whole, by_nvidia, _, indexed = (np.array(work(number)) for work in list(WORK.values())[:4])
+    WORK["The fused kernel"](number)
+    WORK["fast_image_resize"](number)
+    check_close("libjpeg-turbo", decoded[number], whole[y : y + height, x : x + width], 0)
+    check_close("The decoder with the index", decoded[number], indexed, 0)
+    check_close("nvImageCodec", decoded[number], by_nvidia, 0)
+    # The peer does not flip, and rounds between its two passes.
+    resized = np.frombuffer(target.get_buffer(), np.uint8).reshape(SIDE, SIDE, 3)
+    flipped = resized[:, ::-1] if warp.table[number, FLIP] else resized
+    check_close("fast_image_resize", out.reshape(SIDE, SIDE, 3), flipped, 2)
 times = {name: [] for name in WORK}
-for _ in range(6):
+for _ in range(sized(6, 2)):
     for name, work in WORK.items():
         began = time.perf_counter()
         for number in range(len(files)):

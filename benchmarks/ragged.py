@@ -14,12 +14,11 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import ROOT, race
+from common import DATA, as_array, as_images, race, sized
 from feedline.torch import DataLoader
 from feedline_server.engine.opening import open_reader
 from feedline_server.storage.storage import Storage
 
-DATA = ROOT.parent / "shared" / "data"
 SENTENCES = DATA / "text" / "wikitext2_test_sentences.txt"
 RANKS, BATCH, SIDE = 4, 32, 300
 
@@ -39,7 +38,7 @@ def bucketing():
             fl.Loader(pipeline, BATCH, rank=r, world_size=RANKS, bucket_by=field)
             for r in range(RANKS)
         ]
-        steps = [step for _ in range(5) for step in zip(*loaders, strict=True)]
+        steps = [step for _ in range(sized(5, 1)) for step in zip(*loaders, strict=True)]
         show(name, [[batch["tokens"].shapes[:, 0] for batch in step] for step in steps])
     lengths = np.sort([len(line.split()) for line in SENTENCES.read_text().splitlines()])
     batches = np.split(lengths, range(BATCH, len(lengths), BATCH))
@@ -60,6 +59,10 @@ def pad(samples):
     return torch.nn.utils.rnn.pad_sequence(samples, True), torch.tensor(list(map(len, samples)))
 
 
+def unpadded(tokens, lengths):
+    return {"tokens": [row[:length] for row, length in zip(tokens, lengths, strict=True)]}
+
+
 def text(rounds):
     pipeline = fl.Pipeline(fl.sources.TextLines(SENTENCES))
     with DataLoader(pipeline, BATCH, padded=True, last_batch="drop") as ours:
@@ -67,7 +70,8 @@ def text(rounds):
         ids = {word: number for number, word in enumerate(ours.vocabulary)}
         lines = SENTENCES.read_text().splitlines()
         samples = [torch.tensor([ids[word] for word in line.split()]) for line in lines]
-        race("text, padded", ours, peer(samples, BATCH, pad), BATCH, 3000, rounds)
+        views = lambda b: unpadded(b["tokens"], b["tokens_lengths"]), lambda b: unpadded(*b)
+        race("text, padded", ours, peer(samples, BATCH, pad), BATCH, 3000, rounds, views)
 
 
 class Detection(torch.utils.data.Dataset):
@@ -100,6 +104,15 @@ def stack(samples):
     return torch.stack(images), *flat, [len(each["labels"]) for each in targets]
 
 
+def our_objects(batch):
+    return {"image": as_images(batch["image"]), "boxes": batch["boxes"]}
+
+
+def their_objects(batch):
+    images, boxes, _, counts = map(as_array, batch)
+    return {"image": as_images(images), "boxes": np.split(boxes, counts.cumsum()[:-1])}
+
+
 def repeated_coco(folder, copies):
     document = json.loads((DATA / "coco" / "instances.json").read_text())
     for key, name in (("images", "id"), ("annotations", "image_id")):
@@ -119,7 +132,8 @@ def detection(folder, rounds):
         fl.ops.Resize((SIDE, SIDE)),
     ]
     with DataLoader(fl.Pipeline(source, ops), 16, last_batch="drop") as ours:
-        race("detection, SSD's ops", ours, peer(Detection(document), 16, stack), 16, 48, rounds)
+        theirs = peer(Detection(document), 16, stack)
+        race("detection, SSD's ops", ours, theirs, 16, 48, rounds, (our_objects, their_objects))
 
 
 def opening(folder):
@@ -143,6 +157,7 @@ def opening(folder):
         ("LibSVM", repeated(DATA / "libsvm" / "agaricus.txt.test", fl.sources.LibSVM), 8),
         ("Coco", lambda copies: repeated_coco(folder, copies)[1], 30),
     ]:
+        copies = sized(copies, 1)
         small, large = (min(seconds(source_of(n)) for _ in range(3)) for n in (copies, 10 * copies))
         seconds(source := source_of(10 * copies))
         print(
@@ -152,7 +167,7 @@ def opening(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     flags = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:

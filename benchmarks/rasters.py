@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import PHOTOS, photographs, race
+from common import PHOTOS, as_images, photographs, race, sized
 from feedline.torch import DataLoader
 from ragged import peer
 
@@ -56,19 +56,23 @@ class Tiles(torch.utils.data.Dataset):
         return tuple(each.as_subclass(torch.Tensor) for each in self.transform(image, mask))
 
 
+def fields(image, mask):
+    return {"image": as_images(image), "mask": mask}
+
+
 def tiles(folder, suffix, rounds):
     write_tiles(folder, suffix)
     source = fl.sources.ImageMasks(folder / "tiles", folder / "masks").declare({"image": "raster"})
     ops = [fl.ops.RandomResizedCrop(SIDE), fl.ops.RandomFlip(), fl.ops.Normalize(MEAN, STD)]
     theirs = peer(Tiles(folder, suffix), BATCH, None)
-    next(iter(theirs))  # Its workers fork now, while no thread of gRPC is at work.
     with DataLoader(fl.Pipeline(source, ops), BATCH, last_batch="drop") as ours:
-        race(f".{suffix}", ours, theirs, BATCH, 64, rounds)
+        views = lambda batch: fields(batch["image"], batch["mask"]), lambda batch: fields(*batch)
+        race(f".{suffix}", ours, theirs, BATCH, 64, rounds, views)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     flags = parser.parse_args()
     torch.set_num_threads(1)
     print("| Files | Feedline, samples/s | torch DataLoader | Lead |\n|---|---|---|---|")

@@ -5,28 +5,57 @@ import io
 import json
 import os
 import random
-import sys
 from pathlib import Path
 
-from common import BATCH, MEAN, ROOT, SIDE, STD, write_list
-from contenders import CORES, REPEATS, of_photographs, time_when_asked
+import numpy as np
 
-COCO = ROOT.parent / "shared" / "data" / "coco"
+from common import BATCH, COCO, MEAN, ROOT, SIDE, STD, as_array, as_images, write_list
+from contenders import CORES, REPEATS, answer, of_photographs, seen_as
+
 FILL = (124, 116, 104)
 
 
-def recipe(files, dtype, folder, name):
+def recipe(name, source, folder):
     import feedline as fl
 
     os.environ |= {"FEEDLINE_DEVICE": "cpu", "FEEDLINE_CACHE_BYTES": "0"}
     os.environ["FEEDLINE_INDEX_DIR"] = folder
     saved = fl.Pipeline.load(ROOT / "examples" / f"{name}.yaml")
-    is_coco = isinstance(saved.source, fl.sources.Coco)
-    source = (
-        saved.source.repeat(REPEATS) if is_coco else fl.sources.ImageList(write_list(files, folder))
-    )
     with fl.Loader(fl.Pipeline(source, saved.ops), BATCH, last_batch="drop") as loader:
         yield from loader.stream()
+
+
+def listed(files, folder):
+    import feedline as fl
+
+    return fl.sources.ImageList(write_list(files, folder))
+
+
+def deit(files, dtype, folder):
+    return recipe("deit", listed(files, folder), folder)
+
+
+def objects(images, boxes, masks):
+    """A mask counts by its area, which takes far less time than its statistics."""
+    areas = [np.array([np.count_nonzero(mask) for mask in each], np.int64) for each in masks]
+    return {"image": as_images(images), "boxes": boxes, "areas of masks": areas}
+
+
+@seen_as(lambda batch: objects(batch["image"], batch["boxes"], batch["masks"]))
+def mask_rcnn(files, dtype, folder):
+    import feedline as fl
+
+    source = fl.sources.Coco(COCO / "instances.json", COCO / "images", masks=True, first_class=1)
+    return recipe("mask_rcnn", source.repeat(REPEATS), folder)
+
+
+def views(columns):
+    return {f"view {number}": as_images(each) for number, each in enumerate(columns)}
+
+
+@seen_as(lambda batch: views(batch[name] for name in sorted(batch) if name != "label"))
+def dino(files, dtype, folder):
+    return recipe("dino", listed(files, folder), folder)
 
 
 def through_torch(load, count, collate=None):
@@ -106,8 +135,14 @@ def deit_dali(files, dtype, folder, extra_threads=0):
         yield running.run()[0]
 
 
+def objects_of_torch(batch):
+    images, boxes, _, masks, counts = map(as_array, batch)
+    corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    return objects(images, *(np.split(each, counts.cumsum()[:-1]) for each in (corners, masks)))
+
+
+@seen_as(objects_of_torch)
 def mask_rcnn_torch(files, dtype, folder, form):
-    import numpy as np
     import torch
     from pycocotools.coco import COCO as Annotations
     from torchvision import tv_tensors
@@ -151,6 +186,7 @@ def mask_rcnn_torch(files, dtype, folder, form):
     return through_torch(load, REPEATS * len(entries), collate)
 
 
+@seen_as(lambda batch: views(batch[0]))
 def dino_torch(files, dtype, folder, form):
     from PIL import ImageFilter
     from torchvision.transforms import InterpolationMode, v2
@@ -173,14 +209,18 @@ def dino_torch(files, dtype, folder, form):
         )
 
     large = view(224, (0.4, 1), 1), view(224, (0.4, 1), 0.1, v2.RandomSolarize(128, 0.2))
-    views = [*large, *[view(96, (0.05, 0.4), 0.5)] * 8]
+    transforms = [*large, *[view(96, (0.05, 0.4), 0.5)] * 8]
 
     def load(index):
         image = opened(files[index][0], form)
-        return [each(image) for each in views], files[index][1]
+        return [each(image) for each in transforms], files[index][1]
 
     return through_torch(load, len(files))
 
 
+def start(*arguments):
+    return of_photographs(globals(), *arguments)
+
+
 if __name__ == "__main__":
-    time_when_asked(of_photographs(globals(), *sys.argv[1:]))
+    answer(start)

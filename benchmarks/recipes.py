@@ -6,34 +6,36 @@ from pathlib import Path
 
 from PIL import Image
 
-from common import PHOTOS, ROOT, photographs
-from images import exit_if_any_failed, print_rates, take_turns
+from common import PHOTOS, photographs, sized
+from turns import Contender, Setting, exit_if_any_failed, print_rates, take_turns
 
-TEST, PEERS = (ROOT / ".venvs" / name / "bin" / "python" for name in ("test", "peers"))
-# For each recipe: its batch size, and its peers as functions of recipe_contenders.py.
+# For each recipe: its batch size, and its contenders as functions of recipe_contenders.py.
 RECIPES = {
     "deit": (
         64,
         {
-            "torch, v2 on tensors": (TEST, "deit_torch", "tensors"),
-            "torch, v2 on Pillow": (TEST, "deit_torch", "pillow"),
-            "torch, timm": (TEST, "deit_torch", "timm"),
-            "DALI": (PEERS, "deit_dali"),
-            "DALI, one more thread": (PEERS, "deit_dali", "1"),
+            "Feedline": Contender("deit"),
+            "torch, v2 on tensors": Contender("deit_torch", ("tensors",)),
+            "torch, v2 on Pillow": Contender("deit_torch", ("pillow",)),
+            "torch, timm": Contender("deit_torch", ("timm",)),
+            "DALI": Contender("deit_dali", environment="peers"),
+            "DALI, one more thread": Contender("deit_dali", (1,), "peers"),
         },
     ),
     "mask_rcnn": (
         8,
         {
-            "torch, v2 on tensors": (TEST, "mask_rcnn_torch", "tensors"),
-            "torch, v2 on Pillow": (TEST, "mask_rcnn_torch", "pillow"),
+            "Feedline": Contender("mask_rcnn"),
+            "torch, v2 on tensors": Contender("mask_rcnn_torch", ("tensors",)),
+            "torch, v2 on Pillow": Contender("mask_rcnn_torch", ("pillow",)),
         },
     ),
     "dino": (
         32,
         {
-            "torch, v2 on tensors": (TEST, "dino_torch", "tensors"),
-            "torch, Pillow as in DINO": (TEST, "dino_torch", "pillow"),
+            "Feedline": Contender("dino"),
+            "torch, v2 on tensors": Contender("dino_torch", ("tensors",)),
+            "torch, Pillow as in DINO": Contender("dino_torch", ("pillow",)),
         },
     ),
 }
@@ -46,10 +48,10 @@ FORMATS = {
 }
 # Functions of contenders.py.
 DECODERS = {
-    "Feedline": (TEST, "feedline"),
-    "DALI": (PEERS, "dali"),
-    "DALI, one more thread": (PEERS, "dali", "cpu", "1"),
-    "DALI, decoding whole": (PEERS, "dali", "cpu", "0", "whole"),
+    "Feedline": Contender("feedline"),
+    "DALI": Contender("dali", environment="peers"),
+    "DALI, one more thread": Contender("dali", ("cpu", 1), "peers"),
+    "DALI, decoding whole": Contender("dali", ("cpu", 0, "whole"), "peers"),
 }
 
 
@@ -65,42 +67,23 @@ def converted(root, folder, suffix, side, options):
     return folder
 
 
-def commands_of(contenders, script, settings, *arguments):
-    script = ROOT / "benchmarks" / script
-    return {
-        name: ["env", *settings, python, script, *arguments, *own]
-        for name, (python, *own) in contenders.items()
-    }
-
-
-def race_in(script, unit, title, contenders, batch, rounds, *peers, unmeasured=100):
-    """Each contender is a function of the script, with its arguments."""
-    print(f"\n{title}, batch {batch}: median (range) of {rounds} rounds\n", flush=True)
-    contenders = {name: (TEST, *map(str, words)) for name, words in contenders.items()}
-    commands = commands_of(contenders, script, [f"BENCH_BATCH={batch}"])
-    print_rates(take_turns(commands, rounds, unmeasured, 32)[0], *peers, unit=unit)
-
-
 def measure(work, data, folder, rounds):
     if work in RECIPES:
-        batch, peers = RECIPES[work]
-        contenders, settings = (
-            {"Feedline": (TEST, "recipe", work), **peers},
-            [f"BENCH_BATCH={batch}"],
-        )
-        commands = commands_of(contenders, "recipe_contenders.py", settings, data, folder, "")
-        return take_turns(commands, rounds, unmeasured=20, measured=24)[0]
+        batch, contenders = RECIPES[work]
+        variables, samples = {"BENCH_BATCH": str(batch)}, sized(256, 16)
+        setting = Setting("recipe_contenders", (data, folder, ""), variables, 20, 24, samples)
+        return take_turns(setting, contenders, rounds)[0]
     suffix, side, options = FORMATS[work]
     data = converted(data, f"{folder}/data", suffix, side, options)
-    settings = [f"BENCH_SIDE={side}"] if side else []
-    commands = commands_of(DECODERS, "contenders.py", settings, data, folder, "uint8")
-    return take_turns(commands, rounds, unmeasured=400 if side else 20, measured=32)[0]
+    variables = {"BENCH_SIDE": str(side)} if side else {}
+    setting = Setting("contenders", (data, folder, "uint8"), variables, 400 if side else 20)
+    return take_turns(setting, DECODERS, rounds)[0]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=PHOTOS, help="a folder of CLASS/*.jpg")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     parser.add_argument("--work", nargs="+", choices=[*RECIPES, *FORMATS])
     flags = parser.parse_args()
     for each in flags.work or [*RECIPES, *FORMATS]:

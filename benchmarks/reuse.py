@@ -19,24 +19,38 @@ from PIL import Image
 import feedline as fl
 from common import (
     BATCH,
+    EXACT,
+    IS_TINY,
     PHOTOS,
+    check_same_work,
     feedline,
     gil_seconds,
     index,
     photographs,
+    sized,
     spread,
     training_pipeline,
     wait_until_quiet,
+    work_of,
     write_list,
 )
 
-ROUNDS, SECONDS = 7, 3.0
+ROUNDS, SECONDS = sized((7, 3.0), (1, 0.05))
+# A tiny run has no time to start twenty servers. It keeps one with a cache, and one without.
+_KEPT, _AT_THE_END = {}, contextlib.ExitStack()
 
 
-@contextlib.contextmanager
+def new_server(*flags):
+    return feedline("serve", "--listen=127.0.0.1:0", "--data-root=/", "--device=cpu", *flags)
+
+
 def serving(*flags):
-    with feedline("serve", "--listen=127.0.0.1:0", "--data-root=/", "--device=cpu", *flags) as both:
-        yield both
+    if not IS_TINY:
+        return new_server(*flags)
+    cache = "--cache-bytes=" + ("1GB" if any("--cache" in each for each in flags) else "0")
+    if cache not in _KEPT:
+        _KEPT[cache] = _AT_THE_END.enter_context(new_server(cache, "--workers=1"))
+    return contextlib.nullcontext(_KEPT[cache])
 
 
 def steps(stack, source, address, **options):
@@ -46,7 +60,7 @@ def steps(stack, source, address, **options):
 
 
 def rate(batches):
-    for _ in itertools.islice(batches, 20):  # What was prefetched must not count.
+    for _ in itertools.islice(batches, sized(20, 0)):  # What was prefetched must not count.
         pass
     began, samples = time.perf_counter(), 0
     while time.perf_counter() - began < SECONDS:
@@ -74,6 +88,9 @@ def two_servers(what, ours, theirs):
             steps(stack, source, stack.enter_context(serving(*flags))[1])
             for source, *flags in (ours, theirs)
         )
+        # No setting of a server may change a byte.
+        options = [EXACT] if ours[0] is theirs[0] else []
+        check_same_work(what, work_of(first), work_of(second), *options)
         compare(what, lambda: rate(first), lambda: rate(second))
 
 
@@ -104,9 +121,13 @@ def sweep(source, workers):
             with contextlib.ExitStack() as stack:
                 return sum(pool.map(rate, [steps(stack, source, address) for _ in range(jobs)]))
 
-        compare(
-            f"Four jobs against one, {workers} worker(s)", lambda: total(4), lambda: total(1), 5
-        )
+        what = f"Four jobs against one, {workers} worker(s)"
+        with contextlib.ExitStack() as stack:
+            alone = work_of(steps(stack, source, address))
+        with contextlib.ExitStack() as stack:
+            for each in pool.map(work_of, [steps(stack, source, address) for _ in range(4)]):
+                check_same_work(what, alone, each, EXACT)
+        compare(what, lambda: total(4), lambda: total(1), sized(5, 1))
 
 
 def metrics(source):
@@ -115,7 +136,7 @@ def metrics(source):
         scraped = f"127.0.0.1:{free.getsockname()[1]}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with (
-        serving("--metrics-listen", scraped) as (process, address),
+        new_server("--metrics-listen", scraped) as (process, address),
         contextlib.ExitStack() as stack,
     ):
         batches, supervisor, stop = (
@@ -145,7 +166,7 @@ def distinct_copies(folder):
     """A data set in which no two files are alike, and its size once decoded."""
     (label := Path(folder, "distinct", "a")).mkdir(parents=True)
     size = 0
-    for number, (name, _) in enumerate(photographs(PHOTOS) * 10):
+    for number, (name, _) in enumerate(photographs(PHOTOS) * sized(10, 2)):
         (label / f"{number}.jpg").write_bytes(Path(name).read_bytes() + b"%d" % number)
         with Image.open(name) as image:
             size += 3 * image.width * image.height
@@ -190,10 +211,10 @@ def million_files(folder):
             len(loader)
             return time.perf_counter() - began
 
-    for number in range(1000):
+    for number in range(sized(1000, 2)):
         (label := Path(folder, "million", f"n{number:08}")).mkdir(parents=True)
         Image.new("RGB", (8, 8)).save(first := label / "0.JPEG")
-        for each in range(1, 1000):
+        for each in range(1, sized(1000, 8)):
             os.link(first, label / f"{label.name}_{each}.JPEG")
     pipeline = training_pipeline(fl.sources.ImageFolder(label.parent), "uint8")
     before = first_open()
@@ -203,7 +224,7 @@ def million_files(folder):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _AT_THE_END:
         os.environ["FEEDLINE_INDEX_DIR"] = f"{folder}/indexes"
         small, large, indexed = (
             write_list(photographs(PHOTOS) * repeats, folder) for repeats in (100, 1000, 101)
@@ -224,12 +245,13 @@ def main():
         half = distinct, f"--cache-bytes={size // 2}"
         two_servers("Two workers against one, half cached by each", (*half, "--workers=2"), half)
         print()
-        half_cache(distinct, size, 1)
-        half_cache(distinct, size, 2)
+        for workers in sized([1, 2], [1]):
+            half_cache(distinct, size, workers)
         metrics(small)
         gil("cold", small)
-        gil("with the index", indexed)
-        gil("cached", small, "--cache-bytes=1GB")
+        if not IS_TINY:  # py-spy samples for a second at least.
+            gil("with the index", indexed)
+            gil("cached", small, "--cache-bytes=1GB")
         million_files(folder)
 
 

@@ -9,7 +9,7 @@ import grpc
 import psutil
 
 import feedline as fl
-from common import etcd, feedline, spread
+from common import etcd, feedline, is_installed, sized, spread
 from feedline.loader.cursor import Steps
 from feedline.loader.ownership import Ownership
 from feedline.v1 import coordinator_pb2 as pb
@@ -19,7 +19,7 @@ from feedline.wire.shards import positions_in
 from feedline_server.ordering.order import ids_at
 from feedline_server.system.listening import allow_many_descriptors
 
-RANKS, BATCH, SIZE = 1000, 64, 10**9
+RANKS, BATCH, SIZE = sized(1000, 20), 64, 10**9
 SPEC = pb.JobSpec(
     pipeline=fl.Pipeline(fl.sources.ImageFolder("/data")).to_proto(),
     world_size=RANKS,
@@ -57,7 +57,7 @@ def moves(address):
     with fl.Admin(address) as admin:
         for shard in range(10):
             began = time.perf_counter()
-            assert admin.reassign("j", shard, rank=500 + shard)["changed"]
+            assert admin.reassign("j", shard, rank=RANKS // 2 + shard)["changed"]
             yield time.perf_counter() - began
 
 
@@ -91,6 +91,8 @@ if __name__ == "__main__":
     plan()
     allow_many_descriptors()
     for name, store in (("SQLite", tempfile.TemporaryDirectory), ("etcd", etcd)):
+        if store is etcd and not is_installed("etcd", "the state in etcd"):
+            continue
         with (
             store() as state,
             feedline("coordinator", "--listen=127.0.0.1:0", "--state", state) as (_, listening),

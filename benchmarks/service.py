@@ -16,11 +16,20 @@ import psutil
 from PIL import Image
 
 import feedline as fl
-from common import BATCH, PHOTOS, SIDE, feedline, spread, training_pipeline
+from common import (
+    BATCH,
+    PHOTOS,
+    SIDE,
+    DifferentWorkError,
+    feedline,
+    sized,
+    spread,
+    training_pipeline,
+)
 from feedline.wire.frames import FRAME_BYTES
 
 BATCH_BYTES = BATCH * SIDE * SIDE * 3 * 4
-BATCHES = 40
+BATCHES = sized(40, 2)
 
 
 def serve_without_work(coordinator):
@@ -81,8 +90,10 @@ def transport(rounds):
         batches = itertools.chain.from_iterable(itertools.repeat(stack.enter_context(loader)))
 
         def rate(sizes):
-            began = time.perf_counter()
-            return sum(sizes) / (time.perf_counter() - began) / 1e6
+            began, total = time.perf_counter(), sum(sizes)
+            if not 0 <= BATCHES * BATCH_BYTES - total < FRAME_BYTES:
+                raise DifferentWorkError(f"{total} bytes came, not {BATCHES * BATCH_BYTES}")
+            return total / (time.perf_counter() - began) / 1e6
 
         def copied():
             """A bare stream that takes each message from one array, and puts it in another."""
@@ -97,7 +108,7 @@ def transport(rounds):
         for _ in range(rounds):
             bare.append(rate(map(len, stream(b"%d" % FRAME_BYTES))))
             copying.append(rate(copied()))
-            rate(batch["image"].nbytes for batch in itertools.islice(batches, 6))
+            sum(1 for _ in itertools.islice(batches, 6))
             ours.append(rate(batch["image"].nbytes for batch in itertools.islice(batches, BATCHES)))
             time.sleep(0.5)  # For the prefetch to end.
     print(f"gRPC transport, MB/s: {spread(ours)}")
@@ -123,7 +134,7 @@ def memory(data):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=str(PHOTOS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=sized(5, 1))
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.serve:

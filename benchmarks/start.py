@@ -11,29 +11,44 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import PHOTOS, spread, subsampled, training_pipeline, wait_until_quiet
+import numpy as np
 
-TEXT = PHOTOS.parent / "text/wikitext2_valid.txt"
+from common import (
+    DATA,
+    IS_TINY,
+    PHOTOS,
+    sized,
+    spread,
+    subsampled,
+    training_pipeline,
+    wait_until_quiet,
+)
+
+TEXT = DATA / "text/wikitext2_valid.txt"
 JOBS = ["Photographs", "The same in 4:2:0", "Lines of text", "Packed tokens", "A CSV table"]
+# The clock starts before this file is imported, since that imports NumPy, as Feedline would.
+TRAINER = """
+import sys, time
+began = time.perf_counter()
+import start
+start.first_batch(began, *sys.argv[1:])
+"""
 
 
 def write_data(folder):
-    import numpy as np
-
     subsampled(PHOTOS, folder / "subsampled")
     rng = np.random.default_rng(0)
-    rng.integers(0, 500, 10**7, np.uint16).tofile(folder / "tokens.bin")
+    rng.integers(0, 500, sized(10**7, 10**5), np.uint16).tofile(folder / "tokens.bin")
     names = ",".join(f"x{n}" for n in range(10))
     np.savetxt(
         folder / "table.csv", rng.random((10**4, 10)), "%.4f", ",", header=names, comments=""
     )
 
 
-def first_batch(job, folder):
-    began = time.perf_counter()
+def first_batch(began, job, folder):
     import feedline as fl
 
-    sources = fl.sources
+    sources, folder = fl.sources, Path(folder)
     pipelines = [
         lambda: training_pipeline(sources.ImageFolder(PHOTOS), "float32"),
         lambda: training_pipeline(sources.ImageFolder(folder / "subsampled"), "float32"),
@@ -48,21 +63,17 @@ def first_batch(job, folder):
 
 def seconds_for(job, folder, is_new):
     variables = {"FEEDLINE_INDEX_DIR": tempfile.mkdtemp(dir=folder)}
-    if is_new:
+    if is_new and not IS_TINY:  # Compiling alone would take most of a tiny run.
         variables["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
     wait_until_quiet()
-    command = [sys.executable, __file__, "--job", job, folder]
-    return float(subprocess.check_output(command, env=os.environ | variables))
+    command, here = [sys.executable, "-c", TRAINER, job, folder], Path(__file__).parent
+    return float(subprocess.check_output(command, env=os.environ | variables, cwd=here))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=sized(3, 1))
     flags = parser.parse_args()
-    if flags.job:
-        first_batch(flags.job[0], Path(flags.job[1]))
-        sys.exit()
     subprocess.run([sys.executable, "-m", "feedline_server.engine.warm"], check=True)
     print("| Job | In a new installation, s | With compiled kernels, s |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

@@ -2,13 +2,12 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
 
-from common import BATCH
-from contenders import CORES, time_when_asked
+from common import BATCH, as_array, sized
+from contenders import CORES, answer, seen_as
 
 LENGTH, EOS = 2048, 50256
 
@@ -18,6 +17,14 @@ def for_ever(batches):
         yield from batches
 
 
+def packed_fields(batch):
+    names = "tokens", "segments", "positions"
+    if hasattr(batch, "keys"):
+        return {name: batch[name] for name in names}
+    return dict(zip(names, batch if isinstance(batch, list | tuple) else [batch], strict=False))
+
+
+@seen_as(packed_fields)
 def packed(path):
     import feedline as fl
 
@@ -57,6 +64,7 @@ class Rows:
         return self.tokens[row * LENGTH : (row + 1) * LENGTH]
 
 
+@seen_as(packed_fields)
 def memmap(path, fields, workers):
     import torch
 
@@ -76,6 +84,7 @@ class WideRows(Rows):
         return super().__getitem__(row).astype(np.int64)
 
 
+@seen_as(packed_fields)
 def memmap_as_usual(path):
     """With torch's own collation."""
     import torch
@@ -83,6 +92,7 @@ def memmap_as_usual(path):
     yield from for_ever(torch.utils.data.DataLoader(WideRows(path), BATCH, True, drop_last=True))
 
 
+@seen_as(packed_fields)
 def grain_rows(path, fields, workers):
     import grain
     from absl import flags
@@ -94,6 +104,7 @@ def grain_rows(path, fields, workers):
     yield from batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=int(workers)))
 
 
+@seen_as(packed_fields)
 def litdata_rows(path, fields, workers):
     import litdata
     import torch
@@ -105,7 +116,8 @@ def litdata_rows(path, fields, workers):
     if not os.path.exists(folder := f"{path}.litdata"):
         os.mkdir(folder)
         chunks = Cache(folder, chunk_bytes="64MB", item_loader=litdata.TokensLoader())
-        for number, piece in enumerate(np.array_split(np.memmap(path, np.uint16, "r"), 1000)):
+        pieces = np.array_split(np.memmap(path, np.uint16, "r"), sized(1000, 4))
+        for number, piece in enumerate(pieces):
             chunks[number] = np.array(piece)
         chunks.done()
         chunks.merge()
@@ -114,6 +126,7 @@ def litdata_rows(path, fields, workers):
     yield from for_ever(litdata.StreamingDataLoader(rows, batch_size=BATCH, **options))
 
 
+@seen_as(lambda batch: {"tokens": [each.astype(np.int64) for each in batch["tokens"]]})
 def tokenized(path, tokenizer):
     import feedline as fl
 
@@ -122,6 +135,7 @@ def tokenized(path, tokenizer):
         yield from loader.stream()
 
 
+@seen_as(lambda batch: {"tokens": [np.array(each.ids, np.int64) for each in batch]})
 def encode_batch(path, tokenizer):
     """The texts are in memory already, and the tokens stay in the library's objects."""
     import tokenizers
@@ -133,6 +147,7 @@ def encode_batch(path, tokenizer):
         yield encoder.encode_batch(texts[first : first + BATCH])
 
 
+@seen_as(lambda batch: {"rows": np.column_stack(list(batch.values()))})
 def table(path):
     import feedline as fl
 
@@ -140,6 +155,7 @@ def table(path):
         yield from loader.stream()
 
 
+@seen_as(lambda batch: {"rows": np.column_stack(list(map(as_array, batch.columns)))})
 def pyarrow_in_order(path, threads):
     import pyarrow.parquet
 
@@ -148,5 +164,9 @@ def pyarrow_in_order(path, threads):
         yield from pyarrow.parquet.ParquetFile(path).iter_batches(BATCH, use_threads=threads == "1")
 
 
+def start(name, *arguments):
+    return globals()[name], globals()[name](*arguments)
+
+
 if __name__ == "__main__":
-    time_when_asked(globals()[sys.argv[1]](*sys.argv[2:]))
+    answer(start)

@@ -21,6 +21,8 @@ import psutil
 
 from common import (
     BATCH,
+    DATA,
+    IS_TINY,
     MEAN,
     PHOTOS,
     ROOT,
@@ -28,12 +30,12 @@ from common import (
     STD,
     index,
     photographs,
+    sized,
     spread,
     wait_until_quiet,
     write_list,
 )
 
-DATA = PHOTOS.parent
 # For each kind of work: what differs from training on the photographs, cold.
 WORK = {
     "Photographs, cold": {},
@@ -114,7 +116,8 @@ def train(work, folder):
         first = next(batches)
         print(json.dumps([time.perf_counter() - began, digest_of(first)]), flush=True)
         for _ in sys.stdin:
-            for seconds in (0.5, 1.5):  # The first uses up what was prefetched.
+            # The first uses up what was prefetched.
+            for seconds in sized((0.5, 1.5), (0.01, 0.01)):
                 began, cpu, samples = time.perf_counter(), time.process_time(), 0
                 while (elapsed := time.perf_counter() - began) < seconds:
                     samples += len(next(batches).ids)
@@ -134,6 +137,7 @@ def trainer(tree, work, folder):
 
     variables = {
         "PYTHONPATH": os.pathsep.join([f"{tree}/client", f"{tree}/server"]),
+        "FEEDLINE_ADDRESS": "",
         "FEEDLINE_DEVICE": "cpu",
         "FEEDLINE_CACHE_BYTES": work.get("cache", "0"),
         "FEEDLINE_INDEX_DIR": tempfile.mkdtemp(dir=folder),
@@ -146,7 +150,7 @@ def trainer(tree, work, folder):
 
 
 def compare(other, names, rounds, folder):
-    for tree in (ROOT, other):  # So that no start below compiles the kernels.
+    for tree in sized((ROOT, other), ()):  # So that no start below compiles the kernels.
         with trainer(tree, {}, folder):
             pass
     print("| Work | Samples/s | Ratio | Trainer's CPU time, ratio | Worker's memory, ratio |")
@@ -166,24 +170,29 @@ def compare(other, names, rounds, folder):
     print(f"\nThe time to the first batch, as a ratio: {spread(starts, '{:.2f}')}")
 
 
+def tree_of(commit):
+    """It is kept, with the kernels that it compiles."""
+    commit = subprocess.check_output(["git", "rev-parse", commit], cwd=ROOT, text=True).strip()
+    if not (tree := ROOT / ".venvs" / commit).exists():
+        archive = subprocess.check_output(["git", "archive", commit, "client", "server"], cwd=ROOT)
+        tree.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="A pattern for the names of the work.")
+    parser.add_argument("commit", nargs=sized(None, "?"))
+    parser.add_argument("--rounds", type=int, default=sized(5, 1))
+    parser.add_argument(
+        "--only", default=sized("", "cold"), help="A pattern for the names of the work."
+    )
     parser.add_argument("--train", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.train:
         train(json.loads(flags.train), Path(flags.commit))
         sys.exit()
-    # It is kept, with the kernels that it compiles.
-    commit = subprocess.check_output(
-        ["git", "rev-parse", flags.commit], cwd=ROOT, text=True
-    ).strip()
-    if not (other := ROOT / ".venvs" / commit).exists():
-        archive = subprocess.check_output(["git", "archive", commit, "client", "server"], cwd=ROOT)
-        other.mkdir(parents=True)
-        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+    other = ROOT if IS_TINY else tree_of(flags.commit)
     with tempfile.TemporaryDirectory() as scratch:
         write_data(Path(scratch))
         chosen = [name for name in WORK if re.search(flags.only, name)]
