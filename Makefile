@@ -104,7 +104,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(VENVS)/mxnet/bin/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/python benchmarks/own_data.py
-	$(BIN)/python benchmarks/object_store.py
+	$(BIN)/python benchmarks/large.py
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py

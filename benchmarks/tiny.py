@@ -22,8 +22,8 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 # Every other file here is a benchmark.
-HELPERS = {"common", "guests", "tiny", "turns"}
-LEFT_OUT = {"gpu": "`make rehearse-gpu` runs it", "object_store": "it has no tiny size"}
+HELPERS = {"common", "counting_store", "guests", "tiny", "turns"}
+LEFT_OUT = {"gpu": "`make rehearse-gpu` runs it"}
 # Several scripts need these. Each script runs in a fork, and so finds them imported.
 IMPORTED_ONCE = ["feedline.torch", "torchvision.transforms.v2", "timm.data"]
 

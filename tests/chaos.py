@@ -55,11 +55,15 @@ class Trainers:
             each.communicate()
 
 
+def _serve(request):
+    return None
+
+
 class Chaos:
-    def __init__(self, seed, coordinator, workers, trainers, admin, state, relays, disk):
+    def __init__(self, seed, coordinator, workers, trainers, admin, state, relays, disk, store):
         self.random, self.relays, self.disk = random.Random(seed), relays, disk
         self.coordinator, self.workers, self.trainers = coordinator, workers, trainers
-        self.admin, self.state = admin, state
+        self.admin, self.state, self.store = admin, state, store
         self.done = collections.Counter()
         self.timers = []
         self.is_resume_due, self.restarting = False, threading.Lock()
@@ -82,8 +86,10 @@ class Chaos:
             self.cut_network,
             self.fill_disk,
             self.resume,
+            self.fail_store,
         ]
-        (fault,) = self.random.choices(faults, [4, 3, 2, 5, 1, 1, 2, 3, 2 * bool(self.disk), 2])
+        weights = [4, 3, 2, 5, 1, 1, 2, 3, 2 * bool(self.disk), 2, 8 * bool(self.store)]
+        (fault,) = self.random.choices(faults, weights)
         with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
             self.done[fault() or fault.__name__] += 1
 
@@ -108,8 +114,12 @@ class Chaos:
 
     def fill_disk(self):
         """Then a worker has to build its indexes again, and the coordinator to store a move."""
-        for index in self.disk.glob("indexes/*.index"):
-            index.unlink(missing_ok=True)
+        for index in [
+            *self.disk.glob("indexes/*.index"),
+            *self.disk.glob("indexes/[pr]*/**/*[0-9a-f]"),
+        ]:
+            with contextlib.suppress(OSError):
+                index.unlink()
         with contextlib.suppress(OSError), open(self.disk / "filler", "ab", 0) as filler:
             while filler.write(bytes(1 << 20)):
                 pass
@@ -117,6 +127,21 @@ class Chaos:
         with contextlib.suppress(fl.FeedlineError, psutil.NoSuchProcess, IndexError):
             self.kill_worker()
             self.move()
+
+    def fail_store(self):
+        """It refuses some or all requests for a while, or loses pieces of the shared index."""
+        pieces = [key for key in list(self.store.objects) if key.startswith("index/")]
+        if pieces and self.random.random() < 0.4:
+            for key in self.random.sample(pieces, -(-len(pieces) // 3)):
+                del self.store.objects[key]
+            self.kill_worker()
+            return "lose_pieces"
+        share, status = self.random.choice([0.3, 1]), self.random.choice([500, 503])
+        self.store.refusal = lambda _: random.random() < share and (status, "SlowDown")
+        self.later(
+            self.random.choice([0.5, 2, 12]), lambda: vars(self.store).update(refusal=_serve)
+        )
+        return None
 
     def keep_coordinator_up(self):
         """It ends if it cannot store its state. This starts it again, as Kubernetes would."""
@@ -130,6 +155,8 @@ class Chaos:
         self.is_over.set()
         for timer in self.timers:
             timer.cancel()
+        if self.store:
+            self.store.refusal = _serve
         self.watcher.join()
 
     def freeze(self):

@@ -12,9 +12,11 @@ import pytest
 
 import feedline as fl
 from chaos import Chaos, Trainers, rows_of
+from large_data import json_files, parquet_files, put
 from programs import free_ports
 from recordings import audio_folder, clip, noise, recording, video_folder
 from relay import Relay
+from s3_mock import mock_store
 from support import image_folder, text_file, tokenizer_file
 
 ops, sources = fl.ops, fl.sources
@@ -57,6 +59,18 @@ def users_code(root):
     return fl.Pipeline(source, [ops.RandomResizedCrop(16), ops.Map("users_code:invert")])
 
 
+def row_groups(root, store):
+    return fl.Pipeline(sources.Table(put(store, parquet_files(4, 60, 4))))
+
+
+def packed_by_blocks(root, store):
+    kept = sources.Table(put(store, json_files(17, 30))).filter("users_code:has_even_n", ["n"])
+    options = {"tokenizer": tokenizer_file(root), "eos": 0, "by_blocks": True}
+    return fl.Pipeline(sources.Packed(kept, 64, **options))
+
+
+# These read from a bucket, which also has their index, and are shuffled by blocks.
+IN_STORE = row_groups, packed_by_blocks
 # Each one's store, its workers' cache and its budget. With a third of the images in each cache,
 # batches come in parts.
 WORK = {
@@ -67,8 +81,10 @@ WORK = {
     audio: ("sqlite", "0", {"batch_budget": 1.5, "bucket_by": "audio"}),
     video: ("sqlite", "0", None),
     users_code: ("etcd", "0", None),
+    row_groups: ("sqlite", "0", None),
+    packed_by_blocks: ("sqlite", "0", None),
 }
-FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "28")) // len(WORK))
+FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "27")) // len(WORK))
 
 
 @pytest.fixture
@@ -90,57 +106,75 @@ def service(servers, folder, state, cache):
     for name, port in zip("abc", free_ports(3), strict=True):
         relays.append(relay := Relay(port))
         flags = [f"--listen=127.0.0.1:{port}", f"--advertise={relay.address}"]
-        flags += ["--allow-module=users_code"]
+        flags += ["--allow-module=users_code", "--data-root=s3://bucket/set"]
         workers.append(servers.worker(relays[1], name, *flags, env=variables, wait=False))
     return coordinator, [each.wait_ready() for each in workers], relays
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("work", WORK)
-def test_no_sample_is_lost_repeated_or_changed(request, servers, tmp_path, disk, load, work):
+def test_no_sample_is_lost_repeated_or_changed(
+    request, servers, tmp_path, disk, load, monkeypatch, work
+):
     @functools.lru_cache(16)
-    def undisturbed(epoch):
-        alone.set_epoch(epoch)
-        rows = [row for batch in alone for row in rows_of(batch)]
+    def undisturbed(epoch, lanes):
+        """An order by blocks has a lane for each of the ranks that its epoch began with."""
+        for each in (ranks := alone(lanes if bucket else 1)):
+            each.set_epoch(epoch)
+        by_rank = [[row for batch in each for row in rows_of(batch)] for each in ranks]
+        rows = [row for turn in itertools.zip_longest(*by_rank) for row in turn if row]
         assert sorted(sample_id for sample_id, _ in rows) == list(range(len(rows)))
         return rows
 
+    @functools.cache
+    def alone(count):
+        options = (budget or {"batch_size": 12}) | order | {"world_size": count}
+        return [load(pipeline, rank=rank, **options, **reference) for rank in range(count)]
+
     def start(count, state):
         size = chaos.random.choice([12, 12, 24, 7])
-        trainers.start(count, budget or {"global_batch_size": size, "max_batch_size": size}, state)
+        options = budget or {"global_batch_size": size, "max_batch_size": size}
+        trainers.start(count, options | order, state)
 
     (root := tmp_path / "data").mkdir()
-    (store, cache, budget), pipeline = WORK[work], work(root)
+    (store, cache, budget), bucket, order, reference = WORK[work], None, {}, {}
+    if work in IN_STORE:
+        request.addfinalizer((closing := contextlib.ExitStack()).close)
+        bucket, order = closing.enter_context(mock_store(monkeypatch)), {"shuffle_block": "auto"}
+        flags = "--allow-module=users_code", "--data-root=s3://bucket/set"
+        reference = {"address": servers.serve(*flags).address}
+        monkeypatch.setenv("FEEDLINE_SHARED_INDEX", "s3://bucket/index")
+    pipeline = work(root, bucket) if bucket else work(root)
     state = request.getfixturevalue("etcd_url") if store == "etcd" else f"{tmp_path}/disk/state"
     coordinator, workers, relays = service(servers, tmp_path / "disk", state, cache)
-    alone = load(pipeline, **budget or {"batch_size": 12})
     with contextlib.ExitStack() as stack:
         trainers = Trainers(pipeline, relays[0].address, tmp_path)
         stack.callback(trainers.kill)
         admin = stack.enter_context(fl.Admin(coordinator.address, timeout=8))
         seed = f"{SEED} {work.__name__}"
-        chaos = Chaos(seed, coordinator, workers, trainers, admin, state, relays, disk)
+        chaos = Chaos(seed, coordinator, workers, trainers, admin, state, relays, disk, bucket)
         stack.callback(chaos.close)
         start(3, None)
         samples, epoch, done, striking = 0, 0, 0, threading.Thread()
-        saved = None, epoch, done
+        saved = None, epoch, done, (lanes := 3)
         striking.start()
         for step in itertools.count(1):
             epochs, batches, states = zip(*trainers.step(), strict=True)
             # A step is the next samples of the undisturbed epoch, whatever the ranks and sizes.
             rows = sorted(row for batch in batches for row in batch)
             assert set(epochs) == {epoch} and all(each == states[0] for each in states)
-            assert rows == sorted(undisturbed(epoch)[done : done + len(rows)])
+            assert rows == sorted(undisturbed(epoch, lanes)[done : done + len(rows)])
             samples, done = samples + len(rows), done + len(rows)
-            if done == len(undisturbed(epoch)):
-                epoch, done = epoch + 1, 0
+            if done == len(undisturbed(epoch, lanes)):
+                epoch, done, lanes = epoch + 1, 0, len(batches)
             if step % 7 == 0:
-                saved = states[0], epoch, done
+                saved = states[0], epoch, done, lanes
             if step % 10 == 0 and not striking.is_alive():
                 if chaos.is_resume_due:
                     trainers.kill()
-                    start(chaos.random.randint(1, 4), saved[0])
-                    chaos.is_resume_due, (_, epoch, done) = False, saved
+                    start(count := chaos.random.randint(1, 4), saved[0])
+                    chaos.is_resume_due, (_, epoch, done, lanes) = False, saved
+                    lanes = lanes if done else count
                 elif chaos.done.total() >= FAULTS:
                     break
                 else:

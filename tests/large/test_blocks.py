@@ -214,7 +214,8 @@ def test_an_earlier_checkpoint_resumes_in_its_own_order(store, load, address):
     whole = load(pipeline, 100, address=address)
     expected, _ = numbers(whole), whole.set_epoch(0)
     next(iter(whole))
-    assert (state := whole.state_dict())["version"] == 1 and "lanes" not in state["order"]
+    state = whole.state_dict()
+    assert state["version"] == 1 and "lanes" not in state["order"]
     (resumed := load(pipeline, 100, address=address, shuffle_block="auto")).load_state_dict(state)
     assert numbers(resumed) == expected[100:]
     assert np.array_equal(numbers(resumed), numbers(whole.set_epoch(1) or whole))

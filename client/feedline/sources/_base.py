@@ -126,7 +126,7 @@ class Source(Builder):
 
         Args:
             function: Takes a dict of one sample's `fields`, and must give the same answer each
-                time. It runs on every sample when a job opens the source. Give it as for
+                time. It runs once on every sample, and the index keeps its answers. Give it as for
                 `feedline.ops.Map`.
             fields: The fields that the function needs. It gets them as a `Map` would: a class as
                 its number, text as a string, and an image decoded.

@@ -40,8 +40,8 @@ from feedline_server.sources.formats.unpacked import (
 )
 from feedline_server.storage.arrays import ArraySet, InBlocks, Mapped
 from feedline_server.storage.block_cache import Blocks
-from feedline_server.storage.index import Index, cached
-from feedline_server.storage.pieces import DataFiles, indexed
+from feedline_server.storage.index import Index
+from feedline_server.storage.pieces import DataFiles, Job, indexed, pieces_of
 from feedline_server.system.refusing import refuse
 
 # Those that decide how a file is parsed.
@@ -90,6 +90,7 @@ class TableFiles:
     def __init__(self, source: pb.Table | pb.Parquet, opening: OpenContext) -> None:
         self._opening, listed = opening, opening.files(source)
         self.files = DataFiles(opening.storage, [each.path for each in listed])
+        self._footers: dict[str, list[Index]] = {}
         self.request = request = _request_of(as_table(source), opening)
         self._of_folders, named = list(listed[0].more), dict(request.columns)
         chosen = [key for key in self._of_folders if key in named or not named]
@@ -169,23 +170,28 @@ class TableFiles:
 
     def _from_footers(self) -> list[Index]:
         def summary(number: int) -> Index:
-            storage.activity.advance(1, "files")
+            storage.activity.advance()
             own: Index = self._footer(number).summary(requests[number], known)
             return own
 
         def build() -> Index:
             building("parquet")  # Here, or each thread would wait for the import.
-            with storage.activity.stage(files.doing("opening"), len(requests), "files"):
-                return {"summaries": storage.each(files.paths[0], summary, range(len(requests)))}
+            return {"summaries": storage.each(files.paths[0], summary, range(len(requests)))}
 
         files, storage, requests = self.files, self.files.storage, self.requests
         known: dict[object, Index] = {}
-        if not files.is_worth_an_index:
-            found = build()
-        else:
-            identity = ["footers", digest(repr([files.paths, requests]).encode())]
-            found = cached(identity, files.state, build, storage.activity)
-        summaries: list[Index] = found["summaries"]
+        # One piece has them all. It is named by the files' states, as that takes no reading.
+        key = [
+            files.state,
+            digest(repr([(r.constants, r.types, r.roles) for r in requests]).encode()),
+        ]
+        is_kept = files.is_worth_an_index and not storage.has_some_files
+        job = Job([*key, self._work(0, requests[0])] if is_kept else None, build, 0)
+        if (name := repr(key)) not in self._footers:
+            self._footers[name] = pieces_of(storage, "footers", [job], files.doing("opening"))[
+                0
+            ].values["summaries"]
+        summaries: list[Index] = self._footers[name]
         return summaries
 
     def _unified(self, keeping: Keeping, by_blocks: bool) -> Unpacked:
