@@ -19,6 +19,10 @@ tls:
 
 logLevel: info
 
+# Where all the workers find the index's pieces: a URL such as s3://bucket/index, or a folder. A
+# folder must be in /indexes, with workers.indexClaim, or in one of workers.volumeMounts.
+sharedIndex: ""
+
 coordinator:
   # More than one needs etcd.
   replicas: 1
@@ -58,7 +62,7 @@ workers:
     hostMiB: 1024
     # For the seek marks of JPEGs that have no index. They take about 5% of the files' size.
     marksMiB: 1024
-  # Folders and s3:// prefixes that trainers may read.
+  # What trainers may read: folders, and s3://, gs://, az://, https:// or hf:// prefixes.
   dataRoots: [/data]
   # A claim to mount, read-only, at /data. Use `volumes` for anything else.
   dataClaim: ""
@@ -90,6 +94,23 @@ workers:
           name: cpu
           target: {type: Utilization, averageUtilization: 75}
   maxUnavailable: 1
+
+# An Indexed Job that builds the pieces in sharedIndex, with a pod for each part. It has the workers'
+# image, volumes, variables, service account, security context and nodes, but takes no GPU.
+index:
+  enabled: false
+  # The text of a pipeline file, as from --set-file. Its paths must be absolute, or URLs.
+  pipeline: ""
+  # Or the path of a pipeline file in the image or on one of the workers' volumes.
+  pipelinePath: ""
+  parts: 16
+  # How many parts run at once.
+  parallelism: 16
+  # How often each part is tried again. Evictions do not count.
+  retries: 3
+  # For each pod.
+  cpus: 4
+  memoryMiB: 4096
 
 networkPolicy:
   enabled: true

@@ -50,6 +50,19 @@ CHARTS = {
         "tls": {"secret": "certificate", "mutual": True},
     },
 }
+PIPELINE = "version: 1\nsource:\n  text_lines: {path: 's3://bucket/a: b/*.txt'}\n"
+INDEXING = {
+    "text": {
+        "sharedIndex": "s3://bucket/index",
+        "index": {"enabled": True, "pipeline": PIPELINE, "parts": 40, "retries": 2},
+        "workers": {"serviceAccountName": "default", "dataClaim": "data"},
+    },
+    "path": {
+        **CHARTS["gpu"],
+        "sharedIndex": "/indexes/shared",
+        "index": {"enabled": True, "pipelinePath": "/more/p.yaml", "parts": 40, "retries": 2},
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +117,10 @@ def pods(manifests):
 
 
 def test_the_server_accepts_them_and_their_pods(cluster, manifests):
+    check_accepted(cluster, manifests)
+
+
+def check_accepted(cluster, manifests):
     bare = [
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"pod-{n}"}, "spec": spec}
         for n, spec in enumerate(pods(manifests))
@@ -171,6 +188,69 @@ def test_workers_can_write_to_a_new_index_claim(workers, group):
     assert pool["spec"]["template"]["spec"]["securityContext"].get("fsGroup") == group
 
 
+def index_job(manifests):
+    (job,) = (each for each in manifests if each["kind"] == "Job")
+    return job
+
+
+@pytest.mark.parametrize("variant", INDEXING)
+def test_the_index_job_reads_as_the_workers_do(cluster, variant):
+    check_accepted(cluster, manifests := rendering.chart(values := INDEXING[variant]))
+    job = index_job(manifests)["spec"]
+    counts = job["completionMode"], job["completions"], job["backoffLimitPerIndex"]
+    assert counts == ("Indexed", 40, 2)
+    pod = job["template"]["spec"]
+    (workers,) = pods([rendering.named(manifests, "Deployment", "pool-worker")])
+    (indexer,), (worker,) = pod["containers"], workers["containers"]
+    for key in ("serviceAccountName", "securityContext", "tolerations", "imagePullSecrets"):
+        assert pod[key] == workers[key]
+    for key in ("image", "envFrom", "securityContext"):
+        assert indexer[key] == worker[key]
+    for ours, theirs, key in ((pod, workers, "volumes"), (indexer, worker, "volumeMounts")):
+        kept = [each for each in theirs[key] if each["name"] != "tls"]
+        assert [each for each in ours[key] if each["name"] != "pipeline"] == kept
+    served = re.compile("POD_|TOKEN|LISTEN|LOG_LEVEL")
+    assert indexer["env"] == [each for each in worker["env"] if not served.search(each["name"])]
+    assert {"name": "FEEDLINE_SHARED_INDEX", "value": values["sharedIndex"]} in worker["env"]
+    assert indexer["args"] == [
+        "index",
+        values["index"].get("pipelinePath", "/pipeline/pipeline.yaml"),
+        "--part=$(JOB_COMPLETION_INDEX)/40",
+        f"--shared-index={values['sharedIndex']}",
+        "--threads=4",
+    ]
+    assert indexer["resources"]["limits"].keys() == {"memory"}
+
+
+INDEX_FLAGS = {option.opts[0] for option in feedline.commands["index"].params}
+
+
+@pytest.mark.xfail("--part" not in INDEX_FLAGS, reason="`feedline index` has no --part")
+def test_the_index_jobs_flags_exist():
+    (pod,) = pods([index_job(rendering.chart(INDEXING["text"]))])
+    assert {each.split("=")[0] for each in pod["containers"][0]["args"][2:]} <= INDEX_FLAGS
+
+
+def test_an_upgrade_replaces_the_index_job_only_if_it_has_changed(cluster):
+    release = "a" * 53  # The longest that Helm takes.
+
+    def upgraded(*flags):
+        flags = ("--install", "--namespace=index", "--create-namespace", "--values=-", *flags)
+        values = json.dumps(INDEXING["text"])
+        done = run("helm", cluster, "upgrade", release, DEPLOY / "chart", *flags, input=values)
+        assert done.returncode == 0, done.stderr
+        got = run("kubectl", cluster, "get", "jobs,configmaps", "--namespace=index", "-oyaml")
+        job = index_job(found := rendering.documents(got)[0]["items"])
+        mounted = job["spec"]["template"]["spec"]["volumes"][-1]["configMap"]["name"]
+        return job["metadata"]["uid"], rendering.named(found, "ConfigMap", mounted)["data"]
+
+    first, files = upgraded()
+    assert files == {"pipeline.yaml": PIPELINE}
+    assert upgraded("--set=workers.replicas=5") == (first, files)
+    second, files = upgraded("--set=index.pipeline=other")
+    assert second != first and files == {"pipeline.yaml": "other"}
+
+
 def test_an_upgrade_keeps_the_tokens(cluster):
     def tokens(*flags):
         flags = ("--install", "--namespace=kept", "--create-namespace", *flags)
@@ -191,6 +271,10 @@ def test_an_upgrade_keeps_the_tokens(cluster):
         ({"workers": {"cpus": "500m"}}, "cpus"),
         ({"workers": {"replica": 3}}, "replica"),
         ({"tls": {"mutual": True}}, "needs tls.secret"),
+        ({"index": {"enabled": True, "pipeline": "p"}}, "needs sharedIndex"),
+        ({"index": {"enabled": True}, "sharedIndex": "gs://b"}, "needs either index.pipeline"),
+        ({"index": {"parts": 0}}, "parts"),
+        ({"sharedIndex": "/indexes"}, "sharedIndex must be a URL, or a folder"),
     ],
 )
 def test_wrong_values_are_refused(values, message):

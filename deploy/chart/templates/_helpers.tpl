@@ -63,7 +63,7 @@ prometheus.io/port: "9460"
 {{- end }}
 
 {{- define "feedline.container" -}}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{ include "feedline.confined" . }}
 startupProbe:
   grpc: {port: 7470, service: liveness}
   periodSeconds: 1
@@ -75,6 +75,10 @@ readinessProbe:
 livenessProbe:
   grpc: {port: 7470, service: liveness}
   timeoutSeconds: 5
+{{- end }}
+
+{{- define "feedline.confined" -}}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}

@@ -3,12 +3,7 @@
 {{- $own := .Values.workers }}
 {{- $gpu := $own.gpu.enabled }}
 {{- $tls := include "feedline.tlsSecret" . }}
-{{- /* A new volume belongs to root. */}}
-{{- $writable := ternary (dict) (dict "fsGroup" 65532 "fsGroupChangePolicy" "OnRootMismatch") (empty $own.indexClaim) }}
 {{- $memory := add $own.bufferMiB $own.cacheMiB $own.otherMiB (ternary (add $own.gpu.hostMiB $own.gpu.marksMiB) 0 $gpu) }}
-{{- if and (eq (join "," $own.dataRoots) "/data") (not $own.dataClaim) (not $own.volumeMounts) }}
-{{- $own = merge (dict "emptyData" true) $own }}
-{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -28,17 +23,12 @@ spec:
       labels: {{- $labels | nindent 8 }}
       annotations: {{- include "feedline.scrape" . | nindent 8 }}
     spec:
-      {{- include "feedline.pod" (list . $own) | nindent 6 }}
-      serviceAccountName: {{ $own.serviceAccountName | default "default" | quote }}
-      securityContext: {{ toJson (mergeOverwrite $writable ($own.podSecurityContext | default dict)) }}
-      {{- with $own.runtimeClassName }}
-      runtimeClassName: {{ quote . }}
-      {{- end }}
+      {{- include "feedline.workerPod" . | nindent 6 }}
       # On SIGTERM a worker finishes what it was asked for and sends its ranks elsewhere, within 9 s.
       terminationGracePeriodSeconds: 20
       containers:
         - name: worker
-          image: "{{ .Values.image.repository }}:{{ ternary .Values.image.cudaTag .Values.image.tag $gpu }}"
+          image: {{ include "feedline.workerImage" . | quote }}
           args:
             - worker
             - --coordinator={{ include "feedline.host" . }}:7460
@@ -71,16 +61,8 @@ spec:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             {{- include "feedline.env" . | nindent 12 }}
-            {{- if $own.indexClaim }}
-            - {name: FEEDLINE_INDEX_DIR, value: /indexes}
-            {{- end }}
-            {{- range $key, $value := $own.env }}
-            - {name: {{ quote $key }}, value: {{ quote $value }}}
-            {{- end }}
-          envFrom:
-            {{- range $own.envSecrets }}
-            - secretRef: {name: {{ quote . }}}
-            {{- end }}
+            {{- include "feedline.workerEnv" . | nindent 12 }}
+          envFrom: {{- include "feedline.workerEnvFrom" . | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7461}
             - {name: metrics, containerPort: 9460}
@@ -93,37 +75,15 @@ spec:
               {{- end }}
           {{- include "feedline.container" . | nindent 10 }}
           volumeMounts:
-            - {name: scratch, mountPath: /tmp}
+            {{- include "feedline.workerMounts" . | nindent 12 }}
             {{- if $tls }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
-            {{- if or $own.dataClaim $own.emptyData }}
-            - {name: data, mountPath: /data, readOnly: true}
-            {{- end }}
-            {{- if $own.indexClaim }}
-            - {name: indexes, mountPath: /indexes}
-            {{- end }}
-            {{- range $own.volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
       volumes:
-        - {name: scratch, emptyDir: {}}
+        {{- include "feedline.workerVolumes" . | nindent 8 }}
         {{- with $tls }}
         - name: tls
           secret: {secretName: {{ quote . }}}
-        {{- end }}
-        {{- if $own.dataClaim }}
-        - name: data
-          persistentVolumeClaim: {claimName: {{ quote $own.dataClaim }}, readOnly: true}
-        {{- else if $own.emptyData }}
-        - {name: data, emptyDir: {}}
-        {{- end }}
-        {{- with $own.indexClaim }}
-        - name: indexes
-          persistentVolumeClaim: {claimName: {{ quote . }}}
-        {{- end }}
-        {{- range $own.volumes }}
-        - {{ toJson . }}
         {{- end }}
 ---
 apiVersion: policy/v1
