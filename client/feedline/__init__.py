@@ -1,7 +1,7 @@
 """Feedline's client: describe a pipeline, then iterate over a Loader.
 
-The names below, and the modules `torch`, `huggingface`, `jax`, `gluon` and `v1`, are public. The
-other modules are internal.
+The names below, and the modules `torch`, `huggingface`, `jax`, `gluon`, `ray` and `v1`, are
+public. The other modules are internal.
 """
 
 from feedline import ops, sources

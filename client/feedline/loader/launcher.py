@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedline.errors import SpecError
 from feedline.wire import channel
@@ -95,6 +95,8 @@ _LOCAL_VARIABLES = (
 _SIGNS_OF_RANKS = {"LOCAL_WORLD_SIZE": 1, "PMIX_RANK": 0, "PALS_RANKID": 0}
 # Set by torchrun and by DeepSpeed, which give each process its own RANK.
 _SIGNS_OF_INNER_LAUNCHER = ("TORCHELASTIC_RUN_ID", "CROSS_RANK")
+# These launchers start Ray's nodes, and never one of a node's workers.
+_OUTSIDE_RAY = ("OMPI_", "MV2_", "PMI_", "SLURM_")
 _REMEDY = "pass rank= and world_size="
 
 
@@ -122,7 +124,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
         rank = 0
     found = Rank(0, 1, "the arguments")
     if rank is None or world_size is None:
-        launched = _from_torch() or _from_environment()
+        launched = _from_ray_train() or _from_torch() or _from_environment()
         if launched is None and (rank, world_size) != (None, None):
             raise SpecError("pass both rank and world_size, or neither")
         found = launched or _alone()
@@ -134,6 +136,9 @@ def resolve_rank(rank: int | None, world_size: int | None) -> Rank:
 
 
 def host_share() -> HostShare:
+    if context := _ray_train_context():
+        sharers = context.get_local_world_size()
+        return HostShare(context.get_local_rank(), sharers, None, "Ray Train")
     for names in _LOCAL_VARIABLES:
         rank, count = map(whole_number, names)
         if rank is not None and count:
@@ -188,6 +193,33 @@ def _from_torch() -> Rank | None:
     return None
 
 
+def _ray_train_context() -> Any:
+    """None outside a training function. Importing Ray Train would take seconds."""
+    if current := sys.modules.get("ray.train.v2.api.train_fn_utils"):
+        with contextlib.suppress(RuntimeError):
+            return current.get_context()
+    # Outside a training function, the older Ray Train's context makes up rank 0 of 1. A trial of
+    # Ray Tune has a session too, with no rank.
+    older = sys.modules.get("ray.train._internal.session")
+    if older and getattr(older.get_session(), "world_rank", None) is not None:
+        return sys.modules["ray.train.context"].TrainContext()
+    return None
+
+
+def _from_ray_train() -> Rank | None:
+    if not (context := _ray_train_context()):
+        return None
+    found = Rank(context.get_world_rank(), context.get_world_size(), "Ray Train")
+    group = _from_torch() or found
+    if group.world_size != found.world_size:
+        raise SpecError(
+            f"Ray Train makes this process rank {found.rank} of {found.world_size}, but "
+            f"torch.distributed rank {group.rank} of {group.world_size}. With the wrong one, "
+            f"samples are lost or repeated; {_REMEDY}"
+        )
+    return group
+
+
 def _from_environment() -> Rank | None:
     present = {name for pair in _VARIABLES for name in pair if os.environ.get(name)}
     if is_lone_script() or may_be_lone_shell():
@@ -199,6 +231,8 @@ def _from_environment() -> Rank | None:
             found = Rank(_number(pair[0]), _number(pair[1]), " and ".join(pair))
             if "RANK" in pair:
                 _refuse_rank_exported_once(found, present)
+            elif pair[0].startswith(_OUTSIDE_RAY):
+                _refuse_rank_of_ray_node(found)
             return found
         if present.intersection(pair) and not any(
             present.issuperset(other) for other in _VARIABLES if set(other) & set(pair)
@@ -208,6 +242,15 @@ def _from_environment() -> Rank | None:
                 f"{given} is set but {missing} is not; set both, or pass rank and world_size"
             )
     return None
+
+
+def _refuse_rank_of_ray_node(found: Rank) -> None:
+    """Every task and actor of a node inherits the variables that `ray start` had."""
+    if found.world_size > 1 and whole_number("RAY_RAYLET_PID") == os.getppid():
+        raise SpecError(
+            f"{found.source} give rank {found.rank} of {found.world_size}, but they describe the "
+            f"Ray node, and not this task or actor; {_REMEDY}"
+        )
 
 
 def _refuse_rank_exported_once(found: Rank, present: set[str]) -> None:
