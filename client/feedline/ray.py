@@ -246,6 +246,8 @@ class WorkerPool:
         """Starts one on each node, and waits for `starting` too. For None, Ray chooses."""
         arguments = ["worker", f"--coordinator={self._address}", *self._flags]
         options: dict[str, Any] = {"num_cpus": self._num_cpus, "num_gpus": self._num_gpus}
+        # Ray may put an actor that reserves nothing at all on any node, whatever its strategy.
+        options["memory"] = 1 << 20
         # A head with no CPUs is meant to do no work, but Ray puts there what reserves none.
         if spared := [node for node, has in _live_nodes().items() if not has.get("CPU")]:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(spared)})"}
