@@ -143,7 +143,7 @@ class Storage:
 
     def is_folder(self, path: str) -> bool:
         if is_url(path):
-            return self._objects.is_folder(path)
+            return self.objects.is_folder(path)
         return path.endswith("/") or (self.exists(path) and os.path.isdir(path))
 
 

@@ -94,7 +94,7 @@ class TableReader(ManyFiles):
         self._is_whole = found.keeping is Keeping.WHOLE
         self._place_parts()
         names = [name for name in indexes[0]["forms"] if PATH not in name]
-        self._names, self._lists = frozenset(names), indexes[0]["lists"]
+        self._names, self._lists = frozenset(names), [n for n in names if n in indexes[0]["lists"]]
         self._columns_of = functools.lru_cache(8)(self._make_columns)
         self._columns = self._columns_of(self._names).columns
         # By field: the files that it names, each row's class, and its classes' names.
