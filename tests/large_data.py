@@ -55,7 +55,9 @@ def parquet_files(count=8, rows=250, group=10):
             "label": numbers * 10 // (count * rows),
             "text": texts(first, rows),
         }
-        return parquet(columns | {"data": list(map(payload, numbers))}, row_group_size=group)
+        columns["data"] = list(map(payload, numbers))
+        # Statistics would put two payloads of each small group in the footer.
+        return parquet(columns, row_group_size=group, write_statistics=["n", "label"])
 
     return {f"{number:03}.parquet": file(number * rows) for number in range(count)}
 

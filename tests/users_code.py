@@ -66,6 +66,10 @@ def invert(sample, rng):
     return {**sample, "image": 255 - sample["image"], "noise": rng.random()}
 
 
+def darken(sample, rng):
+    return {**sample, "image": sample["image"] // 2}
+
+
 def dawdle(sample, rng):
     time.sleep(0.05)
     return sample

@@ -225,7 +225,6 @@ def test_the_index_job_reads_as_the_workers_do(cluster, variant):
 INDEX_FLAGS = {option.opts[0] for option in feedline.commands["index"].params}
 
 
-@pytest.mark.xfail("--part" not in INDEX_FLAGS, reason="`feedline index` has no --part")
 def test_the_index_jobs_flags_exist():
     (pod,) = pods([index_job(rendering.chart(INDEXING["text"]))])
     assert {each.split("=")[0] for each in pod["containers"][0]["args"][2:]} <= INDEX_FLAGS

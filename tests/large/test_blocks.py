@@ -128,14 +128,14 @@ def test_neighbours_are_fetched_together(store, order):
     host = Host(sources.RecordIO(f"{put(store, {'a.rec': rec})}/a.rec"))
     fetched(store)
     assert [each["label"] for _, each in sorted(host.samples(8, **order).items())] == [*range(900)]
-    assert len(store.requests) < (450 if order == AUTO else 50) and fetched(store) <= len(rec)
+    assert len(store.requests) < 50 and fetched(store) <= len(rec)
 
 
-def test_indexed_tars_open_with_one_listing(store):
+def test_indexed_tars_open_from_a_listing(store):
     source = sources.WebDataset(f"{put(store, tar_files(20, 3, 100))}/{{000..019}}.tar")
     Host(source), fetched(store)
     assert Host(source).info.size == 60
-    assert [each["is_listing"] for each in store.requests] == [True]
+    assert len(store.requests) <= 3  # Two ask whether the braces stand for themselves.
 
 
 def test_a_manifest_in_a_store_lists_its_folder_once_and_then_never(store, monkeypatch):

@@ -56,4 +56,11 @@ def test_each_block_is_as_likely_to_come_first():
 
 def test_it_never_changes():
     lanes = lanes_of(np.arange(0, 10_001, 10), lanes=3, seed=7)
-    assert lanes.ids_at(2, np.array([0, 1, 2, 3, 5000, 9999])).tolist() == GOLDEN
+    assert lanes.ids_at(2, np.array([0, 1, 2, 3, 5000, 9999])).tolist() == [
+        3728,
+        4486,
+        5413,
+        8224,
+        6577,
+        4283,
+    ]

@@ -67,9 +67,8 @@ def test_shuffled_documents_fetch_about_what_is_used(store, order):
         Packed(sources.TokenFile(f"{url}/*.bin", eos=EOS), 512, eos=EOS), cache_bytes=1 << 30
     )
     fetched(store)
-    batches = host.batches(4, 0, 8, **order)
-    assert sum(next(batches)["tokens"].size for _ in range(5)) == 20 * 512
-    assert fetched(store) < 2 * (2 * 20 * 512)
+    used = 2 * sum(batch["tokens"].size for batch in host.batches(4, 0, 8, **order))
+    assert 0.9 * used < fetched(store) < 1.5 * used
 
 
 @pytest.fixture
@@ -116,7 +115,10 @@ def test_the_rows_by_blocks_never_change(tmp_path):
     files = write_files(tmp_path / "data", token_files(3, 1_500_000))
     host = Host(Packed(sources.TokenFile(files / "*.bin", eos=EOS), 64, eos=EOS, by_blocks=True))
     batch = next(host.batches(3, shuffle=True, lanes=2))
-    assert (host.info.fingerprint, batch["tokens"][:, 5].tolist()) == GOLDEN
+    assert (host.info.fingerprint, batch["tokens"][:, 5].tolist()) == (
+        "f88289b8ff2770f31a428c3099d480d7",
+        [16763, 11617, 28639],
+    )
 
 
 def test_the_stated_size_decides(tmp_path, monkeypatch):

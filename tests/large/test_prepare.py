@@ -83,7 +83,7 @@ def test_media_stay_where_they_are(tmp_path, new_host):
     with pytest.raises(fl.SpecError, match="put Resize in the pipeline's ops"):
         table.prepare([ops.Resize(9)])
     with pytest.raises(fl.SpecError, match="prepare keeps no media"):
-        Host(table.prepare([ops.Map("users_code:invert")]))
+        Host(table.prepare([ops.Map("users_code:darken")]))
 
 
 def test_a_map_that_draws_is_refused(tmp_path):

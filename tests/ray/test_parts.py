@@ -12,8 +12,9 @@ import ray
 import feedline as fl
 from feedline_server.tools import on_ray
 from feedline_server.tools.on_ray import run_parts
+from large_data import Host, json_files
 from programs import free_ports
-from support import wait_until
+from support import command, tokenizer_file, wait_until, write_files
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +47,23 @@ def test_each_part_is_done_once_through_a_dead_node_and_an_outage(
     run_parts(ray_cluster.address, functools.partial(work, tmp_path), 1000, done)
     assert sorted(results) == [(n, 16, "1", str(tmp_path / "index"), None) for n in range(16)]
     assert (tmp_path / "failed").exists() and not ray.is_initialized()
+
+
+def test_the_command_leaves_nothing_to_build(ray_cluster, tmp_path, monkeypatch):
+    table = fl.sources.Table(write_files(tmp_path / "data", json_files(5, 40)))
+    kept = table.filter("users_code:has_even_n", ["n"])
+    source = fl.sources.Packed(kept, 64, tokenizer=tokenizer_file(tmp_path), by_blocks=True)
+    fl.Pipeline(source).save(tmp_path / "p.yaml")
+    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "alone"))
+    expected = Host(source).samples()
+    monkeypatch.setenv("FEEDLINE_SHARED_INDEX", str(tmp_path / "index"))
+    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "driver"))
+    done = command("index", tmp_path / "p.yaml", "--ray", ray_cluster.address)
+    assert f"all {len(expected)} samples are indexed" in done.stdout, done.stderr
+    built = set((tmp_path / "index").rglob("*"))
+    assert sum(each.parent.name == "tokens" for each in built) == 5
+    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "new"))
+    assert Host(source).samples() == expected and set((tmp_path / "index").rglob("*")) == built
 
 
 def test_an_error_is_raised_as_itself_and_not_retried(ray_cluster, tmp_path):

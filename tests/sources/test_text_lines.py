@@ -98,7 +98,7 @@ def test_an_index_is_built_once_and_again_when_stale_or_damaged(tmp_path, monkey
     expected = tokens(source)
     assert (tokens(source), len(builds)) == (expected, 1)
     assert not reader_of(source)._index["tokens"].flags.writeable  # Mapped, not copied.
-    (kept,) = (tmp_path / "indexes").glob("*.index")
+    (kept,) = (tmp_path / "indexes").glob("pieces-1/token-lines/*")
     for damage in (lambda d: d[:9000] + b"\7" + d[9001:], lambda d: d[:500], lambda d: b""):
         kept.write_bytes(damage(kept.read_bytes()))
         assert tokens(source) == expected

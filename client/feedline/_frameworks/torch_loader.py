@@ -280,7 +280,7 @@ class Samples(Dataset[Any]):
                 ["job", "global_batch_size", "batch_budget", "num_shards", "max_batch_size"]
             )
             options = replace(self._loader_options, **alone)
-            with contextlib.closing(Session(options, Stats())) as session:
+            with contextlib.closing(Session(options, Stats(), only_describes=True)) as session:
                 self._description = session.description
         return self._description
 

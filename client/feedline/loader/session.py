@@ -86,7 +86,13 @@ def _remedy_for(failure: Failure) -> str:
 
 
 class Session:
-    def __init__(self, options: Options, stats: Stats, takes_levels: bool = False) -> None:
+    def __init__(
+        self,
+        options: Options,
+        stats: Stats,
+        takes_levels: bool = False,
+        only_describes: bool = False,
+    ) -> None:
         """With `takes_levels`, batches hold Levels in place of the fields that can travel so."""
         if child.LOADING_USERS_CODE in os.environ:
             raise SpecError(
@@ -139,7 +145,8 @@ class Session:
             laid_out = spec.pipeline.source.layout if data.is_relaid else LAYOUT_WHOLE
             self.opening = Opening(laid_out, tuple(sorted((pins | dict(data.pins)).items())))
             service.ops_digest = self.description.ops_digest
-            _introduce(resolved, service)
+            if not only_describes:
+                _introduce(resolved, service)
             spec.size, spec.fingerprint = self.description.size, self.description.fingerprint
             for warning in self.description.warnings:
                 warnings.warn(printable(warning), stacklevel=4)

@@ -27,8 +27,8 @@ from feedline_server.storage import index
 from feedline_server.storage.filesystem import THIS_THREAD, cache_folder, is_on_network, pool_of
 from feedline_server.storage.index import Index
 
-# A file takes whole pages of the disk, and has a header.
-_PAGE, _HEADER = 4096, 512
+# A file takes whole pages of the disk, and has a header that grows with its arrays.
+_PAGE, _HEADER = 4096, 256
 # This share of the bound is freed at a time, as that takes a look at every file.
 _SLACK = 1 / 8
 # After a failed write, nothing is kept for this long.
@@ -104,16 +104,18 @@ class BlockCache:
             folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _keep(self, path: Path, name: str, block: Index) -> bool:
-        pages = math.ceil((bytes_in(block) + _HEADER) / _PAGE)
+        pages = math.ceil((bytes_in(block) + _HEADER * (1 + len(block))) / _PAGE)
         if pages * _PAGE > self.size * _SLACK * 4:
             return False
         if time.monotonic() < self._failed_at + _PAUSE_SECONDS:
             return False
         try:
             self._make_folder()
-            self._count(pages)
+            tallied = self._count(pages)
             with contextlib.suppress(FileNotFoundError):  # A trim has taken it.
                 index.save(path, name, block)
+            if self._count(0) < tallied:  # A trim has come between, and may not have seen it.
+                self._count(pages)
         except OSError as error:
             has_warned, self._failed_at = self._failed_at > -math.inf, time.monotonic()
             if not has_warned:
@@ -124,13 +126,14 @@ class BlockCache:
             return False
         return True
 
-    def _count(self, pages: int) -> None:
-        """Makes room. The tally has a byte for each page that was written since the last trim."""
+    def _count(self, pages: int) -> int:
+        """Makes room, and gives the tally: a byte for each page written since the last trim."""
         with open(self._folder / "tally", "ab", buffering=0) as tally:
             tally.write(bytes(pages))
             if os.fstat(tally.fileno()).st_size * _PAGE > self.size * _SLACK:
                 tally.truncate(0)
                 self._trim(self.size * (1 - _SLACK) - pages * _PAGE)
+            return os.fstat(tally.fileno()).st_size
 
     def _trim(self, room: float) -> None:
         """Keeps the newest files that fit."""

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from feedline.errors import SpecError
+from feedline.errors import SpecError, UnavailableError
 from feedline.wire.urls import is_url
 from feedline_server.storage import index, piece_file
 from feedline_server.storage.filesystem import cache_folder, is_on_network
@@ -121,6 +121,11 @@ class BucketFolder(Folder):
                 raise
             # S3 says this of a missing object too, to those who may not list.
             raise FileNotFoundError(errno.ENOENT, "No such object", self.path(name)) from None
+        except UnavailableError:
+            # A store refuses a range that begins past the end.
+            if (size := self._objects.version(self.path(name)).size) > start:
+                raise
+            return b"", size
         return data, stat.size
 
     def put(self, name: str, parts: Sequence[Any], replaces: bool = False) -> None:

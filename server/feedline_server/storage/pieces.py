@@ -66,7 +66,7 @@ class Piece:
         self._source, self.header, self._job = source, header, job
         # Its folder, or its arrays if it is not kept.
         self._at = at
-        self.values = header.values
+        self.values, self._mendings = header.values, 0
 
     @property
     def is_remote(self) -> bool:
@@ -113,7 +113,8 @@ class Piece:
         first, last = page // _CHECKSUMS_AT_ONCE, (page + count - 1) // _CHECKSUMS_AT_ONCE
         table = header.start + header.size
         places = (table + 4 * _CHECKSUMS_AT_ONCE * n for n in range(first, last + 1))
-        sums = b"".join(self._source.checksums(at, header.name, place) for place in places)
+        checksums = partial(self._source.checksums, self._mendings, at, header.name)
+        sums = b"".join(map(checksums, places))
         stated = sums[4 * (page - first * _CHECKSUMS_AT_ONCE) :][: 4 * count]
         if len(data) != stop - start or header.checksums(data, page).tobytes() != stated:
             raise DamagedError("a checksum is wrong")
@@ -146,6 +147,7 @@ class Piece:
                     "start a new Loader"
                 )
             self._at, self.header = mended._at, mended.header
+            self._mendings += 1
         return read(self._at)
 
 
@@ -307,7 +309,8 @@ class _Pieces:
                 self.home.delete(self.catalog)
 
 
-def _checksums_at(folder: Folder, name: str, place: int) -> bytes:
+def _checksums_at(mendings: int, folder: Folder, name: str, place: int) -> bytes:
+    """`mendings` keeps a cache from giving those of a damaged copy."""
     return bytes(folder.get(name, place, place + 4 * _CHECKSUMS_AT_ONCE)[0])
 
 

@@ -31,6 +31,8 @@ from feedline_server.storage.storage import Storage
 UNIT_BYTES = 256 << 20
 # A small data set has shorter blocks, so as to have this many. A large one has longer ones.
 _FEWEST_BLOCKS, _MOST_BLOCKS = 1024, 1 << 18
+# A request for less takes no less time.
+_SHORTEST_BLOCK = 64 << 10
 
 
 def even_blocks(firsts: Array, sizes: Sequence[int], length: float = 0) -> Array:
@@ -39,7 +41,8 @@ def even_blocks(firsts: Array, sizes: Sequence[int], length: float = 0) -> Array
     By default the `length` of a block, in bytes, depends on that of all the files.
     """
     total, counts = max(sum(sizes), 1), np.diff(firsts)
-    length = length or max(min(BLOCK_BYTES, total / _FEWEST_BLOCKS), total / _MOST_BLOCKS)
+    wanted = min(BLOCK_BYTES, total / _FEWEST_BLOCKS)
+    length = length or max(wanted, total / _MOST_BLOCKS, _SHORTEST_BLOCK)
     blocks = np.minimum(np.ceil(np.array(sizes) / length).astype(np.int64).clip(1), counts)
     files = np.repeat(np.arange(len(counts)), blocks)
     numbers = np.arange(len(files)) - offsets_of(blocks)[files]
