@@ -71,7 +71,8 @@ def map_raster(values: Array, transform: Affine, row: int, fill: Array) -> Array
         real = np.result_type(values, np.float32)
         lookup = affine.lookups_of(transform.maps[row, None])[0]
         out, fill = np.empty((height, width, channels), real), np.full(channels, fill, real)
-        blend_raster(np.require(values, real, "CW"), lookup, fill, transform.fill is not None, out)
+        floats = np.require(values, real, ("C", "W"))  # So that one compiled form serves.
+        blend_raster(floats, lookup, fill, transform.fill is not None, out)
         return _as_type(out, values.dtype)
     pixels, out = values.reshape(-1, channels), np.empty((height, width, channels), values.dtype)
     rows = max(1, _VALUES_AT_ONCE // out[0].size)
