@@ -67,7 +67,8 @@ class _Process:
         stack.callback(self._process.communicate)  # It ends with its input, if it has not failed.
 
     def described(self, *arguments):
-        print(*arguments, file=self._process.stdin)
+        with contextlib.suppress(BrokenPipeError):
+            print(*arguments, file=self._process.stdin)
         if not (line := self._process.stdout.readline()):
             raise EOFError("its process has ended")
         return json.loads(line)
@@ -104,7 +105,7 @@ def take_turns(setting, named, rounds):
         """The others' figures are still worth having."""
         try:
             yield
-        except (DifferentWorkError, EOFError, BrokenPipeError) as error:
+        except (DifferentWorkError, EOFError) as error:
             FAILED.append(f"{name} ({error})")
             del running[name], results[name]
 
