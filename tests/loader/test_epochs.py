@@ -139,6 +139,29 @@ def test_a_peek_is_harmless_when_an_epoch_is_one_step(load):
     assert [batch.epoch for batch in b] == [4]
 
 
+@pytest.mark.parametrize("names_the_epoch", [False, True])
+@pytest.mark.parametrize("peeks", [0, 1, 2])
+def test_a_peek_keeps_the_only_batch_left_of_a_resumed_epoch(load, peeks, names_the_epoch):
+    plain, resumed = load(7, 2), load(7, 2)
+    next(itertools.islice(batches := iter(plain), 2, 3))
+    resumed.load_state_dict(plain.state_dict())
+    last = ids_of(batches)
+    assert ids_of(next(iter(resumed)) for _ in range(peeks)) == last * peeks
+    if names_the_epoch:
+        resumed.set_epoch(0)
+    assert ids_of(resumed) == last
+    assert ids_of(resumed) == ids_of(plain)
+    resumed.set_epoch(0)
+    assert len(list(resumed)) == 4
+
+
+def test_a_resumed_epoch_with_no_step_left_is_no_peek(load):
+    before, after = load(7, 2, last_batch="drop"), load(7, 4, last_batch="drop")
+    before.set_epoch(0, 2)
+    after.load_state_dict(before.state_dict())
+    assert [[batch.epoch for batch in after] for _ in range(2)] == [[], [1]]
+
+
 @pytest.mark.parametrize(
     "loop",
     [

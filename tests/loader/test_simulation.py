@@ -174,6 +174,7 @@ class Program:
                     self.progress.step_for(iterator)
                 return
             if self.step(iterator) and self.next % STEPS == 0:
+                self.progress.exhaust(iterator)
                 return
 
     def stream(self):

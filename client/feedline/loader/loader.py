@@ -313,7 +313,7 @@ class BaseLoader(Generic[_Output]):
         following = cursor.advanced()
         # A state that is loaded under "drop", with a larger batch, may have no step left.
         outputs = [self._output(cursor, following)] if cursor.remaining else []
-        if not cursor.position and following.epoch != cursor.epoch:
+        if following.epoch != cursor.epoch and self._progress.is_at_loop_start:
             _possible_peeks.add(current_pass)
         self._advance(cursor, following)
         current_pass.finished = following.epoch != cursor.epoch
@@ -368,7 +368,7 @@ class _Pass(Iterator[_Output]):
         raise StopIteration
 
 
-# Loops that are still referred to, and that have had a whole epoch in one batch.
+# Loops that are still referred to, and whose first batch ended their epoch.
 _possible_peeks: weakref.WeakSet[_Pass[Any]] = weakref.WeakSet()
 
 

@@ -88,15 +88,20 @@ class Progress:
         self.loop, self.resume = Loop.BETWEEN, Resume.NONE
         # How many loops in a row were peeks.
         self._peeks = 0
-        # The last loop had a whole epoch in one batch, and has not been asked for another.
+        # The last loop's first batch ended its epoch, and it has not been asked for another.
         self._may_be_peek = False
         self._has_checkpoints_seed = False
         # The number of the only iterator that may be used.
         self._iterator = 0
         # Where the loop in use began, and where the loaded checkpoint was.
         self._loop_start = self._checkpoint = start
-        # The number and the place of a loop that `announce` has interrupted.
-        self._interrupted: tuple[int, Cursor] | None = None
+        # The number, the place and the start of a loop that `announce` has interrupted.
+        self._interrupted: tuple[int, Cursor, Cursor] | None = None
+
+    @property
+    def is_at_loop_start(self) -> bool:
+        """Whether the step at the cursor is the first of a running loop."""
+        return self.loop is Loop.RUNNING and self.cursor == self._loop_start
 
     def iterate(self) -> int | None:
         """Begins a loop. Returns its iterator's number, or None if it is to be empty."""
@@ -123,25 +128,29 @@ class Progress:
     def step_for_stream(self) -> Cursor:
         """Streams have no place of their own, so each goes on from the cursor. It ends any loop."""
         self._takes_empty_loop()
+        self.exhaust(self._iterator)
         self._interrupted = None
         self._iterator += self.loop is not Loop.STREAMING
         self.loop = LOOP.after(self.loop, "stream")
-        self._loop_start, self._peeks, self._may_be_peek = self.cursor, 0, False
+        self._loop_start, self._peeks = self.cursor, 0
         return self.cursor
 
     def advance(self, following: Cursor) -> None:
         """The step was delivered. Until this is called, `step_for` gives the same one."""
         if following.epoch != self.cursor.epoch:
+            may_be_peek = self.is_at_loop_start and bool(self.cursor.remaining)
+            # After a peek, naming the checkpoint's epoch must still keep its position.
+            resume = self.resume if may_be_peek else RESUME.after(self.resume, "end epoch")
             # The calls come first. Ctrl-C can land in a call, but not between the assignments.
-            states = LOOP.after(self.loop, "end epoch"), RESUME.after(self.resume, "end epoch")
-            self._may_be_peek = self.loop is Loop.RUNNING and not self.cursor.position
-            self.loop, self.resume = states
-            self._peeks *= self._may_be_peek
+            self.loop, self.resume = LOOP.after(self.loop, "end epoch"), resume
+            self._may_be_peek = may_be_peek
+            self._peeks *= may_be_peek
         self.cursor = following
 
     def exhaust(self, iterator: int) -> None:
         """This iterator's loop has run to its end, so it was no peek."""
         if iterator == self._iterator and self._may_be_peek:
+            self.resume = RESUME.after(self.resume, "end epoch")
             self._peeks, self._may_be_peek = 0, False
 
     def load(self, checkpoint: Cursor) -> None:
@@ -194,7 +203,8 @@ class Progress:
                 event = "name the one before"
         target = self.place(epoch, step) if event == "name another" else saved
         self.resume = RESUME.after(self.resume, event)
-        self.exhaust(self._iterator)
+        if self._may_be_peek:
+            self._peeks, self._may_be_peek = 0, False
         if step == 0 and epoch == saved.epoch:
             self._checkpoint = target
         # Naming the present place must not disturb a loop that began there.
@@ -203,14 +213,17 @@ class Progress:
 
     def announce(self, epoch: int) -> None:
         """As `set_epoch`, but a running loop may go on instead, as with torch's samplers."""
-        running = (self._iterator, self.cursor) if self.loop is Loop.RUNNING else self._interrupted
+        place = self._iterator, self.cursor, self._loop_start
+        running = place if self.loop is Loop.RUNNING else self._interrupted
         self.set_epoch(epoch, 0)
         self._interrupted = running if self.loop is Loop.BETWEEN else None
 
     def take_up(self, iterator: int) -> None:
         """Goes back to where this iterator was, if `announce` has interrupted it."""
         if self._interrupted is not None and self._interrupted[0] == iterator:
-            self._jump(self._interrupted[1])
+            _, cursor, start = self._interrupted
+            self._jump(cursor)
+            self._loop_start = start  # Or its next batch would count as a peek.
             self._iterator, self.loop = iterator, LOOP.after(self.loop, "iterate")
 
     def _jump(self, target: Cursor) -> None:
@@ -227,7 +240,7 @@ class Progress:
         if 0 < peeks <= _HARMLESS_PEEKS:
             self.cursor, self._peeks = self._loop_start, peeks
         elif has_ended:
-            self._peeks = peeks
+            self.resume, self._peeks = RESUME.after(self.resume, "end epoch"), peeks
         else:
             after = self.cursor.at(self.cursor.epoch + 1), RESUME.after(self.resume, "end epoch")
             self.cursor, self.resume, self._peeks = *after, peeks
