@@ -12,7 +12,6 @@ from feedline_server.codecs.jpeg.marks import mark_each
 from feedline_server.codecs.jpeg.scan import room_for
 from feedline_server.codecs.outlines import packed, unpacked
 from feedline_server.jit.background import wait_for
-from feedline_server.jit.compiled import skip_blas
 from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.jit.native import copy_items, copy_words
 from feedline_server.kernels.choose import probe_images
@@ -81,6 +80,5 @@ def _call_the_small_ones() -> None:
 
 
 if __name__ == "__main__":
-    skip_blas()
     with shown(COMPILING):
         compile_all()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -53,11 +52,6 @@ def inner(function: _Function) -> _Function:
 def spliced(function: _Function) -> _Function:
     """As `inner`, for a large one with one caller. It is compiled only as a part of that."""
     return _jitted(function, inline="always", **_INNER | {"_nrt": True})
-
-
-def skip_blas() -> None:
-    """For a process of Feedline's own. Numba would load SciPy's BLAS, which no kernel uses."""
-    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
 
 
 def _jitted(function: _Function, **options: object) -> _Function:

@@ -16,9 +16,6 @@ def _compile() -> None:
     module, name = parent.recv()
     (activity := Activity()).watch_this_thread()
     with reported(activity, lambda now: parent.send_bytes(now.SerializeToString())):
-        from feedline_server.jit.compiled import skip_blas  # Only now, as it is slow to import.
-
-        skip_blas()
         kernel = getattr(importlib.import_module(module), name)
         kernel.dispatcher.compile(kernel.signature.args)
     os._exit(0)

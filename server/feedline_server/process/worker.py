@@ -31,7 +31,6 @@ from feedline.v1.coordinator_pb2 import Endpoint, WorkerReport
 from feedline.v1.worker_pb2 import Order
 from feedline.wire import channel, limits
 from feedline_server.codecs.sandbox import Sandbox
-from feedline_server.jit.compiled import skip_blas
 from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.kernels.choose import backend_for_worker
 from feedline_server.ordering.order import ids_at
@@ -138,7 +137,6 @@ def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the supervisor's to handle.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     supervisor = _Supervisor()
-    skip_blas()
     logs.configure(supervisor.settings.log_level, supervisor.settings.log_format)
     listening.allow_many_descriptors()
     try:
