@@ -15,6 +15,7 @@ from feedline_server.jit.background import wait_for
 from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.jit.native import copy_items, copy_words
 from feedline_server.kernels.choose import probe_images
+from feedline_server.kernels.cpu.affine import blend_raster
 from feedline_server.kernels.cpu.chain import make_images, run_steps
 from feedline_server.kernels.cpu.colour import gaussians
 from feedline_server.kernels.cpu.iou_crops import draw_crops
@@ -53,6 +54,9 @@ def _call_the_small_ones() -> None:
     sizes, seeds = np.ones((1, 2), np.int64), np.zeros(1, np.uint64)
     draw_crops(np.empty(0), np.zeros(1, np.int64), sizes, seeds, np.ones(4), np.ones(1), 1)
     resample(np.zeros((1, 1, 1), np.float32), 2, 2, False)
+    for real in (np.float32, np.float64):
+        nothing = np.empty((0, 0, 1), real)
+        blend_raster(nothing, np.zeros((2, 3), np.int64), np.zeros(1, real), False, nothing)
     draw_outlines(unpacked(packed([])), _NONE, sizes[0], [], 0, np.empty((1, 1, 1), np.uint8))
     copy_words(_NONE, _NO_PAIRS)
     Blobs.copied_from(_NONE, _NONE)
@@ -71,7 +75,6 @@ def _call_the_small_ones() -> None:
     find_marks(_NO_PAIRS, _NO_PAIRS, _NO_PAIRS, _NONE)
     inspect([b"no JPEG"])
     images, no_regions = probe_images(), np.empty((0, 4), np.int64)
-    images.keys(_NONE)
     no_jpegs = gather.measure(images.table[:0], no_regions)[0]
     gather.gather_jpegs(images.table[:0], no_jpegs, np.empty(0, np.uint8), *room_for(0))
     gaussians(3, np.ones(1))
