@@ -181,8 +181,9 @@ def hosts(lab, rounds):
         lab.store.counts()
         for rank in range(HOSTS):
             options = {"rank": rank, "world_size": HOSTS, "shuffle_block": "auto"}
+            cache = f"--disk-cache-bytes={size // 10}"
             with (
-                lab.host(f"--disk-cache-bytes={size // 10}", is_indexed=True) as (_, address),
+                lab.host(cache, is_indexed=suffix == "tar") as (_, address),
                 fl.Loader(pipeline, BATCH, address=address, **options) as loader,
             ):
                 ids += [n for batch in loader for n in batch.ids.tolist()]
@@ -208,7 +209,11 @@ def peers(lab):
     import datasets
     import litdata
     import torch
+    from litdata.streaming import downloader
     from litdata.streaming.cache import Cache
+
+    # The store has no TLS, and LitData has no setting to allow that.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
     def with_litdata():
         options = {"cache_dir": tempfile.mkdtemp(dir=lab.root), "transform": cropped}
@@ -249,7 +254,7 @@ def rates(lab, rounds):
     def ours(kind, place, **options):
         pipeline = training_pipeline(kind(place), "uint8")
         with (
-            lab.host(is_indexed=bool(options)) as (_, address),
+            lab.host(is_indexed=bool(options) and kind is sources.WebDataset) as (_, address),
             fl.Loader(pipeline, BATCH, address=address, **options) as loader,
         ):
             return rate_of(loader)
