@@ -66,6 +66,10 @@ def invert(sample, rng):
     return {**sample, "image": 255 - sample["image"], "noise": rng.random()}
 
 
+def add_brightness(sample, rng):
+    return {**sample, "brightness": sample["image"].mean()}
+
+
 def darken(sample, rng):
     return {**sample, "image": sample["image"] // 2}
 

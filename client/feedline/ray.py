@@ -26,7 +26,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from feedline.errors import FeedlineError, SpecError, WaitTimeoutError
 from feedline.wire.auth import Gate
-from feedline.wire.urls import is_url
+from feedline.wire.urls import check_scheme, is_url
 
 __all__ = ["WorkerPool"]
 
@@ -393,7 +393,8 @@ def _free_address() -> str:
 
 def _absolute(path: _Path) -> str:
     """An actor's working folder is not the caller's."""
-    return text if is_url(text := os.fspath(path)) else os.path.abspath(text)
+    check_scheme(text := os.fspath(path))
+    return text if is_url(text) else os.path.abspath(text)
 
 
 def _check_count(name: str, count: int) -> None:

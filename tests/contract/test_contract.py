@@ -105,6 +105,14 @@ def cached(started):
 
 
 @pytest.fixture(scope="module")
+def sharing(started, tmp_path_factory):
+    """Two hosts with one index."""
+    folder = tmp_path_factory.mktemp("hosts")
+    own = ({"FEEDLINE_INDEX_DIR": str(folder / name)} for name in "ab")
+    return [started(f"--shared-index={folder}/index", env=each) for each in own]
+
+
+@pytest.fixture(scope="module")
 def cuda(started):
     if not shutil.which("g++"):
         pytest.skip("running the kernels on the CPU needs g++")
@@ -176,6 +184,19 @@ def test_batch_size_world_size_threads_transport_cache_and_a_resume_change_no_by
         each.set_epoch(0)
     taken = [batch for each in ranks for batch in itertools.islice(each.stream(), 2)]
     (resumed := load(pipeline, 5, address=cached)).load_state_dict(ranks[0].state_dict())
+    assert samples_of(taken + epochs_of(resumed)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", fl.sources.Source._members())
+def test_blocks_and_a_shared_index_change_no_byte(name, tmp_path, load, plain, sharing):
+    pipeline = pipeline_for("source", name, tmp_path, with_recordings=False)
+    expected = samples_of(reference(pipeline, load, plain)[0])
+    options = {"seed": 5, "shuffle_block": "auto", "last_batch": "pad", "world_size": 2}
+    ranks = [load(pipeline, 1, rank=n, address=each, **options) for n, each in enumerate(sharing)]
+    taken = [batch for each in ranks for batch in itertools.islice(each.stream(), 2)]
+    resumed = load(pipeline, 5, address=sharing[1], shuffle_block="auto")
+    resumed.load_state_dict(ranks[0].state_dict())
     assert samples_of(taken + epochs_of(resumed)) == expected
 
 

@@ -1,6 +1,7 @@
 """Tables and tars that are read by blocks: the same samples, for a rank's share of the bytes."""
 
 import json
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,8 @@ from large_data import (
     tar_files,
     texts,
 )
-from support import encode, picture, record, write_files
+from support import encode, forever, picture, record, wait_until, write_files
+from web_mock import mock_hub
 
 sources = fl.sources
 PARQUET, TARS = parquet_files(), tar_files()
@@ -150,6 +152,22 @@ def test_a_manifest_in_a_store_lists_its_folder_once_and_then_never(store, monke
         fetched(store)
 
 
+@pytest.mark.parametrize(
+    ("endpoint", "path", "error", "message"),
+    [
+        ("127.0.0.1:9", "s3://bucket/set/*.parquet", fl.AccessError, "starts with https://"),
+        (None, "s3:/bucket/set/*.parquet", fl.SpecError, "neither a path nor a URL"),
+        (None, "s3a://bucket/set/*.parquet", fl.SpecError, "neither a path nor a URL"),
+        (None, "s3://bucket/set/*.parquet", fl.DataError, "the store has no bucket 'bucket'"),
+    ],
+)
+def test_a_mistyped_place_is_named(store, monkeypatch, endpoint, path, error, message):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint or store.url)
+    store.refusal = lambda request: (404, "NoSuchBucket")
+    with pytest.raises(error, match=message):
+        Host(sources.Table(path))
+
+
 def test_the_stated_size_decides(tmp_path, monkeypatch):
     zeros = parquet(
         {"n": range(50), "data": [bytes([n]) * 9999 for n in range(50)]}, compression="zstd"
@@ -193,7 +211,8 @@ def test_any_world_size_finishes_the_epoch(store, ranks, load, address):
     pipeline = fl.Pipeline(sources.Table(put(store, PARQUET)))
     first = ranks(4, pipeline, 10, address=address, shuffle_block="auto", sharding="blocked")
     taken = [numbers(next(each.stream()) for _ in range(17)) for each in first]
-    assert sum(len({n // 10 for n in own}) for own in taken) < 1.3 * 4 * 28
+    groups = [{n // 10 for n in own} for own in taken]
+    assert sum(map(len, groups)) == len(set().union(*groups))
     state = json.loads(json.dumps(first[0].state_dict()))
     assert (state["version"], state["layout"], state["order"]["lanes"]) == (3, "blocks", 4)
     later = ranks(3, pipeline, 7, address=address)
@@ -219,3 +238,50 @@ def test_an_earlier_checkpoint_resumes_in_its_own_order(store, load, address):
     (resumed := load(pipeline, 100, address=address, shuffle_block="auto")).load_state_dict(state)
     assert numbers(resumed) == expected[100:]
     assert np.array_equal(numbers(resumed), numbers(whole.set_epoch(1) or whole))
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("files", "options", "advice"),
+    [
+        (TARS, {}, 'pass shuffle_block="auto"'),
+        (TARS, {"shuffle_block": "auto"}, "the store or the network is at its limit"),
+        ({f"a/{n}.jpg": encode(picture(n)) for n in range(99)}, {}, "pack the files into tars"),
+    ],
+    ids=["tars", "tars by blocks", "loose files"],
+)
+def test_the_advice_on_a_slow_store_fits_the_settings(store, servers, load, files, options, advice):
+    url = put(store, files)
+    source = sources.WebDataset(f"{url}/*.tar") if files is TARS else sources.ImageFolder(url)
+    address = servers.serve(f"--data-root={url}", "--disk-cache-bytes=0", "--cache-bytes=0").address
+    batches = forever(loader := load(fl.Pipeline(source), 8, address=address, **options))
+    next(batches)
+    store.refusal = lambda request: time.sleep(0.3)
+    assert advice in wait_until(lambda: next(batches) and loader.stats()["verdict"])
+
+
+@pytest.mark.slow
+def test_a_push_to_the_hub_changes_no_resumed_run(monkeypatch, tmp_path, servers, load):
+    with mock_hub(monkeypatch, tmp_path) as hub:
+        hub.commit({"a.parquet": parquet({"n": range(40)})})
+        pipeline = fl.Pipeline(sources.Table("hf://datasets/o/n/*.parquet"))
+        options = {"address": servers.serve("--data-root=hf://datasets/o/n").address}
+        taken = numbers([next((first := load(pipeline, 10, **options)).stream())])
+        state = json.loads(json.dumps(first.state_dict()))
+        hub.commit({"a.parquet": parquet({"n": range(100, 150)})})
+        options = {"address": servers.serve("--data-root=hf://datasets/o/n").address}
+        (resumed := load(pipeline, 10, **options)).load_state_dict(state)
+        assert sorted(taken + numbers(resumed)) == list(range(40))
+        assert sorted(numbers(load(pipeline, 10, **options))) == list(range(100, 150))
+
+
+@pytest.mark.slow
+def test_a_job_of_one_epoch_fetches_nothing_of_the_next(store, servers, load):
+    url = put(store, PARQUET)
+    address = servers.serve(f"--data-root={url}", "--disk-cache-bytes=0").address
+    options = {"address": address, "shuffle_block": "auto", "rank": 1, "world_size": 4}
+    loader = load(fl.Pipeline(sources.Table(url)), 10, **options)
+    len(loader), fetched(store)
+    first = numbers(loader)
+    assert len(first) == 500 and fetched(store) < 1.1 * size_of(PARQUET) / 4
+    assert len({*map(tuple, [first, numbers(loader), numbers(loader)])}) == 3

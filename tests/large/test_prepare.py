@@ -80,6 +80,9 @@ def test_media_stay_where_they_are(tmp_path, new_host):
         == Host(table, BLOCKS, crop + steps).samples()
     )
     assert sum(path.stat().st_size for path in folder.glob("pieces-1/*/*")) < 5000
+    score = [ops.Map("users_code:add_brightness")]
+    assert Host(table.prepare(score), BLOCKS).samples() == Host(table, BLOCKS, score).samples()
+    assert sum(path.stat().st_size for path in folder.glob("pieces-1/*/*")) < 9000
     with pytest.raises(fl.SpecError, match="put Resize in the pipeline's ops"):
         table.prepare([ops.Resize(9)])
     with pytest.raises(fl.SpecError, match="prepare keeps no media"):
@@ -187,6 +190,19 @@ def test_damaged_or_missing_pieces_are_built_again(
     new_host()
     assert Host(source).samples() == expected
     assert damage in ("header", "cut") or store.objects == sound
+
+
+def test_a_small_corpus_is_fetched_once_from_a_buckets_index(
+    store, new_host, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("FEEDLINE_SHARED_INDEX", "s3://bucket/index")
+    monkeypatch.setattr(arrays, "_MOST_FETCHED_BYTES", 0)
+    table = sources.Table(put(store, json_files(3, 60)))
+    source = sources.Packed(table, 64, tokenizer=tokenizer_file(tmp_path))
+    expected = Host(source).samples(shuffle=True)
+    new_host()
+    host, _ = Host(source), fetched(store)
+    assert host.samples(shuffle=True) == expected and not store.requests
 
 
 def test_a_shared_index_that_cannot_be_written_is_only_slower(
@@ -317,6 +333,8 @@ def test_the_parts_of_the_command_leave_nothing_to_build(
 
 @pytest.mark.slow
 def test_the_command_lists_and_prunes(store, shared, tmp_path):
+    assert "an age with a unit" in command("index", "--prune", "30").stderr
+    assert "neither a folder nor" in command("index", "--list", "--shared-index=s3:/b/i").stderr
     for folder, first in ("old", 0), ("new", 5):
         table = sources.Table(put(store, json_files(2, 9, first), folder))
         fl.Pipeline(table.prepare([ops.Tokenize(tokenizer_file(tmp_path))])).save(

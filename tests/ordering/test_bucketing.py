@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.v1.worker_pb2 import Order
-from feedline_server.ordering.order import Buckets
+from feedline_server.ordering.order import Buckets, ids_at
 from support import coco_file, encode, picture, shared, text_file, write_files
 
 LENGTHS = np.random.default_rng(0).geometric(0.1, 403)
@@ -15,7 +15,12 @@ LENGTHS = np.random.default_rng(0).geometric(0.1, 403)
 
 def buckets(lengths, step, ranks, shuffle=True):
     order = Order(shuffle=shuffle, bucket_by="tokens", bucket_step=step, bucket_ranks=ranks)
-    return Buckets(order, len(lengths), lambda ids, _: (lengths[ids], lengths[ids]))
+    return Buckets(
+        order,
+        len(lengths),
+        lambda ids, _: (lengths[ids], lengths[ids]),
+        lambda epoch, positions: ids_at(order, epoch, len(lengths), positions),
+    )
 
 
 def steps_of(loaders, count=None):

@@ -223,12 +223,19 @@ class Scheduler:
         # The first of all those steps, and the one after the last.
         self._head: Cursor | None = None
         self._tail: Cursor | None = None
+        # An epoch's first steps may cost whole blocks from a store, and many such jobs have only
+        # one epoch. With this, none is asked for ahead until the trainer has begun a second.
+        self.stops_at_epoch_end = False
+        self._sought_epoch = 0
 
     def seek(self, cursor: Cursor) -> None:
         """The trainer wants this step. Unless it is the next one, all that is queued goes."""
         shards, queued = self._shards_at((cursor.epoch, cursor.position)), self.ready or self._runs
         is_next = self.state is Queue.AHEAD and cursor == self._head
         self.state = QUEUE.after(self.state, "seek")
+        if is_next and cursor.epoch > self._sought_epoch:
+            self.stops_at_epoch_end = False
+        self._sought_epoch = cursor.epoch
         if not is_next or (queued and queued[0].shards != shards):
             self.ready.clear()
             self._runs.clear()
@@ -294,6 +301,8 @@ class Scheduler:
         while room > 0 and (worker := workers.choose(now)):
             cursor = self._tail
             assert cursor is not None
+            if self.stops_at_epoch_end and cursor.epoch > self._sought_epoch:
+                break
             count = min(self._bundle_steps, cursor.remaining)
             if not workers.homes and (home := workers.home_of(cursor.step // self._run_steps, now)):
                 if not home.has_room:

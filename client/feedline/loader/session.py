@@ -183,6 +183,7 @@ class Session:
                 options.transport,
                 stats,
                 bool(self._as_levels),
+                data.is_remote and bool(schedule.order.lanes),
             )
             parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.

@@ -28,6 +28,8 @@ _REMEDIES = {
 
 # A worker that fetches this many times what it uses is wasting its connection.
 _WASTEFUL = 2
+# This much may have been fetched ahead, and so is not yet waste.
+_AHEAD_BYTES = 512 << 20
 
 
 def _remedy_for_store(data: worker_pb2.Description, order: Order, waste: float) -> str:
@@ -126,7 +128,7 @@ class Stats:
     def _remedies(self) -> Mapping[str, str]:
         if self._store is None:
             return _REMEDIES
-        waste = self._traffic["fetched"] / max(self._traffic["used"], 1)
+        waste = (self._traffic["fetched"] - _AHEAD_BYTES) / max(self._traffic["used"], 1)
         return _REMEDIES | {"storage": _remedy_for_store(*self._store, waste)}
 
     def begin_wait(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from feedline.errors import SpecError
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range
-from feedline.wire.urls import EVERYWHERE, is_url
+from feedline.wire.urls import EVERYWHERE, check_scheme, is_url
 
 LARGEST_FLOAT = 3e38
 
@@ -103,5 +103,6 @@ def absolute(path: PathLike | None) -> str | None:
         raise SpecError(f"{path!r} is not a path")
     if is_url(os.fspath(path)):
         return os.fspath(path)
+    check_scheme(os.fspath(path))
     # Not abspath, which would fold "link/.." into the wrong folder.
     return os.path.join(os.getcwd(), os.path.expanduser(path))

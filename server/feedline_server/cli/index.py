@@ -33,10 +33,11 @@ def _part(text: str) -> tuple[int, int]:
 
 
 def _age(text: str) -> float:
-    try:
-        return float(humanfriendly.parse_timespan(text))
-    except humanfriendly.InvalidTimespan:
-        raise ValueError(f"{text!r} is not an age such as 12h or 30d") from None
+    # A bare number would be seconds, and so delete everything.
+    with contextlib.suppress(humanfriendly.InvalidTimespan):
+        if text[-1:].isalpha():
+            return float(humanfriendly.parse_timespan(text))
+    raise ValueError(f"{text!r} is not an age with a unit, such as 12h or 30d")
 
 
 @click.command()
@@ -125,7 +126,7 @@ def _build_on_ray(pipeline: fl.Pipeline, address: str, threads: int) -> None:
     from feedline_server.tools.index_parts import index_part
     from feedline_server.tools.on_ray import run_parts
 
-    work = partial(index_part, pipeline.to_proto().SerializeToString(), sys.path[-2:])
+    work = partial(index_part, pipeline.to_proto().SerializeToString(), sys.path)
     with shown(activity := Activity()), activity.stage("indexing on Ray", unit="files"):
         run_parts(address, work, _MOST_PARTS, lambda done: activity.advance(done.files, "files"))
     click.echo(f"all {_opened(pipeline, threads).reader.info.size:,} samples are indexed")

@@ -84,7 +84,7 @@ def tls_of(flags: dict[str, Any], prefix: str = "tls") -> Tls | None:
 
 def _share_index(context: click.Context, parameter: click.Parameter, place: str | None) -> None:
     """Through the environment, which every process that this one starts has too."""
-    if place and "://" in place and not place.startswith(("s3://", "gs://", "az://", "https://")):
+    if place and ":/" in place and not place.startswith(("s3://", "gs://", "az://", "https://")):
         raise click.BadParameter(f"{place!r} is neither a folder nor the URL of a bucket")
     if place:
         place = place if is_url(place) else os.path.abspath(os.path.expanduser(place))

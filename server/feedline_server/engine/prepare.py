@@ -9,7 +9,7 @@ import copy
 import enum
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline.spec.declarations import kind_of
 from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire import limits
 from feedline.wire.layout import Listed
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.digest import digest
@@ -27,7 +28,7 @@ from feedline_server.engine.compile import Partial, compile_fields
 from feedline_server.engine.lists import without_rows
 from feedline_server.engine.passes import Scan, each_unit
 from feedline_server.engine.source_fields import source_schema
-from feedline_server.engine.stages import Convert
+from feedline_server.engine.stages import CallMap, Convert
 from feedline_server.jit.hashing import keys_of
 from feedline_server.kernels.cpu.backend import CpuBackend
 from feedline_server.ops.sequences import Tokenize
@@ -61,6 +62,7 @@ from feedline_server.types.base import (
 )
 from feedline_server.types.classes import classes_of
 from feedline_server.usercode.policy import MAP, Call
+from feedline_server.usercode.runner import Outcome
 
 # Of the different reasons that one piece keeps for its bad samples.
 _MOST_REASONS = 1000
@@ -94,7 +96,7 @@ def open_prepare(source: pb.Prepare, opening: OpenContext) -> Reader:
     tools = tools_for(opening, calls)
     reader = Prepared(looked_at, schema, read, changed, source.ops, tools, opening.context, part)
     declared = declarations_of(source.source)
-    applied = {(each.field, kind_of(each)) for each in declared if each.field in changed}
+    applied = {(each.field, kind_of(each)) for each in declared if each.field in reader.changed}
     reader.info = replace(reader.info, applied=reader.info.applied | applied)
     return reader
 
@@ -141,6 +143,12 @@ class Prepared(Wrapper):
             if has_code:
                 tools.runner.close()
             raise
+        media = tuple(n for n, f in program.schema.items() if n in read and _is_media(f))
+        self.changed = changed = [name for name in changed if name not in media]
+        stages = [
+            _LeavingMedia(**vars(stage), media=media) if isinstance(stage, CallMap) else stage
+            for stage in program.stages
+        ]
         self._made = {n: f for n, f in program.schema.items() if n not in read or n in changed}
         self._keeps, self._read = keeps, list(program.read)
         self._tokenizers = [
@@ -149,9 +157,7 @@ class Prepared(Wrapper):
             if isinstance(stage, Convert) and isinstance(stage.op, Tokenize)
         ]
         self._dtypes = {name: self._stored_type(field, ops) for name, field in self._made.items()}
-        self._scan = Scan(
-            source, program.stages, self._read, tools, context, is_costly(program.read)
-        )
+        self._scan = Scan(source, stages, self._read, tools, context, is_costly(program.read))
         self._most = _MAPPED_AT_ONCE if has_code else 1 << 16
         described = digest(*map(_without_paths, ops), *program.digests)
         self._work = digest(repr([described, program.read, self._made]).encode())
@@ -262,14 +268,15 @@ class Prepared(Wrapper):
         return np.dtype(np.uint16 if is_narrow else np.int32)
 
     def _open_pieces(self, tools: Tools) -> None:
-        pieces = self._done.pieces
-        arrays = arrays_of(tools.storage, pieces)
+        pieces, placement = self._done.pieces, self.info.placement
+        is_small = not placement.prefers_blocks and placement.size <= limits.WHOLE_BYTES
+        arrays = arrays_of(tools.storage, pieces, is_shuffled=is_small)
         keys = {key for piece in filter(None, pieces) for key in piece.header.arrays}
         self._arrays = {key: arrays[key] for key in keys if key.startswith(("lasts", "hashes"))}
         self._has_piece = np.array([piece is not None for piece in pieces])
         self._has_faults = np.array([bool(piece and piece.values["reasons"]) for piece in pieces])
         self._faults, self._is_mapped = arrays["faults"], isinstance(arrays, Mapped)
-        self._is_remote = any(piece and piece.is_remote for piece in pieces)
+        self._is_remote = not self._is_mapped and any(each and each.is_remote for each in pieces)
         self._lists = {
             name: arrays[f"lists {name}"]
             for name, field in self._made.items()
@@ -393,10 +400,43 @@ def _without_paths(op: pb.Op) -> bytes:
     return op.SerializeToString(deterministic=True)
 
 
+def _is_media(field: Field) -> bool:
+    return field.item.type.is_costly or field.item.is_moved or isinstance(field.type, Sparse)
+
+
 def _check_storable(made: Schema) -> None:
     for name, field in made.items():
-        if field.item.type.is_costly or field.item.is_moved or isinstance(field.type, Sparse):
-            raise SpecError(
-                f"prepare keeps no media, which stay in their files, but its ops give {field}. "
-                f"Leave {name!r} out of a Map's fields=, or put that op in the pipeline's ops"
-            )
+        if _is_media(field):
+            raise _refusal_of_media(name)
+
+
+def _refusal_of_media(name: str) -> SpecError:
+    return SpecError(
+        f"prepare keeps no media, which stay in their files, but its ops make or change {name!r}. "
+        "Return it as it was given, or put that op in the pipeline's ops"
+    )
+
+
+@dataclass(frozen=True)
+class _LeavingMedia(CallMap):
+    """The `media` that it returns will be read from their files, so they must be as given."""
+
+    media: tuple[str, ...] = ()
+
+    def outcomes(self, batch: BatchState) -> list[Outcome]:
+        outcomes = super().outcomes(batch)
+        for row, outcome in enumerate(outcomes):
+            if isinstance(outcome, str):
+                continue
+            for name in self.media:
+                if name in outcome and not (
+                    name in self.names and _is_same(batch.columns[name][row], outcome[name])
+                ):
+                    raise _refusal_of_media(name)
+        return outcomes
+
+
+def _is_same(given: Any, returned: Any) -> bool:
+    if isinstance(given, list | Ragged):
+        return len(given) == len(returned) and all(map(_is_same, given, returned))
+    return given.dtype == np.asarray(returned).dtype and np.array_equal(given, returned, True)

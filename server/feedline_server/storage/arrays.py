@@ -170,12 +170,17 @@ _MOST_MAPPED, _MOST_MAPPED_BYTES = 2000, 4 << 30
 _MOST_FETCHED, _MOST_FETCHED_BYTES = 64, 1 << 20
 
 
-def arrays_of(storage: Storage, pieces: Sequence[Piece | None]) -> ArraySet:
-    """Mapped if that takes little time, and otherwise read by range."""
+def arrays_of(
+    storage: Storage, pieces: Sequence[Piece | None], is_shuffled: bool = False
+) -> ArraySet:
+    """Mapped if that takes little time, and otherwise read by range.
+
+    Data that `is_shuffled` in full would take a request for each sample, so it is fetched first.
+    """
     distinct = {each.header.name or id(each): each for each in pieces if each}
     size = sum(each.header.size for each in distinct.values())
     most, most_bytes = _MOST_MAPPED, _MOST_MAPPED_BYTES
-    if any(each.is_remote for each in distinct.values()):
+    if not is_shuffled and any(each.is_remote for each in distinct.values()):
         most, most_bytes = _MOST_FETCHED, _MOST_FETCHED_BYTES
     if len(distinct) > most or size > most_bytes:
         return Ranged(storage, pieces)

@@ -10,6 +10,7 @@ import abc
 import contextlib
 import errno
 import os
+import re
 import secrets
 import tempfile
 import time
@@ -153,7 +154,7 @@ def shared_folder(storage: Storage) -> Folder | None:
         return None
     if is_url(root):
         return BucketFolder(root, storage)
-    if "://" in root:
+    if re.match(r"\w\w+:/", root):
         raise SpecError(f"{SHARED_INDEX}={root} is neither a folder nor the URL of a bucket")
     return DiskFolder(os.path.abspath(os.path.expanduser(root)))
 

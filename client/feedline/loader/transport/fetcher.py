@@ -153,6 +153,7 @@ class Fetcher:
         transport: str,
         stats: Stats,
         as_levels: bool,
+        fetches_blocks: bool,
     ) -> None:
         self._service = service
         self._membership = membership
@@ -162,6 +163,7 @@ class Fetcher:
         self._stats = stats
         self._as_levels = as_levels
         self._scheduler = Scheduler(spec, host_name(), membership, membership.ownership.shards_at)
+        self._scheduler.stops_at_epoch_end = fetches_blocks
         self._inbox = Inbox()
         self._links: dict[WorkerState, Link] = {}
         self._merged = PrivateBuffers()

@@ -164,6 +164,12 @@ class CloudStore(Store):
         make, options = getattr(self._library("store"), self.library_class), self._client_options()
         settings, endpoint = self.settings()
         switch = f"{self.prefix}ALLOW_HTTP"
+        # The library would panic at its first request.
+        if endpoint and not re.fullmatch(r"https?://[!-.0-~][!-~]*", endpoint, re.IGNORECASE):
+            raise AccessError(
+                f"the worker's endpoint for {self.scheme}:// is {redacted(endpoint)!r}; it must be "
+                "an address that starts with https:// or http://"
+            )
         if (endpoint or "").lower().startswith("http:") and not is_on(switch, "true"):
             raise AccessError(
                 f"the worker's {switch} forbids the endpoint {endpoint}; use https, or unset it"
@@ -220,6 +226,8 @@ class CloudStore(Store):
             )
         if own := self.own_explanation(problem, cause, dump):
             return own
+        if re.search(r"<Code>(NoSuchBucket|ContainerNotFound)<", cause):
+            return DataError(f"{problem}: the store has no bucket {self.name!r}")
         if isinstance(error, ValueError) or "404 Not Found" in cause:
             return DataError(f"{problem}: {cause}")
         if isinstance(error, errors.UnauthenticatedError) and "status code" not in cause:

@@ -150,7 +150,7 @@ class TableFiles:
     def _work(self, number: int, request: Request) -> object:
         suffixes = os.path.basename(self.files.paths[number]).lower().split(".")[1:][-2:]
         known = [each for each in suffixes if each in _SUFFIXES]
-        return [known, json.dumps(vars(request), sort_keys=True)]
+        return [known, json.dumps(dataclasses.asdict(request), sort_keys=True)]
 
     @cached_property
     def _is_parquet(self) -> bool:
