@@ -12,7 +12,7 @@ import ray
 import feedline as fl
 from feedline_server.tools import on_ray
 from feedline_server.tools.on_ray import run_parts
-from large_data import Host, json_files
+from large_data import json_files
 from programs import free_ports
 from support import command, tokenizer_file, wait_until, write_files
 
@@ -49,21 +49,21 @@ def test_each_part_is_done_once_through_a_dead_node_and_an_outage(
     assert (tmp_path / "failed").exists() and not ray.is_initialized()
 
 
-def test_the_command_leaves_nothing_to_build(ray_cluster, tmp_path, monkeypatch):
+def test_the_command_builds_each_piece_once_for_all_hosts(ray_cluster, tmp_path):
+    def pieces_after(index, host, *flags):
+        flags = f"--shared-index={tmp_path / index}", *flags
+        done = command("index", path, *flags, FEEDLINE_INDEX_DIR=str(tmp_path / host))
+        assert done.returncode == 0, done.stderr
+        return {f"{each.parent.name}/{each.name}" for each in tmp_path.glob(f"{index}/*/*/*")}
+
+    (tmp_path / "mine.py").write_text("def is_even(sample):\n    return sample['n'] % 2 == 0\n")
     table = fl.sources.Table(write_files(tmp_path / "data", json_files(5, 40)))
-    kept = table.filter("users_code:has_even_n", ["n"])
+    kept = table.filter("mine:is_even", ["n"])
     source = fl.sources.Packed(kept, 64, tokenizer=tokenizer_file(tmp_path), by_blocks=True)
-    fl.Pipeline(source).save(tmp_path / "p.yaml")
-    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "alone"))
-    expected = Host(source).samples()
-    monkeypatch.setenv("FEEDLINE_SHARED_INDEX", str(tmp_path / "index"))
-    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "driver"))
-    done = command("index", tmp_path / "p.yaml", "--ray", ray_cluster.address)
-    assert f"all {len(expected)} samples are indexed" in done.stdout, done.stderr
-    built = set((tmp_path / "index").rglob("*"))
-    assert sum(each.parent.name == "tokens" for each in built) == 5
-    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "new"))
-    assert Host(source).samples() == expected and set((tmp_path / "index").rglob("*")) == built
+    fl.Pipeline(source).save(path := tmp_path / "p.yaml")
+    built = pieces_after("by ray", "driver", "--ray", ray_cluster.address)
+    assert sum(name.startswith(("tokens/", "filter/")) for name in built) == 10
+    assert built == pieces_after("by one", "another")
 
 
 def test_an_error_is_raised_as_itself_and_not_retried(ray_cluster, tmp_path):

@@ -106,7 +106,7 @@ class Lengths:
             self._durations = _Durations(reader, self._sound, self._schema, tools, context)
         elif self.tokenize:
             given = self.tokenize.arguments
-            op = Op(tokenize={"tokenizer": given.tokenizer, "field": name, "output": _COUNTED})
+            op = Op(tokenize=type(given)(tokenizer=given.tokenizer, field=name, output=_COUNTED))
             self._counted = Prepared(
                 reader, self._schema, [name], [], [op], tools, context, keeps=Keeps.LENGTHS
             )

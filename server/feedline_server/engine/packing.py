@@ -231,15 +231,8 @@ class _Documents:
             own = tokenizer.opened(opening.storage, source.tokenizer)
             own.check_eos(source.eos)
             self.name, self.pad, self.vocabulary = _TOKENIZED, own.pad, own.vocabulary
-            ops = [
-                pb.Op(
-                    tokenize={
-                        "tokenizer": source.tokenizer,
-                        "field": field.name,
-                        "output": self.name,
-                    }
-                )
-            ]
+            op = pb.Tokenize(tokenizer=source.tokenizer, field=field.name, output=self.name)
+            ops = [pb.Op(tokenize=op)]
         elif self.vocabulary and source.eos >= len(self.vocabulary):
             raise SpecError(f"eos={source.eos} is not among the {len(self.vocabulary)} tokens")
         if self.name not in part.span_fields:

@@ -181,7 +181,7 @@ class Prepared(Wrapper):
     @property
     def change(self) -> str:
         """As a Tokenizer's."""
-        return max(piece.values["change"] for piece in filter(None, self._done.pieces))
+        return max(str(piece.values["change"]) for piece in filter(None, self._done.pieces))
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         rest = self._of_the_part(options)

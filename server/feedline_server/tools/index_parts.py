@@ -65,8 +65,9 @@ def index_part(
     pin_urls(message, storage)
     runner = local_runner(threads, path)
     with contextlib.closing(runner), as_data_errors(), storage.objects.remembering():
-        given = storage, runner, Context(), {}, "", [], _open_no_part
-        opening = OpenContext(*given, pb.LAYOUT_BY_SIZE, False, choice)
+        opening = OpenContext(
+            storage, runner, Context(), {}, "", [], _open_no_part, pb.LAYOUT_BY_SIZE, False, choice
+        )
         for number, chain in enumerate(_chains_in(message.source, opening)):
             *_, leaf = sources_in(chain)
             if not _goes_by_file(member := member_of(leaf)):

@@ -123,7 +123,9 @@ def _imported(call: Call, policy: Policy) -> tuple[Any, Any, list[Any]]:
 
 def _named(target: str, policy: Policy) -> tuple[Any, Any]:
     name, _, attribute = target.partition(":")
-    found = getattr(module := _module(name, policy), attribute)
+    if not hasattr(module := _module(name, policy), attribute):
+        raise SpecError(f"cannot load {target}: the module {name} has no attribute {attribute!r}")
+    found = getattr(module, attribute)
     if not policy.allows(home := getattr(found, "__module__", None) or ""):
         raise AccessError(f"{target} comes from {home}, which --allow-module does not name")
     return module, found

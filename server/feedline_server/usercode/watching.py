@@ -88,6 +88,8 @@ def _digest_of(policy: Policy, read: Sequence[str]) -> str:
         members, top = getattr(module, "__dict__", {}), name.partition(".")[0]
         if not isinstance(path := members.get("__file__"), str) or top in _OURS:
             continue
+        if os.path.dirname(path) == os.path.dirname(__file__):  # Under another of its names.
+            continue
         if top in targets or not _is_installed(path):
             sources[os.path.abspath(path)] = b""
         elif name == top and isinstance(version := members.get("__version__"), str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import io
 import os
 from collections.abc import Sequence
@@ -120,7 +121,7 @@ class _Fetched(io.RawIOBase):
     def __init__(
         self, storage: Storage, path: str, version: Version, ranges: Sequence[Sequence[int]]
     ) -> None:
-        self._fetch = lambda start, size: storage.fetch(path, version, start, size)
+        self._fetch = functools.partial(storage.fetch, path, version)
         self._size, self._place = version.size, 0
         self._starts = [start for start, _ in ranges]
         self._datas = [memoryview(self._part(start, stop)) for start, stop in ranges]
