@@ -52,6 +52,12 @@ print(scaled(10), "loaded" if scaled.stats.cache_hits else "compiled")
 """
 
 
+@pytest.fixture(autouse=True)
+def _no_index_yet(tmp_path, monkeypatch):
+    """A piece is named by its file's content, which these tests share."""
+    monkeypatch.setenv("FEEDLINE_INDEX_DIR", str(tmp_path / "indexes"))
+
+
 def words(path, lines):
     """With a vocabulary, indexing reads it once."""
     text_file(path, [8] * lines)

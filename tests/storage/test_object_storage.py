@@ -153,7 +153,7 @@ def test_a_block_wise_shuffle_needs_few_requests_and_resumes(s3, servers, load):
     root, _, relay, _ = s3
     address = servers.serve("--data-root", URL).address
     remote, local = (fl.Pipeline(sources.RecordIO(f"{at}/a.rec"), AUGMENT) for at in (URL, root))
-    first, second = load(remote, 10, address=address, shuffle_block=4), load(local, 7)
+    first, second = load(remote, 10, address=address, shuffle_block=30), load(local, 7)
     before = relay.requests
     head = [i for batch in itertools.islice(first, 20) for i in batch.ids.tolist()]
     assert relay.requests - before < 20

@@ -28,6 +28,7 @@ def in_step(loaders, steps):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_sweep_makes_most_steps_once(servers, load, workers):
     address = servers.serve(f"--workers={workers}").address
