@@ -169,6 +169,9 @@ SOURCES = {
     "Repeat": lambda root: _folder(root, 1).repeat(SIZE),
     "Balance": lambda root: _manifest(root).balance(),
     "Concat": lambda root: sources.Concat(_each_sort(root), fields=["image", "label"]),
+    "Stream": lambda root: sources.Stream(
+        dict(zip("abc", _each_sort(root), strict=True)), fields=["image", "label"]
+    ),
     "Mix": lambda root: sources.Mix(_each_sort(root), [1, 2, 3], fields=["image", "label"]),
 }
 OPS = {

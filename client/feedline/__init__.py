@@ -7,7 +7,7 @@ public. The other modules are internal.
 from feedline import ops, sources
 from feedline._version import __version__ as __version__
 from feedline.admin import Admin
-from feedline.batch import Batch
+from feedline.batch import Batch, Origin
 from feedline.errors import (
     AccessError,
     DataChangedError,
@@ -40,6 +40,7 @@ __all__ = [
     "LimitError",
     "Loader",
     "NotFoundError",
+    "Origin",
     "Pipeline",
     "Ragged",
     "RefusedError",

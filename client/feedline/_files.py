@@ -206,6 +206,8 @@ class Parser:
             return self._source(node)
         if key == "sources" and node.id == "sequence":
             return list(map(self._source, node.value))
+        if key == "parts":
+            return {name: self._source(each) for name, each in self._mapping(node, None).items()}
         if key == "ids" and node.id == "scalar" and isinstance(self._value(node), str):
             return self._ids_in(node)
         if key == "views":

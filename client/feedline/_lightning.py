@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline._frameworks.ranks import Placement
 from feedline._frameworks.tensors import with_each
+from feedline.errors import SpecError
 from feedline.loader.cursor import Cursor
 from feedline.torch import DataLoader
 
@@ -68,6 +69,7 @@ class FeedlineCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         resumed, self._resumed = self._resumed, None
+        _stop_prefetching(trainer)
         if resumed is not None:
             _resume(trainer, *resumed)
         self._note_trained(trainer)
@@ -107,9 +109,10 @@ class FeedlineCallback(Callback):
         states = {id(each): each.state_dict() for each in _stateful(trainer)}
         if count == _batches_trained(trainer):
             for loader, cursor in zip(own, cursors, strict=False):
-                if not cursor.position:  # The data may have changed as the epoch began.
+                # The data may have changed as the epoch began.
+                if not (cursor.position or cursor.is_stream):
                     cursor = loader._progress.cursor.at(cursor.epoch)
-                states[id(loader)] = cursor.to_state(states[id(loader)]["fingerprint"])
+                states[id(loader)] = loader._state_at(cursor)
         return [states[id(each)] for each in _stateful(trainer)]
 
 
@@ -164,6 +167,22 @@ def _correct_counts(loop: dict[str, Any]) -> _Saved:
     return _Saved.ON_LAST_BATCH if is_open else _Saved.BETWEEN_EPOCHS
 
 
+def _stop_prefetching(trainer: Any) -> None:
+    """Lightning takes a batch ahead from a loader with no length, which a checkpoint would lose."""
+    streams = [each for each in _own_loaders(trainer) if each._given.is_stream]
+    if not streams:
+        return
+    fetcher = trainer.fit_loop._data_fetcher
+    if len(streams) < len(trainer.fit_loop._combined_loader.flattened):
+        raise SpecError("Lightning cannot combine a Stream with a loader that has epochs")
+    if ahead := len(getattr(fetcher, "batches", ())):
+        for progress in (each._progress for each in streams):
+            progress.load(progress.cursor.advanced(-ahead))
+        fetcher.batches.clear()
+        fetcher.fetched -= ahead
+    fetcher.prefetch_batches = 0
+
+
 def _resume(trainer: Any, saved: _Saved, states: list[dict[str, Any]]) -> None:
     """Lightning ends an epoch by its count of batches, which may be of another size by now."""
     fit, loaders = trainer.fit_loop, _own_loaders(trainer)
@@ -182,6 +201,8 @@ def _resume(trainer: Any, saved: _Saved, states: list[dict[str, Any]]) -> None:
         loader._follows_sampler = False
         if saved is not _Saved.MID_EPOCH:
             loader._progress.begin_epoch(fit.epoch_progress.current.started)
+    if loaders[0]._given.is_stream:
+        return
     cursor = (longest := max(loaders, key=len))._progress.cursor
     if saved is _Saved.AFTER_LAST_BATCH:
         fit._data_fetcher.done = True

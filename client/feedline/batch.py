@@ -3,12 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.errors import SpecError
 from feedline.fields import Array, Ragged
 
-__all__ = ["Batch"]
+__all__ = ["Batch", "Origin"]
+
+
+class Origin(NamedTuple):
+    """Where a sample, or one segment of a packed row, is stored. `Loader.origins` gives them.
+
+    Examples:
+        >>> documents = fl.sources.Table("data/corpus/*.jsonl")
+        >>> loader = fl.Loader(fl.Pipeline(documents), 2, shuffle=False)
+        >>> [origin.row for (origin,) in loader.origins(next(iter(loader)))]
+        [0, 1]
+
+    Attributes:
+        path: The sample's own file, or the one that holds it.
+        row: Its number among that file's samples, from 0. Blank lines and headers do not count.
+        start: The first of the document's tokens that the row has. None if the source gives no
+            tokens.
+        stop: One past the last of them. An `eos` that `Packed` has added counts.
+    """
+
+    path: str
+    row: int
+    start: int | None
+    stop: int | None
 
 
 class Batch(Mapping[str, Any]):
@@ -24,7 +47,7 @@ class Batch(Mapping[str, Any]):
         (['image', 'label'], [0, 1, 2])
 
     Attributes:
-        ids: Each row's sample id.
+        ids: Each row's sample id. In a `Stream` it is the row's place in the stream.
         valid: False for a row that only pads the batch.
         epoch: The epoch, from 0.
         step: The step in that epoch, from 0.
@@ -33,7 +56,7 @@ class Batch(Mapping[str, Any]):
             the world size, over the step's planned samples.
     """
 
-    __slots__ = ("_fields", "epoch", "ids", "step", "valid", "weight")
+    __slots__ = ("_fields", "_order", "epoch", "ids", "step", "valid", "weight")
 
     def __init__(
         self, fields: dict[str, Any], ids: Array, valid: Array, epoch: int, step: int, weight: float
@@ -44,6 +67,8 @@ class Batch(Mapping[str, Any]):
         self.epoch = epoch
         self.step = step
         self.weight = weight
+        # Its Loader's, at its step.
+        self._order: Any = None
 
     def text(self, name: str) -> list[str]:
         """Gives a field of text or JSON as a string for each sample, or for each item of a list.

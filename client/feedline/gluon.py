@@ -261,14 +261,25 @@ class GluonIterator:
         """As a Loader's. It serves for all of them."""
         return self._loaders[-1].state_dict()  # The last is never ahead, even after an error.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def skip(self, steps: int) -> None:
+        """Calls `skip` of each Loader.
+
+        Args:
+            steps: How many steps to pass over.
+        """
+        for loader in self._loaders:
+            loader.skip(steps)
+        self._start_over()
+
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool | None = None) -> None:
         """Makes each Loader go on from a checkpoint.
 
         Args:
             state: What `state_dict` gave.
+            allow_changes: As a Loader's.
         """
         for loader in self._loaders:
-            loader.load_state_dict(state)
+            loader.load_state_dict(state, allow_changes)
         self._start_over()
 
     @property

@@ -11,7 +11,7 @@ from feedline.errors import SpecError
 from feedline.ops._base import Op, messages_of
 from feedline.sources import Source
 from feedline.spec.code import refusal_of
-from feedline.spec.parts import code_in, give_text, target_in
+from feedline.spec.parts import as_stream, code_in, give_text, target_in
 from feedline.v1 import pipeline_pb2
 
 __all__ = ["Pipeline"]
@@ -80,7 +80,7 @@ class Pipeline:
     def to_proto(self) -> pipeline_pb2.Pipeline:
         """The message that the RPCs take."""
         message = pipeline_pb2.Pipeline(
-            source=self.source._message,
+            source=as_stream(self.source._message),
             ops=messages_of(self.ops),
             ignore_exif=not self.exif,
             geometry=self.geometry,

@@ -182,6 +182,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         return self._samples.classes
 
     def __len__(self) -> int:
+        self._given.check_has_end()
         if find_caller().method == "predict":
             return BaseLoader.__len__(self._predicting())
         if self._inputs.dataset is None or not self._inputs.may_change or self._given.batch_budget:
@@ -201,8 +202,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         super().set_epoch(epoch, step)
         self._named_epoch = None
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool | None = None) -> None:
+        super().load_state_dict(state, allow_changes)
         self._named_epoch = None
 
     def close(self) -> None:
@@ -218,6 +219,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def _announce(self, epoch: int, caller: Caller) -> None:
         """The sampler's `set_epoch`. Fabric's and Keras's counts of loops are not epochs."""
+        if self._given.is_stream:
+            return
         if caller.framework == "keras":
             cursor = self._progress.cursor
             if caller.method == "fit" and (caller.epoch, 0) >= (cursor.epoch, cursor.position):
@@ -241,6 +244,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def _predicting(self) -> DataLoader:
         """For Keras's `predict`, whose results have only their order to match them to samples."""
+        self._given.check_has_end()
         if self._given.batch_budget:
             raise SpecError("a batch_budget reorders the samples; predict with a batch size")
         if self._for_predicting is None:

@@ -7,7 +7,7 @@ from feedline.ops._base import flattened
 from feedline.ops._colour import Normalize
 from feedline.spec.builder import check_member
 from feedline.spec.declarations import check_declarations
-from feedline.spec.parts import attachments_in, declarations_of, sources_in
+from feedline.spec.parts import attachments_in, check_streams, declarations_of, sources_in
 from feedline.v1 import coordinator_pb2
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
@@ -26,6 +26,9 @@ def check_pipeline(pipeline: pb.Pipeline) -> None:
         check_member(member_of(wrapper))
     for source in sources:
         check_declarations(source.declared)
+        check_streams(source)
+    if pipeline.source.packed.online:
+        raise SpecError("Packed with online=True must be a part of a Stream")
     declarations_of(pipeline.source)
     if (size := sum(each.size for each in attachments_in(pipeline.source))) > limits.ATTACHED_BYTES:
         raise SpecError(
@@ -71,4 +74,12 @@ def check_job(job: coordinator_pb2.JobSpec) -> None:
     if job.bucket_by and job.sharding == "contiguous":
         cause = "batch_budget" if job.batch_budget else "bucket_by"
         raise SpecError(f'{cause} rearranges the samples, so it cannot go with "contiguous"')
+    if job.pipeline.source.HasField("stream"):
+        if job.sharding == "contiguous":
+            raise SpecError('a Stream has no end to cut "contiguous" shards from; use "blocked"')
+        if job.bucket_by and not job.batch_budget:
+            raise SpecError(
+                "bucket_by would rearrange a Stream by the number of ranks; for batches of like "
+                "lengths, give it a batch_budget in place of the batch size"
+            )
     check_pipeline(job.pipeline)

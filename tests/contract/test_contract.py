@@ -62,6 +62,8 @@ def samples_of(batches):
     found = {}
     for batch in batches:
         for row, sample_id in enumerate(batch.ids.tolist()):
+            if batch._order.stream and sample_id >= EPOCHS * parts.SIZE:
+                continue
             assert (batch.epoch, sample_id) not in found
             found[batch.epoch, sample_id] = {name: digests(batch, name, row) for name in batch}
     return found
@@ -81,6 +83,9 @@ def digest(column, row):
 
 
 def epochs_of(loader):
+    """Of a Stream, as many samples."""
+    if loader._given.is_stream:
+        return list(itertools.takewhile(lambda batch: batch.ids[0] < EPOCHS * parts.SIZE, loader))
     return [batch for _ in range(EPOCHS) for batch in loader]
 
 
@@ -178,10 +183,11 @@ def test_batch_size_world_size_threads_transport_cache_and_a_resume_change_no_by
 
     options = {"seed": 5, "address": cached, "transport": "shm", "last_batch": "pad"}
     ranks = [load(pipeline, 1, rank=n, world_size=2, **options) for n in (0, 1)]
+    start = ranks[0].state_dict()
     assert samples_of(b for each in ranks for b in epochs_of(each) if b.valid.all()) == expected
 
     for each in ranks:
-        each.set_epoch(0)
+        each.load_state_dict(start)
     taken = [batch for each in ranks for batch in itertools.islice(each.stream(), 2)]
     (resumed := load(pipeline, 5, address=cached)).load_state_dict(ranks[0].state_dict())
     assert samples_of(taken + epochs_of(resumed)) == expected

@@ -258,6 +258,7 @@ class Samples(Dataset[Any]):
             raise SpecError(f"a Pipeline has no {name} to set; make a loader from another Pipeline")
 
     def __len__(self) -> int:
+        self._loader_options.check_has_end()
         own = self._inputs.dataset
         return self._described().size if own is None else len(own)
 

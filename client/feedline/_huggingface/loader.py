@@ -121,7 +121,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     def __len__(self) -> int:
         """As with torch's loader, this counts all the ranks' batches until it is prepared."""
-        if self._is_prepared:
+        if self._is_prepared or self._given.is_stream:
             return super().__len__()
         groups = self.sampler.num_replicas
         if self._options.batch_budget:

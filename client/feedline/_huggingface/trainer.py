@@ -291,6 +291,11 @@ class Trainer(transformers.Trainer):
                 raise _cannot_resume(folder, f"it has no {_STATE_FILE}")
             return values
         _load_state(dataloader, folder)
+        if dataloader._given.is_stream:
+            if not hasattr(super(), "_init_training_state"):
+                raise _cannot_resume(folder, "this version of Transformers is too old for that")
+            self._resumed_at = 0, 0
+            return values
         cursor = dataloader._progress.cursor
         # Under sequence parallelism, DeepSpeed makes several steps of each batch.
         left = cursor.remaining * batches // len(dataloader)
@@ -431,6 +436,10 @@ def _load_state(loader: DataLoader, folder: Path) -> None:
     try:
         loader.load_state_dict(json.loads((folder / _STATE_FILE).read_text()))
     except StateError as error:
+        if loader._given.is_stream:
+            own = 'loader_options={"allow_changes": True}'
+            cause = str(error).replace("allow_changes=True", own)
+            raise StateError(f"{folder} cannot be resumed: {cause}") from None
         # A Trainer's user has no loader to call `set_epoch` on.
         cause = ". ".join(each for each in str(error).split(". ") if "set_epoch()" not in each)
         raise StateError(

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import json
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
+from feedline.loader.steering import continued
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
+from feedline.wire.stream import Plan
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,15 @@ class Steps:
             start += (step - even_from) * each + min(step - even_from, larger)
         return min(start, self.size) if self.last_batch == "partial" else start
 
+    def step_at(self, position: int) -> int:
+        """The step that has this position, or `stop` if it is dropped."""
+        after = range(self.first + 1, self.stop + 1)
+        return self.first + bisect.bisect_right(after, position, key=self.start_of)
+
 
 # A state has the lowest version that can hold it. The second adds a budget to the order. The third
-# adds lanes, and says how the data was opened.
-STATE_VERSIONS = (1, 2, 3)
+# adds lanes, and says how the data was opened. The fourth adds a stream's plan.
+STATE_VERSIONS = (1, 2, 3, 4)
 _OF_BUDGET = ("budget", "lengths_digest", "earlier")
 _LAYOUTS = {"whole": pb.LAYOUT_WHOLE, "by size": pb.LAYOUT_BY_SIZE, "blocks": pb.LAYOUT_BLOCKS}
 # Where earlier versions took the same files for other samples, with the sources that did so.
@@ -97,6 +107,7 @@ class Order:
     lengths_digest: int = 0
     earlier: tuple[float, ...] = ()
     lanes: int = 0
+    stream: str = ""
 
 
 class Opening(NamedTuple):
@@ -108,16 +119,20 @@ class Opening(NamedTuple):
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> Opening:
-        _parse(state)
-        try:
+        Cursor.saved_in(state)
+        with as_damaged():
             pins = tuple(sorted(state.get("pins", {}).items()))
             if not all(isinstance(each, str) for pair in pins for each in pair):
                 raise TypeError("a pin is not text")
             return cls(_LAYOUTS[state.get("layout", "whole")], pins)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise StateError(
-                f"this state is damaged ({error!r}); use an earlier checkpoint"
-            ) from None
+
+
+@contextlib.contextmanager
+def as_damaged() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise StateError(f"this state is damaged ({error!r}); use an earlier checkpoint") from None
 
 
 # Under a budget: gives the number of an epoch's positions.
@@ -152,6 +167,15 @@ class Cursor(NamedTuple):
     ) -> Cursor:
         return cls(epoch, step, current, later, current.steps.start_of(step), count_groups)
 
+    @staticmethod
+    def saved_in(state: Mapping[str, Any]) -> Cursor:
+        return _parse(state)
+
+    @property
+    def is_stream(self) -> bool:
+        """A Stream is one epoch that is too long to end."""
+        return bool(self.current.order.stream)
+
     @property
     def remaining(self) -> int:
         return self.current.steps.stop - self.step
@@ -163,6 +187,16 @@ class Cursor(NamedTuple):
                 self.epoch, self.step + count, self.current, self.later, self.count_groups
             )
         return self.at(self.epoch + 1)
+
+    def skipped(self, count: int) -> Cursor:
+        """After `count` more steps, through any number of epochs."""
+        cursor = self
+        while count and count >= cursor.remaining:
+            count, cursor = count - cursor.remaining, cursor.at(cursor.epoch + 1)
+            if self.count_groups is None:
+                epochs, count = divmod(count, cursor.remaining)
+                cursor = cursor.at(cursor.epoch + epochs)
+        return cursor.advanced(count) if count else cursor
 
     def at(self, epoch: int, step: int = 0) -> Cursor:
         order, steps = self.later
@@ -177,16 +211,16 @@ class Cursor(NamedTuple):
 
     def to_state(self, fingerprint: str, opening: Opening | None = None) -> dict[str, Any]:
         order = asdict(self.current.order)
-        order["earlier"] = list(order["earlier"])
+        order["earlier"], plan = list(order["earlier"]), order.pop("stream")
         if not (has_budget := bool(order["budget"])):
             order = {name: each for name, each in order.items() if each or name not in _OF_BUDGET}
         layout, pins = opening or Opening()
-        is_third = bool(order["lanes"] or layout or pins)
+        is_third = bool(order["lanes"] or layout or pins or plan)
         names = {number: name for name, number in _LAYOUTS.items()}
         if not is_third:
             del order["lanes"]
         return {
-            "version": 3 if is_third else STATE_VERSIONS[has_budget],
+            "version": 4 if plan else 3 if is_third else STATE_VERSIONS[has_budget],
             **({"layout": names[layout], "pins": dict(pins)} if is_third else {}),
             "fingerprint": fingerprint,
             "seed": order.pop("seed"),
@@ -195,16 +229,30 @@ class Cursor(NamedTuple):
             "position": self.position,
             "order": order,
             "steps": asdict(self.current.steps),
+            **({"stream": json.loads(plan)} if plan else {}),
         }
 
     def restored(
-        self, state: Mapping[str, Any], fingerprint: str, sources: Collection[str] = ()
+        self,
+        state: Mapping[str, Any],
+        fingerprint: str,
+        sources: Collection[str] = (),
+        allow_changes: bool = False,
+        classes: Sequence[str] = (),
     ) -> Cursor:
         """The cursor that continues a checkpoint under this one's batch and world size.
 
         `sources` are the kinds of source in the pipeline, for the reason of a refusal.
         """
         saved = _parse(state)
+        if saved.is_stream != self.is_stream:
+            theirs, ours = ("a Stream", "epochs")[:: 1 if saved.is_stream else -1]
+            raise StateError(
+                f"this state is from a run of {theirs}, and this Loader has {ours}. Load it with "
+                "the pipeline that saved it, or begin this one from its start"
+            )
+        if self.is_stream:
+            return self._restored_stream(saved, allow_changes, classes)
         size, saved_size = self.later.steps.size, saved.current.steps.size
         counts_samples = not (self.later.order.budget or saved.current.order.budget)
         if state["fingerprint"] != fingerprint or (counts_samples and saved_size != size):
@@ -213,6 +261,7 @@ class Cursor(NamedTuple):
                 f"this state is from other data: {saved_size} {counted} with fingerprint "
                 f"{state['fingerprint']}, where the loader has {size} with {fingerprint}. "
                 + _earlier_faults(sources)
+                + _STREAM_ADVICE * ("mix" in sources or allow_changes)
                 + "To train on the new data from the start of an epoch, use set_epoch() instead"
             )
         order, steps = saved.current
@@ -232,6 +281,18 @@ class Cursor(NamedTuple):
         current = Schedule(order, steps)
         return Cursor.of(saved.epoch, saved.step, current, start.later, self.count_groups)
 
+    def _restored_stream(
+        self, saved: Cursor, allow_changes: bool, classes: Sequence[str]
+    ) -> Cursor:
+        (order, steps), (fresh, wanted) = saved.current, self.later
+        plans = Plan.of(order.stream), Plan.of(fresh.stream)
+        plan = continued(*plans, saved.position, allow_changes, classes)
+        order = replace(order, stream=plan.text, budget=fresh.budget, bucket_by=fresh.bucket_by)
+        if replace(steps, origin=0, first=0, world_size=wanted.world_size) != wanted:
+            steps = replace(wanted, origin=saved.position, first=saved.step)
+        later = Schedule(replace(order, stream=fresh.stream), wanted)
+        return Cursor.of(0, saved.step, Schedule(order, steps), later)
+
     def check_lengths(self, change: str) -> None:
         """Refuses to go on with a bucketed epoch that was begun on other lengths.
 
@@ -247,6 +308,11 @@ class Cursor(NamedTuple):
                 f"this state's samples were bucketed by other lengths than {now.bucket_by!r} has "
                 f"now, as {cause}. Begin an epoch with set_epoch()"
             )
+
+
+_STREAM_ADVICE = (
+    "Weights and data can change in mid-run only in a Stream, which takes the place of a Mix. "
+)
 
 
 def _earlier_faults(sources: Collection[str]) -> str:
@@ -281,13 +347,17 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             f"this state has version {state['version']!r}, and this Feedline reads up to version "
             f"{STATE_VERSIONS[-1]}; upgrade Feedline"
         )
-    try:
-        order, steps = Order(seed=state["seed"], **state["order"]), Steps(**state["steps"])
+    with as_damaged():
+        written = state["version"] >= 4 and json.dumps(state["stream"], separators=(",", ":"))
+        plan = Plan.of(written).text if written else ""
+        order = Order(seed=state["seed"], stream=plan, **state["order"])
+        steps = Steps(**state["steps"])
         schedule = Schedule(order := replace(order, earlier=tuple(order.earlier)), steps)
         cursor = Cursor.of(state["epoch"], state["step"], schedule, schedule)
         numbers = [cursor.epoch, cursor.step, *asdict(order).values(), *asdict(steps).values()]
         numbers.remove(order.earlier)
         numbers.remove(order.budget)
+        numbers.remove(plan)
         numbers += [*order.earlier[1::2], *map(math.floor, (order.budget, *order.earlier[::2]))]
         numbers.remove(steps.last_batch)
         numbers.remove(str(order.bucket_by))
@@ -300,8 +370,6 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             and steps.first <= cursor.step <= steps.stop
             and state["position"] == cursor.position < steps.size
         )
-    except (KeyError, OverflowError, TypeError, ValueError) as error:
-        raise StateError(f"this state is damaged ({error!r}); use an earlier checkpoint") from None
     if not sound:
         raise StateError("this state is damaged: its numbers disagree; use an earlier checkpoint")
     return cursor

@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from feedline.batch import Batch
+from feedline.batch import Batch, Origin
 from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor, Opening
 from feedline.loader.device import CupyUploader, Pending, Uploader
+from feedline.loader.history import History
 from feedline.loader.options import Options, whole_number
+from feedline.loader.outgoing import Outgoing, Sent
 from feedline.loader.outputs import Padded
 from feedline.loader.peers import Peers
 from feedline.loader.progress import Progress
 from feedline.loader.scheduler import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
+from feedline.loader.steering import labels_of
 from feedline.pipeline import Pipeline
 from feedline.spec.parts import sources_in
 from feedline.wire import limits
@@ -60,6 +63,7 @@ class BaseLoader(Generic[_Output]):
         tls: Tls | None = None,
         replicas: int = 1,
         batch_budget: float | None = None,
+        allow_changes: bool = False,
     ) -> None:
         # `_options` become those that it connects with.
         self._given = self._options = Options(
@@ -86,6 +90,7 @@ class BaseLoader(Generic[_Output]):
             transport=transport,
             device=device,
             timeout=timeout,
+            allow_changes=allow_changes,
             credentials=Credentials(
                 token or os.environ.get("FEEDLINE_TOKEN"), tls or Tls.from_environment()
             ),
@@ -94,7 +99,8 @@ class BaseLoader(Generic[_Output]):
         self._session: Session | None = None
         self._closed = False
         self._peers: Peers | None = None
-        self._ahead: tuple[Delivery, Callable[[], _Output]] | None = None
+        self._ahead: tuple[Delivery, Sent, Callable[[], _Output]] | None = None
+        self._outgoing = Outgoing()
         self._uploader: Uploader | None = None
 
     @property
@@ -131,11 +137,21 @@ class BaseLoader(Generic[_Output]):
         """The steps of a whole epoch, which are the same on every rank.
 
         Under a budget, a mixture's epochs differ, and this is for the epoch of the next batch.
+        For a `Stream` it is a `TypeError`.
         """
+        self._given.check_has_end()
         return self._progress.cursor.later.steps.stop
 
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[_Output]:
-        """One epoch, or the rest of one that was resumed. Leaving a loop early ends its epoch."""
+        """One epoch, or the rest of one that was resumed. Leaving a loop early ends its epoch.
+
+        A loop over a `Stream` has no end, and the next one goes on from where it was left.
+        """
+        if self._given.is_stream:
+            return self.stream()
         self._connected().check_rank()
         iterator = self._progress.iterate()
         return iter(()) if iterator is None else _Pass(self, iterator)
@@ -152,7 +168,8 @@ class BaseLoader(Generic[_Output]):
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """Makes the next loop begin at this place. Epochs also advance without it.
 
-        Naming the epoch that `load_state_dict` has resumed keeps the resumed position.
+        Naming the epoch that `load_state_dict` has resumed keeps the resumed position. A `Stream`
+        has no epochs, so naming one does nothing.
 
         Args:
             epoch: The epoch, from 0.
@@ -160,6 +177,39 @@ class BaseLoader(Generic[_Output]):
         """
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
         self._progress.set_epoch(epoch, whole_number("step", step, 0, 1 << 62))
+
+    def skip(self, steps: int) -> None:
+        """Passes over steps without making them. Call it on every rank.
+
+        A running loop goes on after them, unless its epoch ends among them.
+
+        Examples:
+            >>> loader = fl.Loader(fl.Pipeline(fl.sources.ImageFolder("data/shapes")), 16)
+            >>> loader.skip(3)
+            >>> next(iter(loader)).step
+            3
+
+        Args:
+            steps: How many. They may reach over any number of epochs.
+        """
+        self._check_open()
+        self._progress.skip(whole_number("steps", steps, 0, limits.SAMPLES))
+
+    def origins(self, batch: _Output | None = None) -> list[list[Origin]]:
+        """For each row of a batch, where it is stored. A packed row has one for each segment.
+
+        Examples:
+            >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"))
+            >>> loader = fl.Loader(pipeline, 2, shuffle=False)
+            >>> (first,), _ = loader.origins(next(iter(loader)))
+            >>> "hexagon" in first.path
+            True
+
+        Args:
+            batch: One that this loader has given. The default is the latest.
+        """
+        self._check_open()
+        return self._connected().origins(*self._outgoing.find(batch))
 
     def state_dict(self) -> dict[str, Any]:
         """Gives what has been consumed, as small JSON that is the same on every rank at a step.
@@ -172,16 +222,17 @@ class BaseLoader(Generic[_Output]):
             >>> next(iter(after)).step
             1
         """
-        session = self._connected()
-        return session.progress.cursor.to_state(session.description.fingerprint, session.opening)
+        return self._state_at(self._progress.cursor)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool | None = None) -> None:
         """Makes the next loop go on from a checkpoint, at any world size or batch size.
 
         Call it on every rank. A state from other data is a `StateError`.
 
         Args:
             state: What `state_dict` gave. Its seed replaces this Loader's.
+            allow_changes: Whether a `Stream` may have other weights and parts than the state has.
+                Each part then goes on from its own count. The default is the Loader's argument.
         """
         self._follow_data()
         self._open_as(Opening.of(state))
@@ -190,14 +241,20 @@ class BaseLoader(Generic[_Output]):
         sources = [
             each.WhichOneof("kind") or "" for each in sources_in(session.spec.pipeline.source)
         ]
-        cursor = session.progress.cursor.restored(state, data.fingerprint, sources)
+        allows = self._given.allow_changes if allow_changes is None else allow_changes
+        start, saved = session.progress.cursor, Cursor.saved_in(state)
+        cursor = start.restored(state, data.fingerprint, sources, allows, labels_of(data))
         cursor.check_lengths(data.lengths_change)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)
-        session.progress.load(cursor)
+        session.progress.load(cursor, History.of(state, saved).resumed(saved, cursor))
 
     def stats(self) -> dict[str, Any]:
-        """Counts, where the time went, and why the trainer waited, since the Loader was made."""
+        """Counts, where the time went, and why the trainer waited, since the Loader was made.
+
+        For a `Stream`, `parts` has each part's `samples`, `tokens` and `passes`. Those are for all
+        the ranks, since the stream began.
+        """
         return self._stats.as_dict()
 
     def close(self) -> None:
@@ -221,6 +278,11 @@ class BaseLoader(Generic[_Output]):
         raise SpecError(
             "a Loader cannot be pickled; save its state_dict(), or make it in the child"
         )
+
+    def _state_at(self, cursor: Cursor) -> dict[str, Any]:
+        session = self._connected()
+        state = cursor.to_state(session.description.fingerprint, session.opening)
+        return state | session.progress.history.to_state(cursor)
 
     def _begin(self, batch: Batch) -> Callable[[], _Output]:
         """Starts to put a batch in its final form. For a GPU, this is called a step early."""
@@ -273,7 +335,7 @@ class BaseLoader(Generic[_Output]):
         self._session = self._ahead = None
         try:
             if keeps_place:
-                self._progress.take_over(earlier.progress)
+                self._progress.take_over(earlier.progress, labels_of(self._connected().description))
         except BaseException:
             self.close()  # A later call would begin at epoch 0.
             raise
@@ -337,13 +399,20 @@ class BaseLoader(Generic[_Output]):
             self._peers.check(cursor, following)
         delivery = session.take(cursor, following)
         if ahead is None or ahead[0] is not delivery:
-            ahead = delivery, self._begin(session.batch_of(cursor, delivery))
+            ahead = self._begun(cursor, delivery)
         # The trainer may change what its function does between two epochs.
         is_known = following.epoch == cursor.epoch or not self._collates
         if self._options.device != "cpu" and is_known and (upcoming := session.peek()):
             with contextlib.suppress(Exception):  # It is tried again, and raised, at its own step.
-                self._ahead = upcoming, self._begin(session.batch_of(following, upcoming))
-        return ahead[1]()
+                self._ahead = self._begun(following, upcoming)
+        self._outgoing.add(output := ahead[2](), ahead[1])
+        return output
+
+    def _begun(
+        self, cursor: Cursor, delivery: Delivery
+    ) -> tuple[Delivery, Sent, Callable[[], _Output]]:
+        batch = self._connected().batch_of(cursor, delivery)
+        return delivery, Sent.of(batch), self._begin(batch)
 
     def _advance(self, cursor: Cursor, following: Cursor) -> None:
         if following.epoch != cursor.epoch:
@@ -432,9 +501,9 @@ class Loader(BaseLoader[Batch]):
         on_error: `"raise"` makes a bad sample a `SampleError`. With `"skip"` it is logged and
             counted, and its batch is one shorter. Under `last_batch="pad"` its row is blank and
             not valid instead.
-        max_skipped: Skipping more than this in an epoch is an error. The default is 1% of the
-            rank's samples, and at least 16. Samples that a scan of the source leaves out are
-            limited only by a number that you pass.
+        max_skipped: Skipping more than this in an epoch, or in a stream, is an error. The default
+            is 1% of the rank's samples, and at least 16. Samples that a scan of the source leaves
+            out are limited only by a number that you pass.
         transport: `"shm"` for shared memory, or `"grpc"`. `"auto"` takes shared memory where
             that reaches the worker.
         device: `"cuda"` or `"cuda:N"` gives arrays on that card.
@@ -446,10 +515,15 @@ class Loader(BaseLoader[Batch]):
             parallelism.
         batch_budget: The most that a batch's rows times its longest row may be, in tokens or in
             seconds of sound. The field is `bucket_by`, by default `tokens`.
+        allow_changes: The default of `load_state_dict`'s, for a framework that calls that itself.
     """
 
     def _begin(self, batch: Batch) -> Callable[[], Batch]:
         fields = self._upload(CupyUploader, batch._fields)
-        return lambda: Batch(
-            fields(), batch.ids, batch.valid, batch.epoch, batch.step, batch.weight
-        )
+
+        def finish() -> Batch:
+            made = Batch(fields(), batch.ids, batch.valid, batch.epoch, batch.step, batch.weight)
+            made._order = batch._order
+            return made
+
+        return finish

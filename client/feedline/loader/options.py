@@ -13,6 +13,7 @@ from feedline.errors import SpecError
 from feedline.loader.launcher import Rank, resolve_rank
 from feedline.loader.outputs import Padded
 from feedline.pipeline import Pipeline
+from feedline.spec.parts import is_stream
 from feedline.v1 import pipeline_pb2
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.wire import limits
@@ -46,6 +47,7 @@ class Options:
     device: str
     timeout: float
     credentials: Credentials
+    allow_changes: bool = False
     # As a checkpoint has them, or else None and none.
     layout: pipeline_pb2.Layout.ValueType | None = None
     pins: tuple[tuple[str, str], ...] = ()
@@ -100,6 +102,15 @@ class Options:
                 check_name(name, getattr(self, name))
         if self.world_size is not None:
             self.job_spec(self.world_size)
+
+    @property
+    def is_stream(self) -> bool:
+        return is_stream(self.pipeline.source._message)
+
+    def check_has_end(self) -> None:
+        """A TypeError is how Python, and so each framework, is told that there is no length."""
+        if self.is_stream:
+            raise TypeError("a Stream has no end, and so no length; train for a number of steps")
 
     def resolved_rank(self) -> Rank:
         """As things stand: the process may be given a rank later."""

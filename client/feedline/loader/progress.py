@@ -6,9 +6,11 @@ It has no I/O and no clock. The Loader tells it what the program did, and reads 
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 
 from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
+from feedline.loader.history import History
 from feedline.loader.machine import State, Transitions
 
 # A peek is a loop that is left after one batch. More than this many in a row are training steps.
@@ -85,6 +87,7 @@ class Progress:
     def __init__(self, start: Cursor) -> None:
         # The next step to deliver.
         self.cursor = start
+        self.history = History()
         self.loop, self.resume = Loop.BETWEEN, Resume.NONE
         # How many loops in a row were peeks.
         self._peeks = 0
@@ -93,6 +96,8 @@ class Progress:
         self._has_checkpoints_seed = False
         # The number of the only iterator that may be used.
         self._iterator = 0
+        # The one whose epoch a skip has ended.
+        self._overtaken: int | None = None
         # Where the loop in use began, and where the loaded checkpoint was.
         self._loop_start = self._checkpoint = start
         # The number, the place and the start of a loop that `announce` has interrupted.
@@ -116,6 +121,8 @@ class Progress:
 
     def step_for(self, iterator: int) -> Cursor | None:
         """Returns the step that an iterator is to deliver, or None if its loop is over."""
+        if iterator == self._overtaken:
+            return None
         if iterator != self._iterator:
             raise FeedlineError(
                 "this iterator is out of date: the Loader has since begun another loop, or jumped"
@@ -153,17 +160,32 @@ class Progress:
             self.resume = RESUME.after(self.resume, "end epoch")
             self._peeks, self._may_be_peek = 0, False
 
-    def load(self, checkpoint: Cursor) -> None:
+    def load(self, checkpoint: Cursor, history: History | None = None) -> None:
         self.resume, self._checkpoint = RESUME.after(self.resume, "load"), checkpoint
-        self._has_checkpoints_seed = True
+        self._has_checkpoints_seed, self.history = True, history or self.history
         self._jump(checkpoint)
 
-    def take_over(self, earlier: Progress) -> None:
+    def skip(self, steps: int) -> None:
+        """As if its checkpoint were loaded, except that a running loop goes on in its epoch."""
+        start = self.cursor
+        if start.is_stream and steps >= start.remaining:
+            raise SpecError(f"a Stream has {start.remaining} steps left, so it cannot skip {steps}")
+        if (target := start.skipped(steps)) == start:
+            return
+        self.history = self.history.with_skip(start, target)
+        self.resume, self._checkpoint = RESUME.after(self.resume, "load"), target
+        if self.loop is Loop.RUNNING and target.epoch == start.epoch:
+            self.cursor, self._loop_start, self._peeks = target, target, 0
+            return
+        self._overtaken = self._iterator if self.loop is Loop.RUNNING else self._overtaken
+        self._jump(target)
+
+    def take_over(self, earlier: Progress, classes: Sequence[str] = ()) -> None:
         """Goes on from a Loader's earlier connection, which had other data or other ranks."""
 
         def carried(cursor: Cursor) -> Cursor:
             if cursor.position:
-                return start.restored(cursor.to_state(""), "")
+                return start.restored(cursor.to_state(""), "", classes=classes)
             return start.at(cursor.epoch)
 
         start = self.cursor
@@ -173,6 +195,7 @@ class Progress:
         saved = cursor if earlier.resume is Resume.NONE else carried(earlier._checkpoint)
         vars(self).update(vars(earlier))
         self.cursor, self._loop_start, self._checkpoint = cursor, cursor, saved
+        self.history = self.history.resumed(earlier.cursor, cursor)
         self._interrupted = None
 
     def place(self, epoch: int, step: int) -> Cursor:
@@ -194,6 +217,10 @@ class Progress:
         self.set_epoch(epoch, 0)
 
     def set_epoch(self, epoch: int, step: int) -> None:
+        if self.cursor.is_stream:  # Frameworks name epochs whatever the data is.
+            if step:
+                raise SpecError("a Stream has no epochs; use skip(), or load_state_dict()")
+            return
         event, saved = "name another", self._checkpoint
         if self.resume is not Resume.NONE and step == 0:
             if epoch == saved.epoch:
@@ -209,6 +236,7 @@ class Progress:
             self._checkpoint = target
         # Naming the present place must not disturb a loop that began there.
         if target != self.cursor or (self.loop is not Loop.BETWEEN and target != self._loop_start):
+            self.history = self.history.before(target)
             self._jump(target)
 
     def announce(self, epoch: int) -> None:

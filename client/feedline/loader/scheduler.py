@@ -181,6 +181,8 @@ class Delivery(NamedTuple):
     shards: tuple[int, ...]
     # Under a budget: the step's samples on all the ranks.
     step_samples: int = 0
+    # Of a Stream's online parts, at its end.
+    bookmarks: str = ""
 
 
 class Queue(State):

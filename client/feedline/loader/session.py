@@ -5,18 +5,21 @@ from __future__ import annotations
 import atexit
 import contextlib
 import copy
+import itertools
 import logging
 import os
 import secrets
 import warnings
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from feedline._version import __version__
-from feedline.batch import Batch
+from feedline.batch import Batch, Origin
 from feedline.errors import (
     DATA_REMEDY,
     PIPELINE_REMEDY,
@@ -26,7 +29,7 @@ from feedline.errors import (
     printable,
 )
 from feedline.fields import Array
-from feedline.loader import numbering
+from feedline.loader import numbering, steering
 from feedline.loader.cursor import Cursor, Opening, Order, Schedule, Steps
 from feedline.loader.device import as_levels
 from feedline.loader.launcher import Rank
@@ -41,9 +44,10 @@ from feedline.loader.transport.service import Attachments, GroupCounter, Service
 from feedline.spec.parts import replace_urls, urls_in, with_layout
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.pipeline_pb2 import LAYOUT_WHOLE
-from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure
-from feedline.wire import child, layout, names
+from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure, StreamPart, TraceRequest
+from feedline.wire import child, layout, limits, names
 from feedline.wire.layout import Listed
+from feedline.wire.stream import GROUPS, Plan
 
 _log = logging.getLogger("feedline")
 # By default an epoch may skip 1% of a rank's samples, or this many if that is more.
@@ -85,6 +89,11 @@ def _remedy_for(failure: Failure) -> str:
     return _CODE_REMEDY if failure.in_code else DATA_REMEDY
 
 
+def _usage(progress: Progress, parts: Sequence[StreamPart]) -> dict[str, dict[str, Any]]:
+    cursor, bookmarks = progress.cursor, progress.history.bookmarks
+    return steering.usage(Plan.of(cursor.current.order.stream), cursor.position, parts, bookmarks)
+
+
 class Session:
     def __init__(
         self,
@@ -102,7 +111,7 @@ class Session:
         self._options = options
         self._stats = stats
         self._pid = os.getpid()
-        self._skipped: set[int] = set()
+        self._skipped: set[int | str] = set()
         self._skipped_epoch = -1
         self._notices_shown = 0
         # Ctrl-C can land anywhere, the fetcher's reset included. This is set until a reset ends.
@@ -129,7 +138,9 @@ class Session:
         self._groups = spec.world_size
         self._parts = parts = contextlib.ExitStack()
         try:
-            service = Service(options.address, options.credentials, caller, attachments)
+            self._service = service = Service(
+                options.address, options.credentials, caller, attachments
+            )
             parts.callback(service.close)
             if service.private:
                 _on_private_servers.add(self)
@@ -143,6 +154,8 @@ class Session:
             for pipeline in (spec.pipeline, request.pipeline):
                 replace_urls(pipeline, data.pins)
             laid_out = spec.pipeline.source.layout if data.is_relaid else LAYOUT_WHOLE
+            # A part that is added later may be one that the layout matters for.
+            laid_out = options.chosen_layout if data.parts else laid_out
             self.opening = Opening(laid_out, tuple(sorted((pins | dict(data.pins)).items())))
             service.ops_digest = self.description.ops_digest
             if not only_describes:
@@ -156,10 +169,12 @@ class Session:
             stats.advise_for(data, schedule.order)
             self.check_steps(schedule.steps)
             self._padder = Padder(options.padded, self.description.fields)
-            counter = (
-                GroupCounter(service, request, self.description) if spec.batch_budget else None
-            )
+            is_counted = spec.batch_budget and not data.parts
+            counter = GroupCounter(service, request, data) if is_counted else None
             self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule, counter))
+            # The history that a step's bookmarks have last gone into, and those.
+            self._bookmarked = progress.history, ""
+            stats.parts = partial(_usage, progress, data.parts) if data.parts else dict
             # The fingerprint tells layouts apart, and a job that was stored before them has none.
             (joined := copy.deepcopy(spec)).pipeline.source.ClearField("layout")
             self._membership = Membership(
@@ -195,8 +210,12 @@ class Session:
         contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
         order = Order(spec.seed, spec.shuffle, contiguous_shards, shuffle_block=spec.shuffle_block)
         data = self.description
-        is_default = spec.shuffle and not spec.shuffle_block and not spec.batch_budget
-        if data.has_blocks and (spec.by_blocks or (is_default and data.prefers_blocks)):
+        if data.parts:
+            plan, size = steering.first_plan(spec, data).text, limits.SAMPLES
+            order = replace(order, stream=plan, budget=spec.batch_budget, bucket_by=spec.bucket_by)
+            size, last = (GROUPS, "pad") if spec.batch_budget else (size, spec.last_batch)
+            return Schedule(order, Steps(size, spec.global_batch_size, self._groups, last))
+        if steering.reads_by_blocks(spec, data):
             order = replace(order, lanes=self._groups)
         if spec.batch_budget:
             lengths = self.description.lengths_digest
@@ -226,7 +245,7 @@ class Session:
                 f'last_batch="drop" leaves no step: there are {steps.size} samples, and a step '
                 f'takes {steps.global_batch_size}. Lower the batch size, or use "partial" or "pad"'
             )
-        if steps.gives_empty_batches(self._groups):
+        if steps.gives_empty_batches(self._groups) and not self.description.parts:
             warnings.warn(
                 f"some batches will be empty: the last steps of {steps.size} samples do not "
                 f'reach all {self.world_size} ranks. last_batch="pad" or "drop" avoids that',
@@ -257,6 +276,7 @@ class Session:
             if self._distrusts_fetcher:
                 self._reset_fetcher()
             self._start_check.before(cursor)
+            self._fetcher.bookmarks = self.progress.history.bookmarks_text
             while True:
                 delivery = self._fetcher.take(cursor, following, timeout)
                 if self._membership.claim(cursor, following, delivery.shards, timeout):
@@ -275,10 +295,35 @@ class Session:
             warnings.warn(printable([*notices.values()][self._notices_shown - 1]), stacklevel=5)
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
+        progress, (history, known) = self.progress, self._bookmarked
+        if delivery.bookmarks and (delivery.bookmarks != known or progress.history is not history):
+            progress.history = progress.history.with_bookmarks(delivery.bookmarks)
+            self._bookmarked = progress.history, delivery.bookmarks
         self._start_check.after(following)
         self._stats.batches += 1
         self._stats.samples += int(np.count_nonzero(cast(Array, delivery.columns[layout.VALID])))
         return delivery
+
+    def origins(self, order: Order, epoch: int, ids: Array) -> list[list[Origin]]:
+        request = TraceRequest(epoch=epoch, ids=ids.tolist(), order=vars(order))  # type: ignore[arg-type]
+        opening, now = request.open, self.progress.cursor.current.order
+        opening.job, opening.fingerprint = self.job, self.spec.fingerprint
+        opening.pipeline.CopyFrom(self.spec.pipeline)
+        opening.caller.CopyFrom(self._service.caller)
+        if (order.seed, order.shuffle) == (now.seed, now.shuffle):
+            request.bookmarks = self.progress.history.bookmarks_text
+        membership = self._membership
+        with contextlib.closing(Wait(self._options.timeout)) as wait:
+            reply = self._service.trace(
+                request, wait, lambda: [*membership.workers, *membership.standby]
+            )
+        paths = list(map(os.fsdecode, reply.paths))
+        found = (
+            Origin(paths[each.path], each.row, *span)
+            for each in reply.origins
+            for span in [(each.start, each.stop) if each.HasField("stop") else (None, None)]
+        )
+        return [list(itertools.islice(found, count)) for count in reply.counts]
 
     def end_epoch(self, epoch: int) -> None:
         if verdict := self._stats.end_epoch():
@@ -319,7 +364,9 @@ class Session:
         fields |= {f.name: as_levels(fields[f.name], f, made) for f in self._as_levels}
         fields = self._padder.apply(fields)
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
-        return Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
+        batch = Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
+        batch._order = cursor.current.order
+        return batch
 
     def _skip_or_raise_unreadable(self) -> None:
         """For the bad samples that were met as the source was scanned."""
@@ -342,22 +389,27 @@ class Session:
         if cursor.epoch != self._skipped_epoch:
             self._skipped, self._skipped_epoch = set(), cursor.epoch
         size, most = self.description.size, self._options.max_skipped
-        if most is None:
+        if most is None and cursor.is_stream:
+            most = max(_FEW_SKIPS, self._stats.samples // 100)
+        elif most is None:
             most = min(max(_FEW_SKIPS, size // self._groups // 100), size - 1)
         for failure in delivery.failures:
             if self._options.on_error == "raise":
                 remedy = _remedy_for(failure)
                 raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
             cause = f"{printable(failure.sample)}: {failure.reason}"
-            if failure.sample_id not in self._skipped:
+            # In a stream, a sample has another id in each pass.
+            sample = failure.sample if cursor.is_stream else failure.sample_id
+            if sample not in self._skipped:
                 if len(self._skipped) >= most:
                     repair = "Fix that code" if failure.in_code else "Repair the data set"
                     repair = "Change the pipeline" if failure.in_pipeline else repair
+                    when = "so far" if cursor.is_stream else f"in epoch {cursor.epoch}"
                     remedy = (
-                        f"Too many samples were skipped: over {most} in epoch {cursor.epoch}. "
+                        f"Too many samples were skipped: over {most} {when}. "
                         f"{repair}, or raise max_skipped"
                     )
                     raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
-                self._skipped.add(failure.sample_id)
+                self._skipped.add(sample)
                 self._stats.skipped += 1
                 _log.warning("skipped sample %d, %s", failure.sample_id, cause)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from feedline.loader.cursor import Cursor, Order
 from feedline.v1 import coordinator_pb2, worker_pb2
 from feedline.v1.worker_pb2 import Timing
+from feedline.wire import limits
 
 STAGES = ("storage", "decode", "augment", "transport")
 # A trainer that waits less than either is not starved.
@@ -118,6 +120,8 @@ class Stats:
         self._steps_by_worker: collections.Counter[str] = collections.Counter()
         self._transports: dict[str, str] = {}
         self._started = time.monotonic()
+        # For a Stream: gives what it has had of each part.
+        self.parts: Callable[[], Mapping[str, Mapping[str, Any]]] = dict
         # The time, samples, wait and window at recent reports.
         self._recent = collections.deque([(self._started, 0, 0.0, self._window)], maxlen=64)
 
@@ -196,6 +200,7 @@ class Stats:
                 name: {"steps": steps, "transport": self._transports[name]}
                 for name, steps in self._steps_by_worker.items()
             },
+            "parts": self.parts(),
         }
 
     def report(self, cursor: Cursor) -> coordinator_pb2.Progress:
@@ -215,6 +220,8 @@ class Stats:
             steps_by_worker=dict(self._steps_by_worker),
             bottleneck=window_now.since(window).bottleneck or "",
         )
+        for name, counts in itertools.islice(self.parts().items(), limits.REPORTED_PARTS):
+            progress.parts.add(name=name, **counts)
         place = progress.next
         place.epoch, place.position, place.step = cursor.epoch, cursor.position, cursor.step
         return progress

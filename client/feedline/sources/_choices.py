@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,10 +15,11 @@ from feedline.sources._base import Source
 from feedline.spec.arguments import check_digest, check_field_names, check_target
 from feedline.spec.builder import check_member, several
 from feedline.spec.code import code_of
-from feedline.spec.parts import declarations_of, give_text, sources_in
+from feedline.spec.parts import check_streams, declarations_of, give_text, sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range, member_of
+from feedline.wire.stream import are_weights
 
 __all__ = ["Balance", "Concat", "Filter", "Mix", "Prepare", "Repeat", "Select", "Split", "Take"]
 
@@ -40,6 +40,7 @@ class Derived(Source):
             raise SpecError(f"these sources take over a pipeline's {limits.SPEC_BYTES} bytes")
         super().__init__(**{key: messages[0] if key == "source" else messages}, **arguments)
         list(sources_in(self._message))
+        check_streams(self._message)
         declarations_of(self._message)
         self._attached = {k: data for part in parts for k, data in part._attached.items()}
 
@@ -332,7 +333,7 @@ class Concat(Derived):
         super().__init__(several(sources), "sources", fields=kept)
 
     @staticmethod
-    def _check(source: pb.Concat | pb.Mix) -> None:
+    def _check(source: pb.Concat | pb.Mix | pb.Stream) -> None:
         check_range("the number of sources", len(source.sources), 1, _MOST_PARTS)
         check_field_names(source.fields)
 
@@ -344,7 +345,7 @@ class Mix(Derived):
     the names of their classes. The added field `source` says which source a sample is from.
 
     An id of a mixture stands for a different sample in each epoch. So split, select or filter
-    first, and mix the results.
+    first, and mix the results. To change the weights or the sources in mid-run, use a `Stream`.
 
     Examples:
         >>> photos = fl.sources.ImageFolder("data/shapes")
@@ -382,7 +383,7 @@ class Mix(Derived):
                 f"it has {len(source.sources)} sources and {len(weights)} weights; give one weight "
                 "for each source"
             )
-        if not all(0 <= each < math.inf for each in weights) or not any(weights):
+        if not are_weights(weights):
             raise SpecError(
                 f"the weights must be finite, not negative and not all 0, such as [3, 1], not "
                 f"{weights!r:.200}"

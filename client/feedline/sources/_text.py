@@ -154,6 +154,8 @@ class Packed(Derived):
         by_blocks: Whether the documents are shuffled by blocks of about a million tokens, and
             within each, so that no host needs a list of them all. By default they are if their
             files state a size of over 4 GiB.
+        online: Whether to tokenize as training goes, with no pass over the documents first. It
+            then has no epochs: it is a part of a `Stream`, or by itself a `Stream` of one part.
     """
 
     def __init__(
@@ -167,6 +169,7 @@ class Packed(Derived):
         split: bool = True,
         seed: int | None = 0,
         by_blocks: bool | None = None,
+        online: bool = False,
     ) -> None:
         given = {
             "tokenizer": absolute(tokenizer),
@@ -174,6 +177,7 @@ class Packed(Derived):
             "eos": token_id(eos),
             "split": split,
             "by_blocks": by_blocks,
+            **({"online": online} if online else {}),
         }
         super().__init__([source], "source", length=length, seed=seed, **given)
         if tokenizer is not None and field in (None, "text"):
@@ -187,6 +191,10 @@ class Packed(Derived):
         check_is_steady(source.source, "Pack each source first, and Mix the packed ones")
         if any(each.HasField("packed") for each in sources_in(source.source)):
             raise SpecError("its source is packed already; pack the documents themselves")
+        if source.online and source.HasField("by_blocks") and not source.by_blocks:
+            raise SpecError("with online=True the documents come by blocks; leave out by_blocks=")
+        if source.online and any(each.HasField("dataset") for each in sources_in(source.source)):
+            raise SpecError("online=True cannot read a Dataset; leave it out, or use files")
         check_range("length", source.length, 1, limits.ROW_TOKENS)
         if source.tokenizer:
             check_paths(tokenizer=source.tokenizer)

@@ -16,6 +16,8 @@ from feedline.wire.arguments import member_of
 from feedline.wire.urls import is_url
 
 Code = pb.Dataset | pb.Filter | pb.Map
+# The name of a Stream's part that was given none, and a Stream's lanes by default.
+ONLY_PART, LANES = "data", 8
 _PATH_FIELDS = {
     *("root", "lst", "rec", "idx", "annotations", "images", "masks", "path", "pattern"),
     *("more_patterns", "tokenizer", "vocabulary_of"),
@@ -37,6 +39,30 @@ def sources_in(source: pb.Source, depth: int = 0) -> Iterator[pb.Source]:
     yield source
     for part in parts_of(source):
         yield from sources_in(part, depth + 1)
+
+
+def is_stream(source: pb.Source) -> bool:
+    return source.HasField("stream") or source.packed.online
+
+
+def as_stream(source: pb.Source) -> pb.Source:
+    """By itself, an online Packed is a Stream of one part."""
+    if not source.packed.online:
+        return source
+    stage = pb.Stream.Stage(weights=[1])
+    whole = pb.Stream(sources=[source], names=[ONLY_PART], stages=[stage], lanes=LANES)
+    return pb.Source(stream=whole)
+
+
+def check_streams(source: pb.Source) -> None:
+    """Nothing can choose among samples that have no end."""
+    for part in parts_of(source):
+        if part.HasField("stream") or (part.packed.online and not source.HasField("stream")):
+            what = "a Stream" if part.HasField("stream") else "Packed with online=True"
+            raise SpecError(
+                f"{what} has no end, so {member_of(source).DESCRIPTOR.name} cannot take it. Split, "
+                "filter or take from the documents first, and give one Stream all the parts"
+            )
 
 
 def give_text(source: pb.Source) -> None:
@@ -98,7 +124,7 @@ def declarations_of(source: pb.Source) -> list[pb.Declaration]:
     """Its own, and those of its parts. A part's `classes` stay with that part."""
     own = {each.field: each for each in source.declared}
     member, found = member_of(source), dict[str, pb.Declaration]()
-    kept = member.fields if isinstance(member, pb.Concat | pb.Mix) else ()
+    kept = member.fields if isinstance(member, pb.Concat | pb.Mix | pb.Stream) else ()
     # Packed gives fields of its own, so its part's declarations end there.
     for part in () if isinstance(member, pb.Packed) else parts_of(source):
         for each in map(copy.deepcopy, declarations_of(part)):

@@ -419,6 +419,7 @@ class Progress(google.protobuf.message.Message):
     WAITING_SHARE_FIELD_NUMBER: builtins.int
     STEPS_BY_WORKER_FIELD_NUMBER: builtins.int
     BOTTLENECK_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     samples: builtins.int
     skipped: builtins.int
     waited_seconds: builtins.float
@@ -433,6 +434,8 @@ class Progress(google.protobuf.message.Message):
     def next(self) -> global___Place: ...
     @property
     def steps_by_worker(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PartProgress]: ...
     def __init__(
         self,
         *,
@@ -444,11 +447,40 @@ class Progress(google.protobuf.message.Message):
         waiting_share: builtins.float = ...,
         steps_by_worker: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         bottleneck: builtins.str = ...,
+        parts: collections.abc.Iterable[global___PartProgress] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["next", b"next"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bottleneck", b"bottleneck", "next", b"next", "samples", b"samples", "samples_per_second", b"samples_per_second", "skipped", b"skipped", "steps_by_worker", b"steps_by_worker", "waited_seconds", b"waited_seconds", "waiting_share", b"waiting_share"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bottleneck", b"bottleneck", "next", b"next", "parts", b"parts", "samples", b"samples", "samples_per_second", b"samples_per_second", "skipped", b"skipped", "steps_by_worker", b"steps_by_worker", "waited_seconds", b"waited_seconds", "waiting_share", b"waiting_share"]) -> None: ...
 
 global___Progress = Progress
+
+@typing.final
+class PartProgress(google.protobuf.message.Message):
+    """What all the ranks have had of a Stream's part, since the stream began."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    samples: builtins.int
+    tokens: builtins.int
+    passes: builtins.float
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        samples: builtins.int = ...,
+        tokens: builtins.int | None = ...,
+        passes: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_tokens", b"_tokens", "tokens", b"tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_tokens", b"_tokens", "name", b"name", "passes", b"passes", "samples", b"samples", "tokens", b"tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens", b"_tokens"]) -> typing.Literal["tokens"] | None: ...
+
+global___PartProgress = PartProgress
 
 @typing.final
 class RankView(google.protobuf.message.Message):

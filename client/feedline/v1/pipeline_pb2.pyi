@@ -213,6 +213,7 @@ class Source(google.protobuf.message.Message):
     AUDIO_FOLDER_FIELD_NUMBER: builtins.int
     VIDEO_FOLDER_FIELD_NUMBER: builtins.int
     PREPARE_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     IS_SCANNED_FIELD_NUMBER: builtins.int
@@ -269,6 +270,8 @@ class Source(google.protobuf.message.Message):
     @property
     def prepare(self) -> global___Prepare: ...
     @property
+    def stream(self) -> global___Stream: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -297,13 +300,14 @@ class Source(google.protobuf.message.Message):
         audio_folder: global___AudioFolder | None = ...,
         video_folder: global___VideoFolder | None = ...,
         prepare: global___Prepare | None = ...,
+        stream: global___Stream | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
         layout: global___Layout.ValueType = ...,
         is_scanned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream"] | None: ...
 
 global___Source = Source
 
@@ -599,6 +603,7 @@ class Packed(google.protobuf.message.Message):
     SPLIT_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     BY_BLOCKS_FIELD_NUMBER: builtins.int
+    ONLINE_FIELD_NUMBER: builtins.int
     length: builtins.int
     tokenizer: builtins.str
     """A Hugging Face tokenizer.json. Empty: the field holds tokens."""
@@ -612,6 +617,8 @@ class Packed(google.protobuf.message.Message):
     """Unset: the documents are not shuffled."""
     by_blocks: builtins.bool
     """Whether the documents are shuffled by blocks. Unset: as the layout says."""
+    online: builtins.bool
+    """Whether it tokenizes as it goes. It must then be one of a Stream's sources."""
     @property
     def source(self) -> global___Source: ...
     def __init__(
@@ -625,9 +632,10 @@ class Packed(google.protobuf.message.Message):
         split: builtins.bool = ...,
         seed: builtins.int | None = ...,
         by_blocks: builtins.bool | None = ...,
+        online: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "seed", b"seed", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "field", b"field", "length", b"length", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "field", b"field", "length", b"length", "online", b"online", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_by_blocks", b"_by_blocks"]) -> typing.Literal["by_blocks"] | None: ...
     @typing.overload
@@ -1062,6 +1070,64 @@ class Mix(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_size", b"_size"]) -> typing.Literal["size"] | None: ...
 
 global___Mix = Mix
+
+@typing.final
+class Stream(google.protobuf.message.Message):
+    """It is never inside another source. An Order's plan says which part each position takes from."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Stage(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        FIRST_FIELD_NUMBER: builtins.int
+        WEIGHTS_FIELD_NUMBER: builtins.int
+        first: builtins.int
+        """The sample from which it holds."""
+        @property
+        def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+            """One for each source."""
+
+        def __init__(
+            self,
+            *,
+            first: builtins.int = ...,
+            weights: collections.abc.Iterable[builtins.float] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["first", b"first", "weights", b"weights"]) -> None: ...
+
+    SOURCES_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
+    LANES_FIELD_NUMBER: builtins.int
+    lanes: builtins.int
+    """For a part that is read by blocks."""
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Source]: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in Concat."""
+
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """One for each source."""
+
+    @property
+    def stages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stream.Stage]: ...
+    def __init__(
+        self,
+        *,
+        sources: collections.abc.Iterable[global___Source] | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        stages: collections.abc.Iterable[global___Stream.Stage] | None = ...,
+        lanes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "lanes", b"lanes", "names", b"names", "sources", b"sources", "stages", b"stages"]) -> None: ...
+
+global___Stream = Stream
 
 @typing.final
 class Dataset(google.protobuf.message.Message):

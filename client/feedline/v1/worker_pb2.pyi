@@ -205,6 +205,7 @@ class Description(google.protobuf.message.Message):
     PREFERS_BLOCKS_FIELD_NUMBER: builtins.int
     IS_REMOTE_FIELD_NUMBER: builtins.int
     PINS_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
@@ -257,6 +258,10 @@ class Description(google.protobuf.message.Message):
         describes the pipeline with those in their place.
         """
 
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StreamPart]:
+        """Of a Stream, in the order of its sources."""
+
     def __init__(
         self,
         *,
@@ -280,10 +285,143 @@ class Description(google.protobuf.message.Message):
         prefers_blocks: builtins.bool = ...,
         is_remote: builtins.bool = ...,
         pins: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        parts: collections.abc.Iterable[global___StreamPart] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "has_blocks", b"has_blocks", "is_relaid", b"is_relaid", "is_remote", b"is_remote", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "pins", b"pins", "prefers_blocks", b"prefers_blocks", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "has_blocks", b"has_blocks", "is_relaid", b"is_relaid", "is_remote", b"is_remote", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "parts", b"parts", "pins", b"pins", "prefers_blocks", b"prefers_blocks", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
+
+@typing.final
+class StreamPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SAMPLE_FIELD_NUMBER: builtins.int
+    HAS_BLOCKS_FIELD_NUMBER: builtins.int
+    PREFERS_BLOCKS_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    fingerprint: builtins.str
+    size: builtins.int
+    """The samples of a pass. 0: it is packed online, so they are not known."""
+    tokens_per_sample: builtins.float
+    """On average. 0: it is not known."""
+    has_blocks: builtins.bool
+    """The rest are as in a Description."""
+    prefers_blocks: builtins.bool
+    groups: builtins.int
+    lengths_digest: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+        size: builtins.int = ...,
+        tokens_per_sample: builtins.float = ...,
+        has_blocks: builtins.bool = ...,
+        prefers_blocks: builtins.bool = ...,
+        groups: builtins.int = ...,
+        lengths_digest: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "groups", b"groups", "has_blocks", b"has_blocks", "lengths_digest", b"lengths_digest", "name", b"name", "prefers_blocks", b"prefers_blocks", "size", b"size", "tokens_per_sample", b"tokens_per_sample"]) -> None: ...
+
+global___StreamPart = StreamPart
+
+@typing.final
+class TraceRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPEN_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    BOOKMARKS_FIELD_NUMBER: builtins.int
+    epoch: builtins.int
+    bookmarks: builtins.str
+    """As in a BatchRequest."""
+    @property
+    def open(self) -> global___Open:
+        """Only its job, caller, pipeline, fingerprint and stamp count."""
+
+    @property
+    def order(self) -> global___Order: ...
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of the batch's rows."""
+
+    def __init__(
+        self,
+        *,
+        open: global___Open | None = ...,
+        order: global___Order | None = ...,
+        epoch: builtins.int = ...,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+        bookmarks: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["open", b"open", "order", b"order"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bookmarks", b"bookmarks", "epoch", b"epoch", "ids", b"ids", "open", b"open", "order", b"order"]) -> None: ...
+
+global___TraceRequest = TraceRequest
+
+@typing.final
+class Origins(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Origin(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PATH_FIELD_NUMBER: builtins.int
+        ROW_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        STOP_FIELD_NUMBER: builtins.int
+        path: builtins.int
+        """Of `paths`."""
+        row: builtins.int
+        start: builtins.int
+        """Unset if the sample is not tokens."""
+        stop: builtins.int
+        def __init__(
+            self,
+            *,
+            path: builtins.int = ...,
+            row: builtins.int = ...,
+            start: builtins.int | None = ...,
+            stop: builtins.int | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_start", b"_start", "_stop", b"_stop", "start", b"start", "stop", b"stop"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_start", b"_start", "_stop", b"_stop", "path", b"path", "row", b"row", "start", b"start", "stop", b"stop"]) -> None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_start", b"_start"]) -> typing.Literal["start"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_stop", b"_stop"]) -> typing.Literal["stop"] | None: ...
+
+    PATHS_FIELD_NUMBER: builtins.int
+    ORIGINS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """As the file system has them, which need not be UTF-8."""
+
+    @property
+    def origins(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Origins.Origin]:
+        """Those of all the rows, end to end, and how many each row has."""
+
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        paths: collections.abc.Iterable[builtins.bytes] | None = ...,
+        origins: collections.abc.Iterable[global___Origins.Origin] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "origins", b"origins", "paths", b"paths"]) -> None: ...
+
+global___Origins = Origins
 
 @typing.final
 class Numbering(google.protobuf.message.Message):
@@ -491,6 +629,7 @@ class Order(google.protobuf.message.Message):
     LENGTHS_DIGEST_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
     LANES_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
     seed: builtins.int
     shuffle: builtins.bool
     contiguous_shards: builtins.int
@@ -514,6 +653,10 @@ class Order(google.protobuf.message.Message):
     """If not 0, the source's own blocks are dealt to this many lanes, and mixed a window at a time.
     A position's lane is `position % lanes`.
     """
+    stream: builtins.str
+    """For a Stream: its plan, as JSON. Its epoch is 0, and a sample's id is its position. Under a
+    budget, the id has the position above its lowest 20 bits, and the place in the group in those.
+    """
     @property
     def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Pairs of a budget that the epoch had before, and the position up to which it held. The samples
@@ -534,8 +677,9 @@ class Order(google.protobuf.message.Message):
         lengths_digest: builtins.int = ...,
         earlier: collections.abc.Iterable[builtins.float] | None = ...,
         lanes: builtins.int = ...,
+        stream: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lanes", b"lanes", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lanes", b"lanes", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "stream", b"stream"]) -> None: ...
 
 global___Order = Order
 
@@ -560,6 +704,7 @@ class BatchRequest(google.protobuf.message.Message):
     STANDS_IN_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
     BLOCKED_FIELD_NUMBER: builtins.int
+    BOOKMARKS_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -572,6 +717,10 @@ class BatchRequest(google.protobuf.message.Message):
     blocked: builtins.bool
     """Each shard has consecutive samples of a step, so that the shards' batches, end to end, are the
     step in order.
+    """
+    bookmarks: builtins.str
+    """For a Stream's online parts, as JSON: by each part's key, bookmarks from earlier responses.
+    They change no byte, and save counting from the start.
     """
     @property
     def order(self) -> global___Order: ...
@@ -623,9 +772,10 @@ class BatchRequest(google.protobuf.message.Message):
         stands_in: builtins.bool = ...,
         cancelled: collections.abc.Iterable[builtins.int] | None = ...,
         blocked: builtins.bool = ...,
+        bookmarks: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
 global___BatchRequest = BatchRequest
 
@@ -728,6 +878,7 @@ class BatchResponse(google.protobuf.message.Message):
     NOTICES_FIELD_NUMBER: builtins.int
     STEP_SAMPLES_FIELD_NUMBER: builtins.int
     TRAFFIC_FIELD_NUMBER: builtins.int
+    BOOKMARKS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -775,6 +926,10 @@ class BatchResponse(google.protobuf.message.Message):
     def traffic(self) -> global___Traffic:
         """Since the worker's last response about this data set, to any rank."""
 
+    @property
+    def bookmarks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For each step, as JSON: by each online part's key, its bookmark at the step's end."""
+
     def __init__(
         self,
         *,
@@ -795,9 +950,10 @@ class BatchResponse(google.protobuf.message.Message):
         notices: collections.abc.Iterable[global___Notice] | None = ...,
         step_samples: collections.abc.Iterable[builtins.int] | None = ...,
         traffic: global___Traffic | None = ...,
+        bookmarks: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "bookmarks", b"bookmarks", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
 
 global___BatchResponse = BatchResponse
 

@@ -28,6 +28,11 @@ class WorkerStub(object):
                 request_serializer=feedline_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_worker__pb2.ReadResponse.FromString,
                 )
+        self.Trace = channel.unary_unary(
+                '/feedline.v1.Worker/Trace',
+                request_serializer=feedline_dot_v1_dot_worker__pb2.TraceRequest.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_worker__pb2.Origins.FromString,
+                )
         self.Attach = channel.stream_unary(
                 '/feedline.v1.Worker/Attach',
                 request_serializer=feedline_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
@@ -72,6 +77,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Trace(self, request, context):
+        """Tells where the rows of a batch came from.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Attach(self, request_iterator, context):
         """Hands over a pipeline's attachments, ahead of a Describe or a Read. The worker keeps each while
         a source uses it, or for a minute, after which those calls give UNAVAILABLE. Calling it again
@@ -107,6 +119,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=feedline_dot_v1_dot_worker__pb2.ReadRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_worker__pb2.ReadResponse.SerializeToString,
+            ),
+            'Trace': grpc.unary_unary_rpc_method_handler(
+                    servicer.Trace,
+                    request_deserializer=feedline_dot_v1_dot_worker__pb2.TraceRequest.FromString,
+                    response_serializer=feedline_dot_v1_dot_worker__pb2.Origins.SerializeToString,
             ),
             'Attach': grpc.stream_unary_rpc_method_handler(
                     servicer.Attach,
@@ -168,6 +185,23 @@ class Worker(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/feedline.v1.Worker/Read',
             feedline_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
             feedline_dot_v1_dot_worker__pb2.ReadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Trace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.Worker/Trace',
+            feedline_dot_v1_dot_worker__pb2.TraceRequest.SerializeToString,
+            feedline_dot_v1_dot_worker__pb2.Origins.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

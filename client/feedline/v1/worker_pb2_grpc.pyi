@@ -45,6 +45,12 @@ class WorkerStub:
     longer matches the Open gives DATA_LOSS, never other samples.
     """
 
+    Trace: grpc.UnaryUnaryMultiCallable[
+        feedline.v1.worker_pb2.TraceRequest,
+        feedline.v1.worker_pb2.Origins,
+    ]
+    """Tells where the rows of a batch came from."""
+
     Attach: grpc.StreamUnaryMultiCallable[
         feedline.v1.worker_pb2.AttachRequest,
         feedline.v1.worker_pb2.Lacking,
@@ -92,6 +98,12 @@ class WorkerAsyncStub:
     time. After UNAVAILABLE, repeat the unanswered requests on any worker. A data set that no
     longer matches the Open gives DATA_LOSS, never other samples.
     """
+
+    Trace: grpc.aio.UnaryUnaryMultiCallable[
+        feedline.v1.worker_pb2.TraceRequest,
+        feedline.v1.worker_pb2.Origins,
+    ]
+    """Tells where the rows of a batch came from."""
 
     Attach: grpc.aio.StreamUnaryMultiCallable[
         feedline.v1.worker_pb2.AttachRequest,
@@ -144,6 +156,14 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         time. After UNAVAILABLE, repeat the unanswered requests on any worker. A data set that no
         longer matches the Open gives DATA_LOSS, never other samples.
         """
+
+    @abc.abstractmethod
+    def Trace(
+        self,
+        request: feedline.v1.worker_pb2.TraceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[feedline.v1.worker_pb2.Origins, collections.abc.Awaitable[feedline.v1.worker_pb2.Origins]]:
+        """Tells where the rows of a batch came from."""
 
     @abc.abstractmethod
     def Attach(

@@ -5,8 +5,12 @@ OPS = 256
 NESTING = 8
 NAME_LENGTH = 200
 SOURCE_NESTING = 32
-# The samples of an epoch.
+# The samples of an epoch, or of a stream.
 SAMPLES = 1 << 48
+# Of a stream's parts and stages, as JSON.
+PLAN_BYTES = 1 << 20
+# Of a stream, in a job's metrics.
+REPORTED_PARTS = 256
 # What travels beside a pipeline, and what a worker holds of that for all its jobs.
 ATTACHED_BYTES = 1 << 30
 ATTACHED_BYTES_PER_WORKER = 4 << 30

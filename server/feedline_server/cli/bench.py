@@ -66,7 +66,9 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
         )
     say = (lambda _: None) if as_json else click.echo
     ops = ", ".join(type(op).__name__ for op in pipeline.ops) or "no ops"
-    say(f"{compiled.reader.info.size:,} samples, {ops}, {threads} threads\n")
+    is_stream = message.source.HasField("stream")
+    count = "a stream" if is_stream else f"{compiled.reader.info.size:,} samples"
+    say(f"{count}, {ops}, {threads} threads\n")
     measured: dict[str, float] = {}
 
     def note(stage: str, rate: float) -> None:
@@ -103,7 +105,7 @@ def bench(pipeline: fl.Pipeline, described: bool, as_json: bool, **flags: Any) -
             f"{need['trainer_rate']:12,.0f} samples/s: {need['workers']} workers {kind}, and "
             f"{need['gigabits_per_second']:.3g} Gbit/s if they are on other hosts"
         )
-    if compiled.reader.info.size < sum(measured.values()) * flags["seconds"]:
+    if not is_stream and compiled.reader.info.size < sum(measured.values()) * flags["seconds"]:
         say("\nSamples were read more than once, so a cold disk may be slower.")
     if stats["skipped"]:
         warn(["bad samples were skipped; `feedline check` lists them"])

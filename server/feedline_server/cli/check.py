@@ -45,10 +45,10 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     """
     # Slow, and only needed here.
     from feedline_server.storage.text import MOST, BadLinesError
-    from feedline_server.tools import local_pipeline, scan
+    from feedline_server.tools import scan
 
     try:
-        bench = local_pipeline.LocalPipeline(pipeline.to_proto().source, pipeline._attached)
+        bench = scan.open_all(pipeline.to_proto().source, pipeline._attached)
     except BadLinesError as error:
         _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
         sys.exit(1)

@@ -110,6 +110,17 @@ def _opened(pipeline: fl.Pipeline, threads: int) -> Any:
     return opened
 
 
+def _samples_in(reader: Any) -> str:
+    """A Stream's online parts have no count."""
+    from feedline_server.engine.stream import StreamReader
+
+    return (
+        "the Stream's parts"
+        if isinstance(reader, StreamReader)
+        else f"{reader.info.size:,} samples"
+    )
+
+
 def _build_part(pipeline: fl.Pipeline, part: int, count: int, threads: int) -> None:
     from feedline_server.tools.index_parts import index_part, is_last_part
 
@@ -119,7 +130,7 @@ def _build_part(pipeline: fl.Pipeline, part: int, count: int, threads: int) -> N
     size = humanfriendly.format_size(done.size)
     click.echo(f"part {part} of {count} is indexed: {done.files:,} files, of {size}")
     if is_last_part(message, done, part, count):
-        click.echo(f"all {_opened(pipeline, threads).reader.info.size:,} samples are indexed")
+        click.echo(f"all {_samples_in(_opened(pipeline, threads).reader)} are indexed")
 
 
 def _build_on_ray(pipeline: fl.Pipeline, address: str, threads: int) -> None:
@@ -129,7 +140,7 @@ def _build_on_ray(pipeline: fl.Pipeline, address: str, threads: int) -> None:
     work = partial(index_part, pipeline.to_proto().SerializeToString(), sys.path)
     with shown(activity := Activity()), activity.stage("indexing on Ray", unit="files"):
         run_parts(address, work, _MOST_PARTS, lambda done: activity.advance(done.files, "files"))
-    click.echo(f"all {_opened(pipeline, threads).reader.info.size:,} samples are indexed")
+    click.echo(f"all {_samples_in(_opened(pipeline, threads).reader)} are indexed")
 
 
 def _build(pipeline: fl.Pipeline, threads: int) -> None:
@@ -165,7 +176,7 @@ def _build(pipeline: fl.Pipeline, threads: int) -> None:
         click.echo(f"{printable(name)} lasts {humanfriendly.format_timespan(round(seconds))}")
     if not with_images:
         click.echo(
-            f"{whole.info.size:,} samples are indexed"
+            f"{_samples_in(whole)} are indexed"
             + ", with no image files to make a seek index of" * has_seeks
         )
 

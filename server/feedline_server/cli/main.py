@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import feedline
-from feedline_server.cli import admin, bench, check, doctor, index, pack, preview, serve
+from feedline_server.cli import admin, bench, check, doctor, index, pack, preview, serve, trace
 
 
 class _Group(click.Group):
@@ -43,6 +43,7 @@ def command() -> None:
 
 for _each in (
     *(serve.serve, serve.coordinator, serve.worker, admin.admin, admin.top),
-    *(bench.bench, preview.preview, check.check, index.index, pack.pack, doctor.doctor),
+    *(bench.bench, preview.preview, check.check, index.index, pack.pack, trace.trace),
+    doctor.doctor,
 ):
     command.add_command(_each)

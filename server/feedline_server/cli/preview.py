@@ -7,7 +7,6 @@ import numpy as np
 
 import feedline as fl
 from feedline.errors import DataError, printable
-from feedline.v1.worker_pb2 import Order
 from feedline.wire import layout
 from feedline_server.cli.target import on_pipeline, warn
 
@@ -44,8 +43,9 @@ def preview(
     message = pipeline.to_proto()
     compiled = local_pipeline.LocalPipeline(message.source, pipeline._attached).compile(message)
     positions = range(min(count, compiled.reader.info.size))
+    order = local_pipeline.order_of(compiled, message, seed, shuffle)
     response, columns = local_pipeline.make(
-        compiled, positions, Order(seed=seed, shuffle=shuffle), epoch
+        compiled, positions, order, 0 if order.stream else epoch
     )
     warn(compiled.program.warnings)
     warn([f"left out {failure.sample}: {failure.reason}" for failure in response.failures])

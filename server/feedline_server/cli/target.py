@@ -1,4 +1,4 @@
-"""The PATH_OR_PIPELINE of bench, preview, check and index."""
+"""The PATH_OR_PIPELINE of the commands that read data."""
 
 from __future__ import annotations
 

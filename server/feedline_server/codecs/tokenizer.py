@@ -195,6 +195,7 @@ class Tokenizer:
             is_changed = json.dumps(document, sort_keys=True) != alone
             written = json.dumps(document | dict.fromkeys(_SETTINGS_OF_A_CALL))
             tokenizer = library.Tokenizer.from_str(written)
+            self._decode = tokenizer.decode
             if self._is_compiled:
                 library.set_max_threads(1)
                 tokenizer = tokenizer.compile()
@@ -232,6 +233,9 @@ class Tokenizer:
             self.change = f"it cut texts short by the truncation saved in {self.path}"
         elif is_changed:
             self.change = f"it took no tokens from the files beside {self.path}"
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._decode(tokens, skip_special_tokens=False))
 
     def check_eos(self, eos: int) -> None:
         if eos >= len(self.vocabulary):

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -42,15 +42,13 @@ def make_batch(
 
     `backend` stands in for the pipeline's own, such as to put a cache before it.
     """
-    reader, timing = compiled.reader, pb.Timing()
+    timing = (response := pb.BatchResponse()).timing
     check_request(request)
     with as_data_errors():
-        held = compiled.read_ahead.around(request, context)
-        ids, positions, valid, ends = compiled.sampler.rows(
-            request, response := pb.BatchResponse(), context
+        reader, (ids, records, positions, valid, ends), held = compiled.rows(
+            request, response, context
         )
     layout.check_size(len(ids) * compiled.dense_bytes)
-    records = reader.info.ids.records_at(ids, request.epoch)
     if request.HasField("part"):
         is_in = homes_of(records, request.part.homes) == request.part.index
         ids, records, positions = ids[is_in], records[is_in], positions[is_in]
@@ -90,23 +88,14 @@ def make_batch(
         layout.check_size(size + sum(len(each.buffer) for each in pieces))
         return np.empty(size, np.uint8)
 
-    if compiled.in_place:
-        pieces.append(
-            _in_place(
-                compiled.in_place,
-                records,
-                labels,
-                allocate,
-                ReadOptions(context=context),
-                timing,
-            )
-        )
+    if compiled.is_in_place:
+        given = cast(WritesInPlace, reader), records, labels, allocate
+        pieces.append(_in_place(*given, ReadOptions(context=context), timing))
     else:
         in_slices(reader, compiled.footprint, records, context, make_slice, compiled.is_costly)
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     del held
-    response.timing.CopyFrom(timing)
     if request.order.budget and not compiled.shared.lengths[request.order.bucket_by].is_of_sound:
         failures = grown(packed, request.order, ends) | failures
     kept = np.ones(len(ids), bool)
@@ -144,7 +133,7 @@ def _in_place(
     """Makes the samples in the outgoing buffer."""
     began, packed = time.perf_counter(), layout.pack(labels | reader.blanks(records), allocate)
     with as_data_errors():
-        reader.read_into(layout.unpack(*packed), records, options)
+        reader.read_into(layout.unpack(*packed), np.arange(len(records)), records, options)
     timing.read += time.perf_counter() - began
     return packed
 
@@ -235,6 +224,7 @@ def join(steps: Sequence[ResponseStep], allocate: Allocate) -> tuple[pb.BatchRes
         parts.append({name: column[first : first + rows] for name, column in columns.items()})
         joined.rows.append(rows)
         joined.step_samples.extend(response.step_samples[number : number + 1])
+        joined.bookmarks.extend(response.bookmarks[number : number + 1])
         for failure in response.failures:
             if failure.step == number:
                 joined.failures.append(failure)

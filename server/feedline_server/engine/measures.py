@@ -26,6 +26,7 @@ from feedline_server.ops.sequences import Tokenize
 from feedline_server.ops.sound import LogMel, SoundOp
 from feedline_server.ordering.budgets import Budgeting
 from feedline_server.ordering.order import Measure
+from feedline_server.ordering.records import IdMap
 from feedline_server.sources.base import Reader, ReadOptions, Unit, lengths_in, read_sizes
 from feedline_server.sources.formats.text_lines import TextLinesReader
 from feedline_server.storage import index
@@ -189,7 +190,10 @@ class Shared:
     program: Program
     # By field, once its lengths have been asked for.
     lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
-    budgetings: dict[str, Budgeting] = dataclasses.field(default_factory=dict)
+    # By field and by the part of a Stream.
+    budgetings: dict[tuple[str, int], Budgeting] = dataclasses.field(default_factory=dict)
+    # A Stream's online parts, by number and seed.
+    online: dict[tuple[int, int | None], Any] = dataclasses.field(default_factory=dict)
     measuring: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     activity: Activity = dataclasses.field(default_factory=Activity)
 
@@ -226,8 +230,11 @@ class Measures:
         own = Lengths(self.program, self.reader, name)
         return self.lengths_of(name, context) if own.tokenize or own.is_of_sound else None
 
-    def budgeting(self, name: str, context: Context) -> Budgeting:
-        if name not in self.shared.budgetings:
+    def budgeting(
+        self, name: str, context: Context, part: int = -1, ids: IdMap | None = None
+    ) -> Budgeting:
+        """Of the whole source, or of a part that has these ids."""
+        if (name, part) not in self.shared.budgetings:
             field = self.schema.get(name)
             if (
                 field is None
@@ -238,9 +245,11 @@ class Measures:
                     f"batch_budget needs bucket_by={name!r} to be a list whose length varies, such "
                     f"as tokens or audio, among {listed(self.schema)}; name one with bucket_by="
                 )
-            made = Budgeting(self.reader.info.ids, self.reader.name, self.lengths_of(name, context))
-            self.shared.budgetings.setdefault(name, made)
-        return self.shared.budgetings[name]
+            ids, lengths = ids or self.reader.info.ids, self.lengths_of(name, context)
+            self.shared.budgetings.setdefault(
+                (name, part), Budgeting(ids, self.reader.name, lengths)
+            )
+        return self.shared.budgetings[name, part]
 
     def to_bucket(self, name: str, context: Context) -> Measure:
         field = self.schema.get(name)

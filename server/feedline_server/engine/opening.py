@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 import feedline_server.engine.filtering
-import feedline_server.engine.packing
+import feedline_server.engine.online
 import feedline_server.engine.prepare
+import feedline_server.engine.stream
 import feedline_server.usercode.dataset  # noqa: F401
 from feedline.fields import Array
 from feedline.spec.declarations import kind_of

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.batch import Origin
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
 from feedline.spec.parts import parts_of, sources_in
@@ -26,7 +29,7 @@ from feedline_server.engine.passes import each_unit
 from feedline_server.engine.prepare import Keeps, Prepared, tools_for
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.ordering.lanes import spread
-from feedline_server.ordering.order import permute
+from feedline_server.ordering.order import shuffled
 from feedline_server.ordering.packing import (
     STORED_TYPES,
     Places,
@@ -49,16 +52,18 @@ from feedline_server.sources.base import (
     hold,
     last_tokens_in,
     lengths_in,
-    opens,
 )
 from feedline_server.sources.compose.subsets import kept_if_large
+from feedline_server.sources.formats.documents import field_to_pack
 from feedline_server.sources.formats.indexed import even_blocks
 from feedline_server.sources.formats.tables.indexes import TableFiles
 from feedline_server.sources.formats.token_file import TokenFileReader
+from feedline_server.sources.origins import PathTest, origins_in, records_with
 from feedline_server.storage.arrays import Arrays, arrays_of
 from feedline_server.storage.block_cache import Blocks
 from feedline_server.storage.index import Index
 from feedline_server.storage.pieces import Job, Piece, pieces_of
+from feedline_server.system.context import Context
 from feedline_server.types.base import (
     Field,
     List,
@@ -74,11 +79,11 @@ from feedline_server.types.tokens import Tokens
 _AT_ONCE, _ENDS_AT_ONCE = 1 << 20, 1 << 16
 # To read each document's end is to fetch all of a TokenFile. So a larger one is probed first.
 _MOST_TOKENS_SEARCHED, _PROBED_DOCUMENTS = 1 << 28, 1024
-_DTYPES = {"tokens": np.int64, "segments": np.int32, "positions": np.int32}
+ROW_FIELDS = {"tokens": np.int64, "segments": np.int32, "positions": np.int32}
 # A block has about this many tokens, or rows if those are more, and at most about these documents.
 _BLOCK_TOKENS, _BLOCK_ROWS, _BLOCK_DOCUMENTS = 1 << 20, 256, 1 << 14
 # The name under which a tokenizer's tokens are kept. No field of a source has it.
-_TOKENIZED = ".tokens"
+TOKENIZED = ".tokens"
 _MOST_NAMED = 100
 # What the order takes a token's size to be.
 _TOKEN_BYTES = 2
@@ -114,17 +119,43 @@ def is_flat(source: pb.Packed, opening: OpenContext) -> bool:
     return is_as_stored and not (adds_eos or source.source.declared or opening.files(files)[0].more)
 
 
-@opens(pb.Packed)
-class PackedReader(Reader):
+class PackedRows(Reader):
     """A record is a row."""
 
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._schema = {
+            n: field_of(n, dtype, (length,), Plain()) for n, dtype in ROW_FIELDS.items()
+        }
+
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        check_size(16 * self._length * len(records))
+        columns = {name: np.empty(b.shape, b.dtype) for name, b in self.blanks(records).items()}
+        self.read_into(columns, np.arange(len(records)), records, options)
+        return Samples(dict(columns))
+
+    def blanks(self, records: Array) -> dict[str, Blank]:
+        shape = len(records), self._length
+        return {name: Blank(field.dtype, shape) for name, field in self._schema.items()}
+
+    @abc.abstractmethod
+    def read_into(
+        self, columns: Mapping[str, Any], rows: Array, records: Array, options: ReadOptions
+    ) -> None: ...
+
+
+class PackedReader(PackedRows):
+    """It knows where each document lies before the first row is read."""
+
     def __init__(self, source: pb.Packed, opening: OpenContext) -> None:
+        super().__init__(source.length)
         opening = opening._replace(declared=[])
         by_blocks, flat = packs_by_blocks(source, opening), is_flat(source, opening)
         self._documents = documents = _Documents(source, opening, by_blocks, flat)
-        self._length, part = source.length, documents.part.info
+        part = documents.part.info
         files = source.source.token_file
         self._cuts_after = files.eos if flat and files.HasField("eos") else None
+        self._offsets_in = functools.lru_cache(4)(partial(_flat_offsets, documents.part))
         kind = _InBlocks if by_blocks and not flat else _Whole
         self._layout = layout = kind(source, documents, opening)
         if not layout.tokens:
@@ -153,7 +184,7 @@ class PackedReader(Reader):
         faults_named = documents.named(layout.faults[:_MOST_NAMED])
         self.info = SourceInfo(
             IdMap(size),
-            {n: field_of(n, dtype, (self._length,), Plain()) for n, dtype in _DTYPES.items()},
+            self._schema,
             digest(part.fingerprint.encode(), layout.digest.encode(), np.array(described)),
             part.stamp,
             vocabulary=documents.vocabulary,
@@ -169,34 +200,65 @@ class PackedReader(Reader):
         first = self._layout.spans(np.array([record])).records[0]
         return f"packed row {record}, from {self._documents.part.name(int(first))}"
 
-    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
-        check_size(16 * self._length * len(records))
-        columns = {name: np.empty(b.shape, b.dtype) for name, b in self.blanks(records).items()}
-        self.read_into(columns, records, options)
-        return Samples(dict(columns))
-
     def hold(self, records: Array, options: ReadOptions) -> object:
         spans, documents = self._layout.spans(np.array(records, np.int64)), self._documents
         asked = ReadOptions(only=[documents.name], spans=spans.reads)
         return spans.held, hold(documents.reader, spans.records, asked)
 
-    def blanks(self, records: Array) -> dict[str, Blank]:
-        shape = len(records), self._length
-        return {name: Blank(field.dtype, shape) for name, field in self.info.schema.items()}
-
-    def read_into(self, columns: Mapping[str, Any], records: Array, options: ReadOptions) -> None:
+    def read_into(
+        self, columns: Mapping[str, Any], rows: Array, records: Array, options: ReadOptions
+    ) -> None:
         spans, documents = self._layout.spans(np.array(records, np.int64)), self._documents
         asked = ReadOptions(context=options.context, only=[documents.name], spans=spans.reads)
         column = documents.reader.read(spans.records, asked).columns[documents.name]
         assert isinstance(column, Ragged)
         # In one of the types that `write_rows` has been compiled for.
         dtype = column.values.dtype if column.values.dtype in STORED_TYPES else np.int64
-        rows = [columns[name] for name in self.info.schema]
+        arrays, spans.writes[:, 0] = (
+            [columns[name] for name in ROW_FIELDS],
+            rows[spans.writes[:, 0]],
+        )
         write_rows(
-            np.asarray(column.values, dtype), spans.writes, documents.eos, documents.pad, *rows
+            np.asarray(column.values, dtype), spans.writes, documents.eos, documents.pad, *arrays
         )
         if self._cuts_after is not None:
-            cut_after(self._cuts_after, *rows)
+            cut_after(self._cuts_after, rows, *arrays)
+
+    def origins(self, records: Array, context: Context) -> list[list[Origin]]:
+        spans, found = self._layout.spans(records), [list[Origin]() for _ in records]
+        stored = origins_in(self._documents.part, spans.records, context)
+        for (origin,), record, (start, _), (row, _, length) in zip(
+            stored, *(each.tolist() for each in spans[:3]), strict=True
+        ):
+            if self._cuts_after is None:
+                found[row].append(origin._replace(start=start, stop=start + length))
+                continue
+            # The record is a whole file, and may have had an eos added.
+            offsets = self._offsets_in(record)
+            first, last = np.searchsorted(offsets, [start, start + length - 1], "right") - 1
+            for number in range(first, last + 1):
+                cuts = offsets[number : number + 2].clip(start, start + length) - offsets[number]
+                found[row].append(Origin(origin.path, number, *cuts.tolist()))
+        return found
+
+    def records_with(self, is_path: PathTest, row: int, context: Context) -> Array:
+        is_cut, found = self._cuts_after is not None, [np.empty(0, np.int64)]
+        documents = records_with(self._documents.part, is_path, 0 if is_cut else row, context)
+        for record, start, stop in self._layout.places_of(documents):
+            if is_cut:
+                offsets = self._offsets_in(record)[row : row + 2]
+                if len(offsets) < 2 or start + offsets[0] >= stop:
+                    continue
+                start, stop = start + offsets[0], min(start + offsets[1], stop)
+            found.append(np.arange(start // self._length, (stop - 1) // self._length + 1))
+        return np.unique(np.concatenate(found))
+
+
+def _flat_offsets(part: Reader, record: int) -> Array:
+    """The last document of a flat file takes in any eos that follows it."""
+    assert isinstance(part, TokenFileReader)
+    offsets = part.documents_in(int(np.searchsorted(part.files()[1], record, "right")) - 1)
+    return np.append(offsets[:-1], offsets[-1] + 1)
 
 
 class _Laid(NamedTuple):
@@ -224,13 +286,13 @@ class _Documents:
             self.part = inner.open_part(source.source, [])
         self.reader, part = self.part, self.part.info
         schema = source_schema(source.source, self.part, opening.context)
-        field = _field_to_pack(source, schema)
+        field = field_of_documents(source, schema)
         self.name, self.pad, self.vocabulary = field.name, int(field.fill or 0), part.vocabulary
         ops = []
         if source.tokenizer:
             own = tokenizer.opened(opening.storage, source.tokenizer)
             own.check_eos(source.eos)
-            self.name, self.pad, self.vocabulary = _TOKENIZED, own.pad, own.vocabulary
+            self.name, self.pad, self.vocabulary = TOKENIZED, own.pad, own.vocabulary
             op = pb.Tokenize(tokenizer=source.tokenizer, field=field.name, output=self.name)
             ops = [pb.Op(tokenize=op)]
         elif self.vocabulary and source.eos >= len(self.vocabulary):
@@ -325,7 +387,7 @@ class _Whole:
             with storage.activity.stage("packing the documents", size, "samples"):
                 ids = np.arange(size)
                 if source.HasField("seed"):
-                    ids = _shuffled(ids, np.full(size, size), key_of(b"packed", source.seed))
+                    ids = shuffled(ids, size, key_of(b"packed", source.seed))
                 laid = documents.measured(documents.part.info.ids.records_at(ids, 0))
                 arrays = documents.placed(laid.records, laid.lengths)
             facts = {"tokens": int(laid.lengths.sum()), "checksum": documents.checksum()}
@@ -343,6 +405,16 @@ class _Whole:
 
     def spans(self, rows: Array) -> _Spans:
         return _Spans(*spans_in_rows(self._places, rows, self._length, self._has_eos))
+
+    def places_of(self, records: Array) -> list[list[int]]:
+        """The record, the first place and the end of each of these that it has."""
+        return _among(self._places, records)
+
+
+def _among(places: Places, records: Array) -> list[list[int]]:
+    rows = np.flatnonzero(np.isin(places.records, records))
+    found: list[list[int]] = np.column_stack([each[rows] for each in places]).tolist()
+    return found
 
 
 class _InBlocks:
@@ -374,6 +446,8 @@ class _InBlocks:
         self.starts = offsets_of(sizes[order])
         table = np.column_stack([owners, rows, counts, firsts[owners]])[order]
         arrays = arrays_of(opening.storage, pieces)["places"]
+        # The record that each block's piece counts from.
+        self._firsts = table[:, 3]
         self._blocks = Blocks(opening.storage.loaders, partial(_block, arrays, table, self.starts))
 
     def spans(self, rows: Array) -> _Spans:
@@ -391,6 +465,15 @@ class _InBlocks:
         records, reads, writes = map(np.concatenate, zip(*found, strict=True))
         order = np.argsort(writes[:, 0], kind="stable")
         return _Spans(records[order], reads[order], writes[order], blocks)
+
+    def places_of(self, records: Array) -> list[list[int]]:
+        firsts = np.unique(self._firsts)
+        pieces = firsts[np.searchsorted(firsts, records, "right") - 1]
+        return [
+            each
+            for number in np.flatnonzero(np.isin(self._firsts, pieces)).tolist()
+            for each in _among(Places.of(**self._blocks.loaded([number])[0].loaded()), records)
+        ]
 
     def _pieces(self, opening: OpenContext) -> tuple[list[Piece], Array]:
         """Also gives the record that each counts from."""
@@ -430,7 +513,7 @@ class _InBlocks:
             order = np.arange(high - low)
             if source.HasField("seed"):
                 key = mix(np.array([key_of(b"packed", source.seed, number) ^ np.uint64(total)]))[0]
-                order = _shuffled(order, np.full(len(order), len(order)), key)
+                order = shuffled(order, len(order), key)
             own = self._documents.placed(records[low:high][order], lengths[low:high][order])
             stops = own.get("stops", own["starts"][1:])
             places.append(
@@ -454,23 +537,10 @@ def _block(arrays: Arrays, table: Array, starts: Array, number: int) -> Index:
     return {name: places[:, n] + offsets[n] for n, name in enumerate(Places._fields)}
 
 
-def _shuffled(ids: Array, sizes: Array, key: np.uint64) -> Array:
-    return permute(ids, sizes, np.full(len(ids), key))
-
-
-def _field_to_pack(source: pb.Packed, schema: Schema) -> Field:
-    """The named one, else the one with the usual name, else the only one that will do."""
+def field_of_documents(source: pb.Packed, schema: Schema) -> Field:
     will_do: Callable[[Field], bool] = holds_bytes if source.tokenizer else _holds_tokens
-    fitting = [n for n, f in schema.items() if will_do(f) and not isinstance(f.type, List)]
-    usual = "text" if source.tokenizer else "tokens"
-    name = source.field or (usual if usual in fitting or len(fitting) != 1 else fitting[0])
-    if name not in fitting:
-        wanted = "text" if source.tokenizer else "a list of whole numbers, or text with tokenizer="
-        raise SpecError(
-            f"Packed needs {name!r} to be {wanted}. Its source has {listed(schema)}; say which "
-            "with field="
-        )
-    return schema[name]
+    fitting = {n: will_do(f) and not isinstance(f.type, List) for n, f in schema.items()}
+    return schema[field_to_pack(source, fitting, listed(schema))]
 
 
 def _holds_tokens(field: Field) -> bool:

@@ -7,19 +7,27 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from feedline.errors import printable, printable_lines
+import numpy as np
+
+from feedline.batch import Origin
+from feedline.errors import SpecError, printable, printable_lines
 from feedline.spec.parts import sources_in
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.worker_pb2 import Numbering
-from feedline.wire.arguments import member_of
+from feedline.wire import limits
+from feedline.wire.arguments import check_range, member_of
+from feedline.wire.stream import GROUP_BITS, GROUPS
 from feedline.wire.urls import redacted
 from feedline_server.engine.batch import Footprint, Tools
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.measures import Measures, Shared
 from feedline_server.engine.read_ahead import ReadAhead
-from feedline_server.ordering.sampler import Sampler
+from feedline_server.engine.stream import Planned, Streaming, StreamReader
+from feedline_server.ordering.sampler import Rows, Sampler
 from feedline_server.sources.base import Reader, WritesInPlace
+from feedline_server.sources.origins import origins_in
+from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.types.base import Field, List, Sparse, is_costly, items_of, of_type
 from feedline_server.types.classes import Class, classes_of
@@ -54,7 +62,7 @@ class CompiledPipeline:
         # Whether a sample takes far longer to make than to copy.
         self.is_costly = is_costly(self.program.source_schema) or self.program.runs_code
         is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
-        self.in_place = reader if is_as_read and isinstance(reader, WritesInPlace) else None
+        self.is_in_place = is_as_read and isinstance(reader, WritesInPlace)
         # What each sample takes at least.
         dense = [
             f
@@ -71,9 +79,59 @@ class CompiledPipeline:
         self.sampler = Sampler(
             reader.info.ids, reader.name, self.measures, placement.blocks, placement.size
         )
-        self.read_ahead = ReadAhead(reader, self.sampler)
+        self._read_ahead = ReadAhead(reader, self.sampler)
+        self._stream = (
+            Streaming(reader, self.measures) if isinstance(reader, StreamReader) else None
+        )
 
-    def describe(self) -> pb.Description:
+    def planned(self, order: pb.Order, bookmarks: str = "") -> Planned:
+        if self._stream is None:
+            raise SpecError("an order with a stream's plan needs a Stream")
+        return self._stream.planned(order, bookmarks)
+
+    def rows(
+        self, request: pb.BatchRequest, response: pb.BatchResponse, context: Context
+    ) -> tuple[Reader, Rows, object]:
+        """The reader of a request's records, its rows, and what keeps them at hand."""
+        if request.order.stream:
+            planned = self.planned(request.order, request.bookmarks)
+            return planned.reader, *planned.rows(request, response, context)
+        held = self._read_ahead.around(request, context)
+        return self.reader, self.sampler.rows(request, response, context), held
+
+    def origins(self, request: pb.TraceRequest, context: Context) -> list[list[Origin]]:
+        check_range("the batch size", len(request.ids), 0, limits.BATCH_SIZE)
+        size = limits.SAMPLES if request.order.stream else self.reader.info.size
+        size = GROUPS << GROUP_BITS if request.order.stream and request.order.budget else size
+        check_range("an id", max(request.ids, default=0), 0, size - 1)
+        ids = np.array(request.ids, np.int64)
+        with as_data_errors():
+            if request.order.stream:
+                return self.planned(request.order, request.bookmarks).origins(ids, context)
+            records = self.reader.info.ids.records_at(ids, request.epoch)
+            return origins_in(self.reader, records, context)
+
+    def describe(
+        self, order: pb.Order | None = None, epoch: int = 0, context: Context | None = None
+    ) -> pb.Description:
+        """With an order that needs the samples' lengths, it measures them."""
+        description, order, context = self._described(), order or pb.Order(), context or Context()
+        if self._stream is not None:
+            self._stream.describe(description)
+        if order.budget and self._stream is not None:
+            self._stream.describe_groups(description, order, context)
+        elif order.budget:
+            budgeting = self.measures.budgeting(order.bucket_by, context)
+            description.groups = budgeting.count(order, epoch)
+            description.unreadable.extend(budgeting.failures(order.budget))
+            description.groups_vary = budgeting.varies
+            description.lengths_digest = budgeting.digest
+        elif lengths := self.measures.measured_lengths(order.bucket_by, context):
+            description.lengths_digest = lengths.digest
+            description.lengths_change = lengths.change
+        return description
+
+    def _described(self) -> pb.Description:
         faults = itertools.chain(self.reader.info.left_out, self.reader.info.unreadable)
         placement = self.reader.info.placement
         return pb.Description(

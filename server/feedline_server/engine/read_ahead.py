@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from concurrent.futures import Future
 from functools import partial
+from typing import Protocol
 
+from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
-from feedline_server.ordering.sampler import Sampler
 from feedline_server.sources.base import DEFAULT_OPTIONS, Reader, hold
 from feedline_server.system.context import Context, on_own_thread
 
@@ -18,8 +19,16 @@ _MOST_WINDOWS = 4
 _Key = tuple[bytes, int, int]
 
 
+class Windows(Protocol):
+    """As a Sampler has them."""
+
+    def window_at(self, request: pb.BatchRequest, position: int) -> range | None: ...
+
+    def records_in(self, request: pb.BatchRequest, window: range) -> Array: ...
+
+
 class ReadAhead:
-    def __init__(self, reader: Reader, sampler: Sampler) -> None:
+    def __init__(self, reader: Reader, sampler: Windows) -> None:
         self._reader, self._sampler = reader, sampler
         self._lock = threading.Lock()
         self._held: dict[_Key, Future[object]] = {}

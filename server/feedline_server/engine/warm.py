@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.v1.worker_pb2 import Order
+from feedline.wire.stream import Part, Plan, Stage
 from feedline_server.codecs import flac
 from feedline_server.codecs.decode import DECODERS, decode_whole
 from feedline_server.codecs.images import ORIENTATION, inspect
@@ -33,6 +34,7 @@ from feedline_server.ordering.packing import (
     whole_in_rows,
     write_rows,
 )
+from feedline_server.ordering.stream import Trees
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import read_each
 from feedline_server.storage.seeks import find_marks
@@ -65,7 +67,9 @@ def _call_the_small_ones() -> None:
     rows = [np.empty((0, 1), dtype) for dtype in (np.int64, np.int32, np.int32)]
     for dtype in STORED_TYPES:
         write_rows(np.empty(0, dtype), _NO_PAIRS, 0, 0, *rows)
-    cut_after(0, *rows)
+    cut_after(0, _NONE, *rows)
+    trees = Trees.of(Plan((Part("", 0, "", 1),), (Stage(0, (1,)),)))
+    trees.positions_of(0, trees.locate(_NONE)[1])
     copy_items(_NONE, _NONE, _NONE, _NONE, np.empty(0, np.uint8), 1)
     transform = transform_of(np.ones(4), np.ones((1, 3)))
     mel_powers(np.zeros(4, np.float32), 1, transform, np.empty((1, 1), np.float32))

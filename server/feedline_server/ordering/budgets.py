@@ -70,6 +70,15 @@ class Groups:
             slots = starts + permute(slots - starts, stops - starts, keys)
         return self._members[slots], sizes
 
+    def positions_of(self, order: Order, epoch: int, ids: Array) -> Array:
+        """Of the groups that have these samples. It goes through them all."""
+        found, step = [ids[:0]], max(1, _AT_ONCE // int(self._sizes.max()))
+        for first in range(0, self.count, step):
+            positions = np.arange(first, min(first + step, self.count))
+            members, sizes = self.at(order, epoch, positions)
+            found.append(positions.repeat(sizes)[np.isin(members, ids)])
+        return np.concatenate(found)
+
     def sizes_at(self, order: Order, epoch: int, positions: Array) -> Array:
         return self._spans(self._numbers(order, epoch, positions))[1]
 
@@ -110,9 +119,9 @@ _AT_ONCE = 1 << 20
 
 class Chosen(NamedTuple):
     ids: Array
-    # For each sample: its group's position, and how long it will be.
+    records: Array
+    # Of each sample's group.
     positions: Array
-    lengths: Array
     # For each step: the row at which it ends, and its samples on all the ranks.
     ends: Array
     step_samples: Array
@@ -139,15 +148,17 @@ class Budgeting:
         # Whether each epoch has other samples, and so another number of groups.
         self.varies = ids.varies
         records, digests = ids.records_of(None), []
-        self._longest = self._longest_record = 0
+        self._longest = self._longest_record = total = 0
         for first in range(0, len(records), _AT_ONCE):
             own = lengths.delivered(records[first : first + _AT_ONCE]).astype(np.int64)
             digests.append(digest(own).encode())
+            total += int(own.sum())
             if own.max() > self._longest:
                 self._longest, self._longest_record = (
                     int(own.max()),
                     int(records[first + own.argmax()]),
                 )
+        self.mean_length = total / len(records)
         # It fits a JSON number.
         self.digest = int(digest(*digests)[:12], 16)
         # A resumed epoch, the next one, and the one that is being counted.
@@ -155,7 +166,7 @@ class Budgeting:
 
     def count(self, order: pb.Order, epoch: int) -> int:
         """The positions of an epoch."""
-        origin, groups = self._groups_of(order, epoch)
+        origin, groups = self.groups_of(order, epoch)
         return origin + groups.count
 
     def failures(self, budget: float) -> list[pb.Failure]:
@@ -168,12 +179,8 @@ class Budgeting:
 
     def choose(self, request: pb.BatchRequest) -> Chosen:
         order, epoch, bounds = request.order, request.epoch, np.array(request.bounds, np.int64)
-        if order.lengths_digest != self.digest:
-            raise DataChangedError(
-                f"this worker finds other lengths of {order.bucket_by!r} than the job began with; "
-                "give all the workers the same data, code and version of the tokenizers library"
-            )
-        origin, groups = self._groups_of(order, epoch)
+        self.check_lengths(order)
+        origin, groups = self.groups_of(order, epoch)
         counts = shards.count_before(bounds, request.shards, request.num_shards)
         if (
             request.HasField("part")
@@ -197,11 +204,18 @@ class Budgeting:
             order, epoch, np.arange(bounds[0], min(bounds[-1], end)) - origin
         )
         step_samples = np.diff(offsets_of(everyones)[bounds.clip(max=end) - bounds[0]])
-        lengths = self.lengths.delivered(self._ids.records_at(ids, epoch))
-        ends = offsets_of(sizes)[counts[1:] - counts[0]]
-        return Chosen(ids, np.repeat(positions, sizes), lengths, ends, step_samples)
+        records, ends = self._ids.records_at(ids, epoch), offsets_of(sizes)[counts[1:] - counts[0]]
+        return Chosen(ids, records, np.repeat(positions, sizes), ends, step_samples)
 
-    def _groups_of(self, order: pb.Order, epoch: int) -> tuple[int, Groups]:
+    def check_lengths(self, order: pb.Order) -> None:
+        if order.lengths_digest != self.digest:
+            raise DataChangedError(
+                f"this worker finds other lengths of {order.bucket_by!r} than the job began with; "
+                "give all the workers the same data, code and version of the tokenizers library"
+            )
+
+    def groups_of(self, order: pb.Order, epoch: int) -> tuple[int, Groups]:
+        """The first position under the order's own budget, and the groups from there on."""
         check_range("batch_budget", order.budget, limits.LEAST_BUDGET, limits.BUDGET)
         check_range(
             "the changes of budget in an epoch", len(order.earlier) / 2, 0, limits.BUDGET_CHANGES
@@ -215,7 +229,6 @@ class Budgeting:
     def _plan(
         self, budget: float, epoch: int, earlier: tuple[float, ...], seed: int, shuffle: bool
     ) -> tuple[int, Groups]:
-        """The first position under this budget, and the groups from there on."""
         size, order = self._ids.size, pb.Order(seed=seed, shuffle=shuffle)
         lengths, ids, origin = np.empty(size, np.int64), None, 0
         for first in range(0, size, _AT_ONCE):

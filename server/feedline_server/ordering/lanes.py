@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from feedline.fields import Array, offsets_of
 from feedline.v1.worker_pb2 import Order
 from feedline_server.draws import key_of, mix
-from feedline_server.ordering.order import permute
+from feedline_server.ordering.order import permute, unpermute
 
 # What a format's blocks are cut to, where it has none of its own.
 BLOCK_BYTES = 2 << 20
@@ -61,17 +62,33 @@ class Lanes:
 
     def ids_at(self, epoch: int, positions: Array) -> Array:
         index, lanes = np.divmod(positions % self._size, self.count)
-        if self._order.shuffle:
-            windows = np.searchsorted(self.windows, index, "right") - 1
-            starts, sizes = self.windows[windows], np.diff(self._firsts)[lanes]
-            stops = np.minimum(np.append(self.windows[1:], self._size)[windows], sizes)
-            key = key_of(b"windows", self._order.seed, epoch)
-            keys = mix(mix(key ^ lanes.astype(np.uint64)) ^ windows.astype(np.uint64))
-            index = starts + permute(index - starts, stops - starts, keys)
+        index = self._in_windows(permute, epoch, lanes, index)
         firsts, offsets = self._blocks(epoch)
         blocks = np.searchsorted(offsets, places := self._firsts[lanes] + index, "right") - 1
         ids: Array = firsts[blocks] + places - offsets[blocks]
         return ids
+
+    def positions_of(self, epoch: int, ids: Array) -> Array:
+        firsts, offsets = self._blocks(epoch)
+        blocks = (order := np.argsort(firsts))[np.searchsorted(firsts[order], ids, "right") - 1]
+        places = offsets[blocks] + ids - firsts[blocks]
+        lanes = np.searchsorted(self._firsts, places, "right") - 1
+        index = self._in_windows(unpermute, epoch, lanes, places - self._firsts[lanes])
+        positions: Array = index * self.count + lanes
+        return positions
+
+    def _in_windows(
+        self, shuffle: Callable[..., Array], epoch: int, lanes: Array, index: Array
+    ) -> Array:
+        if not self._order.shuffle:
+            return index
+        windows = np.searchsorted(self.windows, index, "right") - 1
+        starts, sizes = self.windows[windows], np.diff(self._firsts)[lanes]
+        stops = np.minimum(np.append(self.windows[1:], self._size)[windows], sizes)
+        key = key_of(b"windows", self._order.seed, epoch)
+        keys = mix(mix(key ^ lanes.astype(np.uint64)) ^ windows.astype(np.uint64))
+        shuffled: Array = starts + shuffle(index - starts, stops - starts, keys)
+        return shuffled
 
     def _deal(self, epoch: int) -> tuple[Array, Array]:
         """Each block's first id and its first place, in the epoch's order."""

@@ -36,6 +36,12 @@ def ids_at(order: Order, epoch: int, size: int, positions: Array) -> Array:
     return ids
 
 
+def positions_of(order: Order, epoch: int, size: int, ids: Array) -> Array:
+    """The inverse of `ids_at`, for an order with no contiguous shards and no `shuffle_block`."""
+    keys = key_of(b"order", order.seed, epoch) ^ mix(np.zeros(len(ids), np.uint64))
+    return unpermute(ids, np.full(len(ids), size), keys) if order.shuffle else ids
+
+
 def _by_blocks(indices: Array, sizes: Array, keys: Array, block: int) -> Array:
     """Shuffles whole blocks, and then the samples of each few blocks that follow one another."""
     window = block * BLOCKS_MIXED
@@ -53,9 +59,23 @@ def _by_blocks(indices: Array, sizes: Array, keys: Array, block: int) -> Array:
     return turned
 
 
-@compiled
 def permute(indices: Array, sizes: Array, keys: Array) -> Array:
     """Maps each index through the permutation of `range(size)` that its key selects."""
+    return _feistel(indices, sizes, keys, False)
+
+
+def shuffled(indices: Array, size: int, key: np.uint64) -> Array:
+    """Through one permutation."""
+    return permute(indices, np.full(len(indices), size), np.full(len(indices), key))
+
+
+def unpermute(values: Array, sizes: Array, keys: Array) -> Array:
+    """The index that `permute` maps to each value."""
+    return _feistel(values, sizes, keys, True)
+
+
+@compiled
+def _feistel(indices: Array, sizes: Array, keys: Array, is_inverse: bool) -> Array:
     permuted = np.empty(len(indices), np.int64)
     for row in range(len(indices)):
         half_bits = _FEWEST_HALF_BITS
@@ -67,9 +87,15 @@ def permute(indices: Array, sizes: Array, keys: Array) -> Array:
         # range permutes the range.
         while True:
             left, right, round_key = value >> shift, value & mask, keys[row]
-            for _ in range(_ROUNDS):
-                round_key += GOLDEN
-                left, right = right, left ^ (_mix(_mix(round_key) ^ right) & mask)
+            if is_inverse:
+                round_key += GOLDEN * np.uint64(_ROUNDS)
+                for _ in range(_ROUNDS):
+                    left, right = right ^ (_mix(_mix(round_key) ^ left) & mask), left
+                    round_key -= GOLDEN
+            else:
+                for _ in range(_ROUNDS):
+                    round_key += GOLDEN
+                    left, right = right, left ^ (_mix(_mix(round_key) ^ right) & mask)
             value = (left << shift) | right
             if value < np.uint64(sizes[row]):
                 break

@@ -139,11 +139,11 @@ def write_rows(
     """`stored` is the spans' tokens, end to end.
 
     Each span is its row, its count of those tokens, and its length, which is one more if it has
-    the eos. The rows ascend.
+    the eos. A row's spans follow each other, and a row that has none is left as it is.
     """
     span = taken = 0
-    for row in range(len(tokens)):
-        at = segment = 0
+    while span < len(spans):
+        row, at, segment = spans[span, 0], 0, 0
         while span < len(spans) and spans[span, 0] == row:
             count, stop, segment = spans[span, 1], at + spans[span, 2], segment + 1
             source, target = stored[taken : taken + count], tokens[row][at:stop]
@@ -168,9 +168,9 @@ def _number(segments: Array, positions: Array, segment: int) -> None:
 
 
 @compiled
-def cut_after(eos: int, tokens: Array, segments: Array, positions: Array) -> None:
-    """Begins a new segment after each eos, in rows that `write_rows` has made."""
-    for row in range(len(tokens)):
+def cut_after(eos: int, rows: Array, tokens: Array, segments: Array, positions: Array) -> None:
+    """Begins a new segment after each eos, in these rows that `write_rows` has made."""
+    for row in rows:
         segment = position = 0
         for index in range(tokens.shape[1]):
             if not segments[row, index]:

@@ -19,6 +19,7 @@ from feedline_server.digest import digest
 from feedline_server.ordering.mixture import Mixture
 
 _MOST_BLOCKS = 1 << 20
+_SEARCHED_AT_ONCE = 1 << 20
 
 
 class Choice(NamedTuple):
@@ -39,6 +40,15 @@ def even_cuts(size: int, count: int) -> Array:
     return cuts
 
 
+def where_in(values_at: Callable[[Array], Array], size: int, wanted: Array) -> Array:
+    """The numbers below `size` whose values are among those wanted. It tries them all."""
+    runs = (
+        np.arange(first, min(first + _SEARCHED_AT_ONCE, size))
+        for first in range(0, size if len(wanted) else 0, _SEARCHED_AT_ONCE)
+    )
+    return np.concatenate([wanted[:0], *(run[np.isin(values_at(run), wanted)] for run in runs)])
+
+
 class IdMap:
     """Each id is its own record."""
 
@@ -57,6 +67,12 @@ class IdMap:
 
     def records_at(self, ids: Array, epoch: int) -> Array:
         return ids
+
+    def ids_of(self, records: Array, epoch: int) -> Array:
+        """All the ids that stand for any of these."""
+        if type(self) is IdMap:
+            return records
+        return where_in(partial(self.records_at, epoch=epoch), self.size, records)
 
     def records_of(self, ids: Array | None) -> Array:
         """In ascending order, all that these ids may stand for in any epoch. None means all ids."""
@@ -172,11 +188,30 @@ class Cycle(_Over):
     def records_at(self, ids: Array, epoch: int) -> Array:
         return self._inner.records_at(ids % self._inner.size, epoch)
 
+    def ids_of(self, records: Array, epoch: int) -> Array:
+        starts = np.arange(0, self.size, self._inner.size)
+        ids: Array = np.add.outer(starts, self._inner.ids_of(records, epoch)).ravel()
+        return ids[ids < self.size]
+
     def records_of(self, ids: Array | None) -> Array:
         if ids is not None:
             return self._inner.records_of(ids % self._inner.size)
         is_part = self.size < self._inner.size
         return self._inner.records_of(np.arange(self.size) if is_part else None)
+
+
+class Shifted(_Over):
+    """One of several parts, with the records that it has among them all."""
+
+    def __init__(self, inner: IdMap, first: int) -> None:
+        super().__init__(inner, inner.size)
+        self._first = first
+
+    def records_at(self, ids: Array, epoch: int) -> Array:
+        return self._first + self._inner.records_at(ids, epoch)
+
+    def records_of(self, ids: Array | None) -> Array:
+        return self._first + self._inner.records_of(ids)
 
 
 class Balanced(_Over):
@@ -248,6 +283,13 @@ class Concatenated(_Several):
         for number, rows, own in among_parts(self._first_ids, ids):
             records[rows] = self._first_records[number] + self._parts[number].records_at(own, epoch)
         return records
+
+    def ids_of(self, records: Array, epoch: int) -> Array:
+        found = [
+            self._first_ids[number] + self._parts[number].ids_of(own, epoch)
+            for number, _, own in among_parts(self._first_records, records)
+        ]
+        return np.concatenate([records[:0], *found])
 
     def records_of(self, ids: Array | None) -> Array:
         if ids is None:

@@ -17,16 +17,16 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
 from feedline_server.draws import key_of, mix
-from feedline_server.ordering.budgets import Budgeting
+from feedline_server.ordering.budgets import Budgeting, Chosen, SampleLengths
 from feedline_server.ordering.lanes import Lanes
-from feedline_server.ordering.order import BLOCKS_MIXED, Buckets, Measure, ids_at
-from feedline_server.ordering.records import IdMap, by_part
+from feedline_server.ordering.order import BLOCKS_MIXED, Buckets, Measure, ids_at, positions_of
+from feedline_server.ordering.records import IdMap, by_part, where_in
 from feedline_server.system.context import Context
 
 # With no shuffle, a window has this much.
 _IN_ORDER_BYTES, _IN_ORDER_SAMPLES = 32 << 20, 1 << 18
 # Of a rank's samples in a window. With more, nothing is fetched ahead.
-_MOST_COMING = 1 << 23
+MOST_COMING = 1 << 23
 _EMPTY = (
     "some ranks get an empty batch at the end of each epoch, as no batch under this batch_budget "
     "has a sample for each of them"
@@ -35,6 +35,7 @@ _EMPTY = (
 
 class Rows(NamedTuple):
     ids: Array
+    records: Array
     positions: Array
     valid: Array
     # The row at which each step ends.
@@ -70,13 +71,27 @@ class Sampler:
         """For a request that has been checked. What is known of its outcome goes in `response`."""
         if request.order.budget:
             budgeting = self._measures.budgeting(request.order.bucket_by, context)
-            return _within_budget(budgeting, self._ids, self._name_of, request, response)
-        counts = shards.count_before(request.bounds, request.shards, request.num_shards)
-        check_range("the batch size", int(counts[-1] - counts[0]), 0, limits.BATCH_SIZE)
-        positions = shards.positions_in(request.bounds, request.shards, request.num_shards)
+            chosen = budgeting.choose(request)
+            return within_budget(chosen, budgeting.lengths, self._name_of, request, response)
+        positions, ends = positions_in(request)
         places = _places_of(positions, request, self._ids.size)
         ids = self.ids_at(request.order, request.epoch, places, context)
-        return Rows(ids, positions, places < self._ids.size, counts[1:] - counts[0])
+        records = self._ids.records_at(ids, request.epoch)
+        return Rows(ids, records, positions, places < self._ids.size, ends)
+
+    def positions_of(self, order: pb.Order, epoch: int, ids: Array, context: Context) -> Array:
+        """Where an epoch has these samples, in any order."""
+        size = self._ids.size
+        if order.budget:
+            origin, groups = self._measures.budgeting(order.bucket_by, context).groups_of(
+                order, epoch
+            )
+            return origin + groups.positions_of(order, epoch, ids)
+        if order.lanes and not order.bucket_by:
+            return self._lanes_of(order).positions_of(epoch, ids)
+        if order.bucket_by or order.contiguous_shards or order.shuffle_block:
+            return where_in(partial(self.ids_at, order, epoch, context=context), size, ids)
+        return positions_of(order, epoch, size, ids)
 
     def ids_at(self, order: pb.Order, epoch: int, positions: Array, context: Context) -> Array:
         if not order.bucket_by:
@@ -147,7 +162,7 @@ class Sampler:
 
     def records_in(self, request: pb.BatchRequest, window: range) -> Array:
         """Those that the request's shards have in a window, in ascending order."""
-        if len(window) * len(request.shards) // request.num_shards > _MOST_COMING:
+        if len(window) * len(request.shards) // request.num_shards > MOST_COMING:
             return np.empty(0, np.int64)
         bounds = [window.start, window.stop]
         if request.blocked and not request.order.lanes:
@@ -161,33 +176,41 @@ class Sampler:
         return np.unique(self._ids.records_at(np.sort(ids), request.epoch))
 
 
-def _within_budget(
-    budgeting: Budgeting,
-    ids: IdMap,
+def positions_in(request: pb.BatchRequest) -> tuple[Array, Array]:
+    """Those of its shards, and the row at which each step ends."""
+    counts = shards.count_before(request.bounds, request.shards, request.num_shards)
+    check_range("the batch size", int(counts[-1] - counts[0]), 0, limits.BATCH_SIZE)
+    positions = shards.positions_in(request.bounds, request.shards, request.num_shards)
+    return positions, counts[1:] - counts[0]
+
+
+def within_budget(
+    chosen: Chosen,
+    measured: SampleLengths,
     name_of: Callable[[int], str],
     request: pb.BatchRequest,
     response: pb.BatchResponse,
 ) -> Rows:
     """A sample that is over the budget fails here, so it is never read."""
-    order = request.order
-    chosen = budgeting.choose(request)
+    order, lengths = request.order, measured.delivered(chosen.records)
     check_range("the batch size", len(chosen.ids), 0, limits.BATCH_SIZE)
     response.step_samples.extend(chosen.step_samples.tolist())
-    fits = chosen.lengths <= budgeting.lengths.units(order.budget)
+    fits = lengths <= measured.units(order.budget)
     for row in np.flatnonzero(~fits).tolist():
-        record = int(ids.records_at(chosen.ids[row, None], request.epoch)[0])
+        record = int(chosen.records[row])
         response.failures.add(
             step=int(np.searchsorted(chosen.ends, row, "right")),
             sample_id=int(chosen.ids[row]),
             sample=printable(name_of(record)),
-            reason=budgeting.lengths.over(int(chosen.lengths[row]), order.budget),
+            reason=measured.over(int(lengths[row]), order.budget),
             position=int(chosen.positions[row]),
             record=record,
         )
     if len(request.shards) and not np.diff(chosen.ends, prepend=0).all():
         response.notices.add(topic="empty", text=_EMPTY)
     ends = offsets_of(fits)[chosen.ends]
-    return Rows(chosen.ids[fits], chosen.positions[fits], np.ones(ends[-1], bool), ends)
+    kept = chosen.ids[fits], chosen.records[fits], chosen.positions[fits]
+    return Rows(*kept, np.ones(ends[-1], bool), ends)
 
 
 def grown(packed: layout.Packed, order: pb.Order, ends: Array) -> dict[int, str]:

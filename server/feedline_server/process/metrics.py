@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from feedline.errors import SpecError
-from feedline.wire import channel
+from feedline.wire import channel, limits
 from feedline.wire.names import parse_unnamed
 from feedline_server.coordinator import status
 from feedline_server.coordinator.records import Job, State
@@ -133,6 +133,12 @@ def _of_state(state: State) -> Iterator[Metric]:
     starved = gauge("job_starved_ranks", "Ranks that wait, by the cause.", "training", "stage")
     skipped = gauge("job_skipped_samples", "Bad samples that its ranks skipped.", "training")
     moves = gauge("job_moves", "Moves between ranks in this generation.", "training")
+    parts = {
+        name: gauge(
+            f"job_part_{name}", f"The {name} of a Stream's part so far.", "training", "part"
+        )
+        for name in ("samples", "tokens", "passes")
+    }
     for label, jobs in _labelled(state).items():
         members = [member for job in jobs for member in job.members.values()]
         counts = collections.Counter(member.state(now) for member in members)
@@ -145,7 +151,16 @@ def _of_state(state: State) -> Iterator[Metric]:
         waiting.add_metric([label], max((each.waiting_share for each in live), default=0))
         skipped.add_metric([label], sum(member.progress.skipped for member in members))
         moves.add_metric([label], sum(len(job.record.moves) for job in jobs))
-    yield from (workers, ranks, rate, waiting, starved, skipped, moves)
+        # Every rank reports the whole job's.
+        for part in (
+            max(live, key=lambda each: each.next.position).parts[: limits.REPORTED_PARTS]
+            if live
+            else ()
+        ):
+            for name, family in parts.items():
+                if name != "tokens" or part.HasField("tokens"):
+                    family.add_metric([label, part.name], getattr(part, name))
+    yield from (workers, ranks, rate, waiting, starved, skipped, moves, *parts.values())
 
 
 def _labelled(state: State) -> dict[str, list[Job]]:

@@ -163,6 +163,10 @@ class Reader(abc.ABC):
     def name(self, record: int) -> str:
         """The file or record, for messages."""
 
+    def path(self, record: int) -> str:
+        """Of a sample that has a file of its own."""
+        return self.name(record)
+
 
 @runtime_checkable
 class HasLengths(Protocol):
@@ -283,8 +287,10 @@ class WritesInPlace(Protocol):
 
     def blanks(self, records: Array) -> dict[str, Blank]: ...
 
-    def read_into(self, columns: Mapping[str, Any], records: Array, options: ReadOptions) -> None:
-        """Fills the arrays that stand in the place of `blanks`."""
+    def read_into(
+        self, columns: Mapping[str, Any], rows: Array, records: Array, options: ReadOptions
+    ) -> None:
+        """Fills these rows of the arrays that stand in the place of `blanks`."""
 
 
 def seekable_field(reader: Reader) -> str | None:

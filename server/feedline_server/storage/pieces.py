@@ -14,7 +14,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -176,10 +176,29 @@ def pieces_of(
             storage.activity.advance(1, "files")
     if catalog and not listed and all(found[name][1] is source.home for name in kept):
         source.write_catalog([found[name][0] for name in kept])
-    if any(names[number] for _, number in work):
+    if any(at is source.own for key, _ in work for _, at in [found[key]]):
         trim_own_folder()
     places = (found[name or number] for number, name in enumerate(names))
     return [Piece(source, header, job, at) for job, (header, at) in zip(jobs, places, strict=True)]
+
+
+def kept_pieces(storage: Storage, kind: str, jobs: Sequence[Job]) -> list[Piece] | None:
+    """Builds none. It gives None unless the index has them all."""
+    source, names = _Pieces(storage, True), [_name_of(kind, job.key) for job in jobs]
+    source.catalog = _name_of("catalog", list(dict.fromkeys(names)))
+    found = source.in_catalog() if len(names) >= _FEWEST_IN_CATALOG else {}
+    # If the last is missing, the others are not worth a request each.
+    found = found or (source.find_all(names[-1:]) and source.find_all(names))
+    if any(name not in found for name in names):
+        return None
+    places = map(found.__getitem__, names)
+    return [Piece(source, header, job, at) for job, (header, at) in zip(jobs, places, strict=True)]
+
+
+def note_needed(kind: str, keys: Iterable[object]) -> None:
+    """For pieces that are asked for only as training goes."""
+    if _recorded is not None:
+        _recorded.update(_name_of(kind, key) for key in keys)
 
 
 @contextlib.contextmanager
@@ -346,6 +365,10 @@ class DataFiles:
 
     def state_of(self, number: int) -> list[int]:
         return self._identities[number][1]
+
+    def identity_of(self, number: int) -> object:
+        """As its state, with its name if that is needed to tell it from other files."""
+        return self._identities[number]
 
     def doing(self, verb: str) -> str:
         more = len(self.paths) - 1

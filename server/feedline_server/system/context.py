@@ -92,10 +92,13 @@ class AllCores(Context):
         self.cancelled = (outer or self).cancelled
 
     def run(self, tasks: Sequence[Callable[[], None]]) -> None:
-        stated = os.environ.get("FEEDLINE_THREADS", "")
-        threads = (stated.isdecimal() and int(stated)) or available_threads()
-        with ThreadPoolExecutor(threads, "indexing") as pool:
+        with ThreadPoolExecutor(indexing_threads(), "indexing") as pool:
             list(pool.map(lambda task: task(), tasks))
+
+
+def indexing_threads() -> int:
+    stated = os.environ.get("FEEDLINE_THREADS", "")
+    return (stated.isdecimal() and int(stated)) or available_threads()
 
 
 def on_own_thread(work: Callable[[], _Result], name: str = "opening") -> Future[_Result]:

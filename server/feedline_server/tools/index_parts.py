@@ -25,6 +25,7 @@ from feedline_server.sources.base import (
     OpenContext,
     Reader,
 )
+from feedline_server.sources.formats.documents import documents_of
 from feedline_server.storage.pieces import Job, pieces_of
 from feedline_server.storage.storage import LongBuildError, as_data_errors
 from feedline_server.system.activity import Activity
@@ -135,6 +136,13 @@ def _with_work(source: pb.Source, opening: OpenContext) -> Iterator[tuple[pb.Sou
                 chain.layout = pb.LAYOUT_BLOCKS
             yield chain, True
         return
+    if isinstance(member, pb.Packed) and member.online:
+        # Over any other source, its slices depend on all the files, so the last part builds them.
+        if not parts_of(member.source) and documents_of(member, opening) is not None:
+            yield source, False
+        else:
+            yield from ((chain, False) for chain, _ in _with_work(member.source, opening))
+        return
     if isinstance(member, pb.Packed) and is_flat(member, opening):
         return
     for part in parts_of(source):
@@ -152,7 +160,10 @@ def _with_work(source: pb.Source, opening: OpenContext) -> Iterator[tuple[pb.Sou
                     outer.packed.split |= not is_same
                 yield outer, is_same and not isinstance(member, pb.Packed)
             else:
-                yield chain, is_same and isinstance(member, pb.Concat | pb.Mix | pb.Repeat)
+                yield (
+                    chain,
+                    is_same and isinstance(member, pb.Concat | pb.Mix | pb.Repeat | pb.Stream),
+                )
 
 
 def _goes_by_file(member: object) -> bool:

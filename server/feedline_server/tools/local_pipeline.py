@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import SpecError
+from feedline.loader.steering import first_plan
 from feedline.spec.parts import with_layout
 from feedline.v1 import pipeline_pb2
 from feedline.v1 import worker_pb2 as pb
-from feedline.wire import layout
+from feedline.v1.coordinator_pb2 import JobSpec
+from feedline.wire.layout import unpack
 from feedline.wire.urls import EVERYWHERE
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.engine.batch import Tools
@@ -56,13 +58,14 @@ class LocalPipeline:
         attached: Mapping[str, bytes],
         threads: int = 1,
         must_keep: bool = False,
+        layout: pipeline_pb2.Layout.ValueType = pipeline_pb2.LAYOUT_BY_SIZE,
     ) -> None:
         self.threads = threads
         self._runner = local_runner(threads)
         (activity := Activity("opening the data set")).watch_this_thread()
         self._storage = storage = command_storage(activity)
         storage.must_keep = must_keep
-        with_layout(source := copy.deepcopy(source), pipeline_pb2.LAYOUT_BY_SIZE)
+        with_layout(source := copy.deepcopy(source), layout)
         with shown(activity):
             ids = {digest: np.frombuffer(data, "<i8") for digest, data in attached.items()}
             self.reader = open_reader(source, storage, self._runner, attached=ids)
@@ -80,12 +83,28 @@ class LocalPipeline:
         return CompiledPipeline(pipeline, self.reader, tools, Context())
 
 
+def order_of(
+    compiled: CompiledPipeline, pipeline: pipeline_pb2.Pipeline, seed: int, shuffle: bool
+) -> pb.Order:
+    """As a new Loader has it."""
+    order = pb.Order(seed=seed, shuffle=shuffle)
+    if pipeline.source.HasField("stream"):
+        spec = JobSpec(pipeline=pipeline, shuffle=shuffle)
+        order.stream = first_plan(spec, compiled.describe()).text
+    return order
+
+
 def make(
-    compiled: CompiledPipeline, positions: range, order: pb.Order, epoch: int = 0
+    compiled: CompiledPipeline,
+    positions: range,
+    order: pb.Order,
+    epoch: int = 0,
+    bookmarks: str = "",
 ) -> tuple[pb.BatchResponse, dict[str, Any]]:
     bounds = [positions.start, positions.stop]
     request = pb.BatchRequest(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
+    request.bookmarks = bookmarks
     response, buffer = make_batch(
         compiled, request, lambda size: np.empty(size, np.uint8), Context()
     )
-    return response, layout.unpack(buffer, response.columns)
+    return response, unpack(buffer, response.columns)

@@ -49,6 +49,8 @@ def in_process(
     message, threads = pipeline.to_proto(), bench.threads
     whole, size, steps = bench.compile(message), bench.reader.info.size, itertools.count()
 
+    if any(each.packed.online for each in message.source.stream.sources):
+        return  # Its rows are made in turn, so only a Loader shows their rate.
     if not whole.is_costly:  # A Loader asks for many such steps at once.
         batch_size = min(batch_size * limits.STEPS_PER_REQUEST, limits.BATCH_SIZE)
 

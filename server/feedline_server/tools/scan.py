@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -40,6 +40,14 @@ class SampleFault(NamedTuple):
     id: int
     sample: str
     cause: str
+
+
+def open_all(source: pipeline_pb2.Source, attached: Mapping[str, bytes]) -> LocalPipeline:
+    """What is packed online has no end, so it is packed ahead, which meets every document."""
+    for each in source.stream.sources:
+        if each.packed.online:
+            each.packed.online, each.packed.by_blocks = False, True
+    return LocalPipeline(source, attached)
 
 
 def scan(
@@ -144,7 +152,7 @@ def _serve() -> None:
             ids = parent.recv()
             try:
                 if compiled is None:
-                    opened = LocalPipeline(pipeline.source, attached).of_every_record()
+                    opened = open_all(pipeline.source, attached).of_every_record()
                     compiled = opened.compile(pipeline)
                 parent.send((_examine(compiled, ids), refusals))
             except FeedlineError as error:

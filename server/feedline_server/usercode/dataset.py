@@ -53,6 +53,9 @@ class DatasetReader(Reader):
     def name(self, record: int) -> str:
         return f"{self._call.target}[{record}]"
 
+    def files(self) -> tuple[list[str], Array]:
+        return [self._call.target], np.array([0, self.info.size])
+
     def examples(self) -> list[dict[str, Array]]:
         return self._examples
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 
+from feedline.batch import Origin
 from feedline.errors import DataChangedError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2
@@ -81,6 +82,13 @@ class OpenPipelines:
         source = opening.pipeline.source
         readers = self._readers_for(source, tenant)
         return readers.as_it_was(source, opening.fingerprint, opening.stamp, context)
+
+    def origins(
+        self, request: pb.TraceRequest, tenant: Tenant, context: Context
+    ) -> list[list[Origin]]:
+        reader = self.as_it_was(request.open, tenant, context)
+        compiled = self._compile(request.open.pipeline, reader, tenant, context)
+        return compiled.origins(request, context)
 
     @contextlib.contextmanager
     def maker(

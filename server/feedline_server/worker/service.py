@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 import logging
+import os
 import secrets
 import threading
 import time
@@ -132,6 +134,7 @@ class WorkerService:
         unary = grpc.unary_unary_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
             "Describe": unary(self._describe, None, pb.Description.SerializeToString),
+            "Trace": unary(self._trace, None, pb.Origins.SerializeToString),
             "Attach": grpc.stream_unary_rpc_method_handler(
                 self._attach, pb.AttachRequest.FromString, pb.Lacking.SerializeToString
             ),
@@ -185,23 +188,30 @@ class WorkerService:
                 tenant = held.enter_context(self._tenants.holding(job, pipeline))
                 context = during.enter_context(self._context(tenant, caller, call))
                 compiled = self._pipelines.as_it_is_now(pipeline, tenant, caller, context)
-                description = compiled.describe()
+                description = compiled.describe(request.order, request.epoch, context)
                 description.pins.update(pins)
-                if request.order.budget:
-                    budgeting = compiled.measures.budgeting(request.order.bucket_by, context)
-                    description.groups = budgeting.count(request.order, request.epoch)
-                    description.unreadable.extend(budgeting.failures(request.order.budget))
-                    description.groups_vary = budgeting.varies
-                    description.lengths_digest = budgeting.digest
-                elif lengths := compiled.measures.measured_lengths(
-                    request.order.bucket_by, context
-                ):
-                    description.lengths_digest = lengths.digest
-                    description.lengths_change = lengths.change
                 context.check()
             if caller.session:
                 self._sessions.keep(caller.session, compiled.reader, held.pop_all())
             return description
+
+    def _trace(self, message: bytes, call: grpc.ServicerContext) -> pb.Origins:
+        with self._guarded(call):
+            opening = (request := parsed(pb.TraceRequest, message)).open
+            check_name("job", opening.job)
+            check_known(request, opening.caller)
+            validation.check_pipeline(opening.pipeline)
+            with (
+                self._tenants.holding(opening.job, opening.pipeline) as tenant,
+                self._context(tenant, opening.caller, call) as context,
+            ):
+                found = self._pipelines.origins(request, tenant, context)
+            reply, paths = pb.Origins(counts=map(len, found)), dict[str, int]()
+            for path, row, start, stop in itertools.chain.from_iterable(found):
+                number = paths.setdefault(path, len(paths))
+                reply.origins.add(path=number, row=row, start=start, stop=stop)
+            reply.paths.extend(map(os.fsencode, paths))
+            return reply
 
     def _attach(self, parts: Iterator[pb.AttachRequest], call: grpc.ServicerContext) -> pb.Lacking:
         with self._guarded(call):

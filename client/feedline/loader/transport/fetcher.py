@@ -102,8 +102,9 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
         failures.sort(key=lambda failure: failure.position)
     columns = detach_small(columns)
     step_samples = list(replies[0].response.step_samples) or [0] * run.count
+    bookmarks = list(replies[0].response.bookmarks) or [""] * run.count
     if run.count == 1:
-        return [Delivery(columns, failures, run.shards, step_samples[0])]
+        return [Delivery(columns, failures, run.shards, step_samples[0], bookmarks[0])]
     sizes = map(sum, zip(*(each.response.rows for each in replies), strict=True))
     return [
         Delivery(
@@ -111,6 +112,7 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
             [failure for failure in failures if failure.step == step],
             run.shards,
             step_samples[step],
+            bookmarks[step],
         )
         for step, (start, stop) in enumerate(
             itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -170,6 +172,8 @@ class Fetcher:
         self._warned: set[tuple[str, str]] = set()
         # By topic, what the workers have noticed in the samples that they made.
         self.notices: dict[str, str] = {}
+        # Those that each request is to have.
+        self.bookmarks = ""
 
     def take(self, cursor: Cursor, following: Cursor, timeout: float) -> Delivery:
         """The step at `cursor`. Asking for any other than the next one discards the prefetched."""
@@ -250,6 +254,7 @@ class Fetcher:
             match commands.popleft():
                 case Send(worker, request):
                     request.crashing_ids.extend(self._membership.crashing_ids)
+                    request.bookmarks = self.bookmarks
                     self._links[worker].send(request)
                 case Cancel(worker, ask_ids):
                     self._links[worker].cancel(ask_ids)

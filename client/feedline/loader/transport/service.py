@@ -8,7 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -37,6 +37,7 @@ from feedline.wire.progress import Display, described
 from feedline.wire.replicas import Replicas
 
 _CHUNK_BYTES = 1 << 20
+_Reply = TypeVar("_Reply")
 
 
 class Attachments:
@@ -194,6 +195,27 @@ class Service:
         wait: Wait,
         known: Callable[[], Sequence[Endpoint]] = tuple,
     ) -> worker_pb2.Description:
+        def ask(worker: Endpoint) -> worker_pb2.Description:
+            reply: worker_pb2.Description = self._call_at(worker, "Describe", request, wait)
+            self.stamps.setdefault(worker.host, reply.stamp)
+            self.describer = worker
+            return reply
+
+        return self._ask_nearest(ask, wait, known)
+
+    def trace(
+        self, request: worker_pb2.TraceRequest, wait: Wait, known: Callable[[], Sequence[Endpoint]]
+    ) -> worker_pb2.Origins:
+        def ask(worker: Endpoint) -> worker_pb2.Origins:
+            request.open.stamp = self.stamps.get(worker.host, "")
+            reply: worker_pb2.Origins = self._call_at(worker, "Trace", request, wait)
+            return reply
+
+        return self._ask_nearest(ask, wait, known)
+
+    def _ask_nearest(
+        self, ask: Callable[[Endpoint], _Reply], wait: Wait, known: Callable[[], Sequence[Endpoint]]
+    ) -> _Reply:
         """Asks the nearest worker that can serve it, waiting for the service to come up.
 
         While `known` gives any workers, the coordinator is not needed.
@@ -211,7 +233,7 @@ class Service:
             else:
                 if found.workers:
                     try:
-                        return self._describe_at_any(found.workers, request, wait)
+                        return self._ask_any(found.workers, ask, wait)
                     except UnavailableError as error:
                         # The last try is cut short, and says less than one that has failed.
                         if not (wait.is_over and awaited == _OPENING):
@@ -243,14 +265,14 @@ class Service:
         except grpc.RpcError as error:
             raise status.from_rpc(error) from None
 
-    def _describe_at_any(
-        self, workers: Sequence[Endpoint], request: worker_pb2.DescribeRequest, wait: Wait
-    ) -> worker_pb2.Description:
+    def _ask_any(
+        self, workers: Sequence[Endpoint], ask: Callable[[Endpoint], _Reply], wait: Wait
+    ) -> _Reply:
         """A refusal may be one worker's own fault, so it is raised only if they all refuse."""
         errors: list[tuple[str, FeedlineError]] = []
         for worker in workers:
             try:
-                return self._describe_at(worker, request, wait)
+                return ask(worker)
             except FeedlineError as error:
                 errors.append((worker.name, error))
             if wait.is_over:
@@ -259,9 +281,7 @@ class Service:
             raise UnavailableError("; ".join(f"worker {name}: {error}" for name, error in errors))
         raise errors[0][1]
 
-    def _describe_at(
-        self, worker: Endpoint, request: worker_pb2.DescribeRequest, wait: Wait
-    ) -> worker_pb2.Description:
+    def _call_at(self, worker: Endpoint, method: str, request: Any, wait: Wait) -> Any:
         with self.connect_to(worker) as channel:
             metadata = self.credentials.metadata
             try:
@@ -270,18 +290,14 @@ class Service:
                 )
             except grpc.RpcError as error:
                 raise status.from_rpc(error) from None
-            call = WorkerStub(channel).Describe.future(request, metadata=metadata)
+            call = getattr(WorkerStub(channel), method).future(request, metadata=metadata)
             while not wait.is_over:
                 try:
-                    reply: worker_pb2.Description = call.result(_RETRY_SECONDS)
+                    return call.result(_RETRY_SECONDS)
                 except grpc.FutureTimeoutError:
                     wait.ask(lambda: [self.explain(channel)])
                 except grpc.RpcError as error:
                     raise status.from_rpc(error) from None
-                else:
-                    self.stamps.setdefault(worker.host, reply.stamp)
-                    self.describer = worker
-                    return reply
         raise UnavailableError("it has not answered")
 
 

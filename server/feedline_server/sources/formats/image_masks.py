@@ -74,6 +74,9 @@ class ImageMasksReader(Reader):
     def name(self, record: int) -> str:
         return f"{self._images.path(record)} with {self._masks.path(record)}"
 
+    def path(self, record: int) -> str:
+        return self._images.path(record)
+
     def read_sizes(self, records: Array) -> Array:
         sizes: Array = self._images.sizes(records) + self._masks.sizes(records)
         return sizes

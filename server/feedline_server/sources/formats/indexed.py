@@ -76,6 +76,9 @@ class IndexedFile(Reader):
         path = self._paths[int(np.searchsorted(self._firsts, record, "right")) - 1]
         return f"{path}, line {self._index['lines'][record]}"
 
+    def files(self) -> tuple[Sequence[str], Array]:
+        return self._paths, np.append(self._firsts, self.info.ids.record_count)
+
     def lengths(self, name: str, records: Array) -> Array:
         return run_lengths(self._index["offsets"], records)
 
@@ -103,6 +106,9 @@ class ManyFiles(Reader):
             digest(np.array(files.versions)),
             placement=Placement(blocks, files.size, files.is_remote, files.is_remote),
         )
+
+    def files(self) -> tuple[Sequence[str], Array]:
+        return self._paths, self._firsts
 
     def units(self, fields: Collection[str]) -> list[Unit]:
         units = []

@@ -92,6 +92,9 @@ class RecordIOReader(LabelledImages):
     def name(self, record: int) -> str:
         return f"{self._path}, record {record} at byte {self._spans[record, 0]}"
 
+    def files(self) -> tuple[list[str], Array]:
+        return [self._path], np.array([0, len(self._spans)])
+
     def read_sizes(self, records: Array) -> Array:
         sizes: Array = self._spans[records, 1]
         return sizes

@@ -32,7 +32,7 @@ from feedline_server.storage.arrays import ArraySet, Mapped, arrays_of, run_leng
 from feedline_server.storage.filesystem import MISSING
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
-from feedline_server.storage.pieces import DataFiles
+from feedline_server.storage.pieces import DataFiles, Piece
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
 from feedline_server.types.base import field_of, schema_of
@@ -211,6 +211,12 @@ class TokenFileReader(ManyFiles):
     def examples(self) -> list[dict[str, Array]]:
         return [{"tokens": hollow((1,), np.int64)}]
 
+    def documents_in(self, file: int) -> Array:
+        """Where the documents of a flat file begin, and the last ends. It takes a pass over it."""
+        files = DataFiles(self._storage, [self._paths[file]])
+        offsets: Array = _pieces_by_eos(files, self._source)[0].whole()["offsets"]
+        return offsets
+
     def lengths(self, name: str, records: Array) -> Array:
         return run_lengths_in(self._offsets, *self._files_and_rows(records))[1]
 
@@ -331,6 +337,11 @@ def _by_idx(files: DataFiles, idxs: list[str]) -> _Indexed:
 
 
 def _by_eos(files: DataFiles, source: pb.TokenFile) -> _Indexed:
+    pieces = _pieces_by_eos(files, source)
+    return [each.values for each in pieces], arrays_of(files.storage, pieces)
+
+
+def _pieces_by_eos(files: DataFiles, source: pb.TokenFile) -> list[Piece]:
     def build(number: int) -> Index:
         layout, tokens = _layout_and_probes(files, number, source, source.dtype)
         offsets = documents_by_eos(files.storage, files.paths[number], layout, source.eos)
@@ -339,8 +350,7 @@ def _by_eos(files: DataFiles, source: pb.TokenFile) -> _Indexed:
     def work_of(number: int) -> object:
         return [source.dtype, source.eos, os.path.splitext(files.paths[number])[1].lower()]
 
-    pieces = files.pieces("documents", work_of, build)
-    return [each.values for each in pieces], arrays_of(files.storage, pieces)
+    return files.pieces("documents", work_of, build)
 
 
 def _by_layout(files: DataFiles, source: pb.TokenFile, is_flat: bool) -> _Indexed:

@@ -106,15 +106,15 @@ class TableFiles:
 
     def stated_bytes(self) -> int:
         """The files' size, or that of Parquet's chosen columns once unpacked if that is more."""
-        if self.files.size > limits.WHOLE_BYTES or not self._is_parquet:
+        if self.files.size > limits.WHOLE_BYTES or not self.is_parquet:
             return self.files.size
-        return max(self.files.size, sum(each["unpacked_bytes"] for each in self._from_footers()))
+        return max(self.files.size, sum(each["unpacked_bytes"] for each in self.from_footers()))
 
     def opened(self) -> Unpacked:
         by_blocks = is_by_blocks(self._opening.layout, self.stated_bytes)
         keeping = keeping_for(self._opening, by_blocks)
         found = self._unified(
-            Keeping.GROUPS if by_blocks and self._is_parquet else keeping, by_blocks
+            Keeping.GROUPS if by_blocks and self.is_parquet else keeping, by_blocks
         )
         if found.keeping is not Keeping.WHOLE and self._names_files(found.summaries):
             return self._unified(Keeping.WHOLE, False)
@@ -134,7 +134,7 @@ class TableFiles:
             request = dataclasses.replace(self.request, columns=columns, fill_null={}, roles={})
             if found.keeping is Keeping.GROUPS:
                 if index["count"]:
-                    footer, group = self._footer(number), np.flatnonzero(index["groups"])[0]
+                    footer, group = self.footer(number), np.flatnonzero(index["groups"])[0]
                     own = footer.group(int(group), request, list(dict(columns)))
                     return [footer.summary(request, {}) | own | {"count": index["groups"][group]}]
                 continue
@@ -153,7 +153,7 @@ class TableFiles:
         return [known, json.dumps(dataclasses.asdict(request), sort_keys=True)]
 
     @cached_property
-    def _is_parquet(self) -> bool:
+    def is_parquet(self) -> bool:
         files = self.files
         if not all(map(_MAY_BE_PARQUET.search, files.paths)):
             return False
@@ -162,16 +162,16 @@ class TableFiles:
         start = files.storage.fetch(path, files.versions[0], 0, min(4, files.versions[0].size))
         return bytes(start) == b"PAR1"
 
-    def _footer(self, number: int) -> Any:
+    def footer(self, number: int) -> Any:
         files = self.files
         return building("parquet").Footer(
             files.storage, files.paths[number], files.versions[number]
         )
 
-    def _from_footers(self) -> list[Index]:
+    def from_footers(self) -> list[Index]:
         def summary(number: int) -> Index:
             storage.activity.advance()
-            own: Index = self._footer(number).summary(requests[number], known)
+            own: Index = self.footer(number).summary(requests[number], known)
             return own
 
         def build() -> Index:
@@ -234,7 +234,7 @@ class TableFiles:
             build,
             keeping,
             by_blocks,
-            is_shared=not self._is_parquet,
+            is_shared=not self.is_parquet,
         )
 
     def _by_groups(self) -> Unpacked:
@@ -254,8 +254,8 @@ class TableFiles:
         def columns(fields: frozenset[str] | None) -> ArraySet:
             return InBlocks(Blocks(files.storage.loaders, partial(load, fields)))
 
-        files, requests, summaries = self.files, self.requests, self._from_footers()
-        is_scanned, footer_of = self._opening.is_scanned, lru_cache(_FOOTERS_KEPT)(self._footer)
+        files, requests, summaries = self.files, self.requests, self.from_footers()
+        is_scanned, footer_of = self._opening.is_scanned, lru_cache(_FOOTERS_KEPT)(self.footer)
         firsts = offsets_of(np.array([len(each["groups"]) for each in summaries]))
         return Unpacked(Keeping.GROUPS, summaries, columns, Mapped([]), True)
 

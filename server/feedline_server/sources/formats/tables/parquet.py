@@ -6,7 +6,7 @@ import bisect
 import functools
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from feedline.errors import DataError
+from feedline.fields import Array
 from feedline_server.digest import digest
 from feedline_server.sources.formats.tables import building
+from feedline_server.sources.formats.tables.columns import leaves
 from feedline_server.sources.formats.tables.stored import PATH, Request, enclosing
 from feedline_server.storage.filesystem import Version
 from feedline_server.storage.index import Index
@@ -26,6 +28,7 @@ _MAGIC = b"PAR1"
 _TAIL_BYTES = 64 << 10
 # Columns that are this close are fetched together.
 _GAP_BYTES = 8 << 10
+_STREAMED_AT_ONCE, _MOST_ROWS = 1 << 20, 1 << 13
 
 
 class Footer:
@@ -103,6 +106,32 @@ class Footer:
                 f"{index['count']} rows, and its footer says {group.num_rows}"
             )
         return {key: each for key, each in index.items() if isinstance(each, np.ndarray)}
+
+    def values(self, groups: range, column: str, size: int) -> Iterator[Array]:
+        """A column's, as objects, in runs of about `size` bytes. It fetches pages as it goes."""
+        name = next(each for each in enclosing(column) if each in self._schema.names)
+        own, chosen = list(map(self._metadata.row_group, groups)), self._leaves_of([name])
+        stated = sum(each.column(n).total_uncompressed_size for each in own for n in chosen)
+        # Repeated values are stored once, so the size alone does not bound a run.
+        rows = min(max(size * sum(each.num_rows for each in own) // max(stated, 1), 1), _MOST_ROWS)
+        left = np.empty(0, object)
+        with building.explained(self._path, "Parquet"):
+            file = pyarrow.parquet.ParquetFile(
+                _Fetched(self._storage, self._path, self._version, []),
+                metadata=self._metadata,
+                buffer_size=_STREAMED_AT_ONCE,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            for batch in file.iter_batches(rows, list(groups), [name], use_threads=False):
+                array = dict(leaves(name, batch.column(0))).get(column, pa.nulls(len(batch)))
+                array = array.cast(pa.large_binary()) if array.type == pa.large_string() else array
+                left = np.concatenate([left, array.to_numpy(zero_copy_only=False)], dtype=object)
+                if len(left) >= rows:
+                    yield left[:rows]
+                    left = left[rows:]
+        if len(left):
+            yield left
 
     def _leaves_of(self, names: Sequence[str]) -> list[int]:
         wanted = set(names)
