@@ -105,6 +105,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/python benchmarks/own_data.py
 	$(BIN)/python benchmarks/large.py
+	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py

@@ -64,10 +64,15 @@ def scenes(root):
 
 
 def corpus(root):
-    """JSON Lines, and a tokenizer whose token 0 ends a document."""
+    """JSON Lines, two folders of Parquet, and a tokenizer whose token 0 ends a document."""
+    import pyarrow.parquet  # Only this set needs it.
+
     facts = [f"A {name} has {count} corners." for name, count in CORNERS.items()]
     texts = [" ".join(rng.choice(facts, rng.integers(1, 40))) for _ in range(600)]
     made(root / "0.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    for number, name in enumerate(["web/0", "web/1", "books/0"]):
+        table = pyarrow.table({"text": texts[200 * number :][:200]})
+        pyarrow.parquet.write_table(table, made(root / f"{name}.parquet"))
     words = ["<|end|>", "<|other|>", ".", *sorted({*" ".join(facts).replace(".", "").split()})]
     vocabulary = {word: number for number, word in enumerate(words)}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<|other|>"}

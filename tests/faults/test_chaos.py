@@ -69,8 +69,21 @@ def packed_by_blocks(root, store):
     return fl.Pipeline(sources.Packed(kept, 64, **options))
 
 
+def stream(root, store):
+    """Its online part has several windows in a pass, and its weights change on the way."""
+    options = {"tokenizer": tokenizer_file(root), "eos": 0}
+    parts = {
+        "online": sources.Packed(
+            sources.Table(put(store, json_files(40, 20))), 64, online=True, **options
+        ),
+        "ahead": sources.Packed(text_file(root / "a.txt", LENGTHS), 64, by_blocks=True, **options),
+    }
+    weights = [(0, {"online": 3, "ahead": 1}), (500, {"online": 1, "ahead": 2})]
+    return fl.Pipeline(sources.Stream(parts, weights))
+
+
 # These read from a bucket, which also has their index, and are shuffled by blocks.
-IN_STORE = row_groups, packed_by_blocks
+IN_STORE = row_groups, packed_by_blocks, stream
 # Each one's store, its workers' cache and its budget. With a third of the images in each cache,
 # batches come in parts.
 WORK = {
@@ -83,8 +96,9 @@ WORK = {
     users_code: ("etcd", "0", None),
     row_groups: ("sqlite", "0", None),
     packed_by_blocks: ("sqlite", "0", None),
+    stream: ("sqlite", "0", None),
 }
-FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "27")) // len(WORK))
+FAULTS = -(-int(os.environ.get("CHAOS_FAULTS", "30")) // len(WORK))
 
 
 @pytest.fixture
@@ -126,6 +140,13 @@ def test_no_sample_is_lost_repeated_or_changed(
         assert sorted(sample_id for sample_id, _ in rows) == list(range(len(rows)))
         return rows
 
+    def expected(count):
+        if work is not stream:
+            return undisturbed(epoch, lanes)[done : done + count]
+        while len(streamed) < done + count:
+            streamed.extend(rows_of(next(iter(alone(1)[0]))))
+        return streamed[done : done + count]
+
     @functools.cache
     def alone(count):
         options = (budget or {"batch_size": 12}) | order | {"world_size": count}
@@ -155,7 +176,7 @@ def test_no_sample_is_lost_repeated_or_changed(
         chaos = Chaos(seed, coordinator, workers, trainers, admin, state, relays, disk, bucket)
         stack.callback(chaos.close)
         start(3, None)
-        samples, epoch, done, striking = 0, 0, 0, threading.Thread()
+        samples, epoch, done, striking, streamed = 0, 0, 0, threading.Thread(), []
         saved = None, epoch, done, (lanes := 3)
         striking.start()
         for step in itertools.count(1):
@@ -163,9 +184,9 @@ def test_no_sample_is_lost_repeated_or_changed(
             # A step is the next samples of the undisturbed epoch, whatever the ranks and sizes.
             rows = sorted(row for batch in batches for row in batch)
             assert set(epochs) == {epoch} and all(each == states[0] for each in states)
-            assert rows == sorted(undisturbed(epoch, lanes)[done : done + len(rows)])
+            assert rows == sorted(expected(len(rows)))
             samples, done = samples + len(rows), done + len(rows)
-            if done == len(undisturbed(epoch, lanes)):
+            if work is not stream and done == len(undisturbed(epoch, lanes)):
                 epoch, done, lanes = epoch + 1, 0, len(batches)
             if step % 7 == 0:
                 saved = states[0], epoch, done, lanes

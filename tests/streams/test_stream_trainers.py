@@ -23,6 +23,7 @@ expected += [batch["n"].tolist() for batch in itertools.islice(after, 4)]
 PROGRAMS = {
     "lightning": """
 import lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
 from feedline.torch import DataLoader
 
 class Model(lightning.LightningModule):
@@ -39,8 +40,9 @@ class Model(lightning.LightningModule):
 
 def trainer(steps, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    saving = lightning.pytorch.callbacks.ModelCheckpoint(root, "{step}", every_n_train_steps=1, save_top_k=-1)
-    return lightning.Trainer(max_steps=steps, accelerator="cpu", callbacks=[saving], **quiet, **options)
+    saving = ModelCheckpoint(root, "{step}", every_n_train_steps=1, save_top_k=-1)
+    options |= quiet | {"max_steps": steps, "accelerator": "cpu", "callbacks": [saving]}
+    return lightning.Trainer(**options)
 
 trainer(7, limit_train_batches=4).fit(Model(), DataLoader(first, 4))
 del seen[6]

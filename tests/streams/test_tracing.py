@@ -103,7 +103,8 @@ def test_a_packed_row_has_an_origin_for_each_segment(tmp_path, load, name):
     pipeline = fl.Pipeline(sources.Stream(PACKED[name](tmp_path, documents := corpus(20))))
     loader, held = load(pipeline, 50, shuffle_block="auto"), {}
     for batch in itertools.islice(loader, 9):
-        assert looked_up(origins := loader.origins(batch), documents) == rows_in(batch)
+        origins = loader.origins(batch)
+        assert looked_up(origins, documents) == rows_in(batch)
         for origin in itertools.chain(*origins):
             held.setdefault(origin[:2], set()).add((0, batch.step))
     run = Run(pipeline, saved(loader))

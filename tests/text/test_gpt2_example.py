@@ -2,6 +2,7 @@ import json
 import re
 import runpy
 import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -9,7 +10,18 @@ import pytest
 
 import feedline as fl
 from direct import sound
-from support import ROOT, text_file, tokenizer_file, torchrun, torchrun_command, wait_until
+from large_data import put
+from s3_mock import mock_store
+from support import (
+    ROOT,
+    command,
+    run_python,
+    text_file,
+    tokenizer_file,
+    torchrun,
+    torchrun_command,
+    wait_until,
+)
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -56,3 +68,32 @@ def test_it_is_killed_on_two_ranks_and_goes_on_with_three(tmp_path, server, monk
     printed = [torchrun(n, *flags, path, steps) for n, path in ((3, resumed), (1, unbroken))]
     after, whole = ([float(each) for each in re.findall(r"loss (\S+)", text)] for text in printed)
     assert after == pytest.approx(whole[-5:], abs=2e-3) and whole[-1] < 0.8 * whole[0]
+
+
+def test_the_guides_run_is_killed_steered_and_traced(tmp_path, servers, monkeypatch):
+    page = (ROOT / "docs/pretrain.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    subprocess.run([sys.executable, ROOT / "examples/make_data.py", "corpus"], check=True)
+    with mock_store(monkeypatch) as store:
+        monkeypatch.setenv("FEEDLINE_ADDRESS", servers.serve("--data-root=s3://bucket").address)
+        for name in "web", "books":
+            put(store, {p.name: p.read_bytes() for p in tmp_path.glob(f"data/*/{name}/*")}, name)
+        code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+        run_python(re.sub("data/corpus/(web|books)", r"s3://bucket/\1", code))
+        flags = ROOT / "examples/pretrain.py", "pretrain.yaml", "--folder=run"
+        with subprocess.Popen(torchrun_command(2, *flags, "--steps=100000")) as launcher:
+            try:
+                wait_until((tmp_path / "run/loader.json").exists, 120)
+            finally:
+                for each in psutil.Process(launcher.pid).children(recursive=True):
+                    each.kill()
+                launcher.kill()
+        saved, path = torch.load("run/checkpoint.pt")["loader"]["step"], tmp_path / "pretrain.yaml"
+        path.write_text(path.read_text().replace("web: 3.0", "web: 0.0"))
+        torchrun(3, *flags, "--allow-changes", "--skip=5", f"--steps={saved + 9}")
+        before, skipped = (
+            command("trace", path, "--state=run/loader.json", f"--step={step}", "--text").stdout
+            for step in (saved - 1, saved)
+        )
+    assert "s3://bucket/web/" in before and "has 3 corners" in before
+    assert "was skipped" in skipped and skipped.count("of the part books") == 6
