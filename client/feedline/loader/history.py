@@ -128,10 +128,10 @@ def _differences(schedule: Schedule, base: Schedule) -> dict[str, Any]:
     found = {
         kind: {
             name: list(value) if isinstance(value, tuple) else value
-            for name, value in asdict(own).items()
-            if value != getattr(other, name) and name not in ("stream", "size")
+            for name, value in asdict(getattr(schedule, kind)).items()
+            if value != getattr(getattr(base, kind), name) and name not in ("stream", "size")
         }
-        for kind, own, other in zip(Schedule._fields, schedule, base, strict=True)  # type: ignore[call-overload]
+        for kind in Schedule._fields
     }
     return {kind: each for kind, each in found.items() if each}
 

@@ -49,9 +49,9 @@ class Outgoing:
                 raise SpecError("this Loader has given no batch yet, so there are no origins")
             return self._latest
         arrays = set(map(id, _arrays_in(output)))
-        for array, sent in reversed(self._known):
-            if id(array()) in arrays:
-                return sent
+        known: list[Sent] = [sent for array, sent in self._known if id(array()) in arrays]
+        if known:
+            return known[-1]
         raise SpecError(
             f"this is none of the loader's last {_MOST_KEPT} batches as it gave them; it may have "
             "been copied or moved to a device. Call origins() with no argument for the latest"

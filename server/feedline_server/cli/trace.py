@@ -74,8 +74,8 @@ def _list(run: Any, point: tuple[int, int], rows: list[Any], as_json: bool) -> N
             row._asdict() | {"origins": row.origins and [each._asdict() for each in row.origins]}
             for row in rows
         ]
-        place = {"epoch": point[0], "step": point[1], "skipped": is_skipped}
-        click.echo(json.dumps(place | {"rows": written}, indent=2))
+        step = {"epoch": point[0], "step": point[1], "skipped": is_skipped}
+        click.echo(json.dumps(step | {"rows": written}, indent=2))
         return
     lines = [f"{run.called(point)}{', which was skipped,' * is_skipped} has {len(rows):,} rows"]
     for number, (part, origins, texts) in enumerate(rows):

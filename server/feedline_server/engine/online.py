@@ -166,7 +166,8 @@ class _Corpus(abc.ABC):
     def __init__(self, source: pb.Packed, storage: Storage) -> None:
         self._source, self._storage = source, storage
         self._tokenizer = tokenizer.opened(storage, source.tokenizer) if source.tokenizer else None
-        self.pad, self.vocabulary, self.dtype = 0, list[str](), np.dtype(np.int64)
+        self.pad, self.vocabulary = 0, list[str]()
+        self.dtype: np.dtype[Any] = np.dtype(np.int64)
         if own := self._tokenizer:
             own.check_eos(source.eos)
             self.pad, self.vocabulary = own.pad, own.vocabulary
@@ -322,9 +323,10 @@ class _Files(_Corpus):
             return {"slice": next(itertools.islice(slices, number - reached, None), None)}
 
         with self._lock:
-            reached, slices = self._open.pop(block, (math.inf, None))
-        if slices is None or reached > number:
-            reached, slices = 0, self._documents.slices(block)
+            was_open = self._open.pop(block, None)
+        if was_open is None or was_open[0] > number:
+            was_open = 0, self._documents.slices(block)
+        reached, slices = was_open
         found = self._files.unchanged([int(self._documents.block_files[block])], read)["slice"]
         if found is None:
             return None

@@ -51,7 +51,7 @@ class Slice(NamedTuple):
     tokens: Array
     lengths: Array
     # The number and the fault of each bad one.
-    faults: Sequence[Sequence[int | str]]
+    faults: Sequence[tuple[int, str]]
     is_last: bool
 
 
@@ -301,7 +301,7 @@ class OnlineRows:
         following = Mark(mark.row + window.rows, passes, group, numbers.stop, window.lacking)
         if all(own[-1].is_last for own in found if own):
             following = following._replace(group=group + 1, slice=0)
-        faults = {corpus.name(block, int(number)): str(why) for block, number, why in window.faults}
+        faults = {corpus.name(block, number): why for block, number, why in window.faults}
         if faults:
             self.faults[mark.row] = self.faults.get(mark.row, {}) | faults
         if following.group == self._groups:

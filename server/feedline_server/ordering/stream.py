@@ -171,8 +171,8 @@ class GroupedPart:
     def at(self, counts: Array) -> tuple[Array, Array]:
         """The ids of these groups, one group after another, and their sizes."""
         sizes, found = np.empty_like(counts), []
-        for rows, groups, *given in self._groups(counts):
-            ids, sizes[rows] = groups.at(*given)
+        for rows, groups, order, passes, positions in self._groups(counts):
+            ids, sizes[rows] = groups.at(order, passes, positions)
             found.append((rows, ids))
         offsets, every = offsets_of(sizes), np.empty(sizes.sum(), np.int64)
         for rows, ids in found:
@@ -181,8 +181,8 @@ class GroupedPart:
 
     def sizes_at(self, counts: Array) -> Array:
         sizes = np.empty_like(counts)
-        for rows, groups, *given in self._groups(counts):
-            sizes[rows] = groups.sizes_at(*given)
+        for rows, groups, order, passes, positions in self._groups(counts):
+            sizes[rows] = groups.sizes_at(order, passes, positions)
         return sizes
 
     def _groups(self, counts: Array) -> Iterator[tuple[Array, Groups, pb.Order, int, Array]]:

@@ -126,7 +126,8 @@ class _Column(Documents):
 class _Parquet(_Column):
     def __init__(self, table: TableFiles, source: pb.Packed) -> None:
         super().__init__(files := table.files)
-        self._summaries, self._groups, blocks = table.from_footers(), list[range](), []
+        self._summaries, self._groups = table.from_footers(), list[range]()
+        blocks: list[tuple[int, int, int]] = []
         for file, summary in enumerate(self._summaries):
             will_do = {
                 name: layout in (TEXT, BYTES)
