@@ -6,6 +6,7 @@ The store and the hosts are those of large.py. The large sets are links to one f
 import argparse
 import itertools
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -113,11 +114,11 @@ def contenders(lab, folder):
         runs = (texts[first : first + 16] for first in range(0, len(texts), 16))
         return sum(len(each.ids) + 1 for run in runs for each in encode(run))
 
-    def with_feedline(address):
-        table = sources.Table(f"{folder}/*.parquet")
+    def with_feedline(address, files=folder / "*.parquet", steps=None):
+        table = sources.Table(files)
         rows = sources.Packed(table, LENGTH, tokenizer=lab.tokenizer, eos=EOS, online=True)
         with fl.Loader(fl.Pipeline(rows), ROWS, address=address) as loader:
-            batches = itertools.islice(loader, total // (ROWS * LENGTH))
+            batches = itertools.islice(loader, steps or total // (ROWS * LENGTH))
             return counted(batch["tokens"] for batch in batches)
 
     def with_datasets():
@@ -145,12 +146,15 @@ def contenders(lab, folder):
 
     def with_zephon():
         work = zephon.StaticMixtureWorkSource(
-            [zephon.Dataset.from_path("text", str(folder))], {"text": 1.0}, chunk_size=sized(64, 4)
+            [zephon.Dataset.from_path("text", str(folder))],
+            {"text": 1.0},
+            chunk_size=sized(1024, 4),
         )
         options = {"field": "text", "add_attention_mask": False, "special_tokens": "eos"}
         data = zephon.Pipeline(work).tokenize(fast, **options).pack_flat(LENGTH, algorithm="wrap")
         return counted(batch.to_training(dtype=np.int64)["input_ids"] for batch in data.batch(ROWS))
 
+    logging.getLogger("zephon").setLevel(logging.ERROR)
     total = alone()
     peers = {"Hugging Face's streaming": with_datasets, "Grain": with_grain, "Zephon": with_zephon}
     return total, with_feedline, {"The tokenizer alone": alone, **peers}
@@ -170,10 +174,12 @@ def tokenizing(lab, rounds):
     cores = os.sched_getaffinity(0)
     pin({min(cores)})
     total, ours, others = contenders(lab, folder)
+    other = write_pages(lab.root / "other.parquet", 1000)
     rates = {name: [] for name in ("Feedline", *others)}
     for _, name in itertools.product(range(rounds), rates):
         if name == "Feedline":
             with lab.host() as (_, address):
+                ours(address, other, 1)  # The peers have their modules imported too.
                 count, seconds = timed(lambda address=address: ours(address))
         else:
             count, seconds = timed(others[name])
@@ -217,7 +223,7 @@ def many_parts(lab, rounds):
             files = {p.stem: sources.TokenFile(p, "uint16", eos=0) for p in paths}
             parts = {n: sources.Packed(each, LENGTH, seed=seed) for n, each in files.items()}
             with (
-                fl.Loader(fl.Pipeline(parts["0"].repeat(1000)), ROWS, address=address) as one,
+                fl.Loader(fl.Pipeline(sources.Stream(parts["0"])), ROWS, address=address) as one,
                 fl.Loader(fl.Pipeline(sources.Stream(parts)), ROWS, address=address) as every,
             ):
                 rates = [[rate_of(each.stream()) for each in (one, every)] for _ in range(rounds)]

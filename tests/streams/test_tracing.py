@@ -112,6 +112,15 @@ def test_a_packed_row_has_an_origin_for_each_segment(tmp_path, load, name):
         assert run.steps_with(*document) == sorted(held[document])
 
 
+@pytest.mark.parametrize("options", [{}, {"seed": None}, {"split": False, "eos": EOS}])
+def test_files_of_tokens_that_are_read_together_give_their_own_rows(tmp_path, load, options):
+    token_files(tmp_path, documents := corpus(6))
+    files = {n: sources.TokenFile(tmp_path / f"00[{n}].bin", eos=EOS) for n in ("01", "2", "345")}
+    named = {name: Packed(each, 32, **options) for name, each in files.items()}
+    for batch in itertools.islice(loader := load(fl.Pipeline(sources.Stream(named)), 25), 3):
+        assert looked_up(loader.origins(batch), documents) == rows_in(batch)
+
+
 @pytest.mark.parametrize(
     "runs",
     [

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,7 +34,9 @@ from feedline_server.ordering.packing import (
     STORED_TYPES,
     Places,
     cut_after,
+    spans_in_parts,
     spans_in_rows,
+    table_of,
     whole_in_rows,
     write_rows,
 )
@@ -158,6 +160,7 @@ class PackedReader(PackedRows):
         self._offsets_in = functools.lru_cache(4)(partial(_flat_offsets, documents.part))
         kind = _InBlocks if by_blocks and not flat else _Whole
         self._layout = layout = kind(source, documents, opening)
+        self._spans = layout.spans
         if not layout.tokens:
             left_out = [*part.left_out, *documents.named(layout.faults)][:1]
             faults = "".join(f". {name} is bad: {reason}" for name, reason in left_out)
@@ -196,6 +199,30 @@ class PackedReader(PackedRows):
             tokens_per_sample=layout.tokens / size,
         )
 
+    @staticmethod
+    def joined(readers: Sequence[Reader]) -> PackedReader | None:
+        """Its `read_into` takes all their rows, end to end, for the cost of one reader's.
+
+        It is None unless they are all files of tokens that are packed alike.
+        """
+        own = [each for each in readers if isinstance(each, PackedReader)]
+        places = [each._layout.places for each in own if isinstance(each._layout, _Whole)]
+        files = [r for each in own if isinstance(r := each._documents.reader, TokenFileReader)]
+        kinds = {(p._length, p._cuts_after, p._documents.has_eos, p._documents.eos) for p in own}
+        if not len(readers) == len(places) == len(files) or len(kinds) > 1:
+            return None
+        if (reader := TokenFileReader.joined(files)) is None:
+            return None
+        whole, sizes = (
+            copy.copy(own[0]),
+            np.array([[f.info.size for f in each] for each in (own, files)]),
+        )
+        whole._documents = copy.copy(whole._documents)
+        whole._documents.reader = reader
+        given = places, offsets_of(sizes[0]), offsets_of(sizes[1])
+        whole._spans = _Several(*given, whole._length, whole._documents.has_eos).spans
+        return whole
+
     def name(self, record: int) -> str:
         first = self._layout.spans(np.array([record])).records[0]
         return f"packed row {record}, from {self._documents.part.name(int(first))}"
@@ -208,7 +235,7 @@ class PackedReader(PackedRows):
     def read_into(
         self, columns: Mapping[str, Any], rows: Array, records: Array, options: ReadOptions
     ) -> None:
-        spans, documents = self._layout.spans(np.array(records, np.int64)), self._documents
+        spans, documents = self._spans(np.array(records, np.int64)), self._documents
         asked = ReadOptions(context=options.context, only=[documents.name], spans=spans.reads)
         column = documents.reader.read(spans.records, asked).columns[documents.name]
         assert isinstance(column, Ragged)
@@ -396,25 +423,43 @@ class _Whole:
 
         found = kept_if_large(source, documents.reader, opening, build, "whole")
         records, starts = found["records"], found["starts"]
-        self._places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
+        self.places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
         self._length, self._has_eos = source.length, documents.has_eos
         self.tokens, self.bad, self.faults = found["tokens"], found["bad"], found["faults"]
         self.digest, self.checksum = found["digest"], found["checksum"]
         # Of its one block, and then the end.
-        self.starts = np.array([0, *self._places.stops[-1:]])
+        self.starts = np.array([0, *self.places.stops[-1:]])
 
     def spans(self, rows: Array) -> _Spans:
-        return _Spans(*spans_in_rows(self._places, rows, self._length, self._has_eos))
+        return _Spans(*spans_in_rows(self.places, rows, self._length, self._has_eos))
 
     def places_of(self, records: Array) -> list[list[int]]:
         """The record, the first place and the end of each of these that it has."""
-        return _among(self._places, records)
+        return _among(self.places, records)
 
 
 def _among(places: Places, records: Array) -> list[list[int]]:
     rows = np.flatnonzero(np.isin(places.records, records))
     found: list[list[int]] = np.column_stack([each[rows] for each in places]).tolist()
     return found
+
+
+class _Several:
+    """The places of several readers, whose rows and documents are numbered end to end."""
+
+    def __init__(
+        self, places: list[Places], firsts: Array, first_records: Array, length: int, has_eos: bool
+    ) -> None:
+        self._places, self._table = places, table_of(places, first_records)
+        self._firsts, self._length, self._has_eos = firsts, length, has_eos
+
+    def spans(self, rows: Array) -> _Spans:
+        ascending = rows[order := np.argsort(rows)]
+        bounds = np.searchsorted(ascending, self._firsts)
+        own = ascending - self._firsts[:-1].repeat(np.diff(bounds))
+        spans = _Spans(*spans_in_parts(self._table, bounds, own, self._length, self._has_eos))
+        spans.writes[:, 0] = order[spans.writes[:, 0]]
+        return spans
 
 
 class _InBlocks:

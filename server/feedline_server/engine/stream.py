@@ -22,7 +22,7 @@ from feedline.wire.stream import GROUP_BITS, GROUPS, Bookmark, Plan
 from feedline_server.draws import key_of, mix
 from feedline_server.engine.measures import Measures
 from feedline_server.engine.online import OnlineReader
-from feedline_server.engine.packing import PackedRows
+from feedline_server.engine.packing import PackedReader, PackedRows
 from feedline_server.engine.read_ahead import ReadAhead
 from feedline_server.ordering.budgets import Budgeting, Chosen
 from feedline_server.ordering.order import permute, unpermute
@@ -70,6 +70,10 @@ class _PackedStream(StreamReader):
 
     _parts: list[Any]
 
+    def __init__(self, source: pipeline_pb2.Stream, parts: list[Reader]) -> None:
+        super().__init__(source, parts)
+        self._as_one = PackedReader.joined(parts) if parts[1:] else None
+
     def blanks(self, records: Array) -> dict[str, Blank]:
         blanks: dict[str, Blank] = self._parts[0].blanks(records)
         return blanks
@@ -77,6 +81,9 @@ class _PackedStream(StreamReader):
     def read_into(
         self, columns: Mapping[str, Any], rows: Array, records: Array, options: ReadOptions
     ) -> None:
+        if self._as_one is not None:
+            self._as_one.read_into(columns, rows, records, options)
+            return
         for number, places, own in self._among_records(records):
             self._parts[number].read_into(columns, rows[places], own, options)
 

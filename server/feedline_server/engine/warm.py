@@ -30,6 +30,7 @@ from feedline_server.ordering.packing import (
     STORED_TYPES,
     Places,
     cut_after,
+    spans_in_parts,
     spans_in_rows,
     whole_in_rows,
     write_rows,
@@ -64,6 +65,7 @@ def _call_the_small_ones() -> None:
     Blobs.copied_from(_NONE, _NONE)
     whole_in_rows(np.ones(1, np.int64), 1)
     spans_in_rows(Places.of(_NONE, _NONE, _NONE), _NONE, 1, False)
+    spans_in_parts(_NO_PAIRS, _NONE, _NONE, 1, False)
     rows = [np.empty((0, 1), dtype) for dtype in (np.int64, np.int32, np.int32)]
     for dtype in STORED_TYPES:
         write_rows(np.empty(0, dtype), _NO_PAIRS, 0, 0, *rows)

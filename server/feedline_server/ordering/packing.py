@@ -5,12 +5,14 @@ The rows, end to end, are one run of places. Each document has consecutive ones.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from feedline.fields import Array, offsets_of
 from feedline_server.jit.compiled import compiled, inner, lean, signed
+from feedline_server.jit.native import words_at
 
 # Whole documents find their row among this many. More would fill rows no better.
 _WINDOW = 1 << 18
@@ -110,6 +112,37 @@ def spans_in_rows(
             stored = high - low - (has_eos and high == stop)
             records[at], reads[at, 0], reads[at, 1] = places.records[document], low - start, stored
             spans[at, 0], spans[at, 1], spans[at, 2] = row, stored, high - low
+            at += 1
+    return records, reads, spans
+
+
+def table_of(places: Sequence[Places], first_records: Array) -> Array:
+    """For `spans_in_parts`. It has addresses, so the places must be kept with it."""
+    rows = [[*(array.ctypes.data for array in each), len(each.records)] for each in places]
+    return np.column_stack([rows, first_records[: len(rows)]])
+
+
+@compiled
+def spans_in_parts(
+    table: Array, bounds: Array, rows: Array, length: int, has_eos: bool
+) -> tuple[Array, Array, Array]:
+    """As `spans_in_rows`, for several parts in one call. Each has the rows between two bounds."""
+    found, total = [], 0
+    for part in range(len(table)):
+        if bounds[part] < bounds[part + 1]:
+            count, own = table[part, 3], rows[bounds[part] : bounds[part + 1]]
+            starts, stops = words_at(table[part, 1], count), words_at(table[part, 2], count)
+            places = Places(words_at(table[part, 0], count), starts, stops)
+            found.append((part, spans_in_rows(places, own, length, has_eos)))
+            total += len(found[-1][1][0])
+    records = np.empty(total, np.int64)
+    reads, spans, at = np.empty((total, 2), np.int64), np.empty((total, 3), np.int64), 0
+    for part, (own_records, own_reads, own_spans) in found:
+        for index in range(len(own_records)):
+            records[at] = table[part, 4] + own_records[index]
+            reads[at, 0], reads[at, 1] = own_reads[index, 0], own_reads[index, 1]
+            spans[at, 0] = bounds[part] + own_spans[index, 0]
+            spans[at, 1], spans[at, 2] = own_spans[index, 1], own_spans[index, 2]
             at += 1
     return records, reads, spans
 

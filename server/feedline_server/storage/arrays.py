@@ -70,6 +70,11 @@ class MappedArrays:
         self._dtype, self._shape = first.dtype, first.shape[1:]
         self._row_bytes = math.prod(self._shape) * first.itemsize
 
+    @classmethod
+    def joined(cls, several: Sequence[MappedArrays]) -> MappedArrays:
+        """With all their files, end to end."""
+        return cls([array for each in several for array in each._arrays])
+
     def take(self, files: Array, rows: Array) -> Array:
         return _items(self._addresses, self._counts, files, rows, self._dtype, self._shape)
 

@@ -185,10 +185,11 @@ def pieces_of(
 def kept_pieces(storage: Storage, kind: str, jobs: Sequence[Job]) -> list[Piece] | None:
     """Builds none. It gives None unless the index has them all."""
     source, names = _Pieces(storage, True), [_name_of(kind, job.key) for job in jobs]
-    source.catalog = _name_of("catalog", list(dict.fromkeys(names)))
-    found = source.in_catalog() if len(names) >= _FEWEST_IN_CATALOG else {}
+    source.catalog = _name_of("catalog", distinct := list(dict.fromkeys(names)))
+    found = source.in_catalog() if len(distinct) >= _FEWEST_IN_CATALOG else {}
     # If the last is missing, the others are not worth a request each.
-    found = found or (source.find_all(names[-1:]) and source.find_all(names))
+    if not found and (found := source.find_all(distinct[-1:])):
+        found |= source.find_all(distinct[:-1])
     if any(name not in found for name in names):
         return None
     places = map(found.__getitem__, names)

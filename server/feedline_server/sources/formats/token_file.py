@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,11 +30,12 @@ from feedline_server.sources.base import (
     opens,
 )
 from feedline_server.sources.formats.indexed import ManyFiles
-from feedline_server.storage.arrays import ArraySet, Mapped, arrays_of, run_lengths_in
+from feedline_server.storage.arrays import ArraySet, Mapped, MappedArrays, arrays_of, run_lengths_in
 from feedline_server.storage.filesystem import MISSING
 from feedline_server.storage.index import Index
 from feedline_server.storage.patterns import files_named
 from feedline_server.storage.pieces import DataFiles, Piece
+from feedline_server.storage.ranges import FileRanges
 from feedline_server.storage.storage import Storage
 from feedline_server.system.refusing import refuse
 from feedline_server.types.base import field_of, schema_of
@@ -203,6 +206,22 @@ class TokenFileReader(ManyFiles):
                     "that ends its documents, or leave out eos= if each file is one document"
                 )
             )
+
+    @staticmethod
+    def joined(readers: Sequence[TokenFileReader]) -> TokenFileReader | None:
+        """It reads all their records, end to end, in one call. None unless they are alike."""
+        offsets = [each._offsets for each in readers if isinstance(each._offsets, MappedArrays)]
+        kinds = {(each._dtype, each._ranges.is_remote) for each in readers}
+        if len(offsets) < len(readers) or kinds != {(readers[0]._dtype, False)}:
+            return None
+        whole = copy.copy(readers[0])
+        whole._paths = [path for each in readers for path in each._paths]
+        versions = [version for each in readers for version in each._files.versions]
+        whole._ranges = FileRanges(whole._storage, whole._paths, versions)
+        whole._firsts = offsets_of(np.concatenate([np.diff(each._firsts) for each in readers]))
+        whole._starts = np.concatenate([each._starts for each in readers])
+        whole._offsets = MappedArrays.joined(offsets)
+        return whole
 
     def name(self, record: int) -> str:
         (file,), (row,) = self._files_and_rows(np.array([record]))
