@@ -28,7 +28,8 @@ def train(flags, loader):
         loader.load_state_dict(states["loader"], allow_changes=flags.allow_changes)
         for name, part in parts.items():
             part.load_state_dict(states[name])
-    loader.skip(flags.skip)
+    # Up to a step, and not by a count, so that the same command can be started again.
+    loader.skip(max(0, flags.skip_to - loader.state_dict()["step"]))
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     for step, batch in zip(range(loader.state_dict()["step"], flags.steps), loader, strict=False):
         losses = token_losses(parallel, batch["tokens"], batch["segments"], batch["positions"])
@@ -60,7 +61,7 @@ if __name__ == "__main__":
     parser.add_argument("pipeline", help="a pipeline file with a stream of packed rows")
     parser.add_argument("--folder", type=Path, required=True, help="to resume from and save to")
     parser.add_argument("--steps", type=int, default=200, help="the step to stop before")
-    parser.add_argument("--skip", type=int, default=0, help="steps to pass over first")
+    parser.add_argument("--skip-to", type=int, default=0, help="pass over the steps before this")
     parser.add_argument("--allow-changes", action="store_true", help="to the weights or the parts")
     flags = parser.parse_args()
 

@@ -24,6 +24,7 @@ from feedline_server.types.base import TYPES, BoxAligned
 from support import Servers
 
 GEOMETRY = [fl.ops.RandomResizedCrop(20), fl.ops.RandomFlip()]
+QUICK_OPS = "RandomResizedCrop", "Normalize", "ColorJitter", "Views", "Map", "Tokenize", "LogMel"
 CASES = [
     *(("source", name) for name in fl.sources.Source._members()),
     *(("kind", name) for name in KIND_NAMES.values()),
@@ -34,7 +35,10 @@ CASES = [
         )
         for name in KIND_NAMES.values()
     ),
-    *(("op", name) for name in fl.ops.Op._members()),
+    *(
+        pytest.param("op", name, marks=[pytest.mark.slow] * (name not in QUICK_OPS))
+        for name in fl.ops.Op._members()
+    ),
 ]
 NEEDS = dict.fromkeys(["Resample", "AudioCrop", "LogMel", "SpecAugment"], "audio")
 NEEDS["SampleFrames"] = "video"

@@ -14,6 +14,7 @@ SQUARE = [[10, 10, 30, 10, 30, 30, 10, 30]]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
+@pytest.mark.slow
 def test_a_mask_goes_with_its_box_and_is_never_drawn_at_full_size(tmp_path):
     notes = [
         {"bbox": [x, 0, 20, 2000], "segmentation": [[x, 0, x + 20, 0, x + 20, 2000, x, 2000]]}

@@ -102,6 +102,7 @@ def test_a_missing_field_or_a_cut_tar_is_an_error_naming_it(tar):
         reader_of(sources.WebDataset("/{0..99999999999}.tar"))
 
 
+@pytest.mark.slow
 def test_a_sample_over_the_limit_is_named_as_its_tar_opens(tmp_path):
     large = tarfile.TarInfo("large.bin")
     large.size = (1 << 30) + tarfile.BLOCKSIZE

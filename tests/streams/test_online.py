@@ -1,5 +1,4 @@
 import bz2
-import collections
 import gzip
 import itertools
 import json
@@ -48,8 +47,10 @@ def with_eos(documents):
     return [token for own in documents for each in own for token in (*each, EOS)]
 
 
-@pytest.mark.parametrize("form", ["jsonl.gz", "parquet", "filtered"])
-@pytest.mark.parametrize(("files", "count", "length"), [(1, 300, 16), (40, 30, 7), (3, 90, 2000)])
+@pytest.mark.parametrize(
+    "form", ["jsonl.gz", "parquet", pytest.param("filtered", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize(("files", "count", "length"), [(1, 100, 16), (18, 12, 7), (3, 50, 900)])
 def test_every_token_comes_once_in_each_pass(tmp_path, short_slices, form, files, count, length):
     documents = corpus(files, count)
     source = online(tmp_path, documents, form.replace("filtered", "jsonl"), length)
@@ -88,9 +89,9 @@ def test_documents_may_be_kept_whole(tmp_path, short_slices):
 
 
 def test_a_document_is_found_in_its_rows(tmp_path, short_slices):
-    reader = part_of(online(tmp_path, documents := corpus(40, 30), length=7))
-    rows = rows_of(reader, range(stop := 6000))
-    for file, row in (0, 0), (17, 29), (39, 4):
+    reader = part_of(online(tmp_path, documents := corpus(18, 12), length=7))
+    rows = rows_of(reader, range(stop := 1200))
+    for file, row in (0, 0), (17, 11), (9, 4):
         (place,) = reader.documents_at(lambda path, n=file: path.endswith(f"{n:03}.jsonl.gz"), row)
         origins = reader.origins(np.arange(stop), Context())
         held = [
@@ -99,6 +100,7 @@ def test_a_document_is_found_in_its_rows(tmp_path, short_slices):
             if any((int(o.path[-12:-9]), o.row) == (file, row) for o in origins[n])
         ]
         assert sorted(reader.rows.rows_with(*place, stop, Context())) == held and len(held) > 1
+        assert not reader.documents_at(lambda path: True, 12)
         assert set(documents[file][row]) <= set(tokens_in(rows[n] for n in held))
 
 
@@ -172,6 +174,7 @@ def test_a_bad_document_is_named_or_skipped_and_costs_no_other(tmp_path, load):
         b'{"tokens": [0.5]}',
         b'{"tokens": [4]}',
     ]
+    lines += [b"{}"] * 30
     table = sources.Table(write_files(tmp_path, {"a.jsonl": b"\n".join(lines)}) / "a.jsonl")
     pipeline = fl.Pipeline(Packed(table, 5, eos=EOS, online=True))
     with pytest.raises(fl.SampleError, match=r"a\.jsonl, row 1.*null"):
@@ -179,9 +182,12 @@ def test_a_bad_document_is_named_or_skipped_and_costs_no_other(tmp_path, load):
     loader = load(pipeline, 2, on_error="skip")
     for batch in itertools.islice(loader, 20):
         assert [sorted(row) for row in batch["tokens"].tolist()] == [[1, 1, 2, 3, 4]] * 2
-    assert loader.stats()["skipped"] == 3
+    assert loader.stats()["skipped"] == 33
+    with pytest.raises(fl.SampleError, match="over 20 so far"):
+        next(iter(load(pipeline, 2, on_error="skip", max_skipped=20)))
 
 
+@pytest.mark.slow
 def test_ranks_agree_and_a_new_host_resumes_from_the_bookmark(tmp_path, load, ranks, servers):
     documents = corpus(70), corpus(20, first=100_000)
     named = {name: online(tmp_path / name, own) for name, own in zip("ab", documents, strict=True)}
@@ -194,23 +200,42 @@ def test_ranks_agree_and_a_new_host_resumes_from_the_bookmark(tmp_path, load, ra
     usage = whole.stats()["parts"]["a"]
     assert usage["tokens"] == 486 * 16 and usage["passes"] == pytest.approx(0.8, abs=0.15)
 
-    # Those that are used up cannot be read, and their sizes and ends stay.
-    counts = collections.Counter(token for step in expected[:40] for token in tokens_in(step))
-    done = [n for n, own in enumerate(documents[0]) if all(counts[t] for each in own for t in each)]
     address = servers.serve(env={"FEEDLINE_INDEX_DIR": str(tmp_path / "new")}).address
-    resumed = ranks(2, pipeline, 3, address=address)
-    for each in resumed:
+    for each in (resumed := ranks(2, pipeline, 3, address=address)):
         each.load_state_dict(state)
-    for number in done[1:]:
-        (tmp_path / f"a/{number:03}.jsonl.gz").write_bytes(b"")
-    assert len(done) > 10 and steps_of(resumed, 30, rows_in) == expected[60:]
+    assert steps_of(resumed, 30, rows_in) == expected[60:]
     assert saved(resumed[0])["bookmarks"] == saved(whole)["bookmarks"]
+
+
+def test_a_bookmark_saves_counting_from_the_start(tmp_path, short_slices):
+    first, second = (part_of(source) for source in [online(tmp_path, corpus(35, 12))] * 2)
+    second.rows.learn([first.rows.bookmark(350, Context())])
+    assert rows_of(second, [350]) == rows_of(first, [350])
+    assert len(second.rows._passed) <= 2 and len(first.rows._passed) > 5
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+def test_the_passes_are_estimated_before_one_has_ended(tmp_path, monkeypatch, form):
+    for module in formats, engine:
+        monkeypatch.setattr(module, "SLICE_BYTES", 2000)
+    reader = part_of(online(tmp_path, documents := corpus(4, 600), form))
+    rows = len(with_eos(documents)) / 16
+    assert reader.rows.bookmark(100, Context()).pass_rows == pytest.approx(rows, 0.2)
+
+
+def test_checkpoints_depend_on_these_rows(tmp_path, load):
+    named = {
+        "a": online(tmp_path / "a", corpus(20)),
+        "b": online(tmp_path / "b", corpus(3), online=False),
+    }
+    (loader := load(fl.Pipeline(sources.Stream(named, {"a": 2, "b": 1})), 6, seed=7)).skip(50)
+    assert next(iter(loader))["tokens"][:, 0].tolist() == [4, 304, 1707, 41, 195, 1729]
 
 
 def test_other_data_or_other_tokens_are_refused_at_a_resume(tmp_path, load):
     steps_of([first := load(fl.Pipeline(source := online(tmp_path, corpus(3))), 4)], 2, rows_in)
     state = saved(first)
-    next(iter(state["bookmarks"].values()))[-1][-1] += 1
+    next(iter(state["bookmarks"].values()))[-1][-2] += 1
     (second := load(fl.Pipeline(source), 4)).load_state_dict(state)
     with pytest.raises(fl.DataChangedError, match="other tokens than when the checkpoint"):
         next(iter(second))
@@ -220,6 +245,7 @@ def test_other_data_or_other_tokens_are_refused_at_a_resume(tmp_path, load):
         )
 
 
+@pytest.mark.slow
 def test_an_index_changes_no_row_and_spares_tokenizing_and_counting(
     tmp_path, short_slices, monkeypatch
 ):

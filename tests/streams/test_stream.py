@@ -114,6 +114,7 @@ def test_shards_move_with_no_sample_lost(stream, load, ranks, server):
     assert [len(next(iter(each)).ids) for each in own] == [9, 3]
 
 
+@pytest.mark.slow
 def test_the_metrics_have_each_part(stream, load, servers):
     (port,) = free_ports(1)
     server = servers.serve(f"--metrics-listen=127.0.0.1:{port}")

@@ -200,5 +200,6 @@ def test_the_command_explains_a_steered_run(tmp_path, load):
     assert trace(f"--find={path}:{row}").stdout.endswith("not trained on\n  step 3 (skipped)\n")
     found = trace(f"--find={origin.path}:{origin.row}")
     assert found.stdout.endswith("trained on in 1 step\n  step 4\n") and "'old'" in found.stderr
-    assert "no document" in trace("--find=other.jsonl:1").stderr
+    assert "no document" in trace(f"--find={tmp_path}/x/../web.jsonl:99").stderr
+    assert "PATH:ROW" in trace(f"--find={tmp_path}/x/../web.jsonl").stderr
     assert "saved before step 5" in trace("--step=5").stderr

@@ -93,6 +93,7 @@ def test_a_checkpoint_resumes_at_any_world_size_and_budget(lines, load, sizes, m
     assert sorted(ids_of(epoch_of(ranks), budget)) == sorted(seen)
 
 
+@pytest.mark.slow
 def test_a_mixtures_epochs_have_their_own_lengths_and_need_no_coordinator(tmp_path, load, servers):
     source = text_file(tmp_path / "a.txt", [1] * 40 + [30] * 3 + [1] * 5)
     pipeline, coordinator = (

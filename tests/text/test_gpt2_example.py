@@ -90,7 +90,7 @@ def test_the_guides_run_is_killed_steered_and_traced(tmp_path, servers, monkeypa
                 launcher.kill()
         saved, path = torch.load("run/checkpoint.pt")["loader"]["step"], tmp_path / "pretrain.yaml"
         path.write_text(path.read_text().replace("web: 3.0", "web: 0.0"))
-        torchrun(3, *flags, "--allow-changes", "--skip=5", f"--steps={saved + 9}")
+        torchrun(3, *flags, "--allow-changes", f"--skip-to={saved + 5}", f"--steps={saved + 9}")
         before, skipped = (
             command("trace", path, "--state=run/loader.json", f"--step={step}", "--text").stdout
             for step in (saved - 1, saved)

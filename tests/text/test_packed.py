@@ -238,6 +238,7 @@ def test_a_mix_keeps_its_shares_in_tokens(tmp_path):
     assert counts[0] / counts.sum() == pytest.approx(0.75, abs=0.002)
 
 
+@pytest.mark.slow
 def test_every_token_comes_once_through_a_kill_and_a_resume_at_another_size(
     tmp_path, load, servers
 ):

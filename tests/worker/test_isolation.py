@@ -113,7 +113,9 @@ def test_code_that_forks_and_then_fails_is_a_bad_sample(load, tmp_path, how, cau
 
 @pytest.mark.parametrize("how", ["forks", "forks and raises"])
 def test_a_fork_that_comes_back_from_the_code_changes_no_sample(load, tmp_path, how):
-    batches = list(load(troubled(tmp_path, how=how, size=400), 8, shuffle=False))
+    # So large that the next epoch, which has the same sample, is never made ahead.
+    loader = load(troubled(tmp_path, how=how, size=100_000), 8, shuffle=False)
+    batches = list(itertools.islice(loader, 50))
     assert [n for batch in batches for n in batch["x"][:, 0]] == list(range(400))
     assert len(notes(tmp_path, "sample-2 ")) == 1
 

@@ -11,7 +11,6 @@ import os
 import secrets
 import warnings
 import weakref
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -44,7 +43,7 @@ from feedline.loader.transport.service import Attachments, GroupCounter, Service
 from feedline.spec.parts import replace_urls, urls_in, with_layout
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.pipeline_pb2 import LAYOUT_WHOLE
-from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure, StreamPart, TraceRequest
+from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure, TraceRequest
 from feedline.wire import child, layout, limits, names
 from feedline.wire.layout import Listed
 from feedline.wire.stream import GROUPS, Plan
@@ -89,9 +88,9 @@ def _remedy_for(failure: Failure) -> str:
     return _CODE_REMEDY if failure.in_code else DATA_REMEDY
 
 
-def _usage(progress: Progress, parts: Sequence[StreamPart]) -> dict[str, dict[str, Any]]:
+def _usage(progress: Progress) -> dict[str, dict[str, Any]]:
     cursor, bookmarks = progress.cursor, progress.history.bookmarks
-    return steering.usage(Plan.of(cursor.current.order.stream), cursor.position, parts, bookmarks)
+    return steering.usage(Plan.of(cursor.current.order.stream), cursor.position, bookmarks)
 
 
 class Session:
@@ -174,7 +173,7 @@ class Session:
             self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule, counter))
             # The history that a step's bookmarks have last gone into, and those.
             self._bookmarked = progress.history, ""
-            stats.parts = partial(_usage, progress, data.parts) if data.parts else dict
+            stats.parts = partial(_usage, progress) if data.parts else dict
             # The fingerprint tells layouts apart, and a job that was stored before them has none.
             (joined := copy.deepcopy(spec)).pipeline.source.ClearField("layout")
             self._membership = Membership(
@@ -389,19 +388,23 @@ class Session:
         if cursor.epoch != self._skipped_epoch:
             self._skipped, self._skipped_epoch = set(), cursor.epoch
         size, most = self.description.size, self._options.max_skipped
+        is_stated = most is not None
         if most is None and cursor.is_stream:
             most = max(_FEW_SKIPS, self._stats.samples // 100)
         elif most is None:
             most = min(max(_FEW_SKIPS, size // self._groups // 100), size - 1)
         for failure in delivery.failures:
+            # An online part's bad document is in no row. As when it is packed ahead, it has no
+            # id, and only the user's own number limits how many are skipped.
+            has_row = failure.HasField("record") or not cursor.is_stream
+            given = failure.sample, failure.reason, failure.sample_id if has_row else -1
             if self._options.on_error == "raise":
-                remedy = _remedy_for(failure)
-                raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
+                raise SampleError(*given, _remedy_for(failure))
             cause = f"{printable(failure.sample)}: {failure.reason}"
             # In a stream, a sample has another id in each pass.
             sample = failure.sample if cursor.is_stream else failure.sample_id
             if sample not in self._skipped:
-                if len(self._skipped) >= most:
+                if len(self._skipped) >= most and (has_row or is_stated):
                     repair = "Fix that code" if failure.in_code else "Repair the data set"
                     repair = "Change the pipeline" if failure.in_pipeline else repair
                     when = "so far" if cursor.is_stream else f"in epoch {cursor.epoch}"
@@ -409,7 +412,7 @@ class Session:
                         f"Too many samples were skipped: over {most} {when}. "
                         f"{repair}, or raise max_skipped"
                     )
-                    raise SampleError(failure.sample, failure.reason, failure.sample_id, remedy)
+                    raise SampleError(*given, remedy)
                 self._skipped.add(sample)
                 self._stats.skipped += 1
-                _log.warning("skipped sample %d, %s", failure.sample_id, cause)
+                _log.warning("skipped %s%s", f"sample {failure.sample_id}, " * has_row, cause)

@@ -40,6 +40,7 @@ def first_plan(spec: JobSpec, data: Description) -> Plan:
             each.size,
             stream.lanes * reads_by_blocks(spec, each),
             each.lengths_digest,
+            each.tokens_per_sample,
         )
         for each in data.parts
     )
@@ -95,25 +96,17 @@ def continued(
 
 
 def usage(
-    plan: Plan,
-    position: int,
-    described: Sequence[StreamPart],
-    bookmarks: Mapping[str, Sequence[Bookmark]],
+    plan: Plan, position: int, bookmarks: Mapping[str, Sequence[Bookmark]]
 ) -> dict[str, dict[str, Any]]:
     """What all the ranks have had of each part. Under a budget it goes by the groups' mean size."""
-    tokens, found = {each.name: each.tokens_per_sample for each in described}, {}
+    found = {}
     for number, part in enumerate(plan.parts):
-        samples = _samples_at(plan, number, position)
-        passes = samples / part.size if part.size else 0.0
-        for last in bookmarks.get(str(part.key), [])[-1:]:
-            # The rows of a pass are known once one has ended.
-            within = min(last.group / last.groups, 1)
-            passes = samples * (last.passes + within) / last.row if last.row else within
-        each = tokens.get(part.name)
+        samples, marks = _samples_at(plan, number, position), bookmarks.get(str(part.key))
+        size = marks[-1].pass_rows if marks else part.size
         found[part.name] = {
             "samples": samples,
-            "tokens": round(samples * each) if each else None,
-            "passes": passes,
+            "tokens": round(samples * part.tokens_per_sample) if part.tokens_per_sample else None,
+            "passes": samples / size if size else 0.0,
         }
     return found
 

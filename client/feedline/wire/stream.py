@@ -39,6 +39,7 @@ class Part(NamedTuple):
     size: int
     lanes: int = 0
     lengths_digest: int = 0
+    tokens_per_sample: float = 0
     is_dropped: bool = False
 
 
@@ -180,6 +181,7 @@ class Plan:
             and all(
                 are_counts(part.key, part.size - has_budget, part.lengths_digest, part.lanes)
                 and part.lanes <= limits.WORLD_SIZE
+                and 0 <= part.tokens_per_sample < math.inf
                 and isinstance(part.name + part.fingerprint, str)
                 for part in self.parts
             )
@@ -234,17 +236,18 @@ class Bookmark(NamedTuple):
 
     row: int
     passes: int
-    # Its group of blocks, of how many in a pass, and its first slice of each block.
+    # Its group of blocks, and its first slice of each block.
     group: int
-    groups: int
     slice: int
     # Its first tokens, which end a row of the window before.
     skip: int
     tokens: int
+    # About how many rows a pass has.
+    pass_rows: int
 
     @classmethod
     def of(cls, written: Any) -> Bookmark:
         mark = cls._make(written)
-        if not all(isinstance(n, int) and 0 <= n < 1 << 62 for n in mark) or not mark.groups:
+        if not all(isinstance(n, int) and 0 <= n < 1 << 62 for n in mark) or not mark.pass_rows:
             raise ValueError("a bookmark is not whole numbers")
         return mark

@@ -50,6 +50,8 @@ def trace(
 
     if (step is None) == (find is None):
         raise click.UsageError("give either --step or --find")
+    if find is not None and (text or tokenizer or epoch is not None):
+        raise click.UsageError("--text, --tokenizer and --epoch go with --step")
     try:
         saved = json.loads(state.read_bytes())
     except ValueError as error:
@@ -89,13 +91,16 @@ def _list(run: Any, point: tuple[int, int], rows: list[Any], as_json: bool) -> N
 
 def _find(run: Any, document: str, as_json: bool) -> None:
     path, _, row = document.rpartition(":")
-    path, row = (path, row) if path and row.isascii() and row.isdecimal() else (document, "0")
+    if not (path and row.isascii() and row.isdecimal()):
+        path, row = document, "0"
+        if run.steps_with(path, 1) is not None:
+            raise click.UsageError("that file has several samples; name one as PATH:ROW")
     document, points = printable(f"{path}:{row}"), run.steps_with(path, int(row[:30]))
     absent = ", ".join(map(repr, run.absent_parts))
     lacks = f"the run also had {absent}, which this pipeline lacks and so was not searched"
     if points is None:
         raise click.ClickException(
-            f"this pipeline has no document {document}; give its path as --step prints it"
+            f"this pipeline has no document {document}; name it as --step does"
             + printable(f". But {lacks}") * bool(absent)
         )
     warn([lacks] * bool(absent))

@@ -241,9 +241,12 @@ class Measures:
                 or field.shape[:1] != (-1,)
                 or isinstance(field.type, PixelType | List)
             ):
+                is_packed = "segments" in self.schema
                 raise SpecError(
                     f"batch_budget needs bucket_by={name!r} to be a list whose length varies, such "
                     f"as tokens or audio, among {listed(self.schema)}; name one with bucket_by="
+                    + ". Packed rows have one length, so give them a batch size"
+                    * is_packed
                 )
             ids, lengths = ids or self.reader.info.ids, self.lengths_of(name, context)
             self.shared.budgetings.setdefault(

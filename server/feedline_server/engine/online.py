@@ -13,6 +13,7 @@ import random
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -112,10 +113,12 @@ class OnlineReader(PackedRows):
             digest(b"online", json.dumps([corpus.fingerprint, corpus.work, described]).encode()),
             corpus.stamp,
             vocabulary=corpus.vocabulary,
-            left_out=corpus.left_out,
             placement=Placement(blocks, size, corpus.is_remote),
             tokens_per_sample=source.length,
         )
+        if isinstance(corpus, _AnySource):
+            faults = "left_out", "more_left_out", "unreadable", "warnings"
+            self.info = replace(self.info, **{n: getattr(corpus.part.info, n) for n in faults})
         if opening.storage.must_keep:
             corpus.index()
 
@@ -150,18 +153,15 @@ class OnlineReader(PackedRows):
         """As `OnlineRows.rows_with` takes them."""
         return self._corpus.documents_at(is_path, row)
 
-    def records_with(self, is_path: PathTest, row: int, context: Context) -> Array:
-        raise AssertionError("an online part has no end to look up to")
-
 
 class _Corpus(abc.ABC):
     """Keeps the slices that it has tokenized: in a shared index, or else in the disk cache."""
 
     sizes: Array
+    slice_counts: Array
     fingerprint: str
     stamp: str
     is_remote: bool
-    left_out: Sequence[Sequence[str]] = ()
 
     def __init__(self, source: pb.Packed, storage: Storage) -> None:
         self._source, self._storage = source, storage
@@ -290,6 +290,7 @@ class _Files(_Corpus):
     def __init__(self, source: pb.Packed, opening: OpenContext, documents: Documents) -> None:
         super().__init__(source, opening.storage)
         self._documents, self._files, self.sizes = documents, documents.files, documents.sizes
+        self.slice_counts = documents.unpacked_sizes().clip(1) / SLICE_BYTES
         self.work.append(documents.work)
         self.fingerprint, self.is_remote = documents.fingerprint(), self._files.is_remote
         self.stamp = digest(np.array(self._files.versions))
@@ -305,7 +306,8 @@ class _Files(_Corpus):
 
     def documents_at(self, is_path: PathTest, row: int) -> list[tuple[int, int]]:
         own = (blocks for blocks in self._units() if is_path(self._path(blocks[0])))
-        return [(max(b for b in blocks if self._documents.firsts[b] <= row), row) for blocks in own]
+        found = (max(b for b in blocks if self._documents.firsts[b] <= row) for blocks in own)
+        return [(block, row) for block in found if self._documents.has(block, row)]
 
     def _path(self, block: int) -> str:
         return redacted(self._files.paths[self._documents.block_files[block]])
@@ -385,7 +387,7 @@ class _AnySource(_Corpus):
 
     def __init__(self, source: pb.Packed, opening: OpenContext) -> None:
         super().__init__(source, opening.storage)
-        self._part = part = opening.open_part(source.source, [])
+        self.part = part = opening.open_part(source.source, [])
         info, self._tools = part.info, tools_for(opening)
         schema = source_schema(source.source, part, opening.context)
         field, ops = field_of_documents(source, schema), []
@@ -406,19 +408,20 @@ class _AnySource(_Corpus):
             own = info.ids.blocks(placement.blocks)
             starts = np.unique(own[np.searchsorted(own, starts)])
         self._starts, self.sizes = starts, np.diff(starts) * each
+        self.slice_counts = np.diff(starts) / self._step
         self.work.append([field.name, self._step, digest(starts)])
         self.fingerprint, self.stamp = info.fingerprint, info.stamp
-        self.is_remote, self.left_out = placement.is_remote, info.left_out
+        self.is_remote = placement.is_remote
 
     def name(self, block: int, number: int) -> str:
-        return self._part.name(int(self._part.info.ids.records_at(np.array([number]), 0)[0]))
+        return self.part.name(int(self.part.info.ids.records_at(np.array([number]), 0)[0]))
 
     def origins(self, blocks: Array, numbers: Array) -> list[tuple[str, int]]:
-        records = self._part.info.ids.records_at(np.ascontiguousarray(numbers), 0)
-        return [(each.path, each.row) for (each,) in origins_in(self._part, records, Context())]
+        records = self.part.info.ids.records_at(np.ascontiguousarray(numbers), 0)
+        return [(each.path, each.row) for (each,) in origins_in(self.part, records, Context())]
 
     def documents_at(self, is_path: PathTest, row: int) -> list[tuple[int, int]]:
-        ids = self._part.info.ids.ids_of(records_with(self._part, is_path, row, Context()), 0)
+        ids = self.part.info.ids.ids_of(records_with(self.part, is_path, row, Context()), 0)
         blocks = np.searchsorted(self._starts, ids, "right") - 1
         return list(zip(blocks.tolist(), ids.tolist(), strict=True))
 
@@ -439,8 +442,8 @@ class _AnySource(_Corpus):
         if not (ids := range(start, stop)[number * self._step :][: self._step]):
             return None
         parts, faults, program = list[Ragged](), dict[int, str](), self._program
-        records = self._part.info.ids.records_at(np.array(ids), 0)
-        scan = Scan(self._part, program.stages, program.read, self._tools, Context(), False)
+        records = self.part.info.ids.records_at(np.array(ids), 0)
+        scan = Scan(self.part, program.stages, program.read, self._tools, Context(), False)
         scan.batches(Unit(0, len(ids), "", 0), records, take)
         tokens = tokenizer.joined(parts)
         tokens = Ragged(tokens.values.astype(np.int64), tokens.shapes)

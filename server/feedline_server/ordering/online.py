@@ -56,8 +56,9 @@ class Slice(NamedTuple):
 
 
 class Corpus(Protocol):
-    # The stated size of each block.
+    # Of each block: its stated size, and about how many slices it has.
     sizes: Array
+    slice_counts: Array
 
     def slices(self, blocks: Sequence[int], numbers: range) -> list[list[Slice]]:
         """For each block, those of these slices that it has."""
@@ -149,6 +150,7 @@ class OnlineRows:
         self._cuts = even_cuts(count, math.ceil(count / most) if is_shuffled else count)
         self._is_shuffled, self._groups = is_shuffled, len(self._cuts) - 1
         self._order = functools.lru_cache(2)(self._order_of_pass)
+        self._pass_rows = functools.lru_cache(4)(self._estimate_pass_rows)
         self._lock = threading.RLock()
         self._marks, self._passed = [Mark(0, 0, 0, 0, 0)], dict[Mark, _Passed]()
         # The tokens that bookmarks say their windows have.
@@ -163,7 +165,7 @@ class OnlineRows:
     def learn(self, bookmarks: Iterable[Bookmark]) -> None:
         for each in bookmarks:
             mark = Mark(each.row, each.passes, each.group, each.slice, each.skip)
-            if not each.group < each.groups == self._groups or each.skip >= self._source.length:
+            if each.group >= self._groups or each.skip >= self._source.length:
                 raise SpecError("a bookmark does not fit its part; use an earlier checkpoint")
             if mark not in self._stated:
                 self._stated[mark] = each.tokens
@@ -171,8 +173,8 @@ class OnlineRows:
 
     def bookmark(self, row: int, context: Context) -> Bookmark:
         mark = self._mark_at(row, context)
-        tokens = self._passed[mark].tokens
-        return Bookmark(*mark[:3], self._groups, *mark[3:], tokens)
+        tokens, following = self._passed[mark]
+        return Bookmark(*mark, tokens, self._pass_rows(following))
 
     def prepare(self, rows: Array, context: Context) -> object:
         """Waits for the windows of these rows, and begins the one after them."""
@@ -212,6 +214,13 @@ class OnlineRows:
                     yield from rows[spans.writes[is_it, 0]].tolist()
                     break
                 mark = self._passed[mark].following
+
+    def _estimate_pass_rows(self, mark: Mark) -> int:
+        """From the rows before this mark, and the share of the slices that they took."""
+        counts = self._corpus.slice_counts[self._order(mark.passes)]
+        first, stop = self._cuts[mark.group : mark.group + 2]
+        done = counts[:first].sum() + np.minimum(counts[first:stop], mark.slice).sum()
+        return max(1, round(mark.row / (mark.passes + float(done / counts.sum()))))
 
     def _spans_in(
         self, window: Window, rows: Array, owners: Array, context: Context

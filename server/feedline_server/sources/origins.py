@@ -30,6 +30,11 @@ class HoldsDocuments(Protocol):
 
     def origins(self, records: Array, context: Context) -> list[list[Origin]]: ...
 
+
+@runtime_checkable
+class FindsDocuments(Protocol):
+    """For packed rows that have an end."""
+
     def records_with(self, is_path: PathTest, row: int, context: Context) -> Array: ...
 
 
@@ -58,7 +63,7 @@ def origins_in(reader: Reader, records: Array, context: Context) -> list[list[Or
 
 def records_with(reader: Reader, is_path: PathTest, row: int, context: Context) -> Array:
     """Those that are a stored sample, or hold a part of it."""
-    if isinstance(reader, HoldsDocuments):
+    if isinstance(reader, FindsDocuments):
         return reader.records_with(is_path, row, context)
     if parts := readers_in(reader):
         pairs = zip(_first_records(parts), parts, strict=False)

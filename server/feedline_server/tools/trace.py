@@ -67,6 +67,8 @@ class Run:
         return [part.name for place, part in parts if not self._planned.has(place)]
 
     def rows_of(self, point: Point, with_texts: bool, tokenizer_path: str | None) -> list[Row]:
+        if self.last.is_stream and point[0]:
+            raise SpecError("a Stream has no epochs; leave out --epoch")
         if point >= point_of(self.last):
             raise SpecError(
                 f"this state was saved before {self.called(point_of(self.last))}, so it does not "
@@ -100,7 +102,7 @@ class Run:
         """None if the pipeline has no such document."""
 
         def is_path(own: str) -> bool:
-            own = redacted(own)
+            own = redacted(own) if is_url(own) else os.path.normpath(own)
             return own in spellings or _REVISION.sub(r"\1", own) in spellings
 
         local = () if is_url(path) else (os.path.abspath(path), os.path.realpath(path))

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError, SpecError
-from feedline.fields import offsets_of
+from feedline.fields import Array, offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import member_of
@@ -32,11 +32,13 @@ from feedline_server.storage import text
 from feedline_server.storage.pieces import DataFiles
 
 SLICE_BYTES = 512 << 10
-# Small row groups are joined into blocks of about this stored size.
-_BLOCK_BYTES = 8 << 20
+# Small row groups are joined into blocks of about this stored size. A small file has up to this
+# many shorter ones, so that it is not read from front to back.
+_BLOCK_BYTES, _SMALL_BLOCKS = 8 << 20, 8
 # The fingerprint takes files whole if they are this small together, and otherwise their ends.
 _HASHED_BYTES, _END_BYTES = 8 << 20, 4 << 10
 _JSON_LINES = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz|zst|zstd))?$", re.IGNORECASE)
+_COMPRESSED, _USUAL_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst|zstd)$", re.IGNORECASE), 3
 _FOOTERS_KEPT = 32
 
 
@@ -66,6 +68,18 @@ class Documents(abc.ABC):
     def __init__(self, files: DataFiles) -> None:
         self.files, self.block_files = files, np.arange(len(files.paths))
         self.firsts, self.sizes = self.block_files * 0, np.array(files.versions)[:, 0]
+
+    def unpacked_sizes(self) -> Array:
+        """Of each block. It is a guess for a file that is compressed."""
+        is_compressed = np.array([bool(_COMPRESSED.search(each)) for each in self.files.paths])
+        return self.sizes * np.where(is_compressed, _USUAL_COMPRESSION, 1)
+
+    def has(self, block: int, row: int) -> bool:
+        """For a row of the block's file, from the block's first on. It reads up to there."""
+        with contextlib.closing(self.slices(block)) as slices:
+            return any(
+                row < each.first + (len(each.values()) if each.is_last else 0) for each in slices
+            )
 
     @abc.abstractmethod
     def slices(self, block: int) -> Slices: ...
@@ -146,7 +160,9 @@ class _Parquet(_Column):
                     f"{files.paths[blocks[0][0]]} has; store it alike in all"
                 )
             rows, size = offsets_of(np.array(summary["groups"])), files.versions[file].size
-            count = max(size // _BLOCK_BYTES, 1)
+            count = max(
+                size // _BLOCK_BYTES, min(size * _SMALL_BLOCKS // _BLOCK_BYTES, _SMALL_BLOCKS), 1
+            )
             cuts = np.unique(np.searchsorted(rows, np.arange(count + 1) * rows[-1] // count))
             for low, high in itertools.pairwise(cuts.tolist()):
                 self._groups.append(range(low, high))
@@ -155,6 +171,13 @@ class _Parquet(_Column):
                 )
         self.block_files, self.firsts, self.sizes = np.array(blocks, np.int64).reshape(-1, 3).T
         self._footer = functools.lru_cache(_FOOTERS_KEPT)(table.footer)
+
+    def unpacked_sizes(self) -> Array:
+        unpacked = np.array([each["unpacked_bytes"] for each in self._summaries])
+        sizes: Array = (
+            self.sizes * (unpacked / np.array(self.files.versions)[:, 0])[self.block_files]
+        )
+        return sizes
 
     def fingerprint(self) -> str:
         return digest(*(each["fingerprint"].encode() for each in self._summaries))
@@ -190,7 +213,8 @@ class _JsonLines(_Column):
             for column, name in table.request.columns or [
                 (n, n) for n in (*row, source.field) if n
             ]:
-                will_do[name] = will_do.get(name) or isinstance(_member(row, column), kind)
+                if (value := _member(row, column)) is not None:
+                    will_do[name] = will_do.get(name) or isinstance(value, kind)
         if rows:
             self._choose(table, source, will_do)
         else:
