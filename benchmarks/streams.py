@@ -4,6 +4,7 @@ The store and the hosts are those of large.py. The large sets are links to one f
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import logging
@@ -195,7 +196,8 @@ def tokenizing(lab, rounds):
 
 def pin(cores):
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), cores)
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 
 def token_file(path, count, seed=0):

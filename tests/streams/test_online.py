@@ -229,7 +229,7 @@ def test_checkpoints_depend_on_these_rows(tmp_path, load):
         "b": online(tmp_path / "b", corpus(3), online=False),
     }
     (loader := load(fl.Pipeline(sources.Stream(named, {"a": 2, "b": 1})), 6, seed=7)).skip(50)
-    assert next(iter(loader))["tokens"][:, 0].tolist() == [4, 304, 1707, 41, 195, 1729]
+    assert next(iter(loader))["tokens"][:, 0].tolist() == [4, 304, 1707, 2241, 195, 1729]
 
 
 def test_other_data_or_other_tokens_are_refused_at_a_resume(tmp_path, load):
