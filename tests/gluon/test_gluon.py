@@ -195,3 +195,17 @@ def test_the_example_learns(tmp_path):
     command = [sys.executable, ROOT / "examples" / "gluon_classifier.py", tinted_folder(tmp_path)]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.9
+
+
+def test_a_stream_is_skipped_and_resumed_with_new_weights(load, folder):
+    def pipeline(weight):
+        parts = {name: fl.sources.ImageFolder(folder(n)) for name, n in (("a", 5), ("b", 9))}
+        return fl.Pipeline(fl.sources.Stream(parts, {"a": weight, "b": 1}), FLOAT)
+
+    first = GluonIterator(load(pipeline(1), 4), fields=["ids"])
+    first.skip(5)
+    assert ids(itertools.islice(first, 1)) == [[[20, 21, 22, 23]]]
+    second = load(pipeline(3), 4, kind=DataLoader, fields=["ids"])
+    second.load_state_dict(first.state_dict(), allow_changes=True)
+    assert next(iter(second))[0].asnumpy().tolist() == [24, 25, 26, 27]
+    assert second.stats()["parts"]["a"]["samples"] == 15

@@ -72,7 +72,8 @@ class Documents(abc.ABC):
     def unpacked_sizes(self) -> Array:
         """Of each block. It is a guess for a file that is compressed."""
         is_compressed = np.array([bool(_COMPRESSED.search(each)) for each in self.files.paths])
-        return self.sizes * np.where(is_compressed, _USUAL_COMPRESSION, 1)
+        sizes: Array = self.sizes * np.where(is_compressed, _USUAL_COMPRESSION, 1)
+        return sizes
 
     def has(self, block: int, row: int) -> bool:
         """For a row of the block's file, from the block's first on. It reads up to there."""
@@ -207,7 +208,8 @@ class _JsonLines(_Column):
                     break
         if rows and all(isinstance(row, Fault) for row in rows):
             raise DataError(
-                f"{self.files.paths[block]} is not JSON Lines, as of its first line {rows[0]}"
+                f"{self.files.paths[block]} is not JSON Lines, with an object on each line. As to "
+                f"its first line: {rows[0]}"
             )
         for row in (each for each in rows if isinstance(each, dict)):
             for column, name in table.request.columns or [
