@@ -50,7 +50,7 @@ def test_text_compiles_no_image_kernel_and_images_do_not_wait_for_their_decoder(
     addresses = [each.wait_ready().address for each in starting]
     text = fl.Pipeline(text_file(tmp_path / "a.txt", [3] * 9))
     assert len(list(load(text, 4, address=addresses[0]))) == 3
-    assert compiled_in(tmp_path) <= {"order.permute", "native.copy_runs", "bulk.read_each"}
+    assert compiled_in(tmp_path) <= {"order._feistel", "native.copy_runs", "bulk.read_each"}
 
     streams = [forever(load(26, 4, address=each, timeout=5)) for each in addresses]
     expected = list(map(summary, itertools.islice(forever(load(26, 4)), 20)))

@@ -87,8 +87,7 @@ def test_an_indexer_that_starts_slowly_is_waited_for_and_shown(servers, load, tm
     pipeline = fl.Pipeline(words(tmp_path / "a.txt", 200_000))
     address = servers.serve(env=patched(tmp_path, f"EVERY = 500{SLOW_LINES}{SLOW_START}")).address
     assert len(load(pipeline, 100, address=address, timeout=3)) == 2000
-    assert "is opening the data set" in caplog.text
-    assert f"indexing {tmp_path}/a.txt (" in caplog.text
+    assert f"indexing {tmp_path}/a.txt (0%)" in caplog.text
 
 
 @pytest.mark.slow
