@@ -128,7 +128,8 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_text_gets_the_tokenizers_own_tokens_however_it_is_saved(tmp_path, short_slices, name):
     path = tokenizer_file(write_files(tmp_path, {name: SAVED[name]}))
-    encode = tokenizers.Tokenizer.from_file(str(path)).encode
+    library = tokenizers.Tokenizer.from_file(str(path))
+    encode = (library.compile() if hasattr(library, "compile") else library).encode
     expected = [token for text in TEXTS for token in (*encode(text).ids, 0)]
     source = Packed(
         sources.Table(tmp_path / name), 50, tokenizer=path, eos=0, seed=None, online=True

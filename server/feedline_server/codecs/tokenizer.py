@@ -195,7 +195,6 @@ class Tokenizer:
             is_changed = json.dumps(document, sort_keys=True) != alone
             written = json.dumps(document | dict.fromkeys(_SETTINGS_OF_A_CALL))
             tokenizer = library.Tokenizer.from_str(written)
-            self._decode = tokenizer.decode
             if self._is_compiled:
                 library.set_max_threads(1)
                 tokenizer = tokenizer.compile()
@@ -206,7 +205,7 @@ class Tokenizer:
             files = " with ".join([self.path, *map(os.path.basename, companions)])
             raise DataError(f"{files} is not a Hugging Face tokenizer.json: {error}") from None
         self._encode = tokenizer.encode_batch if self._is_compiled else tokenizer.encode_batch_fast
-        ids = tokenizer.get_vocab()
+        self._decode, ids = tokenizer.decode, tokenizer.get_vocab()
         count = max(ids.values(), default=0) + 1
         self.vocabulary: list[str] = [tokenizer.id_to_token(n) or "" for n in range(count)]
         pads = [ids.get(pad_word(config)), padding.get("pad_id")]
