@@ -412,7 +412,7 @@ class BaseLoader(Generic[_Output]):
         self, cursor: Cursor, delivery: Delivery
     ) -> tuple[Delivery, Sent, Callable[[], _Output]]:
         batch = self._connected().batch_of(cursor, delivery)
-        return delivery, Sent.of(batch), self._begin(batch)
+        return delivery, (batch._order, batch.epoch, batch.ids), self._begin(batch)
 
     def _advance(self, cursor: Cursor, following: Cursor) -> None:
         if following.epoch != cursor.epoch:
@@ -519,6 +519,8 @@ class Loader(BaseLoader[Batch]):
     """
 
     def _begin(self, batch: Batch) -> Callable[[], Batch]:
+        if self._options.device == "cpu":
+            return lambda: batch
         fields = self._upload(CupyUploader, batch._fields)
 
         def finish() -> Batch:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from feedline.batch import Batch
 from feedline.errors import SpecError
@@ -16,14 +16,8 @@ from feedline.loader.cursor import Order
 _MOST_KEPT = 256
 
 
-class Sent(NamedTuple):
-    order: Order
-    epoch: int
-    ids: Array
-
-    @classmethod
-    def of(cls, batch: Batch) -> Sent:
-        return cls(batch._order, batch.epoch, batch.ids)
+# A batch's order, epoch and ids.
+Sent = tuple[Order, int, Array]
 
 
 class Outgoing:
@@ -37,13 +31,13 @@ class Outgoing:
 
     def add(self, output: Any, sent: Sent) -> None:
         self._latest = sent
-        if not isinstance(output, Batch):
+        if type(output) is not Batch:
             with contextlib.suppress(StopIteration, TypeError):
                 self._known.append((weakref.ref(next(_arrays_in(output))), sent))
 
     def find(self, output: Any) -> Sent:
         if isinstance(output, Batch) and output._order is not None:
-            return Sent.of(output)
+            return output._order, output.epoch, output.ids
         if output is None:
             if self._latest is None:
                 raise SpecError("this Loader has given no batch yet, so there are no origins")

@@ -294,14 +294,18 @@ class Session:
             warnings.warn(printable([*notices.values()][self._notices_shown - 1]), stacklevel=5)
         if delivery.failures:
             self._skip_or_raise(cursor, delivery)
-        progress, (history, known) = self.progress, self._bookmarked
-        if delivery.bookmarks and (delivery.bookmarks != known or progress.history is not history):
-            progress.history = progress.history.with_bookmarks(delivery.bookmarks)
-            self._bookmarked = progress.history, delivery.bookmarks
+        if delivery.bookmarks:
+            self._note_bookmarks(delivery.bookmarks)
         self._start_check.after(following)
         self._stats.batches += 1
         self._stats.samples += int(np.count_nonzero(cast(Array, delivery.columns[layout.VALID])))
         return delivery
+
+    def _note_bookmarks(self, bookmarks: str) -> None:
+        progress, (history, known) = self.progress, self._bookmarked
+        if bookmarks != known or progress.history is not history:
+            progress.history = progress.history.with_bookmarks(bookmarks)
+            self._bookmarked = progress.history, bookmarks
 
     def origins(self, order: Order, epoch: int, ids: Array) -> list[list[Origin]]:
         request = TraceRequest(epoch=epoch, ids=ids.tolist(), order=vars(order))  # type: ignore[arg-type]
