@@ -6,6 +6,7 @@ import lzma
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import tokenizers
 
@@ -150,6 +151,19 @@ def test_lines_and_named_columns_are_packed_too(tmp_path, short_slices):
     )
     for each in lines, table:
         assert rows_of(part_of(Packed(each, 50, online=True, **options), None), rows) == expected
+
+
+@pytest.mark.parametrize("is_online", [False, True])
+@pytest.mark.parametrize("ids", [None, [0, 2], [2, 0]])
+def test_two_columns_of_one_file_do_not_share_their_tokens(tmp_path, monkeypatch, ids, is_online):
+    monkeypatch.setenv("FEEDLINE_SHARED_INDEX", str(tmp_path / "index"))
+    columns = {"a": [[2, 3, 4]] * 4, "b": [[5, 6]] * 4}
+    pyarrow.parquet.write_table(pa.table(columns), path := tmp_path / "both.parquet")
+    for name, documents in columns.items():
+        table = sources.Table(path, {"tokens": name})
+        source = Packed(table.select(ids) if ids else table, 16, eos=EOS, online=is_online)
+        reader = part_of(source) if is_online else reader_of(source)
+        assert tokens_in(rows_of(reader, [0])) == with_eos([documents[: 2 if ids else 4]])
 
 
 @pytest.mark.parametrize(

@@ -426,7 +426,8 @@ class _AnySource(_Corpus):
         return list(zip(blocks.tolist(), ids.tolist(), strict=True))
 
     def _key_of(self, block: int) -> object:
-        return [self.fingerprint, self.stamp, block]
+        # Other arguments may take another column from the same files.
+        return [self.part.info.arguments, self.fingerprint, self.stamp, block]
 
     def _units(self) -> list[list[int]]:
         return [list(range(len(self.sizes)))]

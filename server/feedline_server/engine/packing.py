@@ -533,16 +533,15 @@ class _InBlocks:
             firsts = done.firsts[:-1][[each is not None for each in done.pieces]]
             return list(filter(None, done.pieces)), firsts
         # Its documents come twice or in another order, so a piece is for a run of its ids.
-        key = (
-            None if reader.info.runs_code else [reader.info.fingerprint, reader.info.stamp, written]
-        )
+        info, name = reader.info, self._documents.name
+        key = [info.arguments, info.fingerprint, info.stamp, name, written]
 
         def build(first: int) -> Index:
             ids = np.arange(first, min(first + _AT_ONCE, reader.info.size))
             return self._build(Unit(0, 0, "", 0), reader.info.ids.records_at(ids, 0))
 
         jobs = [
-            Job(key and [*key, first], partial(build, first), 8 * _AT_ONCE)
+            Job(None if info.runs_code else [*key, first], partial(build, first), 8 * _AT_ONCE)
             for first in range(0, reader.info.size, _AT_ONCE)
         ]
         return pieces_of(storage, "packing", jobs, doing), np.zeros(len(jobs), np.int64)
