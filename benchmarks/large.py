@@ -351,9 +351,9 @@ def accuracy(lab, rounds):
             print(f"| {name} | {spread([score(seed, **options) for seed in seeds], '{:.2f}')} |")
 
 
-def main():
-    parts = {each.__name__: each for each in (first_batches, hosts, rates, tokenizing, accuracy)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_in_lab(description, *measurements):
+    parts = {each.__name__: each for each in measurements}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=sized(3, 1))
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     flags = parser.parse_args()
@@ -364,8 +364,8 @@ def main():
             lab = Lab(Path(root), store)
             for name in flags.only:
                 parts[name](lab, flags.rounds)
-                print()
+                print(flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_in_lab(__doc__, first_batches, hosts, rates, tokenizing, accuracy)

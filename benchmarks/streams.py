@@ -3,7 +3,6 @@
 The store and the hosts are those of large.py. The large sets are links to one file.
 """
 
-import argparse
 import contextlib
 import itertools
 import json
@@ -11,9 +10,7 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +19,8 @@ import tokenizers
 
 import feedline as fl
 from common import DATA, DifferentWorkError, sized, spread, wait_until_quiet
-from counting_store import COPIES, served
-from large import Lab
+from counting_store import COPIES
+from large import run_in_lab
 
 sources = fl.sources
 LENGTH, ROWS, EOS, STEPS = sized(2048, 16), sized(32, 2), sized(50256, 0), sized(10**6, 1000)
@@ -279,21 +276,5 @@ def tracing(lab, rounds):
         print(f"| {name} | {spread(own, '{:.2f}')} |")
 
 
-def main():
-    parts = {each.__name__: each for each in (starts, tokenizing, many_parts, tracing)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=sized(3, 1))
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    flags = parser.parse_args()
-    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
-    with tempfile.TemporaryDirectory() as root:
-        Path(root, "bucket").mkdir()
-        with served(Path(root, "bucket")) as store:
-            lab = Lab(Path(root), store)
-            for name in flags.only:
-                parts[name](lab, flags.rounds)
-                print(flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_in_lab(__doc__, starts, tokenizing, many_parts, tracing)

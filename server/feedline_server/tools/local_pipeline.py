@@ -95,15 +95,10 @@ def order_of(
 
 
 def make(
-    compiled: CompiledPipeline,
-    positions: range,
-    order: pb.Order,
-    epoch: int = 0,
-    bookmarks: str = "",
+    compiled: CompiledPipeline, positions: range, order: pb.Order, epoch: int = 0
 ) -> tuple[pb.BatchResponse, dict[str, Any]]:
     bounds = [positions.start, positions.stop]
     request = pb.BatchRequest(order=order, epoch=epoch, bounds=bounds, num_shards=1, shards=[0])
-    request.bookmarks = bookmarks
     response, buffer = make_batch(
         compiled, request, lambda size: np.empty(size, np.uint8), Context()
     )
