@@ -46,6 +46,8 @@ class BlockCache:
     def __init__(self, size: int) -> None:
         self.size = size
         self._failed_at = -math.inf
+        # Threads that all made room before any wrote would pass the bound together.
+        self._writing = threading.Lock()
         # By its file, the size of each block that this process has mapped.
         self._mapped: dict[object, int] = {}
 
@@ -111,11 +113,12 @@ class BlockCache:
             return False
         try:
             self._make_folder()
-            tallied = self._count(pages)
-            with contextlib.suppress(FileNotFoundError):  # A trim has taken it.
-                index.save(path, name, block)
-            if self._count(0) < tallied:  # A trim has come between, and may not have seen it.
-                self._count(pages)
+            with self._writing:
+                tallied = self._count(pages)
+                with contextlib.suppress(FileNotFoundError):  # A trim has taken it.
+                    index.save(path, name, block)
+                if self._count(0) < tallied:  # Another process's trim may have missed it.
+                    self._count(pages)
         except OSError as error:
             has_warned, self._failed_at = self._failed_at > -math.inf, time.monotonic()
             if not has_warned:
