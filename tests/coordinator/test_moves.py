@@ -1,8 +1,10 @@
 import itertools
+import time
 
 import pytest
 
 import feedline as fl
+from feedline.loader.transport.membership import Membership
 from support import forever, patched, slow_disk, summary, wait_until
 
 
@@ -39,6 +41,21 @@ def test_a_move_starts_at_the_step_that_it_reports(ranks, admin, job):
     assert owners(admin, job) == [0, 0, 0, 1]
     assert admin.rebalance(job)["start"]["step"] == 3
     assert ids([slow, fast], 1) == [[[24, 26, 28, 30], [25, 27, 29, 31]]]
+
+
+def test_a_move_returns_only_once_its_ranks_have_heard_of_it(ranks, admin, job, monkeypatch):
+    apply, heard = Membership._apply, []
+
+    def late(self, view):
+        if view.moves:
+            time.sleep(0.3)  # A slow network.
+            heard.append(self)
+        apply(self, view)
+
+    monkeypatch.setattr(Membership, "_apply", late)
+    ids(list(map(forever, ranks(2, 34, 4, job=job, max_batch_size=8))), 1)
+    admin.reassign(job, 1, rank=0)
+    assert len(set(heard)) == 2
 
 
 def test_a_rewind_sees_the_same_owners_and_a_move_starts_above_it(ranks, admin, job):

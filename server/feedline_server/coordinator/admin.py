@@ -92,7 +92,8 @@ class AdminService:
             made = (move for move in reversed(job.record.moves) if wanted.keys() & set(move.ranks))
             move = next(made, Move())
         else:
-            await self._runtime.until(lambda: pending.outcome is not None)
+            # A rank that still held its fence would stand still if the coordinator died now.
+            await self._runtime.until(lambda: moves.is_settled(job, pending, time.monotonic()))
             if not isinstance(pending.outcome, Move):
                 raise RefusedError(f"nothing was moved: {pending.outcome}")
             move = pending.outcome

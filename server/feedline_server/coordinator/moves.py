@@ -75,6 +75,14 @@ def fenced(state: State, job: Job, rank: int, fence: pb.Fence, now: float) -> No
     state.tell_job(job)
 
 
+def is_settled(job: Job, pending: PendingMove, now: float) -> bool:
+    """Whether the move has an outcome, and every live rank that it fenced has heard of that."""
+    return pending.outcome is not None and not any(
+        member.fence_id == pending.fence.id and member.state(now) == "live"
+        for member in job.members.values()
+    )
+
+
 def start_of(places: list[pb.Place]) -> pb.Place:
     return max(places, key=lambda place: (place.epoch, place.position))
 

@@ -138,7 +138,7 @@ def report(
     state: State, request: pb.Join, connection: object, news: pb.RankReport, now: float
 ) -> None:
     job, member = _member_of(state, request, connection)
-    member.heard, member.progress = now, news.progress
+    member.heard, member.progress, member.fence_id = now, news.progress, news.fence.id
     room = limits.CRASHING_IDS - len(job.crashing_ids)
     if found := sorted(set(news.crashing_ids) - job.crashing_ids)[:room]:
         job.crashing_ids.update(found)

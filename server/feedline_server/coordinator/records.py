@@ -47,6 +47,8 @@ class Member:
     start: pb.Start | None = None
     # Why the rank must stop, if it began elsewhere than another.
     conflict: str = ""
+    # The id of the fence that it last said it holds.
+    fence_id: str = ""
 
     def state(self, now: float) -> str:
         if self.record.left:

@@ -184,8 +184,8 @@ class Membership:
             due = time.monotonic() + _REPORT_SECONDS
             with self._lock:
                 while not (ended.is_set() or self._closed.is_set()):
-                    unanswered = ownership.fence and ownership.fence.id != report.fence.id
-                    if unanswered or not self._changed.wait(due - time.monotonic()):
+                    held = ownership.fence.id if ownership.fence else ""
+                    if held != report.fence.id or not self._changed.wait(due - time.monotonic()):
                         break
                 report = self._report()
 
