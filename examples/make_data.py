@@ -1,6 +1,6 @@
 """Makes small data sets under data/, so that the manual's examples run as they are written.
 
-python examples/make_data.py shapes scenes corpus sounds clips formats
+python examples/make_data.py shapes scenes corpus chats sounds clips formats
 """
 
 import argparse
@@ -80,6 +80,58 @@ def corpus(root):
     (root / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
+def chats(root):
+    """Conversations, pairs of answers, some with images, queries, and a model's folder for them."""
+
+    def turn(role, content):
+        return {"role": role, "content": content}
+
+    def write(name, rows):
+        made(root / name).write_text("".join(json.dumps(each) + "\n" for each in rows))
+
+    def exchange(name, count=None):
+        answer = f"A {name} has {count or CORNERS[name]} corners."
+        return [turn("user", f"How many corners has a {name}?"), turn("assistant", answer)]
+
+    names = [*CORNERS] * 8
+    chosen = (rng.choice(names, rng.integers(1, 4)) for _ in range(200))
+    write("train.jsonl", ({"messages": [t for n in each for t in exchange(n)]} for each in chosen))
+    pairs = ((exchange(name), exchange(name, 5)) for name in names)
+    write("pairs.jsonl", ({"prompt": a[:1], "chosen": a[1:], "rejected": b[1:]} for a, b in pairs))
+    facts = {name: exchange(name)[1]["content"] for name in CORNERS}
+    wrong = [f"It has {count} sides." for count in range(7, 12)]
+    write("search.jsonl", ({"query": n, "positive": facts[n], "negatives": wrong} for n in names))
+    rows = []
+    for number, name in enumerate(names):
+        draw(image := background(), name, (WIDTH / 2, HEIGHT / 2), 90)
+        image.save(made(root / (path := f"images/{number}.jpg")))
+        question = turn("user", [{"type": "image"}, {"type": "text", "text": "What is this?"}])
+        rows.append({"messages": [question, turn("assistant", f"A {name}.")], "images": [path]})
+    write("pictures.jsonl", rows)
+
+    # A tokenizer of single bytes, each written as GPT-2 writes it.
+    special = ["<|im_start|>", "<|im_end|>", "<image>"]
+    words = [*special, *map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": n, "content": word, "special": True, **flags} for n, word in enumerate(special)
+        ],
+        "pre_tokenizer": by_bytes,
+        "decoder": by_bytes,
+        "model": {"type": "BPE", "vocab": {word: n for n, word in enumerate(words)}, "merges": []},
+    }
+    write("model/tokenizer.json", [tokenizer])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    write("model/tokenizer_config.json", [config | {"pad_token": "<|im_end|>"}])
+    (root / "model/chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
 def sounds(root):
     """Whistles of 1 to 6 s, at two rates."""
     for name, slope in {"falling": -1, "rising": 1}.items():
@@ -141,7 +193,9 @@ def formats(root):
 
 
 if __name__ == "__main__":
-    makers = {each.__name__: each for each in (shapes, scenes, corpus, sounds, clips, formats)}
+    makers = {
+        each.__name__: each for each in (shapes, scenes, corpus, chats, sounds, clips, formats)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=makers)
     for each in parser.parse_args().names:

@@ -40,6 +40,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
 )
 os.environ["FEEDLINE_DEVICE"] = "cpu"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the internet.
 
 

@@ -1,6 +1,6 @@
 """One example of each source, kind and op, for tests/contract/test_contract.py.
 
-An op that takes no arguments needs no entry.
+An op that takes no arguments needs no entry. One that needs a source of its own gives a Pipeline.
 """
 
 import json
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 import feedline as fl
+from chats import dialogue, model_folder, table
 from recordings import clip, noise, recording
 from support import (
     coco_file,
@@ -137,6 +138,20 @@ def _each_sort(root):
     return [_folder(root, 5), _manifest(root).take(3), numbered]
 
 
+def _conversations(root):
+    """With a few images each."""
+    _numbered(root, _jpegs(), "jpg")
+    rows = [
+        {
+            "messages": dialogue(f"q{n}", "a" * (1 + n)),
+            "images": [f"{k:02}.jpg" for k in range(n % 3)],
+        }
+        for n in range(SIZE)
+    ]
+    source = table(root, rows).declare({"messages": "json", "images": "list[image]"})
+    return fl.Pipeline(source, [ops.Chat(model_folder(root), image_patch=8)])
+
+
 SOURCES = {
     "ImageFolder": lambda root: sources.ImageFolder(image_folder(root, SIZE)),
     "AudioFolder": lambda root: sources.AudioFolder(_classes(root, "audio", "wav")),
@@ -183,6 +198,10 @@ OPS = {
     "Pad": ops.Pad(multiple=16),
     "Normalize": ops.Normalize(0.5, 0.25),
     "Tokenize": lambda root: ops.Tokenize(tokenizer_file(root), "a text", eos=3),
+    "Chat": _conversations,
+    "RandomItems": lambda root: fl.Pipeline(
+        table_of_lists(root, ["text"]), [ops.RandomItems(2, ["image", "a text"])]
+    ),
     "PadTo": ops.PadTo(12, field="a tokens", lengths="counts"),
     "Truncate": ops.Truncate(3, "a tokens"),
     "Resample": ops.Resample(11025),

@@ -22,7 +22,9 @@ def test_it_is_described(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("module", MODULES + ADAPTERS)
 def test_the_examples_run(module, tmp_path, monkeypatch, subtests):
-    make_data(monkeypatch, tmp_path, "shapes", "scenes", "corpus", "sounds", "clips", "formats")
+    make_data(
+        monkeypatch, tmp_path, "shapes", "scenes", "corpus", "chats", "sounds", "clips", "formats"
+    )
     for kind in public(importlib.import_module(module)):
         with subtests.test(kind.__name__):
             check_described(kind)

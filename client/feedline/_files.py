@@ -19,6 +19,7 @@ from feedline import ops, sources, validation
 from feedline.errors import SpecError, needed
 from feedline.ops._base import messages_of
 from feedline.spec import declarations
+from feedline.spec.arguments import is_template_text
 from feedline.spec.builder import BUILDERS, Builder
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
@@ -216,7 +217,7 @@ class Parser:
             by_field = self._mapping(node, None).items()
             return {name: self._argument(key, each, False) for name, each in by_field}
         if (
-            key in ("follows", "columns", "by", "field", "output")
+            key in ("follows", "columns", "by", "field", "output", "pair")
             and node.id == "scalar"
             and not _is_null(node)
         ):
@@ -224,6 +225,8 @@ class Parser:
         if key in _NAMES and node.id == "sequence" and all(n.id == "scalar" for n in node.value):
             return [each.value for each in node.value]
         value = self._value(node)
+        if key == "template" and isinstance(value, str) and not is_template_text(value):
+            return self._located(value)
         if (
             (is_source or key == "tokenizer")
             and key in _PATHS

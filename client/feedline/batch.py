@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class Batch(Mapping[str, Any]):
             the world size, over the step's planned samples.
     """
 
-    __slots__ = ("_fields", "_order", "epoch", "ids", "step", "valid", "weight")
+    __slots__ = ("_fields", "_order", "_token_weight", "epoch", "ids", "step", "valid", "weight")
 
     def __init__(
         self, fields: dict[str, Any], ids: Array, valid: Array, epoch: int, step: int, weight: float
@@ -69,6 +70,18 @@ class Batch(Mapping[str, Any]):
         self.weight = weight
         # Its Loader's, at its step.
         self._order: Any = None
+        self._token_weight: float | None = None
+
+    @property
+    def token_weight(self) -> float:
+        """Multiply the mean loss over the learnt tokens by this, and all tokens count alike.
+
+        It is this rank's learnt tokens, times the world size, over those of all the ranks at this
+        step. It needs `Loader(token_weight=True)`.
+        """
+        if self._token_weight is None:
+            raise SpecError("a batch has a token_weight only if its Loader has token_weight=True")
+        return self._token_weight
 
     def text(self, name: str) -> list[str]:
         """Gives a field of text or JSON as a string for each sample, or for each item of a list.
@@ -91,6 +104,11 @@ class Batch(Mapping[str, Any]):
             return [row.tobytes().decode() for row in rows]
         except UnicodeDecodeError as error:
             raise SpecError(f"{name!r} is not text in UTF-8: {error}") from None
+
+    def _with_fields(self, fields: dict[str, Any]) -> Batch:
+        twin = copy.copy(self)
+        twin._fields = fields
+        return twin
 
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 __all__ = ["Csr", "Ragged"]
 
 Array: TypeAlias = NDArray[Any]
+# The label of a token that is not learnt, as torch's and Transformers' losses take it.
+NO_LOSS = -100
 
 
 class Ragged:
@@ -145,3 +147,13 @@ def indices_in_runs(starts: Array, lengths: Array) -> Array:
     offsets = offsets_of(lengths)
     indices: Array = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
     return indices
+
+
+def learnt_counts(labels: Array | Ragged) -> Array:
+    """For each row. Nothing predicts its first token, so that does not count."""
+    if not isinstance(labels, Ragged):
+        counts: Array = np.count_nonzero(labels[:, 1:] != NO_LOSS, axis=1)
+        return counts
+    before = offsets_of(labels.values != NO_LOSS)
+    starts, stops = labels.offsets[:-1], labels.offsets[1:]
+    return np.asarray(before[stops] - before[np.minimum(starts + 1, stops)])

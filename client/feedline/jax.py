@@ -137,8 +137,7 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
                     "global array; stack its items into one array in a Map"
                 )
             self._padder = Padder(padded, fields, pad_to)
-        columns = self._padder.apply(dict(batch))
-        batch = Batch(columns, batch.ids, batch.valid, batch.epoch, batch.step, batch.weight)
+        batch = batch._with_fields(self._padder.apply(dict(batch)))
         values = select(batch, self._fields)
         if self._fields is None and self._options.last_batch == "pad":
             values.setdefault("valid", batch.valid)

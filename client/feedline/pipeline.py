@@ -11,7 +11,7 @@ from feedline.errors import SpecError
 from feedline.ops._base import Op, messages_of
 from feedline.sources import Source
 from feedline.spec.code import refusal_of
-from feedline.spec.parts import as_stream, code_in, give_text, target_in
+from feedline.spec.parts import as_stream, code_in, give_conversations, give_text, target_in
 from feedline.v1 import pipeline_pb2
 
 __all__ = ["Pipeline"]
@@ -87,6 +87,7 @@ class Pipeline:
         )
         if any(op.tokenize.field == "text" for op in message.ops):
             give_text(message.source)
+        give_conversations(message.source, message.ops)
         return message
 
     @property

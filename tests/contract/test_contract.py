@@ -24,7 +24,7 @@ from feedline_server.types.base import TYPES, BoxAligned
 from support import Servers
 
 GEOMETRY = [fl.ops.RandomResizedCrop(20), fl.ops.RandomFlip()]
-QUICK_OPS = "RandomResizedCrop", "Normalize", "ColorJitter", "Views", "Map", "Tokenize", "LogMel"
+QUICK_OPS = "RandomResizedCrop", "Normalize", "ColorJitter", "Views", "Map", "Chat", "LogMel"
 CASES = [
     *(("source", name) for name in fl.sources.Source._members()),
     *(("kind", name) for name in KIND_NAMES.values()),
@@ -54,7 +54,8 @@ def pipeline_for(part, name, root, with_recordings):
         table = parts.table_with if part == "kind" else parts.table_of_lists
         return fl.Pipeline(table(root, kinds), GEOMETRY, geometry=part == "kind")
     op = parts.OPS.get(name) or getattr(fl.ops, name)()
-    made = op(root) if callable(op) else op
+    if isinstance(made := op(root) if callable(op) else op, fl.Pipeline):
+        return made
     # Each job that decodes these starts a process for that.
     left_out = set() if with_recordings else {"audio", "video"} - {NEEDS.get(name)}
     kinds = [kind for kind in parts.KINDS if kind not in left_out]
@@ -142,7 +143,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 def test_the_client_and_the_server_know_the_same_parts():
     assert set(fl.sources.Source._members()) == {message.__name__ for message in OPENERS}
-    assert set(fl.ops.Op._members()) == {*OPS, "Map", "Views"}
+    assert set(fl.ops.Op._members()) == {*OPS, "Map", "RandomItems", "Views"}
     assert set(KIND_NAMES.values()) == TYPES.keys() - {"", "original size", "transform"}
     for module, base in ((fl.sources, fl.sources.Source), (fl.ops, fl.ops.Op)):
         assert set(module.__all__) == {*base._members(), base.__name__}

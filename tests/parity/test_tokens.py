@@ -1,18 +1,18 @@
 """Tokens against Transformers' AutoTokenizer, for tokenizers as the Hub has them."""
 
-import functools
+import itertools
 import json
 import shutil
 
 import pytest
 
+import chats
 import feedline as fl
 from direct import sound
+from hub_models import BERT, GPT_2, SMOL, T5, auto_tokenizer, folder_of
 
 pytestmark = pytest.mark.slow
 ops, sources = fl.ops, fl.sources
-BERT, GPT_2, T5 = "google-bert/bert-base-uncased", "openai-community/gpt2", "google-t5/t5-small"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
     "The quick brown fox jumps over the lazy dog, and then it does so again. " * 40,
     "Short.",
@@ -22,20 +22,6 @@ TEXTS = [
     "A [MASK] before <extra_id_0>, <|im_end|> and <|endoftext|> within a text",
     *("a " * count + "b" for count in range(12, 18)),
 ]
-
-
-@functools.cache
-def folder_of(name):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.snapshot_download(name, allow_patterns=["*token*.json", "config.json"])
-    except Exception as error:  # It depends on the HTTP library.
-        pytest.skip(f"the Hub cannot be reached for {name}: {error}")
-
-
-@functools.cache
-def auto_tokenizer(folder):
-    return pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
 
 
 def table(root, texts=TEXTS):
@@ -104,3 +90,22 @@ def test_what_only_the_files_beside_the_tokenizer_state(tmp_path, name, files):
     expected = auto_tokenizer(folder)(texts, truncation=True, padding="max_length", max_length=16)
     steps = ops.Tokenize(folder / "tokenizer.json"), ops.Truncate(16), ops.PadTo(16)
     assert rows_of(table(tmp_path, texts), *steps) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("name", [BERT, GPT_2, T5, "FacebookAI/roberta-base"])
+@pytest.mark.parametrize("special", [True, False])
+def test_pairs_and_limits_as_transformers_own_call(tmp_path, name, special):
+    theirs, texts = auto_tokenizer(folder := folder_of(name)), [TEXTS[n] for n in (0, 1, 3, 6, 7)]
+    pairs = list(itertools.product(texts, texts))
+    source = chats.table(tmp_path, [{"text": one, "other": other} for one, other in pairs])
+    for most in None, 15, 16:
+        given = {"add_special_tokens": special, "truncation": bool(most), "max_length": most}
+        options = {"special_tokens": special, "max_length": most}
+        assert (
+            rows_of(source, ops.Tokenize(folder, **options))
+            == theirs([p[0] for p in pairs], **given)["input_ids"]
+        )
+        expected = theirs(*map(list, zip(*pairs, strict=True)), return_token_type_ids=True, **given)
+        got = sound(source, [ops.Tokenize(folder, pair="other", **options)])
+        for ours, own in ("tokens", "input_ids"), ("token_type_ids", "token_type_ids"):
+            assert [each.tolist() for each in got[ours]] == expected[own]

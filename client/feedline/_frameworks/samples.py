@@ -107,6 +107,8 @@ def rows_of(
 
     `split` gives any other column's rows.
     """
+    if "cu_seq_lens" in batch and all(each.name != "cu_seq_lens" for each in fields):
+        raise SpecError("padding_free gives one row, which has no samples to collate; leave it out")
     # An output may have another name than its field.
     described = {id(batch[each.name]): each for each in fields}
     count, columns = len(batch.ids), dict[str, list[Any]]()

@@ -6,7 +6,7 @@ import inspect
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,22 +20,26 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from feedline import ops
 from feedline._frameworks.torch_loader import Form
+from feedline._huggingface.inputs import (
+    UNPACK,
+    check_keeps_documents_apart,
+    inputs_of,
+    is_used,
+    packed_for,
+)
 from feedline._huggingface.loader import DataLoader
 from feedline.batch import Batch
 from feedline.errors import DataError, SpecError, StateError
-from feedline.fields import Csr, Ragged
+from feedline.fields import NO_LOSS, Csr, Ragged
+from feedline.loader.device import on_host
 from feedline.pipeline import Pipeline
 from feedline.sources import Source
+from feedline.spec.parts import chats_in
+from feedline.v1 import worker_pb2 as pb
 
 # What Transformers' models call Feedline's fields.
 _NAMES = {"image": "pixel_values", "tokens": "input_ids"}
-_NO_LOSS = -100
 _ADDED_LENGTHS = "{}_unpadded_length"
-_UNPACK = (
-    "Give each document a row of its own, with Tokenize, Truncate and PadTo. Or, to let them "
-    'attend to each other, pass loader_options={"fields": {"input_ids": "tokens", "labels": '
-    '"tokens"}}'
-)
 
 
 class ModelInputs:
@@ -54,6 +58,13 @@ class ModelInputs:
         # For each field that an op has padded, the field with its lengths before that.
         self._lengths: dict[str, str] = {}
         self.is_packed = False
+
+    def wants(self, name: str) -> bool:
+        return name in self._taken or not self._removes
+
+    def lengths_in(self, batch: Batch) -> dict[str, Any]:
+        """Of the fields that an op has padded, under the names that `padded=` gives those."""
+        return {f"{field}_lengths": batch[name] for field, name in self._lengths.items()}
 
     def with_lengths(self, pipeline: Pipeline) -> Pipeline:
         """Has each `PadTo` state the lengths, as a text may hold the token that it pads with."""
@@ -93,11 +104,11 @@ class ModelInputs:
             if "position_ids" not in self._taken:
                 raise SpecError(
                     "this model takes no position_ids, so it cannot tell a packed row's documents "
-                    f"apart. {_UNPACK}"
+                    f"apart. {UNPACK}"
                 )
             del named["segments"]
             named["position_ids"], self.is_packed = _as_int64(named.pop("positions")), True
-        return {k: v for k, v in named.items() if k in self._taken or not self._removes}
+        return {k: v for k, v in named.items() if self.wants(k)}
 
     def after_collating(self, batch: Any) -> Any:
         if self.is_packed and "position_ids" in batch:
@@ -144,47 +155,43 @@ class Stacked(Form):
         values = self.inputs.before_collating(super().selected(batch))
         if ragged := [name for name, each in values.items() if isinstance(each, Ragged | Csr)]:
             raise self.inputs.cannot_stack(ragged[0])
-        if (label := values.pop("label", None)) is not None:
+        if (label := values.pop("label", None)) is not None and "labels" not in values:
             values["labels"] = label.astype("int64") if label.dtype.kind != "f" else label
         stacked: dict[str, Any] = self.inputs.after_collating(values)
         return stacked
 
 
-def packed_for(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """A model finds packed documents only with no cache, and flash attention only in one row."""
-    config, packed = getattr(model, "config", None), dict(inputs)
-    if hasattr(config, "use_cache"):
-        packed["use_cache"] = False
-    if "flash" in (getattr(config, "_attn_implementation", None) or ""):
-        for name in {"input_ids", "position_ids", "labels"} & packed.keys():
-            packed[name] = packed[name].reshape(1, -1)
-    return packed
+@dataclass(frozen=True)
+class Conversations(Form):
+    """`make` gives the model's inputs for the tokens, labels and images."""
 
+    inputs: ModelInputs
+    make: Callable[[Mapping[str, Any]], dict[str, Any]]
 
-@torch.no_grad()
-def check_keeps_documents_apart(call: Any, model: Any, device: torch.device) -> None:
-    """Tries it, as only some models do. `call` is the model with any wrappers around it."""
-    modes = {module: module.training for module in call.modules()}
-    call.eval()
-    try:
-        # The second document's outputs must not depend on the first.
-        one, other = (
-            call(**packed_for(model, {"input_ids": tokens, "position_ids": positions}))
-            for positions in [torch.tensor([[0, 1, 2, 0, 1]], device=device)]
-            for tokens in torch.tensor([[[1, 2, 1, 1, 2]], [[3, 3, 3, 1, 2]]], device=device)
-        )
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training
-    first, second = (
-        each["logits"] if isinstance(each, Mapping) else each[0] for each in (one, other)
-    )
-    # Experts that get other tokens beside these may round otherwise.
-    tolerance = 1e-4 if next(model.parameters()).dtype == torch.float32 else 2e-2
-    if first.ndim != 3 or (first - second)[:, 3:].abs().max() > tolerance * first.abs().max():
-        raise SpecError(
-            f"{type(model).__name__} lets a packed row's documents attend to each other. {_UNPACK}"
-        )
+    @property
+    def collates(self) -> bool:
+        return False
+
+    def selected(self, batch: Batch) -> dict[str, Any]:
+        _check_has_samples(len(batch.ids))
+        values = {n: each for n, each in batch.items() if is_used(n) or self.inputs.wants(n)}
+        return values | self.inputs.lengths_in(batch)
+
+    def of_columns(self, values: dict[str, Any]) -> Any:
+        tensors = super().of_columns(values)
+        made = self.make(tensors)
+        self.inputs.is_packed = "position_ids" in made
+        added = _ADDED_LENGTHS.format("")
+        others = {n: each for n, each in tensors.items() if not (is_used(n) or n.endswith(added))}
+        if ragged := [name for name, each in others.items() if isinstance(each, list)]:
+            raise self.inputs.cannot_stack(ragged[0])
+        return others | made
+
+    def collated(self, batch: Batch, fields: Sequence[pb.Field], chosen: Sequence[int] = ()) -> Any:
+        """The other rows stay, with nothing to learn."""
+        made = self.of_columns({name: on_host(each) for name, each in self.selected(batch).items()})
+        made["labels"][np.setdiff1d(np.arange(len(batch.ids)), chosen)] = NO_LOSS
+        return made
 
 
 def _below(lengths: Any, rows: Any) -> Any:
@@ -199,8 +206,8 @@ def _as_int64(values: Any) -> Any:
 
 def _ignoring(labels: Any, mask: Any) -> Any:
     if isinstance(labels, torch.Tensor):
-        return labels.long().masked_fill(mask, _NO_LOSS)
-    return np.where(mask, _NO_LOSS, labels.astype(np.int64))
+        return labels.long().masked_fill(mask, NO_LOSS)
+    return np.where(mask, NO_LOSS, labels.astype(np.int64))
 
 
 def _check_has_samples(count: int) -> None:
@@ -245,7 +252,7 @@ class Trainer(transformers.Trainer):
     ) -> None:
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
         # The base class would ask it for its length.
-        training = given.pop("train_dataset") if _is_ours(given.get("train_dataset")) else None
+        training = given.pop("train_dataset") if is_ours(given.get("train_dataset")) else None
         self._loader_options = dict(loader_options or {})
         self._training_loader: DataLoader | None = None
         self._resumed_from: Path | None = None
@@ -253,9 +260,13 @@ class Trainer(transformers.Trainer):
         self._resumed_at: tuple[int, int] | None = None
         self._latest_inputs: dict[bool, ModelInputs] = {}
         self._has_tried_packing = False
-        super().__init__(**given)
+        self._has_own_collator = given.get("data_collator") is not None
+        self._start(given, training)
         if training is not None:
             self.train_dataset = training
+
+    def _start(self, given: dict[str, Any], training: Any) -> None:
+        super().__init__(**given)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         folder = resume_from_checkpoint
@@ -277,7 +288,7 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         """Transformers finds its place from its count of steps, whose size may have changed."""
         values: Any = super().set_initial_training_values(args, dataloader, *rest)
-        if not (isinstance(dataloader, DataLoader) and _is_ours(self.train_dataset)):
+        if not (isinstance(dataloader, DataLoader) and is_ours(self.train_dataset)):
             return values
         self._training_loader, folder = dataloader, self._resumed_from
         if folder is None or not (folder / "trainer_state.json").is_file():
@@ -323,7 +334,7 @@ class Trainer(transformers.Trainer):
         return super().training_step(model, inputs, *arguments, **options)
 
     def get_train_dataloader(self) -> Any:
-        if not _is_ours(self.train_dataset):
+        if not is_ours(self.train_dataset):
             return super().get_train_dataloader()
         strategy = getattr(self.args, "train_sampling_strategy", "random")
         if strategy not in ("random", "sequential") or getattr(self.args, "group_by_length", False):
@@ -348,13 +359,12 @@ class Trainer(transformers.Trainer):
         datasets: Any = self.eval_dataset
         data = datasets if eval_dataset is None else eval_dataset
         data = datasets[data] if isinstance(data, str) else data
-        return self._in_order(data) if _is_ours(data) else super().get_eval_dataloader(eval_dataset)
+        return self._in_order(data) if is_ours(data) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        is_ours = _is_ours(test_dataset)
-        return (
-            self._in_order(test_dataset) if is_ours else super().get_test_dataloader(test_dataset)
-        )
+        if is_ours(test_dataset):
+            return self._in_order(test_dataset)
+        return super().get_test_dataloader(test_dataset)
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         """Rows that are not valid are left out of the loss, the predictions and the labels."""
@@ -391,7 +401,7 @@ class Trainer(transformers.Trainer):
         return packed_for(self.model, inputs)
 
     def _in_order(self, data: Pipeline | Source) -> DataLoader:
-        kept = {k: v for k, v in self._loader_options.items() if k not in _OF_TRAINING}
+        kept = {k: v for k, v in self._loader_options.items() if k not in OF_TRAINING}
         kept |= {"shuffle": False, "last_batch": "pad"}
         loader = self._loader(data, self.args.eval_batch_size, kept, is_training=False)
         loader._is_masked = True
@@ -413,15 +423,28 @@ class Trainer(transformers.Trainer):
         if not options.keys() & {"global_batch_size", "batch_budget"}:
             options["batch_size"] = batch_size
         loader = DataLoader(data, collate_fn=partial(inputs.collated, collator), **options)
-        if is_default:
+        if "fields" not in options and not self._has_own_collator and self._pads_by_itself(data):
+            loader._form = Conversations(**vars(loader._form), inputs=inputs, make=self._inputs_of)
+        elif is_default:
             loader._form = Stacked(**vars(loader._form), inputs=inputs)
         loader._prepare_for(self.accelerator)  # `prepare` would keep each loader open for good.
         return loader
 
+    def _pads_by_itself(self, data: Pipeline) -> bool:
+        message = data.to_proto()
+        return bool(
+            self._loader_options.get("padding_free") or chats_in(message.source, message.ops)
+        )
 
-_OF_TRAINING = (
+    def _inputs_of(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        if "chosen_tokens" in values:
+            raise SpecError("these are pairs of answers; train on them with DPOTrainer")
+        return inputs_of(values, self.model.config)  # type: ignore[union-attr]
+
+
+OF_TRAINING = (
     *("job", "shuffle", "shuffle_block", "last_batch", "bucket_by", "global_batch_size"),
-    *("sharding", "num_shards", "max_batch_size", "batch_budget"),
+    *("sharding", "num_shards", "max_batch_size", "batch_budget", "padding_free"),
 )
 
 
@@ -456,5 +479,5 @@ def _cannot_resume(folder: Path, cause: str) -> StateError:
     )
 
 
-def _is_ours(data: Any) -> bool:
+def is_ours(data: Any) -> bool:
     return isinstance(data, Pipeline | Source)

@@ -64,6 +64,8 @@ class BaseLoader(Generic[_Output]):
         replicas: int = 1,
         batch_budget: float | None = None,
         allow_changes: bool = False,
+        padding_free: bool = False,
+        token_weight: bool = False,
     ) -> None:
         # `_options` become those that it connects with.
         self._given = self._options = Options(
@@ -91,6 +93,8 @@ class BaseLoader(Generic[_Output]):
             device=device,
             timeout=timeout,
             allow_changes=allow_changes,
+            padding_free=bool(padding_free),
+            token_weight=bool(token_weight),
             credentials=Credentials(
                 token or os.environ.get("FEEDLINE_TOKEN"), tls or Tls.from_environment()
             ),
@@ -516,16 +520,14 @@ class Loader(BaseLoader[Batch]):
         batch_budget: The most that a batch's rows times its longest row may be, in tokens or in
             seconds of sound. The field is `bucket_by`, by default `tokens`.
         allow_changes: The default of `load_state_dict`'s, for a framework that calls that itself.
+        padding_free: Whether a batch's tokens come as one row with no padding, as flash attention
+            takes them. That adds `positions`, `segments`, `cu_seq_lens` and `max_seq_len`.
+        token_weight: Whether batches have a `token_weight`. On several ranks the workers then count
+            the `labels` of every sample first, and keep the counts in the index.
     """
 
     def _begin(self, batch: Batch) -> Callable[[], Batch]:
         if self._options.device == "cpu":
             return lambda: batch
         fields = self._upload(CupyUploader, batch._fields)
-
-        def finish() -> Batch:
-            made = Batch(fields(), batch.ids, batch.valid, batch.epoch, batch.step, batch.weight)
-            made._order = batch._order
-            return made
-
-        return finish
+        return lambda: batch._with_fields(fields())

@@ -48,6 +48,8 @@ class Options:
     timeout: float
     credentials: Credentials
     allow_changes: bool = False
+    padding_free: bool = False
+    token_weight: bool = False
     # As a checkpoint has them, or else None and none.
     layout: pipeline_pb2.Layout.ValueType | None = None
     pins: tuple[tuple[str, str], ...] = ()

@@ -93,7 +93,7 @@ def _field(argument: str, name: str, ragged: Sequence[pb.Field]) -> pb.Field:
 
 
 Fields: TypeAlias = Sequence[str] | Mapping[str, str] | None
-_EXTRAS = ("ids", "valid", "weight")
+_EXTRAS = ("ids", "valid", "weight", "token_weight")
 # For where a field has the name of one of those: "batch.weight" and "field.weight".
 _OF_BATCH, _OF_FIELD = "batch.", "field."
 
@@ -125,5 +125,5 @@ def _value(batch: Batch, name: str) -> Any:
         return batch[name]
     if name.startswith(_OF_FIELD):
         return batch[name.removeprefix(_OF_FIELD)]
-    name = name.removeprefix(_OF_BATCH)
-    return np.array(batch.weight, np.float32) if name == "weight" else getattr(batch, name)
+    value = getattr(batch, name.removeprefix(_OF_BATCH))
+    return np.array(value, np.float32) if isinstance(value, float) else value

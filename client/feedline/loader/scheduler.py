@@ -183,6 +183,8 @@ class Delivery(NamedTuple):
     step_samples: int = 0
     # Of a Stream's online parts, at its end.
     bookmarks: str = ""
+    # If they were asked for: the tokens that are learnt on all the ranks.
+    step_tokens: int = 0
 
 
 class Queue(State):

@@ -28,7 +28,7 @@ from feedline.errors import (
     printable,
 )
 from feedline.fields import Array
-from feedline.loader import numbering, steering
+from feedline.loader import numbering, steering, tokens
 from feedline.loader.cursor import Cursor, Opening, Order, Schedule, Steps
 from feedline.loader.device import as_levels
 from feedline.loader.launcher import Rank
@@ -167,7 +167,13 @@ class Session:
             schedule = self._schedule_of(spec)
             stats.advise_for(data, schedule.order)
             self.check_steps(schedule.steps)
-            self._padder = Padder(options.padded, self.description.fields)
+            self._flattener = tokens.Flattener(data.fields) if options.padding_free else None
+            unflattened = [
+                f for f in data.fields if not (self._flattener and self._flattener.has(f))
+            ]
+            self._padder = Padder(options.padded, unflattened)
+            if options.token_weight:
+                tokens.check_has_labels(data.fields)
             is_counted = spec.batch_budget and not data.parts
             counter = GroupCounter(service, request, data) if is_counted else None
             self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule, counter))
@@ -199,6 +205,7 @@ class Session:
                 bool(self._as_levels),
                 data.is_remote and bool(schedule.order.lanes),
             )
+            self._fetcher.counts_tokens = options.token_weight and self._groups > 1
             parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.
         except BaseException:  # Not `with` and `pop_all`, after which a Ctrl-C would close nothing.
@@ -365,15 +372,22 @@ class Session:
         weight = samples * self._groups / (delivery.step_samples or planned)
         made = fields.pop(layout.MADE, valid)
         fields |= {f.name: as_levels(fields[f.name], f, made) for f in self._as_levels}
+        learnt = tokens.learnt_in(fields["labels"], valid) if self._options.token_weight else None
+        fields = self._flattener.apply(fields, valid) if self._flattener else fields
         fields = self._padder.apply(fields)
         # Copies, so that a trainer that collects ids does not hold on to each batch's memory.
         batch = Batch(fields, ids.copy(), valid.copy(), cursor.epoch, cursor.step, weight)
         batch._order = cursor.current.order
+        if learnt is not None:
+            batch._token_weight = learnt * self._groups / (delivery.step_tokens or learnt or 1)
         return batch
 
     def _skip_or_raise_unreadable(self) -> None:
         """For the bad samples that were met as the source was scanned."""
         failures, count = self.description.unreadable, self.description.left_out
+        if too_long := self.description.too_long:
+            self._stats.skipped += too_long
+            _log.warning("skipped %d documents that are longer than a row", too_long)
         if not failures:
             return
         first, most = failures[0], self._options.max_skipped

@@ -175,14 +175,17 @@ class CenterCrop(Op):
 
     Args:
         size: The crop's height and width, or one number for a square.
+        rounding: Where half of a margin is no whole number: `"even"` as in torchvision, or `"down"`
+            as in Transformers' image processors.
     """
 
-    def __init__(self, size: Ints) -> None:
-        super().__init__(size=several(size))
+    def __init__(self, size: Ints, rounding: str = "even") -> None:
+        super().__init__(size=several(size), rounding=None if rounding == "even" else rounding)
 
     @staticmethod
     def _check(op: pb.CenterCrop) -> None:
         check_size(op.size)
+        check_choice("rounding", op.rounding or "even", "even", "down")
 
 
 class RandomCrop(Op):

@@ -15,7 +15,7 @@ from feedline.wire.arguments import check_range, member_of
 
 __all__ = ["RandomApply", "RandomChoice", "Views"]
 
-_ON_LISTS = pb.Tokenize, pb.PadTo, pb.Truncate
+_ON_LISTS = pb.Tokenize, pb.Chat, pb.PadTo, pb.Truncate, pb.RandomItems
 _ON_SOUND = pb.Resample, pb.AudioCrop, pb.LogMel, pb.SpecAugment
 
 

@@ -147,8 +147,8 @@ class Source(Builder):
             ['text', 'tokens']
 
         Args:
-            ops: Any of `Tokenize`, `Truncate`, `PadTo` and `Map`. They must draw nothing, and give
-                no media.
+            ops: Any of `Tokenize`, `Chat`, `Truncate`, `PadTo` and `Map`. They must draw nothing,
+                and give no media.
         """
         return _derived("Prepare", self, ops)
 

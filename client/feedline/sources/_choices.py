@@ -15,7 +15,13 @@ from feedline.sources._base import Source
 from feedline.spec.arguments import check_digest, check_field_names, check_target
 from feedline.spec.builder import check_member, several
 from feedline.spec.code import code_of
-from feedline.spec.parts import check_streams, declarations_of, give_text, sources_in
+from feedline.spec.parts import (
+    check_streams,
+    declarations_of,
+    give_conversations,
+    give_text,
+    sources_in,
+)
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_name, check_range, member_of
@@ -265,6 +271,7 @@ class Prepare(Derived):
         }
         if any(op.tokenize.field == "text" for op in self._message.prepare.ops):
             give_text(self._message.prepare.source)
+        give_conversations(self._message.prepare.source, self._message.prepare.ops)
 
     def _written(self) -> dict[str, Any]:
         return super()._written() | {"ops": self._ops}
@@ -274,10 +281,11 @@ class Prepare(Derived):
         check_range("the number of ops", len(source.ops), 1, limits.OPS)
         for op in source.ops:
             check_member(member := member_of(op))
-            if not isinstance(member, pb.Tokenize | pb.Truncate | pb.PadTo | pb.Map):
+            if not isinstance(member, pb.Tokenize | pb.Chat | pb.Truncate | pb.PadTo | pb.Map):
                 raise SpecError(
-                    f"it takes Tokenize, Truncate, PadTo and Map, which need not draw and leave "
-                    f"media in their files; put {member.DESCRIPTOR.name} in the pipeline's ops"
+                    "it takes Tokenize, Chat, Truncate, PadTo and Map, which need not draw and "
+                    f"leave media in their files; put {member.DESCRIPTOR.name} in the pipeline's "
+                    "ops"
                 )
 
 

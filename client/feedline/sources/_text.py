@@ -20,7 +20,7 @@ from feedline.spec.arguments import (
     check_token,
     token_id,
 )
-from feedline.spec.parts import give_text, sources_in
+from feedline.spec.parts import chats_in, give_text, sources_in
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range
@@ -132,6 +132,9 @@ class Packed(Derived):
     A sample is a row, with the fields `tokens`, `segments` and `positions`. `segments` numbers the
     row's documents from 1, and is 0 for padding. `positions` counts from 0 in each segment.
 
+    It also carries each of the source's fields that has a value for every token, and its lists of
+    images. In `labels`, the padding and each segment's first token are -100.
+
     Examples:
         >>> texts = fl.sources.Table("data/corpus/*.jsonl", columns=["text"])
         >>> rows = fl.sources.Packed(texts, 128, tokenizer="data/corpus/tokenizer.json", eos=0)
@@ -148,7 +151,9 @@ class Packed(Derived):
             without, or else the only field that will do.
         eos: The id of a token to append to each document that does not already end in it.
         split: Whether a document may go on in the next row, so that only the last row is padded.
-            With `False`, any row may be padded, and a document longer than a row is an error.
+            With `False`, any row may be padded. By default only conversations are kept whole.
+        too_long: What becomes of a document that is kept whole, and is longer than a row:
+            `"error"`, `"truncate"` or `"skip"`.
         seed: Shuffles the documents once, before they are packed. `None` keeps their order. The
             Loader shuffles the rows anew in each epoch.
         by_blocks: Whether the documents are shuffled by blocks of about a million tokens, and
@@ -166,16 +171,21 @@ class Packed(Derived):
         tokenizer: PathLike | None = None,
         field: str | None = None,
         eos: int | None = None,
-        split: bool = True,
+        split: bool | None = None,
+        too_long: str = "error",
         seed: int | None = 0,
         by_blocks: bool | None = None,
         online: bool = False,
     ) -> None:
+        if split is None:
+            has_chat = isinstance(source, Source) and chats_in(source._message)
+            split = too_long == "error" and not has_chat
         given = {
             "tokenizer": absolute(tokenizer),
             "field": field,
             "eos": token_id(eos),
             "split": split,
+            "too_long": None if too_long == "error" else too_long,
             "by_blocks": by_blocks,
             **({"online": online} if online else {}),
         }
@@ -195,6 +205,11 @@ class Packed(Derived):
             raise SpecError("with online=True the documents come by blocks; leave out by_blocks=")
         if source.online and any(each.HasField("dataset") for each in sources_in(source.source)):
             raise SpecError("online=True cannot read a Dataset; leave it out, or use files")
+        if source.online and (source.too_long or chats_in(source.source)):
+            raise SpecError("online=True takes neither Chat nor too_long=; leave it out")
+        check_choice("too_long", source.too_long or "error", "error", "truncate", "skip")
+        if source.too_long and source.split:
+            raise SpecError("with split=True no document is too long; leave out too_long=")
         check_range("length", source.length, 1, limits.ROW_TOKENS)
         if source.tokenizer:
             check_paths(tokenizer=source.tokenizer)

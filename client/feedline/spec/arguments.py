@@ -106,3 +106,8 @@ def absolute(path: PathLike | None) -> str | None:
     check_scheme(os.fspath(path))
     # Not abspath, which would fold "link/.." into the wrong folder.
     return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+def is_template_text(template: object) -> bool:
+    """Otherwise it is the path of a template."""
+    return isinstance(template, str) and ("{{" in template or "{%" in template)

@@ -20,7 +20,7 @@ Code = pb.Dataset | pb.Filter | pb.Map
 ONLY_PART, LANES = "data", 8
 _PATH_FIELDS = {
     *("root", "lst", "rec", "idx", "annotations", "images", "masks", "path", "pattern"),
-    *("more_patterns", "tokenizer", "vocabulary_of"),
+    *("more_patterns", "tokenizer", "template_file", "vocabulary_of"),
 }
 
 
@@ -72,6 +72,28 @@ def give_text(source: pb.Source) -> None:
         lines.text = not (lines.tokenizer or lines.vocabulary or lines.vocabulary_of)
     for part in () if source.HasField("packed") else parts_of(source):
         give_text(part)
+
+
+def give_conversations(source: pb.Source, ops: Sequence[pb.Op]) -> None:
+    """If there is a Chat among the ops, has each table in it read the columns that Chat takes."""
+    if not (chats := [op.chat for op in ops if op.HasField("chat")]):
+        return
+    if isinstance(member := member_of(source), pb.Table | pb.Parquet):
+        with_images = takes_images(chats[0])
+        member.conversations = (
+            pb.CONVERSATIONS_WITH_IMAGES if with_images else pb.CONVERSATIONS_OF_TEXT
+        )
+    for part in () if source.HasField("packed") else parts_of(source):
+        give_conversations(part, ops)
+
+
+def takes_images(chat: pb.Chat) -> bool:
+    return bool(chat.image_tokens or chat.image_patch)
+
+
+def chats_in(source: pb.Source, ops: Sequence[pb.Op] = ()) -> list[pb.Chat]:
+    prepared = (op for each in sources_in(source) for op in each.prepare.ops)
+    return [op.chat for op in (*prepared, *ops) if op.HasField("chat")]
 
 
 def attachments_in(source: pb.Source) -> list[pb.Attachment]:

@@ -85,6 +85,24 @@ LAYOUT_BLOCKS: Layout.ValueType  # 2
 """The same for Packed, and tables always by blocks."""
 global___Layout = Layout
 
+class _Conversations:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ConversationsEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Conversations.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CONVERSATIONS_NONE: _Conversations.ValueType  # 0
+    CONVERSATIONS_OF_TEXT: _Conversations.ValueType  # 1
+    CONVERSATIONS_WITH_IMAGES: _Conversations.ValueType  # 2
+
+class Conversations(_Conversations, metaclass=_ConversationsEnumTypeWrapper):
+    """Whether a table reads the columns that Chat takes as JSON, and its images as a list."""
+
+CONVERSATIONS_NONE: Conversations.ValueType  # 0
+CONVERSATIONS_OF_TEXT: Conversations.ValueType  # 1
+CONVERSATIONS_WITH_IMAGES: Conversations.ValueType  # 2
+global___Conversations = Conversations
+
 @typing.final
 class Pipeline(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -604,6 +622,7 @@ class Packed(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     BY_BLOCKS_FIELD_NUMBER: builtins.int
     ONLINE_FIELD_NUMBER: builtins.int
+    TOO_LONG_FIELD_NUMBER: builtins.int
     length: builtins.int
     tokenizer: builtins.str
     """A Hugging Face tokenizer.json. Empty: the field holds tokens."""
@@ -619,6 +638,10 @@ class Packed(google.protobuf.message.Message):
     """Whether the documents are shuffled by blocks. Unset: as the layout says."""
     online: builtins.bool
     """Whether it tokenizes as it goes. It must then be one of a Stream's sources."""
+    too_long: builtins.str
+    """Without `split`, for a document that is longer than a row: "truncate" or "skip". Empty: an
+    error.
+    """
     @property
     def source(self) -> global___Source: ...
     def __init__(
@@ -633,9 +656,10 @@ class Packed(google.protobuf.message.Message):
         seed: builtins.int | None = ...,
         by_blocks: builtins.bool | None = ...,
         online: builtins.bool = ...,
+        too_long: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "seed", b"seed", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "field", b"field", "length", b"length", "online", b"online", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_by_blocks", b"_by_blocks", "_eos", b"_eos", "_seed", b"_seed", "by_blocks", b"by_blocks", "eos", b"eos", "field", b"field", "length", b"length", "online", b"online", "seed", b"seed", "source", b"source", "split", b"split", "tokenizer", b"tokenizer", "too_long", b"too_long"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_by_blocks", b"_by_blocks"]) -> typing.Literal["by_blocks"] | None: ...
     @typing.overload
@@ -728,7 +752,9 @@ class Parquet(google.protobuf.message.Message):
     PATTERN_FIELD_NUMBER: builtins.int
     COLUMNS_FIELD_NUMBER: builtins.int
     MORE_PATTERNS_FIELD_NUMBER: builtins.int
+    CONVERSATIONS_FIELD_NUMBER: builtins.int
     pattern: builtins.str
+    conversations: global___Conversations.ValueType
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty: all."""
@@ -741,8 +767,9 @@ class Parquet(google.protobuf.message.Message):
         pattern: builtins.str = ...,
         columns: collections.abc.Iterable[builtins.str] | None = ...,
         more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
+        conversations: global___Conversations.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "conversations", b"conversations", "more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
 
 global___Parquet = Parquet
 
@@ -765,6 +792,7 @@ class Table(google.protobuf.message.Message):
     SPLIT_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
     WHOLE_FILES_FIELD_NUMBER: builtins.int
+    CONVERSATIONS_FIELD_NUMBER: builtins.int
     pattern: builtins.str
     root: builtins.str
     """What the paths in it are relative to. Empty: each file's folder."""
@@ -784,6 +812,7 @@ class Table(google.protobuf.message.Message):
     config: builtins.str
     whole_files: builtins.bool
     """Whether a row gets its whole recording, though its columns state only a part."""
+    conversations: global___Conversations.ValueType
     @property
     def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty: all."""
@@ -816,9 +845,10 @@ class Table(google.protobuf.message.Message):
         split: builtins.str = ...,
         config: builtins.str = ...,
         whole_files: builtins.bool = ...,
+        conversations: global___Conversations.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_quoting", b"_quoting", "_skip_rows", b"_skip_rows", "quoting", b"quoting", "skip_rows", b"skip_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_quoting", b"_quoting", "_skip_rows", b"_skip_rows", "columns", b"columns", "config", b"config", "decimal", b"decimal", "delimiter", b"delimiter", "extra_rows", b"extra_rows", "fields", b"fields", "fill_null", b"fill_null", "header", b"header", "more_patterns", b"more_patterns", "pattern", b"pattern", "quoting", b"quoting", "root", b"root", "skip_rows", b"skip_rows", "split", b"split", "whole_files", b"whole_files"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_quoting", b"_quoting", "_skip_rows", b"_skip_rows", "columns", b"columns", "config", b"config", "conversations", b"conversations", "decimal", b"decimal", "delimiter", b"delimiter", "extra_rows", b"extra_rows", "fields", b"fields", "fill_null", b"fill_null", "header", b"header", "more_patterns", b"more_patterns", "pattern", b"pattern", "quoting", b"quoting", "root", b"root", "skip_rows", b"skip_rows", "split", b"split", "whole_files", b"whole_files"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_quoting", b"_quoting"]) -> typing.Literal["quoting"] | None: ...
     @typing.overload
@@ -1197,6 +1227,8 @@ class Op(google.protobuf.message.Message):
     LOG_MEL_FIELD_NUMBER: builtins.int
     SPEC_AUGMENT_FIELD_NUMBER: builtins.int
     SAMPLE_FRAMES_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
+    RANDOM_ITEMS_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -1265,6 +1297,10 @@ class Op(google.protobuf.message.Message):
     def spec_augment(self) -> global___SpecAugment: ...
     @property
     def sample_frames(self) -> global___SampleFrames: ...
+    @property
+    def chat(self) -> global___Chat: ...
+    @property
+    def random_items(self) -> global___RandomItems: ...
     def __init__(
         self,
         *,
@@ -1302,10 +1338,12 @@ class Op(google.protobuf.message.Message):
         log_mel: global___LogMel | None = ...,
         spec_augment: global___SpecAugment | None = ...,
         sample_frames: global___SampleFrames | None = ...,
+        chat: global___Chat | None = ...,
+        random_items: global___RandomItems | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items"] | None: ...
 
 global___Op = Op
 
@@ -1371,14 +1409,18 @@ class CenterCrop(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SIZE_FIELD_NUMBER: builtins.int
+    ROUNDING_FIELD_NUMBER: builtins.int
+    rounding: builtins.str
+    """Of an odd margin's half: "down". Empty: to the even number."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         size: collections.abc.Iterable[builtins.int] | None = ...,
+        rounding: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rounding", b"rounding", "size", b"size"]) -> None: ...
 
 global___CenterCrop = CenterCrop
 
@@ -1572,12 +1614,20 @@ class Tokenize(google.protobuf.message.Message):
     FIELD_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     EOS_FIELD_NUMBER: builtins.int
+    PAIR_FIELD_NUMBER: builtins.int
+    MAX_LENGTH_FIELD_NUMBER: builtins.int
+    SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     tokenizer: builtins.str
     """A Hugging Face tokenizer.json."""
     field: builtins.str
     output: builtins.str
     eos: builtins.int
     """Appended to each sample's tokens."""
+    pair: builtins.str
+    """The field of each sample's second text, if there is one."""
+    max_length: builtins.int
+    special_tokens: builtins.bool
+    """Unset: true."""
     def __init__(
         self,
         *,
@@ -1585,12 +1635,104 @@ class Tokenize(google.protobuf.message.Message):
         field: builtins.str = ...,
         output: builtins.str = ...,
         eos: builtins.int | None = ...,
+        pair: builtins.str = ...,
+        max_length: builtins.int | None = ...,
+        special_tokens: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_eos", b"_eos", "eos", b"eos"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_eos", b"_eos", "eos", b"eos", "field", b"field", "output", b"output", "tokenizer", b"tokenizer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eos", b"_eos", "_max_length", b"_max_length", "_special_tokens", b"_special_tokens", "eos", b"eos", "max_length", b"max_length", "special_tokens", b"special_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eos", b"_eos", "_max_length", b"_max_length", "_special_tokens", b"_special_tokens", "eos", b"eos", "field", b"field", "max_length", b"max_length", "output", b"output", "pair", b"pair", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eos", b"_eos"]) -> typing.Literal["eos"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_length", b"_max_length"]) -> typing.Literal["max_length"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_special_tokens", b"_special_tokens"]) -> typing.Literal["special_tokens"] | None: ...
 
 global___Tokenize = Tokenize
+
+@typing.final
+class Chat(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    TRAIN_ON_FIELD_NUMBER: builtins.int
+    TEMPLATE_FIELD_NUMBER: builtins.int
+    TEMPLATE_FILE_FIELD_NUMBER: builtins.int
+    MAX_LENGTH_FIELD_NUMBER: builtins.int
+    IMAGE_TOKEN_FIELD_NUMBER: builtins.int
+    IMAGE_TOKENS_FIELD_NUMBER: builtins.int
+    IMAGE_PATCH_FIELD_NUMBER: builtins.int
+    MIN_PIXELS_FIELD_NUMBER: builtins.int
+    MAX_PIXELS_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
+    tokenizer: builtins.str
+    """A model's folder."""
+    train_on: builtins.str
+    """"assistant", "last" or "all"."""
+    template: builtins.str
+    """In place of the model's own: a template's text, or the file that holds it."""
+    template_file: builtins.str
+    max_length: builtins.int
+    image_token: builtins.str
+    """Empty: the one that the tokenizer has."""
+    image_tokens: builtins.int
+    """At most one of these two is set. With neither, there are no images."""
+    image_patch: builtins.int
+    min_pixels: builtins.int
+    """Of an image's area, with `image_patch`. Unset: as the model's folder says."""
+    max_pixels: builtins.int
+    variables: builtins.str
+    """A JSON object of more variables for the template. Empty: none."""
+    def __init__(
+        self,
+        *,
+        tokenizer: builtins.str = ...,
+        train_on: builtins.str = ...,
+        template: builtins.str = ...,
+        template_file: builtins.str = ...,
+        max_length: builtins.int | None = ...,
+        image_token: builtins.str = ...,
+        image_tokens: builtins.int | None = ...,
+        image_patch: builtins.int | None = ...,
+        min_pixels: builtins.int | None = ...,
+        max_pixels: builtins.int | None = ...,
+        variables: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_image_patch", b"_image_patch", "_image_tokens", b"_image_tokens", "_max_length", b"_max_length", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "image_patch", b"image_patch", "image_tokens", b"image_tokens", "max_length", b"max_length", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_image_patch", b"_image_patch", "_image_tokens", b"_image_tokens", "_max_length", b"_max_length", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "image_patch", b"image_patch", "image_token", b"image_token", "image_tokens", b"image_tokens", "max_length", b"max_length", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "template", b"template", "template_file", b"template_file", "tokenizer", b"tokenizer", "train_on", b"train_on", "variables", b"variables"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_image_patch", b"_image_patch"]) -> typing.Literal["image_patch"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_image_tokens", b"_image_tokens"]) -> typing.Literal["image_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_length", b"_max_length"]) -> typing.Literal["max_length"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_pixels", b"_max_pixels"]) -> typing.Literal["max_pixels"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_pixels", b"_min_pixels"]) -> typing.Literal["min_pixels"] | None: ...
+
+global___Chat = Chat
+
+@typing.final
+class RandomItems(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Lists."""
+
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "fields", b"fields"]) -> None: ...
+
+global___RandomItems = RandomItems
 
 @typing.final
 class PadTo(google.protobuf.message.Message):

@@ -206,6 +206,7 @@ class Description(google.protobuf.message.Message):
     IS_REMOTE_FIELD_NUMBER: builtins.int
     PINS_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    TOO_LONG_FIELD_NUMBER: builtins.int
     size: builtins.int
     fingerprint: builtins.str
     """Identifies the samples and their order. A copy of the data set has the same fingerprint."""
@@ -230,6 +231,8 @@ class Description(google.protobuf.message.Message):
     prefers_blocks: builtins.bool
     is_remote: builtins.bool
     """Whether samples are read from an object store."""
+    too_long: builtins.int
+    """The documents that Packed was told to skip, as they are longer than a row."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Field]: ...
     @property
@@ -286,8 +289,9 @@ class Description(google.protobuf.message.Message):
         is_remote: builtins.bool = ...,
         pins: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         parts: collections.abc.Iterable[global___StreamPart] | None = ...,
+        too_long: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "has_blocks", b"has_blocks", "is_relaid", b"is_relaid", "is_remote", b"is_remote", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "parts", b"parts", "pins", b"pins", "prefers_blocks", b"prefers_blocks", "size", b"size", "stamp", b"stamp", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "fields", b"fields", "fingerprint", b"fingerprint", "groups", b"groups", "groups_vary", b"groups_vary", "has_blocks", b"has_blocks", "is_relaid", b"is_relaid", "is_remote", b"is_remote", "left_out", b"left_out", "lengths_change", b"lengths_change", "lengths_digest", b"lengths_digest", "numberings", b"numberings", "ops_digest", b"ops_digest", "parts", b"parts", "pins", b"pins", "prefers_blocks", b"prefers_blocks", "size", b"size", "stamp", b"stamp", "too_long", b"too_long", "unreadable", b"unreadable", "vocabulary", b"vocabulary", "warnings", b"warnings"]) -> None: ...
 
 global___Description = Description
 
@@ -705,6 +709,7 @@ class BatchRequest(google.protobuf.message.Message):
     CANCELLED_FIELD_NUMBER: builtins.int
     BLOCKED_FIELD_NUMBER: builtins.int
     BOOKMARKS_FIELD_NUMBER: builtins.int
+    COUNTS_TOKENS_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -722,6 +727,8 @@ class BatchRequest(google.protobuf.message.Message):
     """For a Stream's online parts, as JSON: by each part's key, bookmarks from earlier responses.
     They change no byte, and save counting from the start.
     """
+    counts_tokens: builtins.bool
+    """Asks for the response's `step_tokens`."""
     @property
     def order(self) -> global___Order: ...
     @property
@@ -773,9 +780,10 @@ class BatchRequest(google.protobuf.message.Message):
         cancelled: collections.abc.Iterable[builtins.int] | None = ...,
         blocked: builtins.bool = ...,
         bookmarks: builtins.str = ...,
+        counts_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "counts_tokens", b"counts_tokens", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
 global___BatchRequest = BatchRequest
 
@@ -879,6 +887,7 @@ class BatchResponse(google.protobuf.message.Message):
     STEP_SAMPLES_FIELD_NUMBER: builtins.int
     TRAFFIC_FIELD_NUMBER: builtins.int
     BOOKMARKS_FIELD_NUMBER: builtins.int
+    STEP_TOKENS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -930,6 +939,10 @@ class BatchResponse(google.protobuf.message.Message):
     def bookmarks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For each step, as JSON: by each online part's key, its bookmark at the step's end."""
 
+    @property
+    def step_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each step, the tokens that are learnt on all the ranks."""
+
     def __init__(
         self,
         *,
@@ -951,9 +964,10 @@ class BatchResponse(google.protobuf.message.Message):
         step_samples: collections.abc.Iterable[builtins.int] | None = ...,
         traffic: global___Traffic | None = ...,
         bookmarks: collections.abc.Iterable[builtins.str] | None = ...,
+        step_tokens: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "bookmarks", b"bookmarks", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "bookmarks", b"bookmarks", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "step_tokens", b"step_tokens", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
 
 global___BatchResponse = BatchResponse
 

@@ -39,6 +39,10 @@ WHOLE_BYTES = 4 << 30
 BLOCK_BYTES = 16 << 30
 # Of a text that a tokenizer gives no place to cut.
 UNCUT_CHARACTERS = 4 << 20
+# Of a chat template: its size, and what it may write and take for one conversation.
+TEMPLATE_CHARACTERS = 1 << 20
+CONVERSATION_CHARACTERS = 16 << 20
+TEMPLATE_SECONDS, TEMPLATE_BYTES = 5, 1 << 30
 
 SAMPLE_BYTES = 1 << 30
 # Of an image as stored, and of each image that an op makes.

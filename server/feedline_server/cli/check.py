@@ -39,15 +39,22 @@ class _Check(click.Command):
 def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -> None:
     """List the bad samples of a data set, each with its cause.
 
-    Every image, sound and video is decoded whole, and a pipeline's ops are run. The exit status is
-    0 if all samples are good, 1 if any is bad or any line is malformed, and 2 if the data set
-    cannot be scanned or a Loader would refuse it. All such refusals are listed in one run.
+    Every image, sound and video is decoded whole, and a pipeline's ops are run. For conversations
+    it also gives their lengths, how many are cut, and the share of their tokens that is learnt.
+
+    The exit status is 0 if all samples are good, 1 if any is bad or any line is malformed, and 2
+    if the data set cannot be scanned or a Loader would refuse it. All such refusals are listed in
+    one run.
     """
     # Slow, and only needed here.
     from feedline_server.storage.text import MOST, BadLinesError
-    from feedline_server.tools import scan
+    from feedline_server.tools import conversations, scan
 
     try:
+        # First, as they may show why the pipeline is refused.
+        figures = conversations.figures_of(pipeline.to_proto(), pipeline._attached, threads)
+        for text in () if as_json else map(conversations.described, figures):
+            click.echo(text)
         bench = scan.open_all(pipeline.to_proto().source, pipeline._attached)
     except BadLinesError as error:
         _list_lines(error.lines.path, sorted(error.lines.faults), MOST, as_json)
@@ -75,7 +82,8 @@ def check(pipeline: fl.Pipeline, described: bool, threads: int, as_json: bool) -
     if as_json:
         listed = [each._asdict() for each in bad]
         listed += [{"id": None, "sample": name, "cause": cause} for name, cause in lost]
-        click.echo(json.dumps({"samples": size, "bad": listed}, indent=2))
+        more = {"conversations": figures} if figures else {}
+        click.echo(json.dumps({"samples": size, "bad": listed} | more, indent=2))
     else:
         samples = f"{size:,} {type(pipeline.source).__name__} samples"
         verdict = f"{len(bad):,} of {samples} are bad" if bad else f"all {samples} are good"

@@ -37,8 +37,10 @@ def preview(
     """Draw what the model will see, with its labels, boxes, masks and keypoints.
 
     The samples, crops and colours are those that a Loader with this seed gives first.
+    Conversations are printed, with what is learnt between ⟦ and ⟧.
     """
-    from feedline_server.tools import local_pipeline, sheet  # Slow, and only needed here.
+    # Slow, and only needed here.
+    from feedline_server.tools import conversations, local_pipeline, sheet
 
     message = pipeline.to_proto()
     compiled = local_pipeline.LocalPipeline(message.source, pipeline._attached).compile(message)
@@ -51,6 +53,11 @@ def preview(
     warn([f"left out {failure.sample}: {failure.reason}" for failure in response.failures])
     if not (shown := len(columns[layout.IDS])):
         raise DataError("none of those samples can be made; `feedline check` lists the bad ones")
+    texts = list(conversations.marked_texts(message, compiled, columns))
+    for heading, text in texts:
+        click.echo(f"{click.style(f'--- {heading}', bold=True)}\n{text}\n")
+    if texts and not compiled.has_images:
+        return
     is_long = "label" in columns and np.size(columns["label"][0]) > _MOST_LABELS
     if is_long and not described and not message.source.HasField("table"):
         warn(["these labels are long; if they hold boxes, pass --detection"])

@@ -71,6 +71,9 @@ def on_pipeline(command: Callable[..., Any], required: bool = True) -> Callable[
             metavar="DIR",
             help="The images of a COCO .json, or a .lst's root.",
         ),
+        click.option(
+            "--chat", metavar="DIR", help="A model's folder, for a table of conversations."
+        ),
     )
     @functools.wraps(command)
     def run(
@@ -78,12 +81,17 @@ def on_pipeline(command: Callable[..., Any], required: bool = True) -> Callable[
         form: str | None,
         detection: bool,
         images: str | None,
+        chat: str | None,
         **flags: Any,
     ) -> Any:
         if (path := path_or_pipeline) is None:
             return command(None, False, **flags)
         if not ("://" in path or os.path.exists(path) or glob.has_magic(path) or "{" in path):
             raise DataError(f"there is no file or folder {path!r}")
+        if chat is not None:
+            return command(fl.Pipeline(fl.sources.Table(path), [fl.ops.Chat(chat)]), True, **flags)
+        if form is None and Path(path).is_file() and _is_json_array(Path(path)):
+            form = "table"
         if form is None and _is_pipeline_file(Path(path)):
             sys.path += [os.path.dirname(os.path.abspath(path)), os.getcwd()]
             return command(fl.Pipeline.load(path), True, **flags)
@@ -91,6 +99,14 @@ def on_pipeline(command: Callable[..., Any], required: bool = True) -> Callable[
 
     run.__doc__ = "\n".join(map(str.strip, f"{command.__doc__}{_HELP}".splitlines()))
     return run
+
+
+def _is_json_array(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return (
+            path.suffix.lower() == ".json"
+            and file.read(64).lstrip(b"\xef\xbb\xbf \r\n")[:1] == b"["
+        )
 
 
 def _is_pipeline_file(path: Path) -> bool:

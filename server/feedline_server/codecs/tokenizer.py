@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
+import operator
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from feedline.errors import AccessError, DataError, FeedlineError, SpecError, needed
-from feedline.fields import Array, Ragged, offsets_of
+from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
 from feedline.wire import limits
 from feedline.wire.urls import is_url, split_query
 from feedline_server.digest import digest
 from feedline_server.storage.storage import Storage
 
 Json = dict[str, Any]
+Run = Callable[[list[Any]], None]
+_Result = TypeVar("_Result")
 
 _MAIN = "tokenizer.json"
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
@@ -43,17 +47,18 @@ def files_of(storage: Storage, path: str) -> list[str]:
     if not is_url(main) and not storage.exists(main):
         raise DataError(
             f"cannot read {main}, as there is no such file. Feedline downloads nothing: for a "
-            'model\'s name, pass huggingface_hub.snapshot_download(name, allow_patterns="*token*")'
+            "model's name, pass huggingface_hub.snapshot_download(name, "
+            'allow_patterns=["*.json", "*.jinja"])'
         )
     folder, name = os.path.split(main)
     others = [os.path.join(folder, each) for each in (_CONFIG, _MAP, _ADDED)]
     # Under another name, it may be one of several in the folder.
-    if name != _MAIN and _exists(storage, os.path.join(folder, _MAIN)):
+    if name != _MAIN and exists(storage, os.path.join(folder, _MAIN)):
         return [main]
-    return [main, *(each for each in others if _exists(storage, each))]
+    return [main, *(each for each in others if exists(storage, each))]
 
 
-def _exists(storage: Storage, path: str) -> bool:
+def exists(storage: Storage, path: str) -> bool:
     if not is_url(path):
         return storage.exists(path)
     # With no right to list, a store denies the right to read what is not there.
@@ -69,7 +74,8 @@ def read(storage: Storage, path: str) -> Json:
         return dict(json.loads(data))
     except (ValueError, TypeError) as error:
         name = os.path.basename(path)
-        name = name if name in (_CONFIG, _MAP, _ADDED) else _MAIN
+        is_known = name in (_MAP, _ADDED) or name.endswith(("config.json", "template.json"))
+        name = name if is_known else _MAIN
         raise DataError(f"{path} is not a Hugging Face {name}: {error}") from None
 
 
@@ -122,6 +128,19 @@ def apply(config: Json, document: Json) -> list[str]:
 
 def pad_word(config: Json) -> str:
     return _special(config.get("pad_token") or "")["content"] or ""
+
+
+def special_words(config: Json, added: Collection[str]) -> dict[str, str]:
+    """By role, as a template is given them. A model's own class has defaults for the first two."""
+    words = {}
+    if config.get("tokenizer_class") not in _GENERIC_CLASSES:
+        for role, usual in ("bos_token", "<s>"), ("eos_token", "</s>"):
+            words[role] = next((each for each in (usual, "<|endoftext|>") if each in added), "")
+    extra = config.get("extra_special_tokens")
+    for role, token in (config | (extra if isinstance(extra, dict) else {})).items():
+        if role.endswith("_token") and not isinstance(token, bool):
+            words[role] = _special(token)["content"] if isinstance(token, str | dict) else ""
+    return {role: word for role, word in words.items() if word}
 
 
 def closing_count(processor: Json | None) -> int:
@@ -189,7 +208,7 @@ class Tokenizer:
             if document["model"].get("dropout"):  # It would make a sample depend on chance.
                 document["model"]["dropout"] = None
             alone = json.dumps({"added_tokens": []} | document, sort_keys=True)
-            config = config_in(storage, companions)
+            self.config = config = config_in(storage, companions)
             # Those that only the companions state.
             self.added_words = apply(config, document)
             is_changed = json.dumps(document, sort_keys=True) != alone
@@ -208,6 +227,18 @@ class Tokenizer:
         self._decode, ids = tokenizer.decode, tokenizer.get_vocab()
         count = max(ids.values(), default=0) + 1
         self.vocabulary: list[str] = [tokenizer.id_to_token(n) or "" for n in range(count)]
+        added, model = document["added_tokens"], document["model"]
+        self.added: dict[str, int] = {each["content"]: each["id"] for each in added}
+        self.control_words = [each["content"] for each in added if each["special"]]
+        self.special_words = special_words(config, self.added)
+        # The words of the tokens that come only from just that text, by their ids.
+        self.anchors: dict[int, str] = {
+            each["id"]: each["content"]
+            for each in added
+            if not (each["normalized"] or each["single_word"])
+            and each["content"] != model.get("unk_token")
+            and each["id"] != model.get("unk_id")
+        }
         pads = [ids.get(pad_word(config)), padding.get("pad_id")]
         pads += [ids.get(word) for word in _PADS]
         pads += [0 for each in document["added_tokens"] if each["id"] == 0 and each["special"]]
@@ -241,6 +272,33 @@ class Tokenizer:
             raise SpecError(
                 f"eos={eos} is not among the {len(self.vocabulary)} tokens of {self.path}"
             )
+
+    def encode_bare(self, texts: list[str], failures: dict[int, str]) -> Ragged:
+        """On this thread, and with none of the tokens that it puts around a text."""
+        shares = shares_of(texts, 1 << 62)
+        tokens = joined([self._encode_as_it_is(texts, share, failures) for share in shares])
+        opening, closing = (len(each) for each in self.conventions[:2])
+        if not (opening or closing):
+            return tokens
+        lengths = (tokens.shapes[:, 0] - opening - closing).clip(0)
+        kept = indices_in_runs(tokens.offsets[:-1] + opening, lengths)
+        return Ragged(tokens.values[kept], lengths[:, None])
+
+    @functools.cached_property
+    def pair_layout(self) -> list[tuple[list[int], list[int]]]:
+        """The tokens and the type ids of each part of a pair.
+
+        The parts are what stands before, between and after the texts, and a token of each text.
+        """
+        one, other = (len(each) for each in self.encode_bare(["a", "b"], {}))
+        both, first, second, neither = self._encode([("a", "b"), ("a", ""), ("", "b"), ("", "")])
+        before, between = (
+            sum(itertools.takewhile(bool, map(operator.eq, each.ids, neither.ids)))
+            for each in (first, second)
+        )
+        cuts = [0, before, before + one, between + one, between + one + other, len(both.ids)]
+        ids, types = list(both.ids), list(both.type_ids)
+        return [(ids[start:stop], types[start:stop]) for start, stop in itertools.pairwise(cuts)]
 
     def _encode_share(self, texts: list[str], share: range, failures: dict[int, str]) -> Ragged:
         """The int64 tokens of these rows. One that cannot be encoded fails, and has none.
@@ -286,21 +344,30 @@ class Tokenizer:
         return Ragged(values, np.fromiter(map(len, rows), np.int64)[:, None])
 
     def encode_all(
-        self, texts: list[str], failures: dict[int, str], run: Callable[[list[Any]], None]
+        self, texts: list[str], failures: dict[int, str], run: Run, is_bare: bool = False
     ) -> Ragged:
+        def encode(share: range) -> Ragged:
+            if not is_bare:
+                return self._encode_share(texts, share, failures)
+            tokens = self.encode_bare(texts[share.start : share.stop], own := dict[int, str]())
+            for row, reason in own.items():
+                failures.setdefault(share[row], reason)
+            return tokens
+
+        return joined(self.in_tasks(texts, encode, run))
+
+    def in_tasks(
+        self, texts: list[str], work: Callable[[range], _Result], run: Run
+    ) -> list[_Result]:
         """`run` is given tasks, each of which is short and takes one thread."""
 
-        def encode(number: int) -> None:
-            parts[number] = self._encode_share(texts, range(*cuts[number : number + 2]), failures)
+        def task(number: int) -> None:
+            parts[number] = work(shares[number])
 
-        size = _CHARACTERS_PER_TASK * (8 if self._is_compiled else 1)
-        lengths = np.fromiter(map(len, texts), np.int64)
-        is_long, tasks = lengths > _LONG_CHARACTERS, offsets_of(lengths)[:-1] // size
-        is_cut = (np.diff(tasks) > 0) | is_long[1:] | is_long[:-1]
-        cuts = [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(texts)]
-        parts: list[Any] = [None] * (len(cuts) - 1)
-        run([partial(encode, number) for number in range(len(parts))])
-        return joined(parts)
+        shares = shares_of(texts, _CHARACTERS_PER_TASK * (8 if self._is_compiled else 1))
+        parts: list[Any] = [None] * len(shares)
+        run([partial(task, number) for number in range(len(shares))])
+        return parts
 
     def _encode_long(self, text: str) -> Array:
         """In parts, as the library takes over 100 bytes for each character of a text.
@@ -345,6 +412,15 @@ def opened(storage: Storage, path: str) -> Tokenizer:
     if path not in (known := _opened.setdefault(storage, {})):
         known[path] = Tokenizer(storage, path)
     return known[path]
+
+
+def shares_of(texts: Sequence[str], size: int) -> list[range]:
+    """Runs of about this many characters. A very long text has one to itself."""
+    lengths = np.fromiter(map(len, texts), np.int64)
+    is_long, tasks = lengths > _LONG_CHARACTERS, offsets_of(lengths)[:-1] // size
+    is_cut = (np.diff(tasks) > 0) | is_long[1:] | is_long[:-1]
+    cuts = [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(texts)]
+    return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
 def joined(parts: Sequence[Ragged]) -> Ragged:

@@ -56,12 +56,14 @@ from feedline_server.ops.base import (
     ColumnOp,
     NothingToActOnError,
     Objections,
+    Op,
     PlannedOp,
     fields_named_by,
     limited_to,
     op_of,
     type_of,
 )
+from feedline_server.ops.chat import Chat
 from feedline_server.ops.timelines import timeline_checks
 from feedline_server.sources.base import Reader, ReadOptions
 from feedline_server.storage.storage import as_data_errors
@@ -70,9 +72,11 @@ from feedline_server.system.refusing import refuse
 from feedline_server.types.base import (
     BatchView,
     Encoding,
+    Field,
     LazyColumn,
     List,
     Schema,
+    Sparse,
     field_of,
     items_of,
     listed,
@@ -116,6 +120,7 @@ class Program:
     is_fixed: bool
     # For each field that a trainer can normalize by itself.
     lookups: Mapping[str, Lookup]
+    ops: Sequence[pb.Op]
 
 
 def compile_pipeline(
@@ -148,6 +153,7 @@ def compile_pipeline(
         reader.info.runs_code or any(isinstance(stage, CallMap) for stage in compiler.stages),
         compiler.is_fixed,
         {name: lookup for name, lookup in lookups.items() if lookup is not None},
+        list(pipeline.ops),
     )
 
 
@@ -160,7 +166,9 @@ def _as_ops_imply(pipeline: pb.Pipeline, reader: Reader) -> pb.Source:
     }
     first = list(itertools.takewhile(lambda op: not op.HasField("map"), pipeline.ops))
     for op in *first, *(inner for each in first for view in each.views.views for inner in view.ops):
-        kind = "" if op.HasField("views") else type_of(op).implied_kind
+        kind = (
+            "" if op.WhichOneof("kind") in ("views", "random_items") else type_of(op).implied_kind
+        )
         if kind and kind in reader.info.schema.keys() - declared.keys() - known:
             source.declared.add(field=kind, kind=f"KIND_{kind.upper()}")
             known.add(kind)
@@ -195,10 +203,17 @@ def compile_fields(
     compiler.add_ops([(op, (place,)) for place, op in enumerate(ops)])
     columns = compiler.trial.columns
     made = [name for name in compiler.schema if name not in frame or name in names]
-    if lazy := [name for name in made if not ops or isinstance(columns[name], LazyColumn)]:
+    # Media that ops have only looked at stay in their files.
+    unmade = [name for name in made if ops and stored.get(name) and is_media(compiler.schema[name])]
+    lazy = [name for name in made if not ops or isinstance(columns[name], LazyColumn)]
+    if lazy := [name for name in lazy if name not in unmade]:
         compiler.render(lazy)
     after = {name: compiler.schema[name] for name in made}
     return Partial(compiler.stages, stored, after, compiler.digests, compiler.vocabulary)
+
+
+def is_media(field: Field) -> bool:
+    return field.item.type.is_costly or field.item.is_moved or isinstance(field.type, Sparse)
 
 
 def _reading(
@@ -354,8 +369,40 @@ class _Compiler:
                 return
             if message.HasField("map"):
                 self._add_map(message.map, place)
+            elif message.HasField("random_items"):
+                self._add_choice(message.random_items, place)
+            elif message.HasField("chat"):
+                self._add_chat(op_of(message, self.schema, self.objections), place)
             else:
                 self._add_to_samples_and_items(message, place)
+
+    def _add_choice(self, op: pb.RandomItems, place: Place) -> None:
+        groups = [names for names in self._groups() if set(names) & set(op.fields)]
+        if others := [name for name in op.fields if not any(name in each for each in groups)]:
+            raise SpecError(
+                f"RandomItems needs {others[0]!r} to be a list, among {listed(self.schema)}; "
+                'declare it as one, such as "list[text]"'
+            )
+        for names in groups:
+            number, split = [
+                (number, stage)
+                for number, stage in enumerate(self.stages)
+                if isinstance(stage, SplitLists) and stage.fields[0].name == names[0]
+            ][-1]
+            if any(isinstance(getattr(each, "op", None), Chat) for each in self.stages[number:]):
+                raise SpecError("RandomItems cannot follow Chat, which has counted the images")
+            self.stages[number] = replace(split, choices=(*split.choices, (op.count, place)))
+            self.is_fixed &= not self._encoded.intersection(names)
+
+    def _add_chat(self, op: Op[Any], place: Place) -> None:
+        """It acts on a sample and on its list of images together."""
+        assert isinstance(op, Chat)
+        self._add_conversion(op, place)
+        self.schema = {name: field for name, field in self.schema.items() if name not in op.dropped}
+        self._update_schema(list(spatial_columns(self.trial)))
+        for names in self._groups():
+            with self._for_items(names) as items:
+                items._update_schema(list(spatial_columns(items.trial)))
 
     def _add_to_samples_and_items(self, message: pb.Op, place: Place) -> None:
         """An op that names its fields acts on those. Any other acts wherever it can."""
@@ -484,8 +531,8 @@ class _Compiler:
 
     def _add_views(self, op: pb.Views, place: Place, later: Sequence[tuple[pb.Op, Place]]) -> None:
         """Ops before it are shared. Those after it that act on pixels apply to each view."""
-        if any(each.HasField("map") or each.HasField("views") for each, _ in later):
-            raise SpecError("Map and Views cannot follow Views")
+        if any(each.WhichOneof("kind") in ("map", "views", "random_items") for each, _ in later):
+            raise SpecError("Map, RandomItems and Views cannot follow Views")
         names = names_in_views(op, self.schema)
         every = {name for own in names.values() for name in own.values()}
         on_columns = [each for each in later if issubclass(type_of(each[0]), ColumnOp)]

@@ -96,8 +96,15 @@ def make_batch(
     packed = pieces[0] if len(pieces) == 1 else _joined(pieces, allocate)
 
     del held
-    if request.order.budget and not compiled.shared.lengths[request.order.bucket_by].is_of_sound:
+    if (
+        request.order.budget
+        and request.order.bucket_by in compiled.schema
+        and not compiled.shared.lengths[request.order.bucket_by].is_of_sound
+    ):
         failures = grown(packed, request.order, ends) | failures
+    if request.counts_tokens:
+        with as_data_errors():
+            response.step_tokens.extend(compiled.step_tokens(request, context))
     kept = np.ones(len(ids), bool)
     for row, reason in sorted(failures.items()):
         kept[row] = False
@@ -224,6 +231,7 @@ def join(steps: Sequence[ResponseStep], allocate: Allocate) -> tuple[pb.BatchRes
         parts.append({name: column[first : first + rows] for name, column in columns.items()})
         joined.rows.append(rows)
         joined.step_samples.extend(response.step_samples[number : number + 1])
+        joined.step_tokens.extend(response.step_tokens[number : number + 1])
         joined.bookmarks.extend(response.bookmarks[number : number + 1])
         for failure in response.failures:
             if failure.step == number:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline.fields import Array
+from feedline.fields import Array, indices_in_runs, offsets_of
 from feedline.spec.declarations import item_kind
 from feedline.wire.layout import Listed
+from feedline_server.draws import Draws
 from feedline_server.engine.batch import BatchState
-from feedline_server.engine.stages import Stage
+from feedline_server.engine.stages import Place, Stage
+from feedline_server.storage.blobs import Blobs
 from feedline_server.types.base import (
     Encoding,
     Field,
@@ -33,20 +35,27 @@ class ListColumn(LazyColumn):
     def __init__(self, items: BatchState, name: str, failures: dict[int, str]) -> None:
         self.items, self._name, self._failures = items, name, failures
 
+    @property
+    def of_items(self) -> Any:
+        return self.items.columns[self._name]
+
+    @property
+    def counts(self) -> Array:
+        assert self.items.counts is not None
+        return self.items.counts
+
     def lay_out(self) -> Listed:
-        column, counts = self.items.columns[self._name], self.items.counts
-        assert counts is not None
-        return Listed(column.lay_out() if isinstance(column, LazyColumn) else column, counts)
+        column = self.of_items
+        return Listed(column.lay_out() if isinstance(column, LazyColumn) else column, self.counts)
 
     def render(self, out: Any, renderer: Renderer) -> None:
-        if isinstance(column := self.items.columns[self._name], LazyColumn):
+        if isinstance(column := self.of_items, LazyColumn):
             column.render(out.items, renderer)
         self.fail_samples()
 
     def fail_samples(self) -> None:
         """Those that have a bad item."""
-        assert self.items.counts is not None
-        for row, reason in failures_of_owners(self.items.failures, self.items.counts).items():
+        for row, reason in failures_of_owners(self.items.failures, self.counts).items():
             self._failures.setdefault(row, reason)
 
 
@@ -55,6 +64,8 @@ class SplitLists:
     """Starts the batch of items for lists that go together. The first is their leader."""
 
     fields: tuple[Field, ...]
+    # Those of RandomItems, which are made here so that no op works on an item that is left out.
+    choices: tuple[tuple[int, Place], ...] = ()
 
     def run(self, batch: BatchState) -> None:
         lists = {f.name: as_listed(f, batch.columns[f.name], batch.failures) for f in self.fields}
@@ -66,7 +77,10 @@ class SplitLists:
                 )
         if batch.failures:
             lists = {name: without_rows(column, batch.failures) for name, column in lists.items()}
-            counts = lists[leader].counts
+        for count, place in self.choices:
+            is_kept = _chosen(lists[leader].counts, count, batch.draws.at(*place))
+            lists = {name: _with_items(column, is_kept) for name, column in lists.items()}
+        counts = lists[leader].counts
         items = replace(
             batch,
             records=batch.records.repeat(counts),
@@ -126,5 +140,20 @@ def _items_of(field: Field, sample: Array) -> Sequence[Array]:
 def without_rows(column: Listed, rows: Collection[int]) -> Listed:
     """It leaves these samples no items."""
     is_kept = np.isin(np.arange(len(column)), list(rows), invert=True)
-    kept = itertools.compress(rows_of(column.items), is_kept.repeat(column.counts))
-    return Listed(list(kept), column.counts * is_kept)
+    return _with_items(column, is_kept.repeat(column.counts))
+
+
+def _with_items(column: Listed, is_kept: Array) -> Listed:
+    items, counts = column.items, np.diff(offsets_of(is_kept)[column.offsets])
+    if isinstance(items, Blobs):
+        return Listed(Blobs.copied_from(items.addresses[is_kept], items.sizes[is_kept]), counts)
+    return Listed(list(itertools.compress(rows_of(items), is_kept)), counts)
+
+
+def _chosen(counts: Array, count: int, draws: Draws) -> Array:
+    """Whether each item is among the `count` of its list that have drawn the lowest numbers."""
+    owners = np.arange(len(counts)).repeat(counts)
+    order = np.lexsort([draws.of_items(counts).words(1)[:, 0], owners])
+    is_kept = np.empty(len(owners), bool)
+    is_kept[order] = indices_in_runs(np.zeros_like(counts), counts) < count
+    return is_kept

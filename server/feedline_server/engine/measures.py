@@ -14,14 +14,16 @@ from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.pipeline_pb2 import Op
+from feedline.wire.arguments import member_of
 from feedline_server.digest import digest
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import BatchState, Footprint, Tools
 from feedline_server.engine.compile import Program
 from feedline_server.engine.passes import Scan, each_unit
-from feedline_server.engine.prepare import Keeps, Prepared
+from feedline_server.engine.prepare import Keeps, Prepared, counted
 from feedline_server.engine.stages import Adapt, CallMap, Convert, Open, Read
-from feedline_server.ops.base import ColumnOp
+from feedline_server.ops.base import OPS, ColumnOp, GeometricOp
+from feedline_server.ops.chat import Chat
 from feedline_server.ops.sequences import Tokenize
 from feedline_server.ops.sound import LogMel, SoundOp
 from feedline_server.ordering.budgets import Budgeting
@@ -41,6 +43,7 @@ from feedline_server.types.spatial import PixelType, spatial_fields
 _MICROSECONDS = 10**6
 # No field of a source has this name.
 _COUNTED = ".tokens"
+_SIDES = ("chosen_tokens", "rejected_tokens")
 
 
 class _Durations:
@@ -79,6 +82,8 @@ class Lengths:
     def __init__(self, program: Program, reader: Reader, name: str) -> None:
         self._reader, self._later, self._name = reader, list[ColumnOp[Any]](), name
         self.tokenize: Tokenize | None = None
+        # Those that must be run in full to tell the lengths, if any must.
+        self._ops: list[Op] = []
         self._sound: Field | None = None
         for stage in reversed(program.stages):
             if isinstance(stage, CallMap) and stage.forms and name in stage.forms.schema:
@@ -88,6 +93,9 @@ class Lengths:
                 )
             if isinstance(stage, Open) and stage.field.name == name and rate_field_of(stage.field):
                 self._sound = stage.field
+            if isinstance(stage, Convert) and name in stage.op.outputs and _is_intricate(stage.op):
+                self._ops = _ops_to_count(program, stage.place[0] + 1)
+                break
             if isinstance(stage, Convert) and name in stage.op.outputs:
                 if self.tokenize is not None:
                     raise SpecError(f"{stage.op.name} changes {name!r} before it is tokenized")
@@ -95,7 +103,9 @@ class Lengths:
                 self._later = [] if isinstance(stage.op, LogMel) else [stage.op, *self._later]
                 if isinstance(stage.op, Tokenize):
                     self.tokenize, name = stage.op, stage.op.arguments.field
-        self._schema, self._field = program.source_schema, program.source_schema[name]
+        self._schema = program.source_schema
+        self._field = program.schema[name] if self._ops else program.source_schema[name]
+        self.is_tokenized = bool(self.tokenize or self._ops)
         self.is_of_sound = self._sound is not None
         self._counted: Prepared | None = None
 
@@ -105,6 +115,8 @@ class Lengths:
         tools = dataclasses.replace(tools, storage=tools.storage.for_source(activity))
         if self._sound is not None:
             self._durations = _Durations(reader, self._sound, self._schema, tools, context)
+        elif self._ops:
+            self._counted = counted(reader, self._schema, self._ops, tools, context)
         elif self.tokenize:
             given = self.tokenize.arguments
             op = Op(tokenize=type(given)(tokenizer=given.tokenizer, field=name, output=_COUNTED))
@@ -112,9 +124,7 @@ class Lengths:
                 reader, self._schema, [name], [], [op], tools, context, keeps=Keeps.LENGTHS
             )
         elif reader.info.runs_code or self._field.encoding == Encoding.NUMBERS:
-            self._counted = Prepared(
-                reader, self._schema, [name], [name], [], tools, context, keeps=Keeps.LENGTHS
-            )
+            self._counted = counted(reader, self._schema, [], tools, context, [name])
 
     @property
     def faults(self) -> list[list[str]]:
@@ -175,6 +185,54 @@ class Lengths:
         )
 
 
+class PairLengths(Lengths):
+    """A model takes a pair as two rows, which are both padded to the longer."""
+
+    def __init__(self, program: Program, reader: Reader, name: str) -> None:
+        super().__init__(program, reader, _SIDES[0])
+        self._other, self._name = Lengths(program, reader, _SIDES[1]), "two padded rows"
+
+    def prepare(self, activity: Activity, context: Context, tools: Tools) -> None:
+        super().prepare(activity, context, tools)
+        if self._ops and self._ops == self._other._ops:
+            self._other._counted = self._counted
+        else:
+            self._other.prepare(activity, context, tools)
+
+    def delivered(self, records: Array) -> Array:
+        longer: Array = np.maximum(super().delivered(records), self._other.delivered(records))
+        return 2 * longer
+
+
+def is_of_pairs(name: str, schema: Schema) -> bool:
+    has_pairs = all(side in schema for side in _SIDES)
+    return has_pairs and (name in _SIDES or (name == "tokens" and name not in schema))
+
+
+def _is_intricate(op: ColumnOp[Any]) -> bool:
+    """Whether its lengths do not follow from those of one plain tokenizing."""
+    if isinstance(op, Tokenize):
+        given = {field.name for field, _ in op.arguments.ListFields()}
+        return not given.isdisjoint(["pair", "max_length", "special_tokens"])
+    return isinstance(op, Chat)
+
+
+def _ops_to_count(program: Program, stop: int) -> list[Op]:
+    """Of the pipeline's first ones, those that the last of them depends on for its lengths."""
+    *earlier, last = program.ops[:stop]
+    if any(op.HasField("map") for op in earlier):
+        raise SpecError(
+            "a Map comes before the tokens are made, so their lengths are not known ahead; give "
+            "both ops to source.prepare"
+        )
+    moving = [
+        op
+        for op in earlier
+        if issubclass(OPS.get(member_of(op).DESCRIPTOR.name, object), GeometricOp)
+    ]
+    return [*moving * bool(last.chat.image_patch), last]
+
+
 def _microseconds(rates: Array, lengths: Array) -> Array:
     rounded_up: Array = -(-lengths * _MICROSECONDS // rates)
     return rounded_up
@@ -192,6 +250,8 @@ class Shared:
     lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
     # By field and by the part of a Stream.
     budgetings: dict[tuple[str, int], Budgeting] = dataclasses.field(default_factory=dict)
+    # It has each sample's count of learnt tokens, once those have been asked for.
+    learnt: Prepared | None = None
     # A Stream's online parts, by number and seed.
     online: dict[tuple[int, int | None], Any] = dataclasses.field(default_factory=dict)
     measuring: threading.Lock = dataclasses.field(default_factory=threading.Lock)
@@ -204,6 +264,7 @@ class Measures:
         self.reader, self.tools, self._ignores_exif = reader, tools, ignores_exif
         # The records that the source can give, in order, and the size of each one's image.
         self._image_sizes: tuple[Array, Array] | None = None
+        self._has_chat = any(op.HasField("chat") for op in self.program.ops)
         self._measuring, self._measured = shared.measuring, shared.activity
 
     def lengths_of(self, name: str, context: Context) -> Lengths:
@@ -212,9 +273,10 @@ class Measures:
         def prepare() -> None:
             with self._measuring, as_data_errors():
                 if name not in self.shared.lengths:
-                    lengths = Lengths(self.program, self.reader, name)
+                    kind = PairLengths if is_of_pairs(name, self.schema) else Lengths
+                    lengths = kind(self.program, self.reader, name)
                     # A job's own processes work only while it does.
-                    is_apart = self.reader.info.runs_code or lengths.is_of_sound
+                    is_apart = self.reader.info.runs_code or lengths.is_of_sound or self._has_chat
                     lengths.prepare(self._measured, context if is_apart else Context(), self.tools)
                     self.shared.lengths[name] = lengths
 
@@ -222,20 +284,56 @@ class Measures:
             context.result_of(on_own_thread(prepare), self._measured)
         return self.shared.lengths[name]
 
+    def learnt(self, records: Array, context: Context) -> Array:
+        """The tokens that each has to learn. The first call may read the whole data set."""
+
+        def prepare() -> None:
+            with self._measuring, as_data_errors():
+                if self.shared.learnt is None:
+                    tools = dataclasses.replace(self.tools, storage=storage)
+                    given = self.reader, stored, self._ops_on_labels(), tools, context
+                    self.shared.learnt = counted(*given, stored.keys() & {"labels"})
+
+        if self.shared.learnt is None:
+            stored, storage = (
+                self.program.source_schema,
+                self.tools.storage.for_source(self._measured),
+            )
+            context.result_of(on_own_thread(prepare), self._measured)
+        assert self.shared.learnt is not None
+        return self.shared.learnt.learnt("labels", records)
+
+    def _ops_on_labels(self) -> list[Op]:
+        ops = list[Op]()
+        for stage in self.program.stages:
+            if isinstance(stage, CallMap) and stage.forms and "labels" in stage.forms.schema:
+                raise SpecError(
+                    "a Map gives the labels, so the other ranks' cannot be counted ahead for "
+                    "token_weight; give that Map to source.prepare"
+                )
+            if isinstance(stage, Convert) and "labels" in stage.op.outputs:
+                number, is_chat = stage.place[0], isinstance(stage.op, Chat)
+                ops += (
+                    _ops_to_count(self.program, number + 1)
+                    if is_chat
+                    else [self.program.ops[number]]
+                )
+        return ops
+
     def measured_lengths(self, name: str, context: Context) -> Lengths | None:
         """Those of a ragged field that only a tokenizer or a decoder of sound can tell."""
         field = self.schema.get(name)
         if field is None or not field.is_ragged or isinstance(field.type, PixelType | List):
             return None
         own = Lengths(self.program, self.reader, name)
-        return self.lengths_of(name, context) if own.tokenize or own.is_of_sound else None
+        return self.lengths_of(name, context) if own.is_tokenized or own.is_of_sound else None
 
     def budgeting(
         self, name: str, context: Context, part: int = -1, ids: IdMap | None = None
     ) -> Budgeting:
         """Of the whole source, or of a part that has these ids."""
         if (name, part) not in self.shared.budgetings:
-            field = self.schema.get(name)
+            field = self.schema.get(_SIDES[0] if is_of_pairs(name, self.schema) else name)
             if (
                 field is None
                 or field.shape[:1] != (-1,)
@@ -275,7 +373,9 @@ class Measures:
             measured, sizes = self._image_sizes
             width, height = sizes[np.searchsorted(measured, records)].T
             return width / height, np.maximum(width / height, height / width)
-        if (ahead := self.shared.lengths.get(field.name)) and (ahead.tokenize or ahead.is_of_sound):
+        if (ahead := self.shared.lengths.get(field.name)) and (
+            ahead.is_tokenized or ahead.is_of_sound
+        ):
             lengths = ahead.before_ops(records)
         elif isinstance(self.reader, TextLinesReader):
             lengths = self.reader.stripped_lengths(records)

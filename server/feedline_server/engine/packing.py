@@ -17,7 +17,7 @@ import numpy as np
 from feedline.batch import Origin
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
-from feedline.spec.parts import parts_of, sources_in
+from feedline.spec.parts import chats_in, parts_of, sources_in, takes_images
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import member_of
@@ -25,6 +25,7 @@ from feedline.wire.layout import Blank, check_size
 from feedline_server.codecs import tokenizer
 from feedline_server.digest import digest
 from feedline_server.draws import key_of, mix
+from feedline_server.engine.carried import Carried
 from feedline_server.engine.passes import each_unit
 from feedline_server.engine.prepare import Keeps, Prepared, tools_for
 from feedline_server.engine.source_fields import source_schema
@@ -54,6 +55,7 @@ from feedline_server.sources.base import (
     hold,
     last_tokens_in,
     lengths_in,
+    read_sizes,
 )
 from feedline_server.sources.compose.subsets import kept_if_large
 from feedline_server.sources.formats.documents import field_to_pack
@@ -131,14 +133,15 @@ class PackedRows(Reader):
         }
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
-        check_size(16 * self._length * len(records))
-        columns = {name: np.empty(b.shape, b.dtype) for name, b in self.blanks(records).items()}
+        blanks = self.blanks(records)
+        check_size(sum(math.prod(each.shape) * each.dtype.itemsize for each in blanks.values()))
+        columns = {name: np.empty(each.shape, each.dtype) for name, each in blanks.items()}
         self.read_into(columns, np.arange(len(records)), records, options)
         return Samples(dict(columns))
 
     def blanks(self, records: Array) -> dict[str, Blank]:
-        shape = len(records), self._length
-        return {name: Blank(field.dtype, shape) for name, field in self._schema.items()}
+        dense = (field for field in self._schema.values() if not isinstance(field.type, List))
+        return {field.name: Blank(field.dtype, (len(records), *field.shape)) for field in dense}
 
     @abc.abstractmethod
     def read_into(
@@ -154,6 +157,7 @@ class PackedReader(PackedRows):
         opening = opening._replace(declared=[])
         by_blocks, flat = packs_by_blocks(source, opening), is_flat(source, opening)
         self._documents = documents = _Documents(source, opening, by_blocks, flat)
+        self._schema |= documents.carried.schema(source.length)
         part = documents.part.info
         files = source.source.token_file
         self._cuts_after = files.eos if flat and files.HasField("eos") else None
@@ -164,6 +168,7 @@ class PackedReader(PackedRows):
         if not layout.tokens:
             left_out = [*part.left_out, *documents.named(layout.faults)][:1]
             faults = "".join(f". {name} is bad: {reason}" for name, reason in left_out)
+            faults += ". All are longer than a row" * bool(layout.too_long and not faults)
             raise NoSamplesError(
                 f"Packed finds no tokens in {documents.part.name(0)} and on{faults}"
             )
@@ -193,6 +198,7 @@ class PackedReader(PackedRows):
             vocabulary=documents.vocabulary,
             left_out=[*part.left_out, *faults_named],
             more_left_out=part.more_left_out + layout.bad - len(faults_named),
+            too_long=layout.too_long,
             unreadable=part.unreadable,
             warnings=part.warnings,
             placement=placement,
@@ -230,7 +236,25 @@ class PackedReader(PackedRows):
     def hold(self, records: Array, options: ReadOptions) -> object:
         spans, documents = self._layout.spans(np.array(records, np.int64)), self._documents
         asked = ReadOptions(only=[documents.name], spans=spans.reads)
-        return spans.held, hold(documents.reader, spans.records, asked)
+        carried = ReadOptions(only=[*documents.carried.per_token, *documents.carried.images])
+        wanted = (each for each in (asked, carried) if each.only)
+        return spans.held, [hold(documents.reader, spans.records, each) for each in wanted]
+
+    def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
+        samples, documents = super().read(records, options), self._documents
+        if not documents.carried.images:
+            return samples
+        spans = self._layout.spans(np.array(records, np.int64))
+        per_row = np.bincount(spans.writes[:, 0], minlength=len(records))
+        images = documents.carried.read_images(documents.reader, spans.records, per_row, options)
+        return Samples(samples.columns | images.columns, images.failures)
+
+    def read_sizes(self, records: Array) -> Array:
+        if not self._documents.carried.images:
+            return np.zeros(len(records), np.int64)
+        spans = self._layout.spans(np.array(records, np.int64))
+        sizes = read_sizes(self._documents.reader, spans.records)
+        return np.bincount(spans.writes[:, 0], sizes, len(records)).astype(np.int64)
 
     def read_into(
         self, columns: Mapping[str, Any], rows: Array, records: Array, options: ReadOptions
@@ -250,6 +274,8 @@ class PackedReader(PackedRows):
         )
         if self._cuts_after is not None:
             cut_after(self._cuts_after, rows, *arrays)
+        if documents.carried.per_token:
+            documents.carried.write(documents.reader, columns, rows, spans[:3], asked)
 
     def origins(self, records: Array, context: Context) -> list[list[Origin]]:
         spans, found = self._layout.spans(records), [list[Origin]() for _ in records]
@@ -295,6 +321,8 @@ class _Laid(NamedTuple):
     lengths: Array
     # The record and the fault of each that is bad, and so is left out.
     faults: list[tuple[int, str]]
+    # How many were skipped, as they are longer than a row.
+    too_long: int
 
 
 class _Documents:
@@ -306,7 +334,11 @@ class _Documents:
         self._source, self._opening = source, opening
         self.has_eos, self.eos = source.HasField("eos"), source.eos
         layout = pb.LAYOUT_BLOCKS if by_blocks else pb.LAYOUT_WHOLE
-        inner = opening._replace(layout=layout, is_scanned=True)
+        # Images stay where they are, so a table of them is read again in each epoch.
+        declared = (each for own in sources_in(source.source) for each in own.declared)
+        has_images = any(each.is_list and each.kind == pb.KIND_IMAGE for each in declared)
+        has_images |= any(map(takes_images, chats_in(source.source)))
+        inner = opening._replace(layout=layout, is_scanned=not has_images or bool(source.tokenizer))
         if flat:
             self.part: Reader = TokenFileReader(source.source.token_file, inner, is_flat=True)
         else:
@@ -315,6 +347,10 @@ class _Documents:
         schema = source_schema(source.source, self.part, opening.context)
         field = field_of_documents(source, schema)
         self.name, self.pad, self.vocabulary = field.name, int(field.fill or 0), part.vocabulary
+        packed = None if source.tokenizer else field
+        self.carried = carried = Carried(packed, schema, self.part, opening.context)
+        if carried.images and source.split:
+            raise SpecError("Packed cannot split a document that has images; pass split=False")
         ops = []
         if source.tokenizer:
             own = tokenizer.opened(opening.storage, source.tokenizer)
@@ -324,8 +360,12 @@ class _Documents:
             ops = [pb.Op(tokenize=op)]
         elif self.vocabulary and source.eos >= len(self.vocabulary):
             raise SpecError(f"eos={source.eos} is not among the {len(self.vocabulary)} tokens")
-        if self.name not in part.span_fields:
-            given = schema, [field.name], [self.name], ops, tools_for(opening), opening.context
+        # Those of which only a part of a sample cannot be read are copied into the index.
+        self._is_copied = self.name not in part.span_fields
+        copied = [name for name in carried.per_token if name not in part.span_fields]
+        if self._is_copied or copied:
+            read, made = ([name] * self._is_copied + copied for name in (field.name, self.name))
+            given = schema, read, made, ops, tools_for(opening), opening.context
             self.reader = Prepared(self.part, *given, keeps=Keeps.TOKENS)
         self.reads_ahead = self.reader.info.placement.reads_ahead
 
@@ -334,7 +374,7 @@ class _Documents:
 
     def checksum(self) -> int:
         """Of the tokens that it has had made. The source's fingerprint covers any others."""
-        if self.reader is self.part:
+        if not self._is_copied:
             return 0
         assert isinstance(self.reader, Prepared)
         records = self.part.info.ids.records_of(None)
@@ -348,12 +388,23 @@ class _Documents:
         empty = np.unique(records[lengths == 0])
         options = ReadOptions(only=[self.name], spans=np.zeros((len(empty), 2), np.int64))
         failures = self.reader.read(empty, options).failures
-        faults = [(int(empty[row]), str(reason)) for row, reason in sorted(failures.items())]
+        faults = {int(empty[row]): str(reason) for row, reason in failures.items()}
+        for row, reason in self.carried.mismatches(self.reader, records, lengths).items():
+            faults.setdefault(int(records[row]), reason)
+        stored, length = lengths.copy(), self._source.length
         if self.has_eos:
             # A document's own eos is taken off, as each gets one when it is read.
             lengths += ~self._end_in_eos(records, lengths)
-        is_kept = (lengths > 0) & np.isin(records, [record for record, _ in faults], invert=True)
-        return _Laid(records[is_kept], lengths[is_kept], faults)
+        is_kept = (lengths > 0) & np.isin(records, list(faults), invert=True)
+        is_long = is_kept & (lengths > length) & bool(self._source.too_long)
+        if self._source.too_long == "truncate":
+            long = records[is_long & (stored > length - self.has_eos)]
+            cut = self.carried.faults_of_cut(self.reader, long, length - self.has_eos)
+            faults |= {int(long[row]): reason for row, reason in cut.items()}
+            is_kept &= np.isin(records, long[list(cut)], invert=True)
+            lengths, is_long = lengths.clip(max=length), np.zeros_like(is_long)
+        is_kept &= ~is_long
+        return _Laid(records[is_kept], lengths[is_kept], sorted(faults.items()), int(is_long.sum()))
 
     def placed(self, records: Array, lengths: Array) -> Index:
         """The documents in the order of their places, with the first and the end of those."""
@@ -365,8 +416,8 @@ class _Documents:
             raise DataError(
                 f"{self.part.name(int(records[longest]))} has {lengths[longest]} tokens"
                 f"{' with its eos' * self.has_eos}, and with split=False a document must "
-                f"fit in a row of {length}. {count} do not. Pass split=True, or a length of "
-                f"{lengths[longest]}, or leave the long ones out with `select`"
+                f'fit in a row of {length}. {count} do not. Pass too_long="truncate" or '
+                f'"skip", or split=True, or a length of {lengths[longest]}'
             )
         order, starts = whole_in_rows(lengths, length) if len(lengths) else (lengths, lengths)
         return {"records": records[order], "starts": starts, "stops": starts + lengths[order]}
@@ -419,14 +470,16 @@ class _Whole:
                 arrays = documents.placed(laid.records, laid.lengths)
             facts = {"tokens": int(laid.lengths.sum()), "checksum": documents.checksum()}
             faults = {"faults": laid.faults[:_MOST_NAMED], "bad": len(laid.faults)}
+            facts["too_long"] = laid.too_long
             return arrays | facts | faults | {"digest": digest(*arrays.values())}
 
-        found = kept_if_large(source, documents.reader, opening, build, "whole")
+        found = kept_if_large(source, documents.reader, opening, build, "laid")
         records, starts = found["records"], found["starts"]
         self.places = Places.of(records, starts[: len(records)], found.get("stops", starts[1:]))
         self._length, self._has_eos = source.length, documents.has_eos
         self.tokens, self.bad, self.faults = found["tokens"], found["bad"], found["faults"]
         self.digest, self.checksum = found["digest"], found["checksum"]
+        self.too_long = found["too_long"]
         # Of its one block, and then the end.
         self.starts = np.array([0, *self.places.stops[-1:]])
 
@@ -474,6 +527,7 @@ class _InBlocks:
         pieces, firsts = self._pieces(opening)
         values = [each.values for each in pieces]
         self.tokens, self.bad = (sum(each[key] for each in values) for key in ("tokens", "bad"))
+        self.too_long = sum(each.get("too_long", 0) for each in values)
         pairs = zip(firsts.tolist(), values, strict=True)
         self.faults = [(first + row, why) for first, each in pairs for row, why in each["faults"]]
         hashes = [documents.reader.info.fingerprint, *(each.header.digest for each in pieces)]
@@ -528,7 +582,8 @@ class _InBlocks:
             work.ClearField(name)
         doing, written = "packing the documents", work.SerializeToString(deterministic=True).hex()
         if reader.info.ids.is_ascending:
-            given = [self._documents.name], "packing", written, self._build, storage, doing
+            names = [self._documents.name, *self._documents.carried.per_token]
+            given = names, "packing", written, self._build, storage, doing
             done = each_unit(reader, *given, is_exact=True)
             firsts = done.firsts[:-1][[each is not None for each in done.pieces]]
             return list(filter(None, done.pieces)), firsts
@@ -547,7 +602,10 @@ class _InBlocks:
         return pieces_of(storage, "packing", jobs, doing), np.zeros(len(jobs), np.int64)
 
     def _build(self, unit: Unit, records: Array) -> Index:
-        source, (records, lengths, faults) = self._source, self._documents.measured(records)
+        source, (records, lengths, faults, too_long) = (
+            self._source,
+            self._documents.measured(records),
+        )
         total, most = int(lengths.sum()), max(_BLOCK_TOKENS, _BLOCK_ROWS * source.length)
         count = max(math.ceil(total / most), math.ceil(len(records) / _BLOCK_DOCUMENTS), 1)
         shares = np.arange(count) * (total // count)
@@ -571,7 +629,7 @@ class _InBlocks:
             "tokens": total,
             "faults": [(record - unit.first, why) for record, why in faults[:_MOST_NAMED]],
             "bad": len(faults),
-        }
+        } | ({"too_long": too_long} if too_long else {})  # Fingerprints hold a digest of all this.
 
 
 def _block(arrays: Arrays, table: Array, starts: Array, number: int) -> Index:
@@ -583,6 +641,8 @@ def _block(arrays: Arrays, table: Array, starts: Array, number: int) -> Index:
 
 def field_of_documents(source: pb.Packed, schema: Schema) -> Field:
     will_do: Callable[[Field], bool] = holds_bytes if source.tokenizer else _holds_tokens
+    if not (source.field or source.tokenizer or "tokens" in schema) and "chosen_tokens" in schema:
+        raise SpecError("Packed cannot keep a pair together; batch pairs with a batch_budget")
     fitting = {n: will_do(f) and not isinstance(f.type, List) for n, f in schema.items()}
     return schema[field_to_pack(source, fitting, listed(schema))]
 

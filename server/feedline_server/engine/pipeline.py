@@ -62,7 +62,7 @@ class CompiledPipeline:
         # Whether a sample takes far longer to make than to copy.
         self.is_costly = is_costly(self.program.source_schema) or self.program.runs_code
         is_as_read = not pipeline.ops and not any(f.is_declared for f in self.schema.values())
-        self.is_in_place = is_as_read and isinstance(reader, WritesInPlace)
+        self.is_in_place = is_as_read and isinstance(reader, WritesInPlace) and not self.is_costly
         # What each sample takes at least.
         dense = [
             f
@@ -98,6 +98,22 @@ class CompiledPipeline:
             return planned.reader, *planned.rows(request, response, context)
         held = self._read_ahead.around(request, context)
         return self.reader, self.sampler.rows(request, response, context), held
+
+    def step_tokens(self, request: pb.BatchRequest, context: Context) -> Iterator[int]:
+        """For each step, the tokens that all the ranks have to learn."""
+        if "labels" not in self.schema:
+            raise SpecError("this pipeline has no labels to count")
+        order, epoch = request.order, request.epoch
+        for start, stop in itertools.pairwise(request.bounds):
+            check_range("the global batch size", stop - start, 1, limits.BATCH_SIZE)
+            positions = np.arange(start, stop)
+            if order.stream:
+                planned = self.planned(order, request.bookmarks)
+                records = planned.records_at(planned.ids_in(positions, context)[0], context)
+            else:
+                ids = self.sampler.ids_in(order, epoch, positions, context)
+                records = self.reader.info.ids.records_at(ids, epoch)
+            yield int(self.measures.learnt(records, context).sum())
 
     def origins(self, request: pb.TraceRequest, context: Context) -> list[list[Origin]]:
         check_range("the batch size", len(request.ids), 0, limits.BATCH_SIZE)
@@ -147,6 +163,7 @@ class CompiledPipeline:
             warnings=map(printable, self.program.warnings),
             unreadable=[_failure(*each) for each in itertools.islice(faults, _MOST_NAMED)],
             left_out=len(self.reader.info.left_out) + self.reader.info.more_left_out,
+            too_long=self.reader.info.too_long,
             is_relaid=placement.is_relaid,
             has_blocks=placement.blocks is not None,
             prefers_blocks=placement.prefers_blocks,

@@ -15,22 +15,24 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import SpecError
-from feedline.fields import Array, Ragged, offsets_of
+from feedline.fields import Array, Ragged, learnt_counts, offsets_of
 from feedline.spec.declarations import kind_of
 from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.layout import Listed
+from feedline_server.codecs.chat.columns import COLUMNS, IMAGES
 from feedline_server.codecs.sandbox import Sandbox
 from feedline_server.digest import digest
 from feedline_server.engine.batch import BatchState, Tools
-from feedline_server.engine.compile import Partial, compile_fields
+from feedline_server.engine.compile import Partial, compile_fields, is_media
 from feedline_server.engine.lists import without_rows
 from feedline_server.engine.passes import Scan, each_unit
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.engine.stages import CallMap, Convert
 from feedline_server.jit.hashing import keys_of
 from feedline_server.kernels.cpu.backend import CpuBackend
+from feedline_server.ops.chat import Chat
 from feedline_server.ops.sequences import Tokenize
 from feedline_server.sources.base import (
     DEFAULT_OPTIONS,
@@ -49,20 +51,21 @@ from feedline_server.sources.compose.subsets import Wrapper
 from feedline_server.sources.formats.tables.stored import LIST, NESTED, StoredColumn, items_of_rows
 from feedline_server.storage.arrays import Mapped, arrays_of
 from feedline_server.storage.index import Index
-from feedline_server.system.context import Context
+from feedline_server.system.context import Context, indexing_threads
 from feedline_server.system.refusing import Unsuited
 from feedline_server.types.base import (
     Field,
     List,
     Schema,
-    Sparse,
     as_ragged,
     collated,
     is_costly,
 )
 from feedline_server.types.classes import classes_of
-from feedline_server.usercode.policy import MAP, Call
-from feedline_server.usercode.runner import Outcome
+from feedline_server.types.image import Image
+from feedline_server.types.tokens import Labels, conventions_of, followers_of
+from feedline_server.usercode.policy import MAP, Call, Policy
+from feedline_server.usercode.runner import Outcome, Runner
 
 # Of the different reasons that one piece keeps for its bad samples.
 _MOST_REASONS = 1000
@@ -70,6 +73,8 @@ _OTHER_REASON = "it is one of many that could not be prepared; `feedline check` 
 _NOT_PREPARED = "it is in no subset that was prepared"
 # Of the samples that a user's function is given together.
 _MAPPED_AT_ONCE = 4096
+# The arrays that have a row for each sample.
+_SUMMARIES = ("lasts", "hashes", "learnt")
 
 
 class Keeps(enum.Enum):
@@ -90,15 +95,36 @@ def open_prepare(source: pb.Prepare, opening: OpenContext) -> Reader:
     part = opening.part(source.source)
     looked_at = opening.part_as_written(source.source, part)
     schema = source_schema(source.source, looked_at, opening.context)
-    maps = [op.map for op in source.ops if op.HasField("map")]
-    calls = [Call(each.function, each.arguments, role=MAP, pickle=each.pickle) for each in maps]
     read, changed = _fields_of(source.ops, schema)
-    tools = tools_for(opening, calls)
+    tools = tools_for(opening, calls_in(source.ops))
+    if tools.runner is None:  # It belongs to no job, but a template needs processes too.
+        tools = replace(tools, runner=Runner(Policy(), indexing_threads()))
     reader = Prepared(looked_at, schema, read, changed, source.ops, tools, opening.context, part)
+    if opening.runner is None:
+        tools.runner.rest()
     declared = declarations_of(source.source)
     applied = {(each.field, kind_of(each)) for each in declared if each.field in reader.changed}
     reader.info = replace(reader.info, applied=reader.info.applied | applied)
     return reader
+
+
+def calls_in(ops: Sequence[pb.Op]) -> list[Call]:
+    maps = [op.map for op in ops if op.HasField("map")]
+    return [Call(each.function, each.arguments, role=MAP, pickle=each.pickle) for each in maps]
+
+
+def counted(
+    reader: Reader,
+    schema: Schema,
+    ops: Sequence[pb.Op],
+    tools: Tools,
+    context: Context,
+    also: Collection[str] = (),
+) -> Prepared:
+    """It keeps only the lengths, and the counts of learnt tokens, of `also` and the ops' fields."""
+    read, changed = _fields_of(ops, schema) if ops else ([], [])
+    read, changed = ([*dict.fromkeys([*each, *also])] for each in (read, changed))
+    return Prepared(reader, schema, read, changed, ops, tools, context, keeps=Keeps.LENGTHS)
 
 
 def _fields_of(ops: Sequence[pb.Op], schema: Schema) -> tuple[list[str], list[str]]:
@@ -108,10 +134,14 @@ def _fields_of(ops: Sequence[pb.Op], schema: Schema) -> tuple[list[str], list[st
         if op.HasField("map"):
             changed.update(op.map.fields.names if op.map.HasField("fields") else schema)
         elif op.HasField("tokenize"):
-            read.add(op.tokenize.field)
+            read.update([op.tokenize.field, op.tokenize.pair])
             changed.add(op.tokenize.output)
+        elif op.HasField("chat"):
+            changed.update(COLUMNS)
+            read.update(IMAGES)
         else:
-            changed.update([op.truncate.field, op.pad_to.field, op.pad_to.lengths])
+            for name in op.truncate.field, op.pad_to.field, op.pad_to.lengths:
+                changed.update([name, *(each.name for each in followers_of(name, schema))])
     if not (names := [name for name in schema if name in read | changed]):
         names = list(schema)  # So that the op's error lists them.
     return names, [name for name in schema if name in changed]
@@ -143,7 +173,7 @@ class Prepared(Wrapper):
             if has_code:
                 tools.runner.close()
             raise
-        media = tuple(n for n, f in program.schema.items() if n in read and _is_media(f))
+        media = tuple(n for n, f in program.schema.items() if n in read and is_media(f))
         self.changed = changed = [name for name in changed if name not in media]
         stages = [
             _LeavingMedia(**vars(stage), media=media) if isinstance(stage, CallMap) else stage
@@ -154,7 +184,7 @@ class Prepared(Wrapper):
         self._tokenizers = [
             stage.op.tokenizer
             for stage in program.stages
-            if isinstance(stage, Convert) and isinstance(stage.op, Tokenize)
+            if isinstance(stage, Convert) and isinstance(stage.op, Tokenize | Chat)
         ]
         self._dtypes = {name: self._stored_type(field, ops) for name, field in self._made.items()}
         self._scan = Scan(source, stages, self._read, tools, context, is_costly(program.read))
@@ -226,6 +256,10 @@ class Prepared(Wrapper):
             return super().last_tokens(name, records)
         return self._arrays[f"lasts {name}"].take(*self._done.places(records))
 
+    def learnt(self, name: str, records: Array) -> Array:
+        """How many tokens each has to learn, by a field of labels that it has made."""
+        return self._arrays[f"learnt {name}"].take(*self._done.places(records))
+
     def checksum(self, name: str, records: Array) -> int:
         """Of these samples' tokens. Fingerprints hold it, so it must never change."""
         hashes = self._arrays[f"hashes {name}"].take(*self._done.places(records))
@@ -260,19 +294,18 @@ class Prepared(Wrapper):
     def _stored_type(self, field: Field, ops: Sequence[pb.Op]) -> np.dtype[Any]:
         """A tokenizer's tokens take less room than the int64 that they are delivered as."""
         is_known = not any(op.HasField("map") or op.HasField("pad_to") for op in ops)
-        if not (is_known and self._tokenizers) or field.name not in (
-            o.tokenize.output for o in ops
-        ):
+        kept = set(self._read).difference(op.tokenize.output for op in ops)
+        if not (is_known and self._tokenizers and conventions_of(field.item)) or field.name in kept:
             return field.dtype
         is_narrow = max(each.largest for each in self._tokenizers) < 1 << 16
-        return np.dtype(np.uint16 if is_narrow else np.int32)
+        return np.dtype(np.uint16 if is_narrow and not isinstance(field.type, Labels) else np.int32)
 
     def _open_pieces(self, tools: Tools) -> None:
         pieces, placement = self._done.pieces, self.info.placement
         is_small = not placement.prefers_blocks and placement.size <= limits.WHOLE_BYTES
         arrays = arrays_of(tools.storage, pieces, is_shuffled=is_small)
         keys = {key for piece in filter(None, pieces) for key in piece.header.arrays}
-        self._arrays = {key: arrays[key] for key in keys if key.startswith(("lasts", "hashes"))}
+        self._arrays = {key: arrays[key] for key in keys if key.startswith(_SUMMARIES)}
         self._has_piece = np.array([piece is not None for piece in pieces])
         self._has_faults = np.array([bool(piece and piece.values["reasons"]) for piece in pieces])
         self._faults, self._is_mapped = arrays["faults"], isinstance(arrays, Mapped)
@@ -296,6 +329,12 @@ class Prepared(Wrapper):
             for name, field in info.schema.items()
             if name in made or name not in changed
         }
+        for name in schema.keys() & program.schema.keys() - made.keys():
+            # Its files are as they were, so it is resized to fit its tokens when it is read.
+            if patches := getattr(program.schema[name].item.type, "patches", None):
+                field, own = program.read[name], Image(patches=patches)
+                is_list = isinstance(field.type, List)
+                schema[name] = field.with_type(item=own) if is_list else replace(field, type=own)
         named = {name: info.classes_of(name) for name in schema if name not in made}
         placement = replace(
             info.placement,
@@ -314,7 +353,7 @@ class Prepared(Wrapper):
 
     def _has_spans(self, name: str) -> bool:
         field = self._made[name]
-        return len(field.shape) == 1 and field.dtype.kind in "iu" and name not in self._list_names
+        return len(field.shape) == 1 and name not in self._list_names
 
     @property
     def _list_names(self) -> list[str]:
@@ -383,7 +422,9 @@ class Prepared(Wrapper):
         if self._has_spans(name):
             ends = offsets_of(sizes)
             yield "lasts", np.append(stored, stored.dtype.type(0))[np.where(sizes, ends[1:], 0) - 1]
-        if self._keeps is Keeps.TOKENS:
+        if self._has_spans(name) and name.endswith("labels"):
+            yield "learnt", learnt_counts(Ragged(values, sizes[:, None]))
+        if self._keeps is Keeps.TOKENS and self._has_spans(name) and field.dtype.kind in "iu":
             wide = np.ascontiguousarray(values, np.int64)
             keys = keys_of(wide.ctypes.data + 8 * ends[:-1], 8 * sizes, np.zeros_like(sizes))
             yield "hashes", np.frombuffer(b"".join(keys), np.uint64).reshape(-1, 2)
@@ -397,16 +438,15 @@ def _without_paths(op: pb.Op) -> bytes:
     """A tokenizer counts by its digest, so that a copy of it makes the same piece."""
     if op.HasField("tokenize"):
         (op := copy.deepcopy(op)).tokenize.ClearField("tokenizer")
+    if op.HasField("chat"):
+        for name in "tokenizer", "template", "template_file":
+            (op := copy.deepcopy(op)).chat.ClearField(name)
     return op.SerializeToString(deterministic=True)
-
-
-def _is_media(field: Field) -> bool:
-    return field.item.type.is_costly or field.item.is_moved or isinstance(field.type, Sparse)
 
 
 def _check_storable(made: Schema) -> None:
     for name, field in made.items():
-        if _is_media(field):
+        if is_media(field):
             raise _refusal_of_media(name)
 
 

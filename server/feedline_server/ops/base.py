@@ -124,6 +124,8 @@ class ColumnOp(Op[_Message]):
     vocabulary: Sequence[str] = ()
     # Whether it can be given columns that are not decoded yet.
     takes_lazy_columns: ClassVar[bool] = False
+    # The fields that it uses up.
+    dropped: Sequence[str] = ()
 
     @property
     def outputs(self) -> tuple[str, ...]:

@@ -89,7 +89,8 @@ class CenterCrop(GeometricOp[pb.CenterCrop]):
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         size = _width_height(self.arguments.size)
         spare = geometry.sizes - size
-        corners = np.where(spare >= 0, np.rint(spare / 2).astype(np.int64), -(-spare // 2))
+        halves = spare // 2 if self.arguments.rounding else np.rint(spare / 2).astype(np.int64)
+        corners = np.where(spare >= 0, halves, -(-spare // 2))
         geometry.crop_or_pad(corners, size, BLACK)
 
 

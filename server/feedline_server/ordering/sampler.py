@@ -93,6 +93,15 @@ class Sampler:
             return where_in(partial(self.ids_at, order, epoch, context=context), size, ids)
         return positions_of(order, epoch, size, ids)
 
+    def ids_in(self, order: pb.Order, epoch: int, positions: Array, context: Context) -> Array:
+        """Of all the samples at those of these positions that are within the epoch."""
+        if not order.budget:
+            return self.ids_at(order, epoch, positions[positions < self._ids.size], context)
+        budgeting = self._measures.budgeting(order.bucket_by, context)
+        budgeting.check_lengths(order)
+        origin, groups = budgeting.groups_of(order, epoch)
+        return groups.at(order, epoch, positions[positions < origin + groups.count] - origin)[0]
+
     def ids_at(self, order: pb.Order, epoch: int, positions: Array, context: Context) -> Array:
         if not order.bucket_by:
             return self._plain(order, epoch, positions)

@@ -32,6 +32,8 @@ def common_field(one: Field, other: Field) -> Field:
         return _common_sparse(one, other)
     if one == other:
         return one
+    if getattr(one.type, "patches", None) != getattr(other.type, "patches", None):
+        raise DisagreementError("give Chat the same image_patch, min_pixels and max_pixels in both")
     first, second = sorted(
         (one, other),
         key=lambda each: (each.encoding != Encoding.FILE, isinstance(each.type, Untyped)),

@@ -110,6 +110,8 @@ class SourceInfo:
     left_out: Sequence[Sequence[str]] = ()
     # How many more it leaves out than it names.
     more_left_out: int = 0
+    # How many documents Packed was told to skip, as they are longer than a row.
+    too_long: int = 0
     # The same for bad samples that it has met in a scan, and keeps. Each fails at its own step.
     unreadable: Sequence[Sequence[str]] = ()
     warnings: Sequence[str] = ()

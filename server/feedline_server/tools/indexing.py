@@ -28,7 +28,7 @@ from feedline_server.system.activity import Activity, once_on_host, shown
 from feedline_server.system.context import Context
 from feedline_server.tools.local_pipeline import LocalPipeline
 from feedline_server.types.audio import Audio, rate_field_of
-from feedline_server.types.base import of_type
+from feedline_server.types.base import List, of_type
 
 _IMAGES_PER_TASK = 32
 
@@ -54,11 +54,13 @@ def save_listing(source: pb.Source) -> None:
 
 
 def count_tokens(opened: LocalPipeline, pipeline: pb.Pipeline) -> dict[str, int]:
-    """Keeps the counts that a budget or bucketing needs of each Tokenize before any Map."""
+    """Keeps the counts that a budget or bucketing needs of each Chat or Tokenize before any Map."""
     ops = list(itertools.takewhile(lambda op: not op.HasField("map"), pipeline.ops))
-    if not (names := [op.tokenize.output for op in ops if op.HasField("tokenize")]):
+    names = [op.tokenize.output for op in ops if op.HasField("tokenize")]
+    if not (names := names + ["tokens" for op in ops if op.HasField("chat")]):
         return {}
     compiled = opened.compile(pb.Pipeline(source=pipeline.source, ops=ops))
+    names = [name for name in names if name not in of_type(compiled.schema, List)]
     with shown(compiled.shared.activity):
         measured = {name: compiled.measures.lengths_of(name, Context()) for name in names}
     records = opened.reader.info.ids.records_of(None)

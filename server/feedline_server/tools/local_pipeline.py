@@ -79,8 +79,10 @@ class LocalPipeline:
     def compile(
         self, pipeline: pipeline_pb2.Pipeline, backend: Backend | None = None
     ) -> CompiledPipeline:
-        tools = Tools(backend or CpuBackend(), Sandbox(), self._runner, self._storage)
-        return CompiledPipeline(pipeline, self.reader, tools, Context())
+        return CompiledPipeline(pipeline, self.reader, self.tools(backend), Context())
+
+    def tools(self, backend: Backend | None = None) -> Tools:
+        return Tools(backend or CpuBackend(), Sandbox(), self._runner, self._storage)
 
 
 def order_of(

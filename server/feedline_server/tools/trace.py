@@ -17,7 +17,7 @@ from feedline.errors import SpecError, StateError
 from feedline.fields import Array, Ragged
 from feedline.loader.cursor import Cursor, Opening, Schedule
 from feedline.loader.history import History, Point, point_of
-from feedline.spec.parts import replace_urls, sources_in
+from feedline.spec.parts import chats_in, replace_urls, sources_in
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire.urls import is_url, redacted
 from feedline_server.codecs import tokenizer
@@ -151,12 +151,7 @@ class Run:
         return Schedule(order, steps)
 
     def _ids_at(self, order: pb.Order, epoch: int, positions: Array) -> Array:
-        if not order.budget:
-            return self._compiled.sampler.ids_at(order, epoch, positions, self._context)
-        budgeting = self._compiled.measures.budgeting(order.bucket_by, self._context)
-        budgeting.check_lengths(order)
-        origin, groups = budgeting.groups_of(order, epoch)
-        return groups.at(order, epoch, positions - origin)[0]
+        return self._compiled.sampler.ids_in(order, epoch, positions, self._context)
 
     def _texts(self, reader: Reader, records: Array, path: str | None) -> Iterator[list[str]]:
         """As they are stored or packed, before any op."""
@@ -182,6 +177,7 @@ class Run:
         sources = list(sources_in(self._message.source))
         named = [each.packed.tokenizer or each.text_lines.tokenizer for each in sources]
         named += [op.tokenize.tokenizer for each in sources for op in each.prepare.ops]
+        named += [chat.tokenizer for chat in chats_in(self._message.source)]
         if path := path or next(filter(None, named), None):
             return tokenizer.opened(self._compiled.tools.storage, path).decode
         if words := self._compiled.program.vocabulary:

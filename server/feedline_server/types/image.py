@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from feedline.fields import Array, Ragged, offsets_of
+from feedline.wire.layout import Blank
 from feedline_server.codecs.arrays import hollow
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
 from feedline_server.codecs.images import FILES, inspect
@@ -17,7 +18,7 @@ from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
 from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.storage.blobs import Blobs
-from feedline_server.transforms.base import CropOrPad, Flip, SpatialTransform, Transform
+from feedline_server.transforms.base import CropOrPad, Flip, Origin, SpatialTransform, Transform
 from feedline_server.types.base import Encoding, Field, MisfitError, Renderer, Scope, Stored
 from feedline_server.types.spatial import (
     Rgb,
@@ -32,7 +33,28 @@ _NAME_OF_LABELS = re.compile("mask|annotation|label|seg", re.IGNORECASE)
 _ONE_CHANNEL = re.compile(rb"\x89PNG.{21}[\x00\x03]", re.DOTALL)
 
 
+class Patches(NamedTuple):
+    """An image is a whole number of squares, with a token for each, and has an area in a range."""
+
+    side: int
+    least: int
+    most: int
+
+    def fitted(self, sizes: Array) -> Array:
+        """With Qwen-VL's own arithmetic, in its order, as that decides how a size is rounded."""
+        nearest, area = np.rint(sizes / self.side), sizes.prod(axis=1, keepdims=True).clip(1)
+        fitting = nearest.prod(axis=1, keepdims=True) * self.side**2
+        fewer = np.floor(sizes / np.sqrt(area / self.most) / self.side)
+        more = np.ceil(sizes * np.sqrt(self.least / area) / self.side)
+        counts = np.where(fitting > self.most, fewer, np.where(fitting < self.least, more, nearest))
+        fitted: Array = counts.clip(1).astype(np.int64) * self.side
+        return fitted
+
+
 class ImageColumn(RgbColumn):
+    # If its tokens have been counted: the size that each image must still have when it is sent.
+    _counted: Array | None = None
+
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
         items: Any = column
         self._images, failures = inspect(items, scope.failures, scope.exif)
@@ -40,6 +62,24 @@ class ImageColumn(RgbColumn):
             named = f"its {field.name} cannot be used: " if field.is_declared else ""
             scope.failures.setdefault(row, type(reason)(named + reason))
         super().__init__(field, column, scope, self._images.upright_sizes)
+
+    def fit(self, patches: Patches) -> Array:
+        """Resizes them, and gives each one's count of squares."""
+        moved = tuple(name for name, field in self.scope.schema.items() if field.is_moved)
+        self.geometry.origin = Origin("Chat", moved, has_images=True)
+        self.geometry.resize(patches.fitted(self.geometry.sizes), is_cubic=True)
+        self.field, self._counted = self.field.with_type(patches=patches), self.geometry.sizes
+        counts: Array = (self._counted // patches.side).prod(axis=1)
+        return counts
+
+    def lay_out(self) -> Ragged | Blank:
+        if self._counted is not None:
+            self.geometry.fail(
+                (self.geometry.sizes != self._counted).any(axis=1),
+                "an op has made it {width} by {height} after Chat counted its tokens; limit its "
+                "size with Chat(max_pixels=)",
+            )
+        return super().lay_out()
 
     def shapes_of(self, sizes: Array) -> Array:
         return with_channels(sizes, 3, normalization_in(self.transforms))
@@ -111,9 +151,14 @@ class ImageColumn(RgbColumn):
 @dataclass(frozen=True)
 class Image(Rgb):
     name = "image"
+    # Set by Chat, where `prepare` has left the images in their files, and their resizing for later.
+    patches: Patches | None = None
 
     def attach(self, field: Field, column: Stored, scope: Scope) -> ImageColumn:
-        return ImageColumn(field, column, scope)
+        images = ImageColumn(field, column, scope)
+        if self.patches:
+            images.fit(self.patches)
+        return images
 
     def typed_as(
         self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...], probes: Sequence[Array]

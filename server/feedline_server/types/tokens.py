@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from feedline.fields import Array
+from feedline.fields import Array, Ragged, learnt_counts
 from feedline_server.codecs.tokenizer import Conventions
 from feedline_server.types.base import (
     Field,
     FieldType,
     List,
     MisfitError,
+    Schema,
     Stored,
     as_ragged,
     collated,
@@ -39,6 +40,40 @@ class Tokens(FieldType):
         if field.is_declared and isinstance(column, np.ndarray):
             return as_ragged(column.astype(field.dtype, copy=False))
         return collated(field, column)
+
+
+@dataclass(frozen=True)
+class PerToken(Tokens):
+    """A value for each token of the field `of`. It is cut and padded with that."""
+
+    of: str = ""
+
+
+@dataclass(frozen=True)
+class Labels(PerToken):
+    """Chat's."""
+
+    # The token that stands for a part of an image, if there is one.
+    image_token: int | None = None
+
+
+def followers_of(name: str, schema: Schema) -> list[Field]:
+    return [f for f in schema.values() if isinstance(f.type, PerToken) and f.type.of == name]
+
+
+def faults_of_cut(whole: Ragged, tokens: Ragged, labels: Ragged, own: Labels) -> dict[int, str]:
+    """Of the rows that have nothing to learn, or that have lost some of an image's tokens."""
+    faults, lengths = {}, tokens.shapes[:, 0]
+    for row in np.flatnonzero(learnt_counts(labels) == 0).tolist():
+        is_cut = lengths[row] < whole.shapes[row, 0]
+        cause = f"in the {lengths[row]} tokens that are kept of its {whole.shapes[row, 0]}"
+        faults[row] = "it has nothing to learn" + (
+            f" {cause}" if is_cut else ", as it has no answer"
+        )
+    for row in np.flatnonzero(lengths < whole.shapes[:, 0]).tolist():
+        if (whole[row] == own.image_token).sum() != (tokens[row] == own.image_token).sum():
+            faults[row] = f"a cut at {lengths[row]} tokens would take some of an image's"
+    return faults
 
 
 def tokenized(field: Field, conventions: Conventions) -> Field:

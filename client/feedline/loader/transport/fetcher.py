@@ -103,8 +103,9 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
     columns = detach_small(columns)
     step_samples = list(replies[0].response.step_samples) or [0] * run.count
     bookmarks = list(replies[0].response.bookmarks) or [""] * run.count
+    tokens = list(replies[0].response.step_tokens) or [0] * run.count
     if run.count == 1:
-        return [Delivery(columns, failures, run.shards, step_samples[0], bookmarks[0])]
+        return [Delivery(columns, failures, run.shards, step_samples[0], bookmarks[0], tokens[0])]
     sizes = map(sum, zip(*(each.response.rows for each in replies), strict=True))
     return [
         Delivery(
@@ -113,6 +114,7 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
             run.shards,
             step_samples[step],
             bookmarks[step],
+            tokens[step],
         )
         for step, (start, stop) in enumerate(
             itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -174,6 +176,7 @@ class Fetcher:
         self.notices: dict[str, str] = {}
         # Those that each request is to have.
         self.bookmarks = ""
+        self.counts_tokens = False
 
     def take(self, cursor: Cursor, following: Cursor, timeout: float) -> Delivery:
         """The step at `cursor`. Asking for any other than the next one discards the prefetched."""
@@ -254,7 +257,7 @@ class Fetcher:
             match commands.popleft():
                 case Send(worker, request):
                     request.crashing_ids.extend(self._membership.crashing_ids)
-                    request.bookmarks = self.bookmarks
+                    request.bookmarks, request.counts_tokens = self.bookmarks, self.counts_tokens
                     self._links[worker].send(request)
                 case Cancel(worker, ask_ids):
                     self._links[worker].cancel(ask_ids)

@@ -195,6 +195,7 @@ class Joined(Reader):
             unreadable=[fault for info in infos for fault in info.unreadable],
             warnings=agreement.shortened([each for info in infos for each in info.warnings]),
             more_left_out=sum(info.more_left_out for info in infos),
+            too_long=sum(info.too_long for info in infos),
             placement=_joined_placement(infos, self._first_records),
             applied=frozenset().union(*(info.applied for info in infos)),
             span_fields=frozenset(schema).intersection(*(info.span_fields for info in infos)),

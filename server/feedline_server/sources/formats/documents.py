@@ -117,7 +117,13 @@ def documents_of(source: pb.Packed, opening: OpenContext) -> Documents | None:
 def field_to_pack(source: pb.Packed, will_do: Mapping[str, bool], listed: str) -> str:
     """The named one, else the one with the usual name, else the only one that will do."""
     fitting, usual = list(filter(will_do.get, will_do)), "text" if source.tokenizer else "tokens"
+    usual = "input_ids" if usual not in fitting and "input_ids" in fitting else usual
     name = source.field or (usual if usual in fitting or len(fitting) != 1 else fitting[0])
+    if source.online and not source.tokenizer and name != "labels" and "labels" in fitting:
+        raise SpecError(
+            "with online=True, Packed would drop the labels; leave that out, or leave them out "
+            "with columns="
+        )
     if name not in fitting:
         wanted = "text" if source.tokenizer else "a list of whole numbers, or text with tokenizer="
         raise SpecError(

@@ -23,6 +23,7 @@ import pyarrow.parquet
 from feedline.errors import DataError, FeedlineError, SpecError
 from feedline.fields import Array, offsets_of
 from feedline.wire import layout, limits
+from feedline_server.codecs.chat import columns as chat_columns
 from feedline_server.digest import digest
 from feedline_server.sources.formats.tables import columns, spreadsheet
 from feedline_server.sources.formats.tables.stored import PATH, TEXT, Request, enclosing
@@ -36,6 +37,10 @@ from feedline_server.system.activity import Activity
 _BATCH_BYTES = 32 << 20
 _SUFFIX = re.compile(r"\.(\w+?)(\.(gz|bz2|xz|zst|zstd))?$")
 _OTHER_FORMATS = {b"PK\3\4": "a zip or a workbook", b"\xd0\xcf\x11\xe0": "a workbook"}
+_SPACES = " \t\n\r\v\f"
+# Either the end of the array and of the file, or any comma.
+_AFTER_ITEM = re.compile(r"\s*(?:(,)\s*|(\]\s*\Z))?")
+_HALF_A_CHARACTER = re.compile(r"\\u[dD]")
 
 
 @dataclass
@@ -81,7 +86,7 @@ def contents_of(storage: Storage, path: str, request: Request) -> Iterator[Conte
         else:
             data = _checked_text(file.read(), path)
             is_json = suffix in ("json", "jsonl", "ndjson") or (
-                suffix not in ("csv", "tsv") and re.match(rb"\s*\{", data)
+                suffix not in ("csv", "tsv") and re.match(rb"\s*(\[\s*)?\{", data)
             )
             with explained(path, "JSON Lines" if is_json else "CSV"):
                 read = _json_lines if is_json else _spreadsheet
@@ -155,9 +160,12 @@ def _spreadsheet(data: bytes, path: str, request: Request) -> Contents:
 
 
 def _json_lines(data: bytes, path: str, request: Request) -> Contents:
-    if re.match(rb"\s*\[", data):
-        raise DataError(f"{path} is one JSON list; save it as JSON Lines, an object on each line")
     data = data if b"\n" in data else data.replace(b"\r", b"\n")
+    if re.match(rb"\s*\[", data):
+        numbers, texts = _items_of_array(data.decode(), path)
+        return _parsed_by_row(
+            zip(numbers, texts, strict=True), np.array(numbers, int), path, request
+        )
     lengths = np.fromiter((len(line) * (not line.isspace()) for line in io.BytesIO(data)), np.int64)
     if not len(lines := np.flatnonzero(lengths) + 1):
         return Contents.of(pa.table({}), request, lines=lines)
@@ -167,10 +175,31 @@ def _json_lines(data: bytes, path: str, request: Request) -> Contents:
             contents = Contents.of(table, request, lines=lines)
             if not _may_be_rounded(contents):
                 return contents
-    table, names = _parsed_by_line(data, path, request)
-    contents = Contents.of(table, request, lines=lines, has_encoded_json=True)
-    contents.names = names
-    return contents
+    rows = ((number, line.decode()) for number, line in enumerate(io.BytesIO(data), 1))
+    return _parsed_by_row((row for row in rows if row[1].strip(_SPACES)), lines, path, request)
+
+
+def _items_of_array(text: str, path: str) -> tuple[list[int], list[str]]:
+    """The line on which each item of a JSON array begins, and its text."""
+    lines, items, decoder = list[int](), list[str](), json.JSONDecoder()
+    place, line, counted = text.index("[") + 1, 1, 0
+    try:
+        while not (found := _AFTER_ITEM.match(text, place))[2]:  # type: ignore[index]
+            assert found is not None
+            if bool(found[1]) != bool(items):
+                raise json.JSONDecodeError("Expecting ',' between items", text, found.end())
+            _, place = decoder.raw_decode(text, start := found.end())
+            line, counted = line + text.count("\n", counted, start), start
+            lines.append(line)
+            items.append(text[start:place])
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"{path}, line {error.lineno}: {error.msg} at column {error.colno}; the file must be "
+            "one JSON array of objects, or have an object on each line"
+        ) from None
+    except RecursionError:
+        raise DataError(f"{path}, after line {line}: an item is nested too deeply") from None
+    return lines, items
 
 
 def _parsed_json(data: bytes, longest: int) -> Any:
@@ -207,23 +236,27 @@ def _without_timestamps(kind: Any) -> Any:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _parsed_by_line(data: bytes, path: str, request: Request) -> tuple[Any, list[str]]:
-    """The chosen columns, and the names of all.
-
-    pyarrow names no line, takes no NaN, and refuses a file for a member that is not chosen.
-    """
+def _parsed_by_row(
+    rows: Iterable[tuple[int, str]], lines: Array, path: str, request: Request
+) -> Contents:
+    """pyarrow names no line, takes no NaN, and refuses a file for a member that is not chosen."""
+    nested = [name for name in request.json if "." in name]
+    whole = frozenset(request.json).difference(nested)
+    images = [name for name in request.conversations if name in request.lists]
     kept, kinds, names = [], dict[str, tuple[str, int]](), dict[str, Any]()
     with BadLines(path) as bad:
-        for number, line in enumerate(io.BytesIO(data), 1):
-            if line.isspace():
-                continue
+        for number, line in rows:
             try:
-                names.update((row := json.loads(line)).items())
+                row = json.loads(line)
+                if images:
+                    _list_images(row, images)
+                names.update(row.items())
                 row = _chosen_of(row, "", request) if request.columns else row
-                for name in request.json:
+                for name in *nested, *whole.intersection(row):
                     _encode_json(row, name, name in request.lists)
                 _check_kinds("", row, kinds, number)
-                json.dumps(row, ensure_ascii=False).encode()
+                if _HALF_A_CHARACTER.search(line):
+                    json.dumps(row, ensure_ascii=False).encode()
             except UnicodeEncodeError:
                 bad.add(number, r"it has half a character, such as a lone \ud83d; remove that")
             except (AttributeError, RecursionError):
@@ -236,7 +269,18 @@ def _parsed_by_line(data: bytes, path: str, request: Request) -> tuple[Any, list
                 kept.append(row)
     chosen = filter(request.wants, names)
     table = {name: _array_of([row.get(name) for row in kept], name, path) for name in chosen}
-    return pa.table(table), list(names)
+    contents = Contents.of(pa.table(table), request, lines=lines, has_encoded_json=True)
+    contents.names = list(names)
+    return contents
+
+
+def _list_images(row: dict[str, Any], names: Sequence[str]) -> None:
+    """Makes a conversation's images a list. Their paths may stand in its messages' parts."""
+    for name in names:
+        if isinstance(row.get(name), str | dict):
+            row[name] = [row[name]] if row[name] else []
+    if not any(map(row.get, names)) and (paths := chat_columns.paths_in(row)):
+        row[names[0]] = paths
 
 
 def _encode_json(row: dict[str, Any], name: str, is_list: bool) -> None:
@@ -310,7 +354,7 @@ def index_of(
     # An empty batch comes first, so that a file with no rows has its fields too.
     empty = pa.record_batch([pa.nulls(0, e.type) for e in contents.schema], schema=contents.schema)
     for batch in itertools.chain([empty], contents.batches):
-        fields = _fields_of(batch, request, path)
+        fields = _fields_of(batch, request, path, contents.has_encoded_json)
         if wanted is not None:
             fields = {each.name: _as(fields, each, len(batch), path) for each in wanted}
         if not pieces:
@@ -362,13 +406,17 @@ def index_of(
     }
 
 
-def _fields_of(batch: Any, request: Request, path: str) -> dict[str, tuple[str, Any]]:
+def _fields_of(
+    batch: Any, request: Request, path: str, has_encoded_json: bool
+) -> dict[str, tuple[str, Any]]:
     """For each chosen field: the column that it comes from, and its values."""
     named = list(zip(names := batch.schema.names, batch.columns, strict=True))
     named += [(n, pa.repeat(v, len(batch))) for n, v in request.constants.items() if n not in names]
     # Each leaf, under its own name and under those of the structs that it is in.
     within: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
     for column, values in named:
+        if column in request.conversations and not has_encoded_json:
+            values = columns.as_conversations(values, column in request.lists)
         for name, array in columns.leaves(column, values, request):
             owners = enclosing(name.removesuffix(PATH))
             for owner in ("", *(each for each in owners if len(each) >= len(column) and each)):
@@ -421,6 +469,8 @@ def _flat(name: str, column: str, array: Any, request: Request, path: str) -> co
                 f"fill_null has {value!r:.60} for {name!r}, which is {array.type} in {path}"
             ) from None
     is_list = column.removesuffix(PATH) in request.lists
+    if column in request.conversations and not is_list:
+        array = array.fill_null("null")
     if is_list and array.type == pa.null():
         array = array.cast(pa.large_list(pa.null()))
     has_items = is_list and pa.types.is_large_list(array.type)

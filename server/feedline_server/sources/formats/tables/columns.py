@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import decimal
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +94,7 @@ def _is_media(kind: Any) -> bool:
 def encoded_json(value: Any, is_list: bool) -> Any:
     """A value as JSON, or a list as that of each item."""
     if not is_list:
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_as_in_json)
+        return _ENCODER.encode(value)
     if not isinstance(value, list | None):
         raise ValueError(f"{value!r:.40} is not a list, as its column is declared to be")
     return value and [encoded_json(each, False) for each in value]
@@ -109,6 +109,9 @@ def _as_in_json(value: Any) -> Any:
     return float(value) if isinstance(value, decimal.Decimal) else str(value)
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_in_json)
+
+
 def _as_json(array: Any, is_list: bool) -> Any:
     """Strings are taken to hold JSON already, as Arrow's and Parquet's own type for it does."""
     wanted = pa.large_list(pa.large_string()) if is_list else pa.large_string()
@@ -117,19 +120,54 @@ def _as_json(array: Any, is_list: bool) -> Any:
         return next(leaves("", array))[1]  # It may be a JSON array in a string.
     if inner in (pa.string(), pa.large_string()):
         return array.cast(wanted) if is_list else array.cast(wanted).fill_null("null")
-    values = (_with_dicts(each, array.type) for each in array.to_pylist())
-    return pa.array([encoded_json(each, is_list) for each in values], wanted)
+    convert = _converter(array.type, keeps_nulls=True)
+    return pa.array([encoded_json(convert(each), is_list) for each in array.to_pylist()], wanted)
 
 
-def _with_dicts(value: Any, kind: Any) -> Any:
-    """pyarrow gives a map as a list of pairs."""
-    if value is None or "map<" not in str(kind):
-        return value
-    if _types.is_map(kind):
-        return {key: _with_dicts(each, kind.item_type) for key, each in value}
-    if _types.is_struct(kind):
-        return {each.name: _with_dicts(value[each.name], each.type) for each in kind}
-    return [_with_dicts(each, kind.value_type) for each in value]
+def as_conversations(array: Any, is_list: bool) -> Any:
+    """One of Chat's columns as JSON, or its images as a list of them.
+
+    A struct has a null for each member that only other rows have, so those are left out.
+    """
+    if not is_list:
+        convert = _converter(array.type, keeps_nulls=False)
+        written = [encoded_json(convert(each), False) for each in array.to_pylist()]
+        return pa.array(written, pa.large_string())
+    if hasattr(array.type, "value_type") or array.type == pa.null():
+        return array
+    offsets = pa.array(offsets_of(np.asarray(array.is_valid())))
+    return pa.LargeListArray.from_arrays(offsets, array.drop_null())
+
+
+def _converter(kind: Any, keeps_nulls: bool) -> Callable[[Any], Any]:
+    """From what pyarrow gives, in which a map is a list of pairs and JSON is a string."""
+
+    def of_struct(value: Any) -> Any:
+        given = ((key, each) for key, each in value.items() if keeps_nulls or each is not None)
+        return {key: members[key](each) for key, each in given}
+
+    convert: Callable[[Any], Any]
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        convert = _parsed
+    elif _types.is_struct(kind):
+        members = {each.name: _converter(each.type, keeps_nulls) for each in kind}
+        convert = of_struct
+    elif _types.is_map(kind):
+        item = _converter(kind.item_type, keeps_nulls)
+        return lambda pairs: None if pairs is None else {key: item(each) for key, each in pairs}
+    elif hasattr(kind, "value_type") and not _types.is_dictionary(kind):
+        item = _converter(kind.value_type, keeps_nulls)
+        return lambda items: items and list(map(item, items))
+    else:
+        return lambda value: value
+    return lambda value: None if value is None else convert(value)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise pa.ArrowInvalid(f"a value of its type for JSON is not JSON: {error}") from None
 
 
 def flat_items(array: Any) -> Flat:

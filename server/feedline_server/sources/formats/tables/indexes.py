@@ -18,6 +18,7 @@ from feedline.errors import DataError, SpecError, needed
 from feedline.fields import offsets_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
+from feedline_server.codecs.chat.columns import COLUMNS, IMAGES
 from feedline_server.digest import digest
 from feedline_server.sources.base import OpenContext, SourceFile, lists
 from feedline_server.sources.formats.tables import splits
@@ -69,7 +70,21 @@ def as_table(source: pb.Table | pb.Parquet) -> pb.Table:
     if isinstance(source, pb.Table):
         return source
     columns, patterns = dict.fromkeys(source.columns), source.more_patterns
-    return pb.Table(pattern=source.pattern, columns=list(columns), more_patterns=patterns)
+    return pb.Table(
+        pattern=source.pattern,
+        columns=list(columns),
+        more_patterns=patterns,
+        conversations=source.conversations,
+    )
+
+
+def _as_chat_implies(source: pb.Table | pb.Parquet, opening: OpenContext) -> OpenContext:
+    """With a declaration of each column that Chat takes, if the user has made none."""
+    implied = [pb.Declaration(field=name, kind=pb.KIND_JSON) for name in COLUMNS]
+    if source.conversations == pb.CONVERSATIONS_WITH_IMAGES:
+        implied += [pb.Declaration(field=n, kind=pb.KIND_IMAGE, is_list=True) for n in IMAGES]
+    declared = {each.field: each for each in (*implied, *opening.declared)}
+    return opening._replace(declared=[*declared.values()]) if source.conversations else opening
 
 
 @lists(pb.Parquet)
@@ -88,7 +103,8 @@ class TableFiles:
     """A table's files, and what is asked of each."""
 
     def __init__(self, source: pb.Table | pb.Parquet, opening: OpenContext) -> None:
-        self._opening, listed = opening, opening.files(source)
+        listed = opening.files(source)
+        self._opening = self.opening = opening = _as_chat_implies(source, opening)
         self.files = DataFiles(opening.storage, [each.path for each in listed])
         self._footers: dict[str, list[Index]] = {}
         self.request = request = _request_of(as_table(source), opening)
@@ -276,6 +292,12 @@ def _request_of(source: pb.Table, opening: OpenContext) -> Request:
         columns,
         lists=[column for column, each in declared if each.is_list],
         json=[column for column, each in declared if each.kind == pb.KIND_JSON],
+        conversations=[
+            column
+            for column, each in declared
+            if source.conversations
+            and each.field in (IMAGES if each.is_list else COLUMNS * (each.kind == pb.KIND_JSON))
+        ],
         fill_null=json.loads(source.fill_null or "{}"),
         roles={each.field: _role_of(each) for each in opening.declared},
         delimiter=source.delimiter,
@@ -318,7 +340,8 @@ def _check_columns(
     hollow = {name for index in indexes for name in index["hollow"]}
     structs = hollow & {owner for name in owners for owner in enclosing(name)[:-1]}
     for path, index in zip(paths, indexes, strict=True):
-        lacking = [n for n in owners if n not in index["forms"] and n not in request.fill_null]
+        optional = {*request.fill_null, *request.conversations}
+        lacking = [n for n in owners if n not in index["forms"] and n not in optional]
         lacking = [
             n for n in lacking if n not in structs and not {*enclosing(n)} & {*index["hollow"]}
         ]

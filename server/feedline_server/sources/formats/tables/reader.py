@@ -89,7 +89,8 @@ class TableReader(ManyFiles):
         source, self._table = as_table(given), TableFiles(given, opening)
         self._found = found = self._table.opened()
         super().__init__(self._table.files, indexes := found.summaries)
-        self._opening, self._root, self._lines = opening, source.root, found.lines["lines"]
+        self._opening = self._table.opening
+        self._root, self._lines = source.root, found.lines["lines"]
         self._identity = digest(source.SerializeToString(deterministic=True))
         self._is_whole = found.keeping is Keeping.WHOLE
         self._place_parts()
@@ -349,9 +350,9 @@ class TableReader(ManyFiles):
         if self._has_no_items(name):
             return self._field_of_no_items(name)
         if is_text and is_declared(pb.KIND_JSON):
-            return replace(
-                column.field, type=Json(all(each["valid_json"] for each in self._summaries))
-            )
+            is_written = name in self._table.request.conversations
+            is_valid = is_written or all(each["valid_json"] for each in self._summaries)
+            return replace(column.field, type=Json(is_valid))
         if is_text and is_declared(pb.KIND_CLASS) and name not in self._lists and self._is_whole:
             self._number_classes(name)
             return field_of(name, np.int64)

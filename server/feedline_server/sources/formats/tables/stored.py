@@ -51,6 +51,8 @@ class Request:
     # The columns that are declared as lists, and those whose values or items are JSON.
     lists: list[str] = field(default_factory=list)
     json: list[str] = field(default_factory=list)
+    # Those among them that are Chat's, any of which a file or a row may lack.
+    conversations: list[str] = field(default_factory=list)
     fill_null: dict[str, Any] = field(default_factory=dict)
     # From the names of the folders that the file is in.
     constants: dict[str, int | str | None] = field(default_factory=dict)
