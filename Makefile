@@ -48,7 +48,7 @@ PROGRAMS_newest := python=3.12 uv
 RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
 # None of these needs a framework.
-WITHOUT_TORCH := $(addprefix tests/,cli codecs/test_decoding.py coordinator loader/test_bad_samples.py \
+WITHOUT_TORCH := $(addprefix tests/,chat cli codecs/test_decoding.py coordinator loader/test_bad_samples.py \
 	loader/test_epochs.py loader/test_verdicts.py media pipeline process released sources/test_formats.py \
 	sources/test_choosing.py sources/test_recordio.py sources/test_spreadsheets.py \
 	sources/test_tables.py sources/test_tars.py sources/test_text_lines.py storage/test_index.py \
@@ -106,6 +106,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/own_data.py
 	$(BIN)/python benchmarks/large.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/chat.py
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py

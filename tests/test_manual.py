@@ -17,6 +17,7 @@ GUIDES = {
     "detect": r"(loss \d+\.\d+\n){10}",
     "text": r"\(8, 2048\) \d+",
     "pretrain": r"(?s)9 \(8, 128\).*parquet.*'samples': 60",
+    "chat": r"'labels'\] \(4, 1024\)",
     "speech": r"\(\d+, \d+, 80\)",
     "video": r"\(4, 16, 3, 112, 112\)",
     "team": r"(?s)\(32, 64, 64, 3\).*first-try",

@@ -1,8 +1,10 @@
 """Conversations against Transformers' tokenizers and processors, and against TRL's trainers."""
 
 import copy
+import datetime
 import json
-import shutil
+import re
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import feedline as fl
 from chats import SPECIAL, dialogue, many, model_folder, table, turn
 from direct import make, sound
 from hub_models import SMOL, T5, auto_tokenizer, folder_of
-from support import encode, picture, shared, write_files
+from support import ROOT, encode, picture, shared, torchrun, write_files
 
 pytestmark = pytest.mark.slow
 ops = fl.ops
@@ -64,7 +66,9 @@ def theirs(tokenizer, row, template=None, as_parts=False):
     return made["input_ids"], np.where(made["assistant_masks"], made["input_ids"], -100).tolist()
 
 
-def test_every_template_gives_its_own_tokens_and_the_labels_of_its_twin(tmp_path):
+def test_every_template_gives_its_own_tokens_and_the_labels_of_its_twin(tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=lambda: datetime.datetime(2024, 7, 26))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
     jinja2, source, compared = pytest.importorskip("jinja2"), table(tmp_path, ROWS), 0
     folder = model_folder(
         tmp_path, special=[*SPECIAL, "<|user|>"], bos_token="<s>", eos_token="</s>"
@@ -110,15 +114,17 @@ def test_real_conversations_under_real_tokenizers(tmp_path, name, template):
 
 @pytest.fixture(scope="module")
 def smol(tmp_path_factory):
-    """SmolLM2's tokenizer, with a tiny model."""
+    """A tiny model's folder, with SmolLM2's template."""
     import torch
     import transformers
 
-    folder = shutil.copytree(folder_of(SMOL), tmp_path_factory.mktemp("smol") / "model")
+    folder = model_folder(
+        tmp_path_factory.mktemp("smol"), (templates() / "smollm2.jinja").read_text()
+    )
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=49152, num_hidden_layers=1, initializer_range=0.3, **sizes
+        vocab_size=300, num_hidden_layers=1, initializer_range=0.3, **sizes
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
@@ -140,7 +146,7 @@ def losses_of(kind, config, model, data, root, stop=None, resumes=False, ours=No
         "report_to": [],
     }
     given |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 4}
-    given |= {"train_sampling_strategy": "sequential", "gradient_checkpointing": False}
+    given |= {"train_sampling_strategy": "sequential"}
     given |= {"disable_tqdm": True, "per_device_eval_batch_size": 5}
     options = {} if ours is None else {"loader_options": ours}
     trainer = kind(
@@ -234,6 +240,16 @@ def test_arguments_that_would_do_nothing_to_a_pipeline_are_refused(tmp_path, smo
         given = SFTTrainer, trl.SFTConfig, smol, pipeline, tmp_path
         with pytest.raises(fl.SpecError, match=f"{name}={value}"):
             losses_of(*given, ours={"address": server.address}, **{name: value})
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_the_examples_learn_on_two_ranks(tmp_path, smol, server, name):
+    table(tmp_path, many(30) if name == "sft" else pairs_of(many(30)))
+    flags = "--model", smol, "--output", tmp_path / "out", "--length=400", "--steps=30"
+    script = ROOT / f"examples/{name}.py", tmp_path / "a.jsonl"
+    printed = torchrun(2, *script, *flags, FEEDLINE_ADDRESS=server.address)
+    first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", printed))
+    assert last < first
 
 
 def _llava(transformers, tokenizer, text):

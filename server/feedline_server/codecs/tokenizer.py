@@ -126,6 +126,14 @@ def apply(config: Json, document: Json) -> list[str]:
     return new
 
 
+def join_digits(config: Json, document: Json) -> None:
+    """Transformers' class for GPT-2 leaves out a step that sets each digit apart, as SmolLM2's."""
+    steps = (document.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    is_of_class = str(config.get("tokenizer_class")).startswith("GPT2Tokenizer")
+    if is_of_class and [each["type"] for each in steps] == ["Digits", "ByteLevel"]:
+        document["pre_tokenizer"] = steps[1]
+
+
 def pad_word(config: Json) -> str:
     return _special(config.get("pad_token") or "")["content"] or ""
 
@@ -195,7 +203,8 @@ class Conventions(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, storage: Storage, path: str) -> None:
+    def __init__(self, storage: Storage, path: str, as_its_class: bool = False) -> None:
+        """Checkpoints depend on the tokens of one that is not built `as_its_class`."""
         library = needed("tokenizers", "text", "a tokenizer")
         self.path, *companions = files_of(storage, path)
         # Its own threads would be outside every job's share, so Feedline's call it side by side.
@@ -211,6 +220,8 @@ class Tokenizer:
             self.config = config = config_in(storage, companions)
             # Those that only the companions state.
             self.added_words = apply(config, document)
+            if as_its_class:
+                join_digits(config, document)
             is_changed = json.dumps(document, sort_keys=True) != alone
             written = json.dumps(document | dict.fromkeys(_SETTINGS_OF_A_CALL))
             tokenizer = library.Tokenizer.from_str(written)
@@ -405,13 +416,15 @@ class Tokenizer:
 
 
 # By the Storage of an opening, which may need one for each of many files.
-_opened: weakref.WeakKeyDictionary[Storage, dict[str, Tokenizer]] = weakref.WeakKeyDictionary()
+_opened: weakref.WeakKeyDictionary[Storage, dict[tuple[str, bool], Tokenizer]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def opened(storage: Storage, path: str) -> Tokenizer:
-    if path not in (known := _opened.setdefault(storage, {})):
-        known[path] = Tokenizer(storage, path)
-    return known[path]
+def opened(storage: Storage, path: str, as_its_class: bool = False) -> Tokenizer:
+    if (path, as_its_class) not in (known := _opened.setdefault(storage, {})):
+        known[path, as_its_class] = Tokenizer(storage, path, as_its_class)
+    return known[path, as_its_class]
 
 
 def shares_of(texts: Sequence[str], size: int) -> list[range]:

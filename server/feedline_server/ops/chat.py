@@ -80,7 +80,8 @@ class Chat(ColumnOp[pb.Chat]):
     def open(self, storage: Storage) -> str:
         needed("jinja2", "text", "Chat")
         op = self.arguments
-        self.tokenizer = tokenizer = opened(storage, op.tokenizer)
+        # Transformers does not build SmolVLM's by its class.
+        self.tokenizer = tokenizer = opened(storage, op.tokenizer, not takes_images(op))
         self.vocabulary = tokenizer.vocabulary
         self._settings = model.settings_of(op, tokenizer, storage, self._is_pair)
         self._image_token = tokenizer.added.get(self._settings.image_token)

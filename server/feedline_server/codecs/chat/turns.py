@@ -80,11 +80,13 @@ class Turns:
                 prompts.append(self._prompts(settings, True))
             opening = min(rendering.turns.get(number, spans[0])[0], start)
             shared = max(_shared(each, text, opening, stop) for each in prompts)
+            # Two line ends are one token, which here begins in the prompt.
+            is_empty = text.startswith("\n\n</", opening + shared - 1) and not has_marks
             # A block that the prompt opens, and that goes on otherwise here, is the model's own.
             block = (
                 -1 if shared in map(len, prompts) else text.find("\n<", opening, opening + shared)
             )
-            spans[0] = max(start, opening + shared if block < 0 else block + 1), stop
+            spans[0] = max(start, opening + shared + is_empty if block < 0 else block + 1), stop
             spans[-1] = spans[-1][0], self._end_of_turn(text, *spans[-1])
         return found
 
