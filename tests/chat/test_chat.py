@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 import feedline as fl
 from chats import CHAT_ML, dialogue, many, model_folder, table, turn
@@ -134,6 +135,34 @@ def test_parquet_adds_no_null_argument_to_a_call(tmp_path, model):
         for how in ("jsonl", "parquet")
     )
     assert typed == plain and plain[0].endswith('[{"name": "f", "arguments": {"a": 1}}$]')
+    exported = table(tmp_path, pa.Table.from_pylist(rows).to_pylist(), "b.jsonl")
+    assert texts_of(model, exported, template=WITH_TOOLS) == plain
+    meant = table(tmp_path, [row(a=None)], "c.jsonl")
+    assert '{"a": null}' in texts_of(model, meant, template=WITH_TOOLS)[0]
+
+
+def test_a_map_may_change_the_messages_of_a_table(tmp_path, model):
+    def with_system(sample, rng):
+        return sample | {"messages": [{"role": "system", "content": "S"}, *sample["messages"]]}
+
+    write_files(tmp_path, {"a.jpg": encode(picture(0, 50, 30))})
+    row = {"messages": [ASKED, SAID], "images": ["a.jpg"]}
+    source = table(tmp_path, [row, {"messages": [ASKED, SAID]}])
+    with fl.Loader(
+        fl.Pipeline(source, [ops.Map(with_system), ops.Chat(model, image_tokens=1)]),
+        2,
+        shuffle=False,
+    ) as loader:
+        assert shown(model, next(iter(loader))) == [
+            f"^system\nS$^user\n{image}Q$^assistant\n[A$]" for image in ("<image>", "")
+        ]
+
+
+def test_no_error_advises_leaving_the_tools_out(tmp_path, model):
+    row = {"messages": [ASKED, SAID]}
+    parts = table(tmp_path, [row]), table(tmp_path, [row | {"tools": [{"name": "f"}]}], "b.jsonl")
+    with pytest.raises(fl.SpecError, match="give one Table a list of all the files"):
+        compiled_of(fl.sources.Concat(parts), [ops.Chat(model)])
 
 
 def test_only_a_completions_turns_are_learnt_and_plain_text_gets_no_template(tmp_path, model):
@@ -342,6 +371,18 @@ def test_an_image_in_each_form_beside_a_sample_with_none(tmp_path, model, row):
             ]
             images = columns["image" if "image" in row else "images"]
             assert images.counts.tolist() == [1, 0] and images.items[0].shape == shape
+
+
+@pytest.mark.parametrize("options", [{"image_tokens": 2}, {"image_patch": 16}])
+def test_white_shows_through_an_image_where_it_is_transparent(tmp_path, model, options):
+    pixels = np.zeros((64, 64, 4), np.uint8)
+    pixels[:32, :, 3], pixels[32:48, :, 3] = 255, 51
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    source = table(tmp_path, [{"messages": [ASKED, SAID], "images": ["a.png"]}])
+    chat = ops.Chat(model, **options)
+    rows = fl.sources.Packed(prepared := source.prepare([chat]), 64)
+    for columns in sound(source, [chat]), sound(prepared), sound(rows):
+        assert columns["images"].items[0][::16, 0].tolist() == [[n] * 3 for n in (0, 0, 204, 255)]
 
 
 def test_tokens_and_images_that_would_not_match_are_refused(tmp_path, model):

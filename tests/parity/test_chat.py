@@ -333,6 +333,8 @@ def test_images_give_the_processors_inputs_and_the_same_loss_when_packed(
     steps.append(ops.Normalize(own.image_mean, own.image_std))
     got = model_inputs(next(iter(load(fl.Pipeline(source, steps), 5, shuffle=False))), model)
     assert got.keys() - expected.keys() == {"labels"}
+    padded = next(iter(load(fl.Pipeline(source, steps), 5, shuffle=False, padded=True)))
+    torch.testing.assert_close(model_inputs(padded, model), got, atol=0, rtol=0)
     is_real = expected["attention_mask"] > 0
     assert got["input_ids"][is_real].tolist() == expected["input_ids"][is_real].tolist()
     for name in expected.keys() - {"input_ids"}:

@@ -202,11 +202,11 @@ def test_the_ends_of_a_large_corpus_are_read_only_if_some_probed_ones_have_the_e
 
 @pytest.mark.parametrize("packs", [True, False])
 def test_tokenizing_is_done_once_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch, packs):
-    def encode(tokenizer, texts, failures, run):
+    def encode(tokenizer, texts, *more):
         if len(seen) > stop_after:
             raise KeyboardInterrupt
         seen.extend(filter(None, texts))
-        return real(tokenizer, texts, failures, run)
+        return real(tokenizer, texts, *more)
 
     for file in range(5):
         lines = (f"the {n:0200}\n" for n in range(100 * file, 100 * file + 100))

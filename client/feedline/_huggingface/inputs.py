@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -67,7 +68,11 @@ def inputs_of(values: Mapping[str, Any], config: Any) -> dict[str, Any]:
         inputs = _packed(values, values[name].long())
     else:
         inputs = _padded(values, name, _SIDES if is_pair else ("",), config)
-    images = next((values[each] for each in ("images", "image") if each in values), ())
+    name = "images" if "images" in values else "image"
+    images = values.get(name, ())
+    if (shapes := values.get(f"{name}_lengths")) is not None:
+        # The tokens were counted for each image's own size, without its padding.
+        images = [i[tuple(map(slice, own))] for i, own in zip(images, shapes.tolist(), strict=True)]
     if len(images):
         inputs |= _pixels([*images] * 2 if is_pair else images, config)
     if _has_patches(config):
@@ -124,7 +129,14 @@ def _pixels(images: Any, config: Any) -> dict[str, Any]:
     if any(length % (side * merged) for each in images for length in each.shape[1:]):
         raise SpecError(f"this model needs Chat(image_patch={side * merged})")
     counts = [down * across for _, down, across in grids]
-    values = images[0].new_empty(sum(counts), 3 * frames * side * side)
+    shape, first = (sum(counts), 3 * frames * side * side), images[0]
+    # NumPy asks for huge pages, which halves the time of the first writes.
+    is_on_host = first.device.type == "cpu"
+    values = (
+        torch.from_numpy(np.empty(shape, first.numpy().dtype))
+        if is_on_host
+        else first.new_empty(shape)
+    )
     for image, (_, down, across), out in zip(images, grids, values.split(counts), strict=True):
         # The patches that make one token lie together, and each is repeated as a still clip.
         cut = image.view(3, 1, down // merged, merged, side, across // merged, merged, side)

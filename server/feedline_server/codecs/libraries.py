@@ -172,6 +172,16 @@ def loss_as_rgb(data: bytes, may_drop_a_band: bool) -> str | None:
     return None
 
 
+def on_white(data: bytes) -> Array | None:
+    """The stored pixels of a file with transparency. What cannot be read is left to its decoder."""
+    with contextlib.suppress(Exception):
+        image = Image.open(io.BytesIO(data), formats=("PNG", "WEBP", "GIF"))
+        if image.has_transparency_data and not image.mode.startswith("I"):
+            white = Image.new("RGBA", image.size, "white")
+            return rgb_of(Image.alpha_composite(white, image.convert("RGBA")))
+    return None
+
+
 def _is_opaque(image: Image.Image) -> bool:
     return image.mode == "RGBA" and image.getchannel("A").getextrema() == (255, 255)
 

@@ -20,6 +20,7 @@ from feedline.errors import AccessError, DataError, FeedlineError, SpecError, ne
 from feedline.fields import Array, Ragged, indices_in_runs, offsets_of
 from feedline.wire import limits
 from feedline.wire.urls import is_url, split_query
+from feedline_server.codecs.word_cache import MOST_BYTES, WordCache, goes_by_words
 from feedline_server.digest import digest
 from feedline_server.storage.storage import Storage
 
@@ -235,6 +236,9 @@ class Tokenizer:
             files = " with ".join([self.path, *map(os.path.basename, companions)])
             raise DataError(f"{files} is not a Hugging Face tokenizer.json: {error}") from None
         self._encode = tokenizer.encode_batch if self._is_compiled else tokenizer.encode_batch_fast
+        # Those that no thread is using. Version 1 is faster without.
+        self._caches: list[WordCache] = []
+        self._goes_by_words = False
         self._decode, ids = tokenizer.decode, tokenizer.get_vocab()
         count = max(ids.values(), default=0) + 1
         self.vocabulary: list[str] = [tokenizer.id_to_token(n) or "" for n in range(count)]
@@ -263,6 +267,7 @@ class Tokenizer:
             next((each for each in pads if each is not None), None),
         )
         self.pad = self.conventions.pad or 0
+        self._goes_by_words = not self._is_compiled and goes_by_words(document)
         # An index keeps `change` with the tokens, so its causes count too.
         stated = [self.conventions, bool(truncation), is_changed]
         self.digest = digest(written.encode(), json.dumps(stated).encode())
@@ -287,7 +292,9 @@ class Tokenizer:
     def encode_bare(self, texts: list[str], failures: dict[int, str]) -> Ragged:
         """On this thread, and with none of the tokens that it puts around a text."""
         shares = shares_of(texts, 1 << 62)
-        tokens = joined([self._encode_as_it_is(texts, share, failures) for share in shares])
+        return self._bare(joined([self._encode_as_it_is(texts, each, failures) for each in shares]))
+
+    def _bare(self, tokens: Ragged) -> Ragged:
         opening, closing = (len(each) for each in self.conventions[:2])
         if not (opening or closing):
             return tokens
@@ -335,7 +342,9 @@ class Tokenizer:
                 return Ragged(
                     long := self._encode_long(texts[share.start]), np.array([[len(long)]])
                 )
-            return self._as_arrays(self._encode(texts[share.start : share.stop]))
+            own = texts[share.start : share.stop]
+            by_words = self._encode_by_words(own) if self._goes_by_words and own else None
+            return self._as_arrays(self._encode(own)) if by_words is None else by_words
         except MemoryError:
             raise
         except Exception as error:
@@ -344,6 +353,24 @@ class Tokenizer:
                 return joined([self._encode_as_it_is(texts, each, failures) for each in singles])
             failures.setdefault(share.start, f"{self.path} cannot encode its text: {error}")
             return Ragged(np.empty(0, np.int64), np.zeros((1, 1), np.int64))
+
+    def _encode_by_words(self, texts: list[str]) -> Ragged | None:
+        encoded = [each.encode() for each in texts]
+        if sum(map(len, encoded)) + 4 * len(texts) > MOST_BYTES:
+            return None
+        try:
+            cache = self._caches.pop()
+        except IndexError:
+            cache = WordCache()
+        tokens = cache.encode(encoded, lambda new: self._bare(self._as_arrays(self._encode(new))))
+        self._caches.append(cache)
+        opening, closing = self.conventions[:2]
+        if not (opening or closing):
+            return tokens
+        edges = np.column_stack([tokens.offsets[:-1], tokens.offsets[1:]])
+        places = edges.repeat([len(opening), len(closing)], axis=1).ravel()
+        values = np.insert(tokens.values, places, np.tile([*opening, *closing], len(texts)))
+        return Ragged(values, tokens.shapes + len(opening) + len(closing))
 
     def _as_arrays(self, encodings: Sequence[Any]) -> Ragged:
         if self._is_compiled:
@@ -375,7 +402,9 @@ class Tokenizer:
         def task(number: int) -> None:
             parts[number] = work(shares[number])
 
-        shares = shares_of(texts, _CHARACTERS_PER_TASK * (8 if self._is_compiled else 1))
+        shares = shares_of(
+            texts, _CHARACTERS_PER_TASK * (8 if self._is_compiled else 1 + self._goes_by_words)
+        )
         parts: list[Any] = [None] * len(shares)
         run([partial(task, number) for number in range(len(shares))])
         return parts

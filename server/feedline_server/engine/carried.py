@@ -59,6 +59,10 @@ class Carried:
         if self.images and part.info.runs_code:
             raise SpecError("Packed cannot carry a Dataset's images; list their paths in a Table")
 
+    @property
+    def is_of_chat(self) -> bool:
+        return bool(self._labels.of)
+
     def schema(self, length: int) -> Schema:
         """Of the rows."""
         fields = {

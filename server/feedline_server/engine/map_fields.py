@@ -36,7 +36,7 @@ from feedline_server.types.geometry import Matrix, OriginalSize
 from feedline_server.types.inference import FRAME, Probe, declared_in, probe_of, typed
 from feedline_server.types.masks import Mask
 from feedline_server.types.spatial import PixelType, normalization_of, spatial_fields
-from feedline_server.types.text import PaddedTexts, Text
+from feedline_server.types.text import Json, PaddedTexts, Text
 from feedline_server.types.tokens import still_tokenized
 from feedline_server.usercode.forms import Forms
 from feedline_server.usercode.policy import Call
@@ -81,7 +81,7 @@ def declared_by(op: pb.Map, given: Sequence[str], schema: Schema) -> dict[str, D
     carried = {
         name: field.type.declaration(field)._replace(is_carried=True)
         for name, field in schema.items()
-        if field.is_declared and name in given
+        if name in given and (field.is_declared or isinstance(field.item.type, Json))
         if not _is_planar(field)
     }
     # A list stays one, though its items may have become something that no op takes.

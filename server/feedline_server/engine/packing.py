@@ -419,7 +419,9 @@ class _Documents:
                 f'fit in a row of {length}. {count} do not. Pass too_long="truncate" or '
                 f'"skip", or split=True, or a length of {lengths[longest]}'
             )
-        order, starts = whole_in_rows(lengths, length) if len(lengths) else (lengths, lengths)
+        order = starts = lengths
+        if len(lengths):
+            order, starts = whole_in_rows(lengths, length, self.carried.is_of_chat)
         return {"records": records[order], "starts": starts, "stops": starts + lengths[order]}
 
     def _end_in_eos(self, records: Array, lengths: Array) -> Array:

@@ -331,8 +331,8 @@ class Prepared(Wrapper):
         }
         for name in schema.keys() & program.schema.keys() - made.keys():
             # Its files are as they were, so it is resized to fit its tokens when it is read.
-            if patches := getattr(program.schema[name].item.type, "patches", None):
-                field, own = program.read[name], Image(patches=patches)
+            if isinstance(after := program.schema[name].item.type, Image) and after.is_on_white:
+                field, own = program.read[name], Image(patches=after.patches, is_on_white=True)
                 is_list = isinstance(field.type, List)
                 schema[name] = field.with_type(item=own) if is_list else replace(field, type=own)
         named = {name: info.classes_of(name) for name in schema if name not in made}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from feedline.fields import Ragged
 from feedline.v1.worker_pb2 import Order
 from feedline.wire.stream import Part, Plan, Stage
 from feedline_server.codecs import flac
@@ -12,6 +13,7 @@ from feedline_server.codecs.images import ORIENTATION, inspect
 from feedline_server.codecs.jpeg.marks import mark_each
 from feedline_server.codecs.jpeg.scan import room_for
 from feedline_server.codecs.outlines import packed, unpacked
+from feedline_server.codecs.word_cache import WordCache
 from feedline_server.jit.background import wait_for
 from feedline_server.jit.kernel_cache import COMPILING
 from feedline_server.jit.native import copy_items, copy_words
@@ -77,6 +79,7 @@ def _call_the_small_ones() -> None:
     mel_powers(np.zeros(4, np.float32), 1, transform, np.empty((1, 1), np.float32))
     take_logs(np.empty(0, np.float32), 1.0, 1.0)
     flac.decode(np.zeros(42, np.uint8), np.empty(0, np.float32))
+    WordCache().encode([], lambda _: Ragged(_NONE, _NO_PAIRS))
     Mixture([1], [1], 1).draw(_NONE, 0)
     find_marks(_NO_PAIRS, _NO_PAIRS, _NO_PAIRS, _NONE)
     inspect([b"no JPEG"])

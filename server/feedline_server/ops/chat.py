@@ -39,7 +39,7 @@ from feedline_server.types.text import Json
 from feedline_server.types.tokens import Labels, faults_of_cut, tokenized
 
 # The conversations that go to a process as one item.
-_RENDERED_TOGETHER = 16
+_RENDERED_TOGETHER = 32
 _NOTHING = model.Text("", [])
 
 
@@ -125,7 +125,8 @@ class Chat(ColumnOp[pb.Chat]):
         if len(self._images) != 1 or not isinstance(schema[self._images[0]].item.type, Image):
             raise SpecError(
                 "Chat needs one field named images or image, of the kind list[image] or image, "
-                f"among {listed(schema)}; `declare` it, or rename it with columns="
+                f"among {listed(schema)}; `declare` it, or rename it with columns=. To train on "
+                "conversations with no images too, give one Table a list of all the files"
             )
         if self.arguments.image_patch and normalization_of(schema[self._images[0]].item):
             raise SpecError("Chat resizes the images for image_patch=; put it before Normalize")
@@ -138,9 +139,11 @@ class Chat(ColumnOp[pb.Chat]):
         column = batch.columns[self._images[0]]
         is_one = isinstance(column, ImageColumn)
         counts = np.ones(size, np.int64) if is_one else column.counts
+        images = column if is_one else column.of_items
+        images.field = images.field.with_type(is_on_white=True)
         if self._patches is None:
             return counts, np.full(counts.sum(), self.arguments.image_tokens)
-        return counts, (column if is_one else column.of_items).fit(self._patches)
+        return counts, images.fit(self._patches)
 
     def _rendered(self, batch: BatchView, images: Array) -> list[list[model.Text]]:
         """A bad sample's texts are empty."""

@@ -16,16 +16,21 @@ from feedline_server.jit.native import words_at
 
 # Whole documents find their row among this many. More would fill rows no better.
 _WINDOW = 1 << 18
+# It leaves room for the shortest once at most this many of them would still fit.
+_AHEAD = 4
 _U = np.uintp
 # Those of `stored` that `write_rows` is compiled for ahead.
 STORED_TYPES = tuple(map(np.dtype, ("uint16", "int32", "int64")))
 
 
-def whole_in_rows(lengths: Array, length: int) -> tuple[Array, Array]:
+def whole_in_rows(lengths: Array, length: int, looks_ahead: bool = False) -> tuple[Array, Array]:
     """An order of the documents, and the first place of each in that order. None is cut.
 
     Each row takes the longest document that still fits, until none does. The rows, and the
     documents in each, then keep the order that they were given in as far as they can.
+
+    If it `looks_ahead`, it also tries leaving room for the shortest ones near a row's end. That
+    fills rows better where all the documents are long, as those with an image are.
     """
     orders, starts, rows_before = [], [], 0
     for first in range(0, len(lengths), _WINDOW):
@@ -33,7 +38,8 @@ def whole_in_rows(lengths: Array, length: int) -> tuple[Array, Array]:
         # Of equal ones, the earliest is taken first.
         shortest = len(own) - 1 - np.argsort(own[::-1], kind="stable")
         rows = np.empty_like(shortest)
-        rows[shortest] = _fill_rows(own[shortest], length)
+        tried = (_fill_rows(own[shortest], length, n) for n in (1, _AHEAD)[: 1 + looks_ahead])
+        rows[shortest] = min(tried, key=np.max)
         leaders = np.unique(rows, return_index=True)[1]
         rows = np.argsort(np.argsort(leaders))[rows]
         order = np.argsort(rows, kind="stable")
@@ -46,13 +52,17 @@ def whole_in_rows(lengths: Array, length: int) -> tuple[Array, Array]:
 
 
 @compiled
-def _fill_rows(ascending: Array, length: int) -> Array:
+def _fill_rows(ascending: Array, length: int, ahead: int) -> Array:
     """The row of each of these lengths, which are from 1 to `length`."""
     # `unplaced[n]` leads towards the count of documents up to the last unplaced one of the first n.
     rows, unplaced = np.empty(len(ascending), np.int64), np.arange(len(ascending) + 1)
-    row, room = 0, length
+    row, room, least = 0, length, 0
     for _ in range(len(ascending)):
-        count = _unplaced_among(unplaced, _fitting(ascending, room))
+        while unplaced[least + 1] != least + 1:
+            least += 1
+        more = room // ascending[least] - 1
+        kept = more * ascending[least] if room < length and 0 < more < ahead else 0
+        count = _unplaced_among(unplaced, _fitting(ascending, room - kept))
         if not count:
             row, room = row + 1, length
             count = _unplaced_among(unplaced, len(ascending))

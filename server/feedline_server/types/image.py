@@ -13,8 +13,8 @@ from feedline.fields import Array, Ragged, offsets_of
 from feedline.wire.layout import Blank
 from feedline_server.codecs.arrays import hollow
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
-from feedline_server.codecs.images import FILES, inspect
-from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb
+from feedline_server.codecs.images import FILES, OTHER_FILE, PNG, WEBP, Images, inspect
+from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb, on_white
 from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.storage.blobs import Blobs
@@ -111,6 +111,8 @@ class ImageColumn(RgbColumn):
         if not self.field.is_declared and self.field.name != spatial_fields(self.scope.schema)[0]:
             self._refuse_blended_labels()
         work = Rendering(self._images.without(list(failures)), outputs, shared)
+        if self.field.type_as(Image).is_on_white:
+            _put_on_white(work.images, renderer)
         renderer.backend.render(work, renderer.run)
         failures.update(work.failures)
         renderer.timing.decode += work.decode_seconds
@@ -153,6 +155,8 @@ class Image(Rgb):
     name = "image"
     # Set by Chat, where `prepare` has left the images in their files, and their resizing for later.
     patches: Patches | None = None
+    # Also set by Chat, as Transformers' processors show white through what is transparent.
+    is_on_white: bool = False
 
     def attach(self, field: Field, column: Stored, scope: Scope) -> ImageColumn:
         images = ImageColumn(field, column, scope)
@@ -182,6 +186,17 @@ class Image(Rgb):
         if not isinstance(rows, Blobs) and (field.is_declared or field.encoding == Encoding.FILE):
             rows = [row if isinstance(row, bytes) else _as_rgb(np.atleast_3d(row)) for row in rows]
         return cast(Stored, rows)
+
+
+def _put_on_white(images: Images, renderer: Renderer) -> None:
+    def blend(some: Array) -> None:
+        for row in some.tolist():
+            if (pixels := on_white(images.file(row))) is not None:
+                images.put_region(row, pixels, 0, 0)
+
+    if len(rows := images.rows_of(PNG, WEBP, OTHER_FILE)):
+        scratch = LIBRARY_BYTES_PER_PIXEL * images.upright_sizes[rows].prod(axis=1)
+        renderer.run(in_decoding_tasks(blend, rows, scratch, 2))
 
 
 def _as_rgb(values: Array) -> Array:

@@ -46,6 +46,8 @@ def conversations_in(
     row: Mapping[str, Any], is_pair: bool, shows_calls: bool
 ) -> list[Conversation] | list[Completion]:
     """One, or the chosen and the rejected. `shows_calls` is whether the template writes those."""
+    if _has_others_keys(row):
+        row = _without_any_nulls(row)
     names = SIDES if is_pair else ("completion",) * (row.get("completion") is not None)
     start = ("prompt", "conversations", "messages") if names else ("messages", "conversations")
     start = start[:2] if is_pair else start
@@ -216,6 +218,25 @@ def _json_in(value: Any, called: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
         raise BadConversationError(f"{called} cannot be read as JSON: {error}") from None
+
+
+def _has_others_keys(row: Mapping[str, Any]) -> bool:
+    """Whether it was exported from Arrow, which gives an object the keys of all others as nulls.
+
+    Nothing else gives the user's turn a null for its `tool_calls`.
+    """
+    lists = (each for each in row.values() if isinstance(each, list))
+    return any(
+        isinstance(each, dict) and each.get("tool_calls", 0) is None and each.get("role") == "user"
+        for messages in lists
+        for each in messages
+    )
+
+
+def _without_any_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_any_nulls(each) for key, each in _without_nulls(value).items()}
+    return list(map(_without_any_nulls, value)) if isinstance(value, list) else value
 
 
 def _without_nulls(given: dict[str, Any]) -> dict[str, Any]:

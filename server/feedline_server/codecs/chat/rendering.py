@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 import pickle
 import resource
 import signal
@@ -17,7 +18,6 @@ from typing import Any, NoReturn
 
 import jinja2
 import numpy as np
-import psutil
 from jinja2.exceptions import SecurityError
 
 from feedline.errors import SpecError, printable
@@ -76,14 +76,11 @@ def _limited(origin: str) -> Iterator[None]:
         raise _OverdueError
 
     before = soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    most = psutil.Process().memory_info().vms + limits.TEMPLATE_BYTES
+    most = _address_space() + limits.TEMPLATE_BYTES
     signal.signal(signal.SIGPROF, interrupt)
     try:
         try:
-            with contextlib.suppress(ValueError):  # macOS has no such limit.
-                resource.setrlimit(
-                    resource.RLIMIT_AS, (min(most, soft) if soft > 0 else most, hard)
-                )
+            resource.setrlimit(resource.RLIMIT_AS, (min(most, soft) if soft > 0 else most, hard))
             yield
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
@@ -97,6 +94,16 @@ def _limited(origin: str) -> Iterator[None]:
     else:
         return
     raise SpecError(f"{_called(origin)} {fault}; {_OTHER_TEMPLATE}")
+
+
+def _address_space() -> int:
+    """psutil would open the file each time, which takes as long as a few conversations do."""
+    return int(os.pread(_memory_file(), 64, 0).split()[0]) * resource.getpagesize()
+
+
+@functools.cache
+def _memory_file() -> int:
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def _called(origin: str) -> str:

@@ -19,6 +19,7 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import layout
 from feedline.wire.layout import Listed
 from feedline.wire.rows import gather, places_of_items
+from feedline_server.codecs.chat.columns import COLUMNS, IMAGES, has_conversation
 from feedline_server.digest import digest
 from feedline_server.jit.native import copy_runs
 from feedline_server.ordering.records import Concatenated, IdMap, Mixed, among_parts
@@ -335,11 +336,16 @@ class Joined(Reader):
                 n for n in (*names, *(() if kept else schema)) if n not in schema.keys() & names
             ]:
                 shared = [name for name in names if all(name in each for each in schemas)]
+                remedy = (
+                    "The conversations need that field, so give one Table a list of all the files"
+                    if has_conversation(shared) and odd[0] in (*COLUMNS, *IMAGES)
+                    else f"To keep those that all have, pass fields={shared}; a Table's can be "
+                    "renamed with columns={field: column}"
+                )
                 raise SpecError(
                     f"the sources of a {self._what} differ in the field {odd[0]!r}: "
                     f"{self._called(0)} has {', '.join(schemas[0])}, and {self._called(number)} "
-                    f"has {', '.join(schema)}. To keep those that all have, pass fields={shared}; "
-                    "a Table's can be renamed with columns={field: column}"
+                    f"has {', '.join(schema)}. {remedy}"
                 )
         common = {name: self._common_field([each[name] for each in schemas]) for name in names}
         return {

@@ -141,7 +141,8 @@ class StoredColumn:
             place: f"the lists in its {self.name} differ in length, so they make no array; leave "
             "it out with columns="
             if fault == JAGGED
-            else f"its {self.name} is null, or holds a null, which fill_null= could replace"
+            else f"its {self.name} is null, or holds a null, which fill_null= could replace, or "
+            "columns= leave out"
             for place, fault in zip(places[faults > 0].tolist(), faults[faults > 0], strict=True)
         }
 
