@@ -68,7 +68,7 @@ def _marked(tokenizer: Tokenizer, tokens: Array, is_learnt: Array) -> str:
     notes += zip(
         [*cuts[1:], *[len(shown)] * (len(cuts) % 2 == 0)], itertools.cycle([OPENING, CLOSING])
     )
-    text, done, parts = tokenizer.decode(shown), 0, []
+    text, done, parts = tokenizer.decode(shown), 0, list[str]()
     for place, note in sorted(notes, key=lambda each: each[0]):
         stop = max(done, len(tokenizer.decode(shown[:place])))
         parts, done = [*parts, _plain(text[done:stop]), note], stop
@@ -86,7 +86,8 @@ def figures_of(
     """For each Chat in it."""
     found = _uses_of_chat(pipeline.source, pipeline.ops, None)
     return [
-        _figures(LocalPipeline(source, attached, threads), source, *rest) for source, *rest in found
+        _figures(LocalPipeline(source, attached, threads), source, ops, row)
+        for source, ops, row in found
     ]
 
 
