@@ -230,7 +230,9 @@ def test_a_null_is_a_bad_sample_with_its_line_unless_it_is_filled(sheet):
     text = 'title\nx,y,z\n1,"a\nb",\n\nNA,,\n'
     source = sheet(text, columns=["x", "y"])
     assert (make(source)[1], reader_of(source).name(1)[-6:]) == (
-        {1: "its x is null, or holds a null, which fill_null= could replace"},
+        {
+            1: "its x is null, or holds a null, which fill_null= could replace, or columns= leave out"
+        },
         "line 6",
     )
     filled = values_of(sheet(text, fill_null={"x": 0.5, "y": "?", "z": np.int64(3)}))

@@ -169,7 +169,7 @@ def _message(given: Any, called: str, shows_calls: bool) -> Message:
         message |= {"content": message.pop("value")} if "value" in message else {}
     role, content = message.get("role"), message.get("content")
     if role not in _OTHER_ROLES:
-        if (role := _ROLES.get(str(role).lower())) is None:
+        if (role := _ROLES.get(str(role).strip().lower())) is None:
             raise BadConversationError(
                 f"{called} has the role {message.get('role')!r:.40}, which is none of system, "
                 "user, assistant and tool"
