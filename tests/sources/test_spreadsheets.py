@@ -231,7 +231,8 @@ def test_a_null_is_a_bad_sample_with_its_line_unless_it_is_filled(sheet):
     source = sheet(text, columns=["x", "y"])
     assert (make(source)[1], reader_of(source).name(1)[-6:]) == (
         {
-            1: "its x is null, or holds a null, which fill_null= could replace, or columns= leave out"
+            1: "its x is null, or holds a null, which fill_null= could replace, or columns= "
+            "leave out"
         },
         "line 6",
     )
