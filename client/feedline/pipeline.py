@@ -9,6 +9,7 @@ from pathlib import Path
 from feedline import _files, validation
 from feedline.errors import SpecError
 from feedline.ops._base import Op, messages_of
+from feedline.ops._transforms import with_transforms_converted
 from feedline.sources import Source
 from feedline.spec.code import refusal_of
 from feedline.spec.parts import as_stream, code_in, give_conversations, give_text, target_in
@@ -33,7 +34,8 @@ class Pipeline:
 
     Args:
         source: One of `feedline.sources`.
-        ops: Those of `feedline.ops`, in the order in which they apply.
+        ops: Those of `feedline.ops`, in the order in which they apply. A transform of
+            torchvision's, timm's or Transformers' may stand for any of them, or for all.
         exif: Whether images are turned upright as their files state, or left as stored.
         geometry: Whether to add two fields that take a prediction back to its file.
             `original_size` is each image's height and width before the ops. `transform` is the
@@ -48,7 +50,7 @@ class Pipeline:
     ) -> None:
         if not isinstance(source, Source):
             raise SpecError(f"{source!r} is not a source; use one of feedline.sources")
-        if not isinstance(ops, Iterable):
+        if not isinstance(ops := with_transforms_converted(ops), Iterable):
             raise SpecError(f"ops must be a list, such as [{ops!r}]")
         for name, value in (("exif", exif), ("geometry", geometry)):
             if value not in (True, False):

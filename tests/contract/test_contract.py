@@ -146,7 +146,7 @@ def test_the_client_and_the_server_know_the_same_parts():
     assert set(fl.ops.Op._members()) == {*OPS, "Map", "RandomItems", "Views"}
     assert set(KIND_NAMES.values()) == TYPES.keys() - {"", "original size", "transform"}
     for module, base in ((fl.sources, fl.sources.Source), (fl.ops, fl.ops.Op)):
-        assert set(module.__all__) == {*base._members(), base.__name__}
+        assert set(module.__all__) - {"from_transform"} == {*base._members(), base.__name__}
 
 
 def check_schema(batches, fields):

@@ -5,6 +5,8 @@ import re
 import urllib.request
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -163,6 +165,22 @@ def test_a_part_that_is_renamed_goes_on(parts, load):
     second = load(fl.Pipeline(Stream({"web": parts["c"]})), 5, allow_changes=True)
     second.load_state_dict(saved(first))
     assert steps_of([second], 20) == steps_of([first], 20)
+
+
+@pytest.mark.parametrize("block", [None, "auto"])
+def test_another_column_of_a_file_is_a_new_part_and_not_a_renamed_one(tmp_path, load, block):
+    def loader(name, size):
+        source = sources.Table(tmp_path / "a.parquet", {"n": name})
+        return load(
+            fl.Pipeline(Stream({name: source})), size, shuffle_block=block, allow_changes=True
+        )
+
+    pyarrow.parquet.write_table(
+        pyarrow.table({"x": range(20), "y": range(20, 40)}), tmp_path / "a.parquet"
+    )
+    next(iter(first := loader("x", 5)))
+    (second := loader("y", 20)).load_state_dict(saved(first))
+    assert sorted(next(iter(second))["n"]) == [*range(20, 40)]
 
 
 def test_a_part_whose_data_has_changed_is_refused(parts, load):

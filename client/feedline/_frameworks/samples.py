@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._frameworks.folders import Files, as_files_and_ops
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, offsets_of
@@ -31,7 +32,7 @@ _PICKLE = "pickle"
 ABSENT: Any = object()
 
 
-def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
+def pipeline_of(data: Any, may_convert: bool = False) -> tuple[Pipeline, bool]:
     """Also gives whether it is a framework's own data set, whose samples `unpickled` then gives."""
     if isinstance(data, Pipeline | Source):
         return data if isinstance(data, Pipeline) else Pipeline(data), False
@@ -39,6 +40,10 @@ def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
         raise SpecError(
             f"{data!r:.100} is not a Pipeline, nor a data set with __len__ and __getitem__"
         )
+    if may_convert and (found := as_files_and_ops(data)):
+        # Wrapped alike, so that a checkpoint holds whichever way the data set runs.
+        source = Dataset(_Pickling(found[0]), ragged=["image"]).declare({"image": "image"})
+        return Pipeline(source, found[1], exif=False), True
     return Pipeline(Dataset(_Pickling(data), ragged=[_PICKLE])), True
 
 
@@ -73,6 +78,8 @@ class _Pickling:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if isinstance(self._dataset, Files):
+            return self._dataset[index]
         pickler = pickle.Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         if torch := sys.modules.get("torch"):
             pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}

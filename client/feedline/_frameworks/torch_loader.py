@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,14 @@ from torch.utils import data
 from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from feedline._frameworks import ranks
+from feedline._frameworks.folders import FIELDS
 from feedline._frameworks.ranks import find_caller
 from feedline._frameworks.samples import ABSENT, pipeline_of, rows_of, unpickled
 from feedline._frameworks.tensors import to_torch, with_each
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.loader.cursor import Steps
+from feedline.loader.device import on_host
 from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
 from feedline.loader.session import Session
@@ -56,6 +59,8 @@ class Inputs:
         self.dataset = None if isinstance(given, Pipeline | Source) else given
         # As with torch's persistent workers, which keep the data set that they began with.
         self.is_frozen = False
+        # Whether an ImageFolder may run as ops.
+        self.may_convert = False
         # Drawn from torch's generator.
         self.seed: int | None = None
         self._epoch = 0
@@ -70,7 +75,7 @@ class Inputs:
         return self.is_listed or (self.dataset is not None and not self.is_frozen)
 
     def pipeline(self) -> Pipeline:
-        pipeline, _ = pipeline_of(self._given)
+        pipeline, _ = pipeline_of(self._given, self.may_convert)
         source = pipeline.source
         if self.is_listed:
             source = source.select([*map(int, getattr(self.sampler, "indices", self.sampler))])
@@ -112,6 +117,7 @@ def merged(by_place: Sequence[Any], **by_name: Any) -> dict[str, Any]:
 def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
     """Also completes `inputs`. A torch data set has torch's defaults."""
     inputs.is_frozen = bool(given.get("persistent_workers") and given.get("num_workers"))
+    inputs.may_convert = not any(map(given.get, ("batch_budget", "bucket_by", "padded")))
     options = {name: value for name, value in given.items() if name not in _NEEDLESS}
     if inputs.dataset is not None:
         options = {
@@ -188,7 +194,15 @@ class Form:
 
     def collated(self, batch: Batch, fields: Sequence[pb.Field], chosen: Sequence[int] = ()) -> Any:
         """Of the chosen rows, or else of all."""
-        if self.is_pickled:
+        if self.is_pickled and "is_sample" in batch:
+            images, labels, kept = (to_torch(on_host(batch[name])) for name in FIELDS)
+            is_whole = isinstance(images, torch.Tensor) and kept.all() and not chosen
+            if is_whole and self.collate in (None, default_collate):
+                return [images, labels]
+            samples: list[Any] = [
+                *itertools.compress(zip(images, labels.tolist(), strict=True), kept)
+            ]
+        elif self.is_pickled:
             samples = unpickled(batch)
         else:
             rows = rows_of(select(batch, self.fields), batch, fields, to_torch)

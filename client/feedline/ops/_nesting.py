@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from feedline.errors import SpecError
 from feedline.ops._base import Op, check_nesting, messages_of
-from feedline.spec.arguments import check_field_names
 from feedline.spec.builder import check_member, several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_range, member_of
 
-__all__ = ["RandomApply", "RandomChoice", "Views"]
+__all__ = ["RandomApply", "RandomChoice"]
 
 _ON_LISTS = pb.Tokenize, pb.Chat, pb.PadTo, pb.Truncate, pb.RandomItems
 _ON_SOUND = pb.Resample, pb.AudioCrop, pb.LogMel, pb.SpecAugment
@@ -34,7 +33,7 @@ class RandomApply(Op):
 
     def __init__(self, ops: Sequence[Op], p: float = 0.5) -> None:
         self._ops = several(ops)
-        super().__init__(ops=_inner_messages(self._ops), p=p)
+        super().__init__(ops=inner_messages(self._ops), p=p)
 
     def _written(self) -> dict[str, Any]:
         return super()._written() | {"ops": self._ops}
@@ -42,7 +41,7 @@ class RandomApply(Op):
     @staticmethod
     def _check(op: pb.RandomApply) -> None:
         check_range("p", op.p, 0, 1)
-        _check_nested(op.ops, pb.Normalize, pb.SampleFrames)
+        check_nested(op.ops, pb.Normalize, pb.SampleFrames)
 
 
 class RandomChoice(Op):
@@ -62,7 +61,7 @@ class RandomChoice(Op):
 
     def __init__(self, ops: Sequence[Op], p: Sequence[float] | None = None) -> None:
         self._ops = several(ops)
-        super().__init__(ops=_inner_messages(self._ops), p=None if p is None else several(p))
+        super().__init__(ops=inner_messages(self._ops), p=None if p is None else several(p))
 
     def _written(self) -> dict[str, Any]:
         return super()._written() | {"ops": self._ops}
@@ -74,54 +73,15 @@ class RandomChoice(Op):
             raise SpecError(f"p must have a weight for each of the {len(op.ops)} ops, not all 0")
         for weight in op.p:
             check_range("each weight in p", weight, 0, 1e12)
-        _check_nested(op.ops, pb.Normalize, pb.SampleFrames)
+        check_nested(op.ops, pb.Normalize, pb.SampleFrames)
 
 
-class Views(Op):
-    """Makes several views of each image from one decode, and puts them in place of `image`.
-
-    Ops before it are shared by the views, and `Normalize` cannot be among them. Ops after it apply
-    to each view, with random draws of its own. `Map` and another `Views` cannot follow it.
-
-    Each view also gets its own copy of every other field that ops move. For example, the view
-    `small` has `small_boxes`.
-
-    Examples:
-        >>> views = {"large": [fl.ops.RandomResizedCrop(64)], "small": [fl.ops.CenterCrop(32)]}
-        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), [fl.ops.Views(views)])
-        >>> with fl.Loader(pipeline, 4) as loader:
-        ...     sorted(next(iter(loader)))
-        ['label', 'large', 'small']
-
-    Args:
-        views: A dict from each view's name to its ops. They cannot include `Map`, `Views`, or the
-            ops on tokens or sound.
-    """
-
-    def __init__(self, views: Mapping[str, Sequence[Op]]) -> None:
-        if not isinstance(views, Mapping):
-            raise SpecError("Views takes a dict from each view's name to its ops")
-        self._views = {name: several(ops) for name, ops in views.items()}
-        named = [{"name": name, "ops": _inner_messages(ops)} for name, ops in self._views.items()]
-        super().__init__(views=named)
-
-    def _written(self) -> dict[str, Any]:
-        return {"views": self._views}
-
-    @staticmethod
-    def _check(op: pb.Views) -> None:
-        check_range("the number of views", len(op.views), 1, limits.OPS)
-        check_field_names([view.name for view in op.views])
-        for view in op.views:
-            _check_nested(view.ops)
-
-
-def _inner_messages(ops: Sequence[Op]) -> list[Any]:
+def inner_messages(ops: Sequence[Op]) -> list[Any]:
     check_nesting(messages := messages_of(ops))
     return messages
 
 
-def _check_nested(ops: Sequence[pb.Op], *barred: type) -> None:
+def check_nested(ops: Sequence[pb.Op], *barred: type) -> None:
     for op in map(member_of, ops):
         if isinstance(op, (pb.Map, pb.Views, *_ON_LISTS, *_ON_SOUND, *barred)):
             raise SpecError(f"it cannot hold {type(op).__name__}")

@@ -73,7 +73,8 @@ class Footer:
         }
         return known[key] | {
             "count": sum(each.num_rows for each in groups),
-            "fingerprint": digest(self._bytes),
+            # Other columns of one file are other data.
+            "fingerprint": digest(self._bytes, np.array(chosen, np.int64)),
             "groups": [each.num_rows for each in groups],
             "unpacked_bytes": int(shares[0] * sum(each.total_byte_size for each in groups)),
             "stored_bytes": int(shares[1] * self._version.size),

@@ -1,0 +1,305 @@
+"""Ops from the transforms of torchvision and timm, and from Transformers' image processors.
+
+A transform is known by the name of its exact type, so none of those packages is imported, and a
+subclass is the user's own code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import SpecError
+from feedline.ops._affine import RandAugment, RandomAffine, RandomRotation, TrivialAugmentWide
+from feedline.ops._base import Op
+from feedline.ops._code import Map
+from feedline.ops._colour import (
+    ColorJitter,
+    GaussianBlur,
+    Normalize,
+    RandomErasing,
+    RandomGrayscale,
+    RandomSolarize,
+)
+from feedline.ops._geometric import (
+    CenterCrop,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
+from feedline.ops._nesting import RandomApply, RandomChoice
+
+__all__ = ["from_transform"]
+
+_log = logging.getLogger(__name__)
+_TO_LEVELS = ("ToImage", "PILToTensor", "timm.MaybePILToTensor")
+_TO_FLOATS = ("ToTensor", "timm.ToTensor", "timm.MaybeToTensor")
+# Those that only resize, crop and normalize.
+_PROCESSORS = ("Bit", "CLIP", "DeiT", "Siglip", "ViT")
+_PILLOWS_FILTERS = {2: "bilinear", 3: "bicubic"}
+
+
+def from_transform(transform: Any) -> list[Op]:
+    """Gives the ops that do what a transform does to a PIL image in RGB.
+
+    The first step that no op matches becomes a `Map`, together with all the steps after it. That
+    is logged, as it is slower. `Pipeline` and `Views` call this for a transform among their ops.
+
+    Examples:
+        >>> from torchvision import transforms
+        >>> steps = [transforms.CenterCrop(32), transforms.ToTensor()]
+        >>> [type(op).__name__ for op in fl.ops.from_transform(transforms.Compose(steps))]
+        ['CenterCrop', 'Normalize']
+
+    Args:
+        transform: One of torchvision's, v1 or v2, one of timm's, an image processor of
+            Transformers', or any other function of an image.
+    """
+    if not callable(transform):
+        raise SpecError(f"from_transform takes a function of an image, not {transform!r:.80}")
+    ops, rest = converted(transform)
+    if rest:
+        _log.warning(
+            "these steps of the transform run as Python code, which is slower than ops: %s",
+            called(rest),
+            extra={"event": "transform_not_converted"},
+        )
+        ops.append(Map(apply_steps, args={"steps": rest}, fields=["image"]))
+    return ops
+
+
+def converted(transform: Any) -> tuple[list[Op], list[Any]]:
+    """The ops for its first steps, and the other steps, which take a PIL image."""
+    steps = list(_steps_of(transform))
+    # An unknown step may return anything, so nothing is known of what the later ones are given.
+    for count in range(len(steps), 0, -1):
+        with contextlib.suppress(SpecError):
+            return _whole(steps) if count == len(steps) else _on_levels(steps[:count]), steps[
+                count:
+            ]
+    return [], steps
+
+
+def called(steps: Sequence[Any]) -> str:
+    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in steps)
+
+
+def with_transforms_converted(given: Any) -> Any:
+    """Whatever is no transform of a known package stays, for its taker to check."""
+    if _package_of(given):
+        return from_transform(given)
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        return given
+    return [op for each in given for op in (from_transform(each) if _package_of(each) else [each])]
+
+
+def apply_steps(sample: dict[str, Any], rng: Any, steps: Sequence[Any]) -> dict[str, Any]:
+    from PIL import Image
+
+    image: Any = Image.fromarray(sample["image"])
+    for step in steps:
+        image = step(image)
+        if _package_of(step) == "transformers":
+            image = image["pixel_values"][0]
+    return {"image": image}
+
+
+def _package_of(step: Any) -> str:
+    package = type(step).__module__.partition(".")[0]
+    return package if package in ("torchvision", "timm", "transformers") and callable(step) else ""
+
+
+def _name_of(step: Any) -> str:
+    package, name = _package_of(step), type(step).__name__
+    return name if package == "torchvision" else f"{package}.{name}"
+
+
+def _steps_of(transform: Any) -> Iterator[Any]:
+    if _name_of(transform) == "Compose":
+        for each in transform.transforms:
+            yield from _steps_of(each)
+    else:
+        yield transform
+
+
+def _require(condition: object) -> None:
+    """An op raises the same for an argument that it does not take."""
+    if not condition:
+        raise SpecError("no op has the meaning of this step")
+
+
+def _whole(steps: Sequence[Any]) -> list[Op]:
+    """Steps on an image, perhaps as a tensor of levels, and then those on its floats."""
+    if steps and _package_of(steps[-1]) == "transformers":
+        return [*_on_levels(steps[:-1]), *_of_processor(steps[-1])]
+    ops, is_tensor = list[Op](), False
+    for place, step in enumerate(steps):
+        name = _name_of(step)
+        if _scales(step) if is_tensor else name in _TO_FLOATS:
+            return [*ops, *_on_floats(steps[place + 1 :])]
+        if name in _TO_LEVELS and not is_tensor:
+            is_tensor = True
+        else:
+            # Pillow antialiases whatever it is told.
+            _require(not is_tensor or getattr(step, "antialias", True))
+            ops += _on_levels([step])
+    _require(not is_tensor)  # No op gives levels with their channels first.
+    return ops
+
+
+def _scales(step: Any) -> bool:
+    name = _name_of(step)
+    is_scaling = name == "ConvertImageDtype" or (name == "ToDtype" and step.scale)
+    return is_scaling and str(step.dtype) == "torch.float32"
+
+
+def _on_floats(steps: Sequence[Any]) -> list[Op]:
+    rest = [each for each in steps if _name_of(each) != "ToPureTensor"]
+    ops: list[Op] = [Normalize(0, 1)]
+    if rest and _name_of(rest[0]) == "Normalize":
+        step = rest.pop(0)
+        ops = [Normalize(*(np.ravel(each).tolist() for each in (step.mean, step.std)))]
+    _require(len(rest) <= 1)
+    return [*ops, *map(_erasing, rest)]
+
+
+def _erasing(step: Any) -> Op:
+    if _name_of(step) == "RandomErasing":
+        value = "random" if step.value is None else step.value
+        return RandomErasing(step.p, step.scale, step.ratio, value)
+    _require(_name_of(step) == "timm.RandomErasing")
+    _require(step.min_count == step.max_count == 1 and not step.rand_color)
+    areas, ratio = (step.min_area, step.max_area), [*map(math.exp, step.log_aspect_ratio)]
+    return RandomErasing(step.probability, areas, ratio, "random" if step.per_pixel else 0)
+
+
+def _on_levels(steps: Iterable[Any]) -> list[Op]:
+    steps = [each for step in steps for each in _steps_of(step) if _name_of(each) != "RGB"]
+    _require(all(_name_of(each) in _ON_LEVELS for each in steps))
+    return [_ON_LEVELS[_name_of(each)](each) for each in steps]
+
+
+def _filter(step: Any) -> str:
+    given = step.interpolation
+    return _PILLOWS_FILTERS.get(given, "") if type(given) is int else getattr(given, "value", given)
+
+
+def _fill(step: Any) -> Any:
+    _require(not isinstance(step.fill, dict))
+    return step.fill or 0
+
+
+def _resize(step: Any) -> Op:
+    _require(step.size)
+    return Resize(step.size, step.max_size, _filter(step))
+
+
+def _random_resized_crop(step: Any) -> Op:
+    _require(not isinstance(step.interpolation, tuple | list))  # timm draws one of those.
+    return RandomResizedCrop(step.size, step.scale, step.ratio, _filter(step))
+
+
+def _random_crop(step: Any) -> Op:
+    _require(step.padding_mode == "constant")
+    padding: Any = step.padding or 0
+    if padding and ".v2." in type(step).__module__:
+        left, right, top, bottom = padding
+        padding = left, top, right, bottom
+    return RandomCrop(step.size, padding, step.pad_if_needed, _fill(step))
+
+
+def _color_jitter(step: Any) -> Op:
+    return ColorJitter(
+        *(getattr(step, n) or 0 for n in ("brightness", "contrast", "saturation", "hue"))
+    )
+
+
+def _grayscale(step: Any) -> Op:
+    _require(step.num_output_channels == 3)
+    return RandomGrayscale(1)
+
+
+def _random_rotation(step: Any) -> Op:
+    _require(step.center is None)
+    return RandomRotation(step.degrees, _filter(step), step.expand, fill=_fill(step))
+
+
+def _random_affine(step: Any) -> Op:
+    _require(step.center is None)
+    moves = step.degrees, step.translate, step.scale, step.shear
+    return RandomAffine(*moves, _filter(step), _fill(step))
+
+
+def _inner(steps: Iterable[Any]) -> list[Op]:
+    steps = [each for step in steps for each in _steps_of(step)]
+    _require(all(getattr(each, "antialias", True) for each in steps))  # It may be given a tensor.
+    return _on_levels(steps)
+
+
+def _random_choice(step: Any) -> Op:
+    choices = [_inner([each]) for each in step.transforms]
+    return RandomChoice(
+        [ops[0] if len(ops) == 1 else RandomApply(ops, 1) for ops in choices], step.p
+    )
+
+
+_ON_LEVELS: dict[str, Callable[[Any], Op]] = {
+    "Resize": _resize,
+    "CenterCrop": lambda step: CenterCrop(step.size),
+    "RandomCrop": _random_crop,
+    "RandomResizedCrop": _random_resized_crop,
+    "timm.RandomResizedCropAndInterpolation": _random_resized_crop,
+    "RandomHorizontalFlip": lambda step: RandomFlip(step.p),
+    "RandomVerticalFlip": lambda step: RandomVerticalFlip(step.p),
+    "ColorJitter": _color_jitter,
+    "Grayscale": _grayscale,
+    "RandomGrayscale": lambda step: RandomGrayscale(step.p),
+    "RandomSolarize": lambda step: RandomSolarize(step.threshold, step.p),
+    "GaussianBlur": lambda step: GaussianBlur(step.kernel_size, step.sigma),
+    "RandomRotation": _random_rotation,
+    "RandomAffine": _random_affine,
+    "RandAugment": lambda step: RandAugment(
+        step.num_ops, step.magnitude, step.num_magnitude_bins, _filter(step), _fill(step)
+    ),
+    "TrivialAugmentWide": lambda step: TrivialAugmentWide(
+        step.num_magnitude_bins, _filter(step), _fill(step)
+    ),
+    "RandomApply": lambda step: RandomApply(_inner(step.transforms), step.p),
+    "RandomChoice": _random_choice,
+}
+
+
+def _of_processor(processor: Any) -> list[Op]:
+    def sides(size: Any) -> Any:
+        given = {name: side for name, side in dict(size).items() if side}
+        if given.keys() == {"shortest_edge"}:
+            return given["shortest_edge"]
+        _require(given.keys() == {"height", "width"})
+        return given["height"], given["width"]
+
+    def does(what: str) -> bool:
+        return bool(getattr(processor, f"do_{what}", False))
+
+    _require(type(processor).__name__.partition("ImageProcessor")[0] in _PROCESSORS)
+    _require(
+        does("rescale") and math.isclose(processor.rescale_factor, 1 / 255) and not does("pad")
+    )
+    ops: list[Op] = []
+    if does("resize"):
+        ops.append(
+            Resize(sides(processor.size), None, _PILLOWS_FILTERS.get(processor.resample, ""))
+        )
+    if does("center_crop"):
+        _require(isinstance(size := sides(processor.crop_size), tuple))
+        # It pads a smaller image otherwise than the op does.
+        _require(does("resize") and np.all(np.greater_equal(sides(processor.size), size)))
+        ops.append(CenterCrop(size, rounding="down"))
+    statistics = (processor.image_mean, processor.image_std) if does("normalize") else (0, 1)
+    return [*ops, Normalize(*statistics)]
