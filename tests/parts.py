@@ -156,6 +156,7 @@ SOURCES = {
     "ImageFolder": lambda root: sources.ImageFolder(image_folder(root, SIZE)),
     "AudioFolder": lambda root: sources.AudioFolder(_classes(root, "audio", "wav")),
     "VideoFolder": lambda root: sources.VideoFolder(_classes(root, "video", "mp4")),
+    "Images": lambda root: sources.Images(image_folder(root, SIZE)),
     "ImageList": _image_list,
     "RecordIO": lambda root: sources.RecordIO(
         _written(root / "a.rec", b"".join(record(each, n) for n, each in enumerate(_jpegs())))

@@ -17,6 +17,7 @@ EVERY_SOURCE = [
     *(sources.ImageFolder("a", ["no", "007", "é"]), sources.ImageList("a", "b", True)),
     *(sources.RecordIO("s3://a/b"), sources.Coco("a", "b"), sources.ImageMasks("a", "b", 0)),
     *(sources.TextLines("a", vocabulary="b"), sources.TextLines("a", vocabulary=["1e3"])),
+    *(sources.Images("a"), sources.Images(["a/*.jpg", "b"])),
     *(sources.LibSVM("a", 5, False), sources.WebDataset("{0..1}.tar", ["image", "json"])),
     *(
         sources.Parquet("*", ["x"]),

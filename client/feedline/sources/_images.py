@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.errors import SpecError
-from feedline.sources._base import Source, class_folder
-from feedline.spec.arguments import PathLike, absolute, check_class_folder, check_paths
+from feedline.sources._base import Patterns, Source, class_folder, patterns_of, with_one_list
+from feedline.spec.arguments import (
+    PathLike,
+    absolute,
+    check_class_folder,
+    check_paths,
+    check_patterns,
+)
 from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.arguments import check_choice, check_range
 
-__all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "RecordIO"]
+__all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "Images", "RecordIO"]
 
 
 class ImageFolder(Source):
@@ -47,6 +53,35 @@ class ImageFolder(Source):
         super().__init__(**class_folder(root, classes, exclude))
 
     _check = staticmethod(check_class_folder)
+
+
+class Images(Source):
+    """Images with no labels, as for prediction or self-supervised training.
+
+    The one field is `image`. Samples are numbered by pattern, and then by sorted folder and name
+    for a folder, or by sorted path for a glob. It is refused if files that look like data would be
+    left out.
+
+    Examples:
+        >>> source = fl.sources.Images("data/shapes/square/*")
+        >>> with fl.Loader(fl.Pipeline(source), 4) as loader:
+        ...     list(next(iter(loader)))
+        ['image']
+
+    Args:
+        pattern: A folder, whose images may be at any depth; a file; a pattern with globs or braces,
+            such as `"photos/**/*.jpg"`; or a list of those.
+    """
+
+    def __init__(self, pattern: Patterns) -> None:
+        super().__init__(**patterns_of(pattern))
+
+    def _written(self) -> dict[str, Any]:
+        return with_one_list(super()._written())
+
+    @staticmethod
+    def _check(source: pb.Images) -> None:
+        check_patterns(source.pattern, source.more_patterns)
 
 
 class ImageList(Source):

@@ -232,6 +232,7 @@ class Source(google.protobuf.message.Message):
     VIDEO_FOLDER_FIELD_NUMBER: builtins.int
     PREPARE_FIELD_NUMBER: builtins.int
     STREAM_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     IS_SCANNED_FIELD_NUMBER: builtins.int
@@ -290,6 +291,8 @@ class Source(google.protobuf.message.Message):
     @property
     def stream(self) -> global___Stream: ...
     @property
+    def images(self) -> global___Images: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -319,13 +322,14 @@ class Source(google.protobuf.message.Message):
         video_folder: global___VideoFolder | None = ...,
         prepare: global___Prepare | None = ...,
         stream: global___Stream | None = ...,
+        images: global___Images | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
         layout: global___Layout.ValueType = ...,
         is_scanned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream", "images"] | None: ...
 
 global___Source = Source
 
@@ -496,6 +500,25 @@ class Coco(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "classes", b"classes", "drawn_on", b"drawn_on", "first_class", b"first_class", "images", b"images", "keypoints", b"keypoints", "masks", b"masks", "skip_unusable", b"skip_unusable"]) -> None: ...
 
 global___Coco = Coco
+
+@typing.final
+class Images(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATTERN_FIELD_NUMBER: builtins.int
+    MORE_PATTERNS_FIELD_NUMBER: builtins.int
+    pattern: builtins.str
+    @property
+    def more_patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        pattern: builtins.str = ...,
+        more_patterns: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
+
+global___Images = Images
 
 @typing.final
 class ImageMasks(google.protobuf.message.Message):
