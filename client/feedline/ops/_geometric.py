@@ -361,7 +361,9 @@ class RandomZoomOut(Op):
 
 
 class Pad(Op):
-    """Pads the image on the right and at the bottom. Give either `size` or `multiple`.
+    """Pads the image. Give one of `size`, `multiple` and `padding`.
+
+    The first two pad on the right and at the bottom.
 
     Examples:
         >>> ops = [fl.ops.Resize(48), fl.ops.Pad((64, 96))]
@@ -376,17 +378,26 @@ class Pad(Op):
         multiple: Rounds each side up to a multiple of this.
         fill: The colour of the padding: one level from 0 to 255, or three for RGB. After
             `Normalize` it is in normalized units.
+        padding: The margins to add, as in torchvision's `Pad` and in `RandomCrop`.
     """
 
     def __init__(
-        self, size: Ints | None = None, multiple: int | None = None, fill: Floats = 0
+        self,
+        size: Ints | None = None,
+        multiple: int | None = None,
+        fill: Floats = 0,
+        *,
+        padding: Ints | None = None,
     ) -> None:
-        sides = None if size is None else several(size)
-        super().__init__(size=sides, multiple=multiple, fill=several(fill))
+        sides, margins = (None if each is None else several(each) for each in (size, padding))
+        super().__init__(size=sides, multiple=multiple, fill=several(fill), padding=margins)
 
     @staticmethod
     def _check(op: pb.Pad) -> None:
-        if bool(op.size) == op.HasField("multiple"):
-            raise SpecError("give either a size or a multiple to pad to")
-        check_size(op.size or [op.multiple])
+        if bool(op.size) + op.HasField("multiple") + bool(op.padding) != 1:
+            raise SpecError("give either a size or a multiple to pad to, or a padding")
+        if op.padding:
+            check_numbers("padding", op.padding, (1, 2, 4), 0, limits.SIDE)
+        else:
+            check_size(op.size or [op.multiple])
         check_fill(op.fill)

@@ -28,6 +28,7 @@ from feedline.ops._colour import (
 )
 from feedline.ops._geometric import (
     CenterCrop,
+    Pad,
     RandomCrop,
     RandomFlip,
     RandomResizedCrop,
@@ -139,6 +140,9 @@ def _whole(steps: Sequence[Any]) -> list[Op]:
     """Steps on an image, perhaps as a tensor of levels, and then those on its floats."""
     if steps and _package_of(steps[-1]) == "transformers":
         return [*_on_levels(steps[:-1]), *_of_processor(steps[-1])]
+    if steps and _name_of(last := steps[-1]) == "ImageClassification":  # A model's weights have it.
+        resize, crop = Resize(last.resize_size, None, _filter(last)), CenterCrop(last.crop_size)
+        return [*_on_levels(steps[:-1]), resize, crop, Normalize(last.mean, last.std)]
     ops, is_tensor = list[Op](), False
     for place, step in enumerate(steps):
         name = _name_of(step)
@@ -215,6 +219,11 @@ def _random_crop(step: Any) -> Op:
     return RandomCrop(step.size, padding, step.pad_if_needed, _fill(step))
 
 
+def _pad(step: Any) -> Op:
+    _require(step.padding_mode == "constant")
+    return Pad(padding=step.padding, fill=_fill(step))
+
+
 def _color_jitter(step: Any) -> Op:
     return ColorJitter(
         *(getattr(step, n) or 0 for n in ("brightness", "contrast", "saturation", "hue"))
@@ -254,6 +263,7 @@ _ON_LEVELS: dict[str, Callable[[Any], Op]] = {
     "Resize": _resize,
     "CenterCrop": lambda step: CenterCrop(step.size),
     "RandomCrop": _random_crop,
+    "Pad": _pad,
     "RandomResizedCrop": _random_resized_crop,
     "timm.RandomResizedCropAndInterpolation": _random_resized_crop,
     "RandomHorizontalFlip": lambda step: RandomFlip(step.p),

@@ -1593,20 +1593,26 @@ class Pad(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     MULTIPLE_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
+    PADDING_FIELD_NUMBER: builtins.int
     multiple: builtins.int
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def padding(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As RandomCrop's."""
+
     def __init__(
         self,
         *,
         size: collections.abc.Iterable[builtins.int] | None = ...,
         multiple: builtins.int | None = ...,
         fill: collections.abc.Iterable[builtins.float] | None = ...,
+        padding: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_multiple", b"_multiple", "multiple", b"multiple"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_multiple", b"_multiple", "fill", b"fill", "multiple", b"multiple", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_multiple", b"_multiple", "fill", b"fill", "multiple", b"multiple", "padding", b"padding", "size", b"size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_multiple", b"_multiple"]) -> typing.Literal["multiple"] | None: ...
 
 global___Pad = Pad

@@ -168,18 +168,19 @@ class RandomZoomOut(GeometricOp[pb.RandomZoomOut]):
 class Pad(GeometricOp[pb.Pad]):
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
+        before, after = _margins(op.padding or [0])
+        sizes = geometry.sizes if geometry.fixed_size is None else np.array(geometry.fixed_size)
         if op.size:
             sizes = _width_height(op.size)
             geometry.fail(
                 (geometry.sizes - sizes).max(axis=1) > 0,
                 f"at {{width}} by {{height}} it is too large to Pad to {sizes[0]} by {sizes[1]}; "
                 "resize it first. Pad takes the size to reach, where torchvision's takes a margin: "
-                "for a margin, use RandomCrop(size, padding=), or Crop with a negative corner",
+                "for a margin, use Pad(padding=)",
             )
-        else:
-            sizes = geometry.sizes if geometry.fixed_size is None else np.array(geometry.fixed_size)
+        elif op.multiple:
             sizes = sizes + -sizes % op.multiple
-        geometry.crop_or_pad(np.zeros(2, np.int64), sizes, fill_of(op.fill))
+        geometry.crop_or_pad(-before, sizes + before + after, fill_of(op.fill))
 
 
 def _scaled(sizes: Array, factors: Array) -> Array:
