@@ -104,6 +104,18 @@ def test_a_bad_file_is_named_or_skipped(tmp_path, folder):
         assert next(iter(loader))[1].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:some batches will be empty")
+def test_a_rank_is_never_given_a_batch_of_no_images(tmp_path, folder):
+    import feedline as fl
+    from feedline.torch import DataLoader
+
+    dataset, options = folder(image_folder(tmp_path, 3)), {"rank": 1, "world_size": 2}
+    with DataLoader(dataset, 1, **options) as loader, pytest.raises(fl.SpecError, match='"pad"'):
+        list(loader)
+    with DataLoader(dataset, 1, last_batch="pad", **options) as loader:
+        assert [len(images) for images, _ in loader] == [1, 1]
+
+
 def test_the_users_own_code_is_never_replaced(tmp_path, folder):
     from torch.utils.data import ConcatDataset
     from torchvision import datasets, transforms

@@ -196,7 +196,7 @@ class Form:
         """Of the chosen rows, or else of all."""
         if self.is_pickled and "is_sample" in batch:
             images, labels, kept = (to_torch(on_host(batch[name])) for name in FIELDS)
-            is_whole = isinstance(images, torch.Tensor) and kept.all() and not chosen
+            is_whole = isinstance(images, torch.Tensor) and kept.any() and kept.all() and not chosen
             if is_whole and self.collate in (None, default_collate):
                 return [images, labels]
             samples: list[Any] = [
@@ -207,6 +207,11 @@ class Form:
         else:
             rows = rows_of(select(batch, self.fields), batch, fields, to_torch)
             samples = [*map(self._shaped, rows)]
+        if not samples and self.collate in (None, default_collate):
+            raise SpecError(
+                "this rank has no sample in this step, and torch makes no batch of none. If the "
+                'ranks outnumber the last samples, pass last_batch="pad" or drop_last=True'
+            )
         return (self.collate or default_collate)([samples[row] for row in chosen] or samples)
 
     def pinned(self, output: Any) -> Any:

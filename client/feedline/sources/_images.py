@@ -59,8 +59,8 @@ class Images(Source):
     """Images with no labels, as for prediction or self-supervised training.
 
     The one field is `image`. Samples are numbered by pattern, and then by sorted folder and name
-    for a folder, or by sorted path for a glob. It is refused if files that look like data would be
-    left out.
+    for a folder, or by sorted path for a glob. It is refused if a file is named twice, or if files
+    that look like data would be left out.
 
     Examples:
         >>> source = fl.sources.Images("data/shapes/square/*")
