@@ -161,7 +161,7 @@ def test_an_output_over_the_pixel_limit_fails_before_it_is_made(tmp_path):
         (lambda: fl.ops.RandomResizedCrop(8, scale=(1, 0.5)), "smallest, largest"),
         (lambda: fl.Pipeline(fl.sources.ImageFolder("a"), [fl.ops.Normalize(123, 58)]), "divide"),
         (lambda: fl.ops.Normalize(0.5, 0), "std"),
-        (lambda: fl.Pipeline(fl.sources.ImageFolder("a"), [v2.Resize(8)]), "is not an op"),
+        (lambda: fl.Pipeline(fl.sources.ImageFolder("a"), [abs]), "is not an op"),
         (
             lambda: fl.Pipeline(fl.sources.ImageFolder("a"), [fl.ops.RandomFlip()] * 257),
             "limit is 256",
