@@ -1,6 +1,7 @@
 """A Dataset that holds the GIL, and torchvision's ImageFolder, against torch's loader."""
 
 import argparse
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -50,6 +51,7 @@ def image_folder(rounds):
 
     import feedline.torch
 
+    os.environ.pop("FEEDLINE_ADDRESS", None)  # A torch data set needs a private server.
     steps = transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip()
     last = transforms.ToTensor(), transforms.Normalize([0.45] * 3, [0.23] * 3)
     recipes = {

@@ -126,7 +126,8 @@ def test_a_spreadsheet_a_renamed_column_a_dataset_and_files_of_other_forms(tmp_p
 
 def test_parquet_adds_no_null_argument_to_a_call(tmp_path, model):
     def row(**arguments):
-        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        # Older versions of pyarrow sort the keys when they write this.
+        call = {"function": {"arguments": arguments, "name": "f"}, "type": "function"}
         return {"messages": [ASKED, turn("assistant", "", tool_calls=[call])]}
 
     rows = [row(a=1), row(b="x")]
@@ -134,7 +135,7 @@ def test_parquet_adds_no_null_argument_to_a_call(tmp_path, model):
         texts_of(model, _saved(tmp_path, rows, how), template=WITH_TOOLS)
         for how in ("jsonl", "parquet")
     )
-    assert typed == plain and plain[0].endswith('[{"name": "f", "arguments": {"a": 1}}$]')
+    assert typed == plain and plain[0].endswith('[{"arguments": {"a": 1}, "name": "f"}$]')
     exported = table(tmp_path, pa.Table.from_pylist(rows).to_pylist(), "b.jsonl")
     assert texts_of(model, exported, template=WITH_TOOLS) == plain
     meant = table(tmp_path, [row(a=None)], "c.jsonl")
