@@ -7,9 +7,9 @@ import http.client
 import os
 import urllib.parse
 
-from programs import free_ports, program, running
+from programs import program, running
 from s3_mock import mock_store
-from support import wait_until
+from support import free_ports, wait_until
 
 ACCOUNT, KEY = "tester", base64.b64encode(b"a-local-secret").decode()
 

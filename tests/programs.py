@@ -2,13 +2,12 @@
 
 import contextlib
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, wait_until
+from support import ROOT, free_ports, wait_until
 
 
 def program(name, environment):
@@ -16,14 +15,6 @@ def program(name, environment):
     if not found:
         pytest.skip(f"this needs {name}: make .venvs/{environment}/.installed")
     return found
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from programs import free_ports
 from relay import Relay
+from support import free_ports
 
 WEED = shutil.which("weed") or shutil.which(Path(__file__).parents[1] / ".venvs/seaweedfs/bin/weed")
 

@@ -1,12 +1,15 @@
 """Helpers for the tests: made-up data, real server processes, and waiting on conditions."""
 
 import collections
+import contextlib
+import functools
 import hashlib
 import io
 import itertools
 import json
 import os
 import select
+import socket
 import struct
 import subprocess
 import sys
@@ -189,6 +192,27 @@ def torchrun(ranks, *arguments, **variables):
     return done.stdout
 
 
+@functools.cache
+def _own_ports():
+    """A block of ports, which is this process's while it holds the first.
+
+    They are below those that the system hands out, so nothing takes one while its server is down.
+    """
+    for first in range(20_000, 32_000, 200):
+        with contextlib.suppress(OSError):
+            claim = socket.create_server(("127.0.0.1", first))
+            return claim, itertools.cycle(range(first + 1, first + 200))
+    raise OSError("every block of ports is taken")
+
+
+def free_ports(count):
+    def is_free(port):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return [*itertools.islice(filter(is_free, _own_ports()[1]), count)]
+
+
 class Server:
     """One `feedline` command, as a real process."""
 
@@ -240,10 +264,12 @@ class Servers:
         self._started.append(Server(*arguments, **options))
         return self._started[-1].start(wait)
 
-    def serve(self, *flags, listen="127.0.0.1:0", **options):
+    def serve(self, *flags, listen=None, **options):
+        listen = listen or f"127.0.0.1:{free_ports(1)[0]}"
         return self.start("serve", "--listen", listen, "--data-root", self._root, *flags, **options)
 
-    def coordinator(self, *flags, listen="127.0.0.1:0", **options):
+    def coordinator(self, *flags, listen=None, **options):
+        listen = listen or f"127.0.0.1:{free_ports(1)[0]}"
         return self.start("coordinator", "--listen", listen, *flags, **options)
 
     def worker(self, coordinator, name, *flags, **options):

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from programs import free_ports
-from support import ROOT, Server
+from support import ROOT, Server, free_ports
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # What each one prints.

@@ -11,8 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from feedline_server.process.metrics import JOB_LABELS
-from programs import free_ports
-from support import COMMAND, command, wait_until
+from support import COMMAND, command, free_ports, wait_until
 
 ODD_NAME = 'a"} 1 [bold]\\'
 

@@ -14,8 +14,8 @@ import yaml
 from deploy import rendering
 from deploy.rendering import DEPLOY, run
 from feedline_server.cli.main import command as feedline
-from programs import etcd_server, free_ports, program, running
-from support import forever, wait_until
+from programs import etcd_server, program, running
+from support import forever, free_ports, wait_until
 
 CHARTS = {
     "default": {},

@@ -13,11 +13,10 @@ import pytest
 import feedline as fl
 from chaos import Chaos, Trainers, rows_of
 from large_data import json_files, parquet_files, put
-from programs import free_ports
 from recordings import audio_folder, clip, noise, recording, video_folder
 from relay import Relay
 from s3_mock import mock_store
-from support import image_folder, text_file, tokenizer_file
+from support import free_ports, image_folder, text_file, tokenizer_file
 
 ops, sources = fl.ops, fl.sources
 SEED = int(os.environ.get("CHAOS_SEED", "0"))

@@ -15,8 +15,8 @@ from feedline.v1.state_pb2 import JobRecord, Record
 from feedline_server.coordinator import etcd
 from feedline_server.coordinator.etcd import Access, Etcd, EtcdStore, delete
 from feedline_server.coordinator.records import Fact
-from programs import etcd_server, free_ports
-from support import COMMAND, wait_until
+from programs import etcd_server
+from support import COMMAND, free_ports, wait_until
 
 # Stated in the docs.
 TAKEOVER_SECONDS = 15

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from programs import free_ports
 from relay import Relay
-from support import encode, forever, text_file, wait_until, write_files
+from support import encode, forever, free_ports, text_file, wait_until, write_files
 
 ops = fl.ops
 pytestmark = pytest.mark.alone

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from programs import free_ports
+from support import free_ports
 
 pytestmark = pytest.mark.slow
 ROWS = [

@@ -13,8 +13,7 @@ import feedline as fl
 from feedline_server.tools import on_ray
 from feedline_server.tools.on_ray import run_parts
 from large_data import json_files
-from programs import free_ports
-from support import command, tokenizer_file, wait_until, write_files
+from support import command, free_ports, tokenizer_file, wait_until, write_files
 
 pytestmark = pytest.mark.slow
 

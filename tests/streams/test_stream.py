@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from large_data import parquet_files, put
-from programs import free_ports
 from s3_mock import mock_store
 from streams_data import by_part, check_passes, numbered, samples_in, saved, steps_of
-from support import image_folder, wait_until, write_files
+from support import free_ports, image_folder, wait_until, write_files
 
 sources, Stream = fl.sources, fl.sources.Stream
 SIZES = {"a": 23, "b": 7, "c": 40, "d": 1}
