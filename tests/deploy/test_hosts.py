@@ -129,8 +129,17 @@ def test_the_charts_pool_and_replicas(cluster, ranks):
         training.go_on()
         leader.processes["coordinator"].kill()  # So the last worker joins the other replica.
     admin = [*standby.inside, *COMMAND, "admin", f"--token={tokens['admin-token']}"]
-    workers = subprocess.check_output([*admin, f"--address={service}:7460", "workers", "--json"])
-    assert [each["name"] for each in json.loads(workers)] == ["worker-2", "worker-3"]
+
+    def listed(what):
+        command = [*admin, f"--address={service}:7460", what, "--json"]
+        return json.loads(subprocess.check_output(command))
+
+    # Workers and ranks find the new leader each in its own time, and training goes on meanwhile.
+    wait_until(lambda: [each["name"] for each in listed("workers")] == ["worker-2", "worker-3"], 60)
+    wait_until(
+        lambda: [r["state"] for job in listed("jobs") for r in job["ranks"]] == ["live"] * 2, 60
+    )
+    training.go_on()
     assert training.finish(ranks(2, 26, 4)) == [[f"worker-{n}=grpc" for n in range(4)]] * 2
     assert events(standby, "coordinator").count("elected") == 1
 
