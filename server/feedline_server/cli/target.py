@@ -102,11 +102,10 @@ def on_pipeline(command: Callable[..., Any], required: bool = True) -> Callable[
 
 
 def _is_json_array(path: Path) -> bool:
+    if path.suffix.lower() != ".json":
+        return False
     with open(path, "rb") as file:
-        return (
-            path.suffix.lower() == ".json"
-            and file.read(64).lstrip(b"\xef\xbb\xbf \r\n")[:1] == b"["
-        )
+        return file.read(64).lstrip(b"\xef\xbb\xbf \r\n")[:1] == b"["
 
 
 def _is_pipeline_file(path: Path) -> bool:

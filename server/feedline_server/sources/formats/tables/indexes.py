@@ -339,8 +339,8 @@ def _check_columns(
         )
     hollow = {name for index in indexes for name in index["hollow"]}
     structs = hollow & {owner for name in owners for owner in enclosing(name)[:-1]}
+    optional = {*request.fill_null, *request.conversations}
     for path, index in zip(paths, indexes, strict=True):
-        optional = {*request.fill_null, *request.conversations}
         lacking = [n for n in owners if n not in index["forms"] and n not in optional]
         lacking = [
             n for n in lacking if n not in structs and not {*enclosing(n)} & {*index["hollow"]}
