@@ -81,11 +81,6 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         pipeline, self._is_pickled = pipeline_of(self._data)
         if self._is_pickled and fields is not None:
             raise SpecError("a Gluon data set has no fields; wrap it in sources.Dataset")
-        if any(options.pop(name, None) is not None for name in ("sampler", "batch_sampler")):
-            raise SpecError(
-                "workers choose the samples; in place of a sampler, use shuffle=, bucket_by=, "
-                "source.select() or source.balance()"
-            )
         super().__init__(
             pipeline,
             batch_size,
@@ -96,10 +91,14 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
         self._fields, self._batchify = fields, batchify_fn
         # As with Gluon's, each new loader has another order, which NumPy's seed decides.
         draws = self._is_pickled and "seed" not in options
+        # A sampler may draw from the same generator, and must find it as it would under Gluon.
+        state = np.random.get_state()
         self._seed = int(np.random.randint(1 << 31)) if draws else None
+        if self._given.sampling:
+            np.random.set_state(state)
 
     def __len__(self) -> int:
-        if self._is_pickled and not self._given.batch_budget:
+        if self._is_pickled and not (self._given.batch_budget or self._given.sampling):
             return steps_for(len(self._data), self._progress.cursor)
         return super().__len__()
 

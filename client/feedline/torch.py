@@ -33,6 +33,7 @@ from feedline.loader.loader import BaseLoader
 from feedline.loader.options import Options, whole_number
 from feedline.loader.outputs import Fields
 from feedline.loader.peers import Peers
+from feedline.loader.sampling import Listing
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.wire import limits
@@ -104,6 +105,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         if again is not None:
             super().__init__(again._loader_options.pipeline, 1)
             self._given = self._options = again._loader_options
+            self._listing = Listing.of(self._given.sampling)
             self._form, self._inputs = again._loader_form, again._inputs
             if "batch_sampler" in options:
                 self.batch_sampler = options["batch_sampler"]
@@ -132,16 +134,16 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             self._place(Placement.of(*ranks, strategy.distributed_sampler_kwargs))
         elif caller.framework == "keras":
             self._place_as_keras()
-        return Sampler(self._samples, self._present_options, self._announce)
+        return Sampler(self._samples, self._present_options, self._set_samplers_epoch)
 
     @member
     def batch_sampler(self) -> BatchSampler:
-        sampler = Sampler(self._samples, self._present_options, self._announce)
+        sampler = Sampler(self._samples, self._present_options, self._set_samplers_epoch)
         return BatchSampler(sampler, self.batch_size, self.drop_last)
 
     @member
     def batch_size(self) -> int | None:
-        """Of each rank. As with a batch sampler in torch, it is None under a budget."""
+        """Of each rank. As in torch, it is None with a batch sampler, and so under a budget."""
         if (total := self._given.global_batch_size) is None:
             return self._given.batch_size
         options = self._present_options()
@@ -185,7 +187,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         self._given.check_has_end()
         if find_caller().method == "predict":
             return BaseLoader.__len__(self._predicting())
-        if self._inputs.dataset is None or not self._inputs.may_change or self._given.batch_budget:
+        is_counted = self._given.batch_budget or self._given.sampling
+        if self._inputs.dataset is None or not self._inputs.may_change or is_counted:
             return super().__len__()
         return steps_for(self._inputs.count, self._progress.cursor)
 
@@ -203,8 +206,12 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         self._named_epoch = None
 
     def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool | None = None) -> None:
+        if isinstance(state, Mapping) and "version" in state and "sampler" not in state:
+            self._select()
         super().load_state_dict(state, allow_changes)
         self._named_epoch = None
+        if self._given.sampling:
+            self._inputs.new_epoch()  # The checkpoint's names no epoch.
 
     def close(self) -> None:
         super().close()
@@ -217,8 +224,28 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             return super().__reduce__()
         return copyreg.__newobj__, (type(self),), vars(self) | {"_stats": Stats()}  # type: ignore[attr-defined]
 
+    def _set_samplers_epoch(self, epoch: int, caller: Caller) -> None:
+        self._announce(epoch, caller)
+        self._tell_sampler(max(epoch, self.epoch) if caller.framework else epoch)
+
+    def _tell_sampler(self, epoch: int) -> None:
+        if self._given.sampling:
+            super()._tell_sampler(epoch)
+            self._inputs.new_epoch()
+
+    def _select(self) -> None:
+        """Has a list of indices read as a `select`, whose ranks need not agree on a generator."""
+        inputs = self._inputs
+        if inputs.has_list and self._given.sampling and not self._given.sampling.gives_batches:
+            inputs.is_listed = True
+            shuffles = isinstance(inputs.sampler, torch.utils.data.SubsetRandomSampler)
+            changes = {"sampling": None, "shuffle": shuffles, "pipeline": inputs.pipeline()}
+            self._given = self._samples._loader_options = replace(self._given, **changes)
+            self._listing = None
+            self._settle_again(keeps_place=False)
+
     def _announce(self, epoch: int, caller: Caller) -> None:
-        """The sampler's `set_epoch`. Fabric's and Keras's counts of loops are not epochs."""
+        """Fabric's and Keras's counts of loops are not epochs."""
         if self._given.is_stream:
             return
         if caller.framework == "keras":
@@ -231,6 +258,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
 
     def _place(self, placement: Placement, shards: bool = True) -> None:
         self._placement, self._is_sharded_by_framework = placement, shards
+        if shards and placement.world_size > placement.replicas:
+            self._select()
         self._settle_again()
 
     def _place_as_keras(self) -> None:
@@ -263,9 +292,6 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             else None
         )
 
-    def _present_options(self) -> Options:
-        return self._options if self._session else self._settled(self._given)
-
     def _settled(self, options: Options) -> Options:
         return seeded(self._placed(options), self._inputs.seed)
 
@@ -274,6 +300,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         is_own = inputs.is_listed or is_for_one_rank(options, inputs.dataset is not None)
         if is_own and not self._is_sharded_by_framework:
             placement = Placement()
+        if options.sampling and self._is_sharded_by_framework and not inputs.is_distributed:
+            options = replace(options, shares_sampler=True)
         return placement.applied(options) if placement else options
 
     def _follow_data(self) -> None:

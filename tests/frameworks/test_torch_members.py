@@ -84,11 +84,6 @@ def test_a_users_distributed_sampler_gives_the_rank_and_the_epoch(load):
     assert ids(loader) == ids(plain)
 
 
-def test_a_sampler_that_has_no_counterpart_names_the_remedy(load):
-    with pytest.raises(fl.SpecError, match=r"WeightedRandomSampler cannot .* source.balance"):
-        load(11, 2, kind=DataLoader, sampler=data.WeightedRandomSampler([1, 2], 2))
-
-
 @pytest.mark.parametrize("last_batch", ["partial", "pad"])
 @pytest.mark.parametrize("size", [2, 13])
 def test_blocked_ranks_have_the_step_in_order(ranks, load, last_batch, size):

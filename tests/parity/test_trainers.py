@@ -112,6 +112,8 @@ def test_lightning_and_fabric(run):
     for rank, seen in enumerate(ranks):
         assert seen["resumed"] == seen["resumed_at_an_end"] == seen["unbroken"]
         assert seen["resumed_after_a_stop"] == seen["unbroken"]
+        shared, own, whole = seen["sampled"]
+        assert (shared, own) == (whole[rank::2], whole)
         assert seen["fabrics"][0] == seen["fabrics"][1]
         assert seen["limited_resumed"] == seen["limited"] != seen["unbroken"]
         means = [value for each in seen["validated"] + seen["tested"] for value in each.values()]
@@ -131,6 +133,7 @@ def test_accelerate_and_distributed_checkpoints(run):
         assert len(seen["budgeted"]) == seen["steps"] == ranks[0]["steps"]
         assert [seen[f"gathered{n}"] for n in (65, 64, 59, 3)] == [ALL[:n] for n in (65, 64, 59, 3)]
         assert (seen["skipped"], seen["split"]) == (ALL[48:], [4] * 9)
+        assert seen["sampled"][0] == seen["sampled"][1] and seen["listed"] == [5, 1, 1, 2, 9, 8]
         assert seen["unbroken_rates"] == seen["torchs_rates"]
         assert seen["resumed"] == seen["skipping"] == seen["unbroken"]
         assert seen["rest_again"] == seen["rest"] and len(seen["rest"]) == 4

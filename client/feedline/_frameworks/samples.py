@@ -56,7 +56,8 @@ def seeded(options: Options, seed: int | None) -> Options:
 
 def is_for_one_rank(options: Options, is_own_data: bool) -> bool:
     """A framework's loader gives a rank all of an unshuffled data set, as for validation."""
-    return is_own_data and not options.shuffle and options.batch_size is not None
+    is_in_order = not (options.shuffle or options.sampling)
+    return is_own_data and is_in_order and options.batch_size is not None
 
 
 def steps_for(size: int, cursor: Cursor) -> int:

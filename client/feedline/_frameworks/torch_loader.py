@@ -9,7 +9,8 @@ import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from feedline.loader.cursor import Steps
 from feedline.loader.device import on_host
 from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
+from feedline.loader.sampler_state import nested
+from feedline.loader.sampling import sampling_of
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline
@@ -39,10 +42,6 @@ _NEEDLESS = (
     *("multiprocessing_context", "in_order", "pin_memory_device"),
 )
 _LISTS = (data.SubsetRandomSampler, list, range)
-_INSTEAD = (
-    "use source.balance() or Mix for weights, source.select() for a subset, and bucket_by= for "
-    "batches of like lengths"
-)
 
 
 class _Seen(int):
@@ -63,12 +62,18 @@ class Inputs:
         self.may_convert = False
         # Drawn from torch's generator.
         self.seed: int | None = None
+        # Whether a list of indices has become a `select`, in Feedline's order.
+        self.is_listed = False
         self._epoch = 0
 
     @property
-    def is_listed(self) -> bool:
-        """Whether the sampler has ids, which are this rank's own."""
+    def has_list(self) -> bool:
         return type(self.sampler) in _LISTS
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether the sampler takes one rank's share by itself."""
+        return any(isinstance(each, DistributedSampler) for each in nested(self.sampler))
 
     @property
     def may_change(self) -> bool:
@@ -86,13 +91,22 @@ class Inputs:
     @property
     def count(self) -> int:
         """Of a torch data set. A sampler made for a shorter one gives its first samples."""
-        sampled = self.sampler if self.is_listed else dataset_of(self.sampler)
+        is_whole = type(self.sampler) is DistributedSampler or _is_in_one_order(self.sampler)
+        sampled = self.sampler if self.is_listed else dataset_of(self.sampler) if is_whole else None
         return len(self.dataset if sampled is None else sampled)  # type: ignore[arg-type]
 
     def new_epoch(self) -> int | None:
         """The sampler's, if it has been given one since the last call."""
-        epoch = getattr(self.sampler, "epoch", None)
-        if epoch is None or (type(epoch) is _Seen and epoch == self._epoch):
+        epoch = (
+            getattr(self.sampler, "__dict__", {}).get("epoch")
+            if hasattr(self.sampler, "set_epoch")
+            else None
+        )
+        if (
+            not isinstance(epoch, int)
+            or epoch < 0
+            or (type(epoch) is _Seen and epoch == self._epoch)
+        ):
             return None
         self.sampler.epoch = self._epoch = _Seen(epoch)
         return int(epoch)
@@ -135,12 +149,14 @@ def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
             batches.drop_last,
             batches.batch_size,
         )
-    elif batches is not None:
-        raise SpecError(f"a {type(batches).__name__} cannot make the batches; {_INSTEAD}")
+        batches = None
+    elif batches is not None and "batch_size" not in given:
+        options.pop("batch_size", None)
     if drops and options.setdefault("last_batch", "drop") != "drop":
         raise SpecError(f"drop_last=True cannot go with last_batch={options['last_batch']!r}")
-    inputs.sampler = sampler
-    if type(sampler) is data.DistributedSampler:
+    generator, is_own = options.pop("generator", None), False
+    inputs.sampler = sampler if batches is None else batches
+    if batches is None and type(sampler) is data.DistributedSampler:
         sampler.epoch = sampler.epoch or _Seen(0)
         options = {
             "rank": sampler.rank,
@@ -148,26 +164,43 @@ def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
             "seed": sampler.seed,
         } | options
         options["shuffle"] = sampler.shuffle
-    elif inputs.is_listed:
-        options["shuffle"] = isinstance(sampler, data.SubsetRandomSampler)
-    elif type(sampler) is data.SequentialSampler or _is_a_shuffle(sampler):
+    elif batches is None and _is_in_one_order(sampler):
         options["shuffle"] = type(sampler) is data.RandomSampler
-    elif sampler is not None:
-        raise SpecError(f"a {type(sampler).__name__} cannot choose the samples; {_INSTEAD}")
-    generator = options.pop("generator", None) or getattr(sampler, "generator", None)
+    elif sampling := sampling_of(sampler, batches):
+        if given.get("shuffle") and not inputs.has_list:
+            raise SpecError(f"{sampling.name} chooses the order, so leave out shuffle=True")
+        on_pass = partial(_draw_as_torch_does, generator, inputs.is_frozen)
+        options["sampler"], is_own = replace(sampling, on_pass=on_pass), True
+    generator = generator or getattr(sampler, "generator", None)
+    generator = generator if isinstance(generator, torch.Generator) else None
     # As with torch's, each new loader has another order, which `manual_seed` decides.
     if "seed" not in options and (generator is not None or inputs.dataset is not None):
-        inputs.seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+        if is_own:  # The sampler must find the generator as it would under torch.
+            origin = generator or torch.default_generator
+            generator = torch.Generator(origin.device).set_state(origin.get_state())
+        inputs.seed = seed_from(generator)
     return options
+
+
+def seed_from(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+def _draw_as_torch_does(generator: Any, is_persistent: bool, is_first: bool) -> None:
+    """torch draws its workers' seed before a sampler draws, perhaps from the same generator."""
+    if is_first or not is_persistent:
+        seed_from(generator)
 
 
 def dataset_of(sampler: Any) -> Any:
     return getattr(sampler, "data_source", getattr(sampler, "dataset", None))
 
 
-def _is_a_shuffle(sampler: Any) -> bool:
-    is_random = type(sampler) is data.RandomSampler and not sampler.replacement
-    return is_random and len(sampler) == len(sampler.data_source)
+def _is_in_one_order(sampler: Any) -> bool:
+    """Whether it gives each sample once, as Feedline's own orders do."""
+    if type(sampler) is data.RandomSampler:
+        return not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return type(sampler) is data.SequentialSampler
 
 
 Collate = Callable[[list[Any]], Any]
@@ -291,6 +324,8 @@ class Samples(Dataset[Any]):
 
     def _count(self) -> int:
         """The samples of an epoch."""
+        if self._loader_options.sampling or self._inputs.is_listed:
+            return len(self._inputs.sampler)
         return len(self) if self._inputs.dataset is None else self._inputs.count
 
     def _described(self) -> pb.Description:
@@ -299,14 +334,17 @@ class Samples(Dataset[Any]):
             alone |= dict.fromkeys(
                 ["job", "global_batch_size", "batch_budget", "num_shards", "max_batch_size"]
             )
-            options = replace(self._loader_options, **alone)
+            options = replace(self._loader_options, sampling=None, **alone)
             with contextlib.closing(Session(options, Stats(), only_describes=True)) as session:
                 self._description = session.description
         return self._description
 
 
 class Sampler(DistributedSampler[int]):
-    """A framework that finds a DistributedSampler does not shard the samples again."""
+    """A framework that finds a DistributedSampler does not shard the samples again.
+
+    The attributes and the ids of a user's sampler are reached through it.
+    """
 
     def __init__(
         self,
@@ -317,6 +355,25 @@ class Sampler(DistributedSampler[int]):
         self.dataset, self._options, self._set_epoch = dataset, options, set_epoch
         self.shuffle, self.seed = dataset._loader_options.shuffle, dataset._loader_options.seed
         self.drop_last = False
+
+    @property
+    def _users(self) -> Any:
+        """The sampler that chooses the samples, if one does."""
+        assert isinstance(self.dataset, Samples)
+        sampling = self.dataset._loader_options.sampling
+        if sampling is None or not sampling.gives_batches:
+            return sampling and sampling.sampler
+        return getattr(sampling.sampler, "sampler", None)
+
+    def __getattr__(self, name: str) -> Any:
+        return _attribute_of(None if name == "dataset" or name[0] == "_" else self._users, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in ("dataset", "shuffle", "seed", "drop_last") and name not in vars(self)
+        if is_own or name[0] == "_" or self._users is None:
+            super().__setattr__(name, value)
+        else:
+            setattr(self._users, name, value)
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
@@ -334,10 +391,15 @@ class Sampler(DistributedSampler[int]):
     def __len__(self) -> int:
         """This rank's samples. Only "pad" repeats any to even the ranks."""
         assert isinstance(self.dataset, Samples)
+        if (options := self._options()).sampling and not options.cut().is_shared:
+            return len(self.dataset if self._users is None else self._users)
         each, more = divmod(self.dataset._count(), self.num_replicas)
         return each + (more > (0 if self._options().last_batch == "pad" else self.rank))
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self) -> Iterator[int]:
+        if self._users is not None:
+            ids: Iterator[int] = iter(self._users)
+            return ids
         raise SpecError('workers choose the samples; for their indices, name "ids" in fields=')
 
 
@@ -347,14 +409,33 @@ class BatchSampler:
     def __init__(self, sampler: Any, batch_size: int | None, drop_last: bool) -> None:
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
+    @property
+    def _users(self) -> Any:
+        sampling = dataset_of(self.sampler)._loader_options.sampling
+        return sampling.sampler if sampling and sampling.gives_batches else None
+
+    def __getattr__(self, name: str) -> Any:
+        return _attribute_of(None if name == "sampler" or name[0] == "_" else self._users, name)
+
     def __len__(self) -> int:
+        if isinstance(self.sampler, Sampler) and (options := self.sampler._options()).sampling:
+            return options.cut().count(options.sampling)
         if self.batch_size is None:
             raise TypeError("under a batch_budget, only len(loader) counts the batches")
         step_size = self.batch_size * self.sampler.num_replicas
         return count_batches(self.sampler.dataset._count(), step_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.sampler
+        if self._users is not None:
+            yield from self._users
+        else:
+            yield from data.BatchSampler(self.sampler, self.batch_size or 1, self.drop_last)
+
+
+def _attribute_of(sampler: Any, name: str) -> Any:
+    if sampler is None:
+        raise AttributeError(f"a Feedline loader's sampler has no attribute {name!r}")
+    return getattr(sampler, name)
 
 
 def made_again(batch_sampler: Any) -> Samples | None:

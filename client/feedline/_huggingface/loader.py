@@ -12,11 +12,18 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import synchronize_rng_states
 
 import feedline.torch
-from feedline._frameworks.ranks import Placement, find_caller
+from feedline._frameworks.ranks import Caller, Placement, find_caller
 from feedline._frameworks.tensors import moved
-from feedline._frameworks.torch_loader import BatchSampler, Samples, count_batches, member
+from feedline._frameworks.torch_loader import (
+    BatchSampler,
+    Samples,
+    count_batches,
+    member,
+    seed_from,
+)
 from feedline.batch import Batch
 from feedline.errors import DataError, SpecError
 from feedline.loader.options import Options
@@ -45,6 +52,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     # Whether its user leaves out the rows that are not valid.
     _is_masked = False
+    _shared_generator: torch.Generator | None = None
     # For the loader that `skip_first_batches` makes from these.
     num_workers, persistent_workers, pin_memory, _non_blocking = 0, False, False, False
     rng_types = synchronized_generator = torch_device_mesh = None
@@ -92,12 +100,16 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     @property
     def total_batch_size(self) -> int:
         """The samples of all the ranks' batches together."""
+        if (options := self._present_options()).sampling:
+            return options.global_batch_size or (options.batch_size or 0) * options.cut().ranks
         return self._progress.cursor.current.steps.global_batch_size
 
     @property
     def _drop_last(self) -> bool:
         """Whether no gathered row is to be left out."""
         steps = self._progress.cursor.current.steps
+        if self._options.sampling:
+            return not self._options.cut().is_shared or self._options.last_batch != "pad"
         is_uneven = steps.last_batch == "partial" and steps.world_size > 1
         return is_uneven or steps.last_batch == "drop" or bool(self._options.batch_budget)
 
@@ -121,7 +133,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     def __len__(self) -> int:
         """As with torch's loader, this counts all the ranks' batches until it is prepared."""
-        if self._is_prepared or self._given.is_stream:
+        if self._is_prepared or self._given.is_stream or self._given.sampling:
             return super().__len__()
         groups = self.sampler.num_replicas
         if self._options.batch_budget:
@@ -131,6 +143,8 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._is_prepared = True
+        if self._given.sampling:
+            self._ready_sampler()
         batches, steps = super().__iter__(), self._progress.cursor.current.steps
         self.reset()
         self.remainder = 0 if self._drop_last else steps.size - steps.start_of(steps.stop - 1)
@@ -141,7 +155,27 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         self._is_prepared = True
         return super().stream()
 
+    def _ready_sampler(self) -> None:
+        """As Accelerate's loader does before each epoch."""
+        if (epoch := self._inputs.new_epoch()) is not None and epoch > self.epoch:
+            self._announce(epoch, Caller())
+        if not (cursor := self._progress.cursor).step:
+            self._tell_sampler(cursor.epoch)
+            if self._shared_generator is not None:
+                synchronize_rng_states(["generator"], self._shared_generator)
+
     def _prepare_for(self, accelerator: Accelerator) -> None:
+        sampling, sampler = self._given.sampling, self._inputs.sampler
+        if sampling and accelerator.num_processes > 1:
+            if sampling.gives_batches and accelerator.split_batches:
+                raise SpecError(f"split_batches cannot divide the batches of {sampling.name}")
+            sampler = getattr(sampler, "sampler", sampler) if sampling.gives_batches else sampler
+            # The ranks share one sequence of ids only if they draw alike.
+            if hasattr(sampler, "generator") and not self._inputs.has_list:
+                if sampler.generator is None:
+                    sampler.generator = torch.Generator().manual_seed(seed_from(None))
+                if isinstance(sampler.generator, torch.Generator):
+                    self._shared_generator = sampler.generator
         self._places_batches &= accelerator.device_placement
         if accelerator.split_batches and accelerator.num_processes > 1 and self._given.batch_size:
             self._given = replace(self._given, batch_size=None, global_batch_size=self.batch_size)
@@ -180,11 +214,16 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
     def _check_invalid_rows(self, batch: Batch) -> None:
         """`gather_for_metrics` leaves out only the rows at the end of the last step."""
         steps = self._progress.cursor.current.steps
+        if self._listing is not None:
+            cursor = self._progress.cursor.at(batch.epoch, batch.step)
+            if self._listing.valid_at(cursor) == np.count_nonzero(batch.valid):
+                return
         is_last = not self._drop_last and steps.last_batch == "pad" and batch.step == steps.stop - 1
         if batch.valid.all() and not is_last:
             return
         first = steps.start_of(batch.step) + self.rank // self._options.replicas * len(batch.ids)
-        if np.array_equal(batch.valid, first + np.arange(len(batch.ids)) < steps.size):
+        is_as_planned = np.array_equal(batch.valid, first + np.arange(len(batch.ids)) < steps.size)
+        if is_as_planned and self._listing is None:
             return
         if not any(each is batch.valid for each in self._form.selected(batch).values()):
             raise DataError(
@@ -244,7 +283,10 @@ class _Pass(Iterator[Any]):
                 self._has_ended = True
                 self._loader.end()
             raise
-        self._loader.end_of_dataloader = getattr(self._batches, "finished", False)
+        loader = self._loader
+        loader.end_of_dataloader = getattr(self._batches, "finished", False)
+        if loader.end_of_dataloader and loader._listing is not None:
+            loader.remainder = loader._listing.last_samples
         return batch
 
 
@@ -276,6 +318,8 @@ class _Tickets(BatchSampler):
 
     def __iter__(self) -> Iterator[_Ticket]:
         loader, progress = self._loader, self._loader._progress
+        if loader._listing is not None:
+            loader._ready_sampler()
         start = progress.cursor
         # A checkpoint from an epoch's last batch leaves nothing of that epoch.
         if loader._named_epoch not in (None, start.epoch):
@@ -285,7 +329,7 @@ class _Tickets(BatchSampler):
         def redeem(step: int) -> Any:
             return loader._step(start.epoch, step, loader._stats.batches == taken)
 
-        for step in range(start.current.steps.stop):
+        for step in range(len(self) if loader._listing else start.current.steps.stop):
             yield _Ticket(partial(redeem, step))
         # All were skipped. At a checkpoint from an epoch's end, they were the epoch before's.
         is_at_checkpoint = progress.resume is Resume.LOADED and not start.position

@@ -309,7 +309,8 @@ class Trainer(transformers.Trainer):
             return values
         cursor = dataloader._progress.cursor
         # Under sequence parallelism, DeepSpeed makes several steps of each batch.
-        left = cursor.remaining * batches // len(dataloader)
+        steps = len(dataloader) - cursor.step if dataloader._listing else cursor.remaining
+        left = steps * batches // len(dataloader)
         self._resumed_at = cursor.epoch, max(0, batches - left) // each * each
         if self._resumed_at != counted and not hasattr(super(), "_init_training_state"):
             raise _cannot_resume(folder, "this version of Transformers is too old for that")
@@ -343,9 +344,10 @@ class Trainer(transformers.Trainer):
                 'like lengths, pass loader_options={"bucket_by": field}',
                 stacklevel=2,
             )
+        is_sampled = self._loader_options.keys() & {"sampler", "batch_sampler"}
         options = {
             "seed": self.args.seed if self.args.data_seed is None else self.args.data_seed,
-            "shuffle": strategy != "sequential",
+            "shuffle": strategy != "sequential" and not is_sampled,
             "last_batch": "drop" if self.args.dataloader_drop_last else "partial",
         }
         options |= self._loader_options
@@ -420,7 +422,7 @@ class Trainer(transformers.Trainer):
         inputs = ModelInputs(taken, removes, is_default, is_causal)
         self._latest_inputs[is_training] = inputs
         data = inputs.with_lengths(data if isinstance(data, Pipeline) else Pipeline(data))
-        if not options.keys() & {"global_batch_size", "batch_budget"}:
+        if not options.keys() & {"global_batch_size", "batch_budget", "batch_sampler"}:
             options["batch_size"] = batch_size
         loader = DataLoader(data, collate_fn=partial(inputs.collated, collator), **options)
         if "fields" not in options and not self._has_own_collator and self._pads_by_itself(data):
@@ -445,6 +447,7 @@ class Trainer(transformers.Trainer):
 OF_TRAINING = (
     *("job", "shuffle", "shuffle_block", "last_batch", "bucket_by", "global_batch_size"),
     *("sharding", "num_shards", "max_batch_size", "batch_budget", "padding_free"),
+    *("sampler", "batch_sampler"),
 )
 
 

@@ -68,8 +68,9 @@ class Steps:
 
 
 # A state has the lowest version that can hold it. The second adds a budget to the order. The third
-# adds lanes, and says how the data was opened. The fourth adds a stream's plan.
-STATE_VERSIONS = (1, 2, 3, 4)
+# adds lanes, and says how the data was opened. The fourth adds a stream's plan, and the fifth a
+# sampler's state.
+STATE_VERSIONS = (1, 2, 3, 4, SAMPLER_VERSION := 5)
 _OF_BUDGET = ("budget", "lengths_digest", "earlier")
 _LAYOUTS = {"whole": pb.LAYOUT_WHOLE, "by size": pb.LAYOUT_BY_SIZE, "blocks": pb.LAYOUT_BLOCKS}
 # Where earlier versions took the same files for other samples, with the sources that did so.
@@ -281,6 +282,17 @@ class Cursor(NamedTuple):
         current = Schedule(order, steps)
         return Cursor.of(saved.epoch, saved.step, current, start.later, self.count_groups)
 
+    def restored_for_sampler(self, state: Mapping[str, Any], fingerprint: str) -> Cursor:
+        """Its steps are only numbers. The sampler's own state says which samples are left."""
+        saved = _parse(state)
+        if state["fingerprint"] != fingerprint:
+            raise StateError(
+                f"this state is from other data, with fingerprint {state['fingerprint']}, where "
+                f"the loader has {fingerprint}. To train on the new data from the start of an "
+                "epoch, use set_epoch() instead"
+            )
+        return self.with_seed(saved.current.order.seed).at(saved.epoch, saved.step)
+
     def _restored_stream(
         self, saved: Cursor, allow_changes: bool, classes: Sequence[str]
     ) -> Cursor:
@@ -348,7 +360,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             f"{STATE_VERSIONS[-1]}; upgrade Feedline"
         )
     with as_damaged():
-        written = state["version"] >= 4 and json.dumps(state["stream"], separators=(",", ":"))
+        written = state["version"] == 4 and json.dumps(state["stream"], separators=(",", ":"))
         plan = Plan.of(written).text if written else ""
         order = Order(seed=state["seed"], stream=plan, **state["order"])
         steps = Steps(**state["steps"])

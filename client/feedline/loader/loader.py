@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from feedline.batch import Batch, Origin
-from feedline.errors import FeedlineError, SpecError
-from feedline.loader.cursor import Cursor, Opening
+from feedline.errors import FeedlineError, SpecError, StateError
+from feedline.loader.cursor import SAMPLER_VERSION, Cursor, Opening
 from feedline.loader.device import CupyUploader, Pending, Uploader
 from feedline.loader.history import History
 from feedline.loader.options import Options, whole_number
@@ -19,6 +20,7 @@ from feedline.loader.outgoing import Outgoing, Sent
 from feedline.loader.outputs import Padded
 from feedline.loader.peers import Peers
 from feedline.loader.progress import Progress
+from feedline.loader.sampling import Listing, sampling_of
 from feedline.loader.scheduler import Delivery
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
@@ -66,6 +68,8 @@ class BaseLoader(Generic[_Output]):
         allow_changes: bool = False,
         padding_free: bool = False,
         token_weight: bool = False,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
     ) -> None:
         # `_options` become those that it connects with.
         self._given = self._options = Options(
@@ -95,6 +99,7 @@ class BaseLoader(Generic[_Output]):
             allow_changes=allow_changes,
             padding_free=bool(padding_free),
             token_weight=bool(token_weight),
+            sampling=sampling_of(sampler, batch_sampler),
             credentials=Credentials(
                 token or os.environ.get("FEEDLINE_TOKEN"), tls or Tls.from_environment()
             ),
@@ -106,6 +111,7 @@ class BaseLoader(Generic[_Output]):
         self._ahead: tuple[Delivery, Sent, Callable[[], _Output]] | None = None
         self._outgoing = Outgoing()
         self._uploader: Uploader | None = None
+        self._listing = Listing.of(self._given.sampling)
 
     @property
     def classes(self) -> list[str]:
@@ -141,9 +147,11 @@ class BaseLoader(Generic[_Output]):
         """The steps of a whole epoch, which are the same on every rank.
 
         Under a budget, a mixture's epochs differ, and this is for the epoch of the next batch.
-        For a `Stream` it is a `TypeError`.
+        For a `Stream`, or a sampler that has no length, it is a `TypeError`.
         """
         self._given.check_has_end()
+        if (options := self._present_options()).sampling:
+            return options.cut().count(options.sampling)
         return self._progress.cursor.later.steps.stop
 
     def __bool__(self) -> bool:
@@ -173,7 +181,7 @@ class BaseLoader(Generic[_Output]):
         """Makes the next loop begin at this place. Epochs also advance without it.
 
         Naming the epoch that `load_state_dict` has resumed keeps the resumed position. A `Stream`
-        has no epochs, so naming one does nothing.
+        has no epochs, so naming one does nothing. A sampler that has a `set_epoch` is told too.
 
         Args:
             epoch: The epoch, from 0.
@@ -181,6 +189,7 @@ class BaseLoader(Generic[_Output]):
         """
         epoch = whole_number("epoch", epoch, 0, limits.EPOCHS)
         self._progress.set_epoch(epoch, whole_number("step", step, 0, 1 << 62))
+        self._tell_sampler(epoch)
 
     def skip(self, steps: int) -> None:
         """Passes over steps without making them. Call it on every rank.
@@ -197,7 +206,13 @@ class BaseLoader(Generic[_Output]):
             steps: How many. They may reach over any number of epochs.
         """
         self._check_open()
-        self._progress.skip(whole_number("steps", steps, 0, limits.SAMPLES))
+        steps, session = whole_number("steps", steps, 0, limits.SAMPLES), self._connected()
+        if self._listing is None:
+            session.progress.skip(steps)
+        else:
+            given = self._options.cut(), session.description.size
+            session.progress.skip(steps, partial(self._listing.skipped, *given))
+            session.discard_prefetched()
 
     def origins(self, batch: _Output | None = None) -> list[list[Origin]]:
         """For each row of a batch, where it is stored. A packed row has one for each segment.
@@ -217,6 +232,8 @@ class BaseLoader(Generic[_Output]):
 
     def state_dict(self) -> dict[str, Any]:
         """Gives what has been consumed, as small JSON that is the same on every rank at a step.
+
+        With a sampler, it also has that sampler's state, which may be this rank's own.
 
         Examples:
             >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"))
@@ -242,6 +259,9 @@ class BaseLoader(Generic[_Output]):
         self._open_as(Opening.of(state))
         session = self._connected()
         data = session.description
+        if self._listing is not None or "sampler" in state:
+            self._load_for_sampler(state)
+            return
         sources = [
             each.WhichOneof("kind") or "" for each in sources_in(session.spec.pipeline.source)
         ]
@@ -286,7 +306,30 @@ class BaseLoader(Generic[_Output]):
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
         session = self._connected()
         state = cursor.to_state(session.description.fingerprint, session.opening)
-        return state | session.progress.history.to_state(cursor)
+        if self._listing is None:
+            return state | session.progress.history.to_state(cursor)
+        sampler = self._listing.to_state(cursor, self._options.cut(), session.description.size)
+        return state | {"version": SAMPLER_VERSION, "sampler": sampler}
+
+    def _load_for_sampler(self, state: Mapping[str, Any]) -> None:
+        session = self._connected()
+        if self._listing is None or "sampler" not in state:
+            theirs, ours = ("a sampler", "none")[:: 1 if self._listing is None else -1]
+            raise StateError(
+                f"this Loader has {ours}, and the one that saved this state had {theirs}. Give it "
+                "the same arguments, or begin an epoch with set_epoch()"
+            )
+        cursor = session.progress.cursor.restored_for_sampler(state, session.spec.fingerprint)
+        self._listing.load(state["sampler"], cursor, self._options.cut())
+        session.discard_prefetched()
+        session.progress.load(cursor)
+
+    def _tell_sampler(self, epoch: int) -> None:
+        if sampling := self._given.sampling:
+            sampling.set_epoch(epoch)
+
+    def _present_options(self) -> Options:
+        return self._options if self._session else self._settled(self._given)
 
     def _begin(self, batch: Batch) -> Callable[[], _Output]:
         """Starts to put a batch in its final form. For a GPU, this is called a step early."""
@@ -354,7 +397,8 @@ class BaseLoader(Generic[_Output]):
         if self._session is None:
             self._check_open()
             self._options = self._settled(self._given)
-            self._session = Session(self._options, self._stats, self._takes_levels)
+            given = self._options, self._stats, self._takes_levels
+            self._session = Session(*given, listing=self._listing)
             self._disconnect = weakref.finalize(self, self._session.close)
             self._peers = self._peers or self._find_peers(self._session)
         return self._session
@@ -369,16 +413,15 @@ class BaseLoader(Generic[_Output]):
 
     def _next(self, current_pass: _Pass[_Output]) -> _Output:
         self._check_open()
-        if current_pass.is_new:
+        if is_new := current_pass.is_new:
             self._follow_data()
             current_pass.is_new = False
         self._progress.take_up(current_pass.number)
         if (cursor := self._progress.step_for(current_pass.number)) is None:
             current_pass.finished = True
             raise StopIteration
-        following = cursor.advanced()
-        # A state that is loaded under "drop", with a larger batch, may have no step left.
-        outputs = [self._output(cursor, following)] if cursor.remaining else []
+        following, has_step = self._connected().after(cursor, is_new)
+        outputs = [self._output(cursor, following)] if has_step else []
         if following.epoch != cursor.epoch and self._progress.is_at_loop_start:
             _possible_peeks.add(current_pass)
         self._advance(cursor, following)
@@ -391,9 +434,16 @@ class BaseLoader(Generic[_Output]):
         self._check_open()
         if not self._progress.cursor.position:
             self._follow_data()
-        while not (cursor := self._progress.step_for_stream()).remaining:
-            self._advance(cursor, cursor.advanced())
-        output = self._output(cursor, following := cursor.advanced())
+        while True:
+            following, has_step = self._connected().after(
+                cursor := self._progress.step_for_stream()
+            )
+            if has_step:
+                break
+            if not cursor.step:
+                raise SpecError("the sampler gave no batch in a whole epoch, so stream() has none")
+            self._advance(cursor, following)
+        output = self._output(cursor, following)
         self._advance(cursor, following)
         return output
 
@@ -524,6 +574,11 @@ class Loader(BaseLoader[Batch]):
             takes them. That adds `positions`, `segments`, `cu_seq_lens` and `max_seq_len`.
         token_weight: Whether batches have a `token_weight`. On several ranks the workers then count
             the `labels` of every sample first, and keep the counts in the index.
+        sampler: Any iterable of ids, which is gone through once in each epoch. It runs in the
+            trainer and is this rank's own, so nothing is shuffled or sharded. An id that comes
+            twice has new draws.
+        batch_sampler: The same, but it gives a list of ids for each batch, in place of a batch
+            size.
     """
 
     def _begin(self, batch: Batch) -> Callable[[], Batch]:

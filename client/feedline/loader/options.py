@@ -12,6 +12,7 @@ from feedline import validation
 from feedline.errors import SpecError
 from feedline.loader.launcher import Rank, resolve_rank
 from feedline.loader.outputs import Padded
+from feedline.loader.sampling import Cut, Sampling
 from feedline.pipeline import Pipeline
 from feedline.spec.parts import is_stream
 from feedline.v1 import pipeline_pb2
@@ -50,6 +51,9 @@ class Options:
     allow_changes: bool = False
     padding_free: bool = False
     token_weight: bool = False
+    sampling: Sampling | None = None
+    # Whether the ranks run the same sampler, and each takes its share of what that gives.
+    shares_sampler: bool = False
     # As a checkpoint has them, or else None and none.
     layout: pipeline_pb2.Layout.ValueType | None = None
     pins: tuple[tuple[str, str], ...] = ()
@@ -57,7 +61,10 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.pipeline, Pipeline):
             raise SpecError(f"{self.pipeline!r} is not a Pipeline; wrap it in feedline.Pipeline()")
-        if [self.batch_size, self.global_batch_size, self.batch_budget].count(None) != 2:
+        sizes = [self.batch_size, self.global_batch_size, self.batch_budget]
+        if self.sampling is not None:
+            self._check_for_sampler(self.sampling)
+        if sizes.count(None) != 2 and not (self.sampling and self.sampling.gives_batches):
             raise SpecError(
                 "give either batch_size (for each rank) or global_batch_size, or a batch_budget"
             )
@@ -105,6 +112,30 @@ class Options:
         if self.world_size is not None:
             self.job_spec(self.world_size)
 
+    def _check_for_sampler(self, sampling: Sampling) -> None:
+        names = ["batch_budget", "bucket_by", "shuffle_block", "num_shards", "max_batch_size"]
+        names += ["batch_size", "global_batch_size"] * sampling.gives_batches
+        given = [name for name in names if getattr(self, name) is not None]
+        if given := given + ['sharding="contiguous"'] * (self.sharding == "contiguous"):
+            raise SpecError(f"{sampling.name} chooses the samples, so leave out {given[0]}")
+        if self.is_stream:
+            raise SpecError("a Stream has no ids for a sampler to choose; give its parts weights")
+        self.shuffle = False
+
+    def cut(self) -> Cut:
+        """How its sampler's ids become this rank's batches."""
+        assert self.sampling is not None
+        resolved = self.resolved_rank()
+        rank, ranks = resolved.rank // self.replicas, resolved.world_size // self.replicas
+        is_shared = self.shares_sampler and ranks > 1
+        if ranks > 1 and (self.token_weight or (self.global_batch_size and not is_shared)):
+            name = "token_weight" if self.token_weight else "global_batch_size"
+            raise SpecError(f"a rank knows only its own sampler's batches, so leave out {name}")
+        sharers = ranks if is_shared else 1
+        items = self.global_batch_size or (self.batch_size or 1) * sharers
+        check_range("a sampler's batch size", -(-items // sharers), 1, limits.LISTED_IDS)
+        return Cut(items, rank, ranks, is_shared, self.last_batch, self.sharding == "blocked")
+
     @property
     def is_stream(self) -> bool:
         return is_stream(self.pipeline.source._message)
@@ -122,7 +153,7 @@ class Options:
     def chosen_layout(self) -> pipeline_pb2.Layout.ValueType:
         if self.layout is not None:
             return self.layout
-        if self.batch_budget:  # Its groups take samples from all over the data set.
+        if self.batch_budget or self.sampling:  # They take samples from all over the data set.
             return pipeline_pb2.LAYOUT_WHOLE
         is_by_blocks = self.shuffle_block == "auto"
         return pipeline_pb2.LAYOUT_BLOCKS if is_by_blocks else pipeline_pb2.LAYOUT_BY_SIZE

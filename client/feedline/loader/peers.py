@@ -155,7 +155,7 @@ class Peers:
         With `only_with_likes`, other data or arguments are no fault, and only the seed and the
         place are compared.
         """
-        if options.resolved_rank().world_size == 1:
+        if options.resolved_rank().world_size == 1 or options.sampling:
             return None
         message = options.pipeline.to_proto()
         for code in code_in(message):

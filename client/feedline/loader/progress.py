@@ -6,7 +6,7 @@ It has no I/O and no clock. The Loader tells it what the program did, and reads 
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from feedline.errors import FeedlineError, SpecError
 from feedline.loader.cursor import Cursor
@@ -165,12 +165,12 @@ class Progress:
         self._has_checkpoints_seed, self.history = True, history or self.history
         self._jump(checkpoint)
 
-    def skip(self, steps: int) -> None:
+    def skip(self, steps: int, skipped: Callable[[Cursor, int], Cursor] = Cursor.skipped) -> None:
         """As if its checkpoint were loaded, except that a running loop goes on in its epoch."""
         start = self.cursor
         if start.is_stream and steps >= start.remaining:
             raise SpecError(f"a Stream has {start.remaining} steps left, so it cannot skip {steps}")
-        if (target := start.skipped(steps)) == start:
+        if (target := skipped(start, steps)) == start:
             return
         self.history = self.history.with_skip(start, target)
         self.resume, self._checkpoint = RESUME.after(self.resume, "load"), target

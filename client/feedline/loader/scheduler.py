@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 from feedline.errors import AccessError, DataError, FeedlineError, UnavailableError
 from feedline.loader.cursor import Cursor
 from feedline.loader.machine import State, Transitions
+from feedline.loader.sampling import Listing
 from feedline.loader.workers import Connect, Disconnect, Workers, WorkerState
 from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
@@ -231,6 +232,8 @@ class Scheduler:
         # one epoch. With this, none is asked for ahead until the trainer has begun a second.
         self.stops_at_epoch_end = False
         self._sought_epoch = 0
+        # A user's sampler, which decides each step's samples.
+        self.listing: Listing | None = None
 
     def seek(self, cursor: Cursor) -> None:
         """The trainer wants this step. Unless it is the next one, all that is queued goes."""
@@ -308,6 +311,8 @@ class Scheduler:
             if self.stops_at_epoch_end and cursor.epoch > self._sought_epoch:
                 break
             count = min(self._bundle_steps, cursor.remaining)
+            if self.listing and not (count := self.listing.available(cursor, count)):
+                break
             if not workers.homes and (home := workers.home_of(cursor.step // self._run_steps, now)):
                 if not home.has_room:
                     return
@@ -417,6 +422,7 @@ class Scheduler:
             num_shards=self._spec.num_shards,
             shards=run.shards,
             part=request.part,
+            listed=self.listing.listed(cursor, run.count) if self.listing else None,
             stands_in=request.home not in (None, worker.endpoint.name),
             keep_failed_rows=steps.last_batch == "pad" and not order.budget,
             blocked=self._spec.sharding == "blocked",

@@ -35,6 +35,7 @@ from feedline.loader.launcher import Rank
 from feedline.loader.options import Options
 from feedline.loader.outputs import Padder, check_bucket_by
 from feedline.loader.progress import Progress
+from feedline.loader.sampling import ENDLESS, Listing
 from feedline.loader.scheduler import Delivery
 from feedline.loader.stats import Stats
 from feedline.loader.transport.fetcher import Fetcher
@@ -100,6 +101,7 @@ class Session:
         stats: Stats,
         takes_levels: bool = False,
         only_describes: bool = False,
+        listing: Listing | None = None,
     ) -> None:
         """With `takes_levels`, batches hold Levels in place of the fields that can travel so."""
         if child.LOADING_USERS_CODE in os.environ:
@@ -109,6 +111,8 @@ class Session:
             )
         self._options = options
         self._stats = stats
+        self._listing = listing
+        self._cut = options.cut() if listing else None
         self._pid = os.getpid()
         self._skipped: set[int | str] = set()
         self._skipped_epoch = -1
@@ -204,6 +208,7 @@ class Session:
                 stats,
                 bool(self._as_levels),
                 data.is_remote and bool(schedule.order.lanes),
+                listing,
             )
             self._fetcher.counts_tokens = options.token_weight and self._groups > 1
             parts.callback(self._fetcher.close)
@@ -216,6 +221,9 @@ class Session:
         contiguous_shards = spec.num_shards if spec.sharding == "contiguous" else 0
         order = Order(spec.seed, spec.shuffle, contiguous_shards, shuffle_block=spec.shuffle_block)
         data = self.description
+        if self._listing is not None:
+            last = "pad" if spec.last_batch == "pad" else "drop"
+            return Schedule(order, Steps(ENDLESS * self._groups, self._groups, self._groups, last))
         if data.parts:
             plan, size = steering.first_plan(spec, data).text, limits.SAMPLES
             order = replace(order, stream=plan, budget=spec.batch_budget, bucket_by=spec.bucket_by)
@@ -269,6 +277,16 @@ class Session:
                 f"{now.rank} of {now.world_size}. It would lose or repeat samples; use it only "
                 "after init_process_group(), or pass rank= and world_size="
             )
+
+    def after(self, cursor: Cursor, is_new_loop: bool = False) -> tuple[Cursor, bool]:
+        """The cursor that follows, and whether this one has a step at all."""
+        if self._listing is None or self._cut is None:
+            # A state that is loaded under "drop", with a larger batch, may have no step left.
+            return cursor.advanced(), bool(cursor.remaining)
+        left, is_void = self._listing.seek(cursor, self._cut, self.description.size, is_new_loop)
+        if is_void:
+            self.discard_prefetched()
+        return cursor.advanced() if left > 1 else cursor.at(cursor.epoch + 1), bool(left)
 
     def take(self, cursor: Cursor, following: Cursor) -> Delivery:
         if os.getpid() != self._pid:
@@ -369,6 +387,7 @@ class Session:
         ids, valid = fields.pop(layout.IDS), fields.pop(layout.VALID)
         samples = int(np.count_nonzero(valid))
         planned = min(steps.start_of(cursor.step + 1), steps.size) - cursor.position
+        planned = self._listing.samples_at(cursor) or 1 if self._listing else planned
         weight = samples * self._groups / (delivery.step_samples or planned)
         made = fields.pop(layout.MADE, valid)
         fields |= {f.name: as_levels(fields[f.name], f, made) for f in self._as_levels}

@@ -710,6 +710,7 @@ class BatchRequest(google.protobuf.message.Message):
     BLOCKED_FIELD_NUMBER: builtins.int
     BOOKMARKS_FIELD_NUMBER: builtins.int
     COUNTS_TOKENS_FIELD_NUMBER: builtins.int
+    LISTED_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -761,6 +762,10 @@ class BatchRequest(google.protobuf.message.Message):
         error. An request with these and no bounds asks for nothing, and gets none.
         """
 
+    @property
+    def listed(self) -> global___Listed:
+        """If set, the steps have these samples. Then only the order's seed counts, and no shard does."""
+
     def __init__(
         self,
         *,
@@ -781,11 +786,43 @@ class BatchRequest(google.protobuf.message.Message):
         blocked: builtins.bool = ...,
         bookmarks: builtins.str = ...,
         counts_tokens: builtins.bool = ...,
+        listed: global___Listed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "counts_tokens", b"counts_tokens", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["listed", b"listed", "order", b"order", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "counts_tokens", b"counts_tokens", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "listed", b"listed", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
 
 global___BatchRequest = BatchRequest
+
+@typing.final
+class Listed(google.protobuf.message.Message):
+    """What a sampler in the trainer has chosen for each step of a request."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    VALID_FIELD_NUMBER: builtins.int
+    ids: builtins.bytes
+    """For all the rows, as little-endian 64-bit numbers. A row's place decides its draws."""
+    places: builtins.bytes
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each step's rows, and how many of its first rows are valid."""
+
+    @property
+    def valid(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ids: builtins.bytes = ...,
+        places: builtins.bytes = ...,
+        sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        valid: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "places", b"places", "sizes", b"sizes", "valid", b"valid"]) -> None: ...
+
+global___Listed = Listed
 
 @typing.final
 class Part(google.protobuf.message.Message):

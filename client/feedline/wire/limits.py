@@ -21,6 +21,8 @@ EPOCHS = 1 << 62
 # Samples in one rank's batch, and in one answer.
 BATCH_SIZE = 1 << 20
 BATCH_BYTES = 4 << 30
+# Of a batch that a sampler chooses. Its request must be within SPEC_BYTES.
+LISTED_IDS = 100_000
 # Of a batch under a budget, and how often that may change within an epoch.
 LEAST_BUDGET, BUDGET = 0.001, 1 << 31
 BUDGET_CHANGES = 100

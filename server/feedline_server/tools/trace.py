@@ -46,6 +46,10 @@ class Row(NamedTuple):
 class Run:
     def __init__(self, pipeline: Pipeline, state: Mapping[str, Any]) -> None:
         self.last, opening = Cursor.saved_in(state), Opening.of(state)
+        if "sampler" in state:
+            raise StateError(
+                "a sampler chose this run's samples, so only loader.origins knows them"
+            )
         self.history, self._context = History.of(state, self.last), Context()
         replace_urls(message := pipeline.to_proto(), dict(opening.pins))
         if self.last.is_stream != message.source.HasField("stream"):

@@ -75,6 +75,15 @@ def shared_as_by_accelerate(axis, kind):
         return [[batch["ids"].tolist() for batch in each] for each in loaders]
 
 
+def sampled(kind, data, **options):
+    """Each rank has another seed, and the samples do not fill the last step."""
+    weights, generator = range(1, SIZE + 1), torch.Generator().manual_seed(rank)
+    sampler = torch.utils.data.WeightedRandomSampler(weights, 37, generator=generator)
+    loader = accelerator.prepare(kind(data, 8, sampler=sampler, **options))
+    own = [batch["ids"].tolist() for _ in range(2) for batch in loader]
+    return own, len(loader), gathered(accelerator.skip_first_batches(loader, 1))[:16]
+
+
 accelerator = Accelerator(cpu=True)
 rank, saved = accelerator.process_index, feedline.torch.DataLoader(points(), 8, fields=["ids"])
 if PHASE != "second":
@@ -103,6 +112,10 @@ elif PHASE == "first":
         report(rank, **{f"gathered{size}": gathered(accelerator.prepare(part))})
     budgeted = accelerator.prepare(DataLoader(pipeline("tokens"), batch_budget=30, fields=["ids"]))
     report(rank, budgeted=[batch["ids"].tolist() for batch in budgeted], steps=len(budgeted))
+    theirs = sampled(torch.utils.data.DataLoader, rows())
+    report(rank, sampled=[sampled(DataLoader, points(), fields=FIELDS), theirs])
+    listed = DataLoader(points(), batch_sampler=[[5, 1], [1, 2], [9, 8]], fields=FIELDS)
+    report(rank, listed=gathered(accelerator.prepare(listed)))
     skipped = accelerator.skip_first_batches(accelerator.prepare(ours(shuffle=False)), 3)
     report(rank, skipped=gathered(skipped))
     splitting = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))

@@ -125,6 +125,25 @@ def parity():
     return [[stopped.losses + resumed.losses, metrics], [theirs.losses, their_metrics]]
 
 
+def sampled():
+    """What a rank trains on through a stop and a resume, and all that the sampler gives."""
+
+    def sampler(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return data.WeightedRandomSampler(range(1, 66), 38, generator=generator)
+
+    def fitted(seed, checkpoint=None, **options):
+        trainer, model = trainer_of(**options), Recorder()
+        loader = DataLoader(points(), 8, sampler=sampler(seed), fields=FIELDS)
+        trainer.fit(model, loader, ckpt_path=checkpoint)
+        trainer.save_checkpoint(ROOT / "sampled.ckpt")
+        return model.ids
+
+    ours = fitted(0, max_steps=2) + fitted(7, ROOT / "sampled.ckpt", max_epochs=2)
+    own = fitted(0, max_epochs=2, use_distributed_sampler=False)
+    return ours, own, [*(whole := sampler(0)), *whole]
+
+
 def fabrics_losses(loader, **options):
     fabric = lightning.Fabric(accelerator="cpu", devices=RANKS, **{"strategy": "ddp", **options})
     fabric.launch()
@@ -224,7 +243,7 @@ if PHASE == "alone":
 elif PHASE == "first":
     loader = DataLoader(points(), 4, fields=FIELDS)
     report(rank, before=recorded(loader, saves="resized.ckpt", max_steps=3)[0].ids)
-    report(rank, tensor_parallel=under_tensor_parallelism())
+    report(rank, tensor_parallel=under_tensor_parallelism(), sampled=sampled())
     trainer = fit("unbroken", Model())
     report(rank, fitted=trainer.callback_metrics["id"].item())
     fit("limited", Model(), limit_train_batches=4)

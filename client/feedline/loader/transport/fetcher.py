@@ -20,6 +20,7 @@ import numpy as np
 from feedline.errors import FeedlineError, printable
 from feedline.fields import Array
 from feedline.loader.cursor import Cursor
+from feedline.loader.sampling import Listing
 from feedline.loader.scheduler import Cancel, Delivery, Reply, Run, Scheduler, Send, WarnOfRefusal
 from feedline.loader.stats import Stats
 from feedline.loader.transport.link import Event, Link
@@ -158,6 +159,7 @@ class Fetcher:
         stats: Stats,
         as_levels: bool,
         fetches_blocks: bool,
+        listing: Listing | None,
     ) -> None:
         self._service = service
         self._membership = membership
@@ -168,6 +170,7 @@ class Fetcher:
         self._as_levels = as_levels
         self._scheduler = Scheduler(spec, host_name(), membership, membership.ownership.shards_at)
         self._scheduler.stops_at_epoch_end = fetches_blocks
+        self._scheduler.listing = listing
         self._inbox = Inbox()
         self._links: dict[WorkerState, Link] = {}
         self._merged = PrivateBuffers()
