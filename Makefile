@@ -86,6 +86,7 @@ docs: $(VENVS)/docs/.ready
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 		$(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
+	rm -f build/ratios.jsonl
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/recipes.py
 	$(BIN)/python benchmarks/instances.py
@@ -104,12 +105,14 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(VENVS)/mxnet/bin/python benchmarks/adapters.py
 	$(BIN)/python benchmarks/finetune.py
 	$(BIN)/python benchmarks/own_data.py
+	$(BIN)/python benchmarks/swap.py
 	$(BIN)/python benchmarks/large.py
 	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/chat.py
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/survey.py
 
 # Each benchmark once, on made-up data. It leaves out the peers that `make bench` has not installed.
 bench-tiny: $(VENVS)/test/.compiled

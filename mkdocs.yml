@@ -26,7 +26,7 @@ plugins:
 nav:
   - Feedline: index.md
   - Guides: [classify.md, detect.md, text.md, pretrain.md, chat.md, speech.md, video.md, terabytes.md, team.md]
-  - Data: [data.md, stores.md, tables.md, fields.md, choosing.md, recipes.md, own-code.md]
+  - Data: [data.md, stores.md, tables.md, fields.md, choosing.md, samplers.md, recipes.md, own-code.md]
   - Training: [frameworks.md, ranks.md, guarantees.md, gpu.md, speed.md]
   - Running a service: [service.md, sharing.md, operations.md, kubernetes.md, ray.md]
   - Moving to Feedline: [from-torch.md, from-gluon.md, from-dali.md]

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import hashlib
 import itertools
+import json
 import logging
 import os
 import re
@@ -22,6 +23,7 @@ DATA = Path(os.environ.get("BENCH_DATA", ROOT.parent / "shared" / "data"))
 PHOTOS, COCO = DATA / "photos", DATA / "coco"
 # Set by tiny.py. A script then runs its code and its checks once, and its figures mean nothing.
 IS_TINY = bool(os.environ.get("BENCH_TINY"))
+RECORDS = Path(tempfile.gettempdir() if IS_TINY else ROOT / "build", "ratios.jsonl")
 BATCH = 8 if IS_TINY else int(os.environ.get("BENCH_BATCH", 64))
 SIDE = 224 if IS_TINY else int(os.environ.get("BENCH_SIDE", 224))
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -306,6 +308,20 @@ def race(name, ours, theirs, batch_size, batches, rounds, views=None, tolerance=
     leads = [a / b for a, b in zip(*rates, strict=True)][1:]
     print(
         f"| {name} | {spread(rates[0][1:])} | {spread(rates[1][1:])} | {spread(leads, '{:.2f}')} |"
+    )
+    return leads
+
+
+def record(feature, size, interface, peer, ratios):
+    """Keeps a ratio for the table that survey.py ends with. A later one replaces an earlier."""
+    RECORDS.parent.mkdir(exist_ok=True)
+    with RECORDS.open("a") as file:
+        print(json.dumps([feature, size, interface, peer, statistics.median(ratios)]), file=file)
+
+
+def recorded():
+    return (
+        [json.loads(each) for each in RECORDS.read_text().splitlines()] if RECORDS.exists() else []
     )
 
 

@@ -5,6 +5,7 @@ normalize to CHW. Each yields the image array of a full batch, for ever.
 """
 
 import collections
+import contextlib
 import itertools
 import json
 import os
@@ -29,11 +30,12 @@ from common import (
     work_of,
     write_list,
 )
+from interfaces import batches_of, chosen
 
 CORES = len(os.sched_getaffinity(0))
 # An epoch's end costs some loaders a pause, which a real data set would make rare.
 REPEATS = sized(100, 4)
-LEAST_SECONDS = sized(2.0, 0)
+LEAST_SECONDS = sized(float(os.environ.get("BENCH_SECONDS", 2)), 0)
 
 
 def seen_as(view):
@@ -63,13 +65,10 @@ def feedline_pipeline(files, dtype, folder, worker_device, aid):
 
 
 def feedline(files, dtype, folder, worker_device="cpu", device="cpu", aid=""):
-    import feedline as fl
-
     pipeline = feedline_pipeline(files, dtype, folder, worker_device, aid)
-    with fl.Loader(pipeline, BATCH, last_batch="drop", device=device) as loader:
-        while True:
-            for batch in loader:
-                yield batch["image"]
+    with contextlib.closing(batches_of(pipeline, BATCH, device=device)) as batches:
+        for batch in batches:
+            yield batch["image"]
 
 
 def as_levels(batch):
@@ -363,6 +362,9 @@ def start(*arguments):
 
 def described(contender, batches, samples):
     view = getattr(contender, "view", image_field)
+    if chosen() != "NumPy":  # It has the same batches in another form, as adapters.py checks.
+        next(batches)
+        return None
     return view and work_of(batches, view, samples)
 
 

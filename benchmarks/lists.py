@@ -9,7 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import BATCH, PHOTOS, SIDE, photographs, race, sized, training_pipeline
+from common import BATCH, PHOTOS, SIDE, photographs, race, record, sized, training_pipeline
 
 ITEMS = 4
 
@@ -49,7 +49,8 @@ def main():
         ):
             print("| Against | Lists, images/s | Theirs | Ratio |\n" + "|---" * 4 + "|")
             race("Single images", ours, plain, BATCH, 32, rounds)
-            race("datasets with torchvision", ours, theirs, BATCH, 32, rounds)
+            leads = race("datasets with torchvision", ours, theirs, BATCH, 32, rounds)
+    record("Lists of images", "4 photographs", "NumPy", "datasets", leads)
 
 
 if __name__ == "__main__":

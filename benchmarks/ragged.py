@@ -14,7 +14,7 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import DATA, as_array, as_images, race, sized
+from common import DATA, as_array, as_images, race, record, sized
 from feedline.torch import DataLoader
 from feedline_server.engine.opening import open_reader
 from feedline_server.storage.storage import Storage
@@ -71,7 +71,8 @@ def text(rounds):
         lines = SENTENCES.read_text().splitlines()
         samples = [torch.tensor([ids[word] for word in line.split()]) for line in lines]
         views = lambda b: unpadded(b["tokens"], b["tokens_lengths"]), lambda b: unpadded(*b)
-        race("text, padded", ours, peer(samples, BATCH, pad), BATCH, 3000, rounds, views)
+        leads = race("text, padded", ours, peer(samples, BATCH, pad), BATCH, 3000, rounds, views)
+    record("Padded text", "Sentences", "torch", "torch", leads)
 
 
 class Detection(torch.utils.data.Dataset):
@@ -133,7 +134,9 @@ def detection(folder, rounds):
     ]
     with DataLoader(fl.Pipeline(source, ops), 16, last_batch="drop") as ours:
         theirs = peer(Detection(document), 16, stack)
-        race("detection, SSD's ops", ours, theirs, 16, 48, rounds, (our_objects, their_objects))
+        views = our_objects, their_objects
+        leads = race("detection, SSD's ops", ours, theirs, 16, 48, rounds, views)
+    record("SSD's recipe", "COCO", "torch", "torch", leads)
 
 
 def opening(folder):

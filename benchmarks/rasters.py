@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import feedline as fl
-from common import PHOTOS, as_images, photographs, race, sized
+from common import PHOTOS, as_images, photographs, race, record, sized
 from feedline.torch import DataLoader
 from ragged import peer
 
@@ -67,7 +67,8 @@ def tiles(folder, suffix, rounds):
     theirs = peer(Tiles(folder, suffix), BATCH, None)
     with DataLoader(fl.Pipeline(source, ops), BATCH, last_batch="drop") as ours:
         views = lambda batch: fields(batch["image"], batch["mask"]), lambda batch: fields(*batch)
-        race(f".{suffix}", ours, theirs, BATCH, 64, rounds, views)
+        leads = race(f".{suffix}", ours, theirs, BATCH, 64, rounds, views)
+    record("Rasters", f"13 bands, in .{suffix}", "torch", "torch", leads)
 
 
 if __name__ == "__main__":

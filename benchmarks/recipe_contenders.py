@@ -11,6 +11,7 @@ import numpy as np
 
 from common import BATCH, COCO, MEAN, ROOT, SIDE, STD, as_array, as_images, write_list
 from contenders import CORES, REPEATS, answer, of_photographs, seen_as
+from interfaces import batches_of
 
 FILL = (124, 116, 104)
 
@@ -21,8 +22,7 @@ def recipe(name, source, folder):
     os.environ |= {"FEEDLINE_DEVICE": "cpu", "FEEDLINE_CACHE_BYTES": "0"}
     os.environ["FEEDLINE_INDEX_DIR"] = folder
     saved = fl.Pipeline.load(ROOT / "examples" / f"{name}.yaml")
-    with fl.Loader(fl.Pipeline(source, saved.ops), BATCH, last_batch="drop") as loader:
-        yield from loader.stream()
+    return batches_of(fl.Pipeline(source, saved.ops), BATCH)
 
 
 def listed(files, folder):

@@ -13,7 +13,7 @@ import psutil
 import pyarrow.parquet
 
 import feedline as fl
-from common import DATA, feedline, index, sized
+from common import DATA, IS_TINY, feedline, index, sized
 from text_contenders import CORES, EOS, LENGTH
 from turns import Contender, exit_if_any_failed, race_in
 
@@ -53,10 +53,16 @@ def sizes(folder, flags):
     race("Packed rows by the file's size", files, flags.batch, 3 * flags.rounds, "10^8")
 
 
-def tokenizing(folder, flags):
+def tokenizer_file():
     from huggingface_hub import hf_hub_download
 
-    tokenizer = flags.tokenizer or hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    if IS_TINY:
+        return DATA / "text" / "tokenizer.json"
+    return hf_hub_download("openai-community/gpt2", "tokenizer.json")
+
+
+def tokenizing(folder, flags):
+    tokenizer = flags.tokenizer or tokenizer_file()
     with open(flags.text) as lines, open(path := f"{folder}/a.jsonl", "w") as out:
         texts = [json.dumps({"text": line}) + "\n" for line in lines if line.strip()]
         out.writelines(texts * 20)
@@ -69,10 +75,15 @@ def tokenizing(folder, flags):
     race("Tokenizing JSON Lines", contenders, 256, flags.rounds, "encode_batch", **options)
 
 
-def table(folder, flags):
-    columns = np.random.default_rng(0).normal(size=(40, sized(128 * 8192, 1024))).astype(np.float32)
+def table_file(folder, count, width):
+    columns = np.random.default_rng(0).standard_normal((width, count), np.float32)
     rows = pyarrow.table({f"c{number}": each for number, each in enumerate(columns)})
     pyarrow.parquet.write_table(rows, path := f"{folder}/a.parquet", row_group_size=1 << 17)
+    return path
+
+
+def table(folder, flags):
+    path = table_file(folder, sized(128 * 8192, 1024), 40)
     contenders = {"Feedline, shuffled": Contender("table", (path,))}
     for name, threads in ("one thread", 0), ("all cores", 1):
         contenders[f"pyarrow in order, {name}"] = Contender("pyarrow_in_order", (path, threads))
@@ -128,7 +139,6 @@ if __name__ == "__main__":
     parser.add_argument("--text", default=WIKITEXT, help="a file with a document in each line")
     parser.add_argument(
         "--tokenizer",
-        default=sized(None, DATA / "text" / "tokenizer.json"),
         help="a tokenizer.json; by default GPT-2's is downloaded",
     )
     arguments = parser.parse_args()

@@ -8,6 +8,7 @@ import numpy as np
 
 from common import BATCH, as_array, sized
 from contenders import CORES, answer, seen_as
+from interfaces import batches_of
 
 LENGTH, EOS = 2048, 50256
 
@@ -29,8 +30,7 @@ def packed(path):
     import feedline as fl
 
     rows = fl.sources.Packed(fl.sources.TokenFile(path, eos=EOS), LENGTH)
-    with fl.Loader(fl.Pipeline(rows), BATCH, last_batch="drop") as loader:
-        yield from loader.stream()
+    return batches_of(fl.Pipeline(rows), BATCH)
 
 
 def with_segments(tokens):
@@ -131,8 +131,7 @@ def tokenized(path, tokenizer):
     import feedline as fl
 
     pipeline = fl.Pipeline(fl.sources.Table(path), [fl.ops.Tokenize(tokenizer)])
-    with fl.Loader(pipeline, BATCH, last_batch="drop") as loader:
-        yield from loader.stream()
+    return batches_of(pipeline, BATCH)
 
 
 @seen_as(lambda batch: {"tokens": [np.array(each.ids, np.int64) for each in batch]})
@@ -151,8 +150,20 @@ def encode_batch(path, tokenizer):
 def table(path):
     import feedline as fl
 
-    with fl.Loader(fl.Pipeline(fl.sources.Parquet(path)), BATCH, last_batch="drop") as loader:
-        yield from loader.stream()
+    return batches_of(fl.Pipeline(fl.sources.Parquet(path)), BATCH)
+
+
+@seen_as(lambda batch: {"rows": batch})
+def arrays(path, workers):
+    """The whole table is one tensor in memory, and each batch is gathered from it in one call."""
+    import pyarrow.parquet
+    import torch
+    from torch.utils import data
+
+    rows = torch.from_numpy(np.column_stack(pyarrow.parquet.read_table(path).columns))
+    batches = data.BatchSampler(data.RandomSampler(rows), BATCH, drop_last=True)
+    options = {"num_workers": int(workers), "persistent_workers": int(workers) > 0}
+    yield from for_ever(data.DataLoader(rows, None, sampler=batches, **options))
 
 
 @seen_as(lambda batch: {"rows": np.column_stack(list(map(as_array, batch.columns)))})

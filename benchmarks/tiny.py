@@ -22,7 +22,7 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 # Every other file here is a benchmark.
-HELPERS = {"common", "counting_store", "guests", "tiny", "turns"}
+HELPERS = {"common", "counting_store", "guests", "interfaces", "tiny", "turns"}
 LEFT_OUT = {"gpu": "`make rehearse-gpu` runs it"}
 # Several scripts need these. Each script runs in a fork, and so finds them imported.
 IMPORTED_ONCE = ["feedline.torch", "torchvision.transforms.v2", "timm.data"]

@@ -41,6 +41,7 @@ class Contender:
     # As for `check_same_work`.
     tolerance: float | str = TOLERANCE
     fields: tuple = ()
+    variables: dict = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,11 @@ class _Process:
         python = ROOT / ".venvs" / contender.environment / "bin" / "python"
         script = ROOT / "benchmarks" / f"{setting.module}.py"
         command = [python if contender.environment else sys.executable, script, *words]
-        variables = setting.variables | (FFMPEG_LIBRARIES if contender.needs_ffmpeg else {})
+        variables = (
+            setting.variables
+            | contender.variables
+            | (FFMPEG_LIBRARIES if contender.needs_ffmpeg else {})
+        )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self._process = subprocess.Popen(command, env=os.environ | variables, **pipes)
         stack.callback(self._process.communicate)  # It ends with its input, if it has not failed.
@@ -81,9 +86,12 @@ class _InThisProcess:
 
     def __init__(self, stack, setting, contender, words):
         self._module, self._words = importlib.import_module(setting.module), words
+        self._variables = contender.variables
 
     def described(self, samples):
-        with mock.patch.dict(os.environ):  # A contender may set up its server there.
+        with mock.patch.dict(
+            os.environ, self._variables
+        ):  # A contender may set up its server there.
             contender, batches = self._module.start(*self._words)
             work = contenders.described(contender, batches, samples)
             self._figures = contenders.timed(batches, 0, 1)

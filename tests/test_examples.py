@@ -8,7 +8,7 @@ import torch
 
 import feedline as fl
 from direct import compiled_of, sound
-from support import ROOT, shared, tinted_folder, torchrun
+from support import ROOT, image_folder, shared, tinted_folder, torchrun
 
 
 def run(*arguments):
@@ -73,6 +73,15 @@ def test_the_manuals_mixup_runs(folder):
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
     names["loader"].close()
     torch.testing.assert_close(names["shares"].sum(1), torch.ones(9))
+
+
+@pytest.mark.slow
+def test_each_file_gets_a_prediction_but_a_broken_one(tmp_path):
+    files = sorted(image_folder(tmp_path / "in", 4).glob("*/*"))
+    files.pop(1).write_bytes(b"broken")
+    run(ROOT / "examples/predict.py", tmp_path / "in", tmp_path / "out.csv")
+    _, *rows = (tmp_path / "out.csv").read_text().splitlines()
+    assert [each.partition(",")[0] for each in rows] == list(map(str, files))
 
 
 @pytest.mark.slow

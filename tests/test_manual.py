@@ -19,6 +19,7 @@ GUIDES = {
     "chat": r"'labels'\] \(4, 1024\)",
     "speech": r"\(\d+, \d+, 80\)",
     "video": r"\(4, 16, 3, 112, 112\)",
+    "samplers": r"\[100 +20\] \[[23]\d\d, [23]\d\d\]\n\{\(4, 4\)\}",
     "team": r"(?s)\(32, 64, 64, 3\).*first-try",
 }
 
@@ -37,7 +38,8 @@ def test_the_example_runs(name, tmp_path, monkeypatch, request):
     python(ROOT / "examples/make_data.py", re.search(r"make_data.py (\w+)", page)[1])
     if serving := re.search(r"^feedline (serve .*)", page, re.MULTILINE):
         request.addfinalizer(Server(*shlex.split(serving[1])).start().kill)
-    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code = "\n".join(blocks[: 2 if name == "samplers" else 1])
     assert re.search(GUIDES[name], python("-c", code))
 
 

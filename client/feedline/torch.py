@@ -63,8 +63,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         fields: The outputs, in order. They may include the batch's `ids`, `valid` and `weight`. A
             dict from an output's name to its field also renames them.
         as_tuple: Whether a batch is a tuple of the outputs.
-        collate_fn: Makes the batch from a list of samples, in the trainer. A Pipeline's samples
-            are dicts of tensors, with text as strings.
+        collate_fn: Makes the batch from a list of samples. For a torch data set it runs in the
+            workers. For a Pipeline it runs in the trainer, on dicts of tensors and strings.
         pin_memory: Whether to put the tensors in pinned memory.
         dataset: torch's name for `pipeline`.
         **options: Those of `feedline.Loader`, and torch's others, such as `sampler`.
@@ -115,7 +115,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
                 data = data._loader_options.pipeline if own is None else own
             self._inputs = inputs = torch_loader.Inputs(data)
             options |= torch_loader.merged(by_place, batch_size=batch_size, shuffle=shuffle)
-            options = torch_loader.translated(inputs, options)
+            options, inputs.collate = torch_loader.translated(inputs, options), collate_fn
             super().__init__(inputs.pipeline(), **options)
             is_pickled = inputs.dataset is not None
             if is_pickled and (fields is not None or as_tuple):
@@ -165,7 +165,13 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     @collate_fn.setter
     def collate_fn(self, collate: Collate) -> None:
         if hasattr(self, "_form"):  # A subclass may set it before it calls `__init__`.
-            self._form = self._samples._loader_form = replace(self._form, collate=collate)
+            self._collate_with(collate)
+
+    def _collate_with(self, collate: Collate) -> None:
+        self._form = self._samples._loader_form = replace(self._form, collate=collate)
+        self._inputs.collate = collate
+        if self._inputs.dataset is not None:
+            self._follow_pipeline(self._inputs.pipeline())
 
     @member
     def _is_accelerate_prepared(self) -> bool:
@@ -293,7 +299,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         )
 
     def _settled(self, options: Options) -> Options:
-        return seeded(self._placed(options), self._inputs.seed)
+        is_collated = self._inputs.dataset is not None and not options.pipeline.ops
+        return seeded(replace(self._placed(options), is_collated=is_collated), self._inputs.seed)
 
     def _placed(self, options: Options) -> Options:
         inputs, placement = self._inputs, self._placement

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import copyreg
-import importlib
-import io
 import itertools
 import json
 import pickle
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from feedline._frameworks.folders import Files, as_files_and_ops
+from feedline._frameworks.folders import Files
 from feedline.batch import Batch
 from feedline.errors import SpecError
 from feedline.fields import Csr, offsets_of
@@ -32,19 +28,26 @@ _PICKLE = "pickle"
 ABSENT: Any = object()
 
 
-def pipeline_of(data: Any, may_convert: bool = False) -> tuple[Pipeline, bool]:
+def pipeline_of(data: Any) -> tuple[Pipeline, bool]:
     """Also gives whether it is a framework's own data set, whose samples `unpickled` then gives."""
     if isinstance(data, Pipeline | Source):
         return data if isinstance(data, Pipeline) else Pipeline(data), False
+    check_is_data_set(data)
+    return Pipeline(source_of(data)), True
+
+
+def check_is_data_set(data: Any) -> None:
     if isinstance(data, str) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
         raise SpecError(
             f"{data!r:.100} is not a Pipeline, nor a data set with __len__ and __getitem__"
         )
-    if may_convert and (found := as_files_and_ops(data)):
-        # Wrapped alike, so that a checkpoint holds whichever way the data set runs.
-        source = Dataset(_Pickling(found[0]), ragged=["image"]).declare({"image": "image"})
-        return Pipeline(source, found[1], exif=False), True
-    return Pipeline(Dataset(_Pickling(data), ragged=[_PICKLE])), True
+
+
+def source_of(data: Any, collator: Any = None) -> Source:
+    """Always wrapped alike, so that a checkpoint holds whichever way a data set runs."""
+    if isinstance(data, Files):
+        return Dataset(_Pickling(data), ragged=["image"]).declare({"image": "image"})
+    return Dataset(_Pickling(data, collator), ragged=[_PICKLE])
 
 
 def seeded(options: Options, seed: int | None) -> Options:
@@ -68,8 +71,9 @@ def steps_for(size: int, cursor: Cursor) -> int:
 class _Pickling:
     """Samples of any structure reach the trainer as they were made."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, collator: Any = None) -> None:
+        # A collator makes whole steps, and then no single sample is needed.
+        self._dataset, self.collator = dataset, collator
 
     @property
     def classes(self) -> Any:
@@ -81,23 +85,8 @@ class _Pickling:
     def __getitem__(self, index: int) -> dict[str, Any]:
         if isinstance(self._dataset, Files):
             return self._dataset[index]
-        pickler = pickle.Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        if torch := sys.modules.get("torch"):
-            pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
-        pickler.dump(self._dataset[index])
-        return {_PICKLE: np.frombuffer(buffer.getbuffer(), np.uint8)}
-
-
-def _reduce_tensor(tensor: Any) -> Any:
-    """torch's own way is slow, and takes all the storage that a row is a view of."""
-    try:
-        return _tensor_of, (tensor.numpy(),)
-    except (TypeError, RuntimeError):  # NumPy has no such array.
-        return tensor.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
-def _tensor_of(array: Any) -> Any:
-    return importlib.import_module("torch").from_numpy(array)
+        data = b"" if self.collator else pickle.dumps(self._dataset[index], pickle.HIGHEST_PROTOCOL)
+        return {_PICKLE: np.frombuffer(data, np.uint8)}
 
 
 def unpickled(batch: Batch) -> list[Any]:

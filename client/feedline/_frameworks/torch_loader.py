@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import multiprocessing
 import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +19,12 @@ from torch.utils import data
 from torch.utils.data import Dataset, DistributedSampler, default_collate
 
 from feedline._frameworks import ranks
-from feedline._frameworks.folders import FIELDS
+from feedline._frameworks.folders import FIELDS, as_files_and_ops
 from feedline._frameworks.ranks import find_caller
-from feedline._frameworks.samples import ABSENT, pipeline_of, rows_of, unpickled
+from feedline._frameworks.samples import ABSENT, check_is_data_set, pipeline_of, rows_of, source_of
 from feedline._frameworks.tensors import to_torch, with_each
 from feedline.batch import Batch
-from feedline.errors import SpecError
+from feedline.errors import SpecError, needed
 from feedline.loader.cursor import Steps
 from feedline.loader.device import on_host
 from feedline.loader.options import Options
@@ -34,7 +35,10 @@ from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline
 from feedline.sources import Source
+from feedline.spec.code import signature_of
 from feedline.v1 import worker_pb2 as pb
+from feedline.wire import layout
+from feedline.wire.child import MAY_FORK
 
 # Workers are sized, kept and seeded by Feedline, and batches always come in order.
 _NEEDLESS = (
@@ -58,8 +62,11 @@ class Inputs:
         self.dataset = None if isinstance(given, Pipeline | Source) else given
         # As with torch's persistent workers, which keep the data set that they began with.
         self.is_frozen = False
-        # Whether an ImageFolder may run as ops.
-        self.may_convert = False
+        # Whether torch would fork its workers, so that the data set is known to stand that.
+        self.may_fork = False
+        self.collate: Collate | None = None
+        # The last that was made of the data set, and the signature of what that holds.
+        self._made: tuple[Pipeline, bytes | None] | None = None
         # Drawn from torch's generator.
         self.seed: int | None = None
         # Whether a list of indices has become a `select`, in Feedline's order.
@@ -80,13 +87,33 @@ class Inputs:
         return self.is_listed or (self.dataset is not None and not self.is_frozen)
 
     def pipeline(self) -> Pipeline:
-        pipeline, _ = pipeline_of(self._given, self.may_convert)
+        pipeline = pipeline_of(self._given)[0] if self.dataset is None else self._of_data_set()
         source = pipeline.source
         if self.is_listed:
             source = source.select([*map(int, getattr(self.sampler, "indices", self.sampler))])
         elif self.dataset is not None and self.count != len(self.dataset):
             source = source.take(self.count)
         return Pipeline(source, pipeline.ops, pipeline.exif, pipeline.geometry)
+
+    def _of_data_set(self) -> Pipeline:
+        check_is_data_set(dataset := self.dataset)
+        if found := as_files_and_ops(dataset):
+            return Pipeline(source_of(found[0]), found[1], exif=False)
+        # This needs cloudpickle, which a trainer that has only Pipelines may lack.
+        needed("cloudpickle", "server", "a torch data set, which runs on a private server,")
+        from feedline._frameworks.collated import Collator
+
+        collator = Collator(dataset, self.collate or default_collate)
+        if (signature := signature_of(collator)) is None:
+            # The trainer then collates. If the data set is at fault, pickling it will say so.
+            signature = signature_of(collator := Collator(dataset, None))
+        if self._made is None or self._made[1] != signature or signature is None:
+            source = source_of(dataset, collator)
+            if self.may_fork:
+                marks = {name + MAY_FORK: b"" for name in source._attached}
+                source._attached = {**source._attached, **marks}
+            self._made = Pipeline(source), signature
+        return self._made[0]
 
     @property
     def count(self) -> int:
@@ -131,7 +158,15 @@ def merged(by_place: Sequence[Any], **by_name: Any) -> dict[str, Any]:
 def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
     """Also completes `inputs`. A torch data set has torch's defaults."""
     inputs.is_frozen = bool(given.get("persistent_workers") and given.get("num_workers"))
-    inputs.may_convert = not any(map(given.get, ("batch_budget", "bucket_by", "padded")))
+    context = given.get("multiprocessing_context") or multiprocessing
+    method = context if isinstance(context, str) else context.get_start_method(allow_none=True)
+    method = method or multiprocessing.get_all_start_methods()[0]
+    inputs.may_fork = bool(given.get("num_workers")) and method == "fork"
+    for name in ("batch_budget", "bucket_by", "padded") if inputs.dataset is not None else ():
+        if given.get(name):
+            raise SpecError(
+                f"a torch data set has no fields for {name}; wrap it in sources.Dataset"
+            )
     options = {name: value for name, value in given.items() if name not in _NEEDLESS}
     if inputs.dataset is not None:
         options = {
@@ -236,11 +271,16 @@ class Form:
                 *itertools.compress(zip(images, labels.tolist(), strict=True), kept)
             ]
         elif self.is_pickled:
-            samples = unpickled(batch)
+            from feedline._frameworks.collated import loaded
+
+            data = batch[layout.COLLATED].values
+            is_collated, samples = loaded(data) if len(data) else (False, [])
+            if is_collated:
+                return samples
         else:
             rows = rows_of(select(batch, self.fields), batch, fields, to_torch)
             samples = [*map(self._shaped, rows)]
-        if not samples and self.collate in (None, default_collate):
+        if isinstance(samples, list) and not samples and self.collate in (None, default_collate):
             raise SpecError(
                 "this rank has no sample in this step, and torch makes no batch of none. If the "
                 'ranks outnumber the last samples, pass last_batch="pad" or drop_last=True'

@@ -125,7 +125,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     @collate_fn.setter
     def collate_fn(self, collate: Callable[[Any], Any]) -> None:
-        self._form = self._samples._loader_form = replace(self._form, collate=collate)
+        self._collate_with(collate)
 
     @member
     def batch_sampler(self) -> BatchSampler:

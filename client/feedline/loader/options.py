@@ -54,6 +54,8 @@ class Options:
     sampling: Sampling | None = None
     # Whether the ranks run the same sampler, and each takes its share of what that gives.
     shares_sampler: bool = False
+    # Whether the workers collate the batches of a torch data set.
+    is_collated: bool = False
     # As a checkpoint has them, or else None and none.
     layout: pipeline_pb2.Layout.ValueType | None = None
     pins: tuple[tuple[str, str], ...] = ()

@@ -37,20 +37,24 @@ class _Bundle(NamedTuple):
 # shared memory, or in parts, even large ones travel a few.
 _SMALL = _Bundle(limits.STEPS_PER_REQUEST, seconds=0.01, size=4 << 20)
 _SMALL_IN_MEMORY = _SMALL._replace(size=16 << 20)
+# One process makes these one after another, so more would leave others idle at an epoch's end.
+_SERIAL = _SMALL_IN_MEMORY._replace(seconds=0.025)
 _LARGE = _Bundle(4, seconds=0.6, size=112 << 20)
 
 
-def steps_after(response: BatchResponse, parts: int, max_batch_size: int) -> int:
+def steps_after(
+    response: BatchResponse, parts: int, max_batch_size: int, is_serial: bool = False
+) -> int:
     """How many steps the next requests should hold, going by this response."""
     steps, timing = len(response.rows), response.timing
     seconds = max((timing.read + timing.decode + timing.augment) / steps, 1e-6)
     size = max(response.size / steps, 1)
-    bundle = _SMALL_IN_MEMORY if response.segment else _SMALL
+    bundle = (_SERIAL if is_serial else _SMALL_IN_MEMORY) if response.segment else _SMALL
     small = min(bundle.steps, bundle.seconds / seconds, bundle.size / size)
     large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size / parts)
     most = min(4 * steps, limits.BATCH_SIZE // max_batch_size)
     most = min(most, int(response.best_size // size)) if response.best_size else most
-    best = max(small, large) if response.segment or parts > 1 else small
+    best = max(small, large) if (response.segment or parts > 1) and not is_serial else small
     return max(1, int(min(most, best)))
 
 
@@ -229,11 +233,14 @@ class Scheduler:
         self._head: Cursor | None = None
         self._tail: Cursor | None = None
         # An epoch's first steps may cost whole blocks from a store, and many such jobs have only
-        # one epoch. With this, none is asked for ahead until the trainer has begun a second.
+        # one epoch. A torch data set may change before the next. With this, none is asked for
+        # ahead until the trainer has gone on to a second.
         self.stops_at_epoch_end = False
         self._sought_epoch = 0
         # A user's sampler, which decides each step's samples.
         self.listing: Listing | None = None
+        # Whether one process makes all of a request's steps, one after another.
+        self.is_collated = False
 
     def seek(self, cursor: Cursor) -> None:
         """The trainer wants this step. Unless it is the next one, all that is queued goes."""
@@ -299,7 +306,7 @@ class Scheduler:
         workers, endpoints = self.workers, self._roster.workers
         workers.follow(endpoints, self._roster.standby, now)
         # Parts are told apart by their positions, which a group's samples share.
-        if self._spec.shuffle and not self._spec.batch_budget:
+        if self._spec.shuffle and not (self._spec.batch_budget or self.is_collated):
             workers.choose_homes(endpoints)
         prompt = workers.prompt(now)
         for run in self._runs:
@@ -382,7 +389,9 @@ class Scheduler:
             return None
         parts = len(request.part.homes) if request.part else 1
         if parts == 1 or any(response.rows):  # An empty part says nothing of the others.
-            self._bundle_steps = steps_after(response, parts, self._spec.max_batch_size)
+            self._bundle_steps = steps_after(
+                response, parts, self._spec.max_batch_size, self.is_collated
+            )
         return round_trip
 
     def _awaited(self) -> list[Request]:

@@ -209,6 +209,7 @@ class Session:
                 bool(self._as_levels),
                 data.is_remote and bool(schedule.order.lanes),
                 listing,
+                options.is_collated,
             )
             self._fetcher.counts_tokens = options.token_weight and self._groups > 1
             parts.callback(self._fetcher.close)

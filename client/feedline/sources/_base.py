@@ -179,6 +179,28 @@ class Source(Builder):
         """
         return _derived("Balance", self, by)
 
+    def column(self, name: str, **options: Any) -> Any:
+        """Gives one small field of every sample, in the order of their ids. Nothing is decoded.
+
+        Numbers and classes are an array, text and JSON an array of Python's values, and a field
+        whose length varies a `Ragged`. It needs no rank.
+
+        Examples:
+            >>> import numpy as np
+            >>> np.bincount(fl.sources.ImageFolder("data/shapes").column("label")).tolist()
+            [100, 100, 100]
+
+        Args:
+            name: The field. It cannot be media or a list.
+            **options: How a `Loader` reaches its server: `address`, `token`, `tls` and `timeout`.
+        """
+        # Sources are only data, and this is the one method that reads.
+        from feedline.loader.column import column_of
+
+        if unknown := options.keys() - {"address", "token", "tls", "timeout"}:
+            raise SpecError(f"column takes no {min(unknown)}")
+        return column_of(self, name, **options)
+
     def __repr__(self) -> str:
         given = written(self._message.declared).items()
         arguments = ", ".join(f"{key}={value!r}" for key, value in given)

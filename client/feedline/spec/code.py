@@ -8,13 +8,16 @@ import functools
 import hashlib
 import io
 import json
+import mmap
 import os
 import symtable
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.errors import SpecError, needed, printable
 from feedline.spec.arguments import is_importable_name
@@ -52,7 +55,7 @@ def code_of(user: str, code: Any, args: dict[str, Any] | None, keeps_keys: bool 
 def pickled(user: str, code: Any, args: dict[str, Any] | None, target: str) -> Code:
     library = needed("cloudpickle", "server", f"{user}({target}), which runs on a private server,")
     try:
-        data = _dumps(library, (code, args))
+        _dump(library, (code, args), file := io.BytesIO())
     except Exception as error:  # An object's own methods may raise anything.
         raise SpecError(
             f"{user}: {target} cannot be sent to the process that will run it ({error}). Have it "
@@ -63,7 +66,7 @@ def pickled(user: str, code: Any, args: dict[str, Any] | None, target: str) -> C
         k: v for k, v in (args or {}).items() if isinstance(v, str | int | float | os.PathLike)
     }
     arguments = json.dumps(known, sort_keys=True, default=os.fspath)
-    name = printable(target)[: limits.NAME_LENGTH]
+    name, data = printable(target)[: limits.NAME_LENGTH], file.getvalue()
     return Code(name, arguments, hashlib.sha256(data).hexdigest(), data)
 
 
@@ -123,12 +126,28 @@ def _has_other_keys(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
 
 
-def _dumps(library: Any, value: Any) -> bytes:
+def signature_of(value: Any) -> bytes | None:
+    """Equal if a pickle would be. It copies no array, so it is many times as quick as one."""
+    library, hashes = (needed(name, "server", "a data set") for name in ("cloudpickle", "xxhash"))
+    digest = hashes.xxh3_128()
+    try:
+        _dump(library, value, SimpleNamespace(write=digest.update))
+    except Exception:
+        return None
+    return bytes(digest.digest())
+
+
+def _dump(library: Any, value: Any, file: Any) -> None:
     """A module that was loaded from a path, as tests and settings are, cannot be imported."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     seen = {"__main__", *library.list_registry_pickle_by_value()}
 
     class Pickler(library.Pickler):  # type: ignore[misc]
         def reducer_override(self, part: Any) -> Any:
+            if (type(part) is tensor and (short := _as_array(part))) or (
+                type(part) is np.memmap and (short := _by_path(part))
+            ):
+                return short
             name = part.__module__ if isinstance(part, type | FunctionType) else "__main__"
             if name not in seen and name in sys.modules:
                 seen.add(name)
@@ -138,8 +157,35 @@ def _dumps(library: Any, value: Any) -> bytes:
             return super().reducer_override(part)
 
     with contextlib.ExitStack() as stack:
-        Pickler(buffer := io.BytesIO()).dump(value)
-    return buffer.getvalue()
+        Pickler(file).dump(value)
+
+
+def _as_array(tensor: Any) -> Any:
+    """torch's own way is slow, and takes for each row all the storage that it is a view of."""
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):  # NumPy has no such array.
+        return None
+    is_plain = array.flags.c_contiguous and not vars(tensor)
+    return (sys.modules["torch"].from_numpy, (array,)) if is_plain else None
+
+
+def _by_path(array: np.memmap[Any, Any]) -> Any:
+    """A mapped file may be larger than the memory."""
+    whole = array
+    while isinstance(whole.base, np.memmap):
+        whole = whole.base
+    path, is_mapped = whole.filename, isinstance(whole.base, mmap.mmap)
+    if not (is_mapped and whole.mode != "c" and path and os.path.isfile(path)):
+        return None
+    start = array.ctypes.data - whole.ctypes.data
+    layout = array.shape, array.dtype, start, array.strides
+    return _mapped, (os.fspath(path), whole.offset, whole.nbytes, *layout)
+
+
+def _mapped(path: str, offset: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
+    """What is written to it stays in this process."""
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "c", offset, size), *place)
 
 
 def _can_be_imported(name: str) -> bool:

@@ -576,6 +576,7 @@ class Open(google.protobuf.message.Message):
     REPLICAS_FIELD_NUMBER: builtins.int
     OPS_DIGEST_FIELD_NUMBER: builtins.int
     AS_LEVELS_FIELD_NUMBER: builtins.int
+    COLLATED_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -592,6 +593,10 @@ class Open(google.protobuf.message.Message):
     as_levels: builtins.bool
     """Each field that has a Lookup is to come as uint8, in its usual shape, for the client to look
     up. A response then has one more column, of whether each row was made and not left blank.
+    """
+    collated: builtins.bool
+    """The source is a torch data set, whose processes collate each step. A response then has one
+    column after the first two, in which each step's first row has the step's bytes.
     """
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
@@ -610,9 +615,10 @@ class Open(google.protobuf.message.Message):
         replicas: builtins.int = ...,
         ops_digest: builtins.str = ...,
         as_levels: builtins.bool = ...,
+        collated: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["as_levels", b"as_levels", "caller", b"caller", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["as_levels", b"as_levels", "caller", b"caller", "collated", b"collated", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 

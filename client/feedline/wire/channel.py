@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
+import threading
 
 import grpc
 
@@ -91,6 +92,10 @@ def resolve(worker: str, coordinator: str) -> str:
     return ("localhost" if unix_path(coordinator) else split(coordinator)[0]) + worker
 
 
+# From then on gRPC has threads at work, and a fork may abort.
+WAS_USED = threading.Event()
+
+
 def connect(address: str, credentials: Credentials, tls_name: str = "") -> grpc.Channel:
     """With `tls_name`, the server's certificate must have that name in place of the address's."""
     if not isinstance(address, str):
@@ -98,6 +103,7 @@ def connect(address: str, credentials: Credentials, tls_name: str = "") -> grpc.
     if not unix_path(address):
         host, port = split(address)
         address = f"localhost:{port}" if is_wildcard(host) else address
+    WAS_USED.set()
     tls = credentials.for_channel()
     if tls is None:
         return grpc.insecure_channel(address, _CLIENT)

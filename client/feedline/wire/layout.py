@@ -15,6 +15,8 @@ from feedline.wire import limits
 
 # The first two columns, the third of a part, and one beside levels. No field can have these names.
 IDS, VALID, POSITIONS, MADE = ".ids", ".valid", ".positions", ".made"
+# In place of all the fields, where a worker has collated each step.
+COLLATED = ".collated"
 _ALIGNMENT = 64
 
 

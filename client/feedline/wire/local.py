@@ -27,11 +27,16 @@ TICKET_BYTES = 32
 _LENGTH = struct.Struct("<I")
 
 
-def create_segment(size: int) -> tuple[int, mmap.mmap]:
-    """Returns a descriptor, which the caller sends and closes, and a mapping of its memory."""
-    descriptor = _LIBC.memfd_create(b"feedline", _CLOSE_ON_EXEC | _ALLOW_SEALING)
+def nameless_file(name: bytes = b"feedline") -> int:
+    descriptor: int = _LIBC.memfd_create(name, _CLOSE_ON_EXEC | _ALLOW_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def create_segment(size: int) -> tuple[int, mmap.mmap]:
+    """Returns a descriptor, which the caller sends and closes, and a mapping of its memory."""
+    descriptor = nameless_file()
     try:
         os.posix_fallocate(descriptor, 0, size)
         fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING | _NO_GROWING | _NO_MORE_SEALS)

@@ -14,13 +14,56 @@ from typing import Any
 
 from feedline.wire import child
 
+_FORK_SECONDS = 30.0
+
+
+def widen(end: socket.socket) -> None:
+    """Images then pass in a few writes, not hundreds."""
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+
 
 class HelperEndedError(Exception):
     """The message says how the process ended."""
 
 
+class _Forked:
+    """A child of a nursery's. It has what ChildProcess needs of a Popen."""
+
+    def __init__(self, report: int) -> None:
+        self._report, self._lock = open(report, "rb"), threading.Lock()  # noqa: SIM115
+        self.returncode: int | None = None
+
+    def wait(self) -> int:
+        with self._lock:
+            if self.returncode is None:
+                with self._report:
+                    self.returncode = int(self._report.read() or -signal.SIGKILL)
+            return self.returncode
+
+
+def _forked(nursery: str, descriptors: Sequence[int]) -> tuple[socket.socket, _Forked] | None:
+    """None if the nursery has ended."""
+    connection, (reading, writing) = socket.socket(socket.AF_UNIX), os.pipe()
+    try:
+        with contextlib.suppress(OSError):
+            connection.settimeout(_FORK_SECONDS)
+            connection.connect(nursery)
+            socket.send_fds(connection, [b"\1"], [writing, *descriptors])
+            if connection.recv(1):
+                connection.settimeout(None)
+                return connection, _Forked(reading)
+        connection.close()
+        os.close(reading)
+        return None
+    finally:
+        os.close(writing)
+
+
 class ChildProcess:
-    """One run of a module, under a keeper. The module gets `greeting` from `parent_connection`."""
+    """One run of a module, under a keeper. The module gets `greeting` from `parent_connection`.
+
+    With the address of a `nursery` of that module, it is forked from there if it can be.
+    """
 
     def __init__(
         self,
@@ -28,17 +71,22 @@ class ChildProcess:
         greeting: object,
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
+        nursery: str | None = None,
     ) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            for end in (self._socket, theirs):  # Images pass in a few writes, not hundreds.
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            self._process = subprocess.Popen(
-                child.command("feedline_server.system.keeper", module),
-                stdin=theirs.fileno(),
-                env=environment,
-                pass_fds=descriptors,
-            )
+        self._process: subprocess.Popen[bytes] | _Forked
+        if nursery and (forked := _forked(nursery, descriptors)):
+            self._socket, self._process = forked
+        else:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                widen(theirs)
+                self._process = subprocess.Popen(
+                    child.command("feedline_server.system.keeper", module),
+                    stdin=theirs.fileno(),
+                    env=environment,
+                    pass_fds=descriptors,
+                )
+        widen(self._socket)
         # So that one that ends itself when idle is no zombie meanwhile.
         threading.Thread(target=self._process.wait, name="reaper", daemon=True).start()
         self.connection = Connection(os.dup(self._socket.fileno()))
@@ -51,7 +99,8 @@ class ChildProcess:
 
     @property
     def pid(self) -> int:
-        """The keeper's."""
+        """The keeper's, unless a nursery has forked it."""
+        assert isinstance(self._process, subprocess.Popen)
         return self._process.pid
 
     def end(self) -> None:

@@ -25,7 +25,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _keep(child: int) -> NoReturn:
+def _keep(child: int, report: int | None) -> NoReturn:
     def end_on_hang_up() -> None:
         (poll := select.poll()).register(0, 0)
         poll.poll()
@@ -40,6 +40,9 @@ def _keep(child: int) -> NoReturn:
     with contextlib.suppress(OSError):
         os.killpg(child, signal.SIGKILL)
     _end_descendants(child)
+    if report is not None:
+        with contextlib.suppress(OSError):
+            os.write(report, b"%d" % (ended.si_status * (ended.si_code == os.CLD_EXITED or -1)))
     if ended.si_code != os.CLD_EXITED:  # It passes on how the child ended.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):
@@ -62,17 +65,20 @@ def _end_descendants(child: int) -> None:
         os.waitpid(child, 0)
 
 
-def _main() -> None:
+def split(report: int | None = None) -> None:
+    """Returns in the child. `report` is a pipe for its exit status, as Popen would give that."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _prctl(_SET_SUBREAPER, 1)
     if child := os.fork():
-        _keep(child)
+        _keep(child, report)
+    if report is not None:
+        os.close(report)
     _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
     os.setpgid(0, 0)
     # Outside the terminal's group, a print would otherwise be able to stop it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    runpy.run_module(sys.argv.pop(), run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
-    _main()
+    split()
+    runpy.run_module(sys.argv.pop(), run_name="__main__", alter_sys=True)

@@ -12,6 +12,7 @@ import time
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 # By all the arenas together, and by each at least.
 _KEPT_BYTES, _LEAST_KEPT_BYTES = 64 << 20, 8 << 20
+_KEPT_OF_BATCHES, _LARGEST_FROM_HEAP = 512 << 20, 32 << 20
 # Freeing this much has an arena look at how much it keeps.
 _NOTICED_BYTES = 128 << 10
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
@@ -28,6 +29,13 @@ def keep_freed_memory(threads: int) -> None:
         # Two threads that tokenize in one arena run at a third of their speed.
         ctypes.CDLL(None).mallopt(_ARENA_MAX, threads + 1)
         _keep(_share_of(threads))
+
+
+def keep_batches() -> None:
+    """For a process that frees a whole batch's samples at once, and then makes as many again."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, _KEPT_OF_BATCHES)
 
 
 def return_freed_memory(threads: int) -> None:

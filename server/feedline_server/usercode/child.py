@@ -10,10 +10,11 @@ import errno
 import functools
 import importlib
 import json
+import mmap
 import os
 import pickle
-import random
 import sys
+import time
 import traceback
 import types
 import warnings
@@ -26,9 +27,11 @@ import numpy as np
 from feedline.errors import AccessError, FeedlineError, SpecError, UnavailableError
 from feedline.wire.child import LOADING_USERS_CODE
 from feedline_server.codecs.containers import BadMediaError
+from feedline_server.system import tuning
 from feedline_server.system.child_process import parent_connection
 from feedline_server.usercode import replies
 from feedline_server.usercode.policy import (
+    COLLATE,
     DATASET,
     DECODE,
     FILTER,
@@ -37,6 +40,8 @@ from feedline_server.usercode.policy import (
     Policy,
     Watched,
 )
+from feedline_server.usercode.seeding import seed_all, self_seeding
+from feedline_server.usercode.steps import Steps
 from feedline_server.usercode.values import as_given, fields_of
 from feedline_server.usercode.watching import Watch
 
@@ -98,10 +103,10 @@ def _data_sets_of(opening: str) -> dict[tuple[str, ...], _Loaded]:
 def _load_afresh(call: Call, policy: Policy) -> _Loaded:
     try:
         with _ending_copies():
-            _seed(0, [])
+            seed_all(0, [])
             found, args, near = (_unpickled if call.pickle else _imported)(call, policy)
             if call.role == DATASET:
-                _seed(0, [])  # So that a random split is the same in every process.
+                seed_all(0, [])  # So that a random split is the same in every process.
                 found = found if args is None else found(**args)
                 len(found)
     except FeedlineError:
@@ -110,7 +115,7 @@ def _load_afresh(call: Call, policy: Policy) -> _Loaded:
         raise SpecError(f"cannot load {call.target}:\n{_users_traceback()}") from None
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    own = list({id(each): each for each in _self_seeding([found, *near], 4)}.values())
+    own = list({id(each): each for each in self_seeding([found, *near], 4)}.values())
     return found if call.role == DATASET else functools.partial(found, **args), own
 
 
@@ -155,33 +160,6 @@ def _reached_by(code: Any) -> list[Any]:
     ]
 
 
-def _self_seeding(things: list[Any], depth: int) -> Iterator[Any]:
-    """Albumentations' transforms ignore the global generators."""
-    for thing in things:
-        if isinstance(thing, type | types.ModuleType):
-            continue
-        if hasattr(type(thing), "set_random_seed"):
-            yield thing
-        elif depth and isinstance(thing, list | tuple | dict) and len(thing) <= 64:
-            yield from _self_seeding(
-                list(thing.values() if isinstance(thing, dict) else thing), depth - 1
-            )
-        elif depth and isinstance(members := getattr(thing, "__dict__", None), dict):
-            yield from _self_seeding(list(members.values()), depth - 1)
-
-
-def _seed(seed: int, own: list[Any]) -> None:
-    # Each gets other bits, or Python's and NumPy's would draw the same numbers.
-    random.seed(seed)
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed ^ seed >> 32)
-    if mxnet := sys.modules.get("mxnet"):
-        mxnet.random.seed(seed >> 33)
-    for number, each in enumerate(own, 1):
-        each.set_random_seed(seed << 8 | number & 0xFF)
-
-
 class _DrawsError(Exception):
     pass
 
@@ -192,31 +170,33 @@ def _watch(policy: Policy) -> Watch:
 
 
 def _users_traceback() -> str:
-    """Of the exception in hand, without the frames of this module."""
+    """Of the exception in hand, without the frames of this package."""
     kind, error, frames = sys.exc_info()
-    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next
     return "".join(traceback.format_exception(kind, error, frames))
 
 
-def _reply(call: Call, policy: Policy, begun: int, items: list[Any] | None) -> object:
+def _reply(call: Call, policy: Policy, place: memoryview, items: list[Any] | None) -> object:
     if items is None:
         return _size_and_classes(call, policy)
-    outcomes = [_run(call, policy, begun, *each) for each in items]
+    outcomes = [_run(call, policy, place, *each) for each in items]
     if not policy.watched:
         return outcomes
     return Watched(outcomes, _watch(policy).digest, _watch(policy).objection)
 
 
-def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[str, Any] | str:
+def _run(
+    call: Call, policy: Policy, place: memoryview, item: Any, seed: int
+) -> dict[str, Any] | str:
     """A sample's fields, or why there are none."""
     if call.role == DECODE:
-        return _decode(call, begun, item)
+        return _decode(call, place, item)
     watch = _watch(policy) if policy.watched else None
     found, own = _load(call, policy)
-    os.write(begun, b".")
+    place[0] += 1
     try:
-        _seed(seed, own)
+        seed_all(seed, own)
         with _ending_copies(), watch.running(call) if watch else contextlib.nullcontext():
             if call.role == DATASET:
                 return fields_of(found[item], call)
@@ -236,18 +216,40 @@ def _run(call: Call, policy: Policy, begun: int, item: Any, seed: int) -> dict[s
             "Map in the pipeline's ops"
         ) from None
     except Exception as error:
-        if (
-            isinstance(error, ConnectionError | TimeoutError)
-            or getattr(error, "errno", 0) in _PASSING
-        ):
-            raise UnavailableError(f"{call.target} raised {error!r}") from None
-        return CodeFault(f"{call.target} raised an exception:\n{_users_traceback()}")
+        return _fault(call, error)
 
 
-def _decode(call: Call, begun: int, arguments: tuple[Any, ...]) -> dict[str, Any] | str:
+def _fault(call: Call, error: Exception) -> str:
+    if isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", 0) in _PASSING:
+        raise UnavailableError(f"{call.target} raised {error!r}") from None
+    return CodeFault(f"{call.target} raised an exception:\n{_users_traceback()}")
+
+
+def _collated(
+    call: Call, policy: Policy, place: memoryview, items: list[Any]
+) -> tuple[replies.Collated, list[Any]]:
+    (records, seeds, ends, failures), loaded = items, _data_sets_of(call.opening)
+    if (key := (COLLATE, call.pickle)) not in loaded:
+        found, own = _load(call._replace(role=DATASET), policy)
+        loaded[key] = Steps(found.collator, own, place, functools.partial(_fault, call)), own
+        tuning.keep_batches()
+    began = time.perf_counter()
+    try:
+        with _ending_copies():
+            made = loaded[key][0].made(records, seeds, ends, failures)
+    except FeedlineError:
+        raise
+    except Exception:
+        raise SpecError(f"a batch cannot be sent to the trainer:\n{_users_traceback()}") from None
+    sizes = [sum(map(len, parts)) for parts in made]
+    reply = replies.Collated(sizes, failures, time.perf_counter() - began)
+    return reply, [part for parts in made for part in parts]
+
+
+def _decode(call: Call, place: memoryview, arguments: tuple[Any, ...]) -> dict[str, Any] | str:
     module, _, name = call.target.partition(":")
     function = getattr(importlib.import_module(module), name)
-    os.write(begun, b".")
+    place[0] += 1
     try:
         return dict(function(*arguments))
     except BadMediaError as error:
@@ -288,26 +290,41 @@ def _refuse_breakpoint(*_: object, **__: object) -> None:
         raise RuntimeError("breakpoint() has no terminal in a worker; call the code directly")
 
 
-def _serve() -> None:
+def _answer(
+    parent: Any, number: int, call: Call, policy: Policy, place: memoryview, items: Any
+) -> None:
+    reply: object
+    parts: list[Any] = []
+    try:
+        if call.role == COLLATE:
+            reply, parts = _collated(call, policy, place, items)
+        else:
+            reply = _reply(call, policy, place, items)
+    except FeedlineError as error:
+        reply = error
+    replies.send(parent, (number, reply))
+    replies.send_parts(parent, parts)
+
+
+def serve(descriptor: int | None = None) -> None:
+    """A nursery gives the descriptor that a new process would have inherited."""
     os.environ[LOADING_USERS_CODE] = "1"
     if os.environ.get("PYTHONBREAKPOINT", "") in ("", "0"):
         sys.breakpointhook = _refuse_breakpoint
     parent = parent_connection()
     with contextlib.suppress(EOFError, OSError):
-        # A byte goes to `begun` before each sample, so that the worker knows which one hangs.
-        policy, begun = parent.recv()
+        policy, inherited = parent.recv()
+        # The sample in hand is noted there, so that the worker knows which one hangs or crashes.
+        place = memoryview(mmap.mmap(inherited if descriptor is None else descriptor, 8)).cast("q")
         parent.send(os.getpid())
         if policy.path:
             sys.path[:], sys.argv[:] = policy.path, policy.argv
         while parent.poll(_IDLE_SECONDS):
             number, call, items = parent.recv()
-            try:
-                replies.send(parent, (number, _reply(call, policy, begun, items)))
-            except FeedlineError as error:
-                replies.send(parent, (number, error))
+            _answer(parent, number, call, policy, place, items)
             sys.stdout.flush()  # It may be killed at any time from now on.
 
 
 if __name__ == "__main__":
-    _serve()
+    serve()
     os._exit(0)  # Users' threads and exit handlers must not keep an idle process alive.

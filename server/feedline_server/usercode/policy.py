@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 DATASET, MAP, FILTER = "dataset", "map", "filter"
 # One of Feedline's own decoders, which runs as users' code does since it may crash or hang.
 DECODE = "decode"
+# A torch data set's whole steps.
+COLLATE = "collate"
+# What a process states as the place of its sample in hand: none yet, or all of a step's at once.
+LOADING, WHOLE_STEP = -1, -2
 
 
 class CodeFault(str):

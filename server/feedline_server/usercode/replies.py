@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline_server.storage.blocks import reused
 
 _LARGE_BYTES = 1 << 18
+_PARTS_AT_ONCE = 256
+
+
+class Collated(NamedTuple):
+    """The bytes of its steps follow it."""
+
+    sizes: list[int]
+    # By row of the request.
+    failures: dict[int, str]
+    seconds: float
 
 
 def send(connection: Connection[Any, Any], reply: object) -> None:
@@ -23,17 +34,29 @@ def send(connection: Connection[Any, Any], reply: object) -> None:
     large: list[memoryview] = []
     pickled = pickle.dumps(reply, 5, buffer_callback=is_small)
     connection.send((pickled, list(map(len, large))))
-    for rest in large:
-        while rest:
-            rest = rest[os.write(connection.fileno(), rest) :]
+    send_parts(connection, large)
+
+
+def send_parts(connection: Connection[Any, Any], parts: Sequence[Any]) -> None:
+    left = [each for each in reversed(parts) if len(each)]
+    while left:
+        written = os.writev(connection.fileno(), left[: -_PARTS_AT_ONCE - 1 : -1])
+        while left and written >= len(left[-1]):
+            written -= len(left.pop())
+        if written:
+            left[-1] = memoryview(left[-1])[written:]
 
 
 def receive(connection: Connection[Any, Any]) -> Any:
     pickled, sizes = connection.recv()
     large = [reused(size, np.uint8).data for size in sizes]
-    for rest in large:
-        while rest:
-            if not (count := os.readv(connection.fileno(), [rest])):
-                raise EOFError
-            rest = rest[count:]
+    for each in large:
+        receive_into(connection, each)
     return pickle.loads(pickled, buffers=large)
+
+
+def receive_into(connection: Connection[Any, Any], rest: memoryview) -> None:
+    while rest:
+        if not (count := os.readv(connection.fileno(), [rest])):
+            raise EOFError
+        rest = rest[count:]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import signal
+import tempfile
 import threading
 import time
 import weakref
@@ -12,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import psutil
 
@@ -20,17 +22,31 @@ from feedline.errors import AccessError, FeedlineError, SpecError, printable
 from feedline.fields import Array
 from feedline.spec.code import refusal_of
 from feedline.v1.activity_pb2 import Activity
+from feedline.wire import local
+from feedline.wire.child import MAY_FORK, NURSERY
 from feedline_server.codecs.arrays import hollow
 from feedline_server.system.child_process import ChildProcess
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
 from feedline_server.types.base import holds_bytes
 from feedline_server.usercode import replies
-from feedline_server.usercode.policy import DECODE, FILTER, Call, CodeFault, Policy, Watched
+from feedline_server.usercode.policy import (
+    COLLATE,
+    DECODE,
+    FILTER,
+    LOADING,
+    WHOLE_STEP,
+    Call,
+    CodeFault,
+    Policy,
+    Watched,
+)
 from feedline_server.usercode.values import Items
 
 # The processes are the parallelism. Libraries' own threads would only contend.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _SLOW_SECONDS = 0.25
+# Gives the memory for the bytes that follow a reply.
+Room = Callable[[replies.Collated], Array]
 
 
 class CodeEndedError(Exception):
@@ -38,7 +54,7 @@ class CodeEndedError(Exception):
 
     def __init__(self, message: str, place: int, is_overdue: bool) -> None:
         super().__init__(message)
-        # Of the sample that it had begun, among those sent. -1 if it was still loading the code.
+        # Of the sample that it had begun, among those sent; or LOADING, or WHOLE_STEP.
         self.place = place
         self.is_overdue = is_overdue
 
@@ -59,25 +75,33 @@ def _family_cpu_seconds(process: psutil.Process) -> float:
     return seconds
 
 
+def _shared_file() -> IO[bytes]:
+    """A worker may have no folder that it can write to."""
+    return (
+        open(local.nameless_file(b"place"), "r+b") if local.SUPPORTED else tempfile.TemporaryFile()
+    )
+
+
 class CodeProcess:
     """For one thread at a time, except for `end` and `activity`."""
 
-    def __init__(self, policy: Policy) -> None:
-        reading, writing = os.pipe()
-        os.set_blocking(reading, False)
-        self._begun = os.fdopen(reading, "rb", buffering=0)
-        try:
+    def __init__(self, policy: Policy, call: Call) -> None:
+        nursery = None
+        if policy.pickles and os.path.exists(os.path.join(policy.pickles, call.pickle + MAY_FORK)):
+            nursery = os.path.join(policy.pickles, NURSERY)
+        with _shared_file() as file:
+            file.truncate(8)
+            self._noted = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
             self._child = ChildProcess(
                 "feedline_server.usercode.child",
-                (policy, writing),
+                (policy, file.fileno()),
                 _ONE_THREAD | os.environ,
-                [writing],
+                [file.fileno()],
+                nursery,
             )
-        finally:
-            os.close(writing)
         self._process: psutil.Process | None = None
         self._cpu_seconds = self._measured_at = 0.0
-        self._place = -1
+        self._place = LOADING
         self._requests = 0
         self._slow: _Slow | None = None
         self.has_answered = False
@@ -87,10 +111,16 @@ class CodeProcess:
         return self._child.has_ended
 
     def ask(
-        self, call: Call, items: list[Any] | None, name_of: Callable[[int], str], context: Context
+        self,
+        call: Call,
+        items: list[Any] | None,
+        name_of: Callable[[int], str],
+        context: Context,
+        room_for: Room | None = None,
     ) -> Any:
         connection, is_overdue = self._child.connection, False
-        self._place, self._requests = -1, self._requests + 1
+        self._place = self._noted[0] = LOADING
+        self._requests += 1
         try:
             with contextlib.suppress(EOFError, OSError, psutil.Error):
                 self._process = self._process or psutil.Process(connection.recv())
@@ -100,10 +130,12 @@ class CodeProcess:
                     (number, reply), self.has_answered = replies.receive(connection), True
                     # The reply to another request would give these samples the wrong content.
                     if number == self._requests:
+                        if room_for and isinstance(reply, replies.Collated):
+                            replies.receive_into(connection, room_for(reply).data)
                         return reply
         finally:
             self._slow = None
-            self._count_begun()
+            self._has_moved()
         how = f"ended its process ({self.close()})"
         if is_overdue:
             how = (
@@ -122,17 +154,17 @@ class CodeProcess:
         self._child.end()
 
     def close(self) -> str:
-        self._begun.close()
         return self._child.close()
 
     def _wait(self, call: Call, name_of: Callable[[int], str], context: Context) -> bool:
         """Whether the reply came before any one sample had passed the deadline."""
         polls = 0  # Counted, so that a pause or a suspended laptop is not held against the code.
         while not self._child.connection.poll(POLL_SECONDS):
-            polls = 0 if self._count_begun() else polls + 1
+            polls = 0 if self._has_moved() else polls + 1
             if (seconds := polls * POLL_SECONDS) >= context.deadline_seconds:
                 return False
             doing = f"working on {name_of(self._place)}" if self._place >= 0 else "loading"
+            doing = "making a batch of its samples" if self._place == WHOLE_STEP else doing
             slow = _Slow(f"{call.title} has been {doing}", seconds, context.deadline_seconds)
             self._slow = slow if seconds >= _SLOW_SECONDS else None
             if self._charge(context) and context.is_ahead():
@@ -140,10 +172,9 @@ class CodeProcess:
         self._charge(context)
         return True
 
-    def _count_begun(self) -> int:
-        count = len(self._begun.read(4096) or b"")
-        self._place += count
-        return count
+    def _has_moved(self) -> bool:
+        before, self._place = self._place, self._noted[0]
+        return self._place != before
 
     def _charge(self, context: Context) -> bool:
         """Whether it has used the CPU since the last call."""
@@ -286,6 +317,31 @@ class Runner:
                 future.cancel()
         return [mapping.outcomes[place] for place in range(len(pairs))], sum(mapping.seconds)
 
+    def collate(
+        self,
+        call: Call,
+        items: tuple[list[int], list[int], list[int]],
+        name_of: Callable[[int], str],
+        room_for: Room,
+        context: Context,
+    ) -> replies.Collated:
+        """Has one process make whole steps, from their records, seeds and ends.
+
+        It waits on this thread, so nothing writes to the room once it has returned or raised.
+        """
+        self._check_allowed(call)
+        call, failures = call._replace(role=COLLATE), dict[int, str]()
+        while True:
+            try:
+                reply = self._ask(call, [*items, failures], name_of, context, room_for)
+                return cast(replies.Collated, reply)
+            except CodeEndedError as error:
+                if error.place == WHOLE_STEP:
+                    raise SpecError(f"the collate_fn or the __getitems__ {error}") from None
+                if error.place == LOADING:
+                    raise SpecError(f"as it was loading, {call.title} {error}") from None
+                failures[error.place] = CodeFault(f"{call.title} {error}")
+
     def activities(self) -> list[Activity]:
         """Of the processes that have long been at one sample."""
         own = filter(None, (each.activity() for each in self._processes.copy()))
@@ -367,21 +423,26 @@ class Runner:
         return time.perf_counter() - began
 
     def _ask(
-        self, call: Call, pairs: list[Any] | None, name_of: Callable[[int], str], context: Context
+        self,
+        call: Call,
+        pairs: list[Any] | None,
+        name_of: Callable[[int], str],
+        context: Context,
+        room_for: Room | None = None,
     ) -> Any:
         # One death may be an operator's doing, or the idle limit's. Two at a place are the code's.
         deaths: set[int] = set()
         while True:
             context.wait_for_turn()
             try:
-                with self._borrowed(context) as process:
-                    reply = process.ask(call, pairs, name_of, context)
+                with self._borrowed(call, context) as process:
+                    reply = process.ask(call, pairs, name_of, context, room_for)
             except CodeEndedError as error:
                 if self._is_closed:
                     raise CancelledError from None
                 if error.is_overdue or error.place in deaths:
                     raise
-                if error.place >= 0 or not process.has_answered:
+                if error.place != LOADING or not process.has_answered:
                     deaths.add(error.place)
             else:
                 if isinstance(reply, FeedlineError):
@@ -395,16 +456,19 @@ class Runner:
         self.objection = self.objection or reply.objection
         return reply.outcomes
 
+    def _has_room(self) -> bool:
+        return len(self._processes) < min(self._most, self._allowance())
+
     @contextlib.contextmanager
-    def _borrowed(self, context: Context) -> Iterator[CodeProcess]:
+    def _borrowed(self, call: Call, context: Context) -> Iterator[CodeProcess]:
         with self._changed:
             context.check()
-            while not (self._is_closed or self._idle or len(self._processes) < self._allowance()):
+            while not (self._is_closed or self._idle or self._has_room()):
                 self._changed.wait(POLL_SECONDS)
                 context.check()
             if self._is_closed:
                 raise CancelledError
-            process = self._idle.pop() if self._idle else CodeProcess(self._policy)
+            process = self._idle.pop() if self._idle else CodeProcess(self._policy, call)
             self._processes.add(process)
         is_sound = False
         try:

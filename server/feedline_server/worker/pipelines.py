@@ -16,6 +16,7 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import WorkerReport
 from feedline.v1.worker_pb2 import BatchResponse, Timing
 from feedline_server.engine.batch import Allocate, Tools
+from feedline_server.engine.collated import make_collated
 from feedline_server.engine.execute import make_batch
 from feedline_server.engine.opening import pin_urls, runs_code
 from feedline_server.engine.pipeline import CompiledPipeline
@@ -102,6 +103,11 @@ class OpenPipelines:
                 "the tokenizer is not the one that the job began with: its file has changed, or "
                 "this worker has another copy. Restore it, or start a new Loader"
             )
+        if opening.collated:
+            yield partial(
+                self._make_counted, partial(self._make_collated, compiled, pipeline), reader
+            )
+            return
         with contextlib.ExitStack() as stack:
             if self._has_cache:
                 cache = stack.enter_context(cached(compiled, pipeline, self.cache))
@@ -149,6 +155,18 @@ class OpenPipelines:
         response, buffer = make_batch(
             compiled, request, allocate, context, cache and cache.for_request(request)
         )
+        self.totals.count_work(response.timing)
+        return response, buffer
+
+    def _make_collated(
+        self,
+        compiled: CompiledPipeline,
+        pipeline: pipeline_pb2.Pipeline,
+        request: pb.BatchRequest,
+        allocate: Allocate,
+        context: Context,
+    ) -> tuple[pb.BatchResponse, Array]:
+        response, buffer = make_collated(compiled, pipeline.source, request, allocate, context)
         self.totals.count_work(response.timing)
         return response, buffer
 

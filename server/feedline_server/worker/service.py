@@ -267,11 +267,15 @@ class WorkerService:
                 check_known(batch_request, caller)
                 return make(batch_request, allocate, context)
 
+        def batches_to_fill(samples: int) -> int:
+            threads = self._settings.threads  # One process makes the whole of a collated request.
+            return threads if opening.collated else self._backend.batches_to_fill(threads, samples)
+
         stream: Stream = Stream(
             job,
             make_for_caller,
             partial(self._tenants.context, tenant, caller),
-            partial(self._backend.batches_to_fill, self._settings.threads),
+            batches_to_fill,
             self._settings.threads,
             lambda: self._share(tenant, stream),
         )

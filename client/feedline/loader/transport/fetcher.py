@@ -160,6 +160,7 @@ class Fetcher:
         as_levels: bool,
         fetches_blocks: bool,
         listing: Listing | None,
+        is_collated: bool,
     ) -> None:
         self._service = service
         self._membership = membership
@@ -169,8 +170,8 @@ class Fetcher:
         self._stats = stats
         self._as_levels = as_levels
         self._scheduler = Scheduler(spec, host_name(), membership, membership.ownership.shards_at)
-        self._scheduler.stops_at_epoch_end = fetches_blocks
-        self._scheduler.listing = listing
+        self._scheduler.stops_at_epoch_end = fetches_blocks or is_collated
+        self._scheduler.listing, self._scheduler.is_collated = listing, is_collated
         self._inbox = Inbox()
         self._links: dict[WorkerState, Link] = {}
         self._merged = PrivateBuffers()
@@ -285,6 +286,7 @@ class Fetcher:
             replicas=self._spec.replicas,
             ops_digest=self._service.ops_digest,
             as_levels=self._as_levels,
+            collated=self._scheduler.is_collated,
         )
         return Link(self._service, endpoint, opening, self._transport == "shm", self._inbox.post)
 

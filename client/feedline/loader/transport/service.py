@@ -30,7 +30,7 @@ from feedline.v1.activity_pb2 import Activity
 from feedline.v1.coordinator_pb2 import Endpoint
 from feedline.v1.pipeline_pb2 import Attachment
 from feedline.v1.worker_pb2_grpc import WorkerStub
-from feedline.wire import status
+from feedline.wire import child, status
 from feedline.wire.auth import Credentials
 from feedline.wire.channel import connect, host_name, resolve
 from feedline.wire.progress import Display, described
@@ -59,7 +59,8 @@ class Attachments:
                 data = pickled(code.DESCRIPTOR.name, found, args, target)
                 code.pickle, self._data = data.digest or "", self._data | data.attached
             if code.pickle:
-                self.pickles[code.pickle] = self._data[code.pickle]
+                names = code.pickle, code.pickle + child.MAY_FORK
+                self.pickles |= {name: self._data[name] for name in names if name in self._data}
 
     def hand_over(self, channel: grpc.Channel, metadata: Any, timeout: float | None = None) -> None:
         """Sends a worker the lists that it lacks. Closing the channel ends the wait."""
