@@ -139,7 +139,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_small(stacks: dict[int, list[Array]], large: list[list[Any]], buffer: Any) -> bool:
     if rows := stacks.pop(id(buffer), None):
-        large.append([pickle.PickleBuffer(each).raw() for each in rows])
+        large.append([each.data.cast("B") for each in rows])
     elif len(raw := buffer.raw()) >= _LARGE_BYTES:
         large.append([raw])
     else:

@@ -103,7 +103,7 @@ class Steps:
         sample, place, samples, seeds_each = self._sample, self._place, [], self._draws_from_torch
         failed: _Failures = {}
         self._seed(items[0][2])
-        unused = seeds_each or self._torch.get_state()
+        unused = None if seeds_each else self._torch.get_state()
         for place[0], record, seed in items:
             if seeds_each:
                 self._seed(seed)
@@ -111,7 +111,7 @@ class Steps:
                 samples.append(sample(record))
             except Exception as error:
                 failed[place[0]] = self._fault(error)
-        if seeds_each or unused.equal(self._torch.get_state()):
+        if unused is None or unused.equal(self._torch.get_state()):
             failures.update(failed)
             return samples
         self._draws_from_torch = True
