@@ -58,6 +58,7 @@ def make_batch(
         labels[layout.POSITIONS] = positions
     if compiled.as_levels:
         labels[layout.MADE] = np.ones(len(ids), bool)
+    drawn = positions if request.HasField("listed") else ids
     pieces: list[layout.Packed] = []
     failures: dict[int, str] = {}
     crashes: set[int] = set()
@@ -65,7 +66,7 @@ def make_batch(
 
     def make_slice(rows: slice) -> None:
         draws, (read, *later) = (
-            Draws(request.order.seed, request.epoch, ids[rows]),
+            Draws(request.order.seed, request.epoch, drawn[rows]),
             compiled.program.stages,
         )
         options = ReadOptions(draws.words(1)[:, 0] if reader.info.runs_code else None, context)

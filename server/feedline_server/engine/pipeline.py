@@ -24,6 +24,7 @@ from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.measures import Measures, Shared
 from feedline_server.engine.read_ahead import ReadAhead
 from feedline_server.engine.stream import Planned, Streaming, StreamReader
+from feedline_server.ordering.listed import listed_rows
 from feedline_server.ordering.sampler import Rows, Sampler
 from feedline_server.sources.base import Reader, WritesInPlace
 from feedline_server.sources.origins import origins_in
@@ -93,6 +94,8 @@ class CompiledPipeline:
         self, request: pb.BatchRequest, response: pb.BatchResponse, context: Context
     ) -> tuple[Reader, Rows, object]:
         """The reader of a request's records, its rows, and what keeps them at hand."""
+        if request.HasField("listed"):
+            return self.reader, listed_rows(request, self.reader.info.ids), None
         if request.order.stream:
             planned = self.planned(request.order, request.bookmarks)
             return planned.reader, *planned.rows(request, response, context)

@@ -82,7 +82,8 @@ class Sharing:
         def make_shared(
             request: pb.BatchRequest, allocate: Allocate, context: Context
         ) -> tuple[pb.BatchResponse, Array]:
-            if request.suspect or not 1 < len(request.bounds) <= limits.STEPS_PER_REQUEST + 1:
+            is_own = request.suspect or request.HasField("listed")
+            if is_own or not 1 < len(request.bounds) <= limits.STEPS_PER_REQUEST + 1:
                 return make(request, allocate, context)
             response, buffer = self._answer(member, pipeline, make, request, allocate, context)
             member.step_bytes = response.size // len(response.rows)

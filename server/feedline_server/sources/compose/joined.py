@@ -331,6 +331,8 @@ class Joined(Reader):
         ]
         is_stored = SOURCE in schemas[0]
         names = [name for name in kept if name != SOURCE or is_stored] or list(schemas[0])
+        if unknown := [name for name in names if not any(name in each for each in schemas)]:
+            raise SpecError(f"there is no field {unknown[0]!r} among {', '.join(schemas[0])}")
         for number, schema in enumerate(schemas):
             if odd := [
                 n for n in (*names, *(() if kept else schema)) if n not in schema.keys() & names
