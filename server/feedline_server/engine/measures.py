@@ -18,7 +18,9 @@ from feedline.wire.arguments import member_of
 from feedline_server.digest import digest
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import BatchState, Footprint, Tools
+from feedline_server.engine.buckets import BucketPath, is_bucketed
 from feedline_server.engine.compile import Program
+from feedline_server.engine.image_sizes import ImageSizes
 from feedline_server.engine.passes import Scan, each_unit
 from feedline_server.engine.prepare import Keeps, Prepared, counted
 from feedline_server.engine.stages import Adapt, CallMap, Convert, Open, Read
@@ -26,6 +28,7 @@ from feedline_server.ops.base import OPS, ColumnOp, GeometricOp
 from feedline_server.ops.chat import Chat
 from feedline_server.ops.sequences import Tokenize
 from feedline_server.ops.sound import LogMel, SoundOp
+from feedline_server.ordering.buckets import Bucketing
 from feedline_server.ordering.budgets import Budgeting
 from feedline_server.ordering.order import Measure
 from feedline_server.ordering.records import IdMap
@@ -38,6 +41,7 @@ from feedline_server.system.activity import Activity
 from feedline_server.system.context import Context, on_own_thread
 from feedline_server.types.audio import rate_field_of, rate_names
 from feedline_server.types.base import Encoding, Field, List, Schema, Sparse, listed
+from feedline_server.types.image import Image
 from feedline_server.types.spatial import PixelType, spatial_fields
 
 _MICROSECONDS = 10**6
@@ -250,6 +254,8 @@ class Shared:
     lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
     # By field and by the part of a Stream.
     budgetings: dict[tuple[str, int], Budgeting] = dataclasses.field(default_factory=dict)
+    # Once batches of one bucket have been asked for.
+    bucketing: Bucketing | None = None
     # It has each sample's count of learnt tokens, once those have been asked for.
     learnt: Prepared | None = None
     # A Stream's online parts, by number and seed.
@@ -343,14 +349,45 @@ class Measures:
                 raise SpecError(
                     f"batch_budget needs bucket_by={name!r} to be a list whose length varies, such "
                     f"as tokens or audio, among {listed(self.schema)}; name one with bucket_by="
-                    + ". Packed rows have one length, so give them a batch size"
-                    * is_packed
+                    + ". Packed rows have one length, so give them a batch size" * is_packed
+                    + ". With ResizeToBucket, give a batch size" * is_bucketed(self.program, name)
                 )
             ids, lengths = ids or self.reader.info.ids, self.lengths_of(name, context)
             self.shared.budgetings.setdefault(
                 (name, part), Budgeting(ids, self.reader.name, lengths)
             )
         return self.shared.budgetings[name, part]
+
+    def bucketing(self, name: str, context: Context) -> Bucketing:
+        """The first call may read every image's header, which goes on after a cancellation."""
+
+        def prepare() -> None:
+            with self._measuring, as_data_errors():
+                if self.shared.bucketing is None:
+                    self.shared.bucketing = self._bucketing(context)
+
+        if not is_bucketed(self.program, name):
+            raise SpecError(f"this pipeline has no ResizeToBucket that acts on {name!r}")
+        if self.shared.bucketing is None:
+            context.result_of(on_own_thread(prepare), self._measured)
+        assert self.shared.bucketing is not None
+        return self.shared.bucketing
+
+    def _bucketing(self, context: Context) -> Bucketing:
+        path = BucketPath(self.program, self.reader, self.tools, context)
+        sizes = self.image_sizes(context) if path.needs_sizes else None
+        return Bucketing(self.reader.info.ids, partial(path.buckets_of, stored=sizes), path.sizes)
+
+    def image_sizes(self, context: Context) -> ImageSizes | None:
+        """Of the source's first spatial field, if it has one. It may read every header."""
+        stored, storage = self.program.source_schema, self.tools.storage.for_source(self._measured)
+        if not (spatial := spatial_fields(stored)):
+            return None
+        # A job's own processes work only while it does.
+        is_apart = self.reader.info.runs_code or not isinstance(stored[spatial[0]].type, Image)
+        given = dataclasses.replace(self.tools, storage=storage), context if is_apart else Context()
+        with as_data_errors():
+            return ImageSizes(self.reader, stored[spatial[0]], not self._ignores_exif, *given)
 
     def to_bucket(self, name: str, context: Context) -> Measure:
         field = self.schema.get(name)

@@ -20,6 +20,7 @@ from feedline.wire.arguments import check_range, member_of
 from feedline.wire.stream import GROUP_BITS, GROUPS
 from feedline.wire.urls import redacted
 from feedline_server.engine.batch import Footprint, Tools
+from feedline_server.engine.buckets import dense_fields, is_bucketed
 from feedline_server.engine.compile import Program, compile_pipeline
 from feedline_server.engine.measures import Measures, Shared
 from feedline_server.engine.read_ahead import ReadAhead
@@ -96,8 +97,9 @@ class CompiledPipeline:
         if request.order.stream:
             planned = self.planned(request.order, request.bookmarks)
             return planned.reader, *planned.rows(request, response, context)
-        held = self._read_ahead.around(request, context)
-        return self.reader, self.sampler.rows(request, response, context), held
+        # First, as it may have to measure the samples, which a cancellation must interrupt.
+        rows = self.sampler.rows(request, response, context)
+        return self.reader, rows, self._read_ahead.around(request, context)
 
     def step_tokens(self, request: pb.BatchRequest, context: Context) -> Iterator[int]:
         """For each step, the tokens that all the ranks have to learn."""
@@ -142,6 +144,14 @@ class CompiledPipeline:
             description.unreadable.extend(budgeting.failures(order.budget))
             description.groups_vary = budgeting.varies
             description.lengths_digest = budgeting.digest
+        elif self._stream is None and is_bucketed(self.program, order.bucket_by):
+            bucketing = self.measures.bucketing(order.bucket_by, context)
+            description.groups = self.sampler.count(order, epoch, context)
+            description.groups_vary, description.lengths_digest = bucketing.varies, bucketing.digest
+            description.warnings.extend(bucketing.warnings(order))
+            dense = dense_fields(self.program, order.bucket_by)
+            for field in description.fields:
+                field.form = pb.FORM_DENSE if field.name in dense else field.form
         elif lengths := self.measures.measured_lengths(order.bucket_by, context):
             description.lengths_digest = lengths.digest
             description.lengths_change = lengths.change

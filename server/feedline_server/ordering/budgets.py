@@ -102,12 +102,16 @@ class Groups:
         return slots, np.minimum(self._sizes[runs], len(self._members) - slots)
 
 
-def shared_out(sizes: Array, ranks: int) -> Array:
-    """Cuts groups of these sizes into a part for each rank, and gives the parts' sizes in turn."""
+def shared_out(sizes: Array, ranks: int, fewest: Array | int = 1) -> Array:
+    """Cuts groups of these sizes into a part for each rank, and gives the parts' sizes in turn.
+
+    Each group has at least its `fewest` parts.
+    """
+    counts = np.broadcast_to(fewest, sizes.shape).tolist()
     # The next cut goes where it leaves the largest parts, so a part is empty only if one must be.
-    heap = [(-size / 2, number, 1) for number, size in enumerate(sizes.tolist())]
+    heap = [(-sizes[number] / (parts + 1), number, parts) for number, parts in enumerate(counts)]
     heapq.heapify(heap)
-    for _ in range(ranks - len(sizes)):
+    for _ in range(ranks - sum(counts)):
         _, number, parts = heap[0]
         heapq.heapreplace(heap, (-sizes[number] / (parts + 2), number, parts + 1))
     in_turn = sorted((number, parts) for _, number, parts in heap)

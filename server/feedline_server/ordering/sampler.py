@@ -17,6 +17,7 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout, limits, shards
 from feedline.wire.arguments import check_range
 from feedline_server.draws import key_of, mix
+from feedline_server.ordering.buckets import EMPTY, Arrangement, Bucketing
 from feedline_server.ordering.budgets import Budgeting, Chosen, SampleLengths
 from feedline_server.ordering.lanes import Lanes
 from feedline_server.ordering.order import BLOCKS_MIXED, Buckets, Measure, ids_at, positions_of
@@ -30,6 +31,10 @@ MOST_COMING = 1 << 23
 _EMPTY = (
     "some ranks get an empty batch at the end of each epoch, as no batch under this batch_budget "
     "has a sample for each of them"
+)
+_EMPTY_IN_BUCKETS = (
+    "some batches will be empty: the buckets' last samples do not reach all the ranks. "
+    'last_batch="pad" or "drop" avoids that'
 )
 
 
@@ -46,6 +51,8 @@ class Measures(Protocol):
     """What an order needs to know of the samples. The first call may read the whole data set."""
 
     def budgeting(self, name: str, context: Context) -> Budgeting: ...
+
+    def bucketing(self, name: str, context: Context) -> Bucketing: ...
 
     def to_bucket(self, name: str, context: Context) -> Measure: ...
 
@@ -73,15 +80,60 @@ class Sampler:
             budgeting = self._measures.budgeting(request.order.bucket_by, context)
             chosen = budgeting.choose(request)
             return within_budget(chosen, budgeting.lengths, self._name_of, request, response)
+        if request.order.bucket_rest:
+            return self._rows_of_buckets(request, response, context)
         positions, ends = positions_in(request)
         places = _places_of(positions, request, self._ids.size)
         ids = self.ids_at(request.order, request.epoch, places, context)
         records = self._ids.records_at(ids, request.epoch)
         return Rows(ids, records, positions, places < self._ids.size, ends)
 
+    def _rows_of_buckets(
+        self, request: pb.BatchRequest, response: pb.BatchResponse, context: Context
+    ) -> Rows:
+        order, epoch, bounds = request.order, request.epoch, np.array(request.bounds, np.int64)
+        bucketing = self._measures.bucketing(order.bucket_by, context)
+        origin, step, places, valid, _, buckets = bucketing.arranged(order, epoch, self._plain)
+        first, offset = divmod(int(bounds[0]) - origin, step)
+        steps = slice(first, first + len(bounds) - 1)
+        if offset or (np.diff(bounds) != step).any() or not 0 <= first < steps.stop <= len(buckets):
+            raise SpecError("with buckets, each step must be one of the epoch's")
+        counted = valid.reshape(-1, step)[steps]
+        response.step_samples.extend(counted.sum(axis=1).tolist())
+        rank = request.shards[0] % order.bucket_ranks if request.shards else 0
+        response.step_sides.extend(bucketing.sizes[buckets[steps, rank], ::-1].ravel().tolist())
+        positions, ends = positions_in(request)
+        is_held = places[positions - origin] != EMPTY
+        positions, ends = positions[is_held], offsets_of(is_held)[ends]
+        if request.shards and not np.diff(ends, prepend=0).all() and not counted.all():
+            response.notices.add(topic="empty", text=_EMPTY_IN_BUCKETS)
+        ids = self._plain(order, epoch, places[positions - origin].astype(np.int64))
+        return Rows(
+            ids, self._ids.records_at(ids, epoch), positions, valid[positions - origin], ends
+        )
+
+    def _arranged(self, order: pb.Order, epoch: int, context: Context) -> Arrangement:
+        bucketing = self._measures.bucketing(order.bucket_by, context)
+        return bucketing.arranged(order, epoch, self._plain)
+
+    def count(self, order: pb.Order, epoch: int, context: Context) -> int:
+        """The positions of an epoch."""
+        if order.budget:
+            return self._measures.budgeting(order.bucket_by, context).count(order, epoch)
+        if order.bucket_rest:
+            bucketing = self._measures.bucketing(order.bucket_by, context)
+            return bucketing.count(order, epoch, self._plain)
+        return self._ids.size
+
     def positions_of(self, order: pb.Order, epoch: int, ids: Array, context: Context) -> Array:
         """Where an epoch has these samples, in any order."""
         size = self._ids.size
+        if order.bucket_rest:
+            places = where_in(partial(self._plain, order, epoch), size, ids)
+            arranged = self._arranged(order, epoch, context)
+            return arranged.origin + np.flatnonzero(
+                np.isin(arranged.places, places) & arranged.valid
+            )
         if order.budget:
             origin, groups = self._measures.budgeting(order.bucket_by, context).groups_of(
                 order, epoch
@@ -95,6 +147,10 @@ class Sampler:
 
     def ids_in(self, order: pb.Order, epoch: int, positions: Array, context: Context) -> Array:
         """Of all the samples at those of these positions that are within the epoch."""
+        if order.bucket_rest:
+            return self._plain(
+                order, epoch, self._arranged(order, epoch, context).places_at(positions)
+            )
         if not order.budget:
             return self.ids_at(order, epoch, positions[positions < self._ids.size], context)
         budgeting = self._measures.budgeting(order.bucket_by, context)
@@ -152,8 +208,21 @@ class Sampler:
 
     def window_at(self, request: pb.BatchRequest, position: int) -> range | None:
         """The stretch of positions around this one whose samples are stored close together."""
-        order, size = request.order, self._ids.size
-        if order.budget or (order.bucket_by and not order.lanes) or position >= size:
+        order = request.order
+        if order.budget or (order.bucket_by and not (order.lanes or order.bucket_rest)):
+            return None
+        if not order.bucket_rest:
+            return self._plain_window(order, position)
+        # Those of the whole steps that end in one window of the plain order.
+        origin, step, _, _, times, _ = self._arranged(order, request.epoch, Context())
+        if not 0 <= (number := (position - origin) // step) < len(times):
+            return None
+        if (window := self._plain_window(order, int(times[number]))) is None:
+            return None
+        return range(*origin + step * np.searchsorted(times, [window.start, window.stop]))
+
+    def _plain_window(self, order: pb.Order, position: int) -> range | None:
+        if position >= (size := self._ids.size):
             return None
         if order.lanes:
             lanes = self._lanes_of(order)
@@ -174,13 +243,15 @@ class Sampler:
         if len(window) * len(request.shards) // request.num_shards > MOST_COMING:
             return np.empty(0, np.int64)
         bounds = [window.start, window.stop]
-        if request.blocked and not request.order.lanes:
+        if request.blocked and not (request.order.lanes or request.order.bucket_rest):
             step = request.bounds[1] - request.bounds[0]
             first = window.start - (window.start - request.bounds[0]) % step
             bounds = list(range(max(first, 0), window.stop + step, step))
         places = shards.positions_in(bounds, request.shards, request.num_shards)
         if len(bounds) > 2:
             places = shards.in_blocks(places, bounds, request.num_shards)
+        if request.order.bucket_rest:
+            places = self._arranged(request.order, request.epoch, Context()).places_at(places)
         ids = self._plain(request.order, request.epoch, places[places < self._ids.size])
         return np.unique(self._ids.records_at(np.sort(ids), request.epoch))
 

@@ -56,6 +56,8 @@ class ReadOptions(NamedTuple):
     exif: bool = True
     # Whether they are a part of a pass over the source, which no cache is to keep.
     is_scan: bool = False
+    # If set, only this many first bytes of each image's file are wanted. A reader may give more.
+    first_bytes: int | None = None
 
     def wants(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -306,7 +308,9 @@ def seekable_field(reader: Reader) -> str | None:
 def read_with_marks(reader: Reader, records: Array, options: ReadOptions) -> Samples:
     """The images have their marks from the seek index, if there is one."""
     samples = reader.read(records, options)
-    if reader.info.seeks is not None and options.wants(name := seekable_field(reader) or ""):
+    if reader.info.seeks is None or options.first_bytes is not None:
+        return samples
+    if options.wants(name := seekable_field(reader) or ""):
         files = samples.columns[name]
         assert isinstance(files, Blobs)
         files.marks = reader.info.seeks.marks_for(records, files)

@@ -427,6 +427,7 @@ class WebDatasetReader(ManyFiles):
                 failures.setdefault(row, f"its .{member} does not hold a class's number")
                 numbers[row] = 0
             return numbers
+        spans[:, 1] = spans[:, 1].clip(0, options.first_bytes)
         return self._ranges.read(files, spans.clip(0), records, options.is_scan)
 
     def _name(self, file: int, row: int) -> str:
