@@ -1,6 +1,7 @@
 """Bucketed images with captions from img2dataset's tars, against webdataset with torchvision.
 
-The peer is tried with Pillow and with tensors, at each number of workers, and races at its best.
+The peer is tried with Pillow and with tensors, at each number of workers, on the smaller images.
+It races at its best.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from feedline.torch import DataLoader
 
 # At a side of 1024, these are some of SDXL's.
 SHAPES = [(16, 16), (14, 18), (18, 14), (13, 19), (19, 13), (12, 21), (21, 12)]
+# A square bucket's side, the photographs along an image's side, the samples, and a round's batches.
+WORK = [(512, 1, 3600, 40), (1024, 3, 960, 14)]
 TARS, BATCH = 12, sized(16, 2)
 
 
@@ -117,36 +120,37 @@ def view(batch):
     return {"image": images[:, :kept, :kept], "area": np.full(len(images), images[0].size)}
 
 
-def compare(tars, side, is_float, batches, rounds):
-    sizes = [(height * side // 16, width * side // 16) for height, width in SHAPES]
+def best_peer(tars, sizes, is_float):
+    """Whether it has Pillow, and its number of workers."""
     cores = len(os.sched_getaffinity(0))
     counts = sized(sorted({max(1, cores // 2), cores, cores + 1}), [1])
-    rates = {
-        each: rate_of(peer(tars, sizes, is_float, *each), sized(batches // 2, 1))
-        for each in itertools.product([True, False], counts)
-    }
-    with_pillow, workers = max(rates, key=rates.get)
+    return max(
+        itertools.product([True, False], counts),
+        key=lambda each: rate_of(peer(tars, sizes, is_float, *each), sized(18, 1)),
+    )
+
+
+def compare(tars, sizes, is_float, best, batches, rounds):
     source = fl.sources.WebDataset(tars).declare({"txt": "text", "json": "json"})
     ops = [fl.ops.RandomFlip(), fl.ops.ResizeToBucket(sizes, "random")]
-    ops.append(fl.ops.Normalize(0.5, 0.5) if is_float else None)
-    pipeline = fl.Pipeline(source.filter(scores_well, ["json"]), filter(None, ops), geometry=True)
-    name = f"{side} as {'float32' if is_float else 'uint8'}"
-    name += f"; the peer has {'Pillow' if with_pillow else 'tensors'} and {workers} workers"
+    ops += [fl.ops.Normalize(0.5, 0.5)] * is_float
+    pipeline = fl.Pipeline(source.filter(scores_well, ["json"]), ops, geometry=True)
+    name = f"{sizes[0][0]} as {'float32' if is_float else 'uint8'}"
+    name += f"; the peer has {'Pillow' if best[0] else 'tensors'} and {best[1]} workers"
     with DataLoader(pipeline, BATCH, bucket_by="image", last_batch="drop") as ours:
-        theirs = peer(tars, sizes, is_float, with_pillow, workers)
-        race(name, ours, theirs, BATCH, batches, rounds, [view, view])
+        race(name, ours, peer(tars, sizes, is_float, *best), BATCH, batches, rounds, [view, view])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=sized(3, 1))
-    flags = parser.parse_args()
+    flags, best = parser.parse_args(), {}
     os.environ.pop("FEEDLINE_ADDRESS", None)  # The filter is a function of this script.
     print("| Buckets | Samples/s | The peer | Ratio |\n|---|---|---|---|")
-    for side, tiles, count, batches in sized(
-        [(512, 1, 3600, 48), (1024, 3, 1200, 16)], [(64, 1, 96, 1)]
-    ):
+    for side, tiles, count, batches in sized(WORK, [(64, 1, 96, 1)]):
+        sizes = [(height * side // 16, width * side // 16) for height, width in SHAPES]
         with tempfile.TemporaryDirectory() as folder:
             tars = write_tars(folder, tiles, count)
             for is_float in sized([True, False], [True]):
-                compare(tars, side, is_float, batches, flags.rounds)
+                best[is_float] = best.get(is_float) or best_peer(tars, sizes, is_float)
+                compare(tars, sizes, is_float, best[is_float], batches, flags.rounds)

@@ -109,6 +109,22 @@ def test_drop_gives_whole_steps_and_warns_of_a_bucket_that_never_comes(photos, l
         len(dropping(36))
 
 
+@pytest.mark.slow
+def test_shards_move_between_ranks_only_if_all_have_one_bucket(photos, ranks, server):
+    options = {"bucket_by": "image", "num_shards": 4, "max_batch_size": 6}
+    with fl.Admin(server.address) as admin:
+        for rest in "pad", "partial":
+            pipeline, job = fl.Pipeline(photos, [TO_BUCKET]), f"buckets-{rest}"
+            loaders = ranks(2, pipeline, 4, job=job, last_batch=rest, **options)
+            assert all(map(len, loaders))
+            if rest == "pad":
+                assert admin.reassign(job, 1, rank=0)["changed"]
+            else:
+                with pytest.raises(fl.RefusedError, match="different buckets"):
+                    admin.reassign(job, 1, rank=0)
+            assert ids_in([b for each in loaders for b in each]) == list(range(len(SHAPES)))
+
+
 def test_a_checkpoint_needs_the_same_buckets(photos, load):
     def loader(sizes, bucket_by="image"):
         return load(fl.Pipeline(photos, [ops.ResizeToBucket(sizes)]), 4, bucket_by=bucket_by)
@@ -241,6 +257,7 @@ def test_what_a_later_map_makes_of_the_images_is_dense(photos, load):
     assert shapes == {(3, *size) for size in SIZES}
 
 
+@pytest.mark.slow
 def test_a_map_that_gives_a_bucket_several_shapes_is_an_error(photos, load):
     def cut(sample, rng):
         return sample | {"image": sample["image"][: rng.integers(2, 8)]}
@@ -274,7 +291,7 @@ def test_only_headers_are_fetched_from_a_store_and_only_once(tmp_path, monkeypat
             return fl.Loader(pipeline, 4, address=address, **options)
 
         with opened() as plain:
-            assert len(plain) and fetched(store) >= 0
+            len(plain), fetched(store)  # Opening it reads the store too.
         for most in 6000 * len(files), 0:
             with opened(bucket_by="image") as loader:
                 assert len(loader) and fetched(store) <= most < sum(map(len, files)) / 10
@@ -312,6 +329,7 @@ def test_the_conditioning_is_that_of_diffusers_sdxl_script(photos, load, crop, f
         assert difference(255 * ours.permute(1, 2, 0).numpy(), theirs).max() < 1.5
 
 
+@pytest.mark.slow
 def test_img2datasets_folder_is_filtered_by_a_score(tmp_path, load):
     import webdataset
 

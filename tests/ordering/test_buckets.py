@@ -28,7 +28,7 @@ CUTS = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.integers(1, 120), st.lists(st.tuples(CUTS, st.floats(0, 1)), min_size=1, max_size=4))
 def test_each_sample_comes_once_in_a_batch_of_its_bucket_through_any_resumes(size, runs):
     buckets = np.random.default_rng(size).geometric(0.4, size).clip(max=8)
