@@ -109,6 +109,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/large.py
 	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/chat.py
+	$(BIN)/python benchmarks/buckets.py
 	$(BIN)/python benchmarks/crowd.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/scale.py

@@ -1,6 +1,6 @@
 """Makes small data sets under data/, so that the manual's examples run as they are written.
 
-python examples/make_data.py shapes scenes corpus chats sounds clips formats
+python examples/make_data.py shapes scenes captions corpus chats sounds clips formats
 """
 
 import argparse
@@ -24,9 +24,9 @@ def made(path):
     return path
 
 
-def background():
+def background(size=(WIDTH, HEIGHT)):
     tints = rng.integers(170, 256, (3, 4, 3), np.uint8)
-    return Image.fromarray(tints).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
+    return Image.fromarray(tints).resize(size, Image.Resampling.BICUBIC)
 
 
 def draw(image, name, centre, radius):
@@ -61,6 +61,24 @@ def scenes(root):
     categories = [{"id": number, "name": name} for number, name in enumerate(CORNERS)]
     document = {"images": images, "annotations": objects, "categories": categories}
     (root / "instances.json").write_text(json.dumps(document))
+
+
+def captions(root):
+    """Images of many shapes with captions and scores, in tars as img2dataset writes them."""
+    for shard in range(2):
+        with tarfile.open(made(root / f"{shard:05}.tar"), "w") as tar:
+            for number in range(60):
+                name, size = rng.choice([*CORNERS]), rng.integers(240, 480, 2).tolist()
+                draw(image := background(size), name, np.divide(size, 2), 110)
+                image.save(jpeg := io.BytesIO(), "JPEG")
+                key, caption = f"{shard:05}{number:04}", f"A {name} on a pale ground."
+                score = rng.uniform(4, 8) if number % 10 else None
+                row = {"aesthetic": score, "caption": caption, "key": key, "error_message": None}
+                members = {"json": json.dumps(row, indent=4).encode(), "txt": caption.encode()}
+                for extension, data in ({"jpg": jpeg.getvalue()} | members).items():
+                    member = tarfile.TarInfo(f"{key}.{extension}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
 
 
 def corpus(root):
@@ -194,7 +212,8 @@ def formats(root):
 
 if __name__ == "__main__":
     makers = {
-        each.__name__: each for each in (shapes, scenes, corpus, chats, sounds, clips, formats)
+        each.__name__: each
+        for each in (shapes, scenes, captions, corpus, chats, sounds, clips, formats)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=makers)

@@ -27,6 +27,7 @@ def rows_of(batch):
     return [
         [sample_id, zlib.crc32(b"".join(np.asarray(each[row]).tobytes() for each in columns))]
         for row, sample_id in enumerate(batch.ids.tolist())
+        if batch.valid[row]
     ]
 
 

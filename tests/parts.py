@@ -193,6 +193,7 @@ SOURCES = {
 OPS = {
     "RandomResizedCrop": ops.RandomResizedCrop(16),
     "Resize": ops.Resize(20, interpolation="bicubic"),
+    "ResizeToBucket": ops.ResizeToBucket([(24, 24), (12, 20)], "random"),
     "CenterCrop": ops.CenterCrop((20, 60)),
     "RandomCrop": ops.RandomCrop(24, padding=5, fill=9),
     "Crop": ops.Crop(-3, 7, 30, 31),

@@ -14,6 +14,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 GUIDES = {
     "classify": r"accuracy (0\.[6-9]|1\.0)",
     "detect": r"(loss \d+\.\d+\n){10}",
+    "diffusion": r"\(4, 3, 896, 1152\) \[",
     "text": r"\(8, 2048\) \d+",
     "pretrain": r"(?s)9 \(8, 128\).*parquet.*'samples': 60",
     "chat": r"'labels'\] \(4, 1024\)",

@@ -32,6 +32,8 @@ from feedline.loader.device import Levels, card_of
 from feedline.loader.loader import BaseLoader, Loader
 from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, select
+from feedline.loader.unwanted import unwanted_among
+from feedline.v1.worker_pb2 import Field
 
 __all__ = ["DataLoader", "GluonIterator"]
 
@@ -114,6 +116,9 @@ class DataLoader(BaseLoader[tuple[Any, ...]], mx.gluon.data.DataLoader):  # type
     @property
     def _collates(self) -> bool:
         return self._is_pickled or self._batchify is not None
+
+    def _unwanted_among(self, described: Sequence[Field]) -> list[str]:
+        return unwanted_among(described, self._fields, [self._given.padded])
 
     def _begin(self, batch: Batch) -> Callable[[], tuple[Any, ...]]:
         device, ctx = self._options.device, None

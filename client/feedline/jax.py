@@ -7,7 +7,7 @@ from feedline._frameworks import require
 require("jax", "0.4.35", "jax")
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +21,10 @@ from feedline.fields import Array
 from feedline.loader.loader import BaseLoader
 from feedline.loader.options import Options
 from feedline.loader.outputs import Fields, Padded, Padder, Sizes, select
+from feedline.loader.unwanted import unwanted_among
 from feedline.pipeline import Pipeline
 from feedline.sources import Source
+from feedline.v1.worker_pb2 import Field
 
 __all__ = ["DataLoader"]
 
@@ -30,8 +32,9 @@ __all__ = ["DataLoader"]
 class DataLoader(BaseLoader[dict[str, jax.Array]]):
     """A Loader that gives dicts of `jax.Array`, whose shapes are the same at every step.
 
-    So `jit` compiles once. The rank is `jax.process_index()`. Sparse fields are not supported,
-    and an integer that JAX would cut to 32 bits is an error.
+    So `jit` compiles once, or once for each size of a `ResizeToBucket`. The rank is
+    `jax.process_index()`. Sparse fields are not supported, and
+    an integer that JAX would cut to 32 bits is an error.
 
     Examples:
         >>> from feedline.jax import DataLoader
@@ -127,6 +130,9 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
             )
         return replace(options, **found)  # type: ignore[arg-type]
 
+    def _unwanted_among(self, described: Sequence[Field]) -> list[str]:
+        return unwanted_among(described, self._fields, self._padding)
+
     def _begin(self, batch: Batch) -> Callable[[], dict[str, jax.Array]]:
         if self._first_shapes is None:
             padded, pad_to = self._padding
@@ -142,12 +148,14 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
         if self._fields is None and self._options.last_batch == "pad":
             values.setdefault("valid", batch.valid)
         arrays = {name: _checked(name, value) for name, value in values.items()}
-        self._check_shapes(arrays)
+        self._check_shapes(values, batch)
         placed = {name: self._placed(name, array) for name, array in arrays.items()}
         return lambda: placed
 
-    def _check_shapes(self, arrays: dict[str, Array]) -> None:
-        shapes = {name: array.shape[1:] for name, array in arrays.items()}
+    def _check_shapes(self, values: dict[str, Array], batch: Batch) -> None:
+        # `jit` compiles once for each bucket, which the user has asked for.
+        bucketed = [batch[each.name] for each in self._connected().bucketed]
+        shapes = {n: a.shape[1:] for n, a in values.items() if not any(a is b for b in bucketed)}
         if self._first_shapes is None:
             if self._is_global and (varying := self._padder.varying):
                 raise SpecError(

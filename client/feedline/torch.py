@@ -8,7 +8,7 @@ require("torch", "1.13", "torch")
 
 import copyreg
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,8 @@ from feedline.loader.peers import Peers
 from feedline.loader.sampling import Listing
 from feedline.loader.session import Session
 from feedline.loader.stats import Stats
+from feedline.loader.unwanted import unwanted_among
+from feedline.v1.worker_pb2 import Field
 from feedline.wire import limits
 
 __all__ = ["DataLoader"]
@@ -85,6 +87,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     # The epoch that the sampler was given last.
     _named_epoch: int | None = None
     _for_predicting: DataLoader | None = None
+    # With no `fields`: whether a trainer makes use of one.
+    _takes: Callable[[str], bool] | None = None
 
     def __init__(
         self,
@@ -117,6 +121,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             options |= torch_loader.merged(by_place, batch_size=batch_size, shuffle=shuffle)
             options, inputs.collate = torch_loader.translated(inputs, options), collate_fn
             super().__init__(inputs.pipeline(), **options)
+            is_distributed = type(inputs.sampler) is torch.utils.data.DistributedSampler
+            self._given.evens_ranks = is_distributed and inputs.sampler.drop_last
             is_pickled = inputs.dataset is not None
             if is_pickled and (fields is not None or as_tuple):
                 raise SpecError("a torch data set has no fields; wrap it in sources.Dataset")
@@ -193,10 +199,12 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         self._given.check_has_end()
         if find_caller().method == "predict":
             return BaseLoader.__len__(self._predicting())
-        is_counted = self._given.batch_budget or self._given.sampling
+        is_counted = self._given.has_groups or self._given.sampling
         if self._inputs.dataset is None or not self._inputs.may_change or is_counted:
             return super().__len__()
-        return steps_for(self._inputs.count, self._progress.cursor)
+        cursor = self._progress.cursor
+        count = self._options.evened(self._inputs.count, cursor.later.steps.world_size)
+        return steps_for(count, cursor)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if find_caller().method == "predict":
@@ -282,6 +290,8 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         self._given.check_has_end()
         if self._given.batch_budget:
             raise SpecError("a batch_budget reorders the samples; predict with a batch size")
+        if self._given.asks_for_buckets:
+            raise SpecError("buckets reorder the samples; predict with Resize, and no bucket_by")
         if self._for_predicting is None:
             like = torch_loader.in_order(self._samples)
             like._loader_options = replace(like._loader_options, last_batch="partial")
@@ -331,6 +341,12 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
     @property
     def _collates(self) -> bool:
         return self._form.collates
+
+    def _unwanted_among(self, described: Sequence[Field]) -> list[str]:
+        fields = self._form.fields
+        if fields is None and self._takes is not None:
+            fields = [each.name for each in described if self._takes(each.name)]
+        return unwanted_among(described, fields, [self._given.padded])
 
     def _begin(self, batch: Batch) -> Callable[[], Any]:
         form, options, indices = self._form, self._options, self._indices()

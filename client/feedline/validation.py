@@ -80,6 +80,7 @@ def check_job(job: coordinator_pb2.JobSpec) -> None:
         if job.bucket_by and not job.batch_budget:
             raise SpecError(
                 "bucket_by would rearrange a Stream by the number of ranks; for batches of like "
-                "lengths, give it a batch_budget in place of the batch size"
+                "lengths, give it a batch_budget in place of the batch size. For ResizeToBucket, "
+                "use a Mix and loader.stream()"
             )
     check_pipeline(job.pipeline)

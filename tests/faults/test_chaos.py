@@ -32,6 +32,11 @@ def mixture(root):
     return fl.Pipeline(sources.Mix(parts, [1, 2], size=77), [ops.RandAugment()])
 
 
+def buckets(root):
+    op = ops.ResizeToBucket([(96, 96), (80, 104), (72, 112)], "random")
+    return fl.Pipeline(sources.ImageFolder(image_folder(root, 100)), [op], geometry=True)
+
+
 def packed(root):
     lines = text_file(root / "a.txt", LENGTHS)
     return fl.Pipeline(sources.Packed(lines, 256, tokenizer=tokenizer_file(root), eos=0))
@@ -83,11 +88,14 @@ def stream(root, store):
 
 # These read from a bucket, which also has their index, and are shuffled by blocks.
 IN_STORE = row_groups, packed_by_blocks, stream
+# With these, the steps are the same at any world size.
+IN_BUCKETS = {"global_batch_size": 12, "max_batch_size": 12, "last_batch": "pad"}
 # Each one's store, its workers' cache and its budget. With a third of the images in each cache,
 # batches come in parts.
 WORK = {
     images: ("etcd", "110KB", None),
     mixture: ("sqlite", "0", None),
+    buckets: ("sqlite", "110KB", IN_BUCKETS | {"bucket_by": "image"}),
     packed: ("sqlite", "0", None),
     budgeted: ("etcd", "0", {"batch_budget": 900, "bucket_by": "tokens"}),
     audio: ("sqlite", "0", {"batch_budget": 1.5, "bucket_by": "audio"}),

@@ -84,6 +84,22 @@ def test_a_users_distributed_sampler_gives_the_rank_and_the_epoch(load):
     assert ids(loader) == ids(plain)
 
 
+def test_a_distributed_samplers_drop_last_evens_the_ranks(load):
+    def made(ranks, rank):
+        sampler = data.DistributedSampler(ROWS, ranks, rank, False, drop_last=True)
+        ours = load(11, 2, kind=DataLoader, fields=["ids"], sampler=sampler)
+        return ours, data.DataLoader(range(11), 2, sampler=sampler)
+
+    for ours, theirs in made(3, 0), made(3, 2), made(5, 0):
+        assert ids(ours) == [each.tolist() for each in theirs]
+        lengths = [(len(e), len(e.sampler), len(e.batch_sampler)) for e in (ours, theirs)]
+        assert lengths[0] == lengths[1]
+    (before, _), (after, _) = made(3, 0), made(2, 1)
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    assert ids(after) == [[7, 9]]
+
+
 @pytest.mark.parametrize("last_batch", ["partial", "pad"])
 @pytest.mark.parametrize("size", [2, 13])
 def test_blocked_ranks_have_the_step_in_order(ranks, load, last_batch, size):

@@ -433,7 +433,9 @@ class Sampler(DistributedSampler[int]):
         assert isinstance(self.dataset, Samples)
         if (options := self._options()).sampling and not options.cut().is_shared:
             return len(self.dataset if self._users is None else self._users)
-        each, more = divmod(self.dataset._count(), self.num_replicas)
+        each, more = divmod(
+            options.evened(self.dataset._count(), ranks := self.num_replicas), ranks
+        )
         return each + (more > (0 if self._options().last_batch == "pad" else self.rank))
 
     def __iter__(self) -> Iterator[int]:
@@ -463,7 +465,9 @@ class BatchSampler:
         if self.batch_size is None:
             raise TypeError("under a batch_budget, only len(loader) counts the batches")
         step_size = self.batch_size * self.sampler.num_replicas
-        return count_batches(self.sampler.dataset._count(), step_size, self.drop_last)
+        dataset = self.sampler.dataset
+        count = dataset._loader_options.evened(dataset._count(), self.sampler.num_replicas)
+        return count_batches(count, step_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         if self._users is not None:
@@ -488,7 +492,7 @@ def made_again(batch_sampler: Any) -> Samples | None:
 
 def in_order(origin: Samples, may_drop: bool = False) -> Samples:
     options = replace(origin._loader_options, shuffle=False, shuffle_block=None, job=None)
-    if not options.batch_budget:
+    if not options.has_groups:
         options = replace(options, bucket_by=None)
     if options.last_batch == "drop" and not may_drop:
         options = replace(options, last_batch="partial")

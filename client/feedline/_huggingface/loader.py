@@ -61,7 +61,9 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **{"sharding": "blocked", **options})
-        self._pads_if_distributed = "last_batch" not in options and not self.drop_last
+        # Buckets pad several steps, and gather_for_metrics trims only the last.
+        is_stated = "last_batch" in options or self.drop_last or self._given.asks_for_buckets
+        self._pads_if_distributed = not is_stated
         self._is_prepared, self._places_batches = False, "device" not in options
         self.dataset = self._samples = _Steps(self._given, self._form, self._inputs)
         # Holds the batch that was given last, for a user that masks it.
@@ -111,7 +113,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         if self._options.sampling:
             return not self._options.cut().is_shared or self._options.last_batch != "pad"
         is_uneven = steps.last_batch == "partial" and steps.world_size > 1
-        return is_uneven or steps.last_batch == "drop" or bool(self._options.batch_budget)
+        return is_uneven or steps.last_batch == "drop" or self._options.has_groups
 
     @member
     def generator(self) -> torch.Generator:
@@ -136,7 +138,7 @@ class DataLoader(feedline.torch.DataLoader, DataLoaderShard):  # type: ignore[mi
         if self._is_prepared or self._given.is_stream or self._given.sampling:
             return super().__len__()
         groups = self.sampler.num_replicas
-        if self._options.batch_budget:
+        if self._options.has_groups:
             return super().__len__() * int(groups)
         step_size = self._options.global_batch_size or self.batch_size * groups
         return count_batches(self._samples._count() * groups, step_size, self.drop_last)

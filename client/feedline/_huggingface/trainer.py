@@ -62,6 +62,10 @@ class ModelInputs:
     def wants(self, name: str) -> bool:
         return name in self._taken or not self._removes
 
+    def takes(self, field: str) -> bool:
+        """Whether that field, under any name, can reach the collator or the model."""
+        return is_used(field) or self.wants(field) or self.wants(self._names.get(field, field))
+
     def lengths_in(self, batch: Batch) -> dict[str, Any]:
         """Of the fields that an op has padded, under the names that `padded=` gives those."""
         return {f"{field}_lengths": batch[name] for field, name in self._lengths.items()}
@@ -429,6 +433,7 @@ class Trainer(transformers.Trainer):
             loader._form = Conversations(**vars(loader._form), inputs=inputs, make=self._inputs_of)
         elif is_default:
             loader._form = Stacked(**vars(loader._form), inputs=inputs)
+        loader._takes = inputs.takes
         loader._prepare_for(self.accelerator)  # `prepare` would keep each loader open for good.
         return loader
 

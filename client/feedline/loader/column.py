@@ -10,6 +10,7 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Ragged
 from feedline.loader.loader import Loader
+from feedline.loader.unwanted import is_media
 from feedline.pipeline import Pipeline
 from feedline.sources import Concat, Source
 from feedline.spec.parts import sources_in
@@ -17,7 +18,6 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import limits
 
 _AT_ONCE = 1 << 13
-_MEDIA = "image", "raster", "mask", "instance-masks", "audio", "video"
 
 
 def column_of(source: Source, name: str, **options: Any) -> Any:
@@ -31,7 +31,7 @@ def column_of(source: Source, name: str, **options: Any) -> Any:
     pipeline = Pipeline(Concat([source], fields=[name]))
     with Loader(pipeline, _AT_ONCE, shuffle=False, rank=0, world_size=1, **options) as loader:
         (field,) = loader._connected().description.fields
-        if field.kind in _MEDIA or field.is_list or field.form == pb.FORM_CSR:
+        if is_media(field) or field.is_list or field.form == pb.FORM_CSR:
             raise SpecError(
                 f"column gives numbers, text or JSON, and {name!r} is of the kind {field.kind}; "
                 "read it with a Loader"

@@ -15,6 +15,7 @@ from feedline.errors import StateError
 from feedline.loader.steering import continued
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
+from feedline.wire.buckets import LAST_BATCHES
 from feedline.wire.stream import Plan
 
 
@@ -68,8 +69,8 @@ class Steps:
 
 
 # A state has the lowest version that can hold it. The second adds a budget to the order. The third
-# adds lanes, and says how the data was opened. The fourth adds a stream's plan, and the fifth a
-# sampler's state.
+# adds lanes, and says how the data was opened. The fourth adds a stream's plan. The fifth adds
+# buckets, and a sampler's state.
 STATE_VERSIONS = (1, 2, 3, 4, SAMPLER_VERSION := 5)
 _OF_BUDGET = ("budget", "lengths_digest", "earlier")
 _LAYOUTS = {"whole": pb.LAYOUT_WHOLE, "by size": pb.LAYOUT_BY_SIZE, "blocks": pb.LAYOUT_BLOCKS}
@@ -109,6 +110,7 @@ class Order:
     earlier: tuple[float, ...] = ()
     lanes: int = 0
     stream: str = ""
+    bucket_rest: str = ""
 
 
 class Opening(NamedTuple):
@@ -216,12 +218,15 @@ class Cursor(NamedTuple):
         if not (has_budget := bool(order["budget"])):
             order = {name: each for name, each in order.items() if each or name not in _OF_BUDGET}
         layout, pins = opening or Opening()
-        is_third = bool(order["lanes"] or layout or pins or plan)
+        if not (has_buckets := bool(order["bucket_rest"])):
+            del order["bucket_rest"]
+        is_third = bool(order["lanes"] or layout or pins or plan or has_buckets)
         names = {number: name for name, number in _LAYOUTS.items()}
         if not is_third:
             del order["lanes"]
+        needs = True, has_budget, is_third, plan, has_buckets
         return {
-            "version": 4 if plan else 3 if is_third else STATE_VERSIONS[has_budget],
+            "version": 1 + max(n for n, has in enumerate(needs) if has),
             **({"layout": names[layout], "pins": dict(pins)} if is_third else {}),
             "fingerprint": fingerprint,
             "seed": order.pop("seed"),
@@ -255,8 +260,13 @@ class Cursor(NamedTuple):
         if self.is_stream:
             return self._restored_stream(saved, allow_changes, classes)
         size, saved_size = self.later.steps.size, saved.current.steps.size
-        counts_samples = not (self.later.order.budget or saved.current.order.budget)
-        if state["fingerprint"] != fingerprint or (counts_samples and saved_size != size):
+        orders = self.later.order, saved.current.order
+        has_buckets = any(each.bucket_rest for each in orders)
+        counts_samples = not (has_buckets or any(each.budget for each in orders))
+        # Ranks that are evened by dropping samples make an epoch a little shorter.
+        ranks = max(self.later.steps.world_size, saved.current.steps.world_size)
+        is_resized = counts_samples and abs(saved_size - size) >= ranks
+        if state["fingerprint"] != fingerprint or is_resized:
             counted = "batches" if saved.current.order.budget else "samples"
             raise StateError(
                 f"this state is from other data: {saved_size} {counted} with fingerprint "
@@ -271,13 +281,15 @@ class Cursor(NamedTuple):
             return start
         wanted, is_regrouped = start.later.steps, False
         if not counts_samples:
-            order = _under_budget(order, start.later.order, saved.position)
+            regrouped = _in_buckets if has_buckets else _under_budget
+            order = regrouped(order, start.later.order, saved.position)
             is_regrouped = order != saved.current.order
         if is_regrouped or (steps.global_batch_size, steps.last_batch) != (
             wanted.global_batch_size,
             wanted.last_batch,
         ):
             size = self.count_groups(order, saved.epoch) if self.count_groups else size
+            size = size if self.count_groups else max(size, saved.position + 1)
             steps = replace(wanted, size=size, origin=saved.position, first=saved.step)
         current = Schedule(order, steps)
         return Cursor.of(saved.epoch, saved.step, current, start.later, self.count_groups)
@@ -351,6 +363,24 @@ def _under_budget(saved: Order, wanted: Order, position: int) -> Order:
     return replace(saved, budget=wanted.budget, earlier=(*saved.earlier, saved.budget, position))
 
 
+def _in_buckets(saved: Order, wanted: Order, position: int) -> Order:
+    """As `_under_budget`, for another batch size, world size or last_batch."""
+    if (
+        not (saved.bucket_rest and wanted.bucket_rest)
+        or saved.lengths_digest != wanted.lengths_digest
+    ):
+        raise StateError(
+            "this state is from the middle of an epoch whose images were in other buckets: "
+            "bucket_by, ResizeToBucket's sizes or an op before it has changed. Load it with the "
+            "earlier arguments, or begin an epoch with set_epoch()"
+        )
+    cut: Any = {n: getattr(wanted, n) for n in ("bucket_step", "bucket_ranks", "bucket_rest")}
+    if replace(saved, **cut) == saved:
+        return saved
+    former = saved.bucket_step, saved.bucket_ranks, LAST_BATCHES.index(saved.bucket_rest)
+    return replace(saved, **cut, earlier=(*saved.earlier, *former, position))
+
+
 def _parse(state: Mapping[str, Any]) -> Cursor:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("this is not a Feedline loader's state; pass what state_dict() returned")
@@ -370,6 +400,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
         numbers.remove(order.earlier)
         numbers.remove(order.budget)
         numbers.remove(plan)
+        numbers.remove(order.bucket_rest)
         numbers += [*order.earlier[1::2], *map(math.floor, (order.budget, *order.earlier[::2]))]
         numbers.remove(steps.last_batch)
         numbers.remove(str(order.bucket_by))
@@ -378,6 +409,7 @@ def _parse(state: Mapping[str, Any]) -> Cursor:
             and all(isinstance(number, int) and 0 <= number < 1 << 64 for number in numbers)
             and cursor.epoch <= limits.EPOCHS
             and steps.last_batch in ("partial", "pad", "drop")
+            and order.bucket_rest in ("", steps.last_batch)
             and 0 < steps.world_size <= steps.global_batch_size
             and steps.first <= cursor.step <= steps.stop
             and state["position"] == cursor.position < steps.size

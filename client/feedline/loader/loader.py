@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -27,6 +27,7 @@ from feedline.loader.stats import Stats
 from feedline.loader.steering import labels_of
 from feedline.pipeline import Pipeline
 from feedline.spec.parts import sources_in
+from feedline.v1.worker_pb2 import Field
 from feedline.wire import limits
 from feedline.wire.auth import Credentials, Tls
 
@@ -344,6 +345,10 @@ class BaseLoader(Generic[_Output]):
     def _takes_levels(self) -> bool:
         return self._options.device != "cpu" and not self._collates
 
+    def _unwanted_among(self, described: Sequence[Field]) -> list[str]:
+        """The fields that no output is made of, which the workers then do not decode."""
+        return []
+
     def _settled(self, options: Options) -> Options:
         """The options, with what a framework knows only when the Loader is first used."""
         return options
@@ -398,7 +403,9 @@ class BaseLoader(Generic[_Output]):
             self._check_open()
             self._options = self._settled(self._given)
             given = self._options, self._stats, self._takes_levels
-            self._session = Session(*given, listing=self._listing)
+            self._session = Session(
+                *given, listing=self._listing, unwanted_among=self._unwanted_among
+            )
             self._disconnect = weakref.finalize(self, self._session.close)
             self._peers = self._peers or self._find_peers(self._session)
         return self._session
@@ -549,7 +556,8 @@ class Loader(BaseLoader[Batch]):
             to make smaller moves.
         max_batch_size: A move of shards is refused if a rank's batches would grow past this. The
             default is its batch size.
-        bucket_by: A ragged field. Samples whose lengths of it are alike go in one batch.
+        bucket_by: A ragged field. Samples whose lengths of it are alike go in one batch. For
+            images after `ResizeToBucket`, each batch is a dense array of one bucket.
         padded: The ragged fields to pad into dense arrays: `True` for all, their names, or a
             dict of their fills. Each then has a field `NAME_lengths` too.
         on_error: `"raise"` makes a bad sample a `SampleError`. With `"skip"` it is logged and

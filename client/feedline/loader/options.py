@@ -20,6 +20,7 @@ from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_name, check_range
 from feedline.wire.auth import Credentials
+from feedline.wire.buckets import has_buckets
 
 
 @dataclass
@@ -54,6 +55,8 @@ class Options:
     sampling: Sampling | None = None
     # Whether the ranks run the same sampler, and each takes its share of what that gives.
     shares_sampler: bool = False
+    # Whether an epoch leaves out the last samples, which not every rank would have one of.
+    evens_ranks: bool = False
     # Whether the workers collate the batches of a torch data set.
     is_collated: bool = False
     # As a checkpoint has them, or else None and none.
@@ -141,6 +144,18 @@ class Options:
     @property
     def is_stream(self) -> bool:
         return is_stream(self.pipeline.source._message)
+
+    @property
+    def asks_for_buckets(self) -> bool:
+        return bool(self.bucket_by) and has_buckets(op._message for op in self.pipeline.ops)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether an epoch's steps depend on its samples' sizes, and not only on their number."""
+        return bool(self.batch_budget) or self.asks_for_buckets
+
+    def evened(self, samples: int, ranks: int) -> int:
+        return samples - samples % ranks * (self.evens_ranks and samples > ranks)
 
     def check_has_end(self) -> None:
         """A TypeError is how Python, and so each framework, is told that there is no length."""

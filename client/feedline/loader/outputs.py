@@ -93,17 +93,17 @@ def _field(argument: str, name: str, ragged: Sequence[pb.Field]) -> pb.Field:
 
 
 Fields: TypeAlias = Sequence[str] | Mapping[str, str] | None
-_EXTRAS = ("ids", "valid", "weight", "token_weight")
+EXTRAS = ("ids", "valid", "weight", "token_weight")
 # For where a field has the name of one of those: "batch.weight" and "field.weight".
-_OF_BATCH, _OF_FIELD = "batch.", "field."
+OF_BATCH, OF_FIELD = "batch.", "field."
 
 
 def select(batch: Batch, fields: Fields) -> dict[str, Any]:
     """The chosen outputs, in order. A mapping goes from an output's name to its field."""
     if fields is None:
         return dict(batch)
-    usual = [*batch, *_EXTRAS]
-    known = {*usual, *(_OF_BATCH + n for n in _EXTRAS), *(_OF_FIELD + n for n in batch)}
+    usual = [*batch, *EXTRAS]
+    known = {*usual, *(OF_BATCH + n for n in EXTRAS), *(OF_FIELD + n for n in batch)}
     if not isinstance(fields, Mapping):
         fields = {name: name for name in ([fields] if isinstance(fields, str) else fields)}
     unknown = [name for name in fields.values() if name not in known]
@@ -117,13 +117,13 @@ def select(batch: Batch, fields: Fields) -> dict[str, Any]:
 
 def _value(batch: Batch, name: str) -> Any:
     if name in batch:
-        if name in _EXTRAS:
+        if name in EXTRAS:
             raise SpecError(
                 f"fields names {name!r}, which is both a field of the data and the batch's own "
-                f"{name}; ask for {_OF_FIELD + name!r} or {_OF_BATCH + name!r}"
+                f"{name}; ask for {OF_FIELD + name!r} or {OF_BATCH + name!r}"
             )
         return batch[name]
-    if name.startswith(_OF_FIELD):
-        return batch[name.removeprefix(_OF_FIELD)]
-    value = getattr(batch, name.removeprefix(_OF_BATCH))
+    if name.startswith(OF_FIELD):
+        return batch[name.removeprefix(OF_FIELD)]
+    value = getattr(batch, name.removeprefix(OF_BATCH))
     return np.array(value, np.float32) if isinstance(value, float) else value

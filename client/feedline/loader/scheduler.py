@@ -23,6 +23,7 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.v1.coordinator_pb2 import Endpoint, JobSpec
 from feedline.v1.worker_pb2 import BatchRequest, BatchResponse
 from feedline.wire import limits
+from feedline.wire.buckets import ranks_differ_in_buckets
 
 
 class _Bundle(NamedTuple):
@@ -190,6 +191,8 @@ class Delivery(NamedTuple):
     bookmarks: str = ""
     # If they were asked for: the tokens that are learnt on all the ranks.
     step_tokens: int = 0
+    # With buckets: the height and the width of this rank's.
+    sides: Sequence[int] = ()
 
 
 class Queue(State):
@@ -306,7 +309,9 @@ class Scheduler:
         workers, endpoints = self.workers, self._roster.workers
         workers.follow(endpoints, self._roster.standby, now)
         # Parts are told apart by their positions, which a group's samples share.
-        if self._spec.shuffle and not (self._spec.batch_budget or self.is_collated):
+        spec = self._spec
+        is_whole = spec.batch_budget or self.is_collated or ranks_differ_in_buckets(spec)
+        if spec.shuffle and not is_whole:
             workers.choose_homes(endpoints)
         prompt = workers.prompt(now)
         for run in self._runs:

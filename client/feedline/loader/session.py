@@ -11,6 +11,7 @@ import os
 import secrets
 import warnings
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -28,7 +29,7 @@ from feedline.errors import (
     printable,
 )
 from feedline.fields import Array
-from feedline.loader import numbering, steering, tokens
+from feedline.loader import buckets, numbering, steering, tokens
 from feedline.loader.cursor import Cursor, Opening, Order, Schedule, Steps
 from feedline.loader.device import as_levels
 from feedline.loader.launcher import Rank
@@ -44,7 +45,7 @@ from feedline.loader.transport.service import Attachments, GroupCounter, Service
 from feedline.spec.parts import replace_urls, urls_in, with_layout
 from feedline.v1.coordinator_pb2 import JobSpec
 from feedline.v1.pipeline_pb2 import LAYOUT_WHOLE
-from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure, TraceRequest
+from feedline.v1.worker_pb2 import Caller, DescribeRequest, Failure, Field, TraceRequest
 from feedline.wire import child, layout, limits, names
 from feedline.wire.layout import Listed
 from feedline.wire.stream import GROUPS, Plan
@@ -102,6 +103,7 @@ class Session:
         takes_levels: bool = False,
         only_describes: bool = False,
         listing: Listing | None = None,
+        unwanted_among: Callable[[Sequence[Field]], list[str]] = lambda _: [],
     ) -> None:
         """With `takes_levels`, batches hold Levels in place of the fields that can travel so."""
         if child.LOADING_USERS_CODE in os.environ:
@@ -152,6 +154,10 @@ class Session:
                 if spec.bucket_by:
                     request.order.budget = spec.batch_budget
                     request.order.bucket_by = spec.bucket_by
+                if options.asks_for_buckets:
+                    request.order.bucket_step = spec.global_batch_size
+                    request.order.bucket_ranks = self._groups
+                    request.order.bucket_rest = spec.last_batch
                 self.description = service.describe(request, wait)
             data = self.description
             for pipeline in (spec.pipeline, request.pipeline):
@@ -171,6 +177,9 @@ class Session:
             schedule = self._schedule_of(spec)
             stats.advise_for(data, schedule.order)
             self.check_steps(schedule.steps)
+            unwanted = unwanted_among(data.fields)
+            for field in [each for each in data.fields if each.name in unwanted]:
+                data.fields.remove(field)
             self._flattener = tokens.Flattener(data.fields) if options.padding_free else None
             unflattened = [
                 f for f in data.fields if not (self._flattener and self._flattener.has(f))
@@ -178,7 +187,8 @@ class Session:
             self._padder = Padder(options.padded, unflattened)
             if options.token_weight:
                 tokens.check_has_labels(data.fields)
-            is_counted = spec.batch_budget and not data.parts
+            self.bucketed = buckets.bucketed_among(data.fields)
+            is_counted = data.groups and not data.parts
             counter = GroupCounter(service, request, data) if is_counted else None
             self.progress = progress = Progress(Cursor.of(0, 0, schedule, schedule, counter))
             # The history that a step's bookmarks have last gone into, and those.
@@ -211,6 +221,7 @@ class Session:
                 listing,
                 options.is_collated,
             )
+            self._fetcher.unwanted = unwanted
             self._fetcher.counts_tokens = options.token_weight and self._groups > 1
             parts.callback(self._fetcher.close)
             parts.callback(self._membership.close)  # First, so that a waiting call knows why.
@@ -242,17 +253,18 @@ class Session:
                 order, Steps(self.description.groups, self._groups, self._groups, "pad")
             )
         if spec.bucket_by:
-            check_bucket_by(spec.bucket_by, self.description.fields)
+            if not data.groups:
+                check_bucket_by(spec.bucket_by, self.description.fields)
             order = replace(
                 order,
                 bucket_by=spec.bucket_by,
                 bucket_step=spec.global_batch_size,
                 bucket_ranks=self._groups,
                 lengths_digest=self.description.lengths_digest,
+                bucket_rest=spec.last_batch if data.groups else "",
             )
-        return Schedule(
-            order, Steps(spec.size, spec.global_batch_size, self._groups, spec.last_batch)
-        )
+        size = data.groups or self._options.evened(spec.size, self._groups)
+        return Schedule(order, Steps(size, spec.global_batch_size, self._groups, spec.last_batch))
 
     def check_steps(self, steps: Steps) -> None:
         if steps.stop == 0:
@@ -391,6 +403,7 @@ class Session:
         planned = self._listing.samples_at(cursor) or 1 if self._listing else planned
         weight = samples * self._groups / (delivery.step_samples or planned)
         made = fields.pop(layout.MADE, valid)
+        fields |= buckets.stacked(fields, self.bucketed, ids, delivery.sides)
         fields |= {f.name: as_levels(fields[f.name], f, made) for f in self._as_levels}
         learnt = tokens.learnt_in(fields["labels"], valid) if self._options.token_weight else None
         fields = self._flattener.apply(fields, valid) if self._flattener else fields

@@ -25,7 +25,7 @@ def unwanted_among(
         wanted = {name if name in owners else name.removeprefix(OF_FIELD) for name in way}
         if wanted <= known:
             kept = {owners.get(name) for each in (wanted, *named) for name in _names_in(each)}
-            return [each.name for each in described if _is_media(each) and each.name not in kept]
+            return [each.name for each in described if is_media(each) and each.name not in kept]
     # So that the error for an unknown name lists all the fields.
     return []
 
@@ -36,5 +36,5 @@ def _names_in(argument: _Names) -> Collection[str]:
     return [argument] if isinstance(argument, str) else argument
 
 
-def _is_media(field: pb.Field) -> bool:
+def is_media(field: pb.Field) -> bool:
     return field.kind.removeprefix("list[").removesuffix("]") in _MEDIA

@@ -5,6 +5,7 @@ A size is one number, or a height and a width.
 
 from feedline.ops import (
     _affine,
+    _buckets,
     _code,
     _colour,
     _geometric,
@@ -16,6 +17,7 @@ from feedline.ops import (
 )
 from feedline.ops._affine import *  # noqa: F403
 from feedline.ops._base import Op
+from feedline.ops._buckets import *  # noqa: F403
 from feedline.ops._code import *  # noqa: F403
 from feedline.ops._colour import *  # noqa: F403
 from feedline.ops._geometric import *  # noqa: F403
@@ -27,6 +29,7 @@ from feedline.ops._views import *  # noqa: F403
 
 __all__ = ["Op"]
 __all__ += _affine.__all__
+__all__ += _buckets.__all__
 __all__ += _code.__all__
 __all__ += _colour.__all__
 __all__ += _geometric.__all__

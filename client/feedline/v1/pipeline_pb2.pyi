@@ -1252,6 +1252,7 @@ class Op(google.protobuf.message.Message):
     SAMPLE_FRAMES_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     RANDOM_ITEMS_FIELD_NUMBER: builtins.int
+    RESIZE_TO_BUCKET_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -1324,6 +1325,8 @@ class Op(google.protobuf.message.Message):
     def chat(self) -> global___Chat: ...
     @property
     def random_items(self) -> global___RandomItems: ...
+    @property
+    def resize_to_bucket(self) -> global___ResizeToBucket: ...
     def __init__(
         self,
         *,
@@ -1363,10 +1366,11 @@ class Op(google.protobuf.message.Message):
         sample_frames: global___SampleFrames | None = ...,
         chat: global___Chat | None = ...,
         random_items: global___RandomItems | None = ...,
+        resize_to_bucket: global___ResizeToBucket | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "resize_to_bucket", b"resize_to_bucket", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "resize_to_bucket", b"resize_to_bucket", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items", "resize_to_bucket"] | None: ...
 
 global___Op = Op
 
@@ -1426,6 +1430,32 @@ class Resize(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_max_size", b"_max_size"]) -> typing.Literal["max_size"] | None: ...
 
 global___Resize = Resize
+
+@typing.final
+class ResizeToBucket(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: builtins.int
+    CROP_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    crop: builtins.str
+    """"center" or "random"."""
+    interpolation: builtins.str
+    """"bilinear" or "bicubic"."""
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each bucket's height, and then its width."""
+
+    def __init__(
+        self,
+        *,
+        sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        crop: builtins.str = ...,
+        interpolation: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["crop", b"crop", "interpolation", b"interpolation", "sizes", b"sizes"]) -> None: ...
+
+global___ResizeToBucket = ResizeToBucket
 
 @typing.final
 class CenterCrop(google.protobuf.message.Message):

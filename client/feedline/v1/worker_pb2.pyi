@@ -493,7 +493,9 @@ class Field(google.protobuf.message.Message):
     """Whether the rest describe one item of a list. The client adds the field NAME_counts."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Of one sample; -1 where it varies."""
+        """Of one sample; -1 where it varies. A dense field varies only between batches, by their buckets,
+        and travels as a ragged one.
+        """
 
     @property
     def lookup(self) -> global___Lookup:
@@ -640,6 +642,7 @@ class Order(google.protobuf.message.Message):
     EARLIER_FIELD_NUMBER: builtins.int
     LANES_FIELD_NUMBER: builtins.int
     STREAM_FIELD_NUMBER: builtins.int
+    BUCKET_REST_FIELD_NUMBER: builtins.int
     seed: builtins.int
     shuffle: builtins.bool
     contiguous_shards: builtins.int
@@ -667,6 +670,12 @@ class Order(google.protobuf.message.Message):
     """For a Stream: its plan, as JSON. Its epoch is 0, and a sample's id is its position. Under a
     budget, the id has the position above its lowest 20 bits, and the place in the group in those.
     """
+    bucket_rest: builtins.str
+    """If set, to a last_batch, each rank's share of a run of bucket_step positions is of one bucket of
+    ResizeToBucket. The Description's `groups` then counts the positions, of which some may hold
+    no sample. `earlier` has four numbers for each change: the bucket_step, the bucket_ranks, the
+    last_batch (from 0: partial, pad, drop), and the position up to which they held.
+    """
     @property
     def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Pairs of a budget that the epoch had before, and the position up to which it held. The samples
@@ -688,8 +697,9 @@ class Order(google.protobuf.message.Message):
         earlier: collections.abc.Iterable[builtins.float] | None = ...,
         lanes: builtins.int = ...,
         stream: builtins.str = ...,
+        bucket_rest: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lanes", b"lanes", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "stream", b"stream"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_by", b"bucket_by", "bucket_ranks", b"bucket_ranks", "bucket_rest", b"bucket_rest", "bucket_step", b"bucket_step", "budget", b"budget", "contiguous_shards", b"contiguous_shards", "earlier", b"earlier", "lanes", b"lanes", "lengths_digest", b"lengths_digest", "seed", b"seed", "shuffle", b"shuffle", "shuffle_block", b"shuffle_block", "stream", b"stream"]) -> None: ...
 
 global___Order = Order
 
@@ -717,6 +727,7 @@ class BatchRequest(google.protobuf.message.Message):
     BOOKMARKS_FIELD_NUMBER: builtins.int
     COUNTS_TOKENS_FIELD_NUMBER: builtins.int
     LISTED_FIELD_NUMBER: builtins.int
+    UNWANTED_FIELD_NUMBER: builtins.int
     id: builtins.int
     epoch: builtins.int
     num_shards: builtins.int
@@ -772,6 +783,10 @@ class BatchRequest(google.protobuf.message.Message):
     def listed(self) -> global___Listed:
         """If set, the steps have these samples. Then only the order's seed counts, and no shard does."""
 
+    @property
+    def unwanted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Fields that the response is to lack. They are decoded only if an op needs their values."""
+
     def __init__(
         self,
         *,
@@ -793,9 +808,10 @@ class BatchRequest(google.protobuf.message.Message):
         bookmarks: builtins.str = ...,
         counts_tokens: builtins.bool = ...,
         listed: global___Listed | None = ...,
+        unwanted: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["listed", b"listed", "order", b"order", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "counts_tokens", b"counts_tokens", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "listed", b"listed", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "bookmarks", b"bookmarks", "bounds", b"bounds", "cancelled", b"cancelled", "counts_tokens", b"counts_tokens", "crashing_ids", b"crashing_ids", "epoch", b"epoch", "id", b"id", "keep_failed_rows", b"keep_failed_rows", "listed", b"listed", "num_shards", b"num_shards", "order", b"order", "part", b"part", "released_segments", b"released_segments", "retired_segments", b"retired_segments", "shards", b"shards", "stands_in", b"stands_in", "suspect", b"suspect", "unwanted", b"unwanted"]) -> None: ...
 
 global___BatchRequest = BatchRequest
 
@@ -931,6 +947,7 @@ class BatchResponse(google.protobuf.message.Message):
     TRAFFIC_FIELD_NUMBER: builtins.int
     BOOKMARKS_FIELD_NUMBER: builtins.int
     STEP_TOKENS_FIELD_NUMBER: builtins.int
+    STEP_SIDES_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """0, with an error: the worker is leaving in good order, and will answer nothing more."""
     size: builtins.int
@@ -986,6 +1003,10 @@ class BatchResponse(google.protobuf.message.Message):
     def step_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each step, the tokens that are learnt on all the ranks."""
 
+    @property
+    def step_sides(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Under buckets: for each step in turn, the height and the width of this rank's."""
+
     def __init__(
         self,
         *,
@@ -1008,9 +1029,10 @@ class BatchResponse(google.protobuf.message.Message):
         traffic: global___Traffic | None = ...,
         bookmarks: collections.abc.Iterable[builtins.str] | None = ...,
         step_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        step_sides: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "timing", b"timing", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "bookmarks", b"bookmarks", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "step_tokens", b"step_tokens", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_size", b"best_size", "bookmarks", b"bookmarks", "cacheable_share", b"cacheable_share", "columns", b"columns", "credit", b"credit", "dropped_segments", b"dropped_segments", "error", b"error", "failures", b"failures", "fills_cache", b"fills_cache", "keeps_steps", b"keeps_steps", "notices", b"notices", "request_id", b"request_id", "rows", b"rows", "segment", b"segment", "size", b"size", "step_samples", b"step_samples", "step_sides", b"step_sides", "step_tokens", b"step_tokens", "timing", b"timing", "traffic", b"traffic"]) -> None: ...
 
 global___BatchResponse = BatchResponse
 

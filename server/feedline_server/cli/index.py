@@ -159,6 +159,7 @@ def _build(pipeline: fl.Pipeline, threads: int) -> None:
     is_small = not whole.info.placement.prefers_blocks
     counted = indexing.count_tokens(opened, message) if is_small else {}
     measured = indexing.measure_sounds(opened, message.source) if is_small else {}
+    indexing.measure_images(opened, message)
     # The seek index is this host's own, and would take another pass over a store.
     has_seeks = is_small and not (
         whole.info.placement.is_remote and os.environ.get("FEEDLINE_SHARED_INDEX")

@@ -6,6 +6,7 @@ from feedline.errors import LimitError, NotFoundError, RefusedError
 from feedline.v1 import coordinator_pb2 as pb
 from feedline.v1.state_pb2 import Record
 from feedline.wire import limits
+from feedline.wire.buckets import ranks_differ_in_buckets
 from feedline.wire.shards import largest_batch
 from feedline_server.coordinator.records import Fact, Job, PendingMove, State, revised
 
@@ -100,6 +101,11 @@ def rank_lost(state: State, job: Job, rank: int) -> None:
 
 def _check_headroom(job: Job, ranks: dict[int, int]) -> None:
     spec = job.record.spec
+    if ranks and ranks_differ_in_buckets(spec):
+        raise RefusedError(
+            "the ranks have different buckets at an epoch's last steps, so shards can move only "
+            'between workers. With last_batch="pad" or "drop" they can move between ranks too'
+        )
     after = {rank: {s for s in job.shards[rank] if s not in ranks} for rank in ranks.values()}
     for shard, rank in ranks.items():
         after[rank].add(shard)

@@ -62,6 +62,7 @@ def make_batch(
     pieces: list[layout.Packed] = []
     failures: dict[int, str] = {}
     crashes: set[int] = set()
+    wanted = [name for name in compiled.schema if name not in request.unwanted]
     tools = replace(compiled.tools, backend=backend) if backend else compiled.tools
 
     def make_slice(rows: slice) -> None:
@@ -81,7 +82,7 @@ def make_batch(
             batch.columns[name].as_levels = True
         own = {name: column[rows] for name, column in labels.items()}
         room = allocate if len(draws.ids) == len(ids) else allocate_piece
-        pieces.append(batch.render(compiled.schema, room, own))
+        pieces.append(batch.render(wanted, room, own))
         failures.update({rows.start + row: reason for row, reason in batch.failures.items()})
         crashes.update(rows.start + row for row in crashed)
 
@@ -99,7 +100,7 @@ def make_batch(
     del held
     if (
         request.order.budget
-        and request.order.bucket_by in compiled.schema
+        and request.order.bucket_by in wanted
         and not compiled.shared.lengths[request.order.bucket_by].is_of_sound
     ):
         failures = grown(packed, request.order, ends) | failures
@@ -232,6 +233,7 @@ def join(steps: Sequence[ResponseStep], allocate: Allocate) -> tuple[pb.BatchRes
         parts.append({name: column[first : first + rows] for name, column in columns.items()})
         joined.rows.append(rows)
         joined.step_samples.extend(response.step_samples[number : number + 1])
+        joined.step_sides.extend(response.step_sides[2 * number : 2 * number + 2])
         joined.step_tokens.extend(response.step_tokens[number : number + 1])
         joined.bookmarks.extend(response.bookmarks[number : number + 1])
         for failure in response.failures:

@@ -12,6 +12,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
+from feedline.wire.buckets import has_buckets
 from feedline.wire.urls import is_url
 from feedline_server.codecs.jpeg.marks import marks_of
 from feedline_server.sources.base import (
@@ -80,6 +81,14 @@ def measure_sounds(opened: LocalPipeline, source: pb.Source) -> dict[str, float]
         measured = {name: compiled.measures.lengths_of(name, Context()) for name in names}
     records = opened.reader.info.ids.records_of(None)
     return {name: each.before_ops(records).sum() / 1e6 for name, each in measured.items()}
+
+
+def measure_images(opened: LocalPipeline, pipeline: pb.Pipeline) -> None:
+    """Keeps the sizes that `bucket_by` needs for ResizeToBucket."""
+    if has_buckets(pipeline.ops) and not opened.reader.info.runs_code:
+        compiled = opened.compile(pipeline)
+        with shown(compiled.shared.activity):
+            compiled.measures.image_sizes(Context())
 
 
 def build_seeks(

@@ -148,9 +148,9 @@ class Run:
                 f"the run had another batch size at {self.called(point)}, and was resumed by a "
                 "version of Feedline that did not record which; pass a state from before that"
             )
-        if order.budget and not order.stream:
-            budgeting = self._compiled.measures.budgeting(order.bucket_by, self._context)
-            size = budgeting.count(_message_of(Schedule(order, steps)), point[0])
+        if (order.budget or order.bucket_rest) and not order.stream:
+            message = _message_of(Schedule(order, steps))
+            size = self._compiled.sampler.count(message, point[0], self._context)
             steps = replace(steps, size=size)
         return Schedule(order, steps)
 

@@ -250,6 +250,7 @@ def _essence(request: pb.BatchRequest, bounds: list[int], epoch: int) -> pb.Batc
         shards=request.shards,
         keep_failed_rows=request.keep_failed_rows,
         blocked=request.blocked,
+        unwanted=request.unwanted,
         bookmarks=request.bookmarks if bounds else "",
         crashing_ids=sorted(request.crashing_ids),
         part=request.part if request.HasField("part") else None,

@@ -105,8 +105,13 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
     step_samples = list(replies[0].response.step_samples) or [0] * run.count
     bookmarks = list(replies[0].response.bookmarks) or [""] * run.count
     tokens = list(replies[0].response.step_tokens) or [0] * run.count
+    sides = replies[0].response.step_sides
     if run.count == 1:
-        return [Delivery(columns, failures, run.shards, step_samples[0], bookmarks[0], tokens[0])]
+        return [
+            Delivery(
+                columns, failures, run.shards, step_samples[0], bookmarks[0], tokens[0], sides[:]
+            )
+        ]
     sizes = map(sum, zip(*(each.response.rows for each in replies), strict=True))
     return [
         Delivery(
@@ -116,6 +121,7 @@ def steps_of(run: Run, num_shards: int, memory: PrivateBuffers) -> list[Delivery
             step_samples[step],
             bookmarks[step],
             tokens[step],
+            sides[2 * step : 2 * step + 2],
         )
         for step, (start, stop) in enumerate(
             itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -181,6 +187,7 @@ class Fetcher:
         # Those that each request is to have.
         self.bookmarks = ""
         self.counts_tokens = False
+        self.unwanted: list[str] = []
 
     def take(self, cursor: Cursor, following: Cursor, timeout: float) -> Delivery:
         """The step at `cursor`. Asking for any other than the next one discards the prefetched."""
@@ -261,6 +268,7 @@ class Fetcher:
             match commands.popleft():
                 case Send(worker, request):
                     request.crashing_ids.extend(self._membership.crashing_ids)
+                    request.unwanted.extend(self.unwanted)
                     request.bookmarks, request.counts_tokens = self.bookmarks, self.counts_tokens
                     self._links[worker].send(request)
                 case Cancel(worker, ask_ids):

@@ -114,9 +114,11 @@ class _Listed(Files):
         super().__init__(storage, source.root, table)
         self._source = source
 
-    def read(self, records: Array, is_hashed: bool = False) -> tuple[Blobs, dict[int, str]]:
+    def read(
+        self, records: Array, is_hashed: bool = False, first_bytes: int | None = None
+    ) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(records, is_hashed)
+            return super().read(records, is_hashed, first_bytes)
         except DataChangedError as error:
             discard(self._source)
             raise DataChangedError(

@@ -34,6 +34,7 @@ from feedline_server.types.boxes import Boxes, PerBox
 from feedline_server.types.image import Image
 
 _LABELS = ("label", "boxes", "classes", "iscrowd")
+FORBIDDEN = "the worker has no permission to read it"
 
 
 def label_index(values: Array, counts: Array, scalar: bool) -> Index:
@@ -145,7 +146,9 @@ class Files:
         sizes = self._versions[records, 0]
         return np.where(sizes > limits.SAMPLE_BYTES, 0, sizes.clip(0))
 
-    def read(self, records: Array, is_hashed: bool = False) -> tuple[Blobs, dict[int, str]]:
+    def read(
+        self, records: Array, is_hashed: bool = False, first_bytes: int | None = None
+    ) -> tuple[Blobs, dict[int, str]]:
         """Each file's bytes, and the failures by row."""
         versions = self._versions[records]
         failures: dict[int, str] = {}
@@ -158,16 +161,16 @@ class Files:
                 failures[row] = f"it is over the limit of {limits.SAMPLE_BYTES} bytes"
             else:
                 try:
-                    path, whole = self.path(records[row]), [(0, version.size)]
-                    return self._storage.read(path, version, whole)[0]
+                    path = self.path(records[row])
+                    return self._storage.read(path, version, [spans[row].tolist()])[0]
                 except PermissionError:
-                    failures[row] = "the worker has no permission to read it"
+                    failures[row] = FORBIDDEN
             return b""
 
         # No file has a negative size, so `read` gets those that are too large or missing.
         sizes = np.where(versions[:, 0] > limits.SAMPLE_BYTES, -1, versions[:, 0])
         wanted = np.column_stack([sizes, versions[:, 1]])
-        spans = np.column_stack([np.zeros_like(sizes), sizes.clip(0)])
+        spans = np.column_stack([np.zeros_like(sizes), sizes.clip(0, first_bytes)])
         rest = partial(self._storage.each, self._place, read)
         reads = Reads(self._paths, records, wanted, spans, is_hashed)
         return self._storage.read_batch(self._place, reads, rest), failures
@@ -195,7 +198,7 @@ class ImageFiles(LabelledImages):
         if not options.wants("image"):
             return self._labelled(records, Blobs.of([]))
         has_seeks = self.info.seeks is not None and not self.info.seeks.is_absent
-        images, failures = self._files.read(records, has_seeks)
+        images, failures = self._files.read(records, has_seeks, options.first_bytes)
         samples = self._labelled(records, images)
         samples.failures = failures
         return samples

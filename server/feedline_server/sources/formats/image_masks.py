@@ -82,8 +82,8 @@ class ImageMasksReader(Reader):
         return sizes
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
-        images, failures = self._images.read(records)
-        masks, mask_failures = self._masks.read(records)
+        images, failures = self._images.read(records, first_bytes=options.first_bytes)
+        masks, mask_failures = self._masks.read(records, first_bytes=options.first_bytes)
         return Samples({"image": images, "mask": masks}, mask_failures | failures)
 
 

@@ -102,8 +102,12 @@ class RecordIOReader(LabelledImages):
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         if not options.wants("image"):
             return self._labelled(records, Blobs.of([]))
-        images = self._ranges.read(0 * records, self._spans[records], records, options.is_scan)
-        _keep_payloads(images)
+        spans = self._spans[records]
+        if options.first_bytes is not None:
+            # With room for the record's header and labels.
+            spans[:, 1] = spans[:, 1].clip(max=options.first_bytes + 1024)
+        images = self._ranges.read(0 * records, spans, records, options.is_scan)
+        _keep_payloads(images, spans[:, 1] < self._spans[records, 1])
         return self._labelled(records, images)
 
     def hold(self, records: Array, options: ReadOptions) -> object:
@@ -246,8 +250,11 @@ def _labels(read_at: _ReadAt, parts: list[tuple[int, int]]) -> tuple[int, bytes]
     return flag, labels
 
 
-def _keep_payloads(records: Blobs) -> None:
-    """Narrows each record to its payload. Nearly all have one part, and need no copy."""
+def _keep_payloads(records: Blobs, is_cut: Array) -> None:
+    """Narrows each record to its payload. Nearly all have one part, and need no copy.
+
+    Of a record that `is_cut`, it keeps what it has of the first part's.
+    """
     # The magic number, the part's flag and length, and the header's flag.
     magic, word, labels = records.memory[records.starts[:, None] + np.arange(12)].view("<u4").T
     end, start = (
@@ -255,7 +262,9 @@ def _keep_payloads(records: Blobs) -> None:
         _PART.size + _HEADER.size + 4 * labels.astype(np.int64),
     )
     is_whole = (magic == _MAGIC_NUMBER) & (word >> 29 == _WHOLE) & (start <= end)
-    is_whole &= end <= records.sizes
+    is_whole = is_whole & (end <= records.sizes) | is_cut
+    end = np.minimum(end, records.sizes)
+    start = np.minimum(start, end)
     for row in np.flatnonzero(~is_whole).tolist():
         records.put(row, _payload(records[row]))
     records.starts = records.starts + start * is_whole

@@ -61,9 +61,11 @@ class Media(Files):
         self.missing: Array = found["missing"]
         self.named: int = found["named"]
 
-    def read(self, records: Array, is_hashed: bool = False) -> tuple[Blobs, dict[int, str]]:
+    def read(
+        self, records: Array, is_hashed: bool = False, first_bytes: int | None = None
+    ) -> tuple[Blobs, dict[int, str]]:
         try:
-            return super().read(records, is_hashed)
+            return super().read(records, is_hashed, first_bytes)
         except DataChangedError:
             index.discard(self._identity)
             raise

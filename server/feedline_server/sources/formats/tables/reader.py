@@ -172,7 +172,7 @@ class TableReader(ManyFiles):
         for name in filter(names.__contains__, self.info.schema):
             own_parts, own_rows, counts = self._items(names, name, parts, rows)
             stored = self._columns_of(names).columns[name]
-            column = self._column(stored, own_parts, own_rows, faults := dict[int, str]())
+            column = self._column(stored, own_parts, own_rows, faults := dict[int, str](), options)
             samples.columns[name] = column if counts is None else Listed(column, counts)
             samples.failures |= faults if counts is None else failures_of_owners(faults, counts)
         del held
@@ -298,7 +298,12 @@ class TableReader(ManyFiles):
         return name in self._lists and not any(each["lists"][name] for each in self._summaries)
 
     def _column(
-        self, column: StoredColumn, parts: Array, rows: Array, faults: dict[int, str]
+        self,
+        column: StoredColumn,
+        parts: Array,
+        rows: Array,
+        faults: dict[int, str],
+        options: ReadOptions,
     ) -> Stored:
         """It fills in the faults, but for those of the bytes that a file stands in for."""
         name = column.name
@@ -315,7 +320,7 @@ class TableReader(ManyFiles):
             return column.take(parts, rows)
         has_path = media.has_path(records := self._item_firsts(name)[parts] + rows)
         named, rest = np.flatnonzero(has_path), np.flatnonzero(~has_path)
-        blobs, failures = media.read(records[named])
+        blobs, failures = media.read(records[named], first_bytes=options.first_bytes)
         for row in faults.keys() & named.tolist() if faults else ():
             del faults[row]
         for row, reason in failures.items():
