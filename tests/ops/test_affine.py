@@ -154,7 +154,8 @@ def test_the_draws_are_distributed_as_torchvisions():
     reference, corners = v2.RandomAffine(*arguments), torch.tensor([[0.0, 0], [53, 0], [0, 41]])
     drawn = [reference.make_params([TENSOR]) for _ in range(1500)]
     theirs = np.array([tv.affine_keypoints(corners, (41, 53), **each)[0] for each in drawn])
-    ours = np.insert(corners.numpy(), 2, 1, axis=1) @ geometry.transforms[0].maps.transpose(0, 2, 1)
+    maps = geometry.transforms[0].maps[:, :2]
+    ours = np.insert(corners.numpy(), 2, 1, axis=1) @ maps.transpose(0, 2, 1)
     assert stats.ks_2samp(ours, theirs).pvalue.min() > 1e-3
     geometry, _ = planned(ops.RandomRotation((-20, 50)), np.tile([53, 41], (3000, 1)))
     angles = np.degrees(np.arcsin(geometry.transforms[0].maps[:, 0, 1]))
@@ -333,7 +334,7 @@ def test_an_image_too_long_to_turn_is_a_bad_sample(tmp_path):
     [
         (lambda: ops.RandomRotation(-5), "must not be negative"),
         (lambda: ops.RandomRotation((9, 3)), "degrees must be"),
-        (lambda: ops.RandomRotation(9, "bicubic"), "interpolation"),
+        (lambda: ops.RandomRotation(9, "lanczos"), "interpolation"),
         (lambda: ops.RandomAffine(0, translate=(30, 30)), "translate"),
         (lambda: ops.RandomAffine(0, scale=(0, 1)), "scale"),
         (lambda: ops.RandomAffine(0, shear=90), "shear"),

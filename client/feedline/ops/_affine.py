@@ -6,14 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.errors import SpecError
-from feedline.ops._base import Floats, Op
-from feedline.spec.arguments import check_fill, check_interval, check_numbers
+from feedline.ops._base import Floats, Ints, Op
+from feedline.spec.arguments import check_fill, check_interval, check_numbers, check_size
 from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire import limits
 from feedline.wire.arguments import check_choice, check_range
 
-__all__ = ["RandAugment", "RandomAffine", "RandomRotation", "TrivialAugmentWide"]
+__all__ = [
+    "RandAugment",
+    "RandomAffine",
+    "RandomPerspective",
+    "RandomRotation",
+    "TrivialAugmentWide",
+]
 
 
 class RandomRotation(Op):
@@ -29,7 +35,8 @@ class RandomRotation(Op):
     Args:
         degrees: The least and the greatest angle, anticlockwise. One number means up to that much
             either way.
-        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        interpolation: `"nearest"`, `"bilinear"`, `"pillow-bilinear"` or `"bicubic"`. None is
+            antialiased. The last two have Pillow's sharp edge.
         expand: Makes the result large enough to hold the whole turned image. The images are then
             ragged, and `center` has no effect.
         center: The x and y to turn about, in pixels. The default is the image's middle.
@@ -60,25 +67,31 @@ class RandomRotation(Op):
 class RandomAffine(Op):
     """Shears, turns, scales and then shifts the image, each by a random amount.
 
-    The image keeps its size. For an image, it must come before `Normalize`. A box becomes the
-    upright box around its moved corners.
+    For an image, it must come before `Normalize`. A box becomes the upright box around its moved
+    corners. With `size` and `perspective`, it is the warp of YOLO's recipe.
 
     Examples:
         >>> ops = [fl.ops.RandomAffine(10, translate=(0.1, 0.1), scale=(0.8, 1.2), shear=5)]
         >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+        >>> yolo = fl.ops.RandomAffine(0, (0.1, 0.1), (0.5, 1.5), None, "bilinear", 114, size=640)
 
     Args:
         degrees: The least and the greatest angle, clockwise. One number means up to that much
             either way.
-        translate: The greatest shift either way along x and along y, as shares of the width and the
-            height.
+        translate: The greatest shift either way along x and along y, as shares of the result's
+            width and height.
         scale: The least and the greatest scale, from 0.01 to 100.
         shear: Angles in degrees, from -89 to 89. One number means up to that much either way along
             x. Two are the least and the greatest along x. Four add the same along y.
-        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        interpolation: `"nearest"`, `"bilinear"`, `"pillow-bilinear"` or `"bicubic"`. None is
+            antialiased. The last two have Pillow's sharp edge.
         fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
         center: The x and y to shear, turn and scale about, in pixels. The default is the image's
             middle.
+        size: The result's height and width, or one number for a square. `center` goes to its
+            middle before the shift, and nothing is resized to fit. The default is the image's own.
+        perspective: Tilts the image first. A point at `x, y` from `center` goes to that over
+            `1 + a * x + b * y`, with `a` and `b` up to this much either way. YOLO uses 0 to 0.001.
     """
 
     def __init__(
@@ -90,6 +103,9 @@ class RandomAffine(Op):
         interpolation: str = "nearest",
         fill: Floats | None = 0,
         center: Sequence[float] | None = None,
+        *,
+        size: Ints | None = None,
+        perspective: float = 0,
     ) -> None:
         super().__init__(
             degrees=_either_way(degrees),
@@ -99,6 +115,8 @@ class RandomAffine(Op):
             interpolation=interpolation,
             fill=_listed(fill) or [],
             center=_listed(center),
+            size=_listed(size),
+            **{"perspective": perspective} if perspective != 0 else {},
         )
 
     @staticmethod
@@ -109,6 +127,48 @@ class RandomAffine(Op):
         check_numbers("shear", op.shear or [0, 0], (2, 4), -89, 89)
         for first in range(0, len(op.shear), 2):
             check_interval("shear", op.shear[first : first + 2], -89, 89)
+        check_size(op.size or [1])
+        check_range("perspective", op.perspective, 0, 0.01)
+
+
+class RandomPerspective(Op):
+    """Moves each corner of the image inwards by a random amount, as if it were seen aslant.
+
+    The image keeps its size. For an image, it must come before `Normalize`. A box becomes the
+    upright box around its moved corners.
+
+    Examples:
+        >>> ops = [fl.ops.RandomPerspective(distortion_scale=0.3, p=1)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        distortion_scale: The most that a corner moves, as a share of half the width and half the
+            height.
+        p: The probability that a sample is changed.
+        interpolation: `"nearest"`, `"bilinear"`, `"pillow-bilinear"` or `"bicubic"`. None is
+            antialiased. The last two have Pillow's sharp edge.
+        fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
+    """
+
+    def __init__(
+        self,
+        distortion_scale: float = 0.5,
+        p: float = 0.5,
+        interpolation: str = "bilinear",
+        fill: Floats | None = 0,
+    ) -> None:
+        super().__init__(
+            distortion_scale=distortion_scale,
+            p=p,
+            interpolation=interpolation,
+            fill=_listed(fill) or [],
+        )
+
+    @staticmethod
+    def _check(op: pb.RandomPerspective) -> None:
+        _check_sampling(op)
+        check_range("distortion_scale", op.distortion_scale, 0, 1)
+        check_range("p", op.p, 0, 1)
 
 
 class RandAugment(Op):
@@ -125,7 +185,8 @@ class RandAugment(Op):
         num_ops: How many changes each sample gets.
         magnitude: Their strength, from 0 to `num_magnitude_bins - 1`.
         num_magnitude_bins: How many strengths there are.
-        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        interpolation: `"nearest"`, `"bilinear"`, `"pillow-bilinear"` or `"bicubic"`. None is
+            antialiased. The last two have Pillow's sharp edge.
         fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
             The default is black.
     """
@@ -164,7 +225,8 @@ class TrivialAugmentWide(Op):
 
     Args:
         num_magnitude_bins: How many strengths there are to draw from.
-        interpolation: `"nearest"` or `"bilinear"`. Neither is antialiased.
+        interpolation: `"nearest"`, `"bilinear"`, `"pillow-bilinear"` or `"bicubic"`. None is
+            antialiased. The last two have Pillow's sharp edge.
         fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
             The default is black.
     """
@@ -200,7 +262,9 @@ def _either_way(value: Any) -> list[Any]:
 
 
 def _check_sampling(op: Any) -> None:
-    check_choice("interpolation", op.interpolation, "nearest", "bilinear")
+    check_choice(
+        "interpolation", op.interpolation, "nearest", "bilinear", "pillow-bilinear", "bicubic"
+    )
     check_fill(op.fill or [0])
 
 

@@ -26,6 +26,7 @@ __all__ = [
     "Normalize",
     "RandomErasing",
     "RandomGrayscale",
+    "RandomHSV",
     "RandomSolarize",
 ]
 
@@ -128,6 +129,31 @@ class ColorJitter(Op):
         for name in ("brightness", "contrast", "saturation"):
             check_interval(name, getattr(op, name), 0, 1e3)
         check_interval("hue", op.hue, -0.5, 0.5)
+
+
+class RandomHSV(Op):
+    """Turns the hue, and scales the saturation and the value, by random amounts, as YOLO does.
+
+    It works in OpenCV's 8-bit HSV. It acts only on images and videos, and must come before
+    `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomHSV(h=0.015, s=0.7, v=0.4)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        h: The most that the hue turns either way, as a share of the colour circle.
+        s: The saturation is multiplied by a factor from `1 - s` to `1 + s`.
+        v: The same, for the value, which is a pixel's highest level.
+    """
+
+    def __init__(self, h: float = 0.015, s: float = 0.7, v: float = 0.4) -> None:
+        super().__init__(h=h, s=s, v=v)
+
+    @staticmethod
+    def _check(op: pb.RandomHSV) -> None:
+        for name in "hsv":
+            check_range(name, getattr(op, name), 0, 1)
 
 
 class RandomGrayscale(Op):

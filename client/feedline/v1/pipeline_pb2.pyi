@@ -1252,6 +1252,8 @@ class Op(google.protobuf.message.Message):
     SAMPLE_FRAMES_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     RANDOM_ITEMS_FIELD_NUMBER: builtins.int
+    RANDOM_HSV_FIELD_NUMBER: builtins.int
+    RANDOM_PERSPECTIVE_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -1324,6 +1326,10 @@ class Op(google.protobuf.message.Message):
     def chat(self) -> global___Chat: ...
     @property
     def random_items(self) -> global___RandomItems: ...
+    @property
+    def random_hsv(self) -> global___RandomHSV: ...
+    @property
+    def random_perspective(self) -> global___RandomPerspective: ...
     def __init__(
         self,
         *,
@@ -1363,10 +1369,12 @@ class Op(google.protobuf.message.Message):
         sample_frames: global___SampleFrames | None = ...,
         chat: global___Chat | None = ...,
         random_items: global___RandomItems | None = ...,
+        random_hsv: global___RandomHSV | None = ...,
+        random_perspective: global___RandomPerspective | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items", "random_hsv", "random_perspective"] | None: ...
 
 global___Op = Op
 
@@ -2042,6 +2050,29 @@ class ColorJitter(google.protobuf.message.Message):
 global___ColorJitter = ColorJitter
 
 @typing.final
+class RandomHSV(google.protobuf.message.Message):
+    """The most that hue turns, as a share of the circle, and that the two factors are from 1."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    H_FIELD_NUMBER: builtins.int
+    S_FIELD_NUMBER: builtins.int
+    V_FIELD_NUMBER: builtins.int
+    h: builtins.float
+    s: builtins.float
+    v: builtins.float
+    def __init__(
+        self,
+        *,
+        h: builtins.float = ...,
+        s: builtins.float = ...,
+        v: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["h", b"h", "s", b"s", "v", b"v"]) -> None: ...
+
+global___RandomHSV = RandomHSV
+
+@typing.final
 class RandomGrayscale(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -2219,7 +2250,9 @@ global___RandomSolarize = RandomSolarize
 
 @typing.final
 class RandomRotation(google.protobuf.message.Message):
-    """In these four, `interpolation` is "nearest" or "bilinear", and an empty fill is black."""
+    """In the ops that turn, `interpolation` is "nearest", "bilinear", "pillow-bilinear" or "bicubic",
+    and an empty fill is black.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -2266,7 +2299,11 @@ class RandomAffine(google.protobuf.message.Message):
     INTERPOLATION_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
     CENTER_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    PERSPECTIVE_FIELD_NUMBER: builtins.int
     interpolation: builtins.str
+    perspective: builtins.float
+    """The most that each of the first two numbers in the matrix's last row is from 0."""
     @property
     def degrees(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
@@ -2281,6 +2318,10 @@ class RandomAffine(google.protobuf.message.Message):
     def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def center(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of the result. Empty: the image's own."""
+
     def __init__(
         self,
         *,
@@ -2291,10 +2332,37 @@ class RandomAffine(google.protobuf.message.Message):
         interpolation: builtins.str = ...,
         fill: collections.abc.Iterable[builtins.float] | None = ...,
         center: collections.abc.Iterable[builtins.float] | None = ...,
+        size: collections.abc.Iterable[builtins.int] | None = ...,
+        perspective: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["center", b"center", "degrees", b"degrees", "fill", b"fill", "interpolation", b"interpolation", "scale", b"scale", "shear", b"shear", "translate", b"translate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["center", b"center", "degrees", b"degrees", "fill", b"fill", "interpolation", b"interpolation", "perspective", b"perspective", "scale", b"scale", "shear", b"shear", "size", b"size", "translate", b"translate"]) -> None: ...
 
 global___RandomAffine = RandomAffine
+
+@typing.final
+class RandomPerspective(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DISTORTION_SCALE_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    distortion_scale: builtins.float
+    p: builtins.float
+    interpolation: builtins.str
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        distortion_scale: builtins.float = ...,
+        p: builtins.float = ...,
+        interpolation: builtins.str = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["distortion_scale", b"distortion_scale", "fill", b"fill", "interpolation", b"interpolation", "p", b"p"]) -> None: ...
+
+global___RandomPerspective = RandomPerspective
 
 @typing.final
 class RandAugment(google.protobuf.message.Message):

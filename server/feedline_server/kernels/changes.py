@@ -10,3 +10,9 @@ SATURATION, HUE, GREY = range(7, 10)
 BLUR, SHARPNESS = 10, 11
 # and this one moves it.
 AFFINE = 12
+# Only the CPU has kernels for the rest. This one moves pixels by a projective map or a hard edge.
+OTHER_MAP = 13
+# These go through 8-bit HSV: OpenCV's, with three amounts, and Pillow's.
+HSV_GAINS, PILLOW_HUE = 14, 15
+# It adds to the levels below 128.
+LIFT_DARK = 16

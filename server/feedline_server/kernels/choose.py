@@ -25,7 +25,8 @@ from feedline_server.kernels.cuda.watchdog import OPENING_SECONDS, WATCHDOG
 from feedline_server.kernels.devices import check_device
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.system.context import POLL_SECONDS, on_own_thread
-from feedline_server.transforms import affine
+from feedline_server.transforms import affine, filters
+from feedline_server.transforms.base import Sampling
 from feedline_server.transforms.plan import TransformPlan
 
 _SIDE = 48
@@ -60,7 +61,7 @@ def render_probe(backend: Backend) -> Array:
     geometry.recolour(np.array([changes.CONTRAST, changes.BLUR, changes.HUE]), amounts, (3, 3))
     geometry.recolour(np.array([changes.EQUALIZE, changes.SHARPNESS, changes.GREY]), amounts)
     maps = affine.maps_of(10 * amounts, np.zeros((3, 2)), 1, centres, centres)
-    geometry.map(amounts > 0.5, maps, True, None)
+    geometry.map(amounts > 0.5, maps, Sampling(filters.BILINEAR, None))
     plan = PixelPlan(images.upright_sizes, geometry.transforms)
     out = np.zeros((len(amounts), _SIDE, _SIDE, 3), np.uint8)
     offsets = np.arange(len(amounts) + 1) * out[0].size

@@ -13,8 +13,8 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline_server.kernels.step import MADE_SIZE, Step, join_tables
-from feedline_server.kernels.warp import CUBIC, HOLE, HOLE_SIZE, NOISE_SEED, SIZE, Warp
-from feedline_server.transforms import noise
+from feedline_server.kernels.warp import HOLE, HOLE_SIZE, NOISE_SEED, SIZE, Warp
+from feedline_server.transforms import affine, noise
 from feedline_server.transforms.base import (
     BLACK,
     Affine,
@@ -130,10 +130,7 @@ class PixelPlan:
     def _follow(self, transform: Transform) -> None:
         match transform:
             case Resize():
-                last = self.passes[-1]
-                warp = self._pass_for(None, needs_new=last.resized or last.fill is not None)
-                warp.resize(transform.after)
-                warp.table[:, CUBIC] = transform.is_cubic
+                self._pass_to_resize(None, True).resize(transform.after, transform.is_cubic)
             case CropOrPad():
                 self._pass_for(transform.fill).crop_or_pad(transform.corners, transform.after)
             case Flip():
@@ -148,6 +145,11 @@ class PixelPlan:
                 if transform.seeds is not None:
                     warp.table[:, NOISE_SEED] = transform.seeds
                     warp.noise_is_normalized = self.finish is not LEVELS
+            case Affine(is_zoom=True):
+                self._need_levels()
+                lookups = affine.lookups_of(transform.maps)
+                warp = self._pass_to_resize(transform.fill or BLACK, False)
+                warp.zoom(transform.after, lookups[:, :, 2], lookups[:, [0, 1], [0, 1]])
             case Recolour() | Affine():
                 self._add_step(transform)
             case Normalize():
@@ -157,9 +159,12 @@ class PixelPlan:
             case _:
                 unhandled(transform)
 
-    def _add_step(self, transform: Recolour | Affine) -> None:
+    def _need_levels(self) -> None:
         if self.finish is not LEVELS:
             raise SpecError("the ops that change colours, turn or shear must come before Normalize")
+
+    def _add_step(self, transform: Recolour | Affine) -> None:
+        self._need_levels()
         if len(self.passes) == 1 or not self.passes[-1].is_new:
             self._begin_pass()
         self.passes[-2].steps.append(Step(transform, self.passes[-1][SIZE].copy()))
@@ -167,6 +172,12 @@ class PixelPlan:
             _check_levels(transform.fill)
             self.passes[-1] = Warp(transform.after)
             self.sizes_between.append(transform.after)
+
+    def _pass_to_resize(self, fill: Fill | None, is_symmetric: bool) -> Warp:
+        """A pass flips last, which only a symmetric filter may take for an earlier flip."""
+        last = self.passes[-1]
+        is_taken = last.resized or last.fill is not None or (last.flipped and not is_symmetric)
+        return self._pass_for(fill, needs_new=is_taken)
 
     def _pass_for(self, fill: Fill | None, needs_new: bool = False) -> Warp:
         """Returns the pass that takes one more transform, which may bring a fill."""

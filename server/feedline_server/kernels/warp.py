@@ -6,6 +6,8 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.kernels.step import Step
+from feedline_server.transforms import filters
+from feedline_server.transforms.affine import PLACES
 from feedline_server.transforms.base import Fill
 
 # The columns of a warp's table, each a pair for x and y:
@@ -19,9 +21,12 @@ SIZE = 12  # Of the output.
 FLIP = 14  # Whether the window is mirrored.
 HOLE = 16  # The corner of a rectangle of the output that is fill, whatever is under it.
 HOLE_SIZE = 18
-CUBIC = 20  # Alone: whether the filter is bicubic.
+FILTER = 20  # Alone: one of those in transforms/filters.py.
 NOISE_SEED = 21  # Alone. Unless it is 0, the hole is noise in place of fill.
-COLUMNS = 22
+# For a zoom or a continued edge, with `affine.PLACES` binary places: where in the rectangle the
+# first resized pixel's centre lies, and how far the next one is.
+ORIGIN, STRIDE = 22, 24
+COLUMNS = 26
 
 
 class Warp:
@@ -31,9 +36,9 @@ class Warp:
         self.table = np.zeros((len(sizes), COLUMNS), np.int64)
         for column in (SOURCE_SIZE, SCALED_SIZE, WINDOW_SIZE, SIZE):
             self[column][:] = sizes
-        # These two follow from the pipeline alone. If a batch's other images could decide where a
+        # These three follow from the pipeline alone. If a batch's other images could decide where a
         # pass ends, they would change a sample's rounding.
-        self.resized = False
+        self.resized = self.flipped = False
         self.fill: Fill | None = None
         # Whether `fill` is in the units that Normalize gives, in place of levels.
         self.fill_is_normalized = False
@@ -48,14 +53,28 @@ class Warp:
     def __getitem__(self, column: int) -> Array:
         return self.table[:, column : column + 2]
 
-    def resize(self, sizes: Array) -> None:
+    def resize(self, sizes: Array, kinds: Array | int) -> None:
         """Only as a pass's first resize, and before any fill."""
         self[SOURCE][:] += self[WINDOW]
         self[SOURCE_SIZE][:] = self[WINDOW_SIZE]
         self[WINDOW][:] = 0
         for column in (SCALED_SIZE, WINDOW_SIZE, SIZE):
             self[column][:] = sizes
-        self.resized = True
+        self.table[:, FILTER], self.resized = kinds, True
+
+    def zoom(self, sizes: Array, origins: Array, strides: Array) -> None:
+        """As `resize`, and also before any flip. A pixel whose centre is outside is fill."""
+        self.resize(sizes, filters.ZOOM)
+        self[ORIGIN][:], self[STRIDE][:] = origins, strides
+        low = np.clip(-(origins // strides), 0, sizes)
+        high = np.clip(-((origins - (self[SOURCE_SIZE] << PLACES)) // strides), 0, sizes)
+        self.crop_or_pad(low, high - low)
+        self.crop_or_pad(-low, sizes)
+
+    def continue_edges(self, corners: Array, sizes: Array, kind: int) -> None:
+        """As `crop_or_pad` with no fill, where a zoom could stand."""
+        self.resize(sizes, kind)
+        self[ORIGIN][:], self[STRIDE][:] = corners << PLACES, 1 << PLACES
 
     def crop_or_pad(self, corners: Array, sizes: Array) -> None:
         """Keeps a rectangle of the output, which may reach outside it."""
@@ -77,13 +96,21 @@ class Warp:
     def flip(self, mirrored: Array) -> None:
         self[AT][:] = np.where(mirrored, self[SIZE] - self[AT] - self[WINDOW_SIZE], self[AT])
         self[FLIP][:] ^= mirrored
+        self.flipped = True
 
     def needed(self) -> tuple[Array, Array]:
         """The corners of the part of each input that the output needs, which is never empty."""
-        scale = self[SOURCE_SIZE] / self[SCALED_SIZE]
-        reach = np.where(scale == 1, 0, np.maximum(scale, 1)) * (1 + self.table[:, CUBIC, None])
+        kinds, scale = self.table[:, FILTER, None], self[SOURCE_SIZE] / self[SCALED_SIZE]
+        radius = np.where(kinds <= filters.LANCZOS, 1 + kinds, 1)
+        reach = np.where(scale == 1, 0, np.maximum(scale, 1)) * radius
         low = np.floor(self[WINDOW] * scale - reach)
         high = np.ceil((self[WINDOW] + self[WINDOW_SIZE]) * scale + reach)
+        if self[STRIDE].any():  # Then all the images have one filter.
+            first = self[ORIGIN] + self[STRIDE] * self[WINDOW]
+            last = first + self[STRIDE] * (self[WINDOW_SIZE] - 1)
+            low, high = (first >> PLACES) - 1, (last >> PLACES) + 2
+            if kinds[0] != filters.ZOOM:  # What lies past an edge comes from before it.
+                low, high = np.minimum(low, 2 * self[SOURCE_SIZE] - high), np.maximum(high, -low)
         low = np.clip(low, 0, self[SOURCE_SIZE] - 1)
         high = np.clip(high, low + 1, self[SOURCE_SIZE])
         return self[SOURCE] + low.astype(np.int64), self[SOURCE] + high.astype(np.int64)

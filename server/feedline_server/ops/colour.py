@@ -43,6 +43,15 @@ class ColorJitter(ImageOp[pb.ColorJitter]):
             )
 
 
+class RandomHSV(ImageOp[pb.RandomHSV]):
+    is_random = True
+
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
+        most = np.array([self.arguments.h, self.arguments.s, self.arguments.v])
+        amounts = (2 * draws.uniform(3) - 1) * most + [0, 1, 1]
+        geometry.recolour(np.full(len(amounts), changes.HSV_GAINS * most.any()), amounts)
+
+
 class RandomGrayscale(ImageOp[pb.RandomGrayscale]):
     is_random = True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.draws import Draws, below
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.ops.base import GeometricOp, Objections
-from feedline_server.transforms import affine
-from feedline_server.transforms.base import BLACK, Fill, fill_of
+from feedline_server.transforms import affine, filters
+from feedline_server.transforms.base import BLACK, Sampling, fill_of
 from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema, of_type
 from feedline_server.types.boxes import Boxes
@@ -214,7 +215,7 @@ class RandomRotation(GeometricOp[pb.RandomRotation]):
             sizes = _holding(sizes, degrees)
             targets = sizes / 2
         maps = affine.maps_of(degrees, np.zeros(sizes.shape), 1, centres, targets)
-        geometry.map(geometry.active, maps, *sampling_of(op), sizes if op.expand else None)
+        geometry.map(geometry.active, maps, sampling_of(op), sizes if op.expand else None)
 
 
 class RandomAffine(GeometricOp[pb.RandomAffine]):
@@ -227,16 +228,64 @@ class RandomAffine(GeometricOp[pb.RandomAffine]):
             _between(op.scale or [1], uniform[:, 1]),
         )
         shears = [_between(op.shear[2 * n :][:2] or [0], uniform[:, 2 + n]) for n in range(2)]
-        shifts = np.rint((2 * uniform[:, 4:] - 1) * (list(op.translate) or 0) * sizes)
+        made = _width_height(op.size) if op.size else sizes
+        shifts = np.rint((2 * uniform[:, 4:] - 1) * (list(op.translate) or 0) * made)
         centres = _centres(op.center, sizes)
-        maps = affine.maps_of(degrees, np.column_stack(shears), scales, centres, centres + shifts)
-        geometry.map(geometry.active, maps, *sampling_of(op))
+        targets = (made / 2 if op.size else centres) + shifts
+        maps = affine.maps_of(degrees, np.column_stack(shears), scales, centres, targets)
+        if op.perspective:
+            tilts = op.perspective * (2 * draws.at(0).uniform(2) - 1)
+            maps = _tilted(maps, tilts, centres)
+        sampling = sampling_of(op)
+        if op.size or op.perspective:  # torchvision has neither, and its fading darkens the edge.
+            sampling = sampling._replace(has_hard_edge=True)
+        is_upright = not any([*op.degrees, *op.shear, op.perspective])
+        is_zoom = is_upright and sampling.has_hard_edge and sampling.filters == filters.BILINEAR
+        geometry.map(geometry.active, maps, sampling, made if op.size else None, is_zoom)
 
 
-def sampling_of(
-    op: pb.RandomRotation | pb.RandomAffine | pb.RandAugment | pb.TrivialAugmentWide,
-) -> tuple[bool, Fill | None]:
-    return op.interpolation == "bilinear", fill_of(op.fill) if op.fill else None
+class RandomPerspective(GeometricOp[pb.RandomPerspective]):
+    is_random = True
+
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
+        op, sizes, uniform = self.arguments, geometry.sizes, draws.uniform(9)
+        bounds = (op.distortion_scale * (sizes // 2)).astype(np.int64) + 1
+        inwards = below(uniform[:, 1:].reshape(-1, 4, 2), bounds[:, None])
+        starts = affine.corners_of(np.zeros_like(sizes), sizes - 1)
+        ends = starts + np.where(starts == 0, inwards, -inwards)
+        to_square = affine.scaling(1 / np.maximum(sizes - 1, 1), 0)
+        maps = affine.product(affine.onto_corners(ends), to_square)
+        # With three corners in a line, there is no such map.
+        ring = ends[:, [0, 1, 3, 2]]
+        (x, y), (u, v) = ((np.roll(ring, n, axis=1) - ring).transpose(2, 0, 1) for n in (1, -1))
+        is_sound = (x * v != y * u).all(axis=1) & maps.any(axis=(1, 2)) & (sizes > 1).all(axis=1)
+        geometry.map((uniform[:, 0] < op.p) & is_sound, maps, sampling_of(op))
+
+
+class _Samples(Protocol):
+    @property
+    def interpolation(self) -> str: ...
+    @property
+    def fill(self) -> Sequence[float]: ...
+
+
+def sampling_of(op: _Samples) -> Sampling:
+    kind, has_hard_edge = {
+        "nearest": (filters.NEAREST, False),
+        "bilinear": (filters.BILINEAR, False),
+        "pillow-bilinear": (filters.BILINEAR, True),
+        "bicubic": (filters.BICUBIC, True),
+    }[op.interpolation]
+    return Sampling(kind, fill_of(op.fill) if op.fill else None, has_hard_edge)
+
+
+def _tilted(maps: Array, tilts: Array, centres: Array) -> Array:
+    """Before the maps, divides each point's distance from the centre by its depth."""
+    matrices, ones = affine.scaling(np.ones(tilts.shape), 0), np.ones(tilts.shape)
+    matrices[:, 2, :2] = tilts
+    about_centre = affine.product(matrices, affine.scaling(ones, -centres))
+    back = affine.product(affine.as_matrices(maps), affine.scaling(ones, centres))
+    return affine.product(back, about_centre)
 
 
 def _between(bounds: Sequence[float], uniform: Array) -> Array:

@@ -69,7 +69,7 @@ class _Policy(GeometricOp[_Message]):
         centres = sizes / 2 * (choices == _TURN)
         maps = affine.maps_of(degrees[:, 0], shears, 1, centres, centres + shifts)
         is_moved = (choices > 0) & (choices <= _TURN)
-        geometry.map(is_moved[:, 0], maps, *sampling_of(self.arguments))
+        geometry.map(is_moved[:, 0], maps, sampling_of(self.arguments))
 
         colours, amounts = _COLOURS[choices], 1 + either_way(most.factor)
         bits = np.rint(8 - bins.astype(np.float32) / np.float32((count - 1) / most.lost_bits))

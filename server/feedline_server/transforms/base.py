@@ -32,6 +32,18 @@ class Origin(NamedTuple):
     has_images: bool = False
 
 
+class Sampling(NamedTuple):
+    """How a map makes a pixel of those around its place. It never antialiases."""
+
+    # NEAREST, BILINEAR or BICUBIC, for all the samples or for each.
+    filters: Array | int
+    # None is black, which an image's edge fades into more slowly than into a stated fill.
+    fill: Fill | None
+    # As in Pillow, a pixel is either all of the image or all fill. Otherwise the edge fades, as
+    # torchvision's does for a tensor. A bicubic filter needs this.
+    has_hard_edge: bool = False
+
+
 class Normalization(NamedTuple):
     # None keeps the levels, and only lays them out.
     mean: tuple[float, ...] | None
@@ -84,7 +96,7 @@ class Geometric(SpatialTransform):
 
     def map_points(self, points: Array, rows: Array) -> Array:
         """`points` is (objects, any number, 2)."""
-        return affine.mapped(self.matrices[rows, :2], points)
+        return affine.projected(self.matrices[rows], points)
 
     def shows_points(self, mapped: Array, rows: Array) -> Array:
         """Whether each of the points that `map_points` gave is still in the picture."""
@@ -110,7 +122,10 @@ class Geometric(SpatialTransform):
 
     def source_pixels(self, row: int, x: Array, y: Array) -> tuple[Array, Array, Array]:
         """The nearest input pixel for each output pixel, and whether that is in the picture."""
-        x, y = (each >> affine.PLACES for each in affine.looked_up(self.matrices[row, :2], x, y))
+        x, y = self.source_indices(row, 0, x), self.source_indices(row, 1, y)
+        return self._with_inside(row, x, y)
+
+    def _with_inside(self, row: int, x: Array, y: Array) -> tuple[Array, Array, Array]:
         width, height = self.before[row]
         return x, y, (x >= 0) & (x < width) & (y >= 0) & (y < height)
 
@@ -181,33 +196,52 @@ class Flip(Geometric):
 
 @dataclass
 class Affine(Geometric):
-    """Turns, shears, scales and shifts the `chosen` samples. The others' maps change nothing."""
+    """Turns, shears, scales, shifts and tilts the `chosen` samples. The others stay as they are."""
 
     chosen: Array
-    # Shape (samples, 2, 3): the matrices without their last row.
+    # Shape (samples, 3, 3).
     maps: Array
-    is_bilinear: bool
-    # None is black, which an image's edge fades into more slowly than into a stated fill.
+    # As in `Sampling`.
+    filters: Array
     fill: Fill | None
+    has_hard_edge: bool
+    # These follow from the pipeline alone: whether the maps may tilt, and whether they only scale
+    # and shift, bilinearly and with a hard edge, so that a resize's kernel can make them.
+    is_projective: bool = False
+    is_zoom: bool = False
 
     @property
     def matrices(self) -> Array:
-        return np.concatenate([self.maps, np.tile([0, 0, 1], (len(self.maps), 1, 1))], axis=1)
+        return self.maps
 
     @property
     def clipped(self) -> Array:
         return self.chosen
 
     def scaled(self, multiples: Array) -> Affine:
-        maps = self.maps * multiples[:, :, None]
+        maps = self.maps.copy()
+        maps[:, :2] *= multiples[:, :, None]
         maps[:, :, :2] /= multiples[:, None]
         return replace(super().scaled(multiples), maps=maps)
 
     def is_separable(self, row: int) -> bool:
-        return not self.chosen[row]
+        return self.is_zoom or not self.chosen[row]
 
     def source_indices(self, row: int, axis: int, indices: Array) -> Array:
-        return indices
+        if not self.chosen[row]:
+            return indices
+        lookup = affine.lookups_of(self.maps[row, None])[0, axis]
+        picks: Array = lookup[axis] * indices + lookup[2] >> affine.PLACES
+        return picks
+
+    def source_places(self, row: int, x: Array, y: Array) -> tuple[Array, Array]:
+        """Where the centres of these output pixels came from, with PLACES binary places."""
+        find = affine.projected_back if self.is_projective else affine.looked_up
+        return find(self.maps[row], x, y)
+
+    def source_pixels(self, row: int, x: Array, y: Array) -> tuple[Array, Array, Array]:
+        x, y = self.source_places(row, x, y)
+        return self._with_inside(row, x >> affine.PLACES, y >> affine.PLACES)
 
 
 @dataclass
@@ -225,7 +259,7 @@ class Erase(SpatialTransform):
 
 @dataclass
 class Recolour(_Transform):
-    # For each sample: one of the changes in kernels/changes.py, and how much of it.
+    # For each sample: one of the changes in kernels/changes.py, and its one or three amounts.
     changes: Array
     amounts: Array
     # The width and height of a blur.

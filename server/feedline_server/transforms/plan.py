@@ -9,6 +9,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.wire import limits
 from feedline_server.system.refusing import Unsuited
+from feedline_server.transforms import affine
 from feedline_server.transforms.base import (
     Affine,
     CropOrPad,
@@ -20,6 +21,7 @@ from feedline_server.transforms.base import (
     Origin,
     Recolour,
     Resize,
+    Sampling,
     Transform,
 )
 
@@ -74,20 +76,24 @@ class TransformPlan:
         self,
         chosen: Array,
         maps: Array,
-        is_bilinear: bool,
-        fill: Fill | None,
+        sampling: Sampling,
         sizes: Array | None = None,
+        is_zoom: bool = False,
     ) -> None:
-        """The samples keep their sizes, unless they are given `sizes`."""
+        """Takes affine or projective maps. The samples keep their sizes, unless given `sizes`."""
         chosen = chosen & self.active
         self.fail(
             chosen & (self.sizes.max(axis=1) > limits.SIDE),
             f"at {{width}} by {{height}} it is over the {limits.SIDE} pixels a side that "
             f"{self.origin.op} takes; resize it first",
         )
-        maps = np.where(chosen[:, None, None], maps, np.eye(2, 3))
+        is_projective = maps.shape[1] == 3
+        maps = np.where(chosen[:, None, None], affine.as_matrices(maps), np.eye(3))
         before, after = (self.sizes, self.sizes) if sizes is None else self._take_sizes(sizes)
-        self.transforms.append(Affine(self.origin, before, after, chosen, maps, is_bilinear, fill))
+        sampled = np.full(len(maps), sampling.filters), sampling.fill, sampling.has_hard_edge
+        self.transforms.append(
+            Affine(self.origin, before, after, chosen, maps, *sampled, is_projective, is_zoom)
+        )
 
     def erase(
         self, corners: Array, sizes: Array, fill: Fill | None, seeds: Array | None = None

@@ -126,7 +126,7 @@ def run_steps(pixels: Array, steps: Array, first: int, stop: int, row: int) -> A
         change, amount = own[step.CHANGE], own.view(np.float64)[step.AMOUNT]
         if len(pixels) != 3 * own[step.SIZE] * own[step.SIZE + 1]:
             raise ValueError("a buffer does not have its image's size")
-        if change == changes.AFFINE:
+        if change in (changes.AFFINE, changes.OTHER_MAP):
             pixels = map_image(pixels, own)
         elif change > changes.EQUALIZE:
             recolour_image(pixels, own, amount)

@@ -7,7 +7,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.jit.compiled import compiled, inlined, inner, lean, signed
 from feedline_server.kernels import changes
-from feedline_server.kernels.step import BEGINS_TABLE, BLUR_SIZE, CHANGE, ENDS_TABLE, SIZE
+from feedline_server.kernels.step import AMOUNT, BEGINS_TABLE, BLUR_SIZE, CHANGE, ENDS_TABLE, SIZE
 
 # The changes that give each level by that level alone. A run of them fills one table. The table has
 # 256 entries for each channel. The arithmetic is torchvision's for uint8.
@@ -140,6 +140,16 @@ def recolour_image(pixels: Array, step: Array, amount: float) -> None:
         _sharpen(pixels, 3 * width, height, _F(amount))
     elif change == changes.HUE:
         _turn_hues(pixels, _F(amount))
+    elif change == changes.HSV_GAINS:
+        gains = step.view(np.float64)
+        turn = _F(np.floor(180 * amount) % 180)
+        _apply_gains(pixels, turn, _F(gains[AMOUNT + 1]), _F(gains[AMOUNT + 2]))
+    elif change == changes.PILLOW_HUE:
+        _turn_hues_as_pillow(pixels, _F(int(255 * amount) % 256))
+    elif change == changes.LIFT_DARK:
+        lift = np.uint8(amount)
+        for at in range(len(pixels)):
+            pixels[at] = np.uint8(pixels[at] + lift) if pixels[at] < 128 else pixels[at]
     else:
         _saturate(pixels, _F(amount if change == changes.SATURATION else 0))
 
@@ -171,20 +181,27 @@ def _saturate(pixels: Array, factor: np.float32) -> None:
         pixels[_U(at + 2)] = level_of(_F(blue) * factor + other)
 
 
+@inlined
+def _hsv_at(pixels: Array, at: int) -> tuple[np.float32, np.float32, np.float32, np.float32]:
+    """Its highest level and the spread of its levels. Its hue, in sixths of the circle, is the
+    third number plus the fourth over that spread."""
+    red, green, blue = _F(pixels[_U(at)]), _F(pixels[_U(at + 1)]), _F(pixels[_U(at + 2)])
+    high, low = (green, blue) if green > blue else (blue, green)
+    high, low = red if red > high else high, red if red < low else low
+    start, apart = (_F(2), blue - red) if high == green else (_F(4), red - green)
+    start, apart = (_F(0), green - blue) if high == red else (start, apart)
+    return high, high - low, start, apart
+
+
 @lean
 def _turn_hues(pixels: Array, turn: np.float32) -> None:
     for pixel in range(len(pixels) // 3):
         at = 3 * pixel
-        red, green, blue = _F(pixels[_U(at)]), _F(pixels[_U(at + 1)]), _F(pixels[_U(at + 2)])
-        high, low = (green, blue) if green > blue else (blue, green)
-        high, low = red if red > high else high, red if red < low else low
-        # In sixths of the circle.
-        start, apart = (_F(2), blue - red) if high == green else (_F(4), red - green)
-        start, apart = (_F(0), green - blue) if high == red else (start, apart)
-        hue = start + apart / _within(high - low, _F(1), _F(255)) + _F(6) * turn
-        pixels[_U(at)] = _level_at(hue + _F(5), high, high - low)
-        pixels[_U(at + 1)] = _level_at(hue + _F(3), high, high - low)
-        pixels[_U(at + 2)] = _level_at(hue + _F(1), high, high - low)
+        high, spread, start, apart = _hsv_at(pixels, at)
+        hue = start + apart / _within(spread, _F(1), _F(255)) + _F(6) * turn
+        pixels[_U(at)] = _level_at(hue + _F(5), high, spread)
+        pixels[_U(at + 1)] = _level_at(hue + _F(3), high, spread)
+        pixels[_U(at + 2)] = _level_at(hue + _F(1), high, spread)
 
 
 @inlined
@@ -192,6 +209,68 @@ def _level_at(place: np.float32, high: np.float32, spread: np.float32) -> np.uin
     place -= _F(6) * np.floor(place / _F(6))
     share = _within(place if place < _F(4) - place else _F(4) - place, _F(0), _F(1))
     return level_of((high - spread * share) * _F(255.999 / 255))
+
+
+@lean
+def _apply_gains(pixels: Array, turn: np.float32, richer: np.float32, lighter: np.float32) -> None:
+    """OpenCV has 180 hues, and divides by way of reciprocals with 12 binary places."""
+    one, half = _F(1 / 4096), _F(0.5)
+    for pixel in range(len(pixels) // 3):
+        high, spread, start, apart = _hsv_at(pixels, 3 * pixel)
+        per_level = np.rint(_F(255 * 4096) / (high if high > _F(1) else _F(1)))
+        per_spread = np.rint(_F(30 * 4096) / (spread if spread > _F(1) else _F(1)))
+        hue = np.floor((start * spread + apart) * per_spread * one + half) + turn
+        hue = hue - _F(180) if hue >= _F(180) else hue
+        saturation = _whole_level(np.floor(spread * per_level * one + half) * richer)
+        _put_hsv(pixels, 3 * pixel, hue * _F(1 / 30), saturation, _whole_level(high * lighter))
+
+
+@lean
+def _turn_hues_as_pillow(pixels: Array, turn: np.float32) -> None:
+    """Pillow cuts hue and saturation to whole levels. A hue of 255 is a full turn."""
+    for pixel in range(len(pixels) // 3):
+        high, spread, start, _ = _hsv_at(pixels, 3 * pixel)
+        divisor = spread if spread > _F(1) else _F(1)
+        # Where a hue is a whole level, these roundings decide which one it is cut to.
+        sixths = _F(_pillows_sixths(pixels, 3 * pixel, high, divisor, start))
+        share = _F(sixths / 6.0 + (1.0 if sixths < 0 else 0.0))
+        hue = _F(np.floor(share * 255.0)) + turn
+        hue = hue - _F(256) if hue >= _F(256) else hue
+        saturation = _F(np.floor(spread / (high if high > _F(1) else _F(1)) * 255.0))
+        _put_hsv(pixels, 3 * pixel, hue * _F(6 / 255), saturation, high)
+
+
+@inlined
+def _pillows_sixths(
+    pixels: Array, at: int, high: np.float32, spread: np.float32, start: np.float32
+) -> float:
+    red = (high - _F(pixels[_U(at)])) / spread
+    green = (high - _F(pixels[_U(at + 1)])) / spread
+    blue = (high - _F(pixels[_U(at + 2)])) / spread
+    plus, minus = (red, blue) if start == _F(2) else (green, red)
+    plus, minus = (blue, green) if start == _F(0) else (plus, minus)
+    return float(np.float64(start) + plus - minus)
+
+
+@inlined
+def _whole_level(value: np.float32) -> np.float32:
+    return _F(np.floor(value if value < _F(255) else _F(255)))
+
+
+@inlined
+def _put_hsv(
+    pixels: Array, at: int, hue: np.float32, saturation: np.float32, value: np.float32
+) -> None:
+    """`hue` is in sixths of the circle, from -1 to 6. The others are levels."""
+    spread, top = value * saturation * _F(1 / 255), value + _F(0.5)
+    hue = hue + _F(6) if hue < _F(0) else hue
+    # How far each channel is from its highest level towards its lowest.
+    red = _within(_F(2) - abs(hue - _F(3)), _F(0), _F(1))
+    green = _within(abs(hue - _F(2)) - _F(1), _F(0), _F(1))
+    blue = _within(abs(hue - _F(4)) - _F(1), _F(0), _F(1))
+    pixels[_U(at)] = np.uint8(_I(top - spread * red))
+    pixels[_U(at + 1)] = np.uint8(_I(top - spread * green))
+    pixels[_U(at + 2)] = np.uint8(_I(top - spread * blue))
 
 
 @inner

@@ -14,8 +14,10 @@ from feedline_server.jit.compiled import inlined, inner, lean, signed, spliced
 from feedline_server.jit.native import copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
     PIXELS,
+    RUN,
     SPAN,
     add_each,
+    copy_reversed,
     load_normalized,
     store_columns,
     store_run,
@@ -25,23 +27,27 @@ from feedline_server.kernels.cpu.vectors import (
 )
 from feedline_server.kernels.warp import (
     AT,
-    CUBIC,
+    FILTER,
     FLIP,
     HOLE,
     HOLE_SIZE,
     NOISE_SEED,
+    ORIGIN,
     SCALED_SIZE,
     SIZE,
     SOURCE,
     SOURCE_SIZE,
+    STRIDE,
     WINDOW,
     WINDOW_SIZE,
 )
+from feedline_server.transforms import filters
+from feedline_server.transforms.affine import PLACES
 from feedline_server.transforms.noise import NOISE_BITS, NOISE_VALUES
 
 _X, _Y = 0, 1
 _LAST_VALUE = NOISE_VALUES - 1
-_mix = inlined(mix)
+_mix, _continued = inlined(mix), inlined(filters.continued)
 
 
 @spliced
@@ -141,18 +147,29 @@ def taps_of(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]
     size, wanted = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
     offset, available = warp[SOURCE + axis] - region[axis], region[2 + axis]
     step, outputs = size / warp[SCALED_SIZE + axis], wanted + -wanted % SPAN
-    unit, cubic = max(step, 1.0), warp[CUBIC] != 0 and step != 1
-    reach = 2 * unit if cubic else unit
-    length = 1 if step == 1 else min(int(np.ceil(2 * reach)), available)
+    kind, zooms = warp[FILTER], warp[FILTER] == filters.ZOOM
     starts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
+    if kind >= filters.NEAREST:
+        weights = np.empty((1, outputs), np.float32)
+        _find_picks(warp, axis, starts)
+        for output in range(outputs):
+            starts[output] = starts[output] + offset if output < wanted else starts[wanted - 1]
+            counts[output], weights[0, output] = 1, 1
+        return starts, counts, weights
+    kind = filters.BILINEAR if zooms or step == 1 else kind
+    unit = 1.0 if zooms else max(step, 1.0)
+    reach = (1 + kind) * unit
+    length = 1 if step == 1 and not zooms else min(int(np.ceil(2 * reach)), available)
     # As floats, so that the loops over the outputs are vectorized.
     centres, firsts = np.empty(outputs, np.float64), np.empty(outputs, np.float64)
     lows, highs = np.empty(outputs, np.float64), np.empty(outputs, np.float64)
     totals, shares = np.empty(outputs, np.float64), np.empty(length * outputs, np.float64)
     for output in range(outputs):
         index = min(output, wanted - 1)
-        index = wanted - 1 - index if warp[FLIP + axis] else index
-        centre = (warp[WINDOW + axis] + index + 0.5) * step - 0.5
+        index = warp[WINDOW + axis] + (wanted - 1 - index if warp[FLIP + axis] else index)
+        centre = (index + 0.5) * step - 0.5
+        if zooms:
+            centre = (warp[ORIGIN + axis] + warp[STRIDE + axis] * index) / (1 << PLACES) - 0.5
         low = max(int(np.floor(centre - reach)) + 1, max(0, -offset))
         high = min(min(int(np.ceil(centre + reach)), size), min(available - offset, low + length))
         start = max(min(low + offset, available - length), 0)
@@ -163,15 +180,50 @@ def taps_of(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]
     for tap in range(length):
         own = shares[tap * outputs :]
         for output in range(outputs):
+            own[output] = abs(firsts[output] + tap - centres[output]) / unit
+        for output in range(outputs if kind == filters.LANCZOS else 0):
+            own[output] = _lanczos(own[output])
+        for output in range(0 if kind == filters.LANCZOS else outputs):
+            own[output] = _filter(own[output], kind == filters.BICUBIC)
+        for output in range(outputs):
             place = firsts[output] + tap
-            share = _filter(abs(place - centres[output]) / unit, cubic)
-            own[output] = share if (lows[output] <= place) & (place < highs[output]) else 0.0
+            own[output] = own[output] if (lows[output] <= place) & (place < highs[output]) else 0.0
             totals[output] += own[output]
     for tap in range(length):
         own = shares[tap * outputs :]
         for output in range(outputs):
             weights[tap, output] = own[output] / totals[output]
     return starts, counts, weights
+
+
+@lean
+def _find_picks(warp: Array, axis: int, out: Array) -> None:
+    """For a filter that copies pixels: the input of each output in the window."""
+    kind, size, wanted = warp[FILTER], warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
+    first, step = warp[WINDOW + axis], size / warp[SCALED_SIZE + axis]
+    rough = np.float32(size) / np.float32(warp[SCALED_SIZE + axis])
+    # Pillow adds up its steps, and their rounding decides a centre that lies on an edge.
+    centre = step / 2
+    for _ in range(first if kind == filters.NEAREST else 0):
+        centre += step
+    for index in range(first, first + wanted):
+        if kind == filters.NEAREST:
+            pick, centre = int(centre), centre + step
+        elif kind == filters.NEAREST_EXACT:
+            pick = int(np.float32(index + 0.5) * rough)
+        elif kind == filters.NEAREST_FLOOR:
+            pick = int(np.float32(index) * rough)
+        else:
+            pick = _continued(index + (warp[ORIGIN + axis] >> PLACES), size, kind)
+        out[first + wanted - 1 - index if warp[FLIP + axis] else index - first] = min(
+            pick, size - 1
+        )
+
+
+@inlined
+def _lanczos(distance: float) -> float:
+    angle = np.pi * distance
+    return float(3 * np.sin(angle) * np.sin(angle / 3) / (angle * angle)) if angle > 1e-9 else 1.0
 
 
 @inlined
@@ -245,6 +297,11 @@ def _blend_columns(columns: Array, lefts: Array, weights: Array, out: Array, str
 def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -> None:
     if lefts[-1] - lefts[0] == len(lefts) - 1 and (len(lefts) < 2 or lefts[1] > lefts[0]):
         copy(out, at, pixels, start + 3 * lefts[0], 3 * len(lefts))
+        return
+    if lefts[0] - lefts[-1] == len(lefts) - 1 >= RUN and lefts[1] < lefts[0]:
+        for begin in range(0, len(lefts), RUN):
+            x = min(begin, len(lefts) - RUN)
+            copy_reversed(out, at + 3 * x, pixels, start + 3 * (lefts[0] - x - RUN + 1))
         return
     for x in range(len(lefts)):
         copy(out, at + 3 * x, pixels, start + 3 * lefts[x], 3)

@@ -10,8 +10,9 @@ from feedline.fields import Array
 from feedline_server.jit.compiled import compiled
 from feedline_server.kernels.cpu.affine import blend_raster
 from feedline_server.kernels.cpu.kernel import taps_of
-from feedline_server.kernels.warp import COLUMNS, CUBIC, SCALED_SIZE, SOURCE_SIZE, WINDOW_SIZE
-from feedline_server.transforms import affine
+from feedline_server.kernels.step import Step
+from feedline_server.kernels.warp import COLUMNS, FILTER, SCALED_SIZE, SOURCE_SIZE, WINDOW_SIZE
+from feedline_server.transforms import filters
 from feedline_server.transforms.base import Affine
 
 # Nearest pixels are taken in strips of about this many values, so that indices take little memory.
@@ -43,7 +44,7 @@ def _resample_and_transpose(source: Array, size: int, is_cubic: bool) -> Array:
     rows, columns, channels = source.shape
     warp, region = np.zeros(COLUMNS, np.int64), np.array([0, 0, rows, 0])
     warp[SOURCE_SIZE], warp[SCALED_SIZE], warp[WINDOW_SIZE] = rows, size, size
-    warp[CUBIC] = is_cubic
+    warp[FILTER] = is_cubic
     firsts, _, weights = taps_of(warp, region, 0)
     lines, line = source.reshape(rows, -1), np.empty(columns * channels, np.float32)
     made = np.empty((columns, size, channels), np.float32)
@@ -67,12 +68,12 @@ def _resample_and_transpose(source: Array, size: int, is_cubic: bool) -> Array:
 def map_raster(values: Array, transform: Affine, row: int, fill: Array) -> Array:
     """Takes and gives HWC of one type."""
     (width, height), channels = transform.after[row].tolist(), values.shape[2]
-    if transform.is_bilinear:
+    if transform.filters[row] != filters.NEAREST:
         real = np.result_type(values, np.float32)
-        lookup = affine.lookups_of(transform.maps[row, None])[0]
+        step = Step(transform.of_rows(np.array([row])), transform.before[row, None]).table[0]
         out, fill = np.empty((height, width, channels), real), np.full(channels, fill, real)
         floats = np.require(values, real, ("C", "W"))  # So that one compiled form serves.
-        blend_raster(floats, lookup, fill, transform.fill is not None, out)
+        blend_raster(floats, step, fill, out)
         return _as_type(out, values.dtype)
     pixels, out = values.reshape(-1, channels), np.empty((height, width, channels), values.dtype)
     rows = max(1, _VALUES_AT_ONCE // out[0].size)

@@ -22,6 +22,8 @@ from feedline_server.jit.compiled import intrinsic
 SPAN = 8
 # Of each of those rows, the pixels that are blended at once.
 PIXELS = 4
+# The pixels that are mirrored at once.
+RUN = 16
 
 _FLOAT, _BYTE, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(32)
 # Of each byte of a word, in the order of their addresses.
@@ -89,6 +91,42 @@ def load_pixel(_: Any, levels: Any, index: Any) -> Any:
         return _load(context, builder, levels, arguments[0], arguments[1], 4)
 
     return _Floats(4)(levels, types.intp), emit
+
+
+@intrinsic
+def weigh_four(_: Any, levels: Any, index: Any, stride: Any, across: Any, down: Any) -> Any:
+    """The weighted sum of a square of four by four pixels. It reads 16 bytes of each row."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, at, step, *weights = arguments
+        rows = []
+        for weight in cgutils.unpack_tuple(builder, weights[1]):
+            row = _load(context, builder, levels, array, at, 16)
+            rows.append(builder.fmul(row, _each(builder, weight, row.type)))
+            at = builder.add(at, step)
+        line, columns = functools.reduce(builder.fadd, rows), []
+        for number, weight in enumerate(cgutils.unpack_tuple(builder, weights[0])):
+            pixel = _lanes(builder, line, line, range(3 * number, 3 * number + 4))
+            columns.append(builder.fmul(pixel, _each(builder, weight, pixel.type)))
+        return functools.reduce(builder.fadd, columns)
+
+    four = types.UniTuple(types.float32, 4)
+    return _Floats(4)(levels, types.intp, types.intp, four, four), emit
+
+
+@intrinsic
+def copy_reversed(_: Any, target: Any, index: Any, source: Any, start: Any) -> Any:
+    """Copies RUN pixels, with the last one first."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        run = ir.VectorType(_BYTE, 3 * RUN)
+        of = _pointer(context, builder, source, arguments[2], arguments[3], run)
+        pixels = builder.load(of, align=1)
+        order = [3 * pixel + channel for pixel in reversed(range(RUN)) for channel in range(3)]
+        to = _pointer(context, builder, target, arguments[0], arguments[1], run)
+        builder.store(_lanes(builder, pixels, pixels, order), to, align=1)
+
+    return types.void(target, types.intp, source, types.intp), emit
 
 
 @intrinsic

@@ -8,7 +8,7 @@ from types import ModuleType
 from feedline_server.codecs.jpeg import frame, huffman, scan
 from feedline_server.kernels import changes, step, warp
 from feedline_server.kernels.cuda import gather, program, steps, warps
-from feedline_server.transforms import affine, noise
+from feedline_server.transforms import affine, filters, noise
 
 KERNELS = (
     *("decode_runs", "convert_colours"),
@@ -20,8 +20,8 @@ OPTIONS = ("--fmad=false",)
 # Each file's constants. Where names clash, the last module's counts.
 _CONSTANTS = {
     "jpeg": (frame, huffman, scan, gather),
-    "warp": (noise, warp, warps),
-    "steps": (affine, changes, step, steps),
+    "warp": (filters, noise, warp, warps),
+    "steps": (affine, filters, changes, step, steps),
 }
 
 

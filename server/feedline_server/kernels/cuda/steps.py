@@ -11,6 +11,8 @@ from feedline_server.kernels import changes, step
 from feedline_server.kernels.cpu.colour import TABLE_SIZE, gaussians
 from feedline_server.kernels.cuda.program import Program
 from feedline_server.kernels.pixel_plan import PixelPlan
+from feedline_server.kernels.warp import FILTER
+from feedline_server.transforms import filters
 
 # An image's row of the table is its row of the step's, and then:
 SUM_OF_GREYS = step.COLUMNS
@@ -25,10 +27,12 @@ LAST_CHANGE = changes.AFFINE
 
 
 def lacks_a_kernel(plans: Sequence[PixelPlan]) -> Array:
-    """For each image, whether it has a step that only the CPU backend can take."""
+    """For each image, whether it has a step or a filter that only the CPU backend has."""
     lacks = np.zeros(len(plans[0].regions), bool)
-    for each in (each for plan in plans for warp in plan.passes for each in warp.steps):
-        lacks |= each.table[:, step.CHANGE] > LAST_CHANGE
+    for warp in (warp for plan in plans for warp in plan.passes):
+        lacks |= warp.table[:, FILTER] > filters.BICUBIC
+        for each in warp.steps:
+            lacks |= each.table[:, step.CHANGE] > LAST_CHANGE
     return lacks
 
 

@@ -62,6 +62,6 @@ def _as_words(values: Array) -> Array:
 def _most_taps(warps: Array) -> Array:
     sources = warps[:, warp.SOURCE_SIZE : warp.SOURCE_SIZE + 2]
     steps = sources / warps[:, warp.SCALED_SIZE : warp.SCALED_SIZE + 2].clip(1)
-    spans = np.ceil(2 * np.maximum(steps, 1) * (1 + warps[:, warp.CUBIC, None]))
+    spans = np.ceil(2 * np.maximum(steps, 1) * (1 + warps[:, warp.FILTER, None]))
     most: Array = np.where(steps == 1, 1, np.minimum(spans, sources)).astype(np.int64)
     return most

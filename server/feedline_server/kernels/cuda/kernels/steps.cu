@@ -133,7 +133,7 @@ __device__ inline void map_pixel(const Byte* pixels, const Word* image, int pixe
     const Word width = image[SIZE], height = image[SIZE + 1], one = (Word)1 << PLACES;
     const Word column = pixel % image[MADE_SIZE], row = pixel / image[MADE_SIZE];
     const Word* lookup = image + LOOKUP;
-    const Word half = image[IS_BILINEAR] ? one / 2 : 0;
+    const Word half = image[FILTER] == BILINEAR ? one / 2 : 0;
     const Word x = lookup[0] * column + lookup[1] * row + lookup[2] - half;
     const Word y = lookup[3] * column + lookup[4] * row + lookup[5] - half;
     const Word left = x >> PLACES, top = y >> PLACES, least = half ? -1 : 0;

@@ -31,7 +31,7 @@ KERNEL(find_taps) {
         const Word size = image[SOURCE_SIZE + axis];
         const Word shift = image[SOURCE + axis] - image[REGION + axis];
         const double step = (double)size / (double)image[SCALED_SIZE + axis];
-        const bool cubic = image[CUBIC] && step != 1;
+        const bool cubic = image[FILTER] == BICUBIC && step != 1;
         const double unit = larger(step, 1.0), reach = cubic ? 2 * unit : unit;
         const Word index = image[FLIP + axis] ? taps.outputs - 1 - output : output;
         const double centre = ((double)(image[WINDOW + axis] + index) + 0.5) * step - 0.5;
