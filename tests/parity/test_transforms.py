@@ -13,6 +13,11 @@ from support import encode, picture, write_files
 pytestmark = pytest.mark.slow
 MEAN, STD = (0.5, 0.4, 0.3), (0.25, 0.3, 0.35)
 COPIES = 400
+# ConvNeXt's is the same.
+DEIT = (
+    "timm.create_transform(24, is_training=True, auto_augment='rand-m9-mstd0.5-inc1', "
+    "interpolation='bicubic', re_prob=0.25, re_mode='pixel', re_count=1)"
+)
 
 
 class Names(dict):
@@ -72,6 +77,16 @@ def names_of(ops):
         "__import__('torchvision').models.ResNet50_Weights.DEFAULT.transforms()",
         "timm.create_transform(32, interpolation='bicubic')",
         "hf.CLIPImageProcessor(size={'shortest_edge': 33}, crop_size={'height': 30, 'width': 32})",
+        "[T.Resize((77, 30), Mode.LANCZOS), T.Resize(20, 1), T.Resize(30, Mode.NEAREST_EXACT)]",
+        "[T.RandomHorizontalFlip(1), T.Resize((25, 35), Mode.NEAREST)]",
+        "[T.PILToTensor(), T.Resize(24, Mode.NEAREST), T.ConvertImageDtype(torch.float)]",
+        "[T.PILToTensor(), T.Resize(25, Mode.NEAREST_EXACT), T.ConvertImageDtype(torch.float)]",
+        "[T.Pad((1, 2, 3, 4), padding_mode='reflect'), T.Pad(90, padding_mode='symmetric')]",
+        "[T.Resize(30), T.Pad((5, 0), padding_mode='edge'), T.CenterCrop(33)]",
+        "[T.ColorJitter(hue=(0.21, 0.21))]",
+        "[T.ColorJitter(hue=(-0.4, -0.4))]",
+        "[T.RandomRotation((33, 33), Mode.BILINEAR, True, fill=(9, 99, 199))]",
+        "[T.RandomAffine((9, 9), None, (0.8, 0.8), (5, 5), Mode.BICUBIC, 255)]",
         "hf.BitImageProcessor()",
         "hf.DeiTImageProcessor()",
         "hf.SiglipImageProcessor()",
@@ -103,7 +118,14 @@ def test_a_fixed_transform_agrees_within_two_levels(tmp_path, text):
         "[T.TrivialAugmentWide(interpolation=Mode.BILINEAR)]",
         "[T.ToTensor(), T.Normalize(MEAN, STD), T.RandomErasing(0.7, (0.2, 0.4), (2, 3), 3)]",
         "[T.ToTensor(), T.RandomErasing(0.7, value='random')]",
+        "[T.RandomPerspective(0.6, 0.8, fill=255)]",
+        "[T.RandomCrop(40, (20, 30), padding_mode='reflect'), T.RandomHorizontalFlip()]",
+        "[T.RandomCrop(60, pad_if_needed=True, padding_mode='edge')]",
         "timm.create_transform(24, is_training=True, re_prob=0.6, re_mode='pixel')",
+        "timm.create_transform(24, is_training=True, re_prob=0.8, re_mode='rand', re_count=3)",
+        "timm.create_transform(24, True, interpolation='random', auto_augment='rand-n3-m7-p0.9')",
+        "timm.create_transform(24, True, auto_augment='rand-m15-mmax20-mstd101-tweights')",
+        DEIT,
     ],
 )
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -125,8 +147,43 @@ def test_a_random_transform_agrees_in_its_distribution(copies, text, version):
     assert "Map" not in names_of(ops)
     torch.manual_seed(0)
     random.seed(0)
+    np.random.seed(0)
     expected = [applied(transform, pixels) for _ in range(COPIES)]
     assert ks_2samp(figures([*sound(source, ops)["image"]]), figures(expected)).pvalue.min() > 1e-4
+
+
+@pytest.mark.parametrize("name", ["BICUBIC", "LANCZOS"])
+def test_a_filter_that_overshoots_agrees_on_sharp_edges(tmp_path, name):
+    pixels = 255 * np.random.default_rng(0).integers(0, 2, (40, 56, 3), np.uint8)
+    source, resize = folder(tmp_path, [pixels]), f"T.Resize((70, 45), Mode.{name})"
+    as_tensor = f"[T.PILToTensor(), {resize}, T.ConvertImageDtype(torch.float)]"
+    cases = [(f"[{resize}, T.ToTensor()]", "v1"), (as_tensor, "v2"), (as_tensor, "v1")]
+    for text, version in cases[: 2 + (name == "BICUBIC")]:
+        (got,) = sound(source, fl.ops.from_transform(transform := built(text, version)))["image"]
+        np.testing.assert_allclose(got, applied(transform, pixels), rtol=0, atol=2.01 / 255)
+
+
+@pytest.mark.parametrize("magnitude", [0, 3, 9, 10, 25])
+def test_each_of_timms_changes_agrees_within_two_levels(copies, magnitude):
+    from timm.data import auto_augment
+
+    source, pixels = copies
+    most = 2 if magnitude <= 10 else 5  # A factor of 4.6 magnifies the rounding of grey.
+    absent = {"TranslateX", "TranslateY", "GaussianBlur", "GaussianBlurRand"}
+    for name in sorted(auto_augment.NAME_TO_OP.keys() - absent):
+        for method in Image.BILINEAR, Image.BICUBIC:
+            given = {"img_mean": (124, 116, 104), "interpolation": method}
+            transform = auto_augment.rand_augment_transform(
+                f"rand-n1-p1-m{magnitude}-mmax30", given, [name]
+            )
+            ops = fl.ops.from_transform(transform)
+            assert names_of(ops) == ["TimmRandAugment"]
+            random.seed(0)
+            # A change may go either way.
+            theirs = np.unique([applied(transform, pixels) for _ in range(8)], axis=0)
+            ours = np.unique([*sound(source, ops, bounds=[0, 12])["image"]], axis=0)
+            wrong = (np.abs(ours[:, None] - theirs) > most).mean(axis=(2, 3, 4))
+            assert max(*wrong.min(axis=0), *wrong.min(axis=1)) == 0, name
 
 
 @pytest.mark.parametrize(
@@ -150,14 +207,16 @@ def test_what_no_op_matches_runs_as_it_is_and_is_logged(tmp_path, caplog, text, 
 @pytest.mark.parametrize(
     "text",
     [
-        "[T.Resize(9, Mode.NEAREST), T.ToTensor()]",
+        "[T.Resize(9, Mode.HAMMING), T.ToTensor()]",
         "[type('Resize', (T.Resize,), {'forward': lambda self, image: image})(9)]",
         "[T.PILToTensor(), T.Resize(9, antialias=False), T.ConvertImageDtype(torch.float)]",
         "[v2.ToImage(), v2.ToDtype(torch.float32)]",
         "[T.ToTensor(), T.CenterCrop(40)]",
-        "[T.RandomCrop(9, 3, padding_mode='reflect')]",
+        "[T.Pad(-3)]",
         "[T.Grayscale()]",
-        "timm.create_transform(24, is_training=True, interpolation='random')",
+        "timm.rand_augment_transform('rand-t3a')",
+        "timm.auto_augment_transform('v0', {})",
+        "hf.ViTImageProcessor(resample=0)",
     ],
 )
 def test_a_step_with_another_meaning_is_not_converted(text):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,18 @@ __all__ = [
     "RandomAffine",
     "RandomPerspective",
     "RandomRotation",
+    "TimmRandAugment",
     "TrivialAugmentWide",
 ]
+
+# timm's names for what TimmRandAugment can do. The first have a form that ends in "Increasing".
+_GRADED = ("Posterize", "Solarize", "Color", "Contrast", "Brightness", "Sharpness")
+_INCREASING = tuple(f"{name}Increasing" for name in _GRADED)
+_USUAL = (
+    *("AutoContrast", "Equalize", "Invert", "SolarizeAdd"),
+    *("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel"),
+)
+_TIMMS = (*_USUAL, *_GRADED, *_INCREASING, "PosterizeOriginal", "Desaturate")
 
 
 class RandomRotation(Op):
@@ -212,6 +223,85 @@ class RandAugment(Op):
         _check_policy(op)
         check_range("num_ops", op.num_ops, 0, 32)
         check_range("magnitude", op.magnitude, 0, op.num_magnitude_bins - 1)
+
+
+class TimmRandAugment(Op):
+    """timm's RandAugment, which DeiT and ConvNeXt train with.
+
+    It has other changes and strengths than torchvision's. Unlike timm's, it moves boxes and masks
+    with the image. It must come before `Normalize`. `from_transform` makes it from timm's own.
+
+    Examples:
+        >>> # timm's "rand-m9-mstd0.5-inc1"
+        >>> policy = fl.ops.TimmRandAugment(magnitude=9, magnitude_std=0.5, increasing=True)
+        >>> ops = [fl.ops.RandomResizedCrop(64), policy]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        num_ops: How many changes are drawn for each sample: `n` in timm's config string.
+        magnitude: Their mean strength: `m`.
+        magnitude_std: The standard deviation of each one's strength: `mstd`. If it is infinite, the
+            strength is uniform from 0 to `magnitude`.
+        max_magnitude: The most that a strength may be: `mmax`.
+        p: The probability that a change which was drawn is made.
+        increasing: Takes the forms of the changes that all grow with the strength: `inc1`.
+        transforms: timm's names of the changes, in place of its usual 15. It has no blurs, and no
+            shifts that are stated in pixels.
+        weights: One for each of `transforms`. With weights, no change is drawn twice for a sample.
+        translate: The shift at a strength of 10, as a share of the side.
+        interpolation: Pillow's `"nearest"`, `"bilinear"` or `"bicubic"`, or `"random"` for one of
+            the last two each time.
+        fill: The colour of what lies outside the image: one level from 0 to 255, or three for RGB.
+            timm's `create_transform` takes the data's mean, which is (124, 116, 104) for ImageNet.
+    """
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: float = 10,
+        magnitude_std: float = 0,
+        max_magnitude: float = 10,
+        p: float = 0.5,
+        increasing: bool = False,
+        transforms: Sequence[str] | None = None,
+        weights: Sequence[float] | None = None,
+        translate: float = 0.45,
+        interpolation: str = "random",
+        fill: Floats = 128,
+    ) -> None:
+        if transforms is None:
+            transforms = *_USUAL, *(_INCREASING if increasing else _GRADED)
+        elif increasing:
+            raise SpecError("TimmRandAugment: give either `increasing` or `transforms`")
+        super().__init__(
+            num_ops=num_ops,
+            magnitude=magnitude,
+            magnitude_std=magnitude_std,
+            max_magnitude=max_magnitude,
+            p=p,
+            transforms=several(transforms),
+            weights=_listed(weights),
+            translate=translate,
+            interpolation=interpolation,
+            fill=several(fill),
+        )
+
+    @staticmethod
+    def _check(op: pb.TimmRandAugment) -> None:
+        check_range("num_ops", op.num_ops, 0, 32)
+        check_range("magnitude", op.magnitude, 0, 100)
+        check_range("magnitude_std", op.magnitude_std, 0, math.inf)
+        check_range("max_magnitude", op.max_magnitude, 0, 100)
+        check_range("p", op.p, 0, 1)
+        check_range("the number of transforms", len(op.transforms), 1, 100)
+        for name in op.transforms:
+            check_choice("each of transforms", name, *_TIMMS)
+        check_numbers("weights", op.weights, (0, len(op.transforms)), 0, 1e9)
+        if op.weights and sum(weight > 1e-30 for weight in op.weights) < op.num_ops:
+            raise SpecError(f"with weights, num_ops={op.num_ops} needs that many above 0")
+        check_range("translate", op.translate, 0, 1)
+        check_choice("interpolation", op.interpolation, "nearest", "bilinear", "bicubic", "random")
+        check_fill(op.fill)
 
 
 class TrivialAugmentWide(Op):

@@ -103,6 +103,8 @@ class ColorJitter(Op):
         saturation: The same, for the saturation.
         hue: The least and the greatest shift, as shares of the colour circle from -0.5 to 0.5. One
             number means up to that much either way.
+        pillow: Shifts the hue in 256 steps, as torchvision does for a Pillow image. The default is
+            what it does for a tensor, which is more exact.
     """
 
     def __init__(
@@ -111,6 +113,8 @@ class ColorJitter(Op):
         contrast: Floats = 0,
         saturation: Floats = 0,
         hue: Floats = 0,
+        *,
+        pillow: bool = False,
     ) -> None:
         def around(neutral: float, lowest: float, value: Any) -> Any:
             if isinstance(value, int | float):
@@ -122,6 +126,7 @@ class ColorJitter(Op):
             contrast=around(1, 0, contrast),
             saturation=around(1, 0, saturation),
             hue=around(0, -1, hue),
+            **{"pillow": pillow} if pillow else {},
         )
 
     @staticmethod
@@ -241,9 +246,11 @@ class RandomErasing(Op):
         p: The probability that a sample is changed.
         scale: The least and the greatest share of the image's area that the rectangle covers.
         ratio: The least and the greatest ratio of the rectangle's height to its width.
-        value: One level, three for RGB, or `"random"` for noise. Before `Normalize`, levels go from
-            0 to 255 and the noise is uniform. After it, they are in normalized units and the noise
-            is standard normal.
+        value: One level, three for RGB, `"random"` for noise, or `"random-color"` for one pixel of
+            noise all over. Before `Normalize`, levels go from 0 to 255 and the noise is uniform.
+            After it, they are in normalized units and the noise is standard normal.
+        count: How many rectangles, up to 8, or the fewest and the most. As in timm, each one's area
+            is divided by their number.
     """
 
     def __init__(
@@ -252,19 +259,27 @@ class RandomErasing(Op):
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
         value: Floats | str = 0,
+        *,
+        count: Ints = 1,
     ) -> None:
         if isinstance(value, str):
-            check_choice("RandomErasing: a value that is text", value, "random")
-        filling = {"noise": True} if isinstance(value, str) else {"value": several(value)}
-        super().__init__(p=p, scale=several(scale), ratio=several(ratio), **filling)
+            check_choice("RandomErasing: a value that is text", value, "random", "random-color")
+            filling: dict[str, Any] = {"noise": True, "flat": value == "random-color"}
+        else:
+            filling = {"value": several(value)}
+        bounds = several(count) * (2 if len(several(count)) == 1 else 1)
+        counts = None if bounds == [1, 1] else bounds
+        super().__init__(p=p, scale=several(scale), ratio=several(ratio), count=counts, **filling)
 
     def _written(self) -> dict[str, Any]:
         written = super()._written()
-        return written | ({"value": "random"} if written.pop("noise", False) else {})
+        noise = "random-color" if written.pop("flat", False) else "random"
+        return written | ({"value": noise} if written.pop("noise", False) else {})
 
     @staticmethod
     def _check(op: pb.RandomErasing) -> None:
         check_range("p", op.p, 0, 1)
         check_interval("scale", op.scale, 0, 1)
         check_interval("ratio", op.ratio, 1e-6, 1e6)
+        check_interval("count", op.count or [1, 1], 1, 8)
         check_fill([0] if op.noise else op.value)

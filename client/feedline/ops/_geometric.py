@@ -42,7 +42,7 @@ class RandomResizedCrop(Op):
         size: The result's height and width, or one number for a square.
         scale: The least and the greatest share of the image's area that the crop covers.
         ratio: The least and the greatest ratio of the crop's width to its height.
-        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+        interpolation: As in `Resize`.
     """
 
     def __init__(
@@ -64,11 +64,11 @@ class RandomResizedCrop(Op):
         check_size(op.size)
         check_interval("scale", op.scale, 0, 1e6)
         check_interval("ratio", op.ratio, 1e-6, 1e6)
-        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
+        check_resizing(op.interpolation)
 
 
 class Resize(Op):
-    """Resizes the image, with antialiasing.
+    """Resizes the image.
 
     Examples:
         >>> ops = [fl.ops.Resize(120)]
@@ -82,7 +82,10 @@ class Resize(Op):
             aspect ratio, so the images are ragged.
         max_size: The most that the long side may be, if `size` is one number. An image that would
             pass it is made smaller.
-        interpolation: `"bilinear"` or `"bicubic"`.
+        interpolation: `"bilinear"`, `"bicubic"` or `"lanczos"`, which are antialiased, or
+            `"nearest"`, which is Pillow's. `"pillow-bicubic"` clips between the two axes, as Pillow
+            does. `"nearest-exact"` is torch's, and `"nearest-floor"` is torch's `"nearest"`.
+            `"random"` takes Pillow's bilinear or bicubic for each sample, as timm does.
     """
 
     def __init__(
@@ -93,7 +96,7 @@ class Resize(Op):
     @staticmethod
     def _check(op: pb.Resize) -> None:
         check_size(op.size)
-        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
+        check_resizing(op.interpolation)
         if op.HasField("max_size"):
             if len(op.size) == 2:
                 raise SpecError("max_size needs size to be one number, the short side")
@@ -113,7 +116,7 @@ class RandomShortestSize(Op):
     Args:
         min_size: The lengths to choose from, in pixels.
         max_size: The most that the long side may be. An image that would pass it is made smaller.
-        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+        interpolation: As in `Resize`.
     """
 
     def __init__(
@@ -125,7 +128,7 @@ class RandomShortestSize(Op):
     def _check(op: pb.RandomShortestSize) -> None:
         check_range("the number of sizes in min_size", len(op.min_size), 1, limits.SIDE)
         check_numbers("min_size", op.min_size, (len(op.min_size),), 1, limits.SIDE)
-        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
+        check_resizing(op.interpolation)
         if op.HasField("max_size"):
             check_range("max_size", op.max_size, 1, limits.SIDE)
 
@@ -144,7 +147,7 @@ class ScaleJitter(Op):
         target_size: A width and a height, or one number for a square. The width is first, as in
             torchvision and unlike in the other ops.
         scale_range: The least and the greatest scale.
-        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+        interpolation: As in `Resize`.
     """
 
     def __init__(
@@ -163,7 +166,7 @@ class ScaleJitter(Op):
     def _check(op: pb.ScaleJitter) -> None:
         check_size(op.target_size)
         check_interval("scale_range", op.scale_range, 0, 100)
-        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
+        check_resizing(op.interpolation)
 
 
 class CenterCrop(Op):
@@ -202,23 +205,30 @@ class RandomCrop(Op):
         pad_if_needed: Pads an image that is smaller than the crop. By default it is a bad sample.
         fill: The colour of the padding: one level from 0 to 255, or three for RGB. After
             `Normalize` it is in normalized units.
+        padding_mode: As in `Pad`.
     """
 
     def __init__(
-        self, size: Ints, padding: Ints = 0, pad_if_needed: bool = False, fill: Floats = 0
+        self,
+        size: Ints,
+        padding: Ints = 0,
+        pad_if_needed: bool = False,
+        fill: Floats = 0,
+        padding_mode: str = "constant",
     ) -> None:
         super().__init__(
             size=several(size),
             padding=several(padding),
             pad_if_needed=pad_if_needed,
             fill=several(fill),
+            padding_mode=_unless_constant(padding_mode),
         )
 
     @staticmethod
     def _check(op: pb.RandomCrop) -> None:
         check_size(op.size)
         check_numbers("padding", op.padding, (1, 2, 4), 0, limits.SIDE)
-        check_fill(op.fill)
+        _check_padding(op)
 
 
 class Crop(Op):
@@ -379,6 +389,9 @@ class Pad(Op):
         fill: The colour of the padding: one level from 0 to 255, or three for RGB. After
             `Normalize` it is in normalized units.
         padding: The margins to add, as in torchvision's `Pad` and in `RandomCrop`.
+        padding_mode: `"constant"` pads with `fill`, and `"edge"` with the outermost pixels.
+            `"reflect"` mirrors the image about those, and `"symmetric"` repeats them as well. The
+            last three pad masks likewise, and refuse boxes and keypoints, as torchvision does.
     """
 
     def __init__(
@@ -388,9 +401,16 @@ class Pad(Op):
         fill: Floats = 0,
         *,
         padding: Ints | None = None,
+        padding_mode: str = "constant",
     ) -> None:
         sides, margins = (None if each is None else several(each) for each in (size, padding))
-        super().__init__(size=sides, multiple=multiple, fill=several(fill), padding=margins)
+        super().__init__(
+            size=sides,
+            multiple=multiple,
+            fill=several(fill),
+            padding=margins,
+            padding_mode=_unless_constant(padding_mode),
+        )
 
     @staticmethod
     def _check(op: pb.Pad) -> None:
@@ -400,4 +420,20 @@ class Pad(Op):
             check_numbers("padding", op.padding, (1, 2, 4), 0, limits.SIDE)
         else:
             check_size(op.size or [op.multiple])
-        check_fill(op.fill)
+        _check_padding(op)
+
+
+def check_resizing(interpolation: str) -> None:
+    blending = "bilinear", "bicubic", "pillow-bicubic", "lanczos", "random"
+    nearest = "nearest", "nearest-exact", "nearest-floor"
+    check_choice("interpolation", interpolation, *blending, *nearest)
+
+
+def _unless_constant(padding_mode: str) -> str | None:
+    return None if padding_mode == "constant" else padding_mode
+
+
+def _check_padding(op: pb.RandomCrop | pb.Pad) -> None:
+    modes = "constant", "edge", "reflect", "symmetric"
+    check_choice("padding_mode", op.padding_mode or "constant", *modes)
+    check_fill(op.fill)

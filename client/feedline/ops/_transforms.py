@@ -9,13 +9,21 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import SpecError
-from feedline.ops._affine import RandAugment, RandomAffine, RandomRotation, TrivialAugmentWide
+from feedline.ops._affine import (
+    RandAugment,
+    RandomAffine,
+    RandomPerspective,
+    RandomRotation,
+    TimmRandAugment,
+    TrivialAugmentWide,
+)
 from feedline.ops._base import Op
 from feedline.ops._code import Map
 from feedline.ops._colour import (
@@ -44,7 +52,11 @@ _TO_LEVELS = ("ToImage", "PILToTensor", "timm.MaybePILToTensor")
 _TO_FLOATS = ("ToTensor", "timm.ToTensor", "timm.MaybeToTensor")
 # Those that only resize, crop and normalize.
 _PROCESSORS = ("Bit", "CLIP", "DeiT", "Siglip", "ViT")
-_PILLOWS_FILTERS = {2: "bilinear", 3: "bicubic"}
+_PILLOWS_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+# The ops' names for torchvision's filters, where they differ.
+_RESIZING_OF_PILLOW = {"bicubic": "pillow-bicubic", "nearest-exact": "nearest"}
+_RESIZING_OF_TENSORS = {"nearest": "nearest-floor"}
+_TURNING_OF_PILLOW = {"bilinear": "pillow-bilinear", "nearest-exact": "nearest"}
 
 
 def from_transform(transform: Any) -> list[Op]:
@@ -141,7 +153,8 @@ def _whole(steps: Sequence[Any]) -> list[Op]:
     if steps and _package_of(steps[-1]) == "transformers":
         return [*_on_levels(steps[:-1]), *_of_processor(steps[-1])]
     if steps and _name_of(last := steps[-1]) == "ImageClassification":  # A model's weights have it.
-        resize, crop = Resize(last.resize_size, None, _filter(last)), CenterCrop(last.crop_size)
+        resize = Resize(last.resize_size, None, _resizing(last, is_tensor=False))
+        crop = CenterCrop(last.crop_size)
         return [*_on_levels(steps[:-1]), resize, crop, Normalize(last.mean, last.std)]
     ops, is_tensor = list[Op](), False
     for place, step in enumerate(steps):
@@ -151,9 +164,7 @@ def _whole(steps: Sequence[Any]) -> list[Op]:
         if name in _TO_LEVELS and not is_tensor:
             is_tensor = True
         else:
-            # Pillow antialiases whatever it is told.
-            _require(not is_tensor or getattr(step, "antialias", True))
-            ops += _on_levels([step])
+            ops += _on_levels([step], is_tensor)
     _require(not is_tensor)  # No op gives levels with their channels first.
     return ops
 
@@ -179,20 +190,49 @@ def _erasing(step: Any) -> Op:
         value = "random" if step.value is None else step.value
         return RandomErasing(step.p, step.scale, step.ratio, value)
     _require(_name_of(step) == "timm.RandomErasing")
-    _require(step.min_count == step.max_count == 1 and not step.rand_color)
     areas, ratio = (step.min_area, step.max_area), [*map(math.exp, step.log_aspect_ratio)]
-    return RandomErasing(step.probability, areas, ratio, "random" if step.per_pixel else 0)
+    value = "random" if step.per_pixel else "random-color" if step.rand_color else 0
+    counts = step.min_count, step.max_count
+    return RandomErasing(step.probability, areas, ratio, value, count=counts)
 
 
-def _on_levels(steps: Iterable[Any]) -> list[Op]:
+def _on_levels(steps: Iterable[Any], is_tensor: bool = False) -> list[Op]:
+    """Some steps give other pixels for a tensor than for a PIL image."""
     steps = [each for step in steps for each in _steps_of(step) if _name_of(each) != "RGB"]
     _require(all(_name_of(each) in _ON_LEVELS for each in steps))
-    return [_ON_LEVELS[_name_of(each)](each) for each in steps]
+    return [_ON_LEVELS[_name_of(each)](each, is_tensor) for each in steps]
 
 
-def _filter(step: Any) -> str:
-    given = step.interpolation
-    return _PILLOWS_FILTERS.get(given, "") if type(given) is int else getattr(given, "value", given)
+def _filter(given: Any) -> str:
+    """`random` stands for timm's choice of two."""
+    if isinstance(given, tuple | list):
+        _require(sorted(map(_filter, given)) == ["bicubic", "bilinear"])
+        return "random"
+    if isinstance(given, int):
+        return _PILLOWS_FILTERS.get(given, "")
+    return str(getattr(given, "value", given))
+
+
+def _is_v2(step: Any) -> bool:
+    return ".v2." in type(step).__module__
+
+
+def _resizing(step: Any, is_tensor: bool) -> str:
+    name = _filter(step.interpolation)
+    if not is_tensor:  # Pillow antialiases whatever it is told.
+        return _RESIZING_OF_PILLOW.get(name, name)
+    _require(name.startswith("nearest") or getattr(step, "antialias", True))
+    if _is_v2(step) and name == "bicubic":  # It resizes levels as Pillow does, and v1 floats.
+        return _RESIZING_OF_PILLOW[name]
+    return _RESIZING_OF_TENSORS.get(name, name)
+
+
+def _sampling(step: Any, is_tensor: bool) -> dict[str, Any]:
+    """The arguments that all ops which turn share."""
+    name = _filter(step.interpolation)
+    _require(not is_tensor or name != "bicubic")
+    name = name if is_tensor else _TURNING_OF_PILLOW.get(name, name)
+    return {"interpolation": name, "fill": None if step.fill is None else _fill(step)}
 
 
 def _fill(step: Any) -> Any:
@@ -200,88 +240,113 @@ def _fill(step: Any) -> Any:
     return step.fill or 0
 
 
-def _resize(step: Any) -> Op:
+def _resize(step: Any, is_tensor: bool) -> Op:
     _require(step.size)
-    return Resize(step.size, step.max_size, _filter(step))
+    return Resize(step.size, step.max_size, _resizing(step, is_tensor))
 
 
-def _random_resized_crop(step: Any) -> Op:
-    _require(not isinstance(step.interpolation, tuple | list))  # timm draws one of those.
-    return RandomResizedCrop(step.size, step.scale, step.ratio, _filter(step))
+def _random_resized_crop(step: Any, is_tensor: bool) -> Op:
+    return RandomResizedCrop(step.size, step.scale, step.ratio, _resizing(step, is_tensor))
 
 
-def _random_crop(step: Any) -> Op:
-    _require(step.padding_mode == "constant")
+def _random_crop(step: Any, _: bool) -> Op:
     padding: Any = step.padding or 0
-    if padding and ".v2." in type(step).__module__:
+    if padding and _is_v2(step):
         left, right, top, bottom = padding
         padding = left, top, right, bottom
-    return RandomCrop(step.size, padding, step.pad_if_needed, _fill(step))
+    elif padding and step.pad_if_needed:  # It would mirror its own padding.
+        _require(step.padding_mode in ("constant", "edge"))
+    return RandomCrop(step.size, padding, step.pad_if_needed, _fill(step), step.padding_mode)
 
 
-def _pad(step: Any) -> Op:
-    _require(step.padding_mode == "constant")
-    return Pad(padding=step.padding, fill=_fill(step))
+def _pad(step: Any, _: bool) -> Op:
+    return Pad(padding=step.padding, fill=_fill(step), padding_mode=step.padding_mode)
 
 
-def _color_jitter(step: Any) -> Op:
-    return ColorJitter(
-        *(getattr(step, n) or 0 for n in ("brightness", "contrast", "saturation", "hue"))
-    )
+def _color_jitter(step: Any, is_tensor: bool) -> Op:
+    ranges = (getattr(step, name) or 0 for name in ("brightness", "contrast", "saturation", "hue"))
+    return ColorJitter(*ranges, pillow=bool(step.hue) and not is_tensor)
 
 
-def _grayscale(step: Any) -> Op:
+def _grayscale(step: Any, _: bool) -> Op:
     _require(step.num_output_channels == 3)
     return RandomGrayscale(1)
 
 
-def _random_rotation(step: Any) -> Op:
+def _random_rotation(step: Any, is_tensor: bool) -> Op:
     _require(step.center is None)
-    return RandomRotation(step.degrees, _filter(step), step.expand, fill=_fill(step))
+    return RandomRotation(step.degrees, expand=step.expand, **_sampling(step, is_tensor))
 
 
-def _random_affine(step: Any) -> Op:
+def _random_affine(step: Any, is_tensor: bool) -> Op:
     _require(step.center is None)
     moves = step.degrees, step.translate, step.scale, step.shear
-    return RandomAffine(*moves, _filter(step), _fill(step))
+    return RandomAffine(*moves, **_sampling(step, is_tensor))
 
 
-def _inner(steps: Iterable[Any]) -> list[Op]:
-    steps = [each for step in steps for each in _steps_of(step)]
-    _require(all(getattr(each, "antialias", True) for each in steps))  # It may be given a tensor.
-    return _on_levels(steps)
-
-
-def _random_choice(step: Any) -> Op:
-    choices = [_inner([each]) for each in step.transforms]
+def _random_choice(step: Any, is_tensor: bool) -> Op:
+    choices = [_on_levels([each], is_tensor) for each in step.transforms]
     return RandomChoice(
         [ops[0] if len(ops) == 1 else RandomApply(ops, 1) for ops in choices], step.p
     )
 
 
-_ON_LEVELS: dict[str, Callable[[Any], Op]] = {
+def _timms_rand_augment(step: Any, is_tensor: bool) -> Op:
+    timm, changes = sys.modules[type(step).__module__], list(step.ops)
+    _require(changes and not is_tensor)
+    for each in changes:
+        _require(_name_of(each) == "timm.AugmentOp")
+        name = getattr(each, "name", None)
+        _require(each.aug_fn is timm.NAME_TO_OP.get(name))
+        _require(each.level_fn is timm.LEVEL_TO_ARG.get(name))
+    first, *others = (
+        {
+            "magnitude": each.magnitude,
+            "magnitude_std": each.magnitude_std,
+            "max_magnitude": each.magnitude_max or 10,
+            "p": each.prob,
+            "translate": each.hparams.get("translate_pct", 0.45),
+            "interpolation": _filter(each.kwargs["resample"]),
+            "fill": each.kwargs["fillcolor"],
+        }
+        for each in changes
+    )
+    # Pillow takes one number for a packed colour, not for a grey.
+    _require(all(each == first for each in others) and np.size(first["fill"]) == 3)
+    names = [each.name for each in changes]
+    return TimmRandAugment(step.num_layers, transforms=names, weights=step.choice_weights, **first)
+
+
+# Each takes the step, and whether that is given a tensor.
+_ON_LEVELS: dict[str, Callable[[Any, bool], Op]] = {
     "Resize": _resize,
-    "CenterCrop": lambda step: CenterCrop(step.size),
+    "CenterCrop": lambda step, _: CenterCrop(step.size),
     "RandomCrop": _random_crop,
     "Pad": _pad,
     "RandomResizedCrop": _random_resized_crop,
     "timm.RandomResizedCropAndInterpolation": _random_resized_crop,
-    "RandomHorizontalFlip": lambda step: RandomFlip(step.p),
-    "RandomVerticalFlip": lambda step: RandomVerticalFlip(step.p),
+    "RandomHorizontalFlip": lambda step, _: RandomFlip(step.p),
+    "RandomVerticalFlip": lambda step, _: RandomVerticalFlip(step.p),
     "ColorJitter": _color_jitter,
     "Grayscale": _grayscale,
-    "RandomGrayscale": lambda step: RandomGrayscale(step.p),
-    "RandomSolarize": lambda step: RandomSolarize(step.threshold, step.p),
-    "GaussianBlur": lambda step: GaussianBlur(step.kernel_size, step.sigma),
+    "RandomGrayscale": lambda step, _: RandomGrayscale(step.p),
+    "RandomSolarize": lambda step, _: RandomSolarize(step.threshold, step.p),
+    "GaussianBlur": lambda step, _: GaussianBlur(step.kernel_size, step.sigma),
     "RandomRotation": _random_rotation,
     "RandomAffine": _random_affine,
-    "RandAugment": lambda step: RandAugment(
-        step.num_ops, step.magnitude, step.num_magnitude_bins, _filter(step), _fill(step)
+    "RandomPerspective": lambda step, is_tensor: RandomPerspective(
+        step.distortion_scale, step.p, **_sampling(step, is_tensor)
     ),
-    "TrivialAugmentWide": lambda step: TrivialAugmentWide(
-        step.num_magnitude_bins, _filter(step), _fill(step)
+    "RandAugment": lambda step, is_tensor: RandAugment(
+        step.num_ops, step.magnitude, step.num_magnitude_bins, **_sampling(step, is_tensor)
     ),
-    "RandomApply": lambda step: RandomApply(_inner(step.transforms), step.p),
+    "timm.RandAugment": _timms_rand_augment,
+    "TrivialAugmentWide": lambda step, is_tensor: TrivialAugmentWide(
+        step.num_magnitude_bins, **_sampling(step, is_tensor)
+    ),
+    "RandomApply": lambda step, is_tensor: RandomApply(
+        _on_levels(step.transforms, is_tensor), step.p
+    ),
     "RandomChoice": _random_choice,
 }
 
@@ -303,9 +368,9 @@ def _of_processor(processor: Any) -> list[Op]:
     )
     ops: list[Op] = []
     if does("resize"):
-        ops.append(
-            Resize(sides(processor.size), None, _PILLOWS_FILTERS.get(processor.resample, ""))
-        )
+        # Its backends differ on the other filters.
+        _require((name := _filter(processor.resample)) in ("bilinear", "bicubic"))
+        ops.append(Resize(sides(processor.size), None, _RESIZING_OF_PILLOW.get(name, name)))
     if does("center_crop"):
         _require(isinstance(size := sides(processor.crop_size), tuple))
         # It pads a smaller image otherwise than the op does.

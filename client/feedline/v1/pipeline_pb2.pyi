@@ -1254,6 +1254,7 @@ class Op(google.protobuf.message.Message):
     RANDOM_ITEMS_FIELD_NUMBER: builtins.int
     RANDOM_HSV_FIELD_NUMBER: builtins.int
     RANDOM_PERSPECTIVE_FIELD_NUMBER: builtins.int
+    TIMM_RAND_AUGMENT_FIELD_NUMBER: builtins.int
     @property
     def random_resized_crop(self) -> global___RandomResizedCrop: ...
     @property
@@ -1330,6 +1331,8 @@ class Op(google.protobuf.message.Message):
     def random_hsv(self) -> global___RandomHSV: ...
     @property
     def random_perspective(self) -> global___RandomPerspective: ...
+    @property
+    def timm_rand_augment(self) -> global___TimmRandAugment: ...
     def __init__(
         self,
         *,
@@ -1371,16 +1374,20 @@ class Op(google.protobuf.message.Message):
         random_items: global___RandomItems | None = ...,
         random_hsv: global___RandomHSV | None = ...,
         random_perspective: global___RandomPerspective | None = ...,
+        timm_rand_augment: global___TimmRandAugment | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items", "random_hsv", "random_perspective"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "timm_rand_augment", b"timm_rand_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "timm_rand_augment", b"timm_rand_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items", "random_hsv", "random_perspective", "timm_rand_augment"] | None: ...
 
 global___Op = Op
 
 @typing.final
 class RandomResizedCrop(google.protobuf.message.Message):
-    """In every op, a size is one number or a height and a width, and a fill is one level or three."""
+    """In every op, a size is one number or a height and a width, and a fill is one level or three.
+    In those that resize, `interpolation` is "bilinear", "bicubic", "pillow-bicubic", "lanczos",
+    "nearest", "nearest-exact", "nearest-floor" or "random".
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1389,7 +1396,6 @@ class RandomResizedCrop(google.protobuf.message.Message):
     RATIO_FIELD_NUMBER: builtins.int
     INTERPOLATION_FIELD_NUMBER: builtins.int
     interpolation: builtins.str
-    """"bilinear" or "bicubic"."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -1417,7 +1423,6 @@ class Resize(google.protobuf.message.Message):
     INTERPOLATION_FIELD_NUMBER: builtins.int
     max_size: builtins.int
     interpolation: builtins.str
-    """"bilinear" or "bicubic"."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One number is the short side."""
@@ -1463,7 +1468,10 @@ class RandomCrop(google.protobuf.message.Message):
     PADDING_FIELD_NUMBER: builtins.int
     PAD_IF_NEEDED_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
+    PADDING_MODE_FIELD_NUMBER: builtins.int
     pad_if_needed: builtins.bool
+    padding_mode: builtins.str
+    """In place of the fill: "edge", "reflect" or "symmetric"."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -1479,8 +1487,9 @@ class RandomCrop(google.protobuf.message.Message):
         padding: collections.abc.Iterable[builtins.int] | None = ...,
         pad_if_needed: builtins.bool = ...,
         fill: collections.abc.Iterable[builtins.float] | None = ...,
+        padding_mode: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fill", b"fill", "pad_if_needed", b"pad_if_needed", "padding", b"padding", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "pad_if_needed", b"pad_if_needed", "padding", b"padding", "padding_mode", b"padding_mode", "size", b"size"]) -> None: ...
 
 global___RandomCrop = RandomCrop
 
@@ -1602,7 +1611,9 @@ class Pad(google.protobuf.message.Message):
     MULTIPLE_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
     PADDING_FIELD_NUMBER: builtins.int
+    PADDING_MODE_FIELD_NUMBER: builtins.int
     multiple: builtins.int
+    padding_mode: builtins.str
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -1618,9 +1629,10 @@ class Pad(google.protobuf.message.Message):
         multiple: builtins.int | None = ...,
         fill: collections.abc.Iterable[builtins.float] | None = ...,
         padding: collections.abc.Iterable[builtins.int] | None = ...,
+        padding_mode: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_multiple", b"_multiple", "multiple", b"multiple"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_multiple", b"_multiple", "fill", b"fill", "multiple", b"multiple", "padding", b"padding", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_multiple", b"_multiple", "fill", b"fill", "multiple", b"multiple", "padding", b"padding", "padding_mode", b"padding_mode", "size", b"size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_multiple", b"_multiple"]) -> typing.Literal["multiple"] | None: ...
 
 global___Pad = Pad
@@ -2029,6 +2041,9 @@ class ColorJitter(google.protobuf.message.Message):
     CONTRAST_FIELD_NUMBER: builtins.int
     SATURATION_FIELD_NUMBER: builtins.int
     HUE_FIELD_NUMBER: builtins.int
+    PILLOW_FIELD_NUMBER: builtins.int
+    pillow: builtins.bool
+    """Whether hue is turned in Pillow's 8-bit HSV."""
     @property
     def brightness(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
@@ -2044,8 +2059,9 @@ class ColorJitter(google.protobuf.message.Message):
         contrast: collections.abc.Iterable[builtins.float] | None = ...,
         saturation: collections.abc.Iterable[builtins.float] | None = ...,
         hue: collections.abc.Iterable[builtins.float] | None = ...,
+        pillow: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["brightness", b"brightness", "contrast", b"contrast", "hue", b"hue", "saturation", b"saturation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brightness", b"brightness", "contrast", b"contrast", "hue", b"hue", "pillow", b"pillow", "saturation", b"saturation"]) -> None: ...
 
 global___ColorJitter = ColorJitter
 
@@ -2118,15 +2134,23 @@ class RandomErasing(google.protobuf.message.Message):
     RATIO_FIELD_NUMBER: builtins.int
     VALUE_FIELD_NUMBER: builtins.int
     NOISE_FIELD_NUMBER: builtins.int
+    FLAT_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
     p: builtins.float
     noise: builtins.bool
     """In place of `value`."""
+    flat: builtins.bool
+    """Whether the noise is the same all over a rectangle."""
     @property
     def scale(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def ratio(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def value(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def count(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The fewest and the most rectangles. Empty: one."""
+
     def __init__(
         self,
         *,
@@ -2135,8 +2159,10 @@ class RandomErasing(google.protobuf.message.Message):
         ratio: collections.abc.Iterable[builtins.float] | None = ...,
         value: collections.abc.Iterable[builtins.float] | None = ...,
         noise: builtins.bool = ...,
+        flat: builtins.bool = ...,
+        count: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["noise", b"noise", "p", b"p", "ratio", b"ratio", "scale", b"scale", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "flat", b"flat", "noise", b"noise", "p", b"p", "ratio", b"ratio", "scale", b"scale", "value", b"value"]) -> None: ...
 
 global___RandomErasing = RandomErasing
 
@@ -2391,6 +2417,57 @@ class RandAugment(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["fill", b"fill", "interpolation", b"interpolation", "magnitude", b"magnitude", "num_magnitude_bins", b"num_magnitude_bins", "num_ops", b"num_ops"]) -> None: ...
 
 global___RandAugment = RandAugment
+
+@typing.final
+class TimmRandAugment(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUM_OPS_FIELD_NUMBER: builtins.int
+    MAGNITUDE_FIELD_NUMBER: builtins.int
+    MAGNITUDE_STD_FIELD_NUMBER: builtins.int
+    MAX_MAGNITUDE_FIELD_NUMBER: builtins.int
+    P_FIELD_NUMBER: builtins.int
+    TRANSFORMS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    TRANSLATE_FIELD_NUMBER: builtins.int
+    INTERPOLATION_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    num_ops: builtins.int
+    magnitude: builtins.float
+    magnitude_std: builtins.float
+    """Infinite: uniform from 0 to `magnitude`."""
+    max_magnitude: builtins.float
+    p: builtins.float
+    translate: builtins.float
+    interpolation: builtins.str
+    """"nearest", "bilinear", "bicubic" or "random", all as in Pillow."""
+    @property
+    def transforms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """timm's names."""
+
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """One for each. Empty: all alike, and one may come twice."""
+
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        num_ops: builtins.int = ...,
+        magnitude: builtins.float = ...,
+        magnitude_std: builtins.float = ...,
+        max_magnitude: builtins.float = ...,
+        p: builtins.float = ...,
+        transforms: collections.abc.Iterable[builtins.str] | None = ...,
+        weights: collections.abc.Iterable[builtins.float] | None = ...,
+        translate: builtins.float = ...,
+        interpolation: builtins.str = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "interpolation", b"interpolation", "magnitude", b"magnitude", "magnitude_std", b"magnitude_std", "max_magnitude", b"max_magnitude", "num_ops", b"num_ops", "p", b"p", "transforms", b"transforms", "translate", b"translate", "weights", b"weights"]) -> None: ...
+
+global___TimmRandAugment = TimmRandAugment
 
 @typing.final
 class TrivialAugmentWide(google.protobuf.message.Message):

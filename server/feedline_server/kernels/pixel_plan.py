@@ -13,7 +13,7 @@ import numpy as np
 from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline_server.kernels.step import MADE_SIZE, Step, join_tables
-from feedline_server.kernels.warp import HOLE, HOLE_SIZE, NOISE_SEED, SIZE, Warp
+from feedline_server.kernels.warp import SIZE, Warp
 from feedline_server.transforms import affine, noise
 from feedline_server.transforms.base import (
     BLACK,
@@ -130,20 +130,22 @@ class PixelPlan:
     def _follow(self, transform: Transform) -> None:
         match transform:
             case Resize():
-                self._pass_to_resize(None, True).resize(transform.after, transform.is_cubic)
+                if transform.is_by_axis:
+                    sizes = np.column_stack([transform.after[:, 0], transform.before[:, 1]])
+                    self._pass_to_resize(None, True).resize(sizes, transform.filters)
+                warp = self._pass_to_resize(None, not transform.is_nearest)
+                warp.resize(transform.after, transform.filters)
+            case CropOrPad(edge=int(edge)):
+                warp = self._pass_to_resize(None, False)
+                warp.continue_edges(transform.corners, transform.after, edge)
             case CropOrPad():
                 self._pass_for(transform.fill).crop_or_pad(transform.corners, transform.after)
             case Flip():
                 self._pass_for(None).flip(transform.mirrored)
             case Erase():
-                warp = self._pass_for(transform.fill)
-                warp[HOLE][:], warp[HOLE_SIZE][:], warp.erased = (
-                    transform.corners,
-                    transform.sizes,
-                    True,
-                )
+                warp = self.passes[-1] if transform.number else self._pass_for(transform.fill)
+                warp.erase(transform)
                 if transform.seeds is not None:
-                    warp.table[:, NOISE_SEED] = transform.seeds
                     warp.noise_is_normalized = self.finish is not LEVELS
             case Affine(is_zoom=True):
                 self._need_levels()

@@ -8,7 +8,7 @@ from feedline.fields import Array
 from feedline_server.kernels.step import Step
 from feedline_server.transforms import filters
 from feedline_server.transforms.affine import PLACES
-from feedline_server.transforms.base import Fill
+from feedline_server.transforms.base import Erase, Fill
 
 # The columns of a warp's table, each a pair for x and y:
 SOURCE = 0  # The corner of the rectangle that is resized. No pixel outside it is used.
@@ -19,14 +19,17 @@ WINDOW_SIZE = 8
 AT = 10  # Where the window lands in the output. The rest is fill.
 SIZE = 12  # Of the output.
 FLIP = 14  # Whether the window is mirrored.
-HOLE = 16  # The corner of a rectangle of the output that is fill, whatever is under it.
-HOLE_SIZE = 18
-FILTER = 20  # Alone: one of those in transforms/filters.py.
-NOISE_SEED = 21  # Alone. Unless it is 0, the hole is noise in place of fill.
+FILTER = 16  # Alone: one of those in transforms/filters.py.
 # For a zoom or a continued edge, with `affine.PLACES` binary places: where in the rectangle the
 # first resized pixel's centre lies, and how far the next one is.
-ORIGIN, STRIDE = 22, 24
-COLUMNS = 26
+ORIGIN, STRIDE = 17, 19
+HOLES = 21  # Alone: how many times the rest is repeated.
+HOLE = 22  # The corner of a rectangle of the output that is fill, whatever is under it.
+HOLE_SIZE = 24
+NOISE_SEED = 26  # Alone. Unless it is 0, the hole is noise in place of fill.
+NOISE_VARIES = 27  # Alone: whether each pixel has noise of its own.
+HOLE_COLUMNS = 6
+COLUMNS = HOLE + 8 * HOLE_COLUMNS  # RandomErasing's builder allows that many.
 
 
 class Warp:
@@ -85,6 +88,13 @@ class Warp:
         self[WINDOW_SIZE][:] = (high - low) * visible
         self[AT][:] = (low - corners) * visible
         self[SIZE][:] = sizes
+
+    def erase(self, hole: Erase) -> None:
+        own = self.table[:, HOLE_COLUMNS * hole.number :]
+        own[:, HOLE:HOLE_SIZE], own[:, HOLE_SIZE:NOISE_SEED] = hole.corners, hole.sizes
+        own[:, NOISE_SEED] = 0 if hole.seeds is None else hole.seeds
+        own[:, NOISE_VARIES] = not hole.is_flat
+        self.table[:, HOLES], self.erased = hole.number + 1, True
 
     def narrow(self, low: Array, high: Array) -> tuple[Array, Array]:
         """Makes only this part of the output, or all of one with a hole. Gives the corners."""

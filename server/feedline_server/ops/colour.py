@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.errors import SpecError
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.draws import Draws, below
 from feedline_server.kernels import changes
@@ -29,7 +30,7 @@ class ColorJitter(ImageOp[pb.ColorJitter]):
                 (changes.BRIGHTNESS, op.brightness, 1),
                 (changes.CONTRAST, op.contrast, 1),
                 (changes.SATURATION, op.saturation, 1),
-                (changes.HUE, op.hue, 0),
+                (changes.PILLOW_HUE if op.pillow else changes.HUE, op.hue, 0),
             )
             if list(bounds) != [neutral, neutral]
         ]
@@ -91,22 +92,32 @@ class RandomErasing(PlannedOp[pb.RandomErasing]):
         return names
 
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
+        fewest, most = self.arguments.count or (1, 1)
+        counts = fewest + below(draws.at(1).uniform(1), most - fewest + 1)
+        counts *= draws.uniform(1) < self.arguments.p
+        for number in range(most):
+            self._erase(geometry, draws.at(2, number) if number else draws, counts, number)
+
+    def _erase(self, geometry: TransformPlan, draws: Draws, counts: Array, number: int) -> None:
+        """Makes one more hole in the samples that have more than `number`."""
         op = self.arguments
         sizes, uniform = geometry.sizes, draws.uniform(2 * _ERASE_ATTEMPTS + 3)
         (least, most), (flattest, tallest) = op.scale, op.ratio
         areas = sizes.prod(axis=1)[:, None] * (least + uniform[:, 3::2] * (most - least))
+        areas /= counts.clip(1)
         ratios = flattest * (tallest / flattest) ** uniform[:, 4::2]
         attempts = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(
             np.int64
         )
         fits = (attempts < sizes[:, None]).all(axis=2)
-        chosen = (uniform[:, :1] < op.p) & fits.any(axis=1, keepdims=True)
+        chosen = (number < counts) & fits.any(axis=1, keepdims=True)
         holes = attempts[np.arange(len(sizes)), fits.argmax(axis=1)] * chosen
         corners = below(uniform[:, 1:3], sizes - holes + 1)
         if op.noise:
-            geometry.erase(corners, holes, None, draws.at(0).words(1)[:, 0].view(np.int64) | 1)
+            seeds = draws.at(0).words(1)[:, 0].view(np.int64) | 1
+            geometry.erase(corners, holes, None, seeds, op.flat, number)
         else:
-            geometry.erase(corners, holes, fill_of(op.value))
+            geometry.erase(corners, holes, fill_of(op.value), number=number)
 
 
 class Normalize(PlannedOp[pb.Normalize]):

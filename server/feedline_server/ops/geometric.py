@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.draws import Draws, below
@@ -17,8 +18,52 @@ from feedline_server.transforms.base import BLACK, Sampling, fill_of
 from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema, of_type
 from feedline_server.types.boxes import Boxes
+from feedline_server.types.keypoints import Keypoints
 
 _CROP_ATTEMPTS = 10
+# By name: the filter, and whether it goes along one axis at a time.
+_RESIZING = {
+    "bilinear": (filters.BILINEAR, False),
+    "bicubic": (filters.BICUBIC, False),
+    "pillow-bicubic": (filters.BICUBIC, True),
+    "lanczos": (filters.LANCZOS, True),
+    "nearest": (filters.NEAREST, False),
+    "nearest-exact": (filters.NEAREST_EXACT, False),
+    "nearest-floor": (filters.NEAREST_FLOOR, False),
+}
+_EDGES = {"edge": filters.EDGE, "reflect": filters.REFLECT, "symmetric": filters.SYMMETRIC}
+
+
+def resize(geometry: TransformPlan, sizes: Array, interpolation: str, draws: Draws) -> None:
+    if interpolation == "random":
+        geometry.resize(sizes, either_filter(draws.at(0).uniform(1)[:, 0]), is_by_axis=True)
+    else:
+        geometry.resize(sizes, *_RESIZING[interpolation])
+
+
+def either_filter(uniform: Array) -> Array:
+    return np.where(uniform < 0.5, filters.BILINEAR, filters.BICUBIC)
+
+
+_Padded = TypeVar("_Padded", pb.RandomCrop, pb.Pad)
+
+
+class _Padding(GeometricOp[_Padded]):
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
+        moved, mode = super().acts_on(schema, objections), self.arguments.padding_mode
+        if mode in _EDGES and (placed := of_type(schema, Boxes) + of_type(schema, Keypoints)):
+            raise SpecError(
+                f"{self.name} cannot pad beside {placed[0]!r} with padding_mode={mode!r}, as the "
+                'padding would show objects that have no labels. Use "constant", or `declare` '
+                'that field as "plain"'
+            )
+        return moved
+
+    def pad(self, geometry: TransformPlan, corners: Array, sizes: Array) -> None:
+        if self.arguments.padding_mode in _EDGES:
+            geometry.crop_or_pad(corners, sizes, edge=_EDGES[self.arguments.padding_mode])
+        else:
+            geometry.crop_or_pad(corners, sizes, fill_of(self.arguments.fill))
 
 
 class RandomResizedCrop(GeometricOp[pb.RandomResizedCrop]):
@@ -41,14 +86,14 @@ class RandomResizedCrop(GeometricOp[pb.RandomResizedCrop]):
         crops = crops.astype(np.int64)
         spare = sizes - crops
         geometry.crop_or_pad(np.where(found, below(uniform[:, :2], spare + 1), spare // 2), crops)
-        geometry.resize(_width_height(op.size), op.interpolation == "bicubic")
+        resize(geometry, _width_height(op.size), op.interpolation, draws)
 
 
 class Resize(GeometricOp[pb.Resize]):
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         if len(op.size) == 2:
-            geometry.resize(_width_height(op.size), op.interpolation == "bicubic")
+            resize(geometry, _width_height(op.size), op.interpolation, draws)
             return
         sizes = geometry.sizes
         short = np.full((len(sizes), 1), op.size[0])
@@ -57,10 +102,8 @@ class Resize(GeometricOp[pb.Resize]):
             short = np.where(long > op.max_size, op.max_size * short // long, short).clip(1)
             long = long.clip(max=op.max_size)
         upright = sizes[:, :1] <= sizes[:, 1:]
-        geometry.resize(
-            np.where(upright, np.hstack([short, long]), np.hstack([long, short])),
-            op.interpolation == "bicubic",
-        )
+        made = np.where(upright, np.hstack([short, long]), np.hstack([long, short]))
+        resize(geometry, made, op.interpolation, draws)
 
 
 class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
@@ -72,7 +115,7 @@ class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
         factors = shorts / sizes.min(axis=1)
         if op.HasField("max_size"):
             factors = np.minimum(factors, op.max_size / sizes.max(axis=1))
-        geometry.resize(_scaled(sizes, factors), op.interpolation == "bicubic")
+        resize(geometry, _scaled(sizes, factors), op.interpolation, draws)
 
 
 class ScaleJitter(GeometricOp[pb.ScaleJitter]):
@@ -83,7 +126,7 @@ class ScaleJitter(GeometricOp[pb.ScaleJitter]):
         least, most = op.scale_range
         factors = (np.array(op.target_size) / sizes).min(axis=1)
         factors *= least + draws.uniform(1)[:, 0] * (most - least)
-        geometry.resize(_scaled(sizes, factors), op.interpolation == "bicubic")
+        resize(geometry, _scaled(sizes, factors), op.interpolation, draws)
 
 
 class CenterCrop(GeometricOp[pb.CenterCrop]):
@@ -95,7 +138,7 @@ class CenterCrop(GeometricOp[pb.CenterCrop]):
         geometry.crop_or_pad(corners, size, BLACK)
 
 
-class RandomCrop(GeometricOp[pb.RandomCrop]):
+class RandomCrop(_Padding[pb.RandomCrop]):
     is_random = True
 
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
@@ -111,8 +154,10 @@ class RandomCrop(GeometricOp[pb.RandomCrop]):
             )
         # What an image lacks is added on both sides.
         corners = below(draws.uniform(2), np.abs(spare) + 1) + np.minimum(spare, 0) - before
-        pads = op.pad_if_needed or any(op.padding)
-        geometry.crop_or_pad(corners, size, fill_of(op.fill) if pads else None)
+        if op.pad_if_needed or any(op.padding):
+            self.pad(geometry, corners, size)
+        else:
+            geometry.crop_or_pad(corners, size)
 
 
 class Crop(GeometricOp[pb.Crop]):
@@ -166,7 +211,7 @@ class RandomZoomOut(GeometricOp[pb.RandomZoomOut]):
         geometry.crop_or_pad(-below(uniform[:, 2:], canvases - sizes), canvases, fill_of(op.fill))
 
 
-class Pad(GeometricOp[pb.Pad]):
+class Pad(_Padding[pb.Pad]):
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         before, after = _margins(op.padding or [0])
@@ -181,7 +226,7 @@ class Pad(GeometricOp[pb.Pad]):
             )
         elif op.multiple:
             sizes = sizes + -sizes % op.multiple
-        geometry.crop_or_pad(-before, sizes + before + after, fill_of(op.fill))
+        self.pad(geometry, -before, sizes + before + after)
 
 
 def _scaled(sizes: Array, factors: Array) -> Array:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.transforms import affine
+from feedline_server.transforms import affine, filters
 
 Fill = tuple[float, float, float]
 BLACK: Fill = (0.0, 0.0, 0.0)
@@ -113,7 +113,7 @@ class Geometric(SpatialTransform):
         return np.stack([mapped.min(axis=1), mapped.max(axis=1)], axis=1)
 
     def is_separable(self, row: int) -> bool:
-        """Whether it keeps this sample's rows and columns apart."""
+        """Whether it keeps this sample's rows and columns apart, and in order or in reverse."""
         return True
 
     def source_indices(self, row: int, axis: int, indices: Array) -> Array:
@@ -132,7 +132,12 @@ class Geometric(SpatialTransform):
 
 @dataclass
 class Resize(Geometric):
-    is_cubic: bool
+    # For each sample, one of those in transforms/filters.py.
+    filters: Array
+    # These follow from the pipeline alone: whether it copies pixels, and whether it makes whole
+    # levels along x before it goes along y, as Pillow does.
+    is_nearest: bool
+    is_by_axis: bool
 
     @property
     def matrices(self) -> Array:
@@ -145,12 +150,14 @@ class Resize(Geometric):
 
 @dataclass
 class CropOrPad(Geometric):
-    """With no `fill`, the new frame lies inside the old one."""
+    """With no `fill` and no `edge`, the new frame lies inside the old one."""
 
     corners: Array
     fill: Fill | None
     # Whether a box is dropped when its centre is outside, and not only when all of it is.
     drops_by_centre: bool
+    # In place of a fill: the filter that continues the picture past its edges.
+    edge: int | None = None
 
     @property
     def matrices(self) -> Array:
@@ -177,8 +184,14 @@ class CropOrPad(Geometric):
         centres, low = corners.mean(axis=1), self.corners[rows]
         return np.asarray(((low < centres) & (centres < low + self.after[rows])).all(axis=1))
 
+    def is_separable(self, row: int) -> bool:
+        return self.edge is None
+
     def source_indices(self, row: int, axis: int, indices: Array) -> Array:
-        return indices + int(self.corners[row, axis])
+        shifted = indices + int(self.corners[row, axis])
+        if self.edge is not None:
+            shifted = filters.continued(shifted, int(self.before[row, axis]), self.edge)
+        return shifted
 
 
 @dataclass
@@ -251,6 +264,10 @@ class Erase(SpatialTransform):
     fill: Fill | None
     # In place of a fill, the seed of each sample's noise. None of them is 0.
     seeds: Array | None
+    # Whether all its pixels have the same noise.
+    is_flat: bool = False
+    # Its place among the holes that one op makes.
+    number: int = 0
 
     def scaled(self, multiples: Array) -> Erase:
         whole = super().scaled(multiples)

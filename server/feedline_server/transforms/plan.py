@@ -9,7 +9,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.wire import limits
 from feedline_server.system.refusing import Unsuited
-from feedline_server.transforms import affine
+from feedline_server.transforms import affine, filters
 from feedline_server.transforms.base import (
     Affine,
     CropOrPad,
@@ -55,15 +55,27 @@ class TransformPlan:
         fork.transforms, fork.frames = self.transforms.copy(), self.frames.copy()
         return fork
 
-    def resize(self, sizes: Array, is_cubic: bool = False) -> None:
-        self.transforms.append(Resize(self.origin, *self._take_sizes(sizes), is_cubic))
+    def resize(
+        self, sizes: Array, kinds: Array | int = filters.BILINEAR, is_by_axis: bool = False
+    ) -> None:
+        """`kinds` is one filter, or else one that blends for each sample."""
+        is_nearest = isinstance(kinds, int) and kinds >= filters.NEAREST
+        kinds = np.full(len(self.sizes), kinds, np.int64)
+        self.transforms.append(
+            Resize(self.origin, *self._take_sizes(sizes), kinds, is_nearest, is_by_axis)
+        )
 
     def crop_or_pad(
-        self, corners: Array, sizes: Array, fill: Fill | None = None, drops_by_centre: bool = False
+        self,
+        corners: Array,
+        sizes: Array,
+        fill: Fill | None = None,
+        drops_by_centre: bool = False,
+        edge: int | None = None,
     ) -> None:
         corners = corners * self.active[:, None]
         self.transforms.append(
-            CropOrPad(self.origin, *self._take_sizes(sizes), corners, fill, drops_by_centre)
+            CropOrPad(self.origin, *self._take_sizes(sizes), corners, fill, drops_by_centre, edge)
         )
 
     def flip(self, chosen: Array, axis: int) -> None:
@@ -96,11 +108,17 @@ class TransformPlan:
         )
 
     def erase(
-        self, corners: Array, sizes: Array, fill: Fill | None, seeds: Array | None = None
+        self,
+        corners: Array,
+        sizes: Array,
+        fill: Fill | None,
+        seeds: Array | None = None,
+        is_flat: bool = False,
+        number: int = 0,
     ) -> None:
         holes = sizes * self.active[:, None]
         self.transforms.append(
-            Erase(self.origin, self.sizes, self.sizes, corners, holes, fill, seeds)
+            Erase(self.origin, self.sizes, self.sizes, corners, holes, fill, seeds, is_flat, number)
         )
 
     def recolour(self, changes: Array, amounts: Array, size: tuple[int, int] = (1, 1)) -> None:

@@ -102,7 +102,11 @@ class RasterColumn(ArrayColumn):
             match transform:
                 case Resize():
                     width, height = transform.after[row].tolist()
-                    values = resample(values, width, height, transform.is_cubic)
+                    values = resample(values, width, height, int(transform.filters[row]))
+                case CropOrPad(edge=int()):
+                    for axis, size in enumerate(transform.after[row].tolist()):
+                        picks = transform.source_indices(row, axis, np.arange(size))
+                        values = values.take(picks, 1 - axis)
                 case CropOrPad():
                     fill = _fill_of(transform)
                     values = _cropped_or_padded(
@@ -114,10 +118,11 @@ class RasterColumn(ArrayColumn):
                     (x, y), (width, height) = transform.corners[row], transform.sizes[row]
                     values = values.copy()
                     hole = values[y : y + height, x : x + width]
+                    varied = hole[:1, :1] if transform.is_flat else hole
                     hole[...] = (
                         _fill_of(transform)
                         if transform.seeds is None
-                        else noise_like(hole, transform.seeds[row])
+                        else noise_like(varied, transform.seeds[row])
                     )
                 case Affine():
                     if transform.chosen[row]:

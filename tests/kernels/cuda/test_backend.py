@@ -9,7 +9,6 @@ import feedline as fl
 import jpegs
 from comparing import PIPELINES, TRAINING, assert_same, lossless, mixed
 from direct import compiled_of, make, reader_of, source_of
-from feedline_server.kernels import changes
 from feedline_server.kernels.choose import choose_backend
 from feedline_server.kernels.cuda import kept_marks
 from feedline_server.tools.indexing import build_seeks
@@ -105,11 +104,8 @@ def test_values_that_no_picture_has_are_left_to_the_cpu(backend, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["alone", "before others", "shared", "in a view"])
-def test_a_step_with_no_cuda_kernel_is_left_to_the_cpu(backend, tmp_path, monkeypatch, place):
-    # Both backends take a number that they do not know for a change of saturation. So the count
-    # shows which made an image, and the bytes show that each came back to its place.
-    monkeypatch.setattr(changes, "GREY", changes.AFFINE + 1)
-    new, crop = ops.RandomGrayscale(0.5), ops.CenterCrop(40)
+def test_a_step_with_no_cuda_kernel_is_left_to_the_cpu(backend, tmp_path, place):
+    new, crop = ops.RandomApply([ops.RandomHSV()], 0.5), ops.CenterCrop(40)
     pipeline = {
         "alone": [new],
         "before others": [crop, new, ops.ColorJitter(0.4, 0.4), ops.RandomRotation(30)],
@@ -119,10 +115,26 @@ def test_a_step_with_no_cuda_kernel_is_left_to_the_cpu(backend, tmp_path, monkey
     assert 0 < decoded_by(backend, photographs(tmp_path, 16), pipeline) < 16
 
 
-def test_only_the_images_that_take_such_a_step_are_left_to_the_cpu(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(changes, "GREY", changes.AFFINE + 1)
+def test_only_the_images_that_take_such_a_step_are_left_to_the_cpu(backend, tmp_path):
     source = photographs(tmp_path)
-    assert [decoded_by(backend, source, [ops.RandomGrayscale(p)]) for p in (0, 1)] == [9, 0]
+    assert [decoded_by(backend, source, [ops.RandomPerspective(p=p)]) for p in (0, 1)] == [9, 0]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "on_card"),
+    [
+        ([ops.RandomResizedCrop(30, interpolation="random")], 9),
+        ([ops.Normalize(0, 1), ops.RandomErasing(1, value="random-color", count=(1, 8))], 9),
+        ([ops.RandomErasing(1, value="random", count=3)], 9),
+        ([ops.Resize(30, interpolation="lanczos")], 0),
+        ([ops.Resize(30, interpolation="nearest")], 0),
+        ([ops.Pad(padding=3, padding_mode="reflect")], 0),
+        ([ops.RandomAffine(0, scale=(0.5, 2), interpolation="bilinear", size=30)], 0),
+        ([ops.RandomRotation(9, "pillow-bilinear")], 0),
+    ],
+)
+def test_each_filter_is_made_where_it_has_a_kernel(backend, tmp_path, pipeline, on_card):
+    assert decoded_by(backend, photographs(tmp_path), pipeline) == on_card
 
 
 @pytest.mark.slow

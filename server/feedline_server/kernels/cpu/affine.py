@@ -13,7 +13,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.jit.compiled import compiled, inlined, inner, lean
 from feedline_server.jit.native import copy
-from feedline_server.kernels.cpu.vectors import add, load_pixel, scale, store_pixel, weigh_four
+from feedline_server.kernels.cpu.vectors import add, load_pixel, scale, store_levels, weigh_four
 from feedline_server.kernels.step import (
     FADES,
     FILL,
@@ -130,7 +130,7 @@ def _blend(
     if is_on_edge and fades and not is_hard:
         inside = (to_left + to_right) * (to_top + to_bottom)
         made = add(scale(made, inside), scale(load_pixel(fill, 0), _F(1) - inside))
-    store_pixel(out, at, made)
+    store_levels(out, at, made)
 
 
 @inlined
@@ -152,7 +152,7 @@ def _blend_cubic(
                 pick = _within(top + row, height) * width + _within(left + column, width)
                 line = add(line, scale(load_pixel(pixels, 3 * pick), down[row]))
             made = add(made, scale(line, across[column]))
-    store_pixel(out, at, made)
+    store_levels(out, at, made)
 
 
 @compiled

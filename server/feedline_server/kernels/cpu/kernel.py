@@ -13,13 +13,18 @@ from feedline_server.draws import GOLDEN, mix
 from feedline_server.jit.compiled import inlined, inner, lean, signed, spliced
 from feedline_server.jit.native import copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
+    LINE,
     PIXELS,
     RUN,
     SPAN,
+    add,
     add_each,
     copy_reversed,
+    load_line,
     load_normalized,
+    scale,
     store_columns,
+    store_levels,
     store_run,
     store_tile,
     weigh_pixels,
@@ -30,8 +35,11 @@ from feedline_server.kernels.warp import (
     FILTER,
     FLIP,
     HOLE,
+    HOLE_COLUMNS,
     HOLE_SIZE,
+    HOLES,
     NOISE_SEED,
+    NOISE_VARIES,
     ORIGIN,
     SCALED_SIZE,
     SIZE,
@@ -80,10 +88,11 @@ def warp_image(
         return
     lefts, _, across = taps_of(warp, region, _X)
     tops, counts, down = taps_of(warp, region, _Y)
-    resizes = len(across) > 1 or len(down) > 1
+    resizes = len(across) > 1
     calculates = planar and item == 4 and len(moments) > 0 and width >= SPAN
     # For each byte of the region's rows: a vector of its values in SPAN output rows.
     blended = np.empty(SPAN * 3 * region[2] if resizes else 0, np.float32)
+    line = np.empty(0 if resizes or len(down) == 1 else 3 * region[2], np.uint8)
     levels_stride = 3 * len(lefts) + 4  # A tile's store reaches past its last pixel.
     levels = np.empty(SPAN * levels_stride, np.uint8)
     for first in range(0, height, SPAN):
@@ -92,9 +101,12 @@ def warp_image(
             _blend_rows(pixels, pitch, 3 * region[2], tops, counts, down, first, blended)
             _blend_columns(blended, lefts, across, levels, levels_stride)
         for row in range(0 if resizes else rows):
-            _pick_pixels(
-                pixels, pitch * tops[first + row], lefts[:width], levels, row * levels_stride
-            )
+            y, to = first + row, row * levels_stride
+            if len(line):
+                _blend_line(pixels, pitch, tops[y], counts[y], down, y, line)
+                _pick_pixels(line, 0, lefts[:width], levels, to)
+            else:
+                _pick_pixels(pixels, pitch * tops[y], lefts[:width], levels, to)
         for row in range(rows):
             start = row * levels_stride
             at = (warp[AT + _Y] + first + row) * warp[SIZE + _X] + warp[AT + _X]
@@ -110,13 +122,21 @@ def warp_image(
 
 @lean
 def erase(out: Array, warp: Array, fill: Array, noise: Array, planar: bool) -> None:
-    """Fills the hole in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
-    item, seed = len(fill) // 3, np.uint64(warp[NOISE_SEED])
+    """Fills the holes in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
+    for number in range(warp[HOLES]):
+        _fill_hole(out, warp[SIZE + _X], warp[HOLE_COLUMNS * number :], fill, noise, planar)
+
+
+@lean
+def _fill_hole(
+    out: Array, width: int, hole: Array, fill: Array, noise: Array, planar: bool
+) -> None:
+    item, seed, varies = len(fill) // 3, np.uint64(hole[NOISE_SEED]), hole[NOISE_VARIES]
     plane, step = (len(out) // 3, item) if planar else (item, 3 * item)
-    for y in range(warp[HOLE + _Y], warp[HOLE + _Y] + warp[HOLE_SIZE + _Y]):
-        first = y * warp[SIZE + _X] + warp[HOLE + _X]
-        for pixel in range(first, first + warp[HOLE_SIZE + _X]):
-            picks = signed(_mix(seed + np.uint64(pixel) * GOLDEN))
+    for y in range(hole[HOLE + _Y], hole[HOLE + _Y] + hole[HOLE_SIZE + _Y]):
+        first = y * width + hole[HOLE + _X]
+        for pixel in range(first, first + hole[HOLE_SIZE + _X]):
+            picks = signed(_mix(seed + np.uint64(pixel * varies) * GOLDEN))
             for channel in range(3):
                 at = pixel * step + channel * plane
                 if seed:
@@ -274,6 +294,24 @@ def _blend_rows(
         later = pitch * at[np.uintp(begin // SPAN % SPAN)] + ahead + x
         prefetch(pixels, later)
         prefetch(pixels, later + pitch)
+
+
+@lean
+def _blend_line(
+    pixels: Array, pitch: int, top: int, taps: int, weights: Array, y: int, out: Array
+) -> None:
+    """Makes one row of levels, for a pass that resizes only along y. That needs no transposing."""
+    for x in range(len(out) if len(out) < LINE else 0):
+        level = np.float32(0)
+        for tap in range(taps):
+            level += np.float32(pixels[(top + tap) * pitch + x]) * weights[tap, y]
+        out[x] = min(max(int(level + np.float32(0.5)), 0), 255)
+    for begin in range(0, 0 if len(out) < LINE else len(out), LINE):
+        x = min(begin, len(out) - LINE)
+        total = scale(load_line(pixels, top * pitch + x), weights[0, y])
+        for tap in range(1, taps):
+            total = add(total, scale(load_line(pixels, (top + tap) * pitch + x), weights[tap, y]))
+        store_levels(out, x, total)
 
 
 @lean

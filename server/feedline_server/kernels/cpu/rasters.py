@@ -19,13 +19,20 @@ from feedline_server.transforms.base import Affine
 _VALUES_AT_ONCE = 1 << 17
 
 
-def resample(values: Array, width: int, height: int, is_cubic: bool) -> Array:
+def resample(values: Array, width: int, height: int, kind: int) -> Array:
     """Takes and gives HWC of one type. Whole numbers are rounded, and clipped to their type."""
     if values.shape[:2] == (height, width):
         return values
+    if kind >= filters.NEAREST:
+        # By way of the indices, as a float32 cannot hold every value.
+        for axis, size in enumerate((height, width)):
+            indices = np.arange(values.shape[axis], dtype=np.float32).reshape(-1, 1, 1)
+            picks = _resample_and_transpose(indices, size, kind)
+            values = values.take(picks.ravel().astype(np.intp), axis)
+        return values
     made = values.astype(np.float32, order="C")
     for size in (height, width):
-        made = _resample_and_transpose(made, size, is_cubic)
+        made = _resample_and_transpose(made, size, kind)
     return _as_type(made, values.dtype)
 
 
@@ -39,12 +46,12 @@ def _as_type(made: Array, dtype: np.dtype[Any]) -> Array:
 
 
 @compiled
-def _resample_and_transpose(source: Array, size: int, is_cubic: bool) -> Array:
+def _resample_and_transpose(source: Array, size: int, kind: int) -> Array:
     """Resizes the first axis, and swaps it with the second. So both passes sum whole rows."""
     rows, columns, channels = source.shape
     warp, region = np.zeros(COLUMNS, np.int64), np.array([0, 0, rows, 0])
     warp[SOURCE_SIZE], warp[SCALED_SIZE], warp[WINDOW_SIZE] = rows, size, size
-    warp[FILTER] = is_cubic
+    warp[FILTER] = kind
     firsts, _, weights = taps_of(warp, region, 0)
     lines, line = source.reshape(rows, -1), np.empty(columns * channels, np.float32)
     made = np.empty((columns, size, channels), np.float32)

@@ -24,6 +24,8 @@ SPAN = 8
 PIXELS = 4
 # The pixels that are mirrored at once.
 RUN = 16
+# The levels of one row that are blended at once.
+LINE = 32
 
 _FLOAT, _BYTE, _INT = ir.FloatType(), ir.IntType(8), ir.IntType(32)
 # Of each byte of a word, in the order of their addresses.
@@ -91,6 +93,16 @@ def load_pixel(_: Any, levels: Any, index: Any) -> Any:
         return _load(context, builder, levels, arguments[0], arguments[1], 4)
 
     return _Floats(4)(levels, types.intp), emit
+
+
+@intrinsic
+def load_line(_: Any, levels: Any, index: Any) -> Any:
+    """LINE bytes, as floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _load(context, builder, levels, arguments[0], arguments[1], LINE)
+
+    return _Floats(LINE)(levels, types.intp), emit
 
 
 @intrinsic
@@ -200,18 +212,15 @@ def _rounded(builder: Any, floats: Any) -> Any:
 
 
 @intrinsic
-def store_pixel(_: Any, levels: Any, index: Any, pixel: Any) -> Any:
-    """Rounds to levels, and writes four bytes."""
+def store_levels(_: Any, levels: Any, index: Any, floats: Any) -> Any:
+    """Rounds to levels, and writes a byte for each lane."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word = builder.bitcast(
-            builder.trunc(_rounded(builder, arguments[2]), ir.VectorType(_BYTE, 4)), _INT
-        )
-        builder.store(
-            word, _pointer(context, builder, levels, arguments[0], arguments[1], _INT), align=1
-        )
+        run = builder.trunc(_rounded(builder, arguments[2]), ir.VectorType(_BYTE, floats.lanes))
+        to = _pointer(context, builder, levels, arguments[0], arguments[1], run.type)
+        builder.store(run, to, align=1)
 
-    return types.void(levels, types.intp, pixel), emit
+    return types.void(levels, types.intp, floats), emit
 
 
 @intrinsic

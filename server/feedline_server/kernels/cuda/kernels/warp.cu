@@ -75,7 +75,7 @@ __device__ inline unsigned long long noise_at(unsigned long long seed, unsigned 
 KERNEL(warp_pixels) {
     const Word* image = OWN_ROW;
     const Taps across(memory, image, 0), down(memory, image, 1);
-    const Rectangle window(image + AT, image + WINDOW_SIZE), hole(image + HOLE, image + HOLE_SIZE);
+    const Rectangle window(image + AT, image + WINDOW_SIZE);
     const int width = image[SIZE], area = width * image[SIZE + 1], item_size = image[ITEM_SIZE];
     // The steps are signed, which is how an EXIF orientation is undone.
     const Word step_x = image[STEPS], step_y = image[STEPS + 1];
@@ -87,7 +87,13 @@ KERNEL(warp_pixels) {
     FOR_EACH(pixel, area) {
         const int x = pixel % width, y = pixel / width;
         int levels[3] = {256, 256, 256};
-        if (window.has(x, y) && !hole.has(x, y)) {
+        // The last hole that covers this pixel.
+        const Word* hole = nullptr;
+        for (int number = 0; number < image[HOLES]; ++number) {
+            const Word* own = image + HOLE_COLUMNS * number;
+            if (Rectangle(own + HOLE, own + HOLE_SIZE).has(x, y)) hole = own;
+        }
+        if (window.has(x, y) && !hole) {
             const int u = x - window.left, v = y - window.top;
             const int columns = across.counts[u], rows = down.counts[v];
             const Byte* corner = input + across.firsts[u] * step_x + down.firsts[v] * step_y;
@@ -103,8 +109,9 @@ KERNEL(warp_pixels) {
             }
             for (int c = 0; c < 3; ++c) levels[c] = clamped((int)(sums[c] + 0.5f), 255);
         }
-        const bool is_noise = image[NOISE_SEED] && hole.has(x, y);
-        const unsigned long long picks = is_noise ? noise_at(image[NOISE_SEED], pixel) : 0;
+        const bool is_noise = hole && hole[NOISE_SEED];
+        const unsigned long long picks =
+            is_noise ? noise_at(hole[NOISE_SEED], pixel * hole[NOISE_VARIES]) : 0;
         for (int c = 0; c < 3; ++c) {
             const int pick = NOISE_VALUES * c + (picks >> NOISE_BITS * c) % NOISE_VALUES;
             const unsigned value = is_noise ? noise[pick] : values[257 * c + levels[c]];
