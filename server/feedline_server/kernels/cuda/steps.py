@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.fields import Array
-from feedline_server.kernels import changes, step
+from feedline_server.kernels import changes, step, warp
 from feedline_server.kernels.cpu.colour import TABLE_SIZE, gaussians
 from feedline_server.kernels.cuda.program import Program
 from feedline_server.kernels.pixel_plan import PixelPlan
-from feedline_server.kernels.warp import FILTER
 from feedline_server.transforms import filters
 
 # An image's row of the table is its row of the step's, and then:
@@ -29,9 +28,9 @@ LAST_CHANGE = changes.AFFINE
 def lacks_a_kernel(plans: Sequence[PixelPlan]) -> Array:
     """For each image, whether it has a step or a filter that only the CPU backend has."""
     lacks = np.zeros(len(plans[0].regions), bool)
-    for warp in (warp for plan in plans for warp in plan.passes):
-        lacks |= warp.table[:, FILTER] > filters.BICUBIC
-        for each in warp.steps:
+    for one_pass in (each for plan in plans for each in plan.passes):
+        lacks |= one_pass.table[:, warp.FILTER] > filters.BICUBIC
+        for each in one_pass.steps:
             lacks |= each.table[:, step.CHANGE] > LAST_CHANGE
     return lacks
 
