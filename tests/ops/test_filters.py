@@ -128,6 +128,15 @@ def test_mirrored_objects_would_lack_boxes(tmp_path):
         make(dataset(tmp_path, [sample]), [ops.RandomCrop(32, 4, padding_mode="reflect")])
 
 
+def test_a_larger_field_is_mirrored_in_line_or_refused(tmp_path):
+    sample = {"image": NOISE, "twice": NOISE.repeat(2, 0).repeat(2, 1)}
+    source = dataset(tmp_path, [sample]).declare({"image": "image", "twice": "image"})
+    got = sound(source, [ops.RandomCrop(60, 20, padding_mode="symmetric")])
+    assert np.array_equal(got["twice"][0], got["image"][0].repeat(2, 0).repeat(2, 1))
+    with pytest.raises(fl.SpecError, match="cannot reflect 'twice'"):
+        make(source, [ops.Pad(padding=4, padding_mode="reflect")])
+
+
 @pytest.mark.parametrize("kind", ["image", "raster"])
 def test_each_of_several_holes_has_a_colour_of_its_own(copies, kind):
     source, normalize = copies.declare({"image": kind}), ops.Normalize(0.5, 0.5, layout="HWC")

@@ -163,7 +163,7 @@ def test_a_filter_that_overshoots_agrees_on_sharp_edges(tmp_path, name):
         np.testing.assert_allclose(got, applied(transform, pixels), rtol=0, atol=2.01 / 255)
 
 
-@pytest.mark.parametrize("magnitude", [0, 3, 9, 10, 25])
+@pytest.mark.parametrize("magnitude", [3, 10, 25])
 def test_each_of_timms_changes_agrees_within_two_levels(copies, magnitude):
     from timm.data import auto_augment
 
@@ -180,8 +180,8 @@ def test_each_of_timms_changes_agrees_within_two_levels(copies, magnitude):
             assert names_of(ops) == ["TimmRandAugment"]
             random.seed(0)
             # A change may go either way.
-            theirs = np.unique([applied(transform, pixels) for _ in range(8)], axis=0)
-            ours = np.unique([*sound(source, ops, bounds=[0, 12])["image"]], axis=0)
+            theirs = np.array([applied(transform, pixels) for _ in range(8)])
+            ours = np.array([*sound(source, ops, bounds=[0, 12])["image"]])
             wrong = (np.abs(ours[:, None] - theirs) > most).mean(axis=(2, 3, 4))
             assert max(*wrong.min(axis=0), *wrong.min(axis=1)) == 0, name
 

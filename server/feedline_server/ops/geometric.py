@@ -19,6 +19,7 @@ from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema, of_type
 from feedline_server.types.boxes import Boxes
 from feedline_server.types.keypoints import Keypoints
+from feedline_server.types.spatial import PixelType
 
 _CROP_ATTEMPTS = 10
 # By name: the filter, and whether it goes along one axis at a time.
@@ -57,6 +58,12 @@ class _Padding(GeometricOp[_Padded]):
                 'padding would show objects that have no labels. Use "constant", or `declare` '
                 'that field as "plain"'
             )
+        for name in of_type(schema, PixelType) if mode == "reflect" else ():
+            if schema[name].type_as(PixelType).multiple != (1, 1):
+                raise SpecError(
+                    f"{self.name} cannot reflect {name!r} in line with the other fields, as its "
+                    'pixels have another size. Use padding_mode="symmetric"'
+                )
         return moved
 
     def pad(self, geometry: TransformPlan, corners: Array, sizes: Array) -> None:

@@ -131,6 +131,8 @@ def test_only_the_images_that_take_such_a_step_are_left_to_the_cpu(backend, tmp_
         ([ops.Pad(padding=3, padding_mode="reflect")], 0),
         ([ops.RandomAffine(0, scale=(0.5, 2), interpolation="bilinear", size=30)], 0),
         ([ops.RandomRotation(9, "pillow-bilinear")], 0),
+        ([ops.RandomRotation(9, "bilinear")], 9),
+        ([ops.RandomRotation(9, "nearest")], 9),
     ],
 )
 def test_each_filter_is_made_where_it_has_a_kernel(backend, tmp_path, pipeline, on_card):
