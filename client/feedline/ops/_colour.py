@@ -26,6 +26,7 @@ __all__ = [
     "Normalize",
     "RandomErasing",
     "RandomGrayscale",
+    "RandomHSV",
     "RandomSolarize",
 ]
 
@@ -102,6 +103,8 @@ class ColorJitter(Op):
         saturation: The same, for the saturation.
         hue: The least and the greatest shift, as shares of the colour circle from -0.5 to 0.5. One
             number means up to that much either way.
+        pillow: Shifts the hue in 256 steps, as torchvision does for a Pillow image. The default is
+            what it does for a tensor, which is more exact.
     """
 
     def __init__(
@@ -110,6 +113,8 @@ class ColorJitter(Op):
         contrast: Floats = 0,
         saturation: Floats = 0,
         hue: Floats = 0,
+        *,
+        pillow: bool = False,
     ) -> None:
         def around(neutral: float, lowest: float, value: Any) -> Any:
             if isinstance(value, int | float):
@@ -121,6 +126,7 @@ class ColorJitter(Op):
             contrast=around(1, 0, contrast),
             saturation=around(1, 0, saturation),
             hue=around(0, -1, hue),
+            **{"pillow": pillow} if pillow else {},
         )
 
     @staticmethod
@@ -128,6 +134,31 @@ class ColorJitter(Op):
         for name in ("brightness", "contrast", "saturation"):
             check_interval(name, getattr(op, name), 0, 1e3)
         check_interval("hue", op.hue, -0.5, 0.5)
+
+
+class RandomHSV(Op):
+    """Turns the hue, and scales the saturation and the value, by random amounts, as YOLO does.
+
+    It works in OpenCV's 8-bit HSV. It acts only on images and videos, and must come before
+    `Normalize`.
+
+    Examples:
+        >>> ops = [fl.ops.RandomHSV(h=0.015, s=0.7, v=0.4)]
+        >>> pipeline = fl.Pipeline(fl.sources.ImageFolder("data/shapes"), ops)
+
+    Args:
+        h: The most that the hue turns either way, as a share of the colour circle.
+        s: The saturation is multiplied by a factor from `1 - s` to `1 + s`.
+        v: The same, for the value, which is a pixel's highest level.
+    """
+
+    def __init__(self, h: float = 0.015, s: float = 0.7, v: float = 0.4) -> None:
+        super().__init__(h=h, s=s, v=v)
+
+    @staticmethod
+    def _check(op: pb.RandomHSV) -> None:
+        for name in "hsv":
+            check_range(name, getattr(op, name), 0, 1)
 
 
 class RandomGrayscale(Op):
@@ -215,9 +246,11 @@ class RandomErasing(Op):
         p: The probability that a sample is changed.
         scale: The least and the greatest share of the image's area that the rectangle covers.
         ratio: The least and the greatest ratio of the rectangle's height to its width.
-        value: One level, three for RGB, or `"random"` for noise. Before `Normalize`, levels go from
-            0 to 255 and the noise is uniform. After it, they are in normalized units and the noise
-            is standard normal.
+        value: One level, three for RGB, `"random"` for noise, or `"random-color"` for one pixel of
+            noise all over. Before `Normalize`, levels go from 0 to 255 and the noise is uniform.
+            After it, they are in normalized units and the noise is standard normal.
+        count: How many rectangles, up to 8, or the fewest and the most. As in timm, each one's area
+            is divided by their number.
     """
 
     def __init__(
@@ -226,19 +259,27 @@ class RandomErasing(Op):
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
         value: Floats | str = 0,
+        *,
+        count: Ints = 1,
     ) -> None:
         if isinstance(value, str):
-            check_choice("RandomErasing: a value that is text", value, "random")
-        filling = {"noise": True} if isinstance(value, str) else {"value": several(value)}
-        super().__init__(p=p, scale=several(scale), ratio=several(ratio), **filling)
+            check_choice("RandomErasing: a value that is text", value, "random", "random-color")
+            filling: dict[str, Any] = {"noise": True, "flat": value == "random-color"}
+        else:
+            filling = {"value": several(value)}
+        bounds = several(count) * (2 if len(several(count)) == 1 else 1)
+        counts = None if bounds == [1, 1] else bounds
+        super().__init__(p=p, scale=several(scale), ratio=several(ratio), count=counts, **filling)
 
     def _written(self) -> dict[str, Any]:
         written = super()._written()
-        return written | ({"value": "random"} if written.pop("noise", False) else {})
+        noise = "random-color" if written.pop("flat", False) else "random"
+        return written | ({"value": noise} if written.pop("noise", False) else {})
 
     @staticmethod
     def _check(op: pb.RandomErasing) -> None:
         check_range("p", op.p, 0, 1)
         check_interval("scale", op.scale, 0, 1)
         check_interval("ratio", op.ratio, 1e-6, 1e6)
+        check_interval("count", op.count or [1, 1], 1, 8)
         check_fill([0] if op.noise else op.value)

@@ -3,21 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from feedline.errors import SpecError
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.draws import Draws, below
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.ops.base import GeometricOp, Objections
-from feedline_server.transforms import affine
-from feedline_server.transforms.base import BLACK, Fill, fill_of
+from feedline_server.transforms import affine, filters
+from feedline_server.transforms.base import BLACK, Sampling, fill_of
 from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema, of_type
 from feedline_server.types.boxes import Boxes
+from feedline_server.types.keypoints import Keypoints
+from feedline_server.types.spatial import PixelType
 
 _CROP_ATTEMPTS = 10
+# By name: the filter, and whether it goes along one axis at a time.
+_RESIZING = {
+    "bilinear": (filters.BILINEAR, False),
+    "bicubic": (filters.BICUBIC, False),
+    "pillow-bicubic": (filters.BICUBIC, True),
+    "lanczos": (filters.LANCZOS, True),
+    "nearest": (filters.NEAREST, False),
+    "nearest-exact": (filters.NEAREST_EXACT, False),
+    "nearest-floor": (filters.NEAREST_FLOOR, False),
+}
+_EDGES = {"edge": filters.EDGE, "reflect": filters.REFLECT, "symmetric": filters.SYMMETRIC}
+
+
+def resize(geometry: TransformPlan, sizes: Array, interpolation: str, draws: Draws) -> None:
+    if interpolation == "random":
+        geometry.resize(sizes, either_filter(draws.at(0).uniform(1)[:, 0]), is_by_axis=True)
+    else:
+        geometry.resize(sizes, *_RESIZING[interpolation])
+
+
+def either_filter(uniform: Array) -> Array:
+    return np.where(uniform < 0.5, filters.BILINEAR, filters.BICUBIC)
+
+
+_Padded = TypeVar("_Padded", pb.RandomCrop, pb.Pad)
+
+
+class _Padding(GeometricOp[_Padded]):
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
+        moved, mode = super().acts_on(schema, objections), self.arguments.padding_mode
+        if mode in _EDGES and (placed := of_type(schema, Boxes) + of_type(schema, Keypoints)):
+            raise SpecError(
+                f"{self.name} cannot pad beside {placed[0]!r} with padding_mode={mode!r}, as the "
+                'padding would show objects that have no labels. Use "constant", or `declare` '
+                'that field as "plain"'
+            )
+        for name in of_type(schema, PixelType) if mode == "reflect" else ():
+            if schema[name].type_as(PixelType).multiple != (1, 1):
+                raise SpecError(
+                    f"{self.name} cannot reflect {name!r} in line with the other fields, as its "
+                    'pixels have another size. Use padding_mode="symmetric"'
+                )
+        return moved
+
+    def pad(self, geometry: TransformPlan, corners: Array, sizes: Array) -> None:
+        if self.arguments.padding_mode in _EDGES:
+            geometry.crop_or_pad(corners, sizes, edge=_EDGES[self.arguments.padding_mode])
+        else:
+            geometry.crop_or_pad(corners, sizes, fill_of(self.arguments.fill))
 
 
 class RandomResizedCrop(GeometricOp[pb.RandomResizedCrop]):
@@ -40,14 +93,14 @@ class RandomResizedCrop(GeometricOp[pb.RandomResizedCrop]):
         crops = crops.astype(np.int64)
         spare = sizes - crops
         geometry.crop_or_pad(np.where(found, below(uniform[:, :2], spare + 1), spare // 2), crops)
-        geometry.resize(_width_height(op.size), op.interpolation == "bicubic")
+        resize(geometry, _width_height(op.size), op.interpolation, draws)
 
 
 class Resize(GeometricOp[pb.Resize]):
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         if len(op.size) == 2:
-            geometry.resize(_width_height(op.size), op.interpolation == "bicubic")
+            resize(geometry, _width_height(op.size), op.interpolation, draws)
             return
         sizes = geometry.sizes
         short = np.full((len(sizes), 1), op.size[0])
@@ -56,10 +109,8 @@ class Resize(GeometricOp[pb.Resize]):
             short = np.where(long > op.max_size, op.max_size * short // long, short).clip(1)
             long = long.clip(max=op.max_size)
         upright = sizes[:, :1] <= sizes[:, 1:]
-        geometry.resize(
-            np.where(upright, np.hstack([short, long]), np.hstack([long, short])),
-            op.interpolation == "bicubic",
-        )
+        made = np.where(upright, np.hstack([short, long]), np.hstack([long, short]))
+        resize(geometry, made, op.interpolation, draws)
 
 
 class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
@@ -71,7 +122,7 @@ class RandomShortestSize(GeometricOp[pb.RandomShortestSize]):
         factors = shorts / sizes.min(axis=1)
         if op.HasField("max_size"):
             factors = np.minimum(factors, op.max_size / sizes.max(axis=1))
-        geometry.resize(_scaled(sizes, factors), op.interpolation == "bicubic")
+        resize(geometry, _scaled(sizes, factors), op.interpolation, draws)
 
 
 class ScaleJitter(GeometricOp[pb.ScaleJitter]):
@@ -82,7 +133,7 @@ class ScaleJitter(GeometricOp[pb.ScaleJitter]):
         least, most = op.scale_range
         factors = (np.array(op.target_size) / sizes).min(axis=1)
         factors *= least + draws.uniform(1)[:, 0] * (most - least)
-        geometry.resize(_scaled(sizes, factors), op.interpolation == "bicubic")
+        resize(geometry, _scaled(sizes, factors), op.interpolation, draws)
 
 
 class CenterCrop(GeometricOp[pb.CenterCrop]):
@@ -94,7 +145,7 @@ class CenterCrop(GeometricOp[pb.CenterCrop]):
         geometry.crop_or_pad(corners, size, BLACK)
 
 
-class RandomCrop(GeometricOp[pb.RandomCrop]):
+class RandomCrop(_Padding[pb.RandomCrop]):
     is_random = True
 
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
@@ -110,8 +161,10 @@ class RandomCrop(GeometricOp[pb.RandomCrop]):
             )
         # What an image lacks is added on both sides.
         corners = below(draws.uniform(2), np.abs(spare) + 1) + np.minimum(spare, 0) - before
-        pads = op.pad_if_needed or any(op.padding)
-        geometry.crop_or_pad(corners, size, fill_of(op.fill) if pads else None)
+        if op.pad_if_needed or any(op.padding):
+            self.pad(geometry, corners, size)
+        else:
+            geometry.crop_or_pad(corners, size)
 
 
 class Crop(GeometricOp[pb.Crop]):
@@ -165,7 +218,7 @@ class RandomZoomOut(GeometricOp[pb.RandomZoomOut]):
         geometry.crop_or_pad(-below(uniform[:, 2:], canvases - sizes), canvases, fill_of(op.fill))
 
 
-class Pad(GeometricOp[pb.Pad]):
+class Pad(_Padding[pb.Pad]):
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
         op = self.arguments
         before, after = _margins(op.padding or [0])
@@ -180,7 +233,7 @@ class Pad(GeometricOp[pb.Pad]):
             )
         elif op.multiple:
             sizes = sizes + -sizes % op.multiple
-        geometry.crop_or_pad(-before, sizes + before + after, fill_of(op.fill))
+        self.pad(geometry, -before, sizes + before + after)
 
 
 def _scaled(sizes: Array, factors: Array) -> Array:
@@ -214,7 +267,7 @@ class RandomRotation(GeometricOp[pb.RandomRotation]):
             sizes = _holding(sizes, degrees)
             targets = sizes / 2
         maps = affine.maps_of(degrees, np.zeros(sizes.shape), 1, centres, targets)
-        geometry.map(geometry.active, maps, *sampling_of(op), sizes if op.expand else None)
+        geometry.map(geometry.active, maps, sampling_of(op), sizes if op.expand else None)
 
 
 class RandomAffine(GeometricOp[pb.RandomAffine]):
@@ -227,16 +280,64 @@ class RandomAffine(GeometricOp[pb.RandomAffine]):
             _between(op.scale or [1], uniform[:, 1]),
         )
         shears = [_between(op.shear[2 * n :][:2] or [0], uniform[:, 2 + n]) for n in range(2)]
-        shifts = np.rint((2 * uniform[:, 4:] - 1) * (list(op.translate) or 0) * sizes)
+        made = _width_height(op.size) if op.size else sizes
+        shifts = np.rint((2 * uniform[:, 4:] - 1) * (list(op.translate) or 0) * made)
         centres = _centres(op.center, sizes)
-        maps = affine.maps_of(degrees, np.column_stack(shears), scales, centres, centres + shifts)
-        geometry.map(geometry.active, maps, *sampling_of(op))
+        targets = (made / 2 if op.size else centres) + shifts
+        maps = affine.maps_of(degrees, np.column_stack(shears), scales, centres, targets)
+        if op.perspective:
+            tilts = op.perspective * (2 * draws.at(0).uniform(2) - 1)
+            maps = _tilted(maps, tilts, centres)
+        sampling = sampling_of(op)
+        if op.size or op.perspective:  # torchvision has neither, and its fading darkens the edge.
+            sampling = sampling._replace(has_hard_edge=True)
+        is_upright = not any([*op.degrees, *op.shear, op.perspective])
+        is_zoom = is_upright and sampling.has_hard_edge and sampling.filters == filters.BILINEAR
+        geometry.map(geometry.active, maps, sampling, made if op.size else None, is_zoom)
 
 
-def sampling_of(
-    op: pb.RandomRotation | pb.RandomAffine | pb.RandAugment | pb.TrivialAugmentWide,
-) -> tuple[bool, Fill | None]:
-    return op.interpolation == "bilinear", fill_of(op.fill) if op.fill else None
+class RandomPerspective(GeometricOp[pb.RandomPerspective]):
+    is_random = True
+
+    def plan(self, geometry: TransformPlan, draws: Draws) -> None:
+        op, sizes, uniform = self.arguments, geometry.sizes, draws.uniform(9)
+        bounds = (op.distortion_scale * (sizes // 2)).astype(np.int64) + 1
+        inwards = below(uniform[:, 1:].reshape(-1, 4, 2), bounds[:, None])
+        starts = affine.corners_of(np.zeros_like(sizes), sizes - 1)
+        ends = starts + np.where(starts == 0, inwards, -inwards)
+        to_square = affine.scaling(1 / np.maximum(sizes - 1, 1), 0)
+        maps = affine.product(affine.onto_corners(ends), to_square)
+        # With three corners in a line, there is no such map.
+        ring = ends[:, [0, 1, 3, 2]]
+        (x, y), (u, v) = ((np.roll(ring, n, axis=1) - ring).transpose(2, 0, 1) for n in (1, -1))
+        is_sound = (x * v != y * u).all(axis=1) & maps.any(axis=(1, 2)) & (sizes > 1).all(axis=1)
+        geometry.map((uniform[:, 0] < op.p) & is_sound, maps, sampling_of(op))
+
+
+class _Samples(Protocol):
+    @property
+    def interpolation(self) -> str: ...
+    @property
+    def fill(self) -> Sequence[float]: ...
+
+
+def sampling_of(op: _Samples) -> Sampling:
+    kind, has_hard_edge = {
+        "nearest": (filters.NEAREST, False),
+        "bilinear": (filters.BILINEAR, False),
+        "pillow-bilinear": (filters.BILINEAR, True),
+        "bicubic": (filters.BICUBIC, True),
+    }[op.interpolation]
+    return Sampling(kind, fill_of(op.fill) if op.fill else None, has_hard_edge)
+
+
+def _tilted(maps: Array, tilts: Array, centres: Array) -> Array:
+    """Before the maps, divides each point's distance from the centre by its depth."""
+    matrices, ones = affine.scaling(np.ones(tilts.shape), 0), np.ones(tilts.shape)
+    matrices[:, 2, :2] = tilts
+    about_centre = affine.product(matrices, affine.scaling(ones, -centres))
+    back = affine.product(affine.as_matrices(maps), affine.scaling(ones, centres))
+    return affine.product(back, about_centre)
 
 
 def _between(bounds: Sequence[float], uniform: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline.wire import limits
 from feedline_server.system.refusing import Unsuited
+from feedline_server.transforms import affine, filters
 from feedline_server.transforms.base import (
     Affine,
     CropOrPad,
@@ -20,6 +21,7 @@ from feedline_server.transforms.base import (
     Origin,
     Recolour,
     Resize,
+    Sampling,
     Transform,
 )
 
@@ -53,15 +55,27 @@ class TransformPlan:
         fork.transforms, fork.frames = self.transforms.copy(), self.frames.copy()
         return fork
 
-    def resize(self, sizes: Array, is_cubic: bool = False) -> None:
-        self.transforms.append(Resize(self.origin, *self._take_sizes(sizes), is_cubic))
+    def resize(
+        self, sizes: Array, kinds: Array | int = filters.BILINEAR, is_by_axis: bool = False
+    ) -> None:
+        """`kinds` is one filter, or else one that blends for each sample."""
+        is_nearest = isinstance(kinds, int) and kinds >= filters.NEAREST
+        kinds = np.full(len(self.sizes), kinds, np.int64)
+        self.transforms.append(
+            Resize(self.origin, *self._take_sizes(sizes), kinds, is_nearest, is_by_axis)
+        )
 
     def crop_or_pad(
-        self, corners: Array, sizes: Array, fill: Fill | None = None, drops_by_centre: bool = False
+        self,
+        corners: Array,
+        sizes: Array,
+        fill: Fill | None = None,
+        drops_by_centre: bool = False,
+        edge: int | None = None,
     ) -> None:
         corners = corners * self.active[:, None]
         self.transforms.append(
-            CropOrPad(self.origin, *self._take_sizes(sizes), corners, fill, drops_by_centre)
+            CropOrPad(self.origin, *self._take_sizes(sizes), corners, fill, drops_by_centre, edge)
         )
 
     def flip(self, chosen: Array, axis: int) -> None:
@@ -74,27 +88,37 @@ class TransformPlan:
         self,
         chosen: Array,
         maps: Array,
-        is_bilinear: bool,
-        fill: Fill | None,
+        sampling: Sampling,
         sizes: Array | None = None,
+        is_zoom: bool = False,
     ) -> None:
-        """The samples keep their sizes, unless they are given `sizes`."""
+        """Takes affine or projective maps. The samples keep their sizes, unless given `sizes`."""
         chosen = chosen & self.active
         self.fail(
             chosen & (self.sizes.max(axis=1) > limits.SIDE),
             f"at {{width}} by {{height}} it is over the {limits.SIDE} pixels a side that "
             f"{self.origin.op} takes; resize it first",
         )
-        maps = np.where(chosen[:, None, None], maps, np.eye(2, 3))
+        is_projective = maps.shape[1] == 3
+        maps = np.where(chosen[:, None, None], affine.as_matrices(maps), np.eye(3))
         before, after = (self.sizes, self.sizes) if sizes is None else self._take_sizes(sizes)
-        self.transforms.append(Affine(self.origin, before, after, chosen, maps, is_bilinear, fill))
+        sampled = np.full(len(maps), sampling.filters), sampling.fill, sampling.has_hard_edge
+        self.transforms.append(
+            Affine(self.origin, before, after, chosen, maps, *sampled, is_projective, is_zoom)
+        )
 
     def erase(
-        self, corners: Array, sizes: Array, fill: Fill | None, seeds: Array | None = None
+        self,
+        corners: Array,
+        sizes: Array,
+        fill: Fill | None,
+        seeds: Array | None = None,
+        is_flat: bool = False,
+        number: int = 0,
     ) -> None:
         holes = sizes * self.active[:, None]
         self.transforms.append(
-            Erase(self.origin, self.sizes, self.sizes, corners, holes, fill, seeds)
+            Erase(self.origin, self.sizes, self.sizes, corners, holes, fill, seeds, is_flat, number)
         )
 
     def recolour(self, changes: Array, amounts: Array, size: tuple[int, int] = (1, 1)) -> None:

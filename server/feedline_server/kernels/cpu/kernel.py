@@ -13,11 +13,18 @@ from feedline_server.draws import GOLDEN, mix
 from feedline_server.jit.compiled import inlined, inner, lean, signed, spliced
 from feedline_server.jit.native import copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
+    LINE,
     PIXELS,
+    RUN,
     SPAN,
+    add,
     add_each,
+    copy_reversed,
+    load_line,
     load_normalized,
+    scale,
     store_columns,
+    store_levels,
     store_run,
     store_tile,
     weigh_pixels,
@@ -25,23 +32,30 @@ from feedline_server.kernels.cpu.vectors import (
 )
 from feedline_server.kernels.warp import (
     AT,
-    CUBIC,
+    FILTER,
     FLIP,
     HOLE,
+    HOLE_COLUMNS,
     HOLE_SIZE,
+    HOLES,
     NOISE_SEED,
+    NOISE_VARIES,
+    ORIGIN,
     SCALED_SIZE,
     SIZE,
     SOURCE,
     SOURCE_SIZE,
+    STRIDE,
     WINDOW,
     WINDOW_SIZE,
 )
+from feedline_server.transforms import filters
+from feedline_server.transforms.affine import PLACES
 from feedline_server.transforms.noise import NOISE_BITS, NOISE_VALUES
 
 _X, _Y = 0, 1
 _LAST_VALUE = NOISE_VALUES - 1
-_mix = inlined(mix)
+_mix, _continued = inlined(mix), inlined(filters.continued)
 
 
 @spliced
@@ -74,10 +88,11 @@ def warp_image(
         return
     lefts, _, across = taps_of(warp, region, _X)
     tops, counts, down = taps_of(warp, region, _Y)
-    resizes = len(across) > 1 or len(down) > 1
+    resizes = len(across) > 1
     calculates = planar and item == 4 and len(moments) > 0 and width >= SPAN
     # For each byte of the region's rows: a vector of its values in SPAN output rows.
     blended = np.empty(SPAN * 3 * region[2] if resizes else 0, np.float32)
+    line = np.empty(0 if resizes or len(down) == 1 else 3 * region[2], np.uint8)
     levels_stride = 3 * len(lefts) + 4  # A tile's store reaches past its last pixel.
     levels = np.empty(SPAN * levels_stride, np.uint8)
     for first in range(0, height, SPAN):
@@ -86,9 +101,12 @@ def warp_image(
             _blend_rows(pixels, pitch, 3 * region[2], tops, counts, down, first, blended)
             _blend_columns(blended, lefts, across, levels, levels_stride)
         for row in range(0 if resizes else rows):
-            _pick_pixels(
-                pixels, pitch * tops[first + row], lefts[:width], levels, row * levels_stride
-            )
+            y, to = first + row, row * levels_stride
+            if len(line):
+                _blend_line(pixels, pitch, tops[y], counts[y], down, y, line)
+                _pick_pixels(line, 0, lefts[:width], levels, to)
+            else:
+                _pick_pixels(pixels, pitch * tops[y], lefts[:width], levels, to)
         for row in range(rows):
             start = row * levels_stride
             at = (warp[AT + _Y] + first + row) * warp[SIZE + _X] + warp[AT + _X]
@@ -104,13 +122,21 @@ def warp_image(
 
 @lean
 def erase(out: Array, warp: Array, fill: Array, noise: Array, planar: bool) -> None:
-    """Fills the hole in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
-    item, seed = len(fill) // 3, np.uint64(warp[NOISE_SEED])
+    """Fills the holes in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
+    for number in range(warp[HOLES]):
+        _fill_hole(out, warp[SIZE + _X], warp[HOLE_COLUMNS * number :], fill, noise, planar)
+
+
+@lean
+def _fill_hole(
+    out: Array, width: int, hole: Array, fill: Array, noise: Array, planar: bool
+) -> None:
+    item, seed, varies = len(fill) // 3, np.uint64(hole[NOISE_SEED]), hole[NOISE_VARIES]
     plane, step = (len(out) // 3, item) if planar else (item, 3 * item)
-    for y in range(warp[HOLE + _Y], warp[HOLE + _Y] + warp[HOLE_SIZE + _Y]):
-        first = y * warp[SIZE + _X] + warp[HOLE + _X]
-        for pixel in range(first, first + warp[HOLE_SIZE + _X]):
-            picks = signed(_mix(seed + np.uint64(pixel) * GOLDEN))
+    for y in range(hole[HOLE + _Y], hole[HOLE + _Y] + hole[HOLE_SIZE + _Y]):
+        first = y * width + hole[HOLE + _X]
+        for pixel in range(first, first + hole[HOLE_SIZE + _X]):
+            picks = signed(_mix(seed + np.uint64(pixel * varies) * GOLDEN))
             for channel in range(3):
                 at = pixel * step + channel * plane
                 if seed:
@@ -141,18 +167,29 @@ def taps_of(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]
     size, wanted = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
     offset, available = warp[SOURCE + axis] - region[axis], region[2 + axis]
     step, outputs = size / warp[SCALED_SIZE + axis], wanted + -wanted % SPAN
-    unit, cubic = max(step, 1.0), warp[CUBIC] != 0 and step != 1
-    reach = 2 * unit if cubic else unit
-    length = 1 if step == 1 else min(int(np.ceil(2 * reach)), available)
+    kind, zooms = warp[FILTER], warp[FILTER] == filters.ZOOM
     starts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
+    if kind >= filters.NEAREST:
+        weights = np.empty((1, outputs), np.float32)
+        _find_picks(warp, axis, starts)
+        for output in range(outputs):
+            starts[output] = starts[output] + offset if output < wanted else starts[wanted - 1]
+            counts[output], weights[0, output] = 1, 1
+        return starts, counts, weights
+    kind = filters.BILINEAR if zooms or step == 1 else kind
+    unit = 1.0 if zooms else max(step, 1.0)
+    reach = (1 + kind) * unit
+    length = 1 if step == 1 and not zooms else min(int(np.ceil(2 * reach)), available)
     # As floats, so that the loops over the outputs are vectorized.
     centres, firsts = np.empty(outputs, np.float64), np.empty(outputs, np.float64)
     lows, highs = np.empty(outputs, np.float64), np.empty(outputs, np.float64)
     totals, shares = np.empty(outputs, np.float64), np.empty(length * outputs, np.float64)
     for output in range(outputs):
         index = min(output, wanted - 1)
-        index = wanted - 1 - index if warp[FLIP + axis] else index
-        centre = (warp[WINDOW + axis] + index + 0.5) * step - 0.5
+        index = warp[WINDOW + axis] + (wanted - 1 - index if warp[FLIP + axis] else index)
+        centre = (index + 0.5) * step - 0.5
+        if zooms:
+            centre = (warp[ORIGIN + axis] + warp[STRIDE + axis] * index) / (1 << PLACES) - 0.5
         low = max(int(np.floor(centre - reach)) + 1, max(0, -offset))
         high = min(min(int(np.ceil(centre + reach)), size), min(available - offset, low + length))
         start = max(min(low + offset, available - length), 0)
@@ -163,15 +200,50 @@ def taps_of(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]
     for tap in range(length):
         own = shares[tap * outputs :]
         for output in range(outputs):
+            own[output] = abs(firsts[output] + tap - centres[output]) / unit
+        for output in range(outputs if kind == filters.LANCZOS else 0):
+            own[output] = _lanczos(own[output])
+        for output in range(0 if kind == filters.LANCZOS else outputs):
+            own[output] = _filter(own[output], kind == filters.BICUBIC)
+        for output in range(outputs):
             place = firsts[output] + tap
-            share = _filter(abs(place - centres[output]) / unit, cubic)
-            own[output] = share if (lows[output] <= place) & (place < highs[output]) else 0.0
+            own[output] = own[output] if (lows[output] <= place) & (place < highs[output]) else 0.0
             totals[output] += own[output]
     for tap in range(length):
         own = shares[tap * outputs :]
         for output in range(outputs):
             weights[tap, output] = own[output] / totals[output]
     return starts, counts, weights
+
+
+@lean
+def _find_picks(warp: Array, axis: int, out: Array) -> None:
+    """For a filter that copies pixels: the input of each output in the window."""
+    kind, size, wanted = warp[FILTER], warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
+    first, step = warp[WINDOW + axis], size / warp[SCALED_SIZE + axis]
+    rough = np.float32(size) / np.float32(warp[SCALED_SIZE + axis])
+    # Pillow adds up its steps, and their rounding decides a centre that lies on an edge.
+    centre = step / 2
+    for _ in range(first if kind == filters.NEAREST else 0):
+        centre += step
+    for index in range(first, first + wanted):
+        if kind == filters.NEAREST:
+            pick, centre = int(centre), centre + step
+        elif kind == filters.NEAREST_EXACT:
+            pick = int(np.float32(index + 0.5) * rough)
+        elif kind == filters.NEAREST_FLOOR:
+            pick = int(np.float32(index) * rough)
+        else:
+            pick = _continued(index + (warp[ORIGIN + axis] >> PLACES), size, kind)
+        out[first + wanted - 1 - index if warp[FLIP + axis] else index - first] = min(
+            pick, size - 1
+        )
+
+
+@inlined
+def _lanczos(distance: float) -> float:
+    angle = np.pi * distance
+    return float(3 * np.sin(angle) * np.sin(angle / 3) / (angle * angle)) if angle > 1e-9 else 1.0
 
 
 @inlined
@@ -225,6 +297,24 @@ def _blend_rows(
 
 
 @lean
+def _blend_line(
+    pixels: Array, pitch: int, top: int, taps: int, weights: Array, y: int, out: Array
+) -> None:
+    """Makes one row of levels, for a pass that resizes only along y. That needs no transposing."""
+    for x in range(len(out) if len(out) < LINE else 0):
+        level = np.float32(0)
+        for tap in range(taps):
+            level += np.float32(pixels[(top + tap) * pitch + x]) * weights[tap, y]
+        out[x] = min(max(int(level + np.float32(0.5)), 0), 255)
+    for begin in range(0, 0 if len(out) < LINE else len(out), LINE):
+        x = min(begin, len(out) - LINE)
+        total = scale(load_line(pixels, top * pitch + x), weights[0, y])
+        for tap in range(1, taps):
+            total = add(total, scale(load_line(pixels, (top + tap) * pitch + x), weights[tap, y]))
+        store_levels(out, x, total)
+
+
+@lean
 def _blend_columns(columns: Array, lefts: Array, weights: Array, out: Array, stride: int) -> None:
     size = 3 * SPAN
     for x in range(0, len(lefts), PIXELS):
@@ -245,6 +335,11 @@ def _blend_columns(columns: Array, lefts: Array, weights: Array, out: Array, str
 def _pick_pixels(pixels: Array, start: int, lefts: Array, out: Array, at: int) -> None:
     if lefts[-1] - lefts[0] == len(lefts) - 1 and (len(lefts) < 2 or lefts[1] > lefts[0]):
         copy(out, at, pixels, start + 3 * lefts[0], 3 * len(lefts))
+        return
+    if lefts[0] - lefts[-1] == len(lefts) - 1 >= RUN and lefts[1] < lefts[0]:
+        for begin in range(0, len(lefts), RUN):
+            x = min(begin, len(lefts) - RUN)
+            copy_reversed(out, at + 3 * x, pixels, start + 3 * (lefts[0] - x - RUN + 1))
         return
     for x in range(len(lefts)):
         copy(out, at + 3 * x, pixels, start + 3 * lefts[x], 3)

@@ -10,21 +10,29 @@ from feedline.fields import Array
 from feedline_server.jit.compiled import compiled
 from feedline_server.kernels.cpu.affine import blend_raster
 from feedline_server.kernels.cpu.kernel import taps_of
-from feedline_server.kernels.warp import COLUMNS, CUBIC, SCALED_SIZE, SOURCE_SIZE, WINDOW_SIZE
-from feedline_server.transforms import affine
+from feedline_server.kernels.step import Step
+from feedline_server.kernels.warp import COLUMNS, FILTER, SCALED_SIZE, SOURCE_SIZE, WINDOW_SIZE
+from feedline_server.transforms import filters
 from feedline_server.transforms.base import Affine
 
 # Nearest pixels are taken in strips of about this many values, so that indices take little memory.
 _VALUES_AT_ONCE = 1 << 17
 
 
-def resample(values: Array, width: int, height: int, is_cubic: bool) -> Array:
+def resample(values: Array, width: int, height: int, kind: int) -> Array:
     """Takes and gives HWC of one type. Whole numbers are rounded, and clipped to their type."""
     if values.shape[:2] == (height, width):
         return values
+    if kind >= filters.NEAREST:
+        # By way of the indices, as a float32 cannot hold every value.
+        for axis, size in enumerate((height, width)):
+            indices = np.arange(values.shape[axis], dtype=np.float32).reshape(-1, 1, 1)
+            picks = _resample_and_transpose(indices, size, kind)
+            values = values.take(picks.ravel().astype(np.intp), axis)
+        return values
     made = values.astype(np.float32, order="C")
     for size in (height, width):
-        made = _resample_and_transpose(made, size, is_cubic)
+        made = _resample_and_transpose(made, size, kind)
     return _as_type(made, values.dtype)
 
 
@@ -38,12 +46,12 @@ def _as_type(made: Array, dtype: np.dtype[Any]) -> Array:
 
 
 @compiled
-def _resample_and_transpose(source: Array, size: int, is_cubic: bool) -> Array:
+def _resample_and_transpose(source: Array, size: int, kind: int) -> Array:
     """Resizes the first axis, and swaps it with the second. So both passes sum whole rows."""
     rows, columns, channels = source.shape
     warp, region = np.zeros(COLUMNS, np.int64), np.array([0, 0, rows, 0])
     warp[SOURCE_SIZE], warp[SCALED_SIZE], warp[WINDOW_SIZE] = rows, size, size
-    warp[CUBIC] = is_cubic
+    warp[FILTER] = kind
     firsts, _, weights = taps_of(warp, region, 0)
     lines, line = source.reshape(rows, -1), np.empty(columns * channels, np.float32)
     made = np.empty((columns, size, channels), np.float32)
@@ -67,12 +75,12 @@ def _resample_and_transpose(source: Array, size: int, is_cubic: bool) -> Array:
 def map_raster(values: Array, transform: Affine, row: int, fill: Array) -> Array:
     """Takes and gives HWC of one type."""
     (width, height), channels = transform.after[row].tolist(), values.shape[2]
-    if transform.is_bilinear:
+    if transform.filters[row] != filters.NEAREST:
         real = np.result_type(values, np.float32)
-        lookup = affine.lookups_of(transform.maps[row, None])[0]
+        step = Step(transform.of_rows(np.array([row])), transform.before[row, None]).table[0]
         out, fill = np.empty((height, width, channels), real), np.full(channels, fill, real)
         floats = np.require(values, real, ("C", "W"))  # So that one compiled form serves.
-        blend_raster(floats, lookup, fill, transform.fill is not None, out)
+        blend_raster(floats, step, fill, out)
         return _as_type(out, values.dtype)
     pixels, out = values.reshape(-1, channels), np.empty((height, width, channels), values.dtype)
     rows = max(1, _VALUES_AT_ONCE // out[0].size)
