@@ -91,6 +91,10 @@ def timms(**options):
     return timm.data.create_transform(SIDE, True, re_prob=0.25, re_mode="pixel", **options)
 
 
+def deits():
+    return timms(auto_augment="rand-m9-mstd0.5-inc1", interpolation="bicubic")
+
+
 def folder(transform, root):
     from torchvision import datasets
 
@@ -107,6 +111,7 @@ def weighted(root):
 WORK = {
     "`ImageFolder`, torchvision's transform": functools.partial(folder, torchvisions),
     "`ImageFolder`, timm's transform": functools.partial(folder, timms),
+    "`ImageFolder`, timm's RandAugment": functools.partial(folder, deits),
     "`ImageFolder`, `WeightedRandomSampler`": weighted,
     "A `Dataset` that decodes with Pillow": lambda root: (Photographs(root, torchvisions()), {}),
     "A `Dataset` of small tensors": lambda _: (Rows(sized(100_000, 64)), {}),

@@ -220,6 +220,8 @@ OPS = {
     "RandomSolarize": ops.RandomSolarize(128),
     "RandomRotation": ops.RandomRotation(50, "bilinear", expand=True),
     "RandomAffine": ops.RandomAffine(30, (0.2, 0.1), (0.6, 1.5), 20, fill=9),
+    "RandomPerspective": ops.RandomPerspective(0.6, 0.8, fill=9),
+    "TimmRandAugment": ops.TimmRandAugment(3, 9, 0.5, p=0.9, increasing=True),
     "Map": ops.Map("users_code:invert", fields=["image"], kinds={"noise": "plain"}),
     "Views": ops.Views({"a": [ops.RandomResizedCrop(9)], "b": [ops.RandomFlip()]}),
 }

@@ -144,6 +144,8 @@ settings.SHIFT, factor = 10, 1
 with batches() as loader, batches(3) as crashing:
     made, factor = list(loader), 2
     print(*(each.scaled() for each in made), type(made[0]) is Made)
+    os.environ["RESTARTS_THE_SERVER"], loader.dataset.changed = "1", True
+    print(*(each.rows for each in loader))
     try:
         list(crashing)
     except Exception as error:
@@ -157,6 +159,6 @@ def test_with_num_workers_the_processes_are_forks_that_end_with_the_trainer(tmp_
     (tmp_path / "train.py").write_text(TRAINER)
     output = subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True)
     *lines, family = output.splitlines()
-    assert lines == ["[20, 22] [24, 26] True", "True True"]
+    assert lines == ["[20, 22] [24, 26] True", "[10, 11] [12, 13]", "True True"]
     left = [psutil.Process(pid) for pid in map(int, family.split()) if psutil.pid_exists(pid)]
     wait_until(lambda: all(map(has_ended, left)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from feedline.errors import SpecError
 from feedline.ops._base import Op
+from feedline.ops._geometric import check_resizing
 from feedline.spec.arguments import check_size
 from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
@@ -34,7 +35,7 @@ class ResizeToBucket(Op):
         sizes: Up to 4,096 pairs of a height and a width. The nearest is the one that crops away the
             least of the image. Among sizes of one aspect ratio, it is the nearest in scale.
         crop: `"center"` or `"random"`.
-        interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
+        interpolation: As for `Resize`, such as `"lanczos"`.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class ResizeToBucket(Op):
         for size in _pairs_in(op):
             check_size(size)
         check_choice("crop", op.crop, "center", "random")
-        check_choice("interpolation", op.interpolation, "bilinear", "bicubic")
+        check_resizing(op.interpolation)
 
 
 def _pairs_in(op: pb.ResizeToBucket) -> list[list[int]]:

@@ -281,5 +281,5 @@ class RandomErasing(Op):
         check_range("p", op.p, 0, 1)
         check_interval("scale", op.scale, 0, 1)
         check_interval("ratio", op.ratio, 1e-6, 1e6)
-        check_interval("count", op.count or [1, 1], 1, 8)
+        check_interval("count", op.count or [1, 1], 1, limits.ERASED_RECTANGLES)
         check_fill([0] if op.noise else op.value)

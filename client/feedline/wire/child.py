@@ -6,9 +6,9 @@ import sys
 
 # Set in a process that imports users' code, where a Loader would start a server without end.
 LOADING_USERS_CODE = "_FEEDLINE_LOADING_USERS_CODE"
-# In a private server's folder: the socket of a fork of the trainer, and the suffix of an empty file
-# for each pickle whose processes may be forked from that.
-NURSERY, MAY_FORK = "nursery", ".forks"
+# Beside a pickle in a private server's folder, a file with this suffix has the address of the
+# nursery from which its processes may be forked.
+MAY_FORK = ".forks"
 # Not `-m`, under which a stray random.py in the working folder would be imported.
 _RUN = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "

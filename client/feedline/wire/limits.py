@@ -50,6 +50,8 @@ SAMPLE_BYTES = 1 << 30
 # Of an image as stored, and of each image that an op makes.
 PIXELS = 1 << 28
 SIDE = 1 << 16
+# Of one RandomErasing.
+ERASED_RECTANGLES = 8
 # Of a raster: its channels, and the values in all of them.
 CHANNELS = 4096
 RASTER_VALUES = 1 << 30

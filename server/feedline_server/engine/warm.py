@@ -58,10 +58,10 @@ def _call_the_small_ones() -> None:
     ids_at(Order(shuffle=True), 0, 2, np.arange(2))
     sizes, seeds = np.ones((1, 2), np.int64), np.zeros(1, np.uint64)
     draw_crops(np.empty(0), np.zeros(1, np.int64), sizes, seeds, np.ones(4), np.ones(1), 1)
-    resample(np.zeros((1, 1, 1), np.float32), 2, 2, False)
+    resample(np.zeros((1, 1, 1), np.float32), 2, 2, 0)
     for real in (np.float32, np.float64):
         nothing = np.empty((0, 0, 1), real)
-        blend_raster(nothing, np.zeros((2, 3), np.int64), np.zeros(1, real), False, nothing)
+        blend_raster(nothing, _NONE, np.zeros(1, real), nothing)
     draw_outlines(unpacked(packed([])), _NONE, sizes[0], [], 0, np.empty((1, 1, 1), np.uint8))
     copy_words(_NONE, _NO_PAIRS)
     Blobs.copied_from(_NONE, _NONE)

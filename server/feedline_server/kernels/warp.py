@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from feedline.fields import Array
+from feedline.wire import limits
 from feedline_server.kernels.step import Step
 from feedline_server.transforms import filters
 from feedline_server.transforms.affine import PLACES
@@ -29,7 +30,7 @@ HOLE_SIZE = 24
 NOISE_SEED = 26  # Alone. Unless it is 0, the hole is noise in place of fill.
 NOISE_VARIES = 27  # Alone: whether each pixel has noise of its own.
 HOLE_COLUMNS = 6
-COLUMNS = HOLE + 8 * HOLE_COLUMNS  # RandomErasing's builder allows that many.
+COLUMNS = HOLE + limits.ERASED_RECTANGLES * HOLE_COLUMNS
 
 
 class Warp:

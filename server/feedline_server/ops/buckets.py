@@ -8,6 +8,7 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.draws import Draws, below
 from feedline_server.ops.base import GeometricOp, Objections
+from feedline_server.ops.geometric import resize
 from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema
 
@@ -21,7 +22,7 @@ class ResizeToBucket(GeometricOp[pb.ResizeToBucket]):
         self, arguments: pb.ResizeToBucket, schema: Schema, objections: Objections
     ) -> None:
         super().__init__(arguments, schema, objections)
-        self.is_random = arguments.crop == "random"  # type: ignore[misc]
+        self.is_random = "random" in (arguments.crop, arguments.interpolation)  # type: ignore[misc]
         sizes = np.unique(np.reshape(list(arguments.sizes), (-1, 2))[:, ::-1], axis=0)
         # Each bucket's width and height: the narrowest first, and of those the smallest.
         self.sizes: Array = sizes[np.argsort(_ratios(sizes), kind="stable")]
@@ -45,8 +46,9 @@ class ResizeToBucket(GeometricOp[pb.ResizeToBucket]):
         # One side fits. The other is rounded down, as in torchvision's Resize of a short side.
         covering = np.maximum(buckets, sizes * buckets[:, ::-1] // sizes[:, ::-1].clip(1))
         spare = covering - buckets
-        corners = below(draws.uniform(2), spare + 1) if self.is_random else np.rint(spare / 2)
-        geometry.resize(covering, self.arguments.interpolation == "bicubic")
+        is_centred = self.arguments.crop == "center"
+        corners = np.rint(spare / 2) if is_centred else below(draws.uniform(2), spare + 1)
+        resize(geometry, covering, self.arguments.interpolation, draws)
         geometry.crop_or_pad(corners.astype(np.int64), buckets)
 
 

@@ -74,7 +74,7 @@ class ChildProcess:
         nursery: str | None = None,
     ) -> None:
         self._process: subprocess.Popen[bytes] | _Forked
-        if nursery and (forked := _forked(nursery, descriptors)):
+        if forked := nursery and _forked(nursery, descriptors):
             self._socket, self._process = forked
         else:
             self._socket, theirs = socket.socketpair()
@@ -91,6 +91,8 @@ class ChildProcess:
         threading.Thread(target=self._process.wait, name="reaper", daemon=True).start()
         self.connection = Connection(os.dup(self._socket.fileno()))
         with contextlib.suppress(OSError):
+            if forked:
+                self.connection.send((dict(environment or os.environ), os.getcwd()))
             self.connection.send(greeting)
 
     @property

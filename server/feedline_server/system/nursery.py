@@ -1,8 +1,4 @@
-"""A fork of the trainer, which forks processes for users' code with its modules already imported.
-
-It ends when the trainer's lifeline closes, or once a module that is not a library's has been
-edited. A worker that finds it gone starts its processes afresh.
-"""
+"""Runs in a fork of the trainer, and forks processes that have its modules already imported."""
 
 from __future__ import annotations
 
@@ -13,27 +9,19 @@ import os
 import select
 import signal
 import socket
-import sys
-import sysconfig
+from typing import Any, NoReturn
 
 from feedline_server.system import keeper
-from feedline_server.system.child_process import widen
-
-
-def _edits() -> dict[str, int]:
-    libraries = tuple({sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")})
-    found = {}
-    for module in list(sys.modules.values()):
-        # Through `vars`, as a lazy module would import itself.
-        path = vars(module).get("__file__") if isinstance(module, type(sys)) else None
-        if isinstance(path, str) and not path.startswith(libraries):
-            with contextlib.suppress(OSError):
-                found[path] = os.stat(path).st_mtime_ns
-    return found
+from feedline_server.system.child_process import parent_connection, widen
 
 
 def serve(listener: socket.socket, lifeline: socket.socket, module: str) -> None:
-    """Each connection brings descriptors: for the exit status, and then the child's own."""
+    """Returns when the lifeline closes.
+
+    Each connection brings descriptors: one for the exit status, and then the child's own.
+    """
+    # The collector would copy every page, and might finalize what the trainer still uses.
+    gc.freeze()
     os.setsid()
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
@@ -41,24 +29,32 @@ def serve(listener: socket.socket, lifeline: socket.socket, module: str) -> None
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that its children leave no zombies.
     child = importlib.import_module(module)
-    # The collector would copy every page, and might finalize what the trainer still uses.
-    gc.freeze()
-    edits = _edits()
-    while lifeline not in select.select([listener, lifeline], [], [])[0]:
-        with listener.accept()[0] as connection:
-            _, descriptors, *_ = socket.recv_fds(connection, 1, 8)
-            if _edits() != edits:
-                return
+    (poll := select.poll()).register(listener, select.POLLIN)
+    poll.register(lifeline, select.POLLIN)
+    while lifeline.fileno() not in dict(poll.poll()):
+        descriptors: list[int] = []
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            descriptors = socket.recv_fds(connection, 1, 8)[1]
             if descriptors and not os.fork():
                 listener.close()
                 lifeline.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                widen(connection)
-                os.dup2(connection.fileno(), 0)
-                connection.close()
-                os.write(0, b"\1")
-                keeper.split(report=descriptors[0])
-                child.serve(*descriptors[1:])
-                return
-            for each in descriptors:
-                os.close(each)
+                _become(child, connection, descriptors)
+        for each in descriptors:
+            os.close(each)
+
+
+def _become(child: Any, connection: socket.socket, descriptors: list[int]) -> NoReturn:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        widen(connection)
+        os.dup2(connection.fileno(), 0)
+        connection.close()
+        os.write(0, b"\1")
+        keeper.split(report=descriptors[0])
+        parent = parent_connection()
+        environment, folder = parent.recv()
+        os.environ.update(environment)
+        os.chdir(folder)
+        child.serve(parent, *descriptors[1:])
+    finally:
+        os._exit(0)

@@ -18,6 +18,7 @@ from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb, on_w
 from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.storage.blobs import Blobs
+from feedline_server.transforms import filters
 from feedline_server.transforms.base import CropOrPad, Flip, Origin, SpatialTransform, Transform
 from feedline_server.types.base import Encoding, Field, MisfitError, Renderer, Scope, Stored
 from feedline_server.types.spatial import (
@@ -67,7 +68,7 @@ class ImageColumn(RgbColumn):
         """Resizes them, and gives each one's count of squares."""
         moved = tuple(name for name, field in self.scope.schema.items() if field.is_moved)
         self.geometry.origin = Origin("Chat", moved, has_images=True)
-        self.geometry.resize(patches.fitted(self.geometry.sizes), is_cubic=True)
+        self.geometry.resize(patches.fitted(self.geometry.sizes), filters.BICUBIC)
         self.field, self._counted = self.field.with_type(patches=patches), self.geometry.sizes
         counts: Array = (self._counted // patches.side).prod(axis=1)
         return counts

@@ -306,12 +306,11 @@ def _answer(
     replies.send_parts(parent, parts)
 
 
-def serve(descriptor: int | None = None) -> None:
+def serve(parent: Any, descriptor: int | None = None) -> None:
     """A nursery gives the descriptor that a new process would have inherited."""
     os.environ[LOADING_USERS_CODE] = "1"
     if os.environ.get("PYTHONBREAKPOINT", "") in ("", "0"):
         sys.breakpointhook = _refuse_breakpoint
-    parent = parent_connection()
     with contextlib.suppress(EOFError, OSError):
         policy, inherited = parent.recv()
         # The sample in hand is noted there, so that the worker knows which one hangs or crashes.
@@ -326,5 +325,5 @@ def serve(descriptor: int | None = None) -> None:
 
 
 if __name__ == "__main__":
-    serve()
+    serve(parent_connection())
     os._exit(0)  # Users' threads and exit handlers must not keep an idle process alive.

@@ -23,7 +23,7 @@ from feedline.fields import Array
 from feedline.spec.code import refusal_of
 from feedline.v1.activity_pb2 import Activity
 from feedline.wire import local
-from feedline.wire.child import MAY_FORK, NURSERY
+from feedline.wire.child import MAY_FORK
 from feedline_server.codecs.arrays import hollow
 from feedline_server.system.child_process import ChildProcess
 from feedline_server.system.context import POLL_SECONDS, CancelledError, Context
@@ -86,9 +86,8 @@ class CodeProcess:
     """For one thread at a time, except for `end` and `activity`."""
 
     def __init__(self, policy: Policy, call: Call) -> None:
-        nursery = None
-        if policy.pickles and os.path.exists(os.path.join(policy.pickles, call.pickle + MAY_FORK)):
-            nursery = os.path.join(policy.pickles, NURSERY)
+        mark = Path(policy.pickles or "", call.pickle + MAY_FORK)
+        nursery = os.fsdecode(mark.read_bytes()) if policy.pickles and mark.exists() else None
         with _shared_file() as file:
             file.truncate(8)
             self._noted = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")

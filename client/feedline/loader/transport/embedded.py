@@ -21,7 +21,8 @@ from typing import ClassVar
 
 from feedline.errors import FeedlineError
 from feedline.loader.launcher import host_share
-from feedline.wire import channel, child
+from feedline.loader.transport.nursery import address_of_nursery
+from feedline.wire import child
 
 # A socket's path holds about 100 bytes.
 _LONGEST_TEMPORARY_FOLDER = 50
@@ -42,9 +43,7 @@ class PrivateServer:
                 "a Loader with no address starts a private server, which is not installed; "
                 'install Feedline with its "server" extra, or pass address= or FEEDLINE_ADDRESS'
             )
-        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
-        os.makedirs(parent := tempfile.gettempdir() if short else "/tmp", exist_ok=True)
-        self._folder = tempfile.mkdtemp(prefix="feedline-", dir=parent)
+        self._folder = _folder_for_sockets()
         self._owner = os.stat(self._folder).st_uid  # A file system may map users to others.
         self.address = f"unix:{self._folder}/server"
         self._users = 0
@@ -52,8 +51,6 @@ class PrivateServer:
         self._pickles: collections.Counter[str] = collections.Counter()
         self._contents: dict[str, bytes] = {}
         self._threads: int | None = None
-        # Its process id, and its lifeline.
-        self._nursery: tuple[int, socket.socket] | None = None
         self._start()
 
     @classmethod
@@ -65,48 +62,18 @@ class PrivateServer:
                     server._stop()
             path = _module_path()
             server = cls._shared[path] = cls._shared.get(path) or cls(path)
+            if marks := [name for name in pickles if name.endswith(child.MAY_FORK)]:
+                address = os.fsencode(address_of_nursery(_folder_for_sockets))
+                pickles = {**pickles, **dict.fromkeys(marks, address)}
             server._store({**server._contents, **pickles})
             server._pickles.update(pickles.keys())
             server._contents.update(pickles)
             server._users += 1
-            if any(name.endswith(child.MAY_FORK) for name in pickles):
-                server._fork_nursery()
             return server
-
-    def _fork_nursery(self) -> None:
-        """Users' code then starts at once, and does not import torch again in each process."""
-        if self._nursery or channel.WAS_USED.is_set() or sys.platform != "linux":
-            return
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(os.path.join(self._folder, child.NURSERY))
-            listener.listen()
-            ours, theirs = socket.socketpair()
-            sys.stdout.flush()
-            sys.stderr.flush()
-            with theirs:
-                if pid := os.fork():
-                    self._nursery = pid, ours
-                    return
-                try:
-                    ours.close()
-                    nursery = importlib.import_module("feedline_server.system.nursery")
-                    nursery.serve(listener, theirs, "feedline_server.usercode.child")
-                finally:
-                    os._exit(0)
-
-    def _end_nursery(self) -> None:
-        """It keeps the memory that the trainer had, so it ends with the last Loader."""
-        nursery, self._nursery = self._nursery, None
-        if nursery is not None:
-            with nursery[1], contextlib.suppress(OSError):
-                nursery[1].shutdown(socket.SHUT_RDWR)
-                os.waitpid(nursery[0], 0)
 
     def release(self, pickles: Mapping[str, bytes]) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                self._end_nursery()
             self._pickles -= collections.Counter(pickles.keys())
             for digest in pickles.keys() - self._pickles.keys():
                 self._contents.pop(digest, None)
@@ -144,7 +111,6 @@ class PrivateServer:
 
     def _stop(self) -> None:
         self._shared.pop(self._path, None)
-        self._end_nursery()
         self._lifeline.close()
         try:
             self._process.wait(_STOP_SECONDS)
@@ -197,11 +163,13 @@ class PrivateServer:
     def _forget_in_child(cls) -> None:
         cls._lock = threading.RLock()
         while cls._shared:
-            _, server = cls._shared.popitem()
-            server._lifeline.close()  # Or the server would outlive the trainer.
-            if server._nursery:
-                server._nursery[1].close()
-                server._nursery = None
+            cls._shared.popitem()[1]._lifeline.close()  # Or the server would outlive the trainer.
+
+
+def _folder_for_sockets() -> str:
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+    os.makedirs(parent := tempfile.gettempdir() if short else "/tmp", exist_ok=True)
+    return tempfile.mkdtemp(prefix="feedline-", dir=parent)
 
 
 def _is_own(folder: str, owner: int) -> bool:
