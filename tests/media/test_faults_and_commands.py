@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 import feedline as fl
+from docstrings import make_data
 from recordings import audio_folder, clip, noise, recording, video_folder
-from support import command, patched
+from support import ROOT, command, patched, write_files
 
 pytestmark = pytest.mark.slow
 # A library crashes on a file that ends in one word, and hangs on one that ends in another.
@@ -21,8 +22,8 @@ class Treacherous(io.BytesIO):
             time.sleep(9999)
         super().__init__(data)
 
-import feedline_server.codecs.ffmpeg as ffmpeg, feedline_server.codecs.sounds as sounds
-ffmpeg.io = sounds.io = type("io", (), {"BytesIO": Treacherous})
+import feedline_server.storage.long_files as long_files
+long_files.io = type("io", (), {"BytesIO": Treacherous})
 import sys
 if "feedline_server.process.worker" in " ".join(sys.orig_argv):
     import feedline_server.worker.tenants as tenants
@@ -71,3 +72,16 @@ def test_check_finds_damage_that_a_crop_may_miss_and_preview_draws_the_rest(tmp_
         done = command("preview", tmp_path / target, "-o", tmp_path / "a.png")
         assert "2 samples in" in done.stdout, done.stderr
         assert np.asarray(Image.open(tmp_path / "a.png")).std() > 25
+
+
+def test_the_example_of_spans_is_checked_indexed_and_drawn(tmp_path, monkeypatch):
+    make_data(monkeypatch, tmp_path, "recordings")
+    write_files(tmp_path, {"examples/a.yaml": (ROOT / "examples/events.yaml").read_bytes()})
+    for words in (
+        ["check"],
+        ["index", "--part=0/1", f"--shared-index={tmp_path}/i"],
+        ["preview", "-o", "a.png"],
+    ):
+        done = command(words[0], "examples/a.yaml", *words[1:])
+        assert not done.returncode, done.stdout + done.stderr
+    assert np.asarray(Image.open("a.png")).std() > 25

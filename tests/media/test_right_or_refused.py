@@ -214,11 +214,11 @@ def test_a_stream_that_states_no_size_never_ends_in_a_broken_frame(options, step
     refused = 0
     for size in range(len(data) // 2 // step * step, len(data), step)[:20]:
         try:
-            clips.header(data[:size])
+            clips.index(data[:size])
         except BadMediaError as error:
             refused += "cut off" in str(error)
         else:
             assert all((whole == each).all(axis=(1, 2, 3)).any() for each in seen(data[:size]))
     # A last frame may happen to fill its packet.
     monkeypatch.setattr(clips, "ends_with_a_full_packet", lambda *_: True)
-    assert refused and clips.Header(*clips.header(data)["header"]).frames == 12
+    assert refused and clips.Header(*clips.index(data)["header"]).frames == 12

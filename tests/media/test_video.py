@@ -8,40 +8,10 @@ import pytest
 import feedline as fl
 from direct import dataset, images_of, make, sound, source_of
 from feedline_server.codecs import clips
-from recordings import clip, noise, recording, seen, video_folder
+from recordings import B_FRAMES, CLIPS, clip, noise, numbers_of, recording, seen, video_folder
 from support import encode, picture, shared, tar_file, write_files
 
 ops = fl.ops
-B_FRAMES = {"g": 12, "x264-params": "bframes=3:b-adapt=0:scenecut=0"}
-UNEVEN = np.cumsum(np.arange(60) % 7 + 1).tolist()
-# Each clip's options, and whether a frame can be found without decoding all before it.
-CLIPS = {
-    "B-frames": (B_FRAMES, True),
-    "open groups": ({"g": 12, "x264-params": "bframes=3:b-adapt=0:open-gop=1"}, True),
-    "refreshed in parts": ({"g": 12, "x264-params": "intra-refresh=1"}, False),
-    "a variable rate": (B_FRAMES | {"times": UNEVEN}, True),
-    "a late start": (B_FRAMES | {"times": range(500, 560), "form": "matroska"}, True),
-    "an edit list": (B_FRAMES | {"times": range(-7, 53)}, True),
-    "fragments": (B_FRAMES | {"container_options": {"movflags": "frag_keyframe+empty_moov"}}, True),
-    "4:4:4": (B_FRAMES | {"pix_fmt": "yuv444p"}, True),
-    "10 bits": (B_FRAMES | {"pix_fmt": "yuv420p10le"}, True),
-    "interlaced": ({"g": 12, "x264-params": "interlaced=1"}, False),
-    "MPEG-TS": (B_FRAMES | {"form": "mpegts"}, True),
-    "H.264 in AVI": (B_FRAMES | {"form": "avi"}, False),
-    "HEVC": ({"codec": "libx265", "g": 12, "x265-params": "log-level=0:b-adapt=0"}, True),
-    "VP9": ({"codec": "libvpx-vp9", "form": "webm", "g": 12}, True),
-    "VP8": ({"codec": "libvpx", "form": "webm", "g": 12}, False),
-    "MPEG-4": ({"codec": "mpeg4", "form": "avi"}, True),
-    "MPEG-4 with B-frames": ({"codec": "mpeg4", "form": "avi", "bf": 2}, False),
-    "MPEG-2": ({"codec": "mpeg2video", "form": "mpegts", "bf": 2}, True),
-    "FLV": (B_FRAMES | {"form": "flv"}, True),
-    "WMV": ({"codec": "wmv2", "form": "asf"}, False),
-    "Motion JPEG": ({"codec": "mjpeg", "form": "avi", "pix_fmt": "yuvj420p"}, True),
-}
-
-
-def numbers_of(frames, whole):
-    return [next(n for n, each in enumerate(whole) if np.array_equal(each, f)) for f in frames]
 
 
 def check_sampling(source, whole, count, stride):
@@ -60,10 +30,12 @@ def test_sampled_frames_are_those_of_decoding_from_the_start(tmp_path, name, mon
     np.testing.assert_array_equal(sound(source)["video"][0], whole := seen(data))
     assert len(check_sampling(source, whole, 4, 3)) > 6 and check_sampling(source, whole, 2, 41)
     if seeks:
-        monkeypatch.setattr(clips, "_by_count", None)
-        found = clips.Header(*clips.header(data)["header"].tolist())
+        monkeypatch.setattr(clips, "_by_count", lambda *_: ())
+        found = clips.Header(*(index := clips.index(data))["header"].tolist())
         for number, frame in enumerate(whole):
-            assert (clips.decode(data, found, [number], (0, 0, 64, 48))["frames"] == frame).all()
+            seek = clips.seek_for(index, len(data), np.array([number]))
+            made = clips.decode(data, found, [number], (0, 0, 64, 48), seek)
+            assert (made["frames"] == frame).all()
 
 
 def test_a_real_clip(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from feedline.errors import SpecError
 from feedline.ops._base import Op
@@ -14,6 +15,7 @@ from feedline.wire.arguments import check_choice, check_range
 __all__ = ["AudioCrop", "LogMel", "Resample", "SampleFrames", "SpecAugment"]
 
 _Names = str | Sequence[str] | None
+_HIGHEST_FPS = 400
 _LONGEST_FFT, _MOST_BANDS, _MOST_MASKS = 1 << 15, 1024, 256
 
 
@@ -58,6 +60,8 @@ class AudioCrop(Op):
             time, within the shortest.
         shortest: Accepts `fields` whose durations differ by over a tenth. Pass it if they do begin
             together. By default they are refused.
+        follows: A video field. The crop then begins at the first frame that `SampleFrames` has
+            kept of it, whatever `random` is. There is silence wherever the sound does not reach.
     """
 
     def __init__(
@@ -68,9 +72,11 @@ class AudioCrop(Op):
         pad: bool = True,
         fields: _Names = None,
         shortest: bool = False,
+        follows: str | None = None,
     ) -> None:
         names = fields and several(fields)
-        super().__init__(seconds=seconds, random=random, pad=pad, fields=names, shortest=shortest)
+        more = {"fields": names, "shortest": shortest, "follows": follows}
+        super().__init__(seconds=seconds, random=random, pad=pad, **more)
 
     @staticmethod
     def _check(op: pb.AudioCrop) -> None:
@@ -193,7 +199,7 @@ class SpecAugment(Op):
 
 
 class SampleFrames(Op):
-    """Keeps a fixed number of evenly spaced frames of each video.
+    """Keeps a fixed number of frames of each video: by a stride, at a rate, or spread over it.
 
     A clip that is too short starts at its first frame, and its last frame is repeated to fill the
     rest.
@@ -204,6 +210,7 @@ class SampleFrames(Op):
         >>> with fl.Loader(pipeline, 4) as loader:
         ...     next(iter(loader))["video"].shape
         (4, 8, 32, 32, 3)
+        >>> three_clips_at_a_rate = fl.ops.SampleFrames(8, fps=10, clips=3)
 
     Args:
         count: How many frames to keep.
@@ -211,9 +218,15 @@ class SampleFrames(Op):
             the frame rate varies.
         random: Whether the frames are from a random place. Otherwise they are from the middle.
         fields: The video fields to act on. The default is all of them. They all get the same frame
-            numbers, within the shortest.
+            numbers, or with `fps` or `uniform` the same times, within the shortest.
         shortest: Accepts `fields` whose lengths differ by over a tenth. Pass it if they do begin
             together, at one frame rate. By default they are refused.
+        fps: In place of `stride`: it keeps the frames on show at this many instants a second. A
+            slower video's frames are repeated.
+        uniform: In place of `stride`: it cuts the video's duration into `count` equal parts, and
+            keeps a frame of each. That is a random one, or else the middle one.
+        clips: For evaluation: it keeps this many clips of `count` frames, end to end. They are
+            evenly spaced from the start to the end, and fixed whatever `random` is.
     """
 
     def __init__(
@@ -224,11 +237,28 @@ class SampleFrames(Op):
         *,
         fields: _Names = None,
         shortest: bool = False,
+        fps: float | None = None,
+        uniform: bool = False,
+        clips: int | None = None,
     ) -> None:
-        names = fields and several(fields)
-        super().__init__(count=count, stride=stride, random=random, fields=names, shortest=shortest)
+        more = {
+            "fields": fields and several(fields),
+            "shortest": shortest,
+            "fps": fps,
+            "clips": clips,
+        }
+        super().__init__(count=count, stride=stride, random=random, uniform=uniform, **more)
+
+    def _written(self) -> dict[str, Any]:
+        return {key: each for key, each in super()._written().items() if each or key != "uniform"}
 
     @staticmethod
     def _check(op: pb.SampleFrames) -> None:
         check_range("count", op.count, 1, limits.FRAMES)
         check_range("stride", op.stride, 1, limits.FRAMES)
+        if op.HasField("fps"):
+            check_range("fps", op.fps, 1 / limits.SECONDS, _HIGHEST_FPS)
+        if op.HasField("clips"):
+            check_range("clips", op.clips, 1, limits.FRAMES // op.count)
+        if op.HasField("fps") + op.uniform + (op.stride != 1) > 1:
+            raise SpecError("pass only one of stride, fps and uniform")

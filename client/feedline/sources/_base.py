@@ -152,6 +152,36 @@ class Source(Builder):
         """
         return _derived("Prepare", self, ops)
 
+    def spans(
+        self,
+        field: str | Sequence[str],
+        start: str | None,
+        end: str | None = None,
+        duration: str | None = None,
+    ) -> Source:
+        """Returns a source in which each sample is a part of its sound or video.
+
+        The part is read by seeking, and equals that part of a decode from the start. A span that
+        lies outside its recording makes a bad sample.
+
+        Examples:
+            >>> manifest = fl.sources.Table("data/recordings/speech.json")
+            >>> source = manifest.spans("audio_filepath", "offset", duration="duration")
+            >>> with fl.Loader(fl.Pipeline(source), 4, shuffle=False) as loader:
+            ...     next(iter(loader))["audio_filepath"][0].shape
+            (16000,)
+
+        Args:
+            field: The field of sound or video, or a list of several. It needs no `declare` if its
+                name has the word "audio" or "video".
+            start: The field that has each part's start: seconds, or text such as `1:02.5`. With
+                None each begins at 0.
+            end: The field that has its end.
+            duration: In place of `end`, the field that has its duration. With neither, each part
+                reaches to the end of its recording.
+        """
+        return _derived("Spans", self, field, start, end, duration)
+
     def repeat(self, n: int) -> Source:
         """Returns a source that has each sample `n` times in an epoch.
 

@@ -1,17 +1,17 @@
 """Video, through FFmpeg. It runs in a job's decoding processes.
 
-Frames are numbered as decoding from the start gives them. Where the packets' times are known to
-show that order, only the packets from a key frame to a wanted frame are decoded.
+Frames are numbered as decoding from the start gives them. A file's index has each frame's time and
+packet, so only the packets from a key frame to a wanted frame are read and decoded.
 """
 
 from __future__ import annotations
 
-import bisect
+import array
 import contextlib
 import errno
 import itertools
 import zlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,13 @@ from feedline_server.codecs import ffmpeg
 from feedline_server.codecs.containers import (
     BadMediaError,
     UnsuitedMediaError,
+    blaming_storage,
     check_is_whole,
     ends_with_a_full_packet,
+    hollowed,
 )
+from feedline_server.codecs.packets import Listing, Runs
+from feedline_server.storage.long_files import Data, Lazy
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv")
 # As H.273 numbers the ways to store colours.
@@ -33,9 +37,20 @@ _COLOURS = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
 # Each packet of these is one frame, unless it is interlaced.
 _FRAME_FOR_PACKET = ("h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "mpeg2video")
 _PLAIN_H264 = ("Constrained Baseline", "Baseline", "Main", "High")
+# These state in their own packets all that decides a frame's colours.
+_SELF_DESCRIBING = ("h264", "hevc")
+_NAMING_ENCODERS = ("mpeg4", "mpeg2video")
+_CHROMA_PLACES = 7
+# Of a long file: six days at 30 frames a second.
+_MOST_INDEXED = 1 << 24
+# An MP4 of this size is listed from its header, which may mark key frames less well than FFmpeg.
+_SMALLEST_HOLLOWED = 16 << 20
+# The seconds of sound after the last frame that a span may reach into.
+_LONGEST_OVERHANG = 2
+_NO_TIME, _USUAL_RATE = -(1 << 63), 25
 # A smaller packet of MPEG-4 may say only that there is no frame.
 _SMALLEST_MPEG4_FRAME = 20
-_SQUEEZED = 0.1
+_SQUEEZED, _SQUEEZED_SECONDS = 0.1, 0.0021
 _PROGRESSIVE_ORDERS = (0, 1)
 # By the signs of a display matrix's four corner terms, the orientation as EXIF numbers it.
 _ORIENTATIONS = {
@@ -55,39 +70,91 @@ class Header(NamedTuple):
     height: int
     orientation: int
     frames: int
-    # If not 0, its frames are the packets with the latest times, in that order.
-    is_timed: int
 
 
-def header(data: bytes) -> dict[str, Array]:
-    with _opened(data) as (stream, packets):
-        decoder = stream.codec_context
-        _check_last_frame(stream, packets, data)
-        times = [each.pts for each in packets]
-        is_first = times and None not in times and times[0] == min(times)
-        # A decoder that is given more would decode those too, before it shows the first.
-        first = next(_decoded(decoder, packets[:1]), None) if is_first else None
-        if (first := first or next(_decoded(decoder, packets), None)) is None:
-            raise BadMediaError("it has no frame that can be decoded")
-        if is_timed := _is_timed(stream, packets, first):
-            count = sum(each.pts >= first.pts and not each.is_discard for each in packets)
+class Seek(NamedTuple):
+    """How to decode some frames from their own packets."""
+
+    runs: Runs
+    # Of each frame: its packet's number, and its checksum if the index has those.
+    places: list[int]
+    checksums: list[int]
+
+
+class _Packets(NamedTuple):
+    listing: Listing
+    times: Array
+    is_key: Array
+    is_discarded: Array
+    smallest: int
+
+
+def index(data: Data) -> dict[str, Array]:
+    """Its Header, its `seconds`, and `times`: those from its first frame to each and the end."""
+    with blaming_storage(data):
+        check_is_whole(data)
+        with _opened(data) as stream:
+            rest = ffmpeg.packets_of(stream)
+            head, first = _first_frame(stream, rest)
+            packets = _from_header(stream, data) or _listed(
+                stream, itertools.chain(head, rest), data
+            )
+            is_timed, tick = _is_timed(stream, packets, first), float(stream.time_base)
+            rate = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+            with_sound = _end_with_sound(stream, first)
+            is_plain = stream.codec_context.codec.canonical_name in _SELF_DESCRIBING
+            needs_first = _needs_first_packet(stream.codec_context)
+        checksums = np.empty(0, np.uint32)
+        if is_timed:
+            shown = np.flatnonzero((packets.times >= first.pts) & ~packets.is_discarded)
+            shown, order = shown[np.argsort(packets.times[shown])], packets.times
         else:
-            count = sum(1 for _ in _decoded(decoder, packets))
-        found = Header(first.width, first.height, _orientation_of(first), count, is_timed)
-        return {"header": np.array(found)}
+            shown, checksums = _as_decoded(data)
+            order = np.full(len(packets.times), -1)
+            order[shown[shown >= 0]] = np.flatnonzero(shown >= 0)
+        found = Header(first.width, first.height, _orientation_of(first), len(shown))
+        made = {"header": np.array(found), "times": _times_of(packets, shown, tick, rate)}
+        made["seconds"] = np.array(
+            max(made["times"][-1], min(with_sound, made["times"][-1] + _LONGEST_OVERHANG))
+        )
+        if not (is_timed or (len(checksums) and (np.diff(np.sort(shown), prepend=-1) > 0).all())):
+            return made
+        made |= {"shown": shown.astype(np.int32), "keys": _keys_for(shown, order, packets.is_key)}
+        made |= {"checksums": checksums, "needs_first": np.array(needs_first)}
+        for place in range(_CHROMA_PLACES):  # A container may state it, and PyAV does not tell.
+            packets.listing.coding["options"]["chroma_sample_location"] = str(place)
+            whole = made | packets.listing.index()
+            if is_plain or "starts" not in whole or _gives(data, whole, first):
+                return whole
+        return made
+
+
+def seek_for(found: Mapping[str, Array], size: int, numbers: Array) -> Seek | None:
+    """For these frames of a file with this index and size. None if it cannot seek."""
+    if "starts" not in found:
+        return None
+    places, runs = found["shown"][numbers].tolist(), list[tuple[int, int]]()
+    checksums = found["checksums"][numbers].tolist() if len(found["checksums"]) else []
+    # An interlaced frame may have its second field in the next packet.
+    stops = (min(place + 1 + bool(checksums), len(found["starts"])) for place in places)
+    for start, stop in sorted(zip(found["keys"][numbers].tolist(), stops, strict=True)):
+        if runs and start <= runs[-1][1]:
+            start, stop = runs[-1][0], max(stop, runs.pop()[1])
+        runs.append((start, stop))
+    runs = [(0, 1)] * bool(found["needs_first"] and runs[0][0]) + runs
+    return Seek(Runs.of(found, size, runs), places, checksums)
 
 
 def decode(
-    data: bytes, found: Header, numbers: Sequence[int], region: Sequence[int]
+    data: Data, found: Header, numbers: Sequence[int], region: Sequence[int], seek: Seek | None
 ) -> dict[str, Array]:
     """These frames, which ascend, in RGB. The region is x, y, width and height as stored."""
     x, y, width, height = region
     pixels = np.empty((len(numbers), height, width, 3), np.uint8)
     converter = _library().video.reformatter.VideoReformatter()
-    with _opened(data) as (stream, packets):
-        ways = (_by_time, _by_count) if found.is_timed else (_by_count,)
-        for way in ways:
-            made, frames = 0, way(stream.codec_context, packets, found, numbers)
+    with blaming_storage(data):
+        for frames in _by_seeking(data, seek), _by_count(data, numbers):
+            made = 0
             for made, frame in enumerate(frames, 1):
                 _check_frame(frame)
                 pixels[made - 1] = _rgb_of(frame, found, converter)[y : y + height, x : x + width]
@@ -96,20 +163,32 @@ def decode(
     raise BadMediaError(f"it is cut off or damaged: its frame {numbers[made]} cannot be decoded")
 
 
-def verify(data: bytes) -> dict[str, Array]:
+def verify(data: Data) -> dict[str, Array]:
     """Decodes all of it, and keeps none."""
-    found, times = Header(*header(data)["header"].tolist()), list[int]()
-    with _opened(data) as (stream, packets):
-        for frame in _decoded(stream.codec_context, packets):
+    made, places = index(data), list[int]()
+    found = Header(*made["header"].tolist())
+    with blaming_storage(data), _opened(data) as stream:
+        for frame in _numbered_frames(stream):
             _check_frame(frame)
-            if not times:
+            if not places:
                 _rgb_of(frame, found, _library().video.reformatter.VideoReformatter())
-            times.append(frame.pts)
-    if len(times) != found.frames:
-        raise BadMediaError(f"it is damaged: it states {found.frames} frames, and has {len(times)}")
-    if found.is_timed and times != sorted(times):
+            places.append(frame.pts)
+    if len(places) != found.frames:
+        raise BadMediaError(
+            f"it is damaged: it states {found.frames} frames, and has {len(places)}"
+        )
+    if "shown" in made and places != made["shown"].tolist():
         raise BadMediaError("its frames' times are out of order; encode it again")
-    return {"frames": np.array(len(times))}
+    return {"frames": np.array(len(places))}
+
+
+def length_of(data: Data) -> tuple[int, float]:
+    """About how many frames it has, and their rate."""
+    with _opened(data) as stream:
+        rate = float(stream.average_rate or stream.guessed_rate or 0)
+        if isinstance(data, Lazy) and (duration := stream.duration):
+            return round(duration * stream.time_base * rate), rate
+        return sum(not each.is_discard for each in ffmpeg.packets_of(stream)), rate
 
 
 def _library() -> Any:
@@ -117,16 +196,141 @@ def _library() -> Any:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[tuple[Any, list[Any]]]:
-    """Its first video stream, and that stream's packets."""
-    check_is_whole(data)
-    # Opening decodes a few frames, to learn what an MP4's header tells by itself.
-    probing = ffmpeg.DECODING | ({"skip_frame": "all"} if data[4:8] == b"ftyp" else {})
+def _opened(data: Data) -> Iterator[Any]:
+    """Its first video stream."""
+    probing = ffmpeg.WITHOUT_FRAMES if data[4:8] == b"ftyp" else ffmpeg.DECODING
     with ffmpeg.opened(data, "video", probing) as stream:
         duration = (stream.container.duration or 0) - (stream.container.start_time or 0)
-        _check_limits(stream.codec_context, duration / _library().time_base)
+        # Of a long file only parts are decoded, and the limit is on those.
+        seconds = 0 if isinstance(data, Lazy) else duration / _library().time_base
+        _check_limits(stream.codec_context, seconds)
         stream.codec_context.options = {"max_pixels": ffmpeg.DECODING["max_pixels"]}
-        yield stream, _packets_of(stream)
+        yield stream
+
+
+def _first_frame(stream: Any, packets: Iterator[Any]) -> tuple[list[Any], Any]:
+    """Also gives the packets that it has taken."""
+
+    def taken() -> Iterator[Any]:
+        yield from head.copy()
+        for packet in itertools.islice(packets, limits.FRAMES):
+            head.append(packet)
+            yield packet
+
+    head = list(itertools.islice(packets, 32))
+    times, decoder = [each.pts for each in head], stream.codec_context
+    is_first = times and None not in times and times[0] == min(times)
+    # A decoder that is given more would decode those too, before it shows the first.
+    first = next(_decoded(decoder, head[:1]), None) if is_first else None
+    if (first := first or next(_decoded(decoder, taken()), None)) is None:
+        raise BadMediaError("it has no frame that can be decoded")
+    return head, first
+
+
+def _listed(stream: Any, packets: Iterable[Any], data: Data, is_hollow: bool = False) -> _Packets:
+    listing, tail = Listing(stream, None if is_hollow else data), list[Any]()
+    times, flags, smallest = array.array("q"), bytearray(), len(data)
+    form, most = stream.container.format.name, limits.FRAMES
+    most = _MOST_INDEXED if isinstance(data, Lazy) else most
+    # An AVI that was written to a pipe states a number that means nothing.
+    stated = 0 if form == "avi" else stream.frames
+    for packet in () if stated > most else itertools.islice(packets, most + 1):
+        listing.add(packet)
+        times.append(_NO_TIME if packet.pts is None else packet.pts)
+        flags += bytes([packet.is_keyframe, packet.is_discard])
+        smallest = min(smallest, packet.size)
+        if form in ("mpeg", "mpegts"):
+            tail = [] if packet.is_keyframe else tail
+            tail.append(packet)
+    if max(stated, len(listing)) > most:
+        raise BadMediaError(f"it has over {most} frames, which is the limit")
+    _check_last_frame(stream, tail, data)
+    is_key, is_discarded = np.frombuffer(flags, bool).reshape(-1, 2).T
+    return _Packets(listing, np.array(times, np.int64), is_key, is_discarded, smallest)
+
+
+def _from_header(stream: Any, data: Data) -> _Packets | None:
+    """A long MP4's header lists its packets, so their bytes need not be fetched."""
+    if not isinstance(data, Lazy) or len(data) < _SMALLEST_HOLLOWED:
+        return None
+    if stream.codec_context.codec.canonical_name not in _SELF_DESCRIBING:
+        return None
+    if (hollow := hollowed(data)) is None:
+        return None
+    with ffmpeg.opened(hollow, "video", ffmpeg.WITHOUT_FRAMES, is_parsed=False) as own:
+        packets = _listed(stream, ffmpeg.packets_of(own), data, is_hollow=True)
+    return None if packets.is_key.all() else packets  # Or the header may just mark none.
+
+
+def _end_with_sound(stream: Any, first: Any) -> float:
+    """Annotations go by the file's duration, and its sound may outlast its frames."""
+    container, unit = stream.container, _library().time_base
+    if not (container.streams.audio and container.duration) or first.time is None:
+        return 0
+    # Matroska counts its duration from 0, and the others from their start.
+    start = 0 if "matroska" in container.format.name else container.start_time or 0
+    return float((start + container.duration) / unit - first.time)
+
+
+def _needs_first_packet(decoder: Any) -> bool:
+    """It may name an old encoder, whose faults FFmpeg then follows."""
+    name = decoder.codec.canonical_name
+    return decoder.profile not in _PLAIN_H264 if name == "h264" else name in _NAMING_ENCODERS
+
+
+def _numbered_frames(stream: Any) -> Iterator[Any]:
+    """From the start. Each has its packet's number for its time."""
+
+    def numbered() -> Iterator[Any]:
+        for number, packet in enumerate(ffmpeg.packets_of(stream)):
+            packet.pts = number
+            yield packet
+
+    return _decoded(stream.codec_context, numbered())
+
+
+def _as_decoded(data: Data) -> tuple[Array, Array]:
+    """Each frame's packet, or -1, and its checksum, by which a seek is then known to be right."""
+    places, checksums = array.array("q"), array.array("I")
+    with _opened(data) as stream:
+        for frame in _numbered_frames(stream):
+            places.append(-1 if frame.pts is None else frame.pts)
+            if frame.format.name.startswith("yuv"):
+                checksums.append(_checksum_of(frame))
+    return np.array(places, np.int64), np.array(
+        checksums[: len(places) * (len(places) == len(checksums))], np.uint32
+    )
+
+
+def _times_of(packets: _Packets, shown: Array, tick: float, rate: float) -> Array:
+    """Frames whose stated times make no sense are taken to come at the stated rate."""
+    stated = np.sort(packets.times[shown])
+    if shown.min() < 0 or stated[0] == _NO_TIME or _begins_again(packets):
+        return np.arange(len(shown) + 1) / rate
+    times = (stated - stated[0]) * tick
+    return np.append(times, times[-1] + (np.median(np.diff(times)) if len(times) > 1 else 1 / rate))
+
+
+def _keys_for(shown: Array, order: Array, is_key: Array) -> Array:
+    """The packet that decoding begins at, for each frame. `order` ascends as frames are shown."""
+    keys = np.union1d([0], np.flatnonzero(is_key))
+    chosen = np.searchsorted(keys, shown, "right") - 1
+    # A frame that is shown before its key frame is predicted from earlier ones too.
+    while (is_early := (chosen > 0) & (order[keys[chosen]] > order[shown])).any():
+        chosen -= is_early
+    return keys[chosen].astype(np.int32)
+
+
+def _gives(data: Data, found: Mapping[str, Array], first: Any) -> bool:
+    """Whether a decoder that has not seen the container makes the same of the first frame."""
+    header = Header(*found["header"].tolist())
+    converter = _library().video.reformatter.VideoReformatter()
+    with contextlib.suppress(BadMediaError):
+        for own in _by_seeking(data, seek_for(found, len(data), np.array([0]))):
+            return np.array_equal(
+                _rgb_of(own, header, converter), _rgb_of(first, header, converter)
+            )
+    return False
 
 
 def _rgb_of(frame: Any, found: Header, converter: Any) -> Array:
@@ -152,28 +356,20 @@ def _check_limits(decoder: Any, seconds: float) -> None:
         raise BadMediaError(f"it lasts {seconds:.0f} s, and the limit is {limits.SECONDS}")
 
 
-def _packets_of(stream: Any) -> list[Any]:
-    filled = ffmpeg.packets_of(stream)
-    # An AVI that was written to a pipe states a number that means nothing.
-    stated = 0 if stream.container.format.name == "avi" else stream.frames
-    packets = [] if stated > limits.FRAMES else [*itertools.islice(filled, limits.FRAMES + 1)]
-    if max(stated, len(packets)) > limits.FRAMES:
-        raise BadMediaError(f"it has over {limits.FRAMES} frames, which is the limit")
-    return packets
+def _check_last_frame(stream: Any, tail: Sequence[Any], data: Data) -> None:
+    """MPEG-TS and MPEG-PS state no sizes, so only decoding shows a cut inside a frame.
 
-
-def _check_last_frame(stream: Any, packets: Sequence[Any], data: bytes) -> None:
-    """MPEG-TS and MPEG-PS state no sizes, so only decoding shows a cut inside a frame."""
+    `tail` is the packets from the last key frame on.
+    """
     decoder, form = stream.codec_context, stream.container.format.name
     if form != "mpeg" and not (form == "mpegts" and ends_with_a_full_packet(data, stream.id)):
         return
-    tail = packets[max((n for n, each in enumerate(packets) if each.is_keyframe), default=0) :]
     is_cut = any(frame.is_corrupt for frame in _decoded(decoder, tail))
     if tail and decoder.codec.canonical_name == "hevc":
         # Its decoder reads on past the end unawares. A whole frame is the same whatever follows.
         longer = _library().Packet(bytes(tail[-1]) + b"\xaa" * 64)
         plain, other = (
-            [zlib.crc32(_luma_of(frame)) for frame in _decoded(decoder, each)]
+            [_checksum_of(frame) for frame in _decoded(decoder, each)]
             for each in (tail, [*tail[:-1], longer])
         )
         is_cut |= plain != other
@@ -181,16 +377,17 @@ def _check_last_frame(stream: Any, packets: Sequence[Any], data: bytes) -> None:
         raise BadMediaError("it is cut off in the middle of a frame")
 
 
-def _luma_of(frame: Any) -> bytes:
-    """Without the padding of its rows."""
+def _checksum_of(frame: Any) -> int:
+    """Of its luma, without the padding of its rows."""
     plane = frame.planes[0]
     width = plane.width * -(-frame.format.components[0].bits // 8)
-    return np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, :width].tobytes()
+    return zlib.crc32(np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, :width].tobytes())
 
 
-def _is_timed(stream: Any, packets: Sequence[Any], first: Any) -> bool:
-    decoder, times = stream.codec_context, [each.pts for each in packets]
-    if None in times or len(set(times)) < len(times) or first.pts not in times:
+def _is_timed(stream: Any, packets: _Packets, first: Any) -> bool:
+    """Whether its frames are the packets with the latest times, in that order."""
+    decoder, times = stream.codec_context, packets.times
+    if times.min() == _NO_TIME or len(np.unique(times)) < len(times) or first.pts not in times:
         return False
     # Version 17, the last for Python 3.10, does not tell the order of fields.
     if first.interlaced_frame or getattr(decoder, "field_order", 0) not in _PROGRESSIVE_ORDERS:
@@ -198,22 +395,23 @@ def _is_timed(stream: Any, packets: Sequence[Any], first: Any) -> bool:
     # These formats keep no times of display, so FFmpeg makes them up. It may have done so for a
     # copy too, and then they ascend although the frames are out of order.
     if decoder.has_b_frames and (
-        stream.container.format.name in ("avi", "asf", "mpeg") or times == sorted(times)
+        stream.container.format.name in ("avi", "asf", "mpeg") or (np.diff(times) > 0).all()
     ):
         return False
-    if _is_joined(packets):
+    # Where clips were joined, times begin again, or were squeezed to keep them ascending.
+    gaps = np.diff(np.sort(times)) * float(stream.time_base)
+    is_squeezed = len(gaps) and gaps.min() < min(_SQUEEZED * np.median(gaps), _SQUEEZED_SECONDS)
+    if _begins_again(packets) or (is_squeezed and decoder.has_b_frames):
         return False
     if (name := decoder.codec.canonical_name) == "mpeg4":
-        return bool(min(each.size for each in packets) >= _SMALLEST_MPEG4_FRAME)
+        return packets.smallest >= _SMALLEST_MPEG4_FRAME
     return name in _FRAME_FOR_PACKET
 
 
-def _is_joined(packets: Sequence[Any]) -> bool:
-    """Where clips were joined, times begin again, or were squeezed to keep them ascending."""
-    times = np.array([each.pts for each in packets])
-    is_key, gaps = np.array([each.is_keyframe for each in packets]), np.diff(np.sort(times))
-    begins_again = (is_key & (times < np.maximum.accumulate(times))).any()
-    return bool(begins_again or (len(gaps) and gaps.min() < _SQUEEZED * np.median(gaps)))
+def _begins_again(packets: _Packets) -> bool:
+    is_key = packets.is_key & (packets.times != _NO_TIME) & ~packets.is_discarded
+    latest = np.maximum.accumulate(np.where(packets.is_discarded, _NO_TIME, packets.times))
+    return bool((is_key & (packets.times < latest)).any())
 
 
 def _orientation_of(frame: Any) -> int:
@@ -228,7 +426,7 @@ def _check_frame(frame: Any) -> None:
         raise BadMediaError("it is damaged: a frame cannot be decoded whole")
 
 
-def _decoded(decoder: Any, packets: Sequence[Any], wanted: Container[int] = ()) -> Iterator[Any]:
+def _decoded(decoder: Any, packets: Iterable[Any], wanted: Container[int] = ()) -> Iterator[Any]:
     """With `wanted` times, it leaves out each other frame that no frame is predicted from."""
     # Only in H.264 does that mark hold for every later frame.
     may_skip = wanted and decoder.codec.canonical_name == "h264"
@@ -240,49 +438,41 @@ def _decoded(decoder: Any, packets: Sequence[Any], wanted: Container[int] = ()) 
     yield from decoder.decode(None)
 
 
-def _by_count(
-    decoder: Any, packets: Sequence[Any], found: Header, numbers: Sequence[int]
-) -> Iterator[Any]:
-    wanted, frames = set(numbers), itertools.islice(_decoded(decoder, packets), numbers[-1] + 1)
-    return (frame for number, frame in enumerate(frames) if number in wanted)
-
-
-def _by_time(
-    decoder: Any, packets: Sequence[Any], found: Header, numbers: Sequence[int]
-) -> Iterator[Any]:
-    """It stops early if the stream is not as its packets said."""
-    shown = sorted((each.pts, place) for place, each in enumerate(packets) if not each.is_discard)
-    wanted = [shown[number - found.frames] for number in numbers]
-    times, due = {time for time, _ in wanted}, [time for time, _ in reversed(wanted)]
-    runs = _runs_for(packets, wanted)
-    is_plain = decoder.codec.canonical_name == "h264" and decoder.profile in _PLAIN_H264
-    if runs[0].start and not is_plain:
-        # The first packet may name an old encoder, whose faults FFmpeg then follows.
-        list(_decoded(decoder, packets[:1]))
-    for run in runs:
-        for place, frame in enumerate(_decoded(decoder, packets[run], times)):
-            # A stream that refreshes a part of each frame has key frames that are not whole.
-            is_start = not place and run.start and frame.pts == packets[run.start].pts
-            if (is_start and frame.pict_type != _library().video.frame.PictureType.I) or (
-                frame.pts in times and (frame.is_corrupt or frame.pts != due.pop())
-            ):
-                return
-            if frame.pts in times:
+def _by_count(data: Data, numbers: Sequence[int]) -> Iterator[Any]:
+    if numbers[-1] >= limits.FRAMES:
+        raise UnsuitedMediaError(
+            f"its frame {numbers[-1]} can only be decoded from its start, and the limit is "
+            f"{limits.FRAMES} frames; encode it again as H.264 in MP4"
+        )
+    wanted = set(numbers)
+    with _opened(data) as stream:
+        frames = _decoded(stream.codec_context, ffmpeg.packets_of(stream))
+        for number, frame in enumerate(itertools.islice(frames, numbers[-1] + 1)):
+            if number in wanted:
                 yield frame
 
 
-def _runs_for(packets: Sequence[Any], wanted: Sequence[tuple[int, int]]) -> list[slice]:
-    """The runs of packets that give the frames with these times and places."""
-    keys, runs = [place for place, each in enumerate(packets) if each.is_keyframe], list[slice]()
-    spans = []
-    for time, place in wanted:
-        before = bisect.bisect_right(keys, place)
-        # A frame that is shown before its key frame is predicted from earlier ones too.
-        while before and packets[keys[before - 1]].pts > time:
-            before -= 1
-        spans.append((keys[before - 1] if before else 0, place + 1))
-    for start, stop in sorted(spans):
-        if runs and start <= runs[-1].stop:
-            start, stop = runs[-1].start, max(stop, runs.pop().stop)
-        runs.append(slice(start, stop))
-    return runs
+def _by_seeking(data: Data, seek: Seek | None) -> Iterator[Any]:
+    """It stops early if the stream is not as its index said."""
+    if seek is None:
+        return
+    av, wanted, made = _library(), set(seek.places), 0
+    with contextlib.suppress(av.FFmpegError, BadMediaError):
+        decoder = seek.runs.decoder()
+        for run in seek.runs.runs:
+            packets = seek.runs.packets(data, run)
+            for count, frame in enumerate(
+                _decoded(decoder, packets, () if seek.checksums else wanted)
+            ):
+                # A stream that refreshes a part of each frame has key frames that are not whole.
+                is_start = not count and run.first and frame.pts == run.first
+                if is_start and frame.pict_type != av.video.frame.PictureType.I:
+                    return
+                if frame.pts not in wanted:
+                    continue
+                if frame.is_corrupt or [frame.pts] != seek.places[made : made + 1]:
+                    return
+                if seek.checksums and _checksum_of(frame) != seek.checksums[made]:
+                    return
+                made += 1
+                yield frame

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from feedline_server.storage.long_files import Data, Zeros, part_of, spliced
 from feedline_server.system.refusing import Unsuited
 
 _Order = Literal["little", "big"]
@@ -22,6 +25,7 @@ _ASF, _ASF_PROPERTIES = (
     bytes.fromhex("3026b2758e66cf11"),
     bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365"),
 )
+_LONGEST_ASF_HEADER, _OGG_SPARE = 16 << 20, 1 << 16
 _OGG_LAST_PAGE, _ONES = 4, 0xFFFFFFFF
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
@@ -42,7 +46,17 @@ class UnsuitedMediaError(BadMediaError):
         return Unsuited(self)
 
 
-def check_is_whole(data: bytes) -> None:
+@contextlib.contextmanager
+def blaming_storage(data: Data) -> Iterator[None]:
+    """A read that failed inside a library is no fault of the file's, whatever came of it."""
+    try:
+        yield
+    finally:
+        if fault := getattr(data, "fault", None):
+            raise fault
+
+
+def check_is_whole(data: Data) -> None:
     if not data:
         raise BadMediaError("it is empty")
     if data.startswith(b"OggS"):
@@ -51,7 +65,7 @@ def check_is_whole(data: bytes) -> None:
         raise BadMediaError(CUT_OFF)
 
 
-def _stated_size(data: bytes) -> int:
+def _stated_size(data: Data) -> int:
     if data.startswith(b"RIFF"):
         return _end_of_chunk(data, (b"data", b"movi"), "little")
     if data.startswith(b"FORM"):
@@ -60,7 +74,7 @@ def _stated_size(data: bytes) -> int:
         return 0 if (size := int.from_bytes(data[20:28], "little")) >> 62 else size
     if data.startswith(b"FLV"):
         return _end_of_tags(data)
-    if data.startswith(_ASF) and (at := data.find(_ASF_PROPERTIES)) > 0:
+    if data.startswith(_ASF) and (at := data.find(_ASF_PROPERTIES, 0, _LONGEST_ASF_HEADER)) > 0:
         return int.from_bytes(data[at + 40 : at + 48], "little")
     if data.startswith(_EBML):
         return _end_of_segment(data)
@@ -73,20 +87,34 @@ def is_placeholder(size: int) -> bool:
     return size >= _HUGE or any(near >= n and near % n <= 2 * _HEADER_BYTES for n in _ROUND)
 
 
-def with_true_size(data: bytes) -> bytes:
+def with_true_size(data: Data) -> Data:
     """A WAV whose header was written before its samples, and never again, says it has none."""
     if not data.startswith((b"RIFF", b"RF64")):
         return data
     at, size = _chunk(data, (b"data",), "little")
     if data.startswith(b"RF64") and at and not any(data[20:36]):
-        return data[:20] + struct.pack("<2Q", len(data) - 8, len(data) - at) + data[36:]
+        sizes = struct.pack("<2Q", len(data) - 8, len(data) - at)
+        return spliced(data[:20], sizes, part_of(data, 36))
+    if data.startswith(b"RIFF") and at and (rest := len(data) - at) > _ONES:
+        # No WAV can state so much. Its size is then a placeholder, or has overflowed.
+        size = rest if size in (0, _ONES) or (rest - size) % (1 << 32) > 1 << 20 else size
+        size += (rest - size) >> 32 << 32
+        sizes = struct.pack(
+            "<4sI4s4sI3QI", b"RF64", _ONES, b"WAVE", b"ds64", 28, at + 28 + size, size, 0, 0
+        )
+        return spliced(sizes, data[12 : at - 4], b"\xff" * 4, part_of(data, at))
     whole = int.from_bytes(data[4:8], "little")
     if not at or size or (whole + 8 > at and not is_placeholder(whole)):
         return data
-    return data[: at - 4] + (len(data) - at).to_bytes(4, "little") + data[at:]
+    return spliced(data[: at - 4], (len(data) - at).to_bytes(4, "little"), part_of(data, at))
 
 
-def _chunk(data: bytes, names: tuple[bytes, ...], order: _Order) -> tuple[int, int]:
+def start_of_samples(data: Data) -> int:
+    """For a WAV file. It is 0 if it has none."""
+    return _chunk(data, (b"data",), "little")[0]
+
+
+def _chunk(data: Data, names: tuple[bytes, ...], order: _Order) -> tuple[int, int]:
     """Where the contents of the first with such a name begin, and their stated size, or zeros."""
     at = 12
     while at + 8 <= len(data):
@@ -97,7 +125,7 @@ def _chunk(data: bytes, names: tuple[bytes, ...], order: _Order) -> tuple[int, i
     return 0, 0
 
 
-def _end_of_chunk(data: bytes, names: tuple[bytes, ...], order: _Order) -> int:
+def _end_of_chunk(data: Data, names: tuple[bytes, ...], order: _Order) -> int:
     """Of the one that holds the samples. Writers get its size wrong, or that of the whole."""
     at, size = _chunk(data, names, order)
     # A cut leaves no size that fits the file, counted with or without the first 8 bytes.
@@ -105,18 +133,33 @@ def _end_of_chunk(data: bytes, names: tuple[bytes, ...], order: _Order) -> int:
     return 0 if fits or is_placeholder(size) else at + size
 
 
-def _end_of_boxes(data: bytes) -> int:
+def _boxes(data: Data) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's name, start and stop."""
     at = 0
     while at + 8 <= len(data):
         size, name = int.from_bytes(data[at : at + 4], "big"), data[at + 4 : at + 8]
         size = int.from_bytes(data[at + 8 : at + 16], "big") if size == 1 else size
         if size < 8 or (at + size > len(data) and name not in _BOXES):
             break  # It reaches to the end, or is a trailer that some cameras add.
-        at += size
-    return at
+        yield name, at, (at := at + size)
 
 
-def _end_of_segment(data: bytes) -> int:
+def _end_of_boxes(data: Data) -> int:
+    return max((stop for _, _, stop in _boxes(data)), default=0)
+
+
+def hollowed(data: Data) -> Data | None:
+    """An MP4 with zeros for its packets' bytes, which can be listed without being fetched."""
+    parts, at = list[Data](), 0
+    for name, start, stop in _boxes(data) if data[4:8] in _BOXES else ():
+        if name == b"moof":
+            return None
+        if name == b"mdat" and stop > start + 16:
+            parts, at = [*parts, part_of(data, at, start + 16), Zeros(stop - start - 16)], stop
+    return spliced(*parts, part_of(data, at)) if parts else None
+
+
+def _end_of_segment(data: Data) -> int:
     """One that was written to a pipe states no size, but what lies inside it does."""
     if (at := data.find(_SEGMENT, 0, 256)) < 0:
         return 0
@@ -133,7 +176,7 @@ def _end_of_segment(data: bytes) -> int:
     return at
 
 
-def ends_with_a_full_packet(data: bytes, stream: int) -> bool:
+def ends_with_a_full_packet(data: Data, stream: int) -> bool:
     """For MPEG-TS. A frame's last packet is padded, unless the frame happens to fill it."""
     for size, first in _TS_PACKETS.items():
         if not len(data) % size and data[first] == data[first - size] == _TS_SYNC:
@@ -145,12 +188,12 @@ def ends_with_a_full_packet(data: bytes, stream: int) -> bool:
     return True
 
 
-def has_whole_packets(data: bytes) -> bool:
+def has_whole_packets(data: Data) -> bool:
     """For MPEG-TS."""
     return any(not len(data) % size for size in _TS_PACKETS)
 
 
-def _end_of_tags(data: bytes) -> int:
+def _end_of_tags(data: Data) -> int:
     at = 13
     while at < len(data):
         at += 15 + int.from_bytes(data[at + 1 : at + 4], "big")
@@ -158,7 +201,7 @@ def _end_of_tags(data: bytes) -> int:
     return max(at, int(struct.unpack(">d", stated)[0])) if len(stated) == 8 else at
 
 
-def _check_ogg(data: bytes) -> None:
+def _check_ogg(data: Data) -> None:
     """A decoder skips a page that is damaged or missing, which would shift all that follows."""
     at, following = 0, None
     while len(head := data[at : at + 27]) == 27:
@@ -175,6 +218,38 @@ def _check_ogg(data: bytes) -> None:
             return
         at, following = stop, (serial, number + 1)
     raise BadMediaError("it is cut off: its last page is missing")
+
+
+def _ogg_pages(data: Data) -> Iterator[bytes]:
+    """The whole ones, from the first that it finds."""
+    at = data.find(b"OggS")
+    while at >= 0 and len(head := data[at : at + 27]) == 27:
+        page = data[at : at + 27 + head[26] + sum(data[at + 27 : at + 27 + head[26]])]
+        is_whole = _ogg_checksum(page) == head[22:26]
+        yield from [page] * is_whole
+        at = data.find(b"OggS", at + (len(page) if is_whole else 1))
+
+
+def end_of_ogg_headers(data: Data) -> int:
+    """Pages of headers state the time 0, or none."""
+    at = 0
+    for page in _ogg_pages(data):
+        if struct.unpack_from("<q", page, 6)[0] > 0:
+            break
+        at += len(page)
+    return at
+
+
+def as_ogg(headers: bytes, part: bytes) -> bytes:
+    """A file of the pages in a part of one."""
+    pages = [bytearray(page) for data in (headers, part) for page in _ogg_pages(data)]
+    # With a later end, a decoder trims nothing.
+    struct.pack_into("<q", pages[-1], 6, struct.unpack_from("<q", pages[-1], 6)[0] + _OGG_SPARE)
+    pages[-1][5] |= _OGG_LAST_PAGE
+    for number, page in enumerate(pages):
+        page[18:22] = number.to_bytes(4, "little")
+        page[22:26] = _ogg_checksum(bytes(page))
+    return b"".join(pages)
 
 
 def _ogg_checksum(page: bytes) -> bytes:
@@ -201,7 +276,7 @@ class Counted(NamedTuple):
     size: int
 
 
-def counted(data: bytes) -> Counted | None:
+def counted(data: Data) -> Counted | None:
     """None if a tag states the length, which libsndfile then goes by."""
     first = at = _next_run(data, 0)
     (first_size, samples), count = _frame(data[at : at + 3]), 0
@@ -227,14 +302,22 @@ def counted(data: bytes) -> Counted | None:
     return None
 
 
-def after_tags(data: bytes, at: int = 0) -> int:
+def mp3_frames(part: bytes) -> list[bytes]:
+    """The whole frames in a part of an MP3."""
+    at, frames = _next_run(part, 0), []
+    while (size := _frame(part[at : at + 3])[0]) and at + size <= len(part):
+        frames.append(part[at : (at := at + size)])
+    return frames
+
+
+def after_tags(data: Data, at: int = 0) -> int:
     """Where any ID3 tags that begin here end."""
     while data[at : at + 3] == b"ID3":
         at += 10 + sum(byte << 7 * n for n, byte in enumerate(data[at + 6 : at + 10][::-1]))
     return at
 
 
-def _next_run(data: bytes, at: int) -> int:
+def _next_run(data: Data, at: int) -> int:
     """Passes over tags and junk."""
     at = after_tags(data, at)
     while (at := data.find(b"\xff", at)) >= 0:

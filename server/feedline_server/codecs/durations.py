@@ -1,6 +1,6 @@
 """A child process that tells how long a recording is, for use where no job has processes yet.
 
-It is asked with "audio" or "video" and a file's bytes. It answers with the count of samples or
+It is asked with "audio" or "video" and a file. It answers with the count of samples or
 frames and their rate, or with None for a bad file, which is reported when its sample is read.
 """
 
@@ -9,17 +9,16 @@ from __future__ import annotations
 import contextlib
 
 from feedline_server.codecs import clips, sounds
+from feedline_server.storage.long_files import Data
 from feedline_server.system.child_process import parent_connection
 
 
-def _length_of(kind: str, data: bytes) -> tuple[int, float] | None:
+def _length_of(kind: str, data: Data) -> tuple[int, float] | None:
     with contextlib.suppress(Exception):
         if kind == "audio":
-            count, rate = sounds.header(data)["header"]
+            count, rate = sounds.header(data)["header"][:2]
         else:
-            with clips._opened(data) as (stream, packets):
-                count = sum(not each.is_discard for each in packets)
-                rate = stream.average_rate or stream.guessed_rate
+            count, rate = clips.length_of(data)
         return (int(count), float(rate)) if count and rate else None
     return None
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,11 @@ from feedline_server.codecs.containers import (
     UnsuitedMediaError,
     has_whole_packets,
 )
+from feedline_server.storage.long_files import Data, as_file
 
 DECODING = {"max_pixels": str(limits.FRAME_PIXELS), "threads": "1"}
+# Opening decodes a few frames, to learn what some headers tell by themselves.
+WITHOUT_FRAMES = DECODING | {"skip_frame": "all"}
 # None of these formats is a playlist, and with no protocol none can open a file or an address.
 _CONFINED = {
     "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,"
@@ -36,16 +38,23 @@ def library(kind: str) -> Any:
 
 
 @contextlib.contextmanager
-def opened(data: bytes, kind: str, options: Mapping[str, str] = DECODING) -> Iterator[Any]:
-    """Gives its first stream of this kind, "audio" or "video"."""
-    if _IMAGE.match(data):
+def opened(
+    data: Data,
+    kind: str,
+    options: Mapping[str, str] = DECODING,
+    form: str | None = None,
+    is_parsed: bool = True,
+) -> Iterator[Any]:
+    """Gives its first stream of this kind, "audio" or "video". `form` names its container."""
+    if _IMAGE.match(data[:16]):
         raise UnsuitedMediaError(f'it is an image, not {kind}; declare the field as "image"')
     av = library(kind)
     # Before version 19, a title that is not UTF-8 is an error by default.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    confined = _CONFINED | ({} if is_parsed else {"fflags": "+noparse+nofillin"})
     try:
         container = av.open(
-            io.BytesIO(data), options=dict(options), container_options=_CONFINED, **lenient
+            as_file(data), format=form, options=dict(options), container_options=confined, **lenient
         )
     except av.FFmpegError as error:
         raise BadMediaError(
@@ -60,9 +69,14 @@ def opened(data: bytes, kind: str, options: Mapping[str, str] = DECODING) -> Ite
             raise BadMediaError(f"it is cut off or damaged ({error.strerror})") from None
 
 
+def streams_of(container: Any) -> list[Any]:
+    """A cover's picture is no video."""
+    cover = library("video").stream.Disposition.attached_pic
+    return [each for each in container.streams if not each.disposition & cover]
+
+
 def _first_stream(container: Any, kind: str) -> Any:
-    cover = library(kind).stream.Disposition.attached_pic
-    streams = [each for each in container.streams if not each.disposition & cover]
+    streams = streams_of(container)
     stream = next((each for each in streams if each.type == kind), None)
     other = "video" if kind == "audio" else "audio"
     if stream is None and any(each.type == other for each in streams):
@@ -85,17 +99,17 @@ def packets_of(stream: Any) -> Iterator[Any]:
         raise BadMediaError(CUT_OFF)
 
 
-def sound_of(stream: Any) -> Iterator[tuple[int, Array]]:
-    """Each frame's rate, and its samples as float32 with the channels last."""
-    decoder = stream.codec_context
+def sound_of(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
+    """Its frames."""
     # Otherwise a damaged frame passes as noise or silence.
     decoder.options = {"err_detect": "crccheck+explode"} if decoder.name == "flac" else {}
-    for packet in packets_of(stream):
-        yield from map(_samples_of, decoder.decode(packet))
-    yield from map(_samples_of, decoder.decode(None))
+    for packet in packets:
+        yield from decoder.decode(packet)
+    yield from decoder.decode(None)
 
 
-def _samples_of(frame: Any) -> tuple[int, Array]:
+def samples_of(frame: Any) -> Array:
+    """As float32, with the channels last."""
     if frame.is_corrupt:
         raise BadMediaError("it is damaged: a frame cannot be decoded whole")
     if frame.format.is_planar and frame.layout.nb_channels >= 8:
@@ -103,7 +117,7 @@ def _samples_of(frame: Any) -> tuple[int, Array]:
         (frame,) = library("audio").AudioResampler(frame.format.packed).resample(frame)
     values = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
-    samples = values.astype(np.float32)
+    samples: Array = values.astype(np.float32)
     if values.dtype.kind != "f":  # A depth such as 20 bits comes in the high bits of its type.
         samples = samples / np.float32(1 << 8 * values.itemsize - 1) - (values.dtype.kind == "u")
-    return frame.sample_rate, samples
+    return samples

@@ -1,4 +1,4 @@
-"""Decodes a whole FLAC file to mono, as RFC 9639 describes it, in less than half libsndfile's time.
+"""Decodes FLAC to mono, as RFC 9639 describes it, in less than half libsndfile's time.
 
 It checks every bound and each frame's checksum, so it can run in the worker itself. It declines
 what is unusual or damaged, and libsndfile then has the last word.
@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.codecs.words import highest_zeros, load, peek
-from feedline_server.jit.compiled import compiled, inlined, lean, signed
+from feedline_server.jit.compiled import compiled, inlined, inner, lean, signed
 from feedline_server.jit.native import copy
 
 _U, _AT = np.uint64, np.uintp
@@ -65,6 +65,58 @@ def decode(file: Array, out: Array) -> bool:
         done += count
     # Anything after the stated end but an ID3v1 tag may be samples that would be lost.
     return done == len(out) and (at == len(file) or (len(file) - at, data[at]) == _ID3V1)
+
+
+@compiled
+def first_frame(part: Array, form: Array) -> tuple[int, int, int, int]:
+    """In some bytes of a file: the first whole frame's start and stop, first sample and length.
+
+    `form` has the file's channels, depth and largest block. The length is 0 if there is none.
+    """
+    data, blocks, weights = _room_for(part, form)
+    for at in range(len(part) - 1):
+        if data[at] == 0xFF and data[at + 1] >> 1 == 0x7C:
+            stop, count = _frame(data, at, form[1], blocks, weights)
+            if count:
+                return at, stop, _first_sample(data, at, form[2]), count
+    return 0, 0, 0, 0
+
+
+@compiled
+def decode_part(part: Array, form: Array, start: int, out: Array) -> bool:
+    """Fills `out` from the sample `start` on. `part` begins at a frame that is no later."""
+    data, blocks, weights = _room_for(part, form)
+    mixed, at, done = np.empty(blocks.shape[1], np.float32), 0, _first_sample(data, 0, form[2])
+    if done > start:
+        return False
+    while done < start + len(out):
+        if at >= len(part) or _first_sample(data, at, form[2]) != done:
+            return False
+        at, count = _frame(data, at, form[1], blocks, weights)
+        if not count:
+            return False
+        _mix(blocks, np.float32(1 / (1 << form[1] - 1)), mixed[:count])
+        for sample in range(max(done, start), min(done + count, start + len(out))):
+            out[_AT(sample - start)] = mixed[_AT(sample - done)]
+        done += count
+    return True
+
+
+@inner
+def _room_for(part: Array, form: Array) -> tuple[Array, Array, Array]:
+    data = np.zeros(len(part) + _SLACK, np.uint8)
+    copy(data, 0, part, 0, len(part))
+    return data, np.empty((form[0], max(form[2], 16)), np.int32), np.zeros(_MOST_TERMS, np.int64)
+
+
+@lean
+def _first_sample(data: Array, start: int, block: int) -> int:
+    """A frame states that, or its own number if the blocks have one size, as UTF-8 would."""
+    ones = min(7, highest_zeros(~load(data, start + 4)))
+    number = signed(data[start + 4]) & 0x7F >> ones
+    for at in range(1, ones):
+        number = number << 6 | signed(data[start + 4 + at]) & 0x3F
+    return number if data[start + 1] & 1 else number * block
 
 
 @inlined

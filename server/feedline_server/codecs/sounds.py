@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +19,13 @@ from feedline_server.codecs import containers, ffmpeg
 from feedline_server.codecs.containers import (
     CUT_OFF,
     BadMediaError,
+    blaming_storage,
     check_is_whole,
     is_placeholder,
     with_true_size,
 )
+from feedline_server.codecs.packets import Listing, Runs
+from feedline_server.storage.long_files import Data, Lazy, Range, Zeros, as_file, part_of, spliced
 
 _LOSSLESS = (".wav", ".flac", ".aif", ".aiff", ".au", ".sph")
 SUFFIXES = (*_LOSSLESS, ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aac")
@@ -31,15 +35,63 @@ _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _UNKNOWN_LENGTH = (1 << 63) - 1
 # In any other encoding, a sample depends on where decoding began.
 _SEEKS_EXACTLY = re.compile(r"PCM_.*|FLOAT|DOUBLE|ULAW|ALAW")
+# The encodings of WAV that need no library, by the bytes of a sample. Floats have a minus.
+_WIDTHS = {"PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": -4}
+# The samples that each of a file's marks is for.
+_MARKED = 1 << 13
+# How many seconds before a span a lossy decoder begins, at each try.
+_RUN_UPS = 0.5, 8.0
+# An MP3's decoder adds in an order that depends on how many frames it has had.
+_MP3_PHASES = 8
+_MOST_ALIGNMENTS = 4096
+# Matroska rounds its times to this many microseconds.
+_ROUNDED_DELAY = 1000
 _LOGGED_CUT = re.compile(r"^ *(?:riff|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 
 
 class Step(NamedTuple):
-    """Resamples to `rate` if it differs, and keeps `length` samples from `start`, or silence."""
+    """Resamples to `rate` if it differs, and keeps `length` samples from `start`, or silence.
+
+    Only a step that is not the first may have a negative start.
+    """
 
     rate: int
     start: int
     length: int
+
+
+class Header(NamedTuple):
+    length: int
+    rate: int
+    # Whether a seek gives the same samples as decoding from the start.
+    seeks: int = False
+    # If not 0, the size that an MP3 must seem to have for libsndfile to read all of it.
+    padded: int = 0
+    # For a WAV in one of `_WIDTHS`: where its samples begin, that width, and its channels.
+    start: int = 0
+    width: int = 0
+    channels: int = 0
+    # In the file of a video: the microseconds from its first frame to the first sample.
+    delay: int = 0
+
+
+class Seek(NamedTuple):
+    """How to decode a part of a lossy file, and to know that the samples are right."""
+
+    # The first sample of the marks that it has.
+    start: int
+    length: int
+    checksums: list[int]
+    # The place and the value of the loudest of those samples.
+    peak: tuple[int, float]
+    # What to decode at each try: packets, or a range of an MP3, or of an Ogg after its headers.
+    tries: list[Runs | Range]
+    headers: int
+
+    def ranges(self) -> list[Range]:
+        """Of the first try."""
+        first = self.tries[0]
+        return first.ranges() if isinstance(first, Runs) else [(0, self.headers), first]
 
 
 class _Track:
@@ -47,24 +99,36 @@ class _Track:
 
     subtype, channels = "FLOAT", 1
 
-    def __init__(self, stream: Any, data: bytes) -> None:
+    def __init__(self, stream: Any, data: Data, is_listed: bool) -> None:
         self.format = "FLAC" if stream.container.format.name == "flac" else "other"
         # Of these formats, only FLAC states its length exactly.
         self._due = int.from_bytes(data[21:26], "big") % (1 << 36) if self.format == "FLAC" else 0
-        if stream.container.format.name == "mp3":  # With padding before it.
-            containers.counted(data)  # It raises if that is cut off.
-        frames = ffmpeg.sound_of(stream)
+        self.listing = Listing(stream, data) if is_listed else None
+        packets = ffmpeg.packets_of(stream)
+        packets = packets if self.listing is None else map(self.listing.add, packets)
+        frames = ffmpeg.sound_of(stream.codec_context, packets)
         # A header may state half the rate that HE-AAC decodes to.
         if (first := next(frames, None)) is None:
             raise BadMediaError("it holds no sound")
-        self.samplerate = first[0]
+        self.samplerate, self.delay = first.sample_rate, _delay_of(first, stream)
         self._frames, self._rest = itertools.chain([first], frames), np.empty(0, np.float32)
+
+    def skip(self, most: int) -> int:
+        """Before any read, passes over whole frames unconverted. It gives their samples."""
+        done = 0
+        for frame in self._frames:
+            if done + frame.samples > most:
+                self._frames = itertools.chain([frame], self._frames)
+                break
+            done += frame.samples
+        self._due -= done
+        return done
 
     def read(self, count: int, dtype: str) -> Array:
         """In mono."""
         parts, held = [self._rest], len(self._rest)
         while held < count and (frame := next(self._frames, None)):
-            rate, samples = frame
+            rate, samples = frame.sample_rate, ffmpeg.samples_of(frame)
             if rate != self.samplerate:
                 raise BadMediaError(
                     f"its rate changes from {self.samplerate} to {rate} Hz; encode it again"
@@ -77,88 +141,273 @@ class _Track:
         return block
 
 
-def header(data: bytes) -> dict[str, Array]:
-    with _opened(data) as (file, length):
-        if length is None:
-            length = sum(map(len, _blocks(file, limits.SECONDS * file.samplerate + 1)))
-        return {"header": np.array([length, file.samplerate])}
+def header(data: Data) -> dict[str, Array]:
+    with blaming_storage(data), _opened(data) as (file, length, padded):
+        seeks = length is not None and file.seekable() and _SEEKS_EXACTLY.fullmatch(file.subtype)
+        if length is None:  # Of a long file only parts are used, and the limit is on those.
+            most = _UNKNOWN_LENGTH if isinstance(data, Lazy) else limits.SECONDS * file.samplerate
+            length = sum(map(len, _blocks(file, most + 1)))
+        found = Header(length, file.samplerate, bool(seeks), padded)
+        if isinstance(file, _Track):
+            found = found._replace(delay=file.delay)
+        elif data.startswith((b"RIFF", b"RF64")) and file.subtype in _WIDTHS:
+            start, width = containers.start_of_samples(data), _WIDTHS[file.subtype]
+            if start + length * file.channels * abs(width) <= len(data) and _is_as_read(
+                file,
+                found := found._replace(start=start, width=width, channels=file.channels),
+                data,
+            ):
+                return {"header": np.array(found)}
+            found = found._replace(width=0)
+        return {"header": np.array(found)}
 
 
-def decode(stored: bytes, length: int, rate: int, steps: Sequence[Step]) -> dict[str, Array]:
-    """`length` and `rate` are as stored. There is at least one step."""
-    first, *later = steps
-    with _opened(stored) as (file, stated):
-        can_seek = stated is not None and file.seekable()
-        # Otherwise soundfile seeks after each read, which disturbs an MP3's decoder.
-        file.seekable = bool
-        start, stop = 0, length
-        if first.rate == rate:
-            stop = min(first.start + first.length, length)
-        if can_seek and _SEEKS_EXACTLY.fullmatch(file.subtype):
-            if (stop < length or later) and file.format == "FLAC":
-                file.seek(length - 1)  # So that a file that is cut off fails under every crop.
-                next(_exactly(file, 1))
-            start = min(first.start, length - 1) if first.rate == rate else 0
-        if can_seek:  # Even to 0, as soundfile.read does. That moves the start of some Opus files.
-            file.seek(start)
-        steps = [first._replace(start=first.start - start), *later]
-        return {"samples": through(_exactly(file, stop - start), rate, steps)}
+def _is_as_read(file: Any, found: Header, data: Data) -> bool:
+    """libsndfile mends some headers that misstate their encoding."""
+    first, stop = bytes_of_wav(found, 0, count := min(found.length, 256))
+    own = samples_of_wav(found, data[first:stop])
+    return np.array_equal(own, mono(file.read(count, "float32")))
 
 
-def verify(data: bytes) -> dict[str, Array]:
-    """Decodes all of it, and keeps none."""
-    length = int(header(data)["header"][0])
-    with _opened(data) as (file, stated):
+def bytes_of_wav(found: Header, start: int, count: int) -> Range:
+    size = found.channels * abs(found.width)
+    return found.start + start * size, found.start + (start + count) * size
+
+
+def samples_of_wav(found: Header, data: bytes) -> Array:
+    """As libsndfile converts them, in mono."""
+    if found.width == 3:
+        values = np.zeros((len(data) // 3, 4), np.uint8)
+        values[:, 1:] = np.frombuffer(data, np.uint8).reshape(-1, 3)
+        stored = values.view("<i4").ravel()
+    else:
+        stored = np.frombuffer(data, "<f4" if found.width < 0 else f"<i{found.width}")
+    samples = stored.astype(np.float32)
+    if found.width > 0:
+        samples *= np.float32(0.5 ** (8 * stored.itemsize - 1))
+    return mono(samples.reshape(-1, found.channels)) if found.channels > 1 else samples
+
+
+def _delay_of(first: Any, stream: Any) -> int:
+    video = next((s for s in ffmpeg.streams_of(stream.container) if s.type == "video"), None)
+    if video is None or None in (first.pts, video.start_time):
+        return 0
+    delay: int = round(10**6 * (first.pts * stream.time_base - video.start_time * video.time_base))
+    return delay * (abs(delay) > _ROUNDED_DELAY)
+
+
+def marks(data: Data, found: Header) -> dict[str, Array]:
+    """What `seek_for` needs, from a decode of the whole file. Empty if it cannot be entered.
+
+    A lossy decoder that begins late soon gives the same samples as one that began at the start,
+    but need not. So each block has a checksum, and the place that decoding had reached.
+    """
+    rows = []
+    with blaming_storage(data), _opened(data, found, is_listed=True) as (file, stated, _):
+        listing, skipped = getattr(file, "listing", None), len(data) - len(_untagged(data))
+        if listing is None and file.format not in ("MP3", "OGG"):
+            return {}
         if stated is not None and file.seekable():
             file.seek(0)
-        return {"blocks": np.array(sum(1 for _ in _exactly(file, length)))}
+        # Damage ends the marks, and spoils only the parts that reach it.
+        with contextlib.suppress(Exception):
+            for block in _exactly(file, found.length, _MARKED):
+                place = skipped + file.name.tell() if listing is None else len(listing)
+                peak = np.abs(block).argmax()
+                rows.append((place, zlib.crc32(block.data), peak, block.view(np.int32)[peak]))
+        made = {"marks": np.array(rows, np.int64).reshape(-1, 4)}
+        if listing is not None:
+            return made | own if (own := listing.index()) else {}
+        if file.format == "OGG" and skipped:
+            return {}
+        headers = containers.end_of_ogg_headers(data) if file.format == "OGG" else 0
+        return made | {"headers": np.array(headers)}
+
+
+def seek_for(index: Mapping[str, Array], found: Header, size: int, step: Step) -> Seek | None:
+    """For a first step at the stored rate, in a file of this size that has these `marks`."""
+    if "marks" not in index:
+        return None
+    places, headers = index["marks"][:, 0], int(index.get("headers", 0))
+    first = min(step.start, found.length - 1) // _MARKED
+    stop = -(-min(step.start + step.length, found.length) // _MARKED)
+    if stop > len(places):
+        return None
+    own, tries = index["marks"][first:stop], list[Runs | Range]()
+    # A decoder reads ahead of what it has given, by up to a page of Ogg.
+    after = np.searchsorted(places, places[stop - 1], "right")
+    for seconds in _RUN_UPS:
+        before = first - 1 - int(seconds * found.rate) // _MARKED
+        for _ in range(1 if "starts" in index else 2):
+            before = int(np.searchsorted(places, places[before])) - 1 if before >= 0 else -1
+        start = int(places[before]) if before >= 0 else 0
+        if "starts" in index:
+            end = int(places[after]) if after < len(places) else len(index["starts"])
+            tries.append(Runs.of(index, size, [(start, end)]))
+        elif start > headers:
+            tries.append((start, int(places[after]) if after < len(places) else size))
+    values = own[:, 3].astype(np.int32).view(np.float32)
+    loudest, length = (
+        int(np.abs(values).argmax()),
+        min(stop * _MARKED, found.length) - first * _MARKED,
+    )
+    peak = loudest * _MARKED + int(own[loudest, 2]), float(values[loudest])
+    seek = Seek(first * _MARKED, length, own[:, 1].tolist(), peak, tries, headers)
+    return seek if tries else None
+
+
+def decode(
+    stored: Data, found: Header, steps: Sequence[Step], seek: Seek | None = None
+) -> dict[str, Array]:
+    """There is at least one step."""
+    (first, *later), (length, rate) = steps, found[:2]
+    with blaming_storage(stored):
+        if seek and (samples := _sought(stored, seek)) is not None:
+            steps = [first._replace(start=first.start - seek.start), *later]
+            return {"samples": through([samples], rate, steps)}
+        with _opened(stored, found) as (file, stated, _):
+            can_seek = stated is not None and file.seekable()
+            # Otherwise soundfile seeks after each read, which disturbs an MP3's decoder.
+            file.seekable = bool
+            start, stop = 0, length
+            if first.rate == rate:
+                stop = min(first.start + first.length, length)
+            if can_seek and _SEEKS_EXACTLY.fullmatch(file.subtype):
+                if (stop < length or later) and file.format == "FLAC":
+                    file.seek(length - 1)  # So that a file that is cut off fails under every crop.
+                    next(_exactly(file, 1))
+                start = min(first.start, length - 1) if first.rate == rate else 0
+            elif isinstance(file, _Track) and first.rate == rate:
+                start = file.skip(min(first.start, length - 1))
+            if can_seek:  # Even to 0, as soundfile.read does. That moves some Opus files' start.
+                file.seek(start)
+            steps = [first._replace(start=first.start - start), *later]
+            return {"samples": through(_exactly(file, stop - start), rate, steps)}
+
+
+def _sought(data: Data, seek: Seek) -> Array | None:
+    """The samples of its marks, if any try gives them exactly."""
+    place, value = seek.peak
+    for samples in (made for each in seek.tries for made in _decodings(data, each, seek.headers)):
+        starts = np.flatnonzero(
+            samples[place : max(len(samples) - seek.length + place + 1, 0)] == value
+        )
+        for start in starts[:_MOST_ALIGNMENTS].tolist():
+            own = samples[start : start + seek.length]
+            blocks = (own[at : at + _MARKED] for at in range(0, len(own), _MARKED))
+            if all(zlib.crc32(a.data) == b for a, b in zip(blocks, seek.checksums, strict=True)):
+                return own
+    return None
+
+
+def _decodings(data: Data, where: Runs | Range, headers: int) -> Iterator[Array]:
+    """A decoder that begins in the middle may fail on its first packets, or on all."""
+    with contextlib.suppress(Exception):
+        if isinstance(where, Runs):
+            frames = ffmpeg.sound_of(where.decoder(), where.packets(data, where.runs[0]))
+            yield np.concatenate([mono(ffmpeg.samples_of(each)) for each in frames])
+            return
+        part = data[where[0] : where[1]]
+        if headers:
+            parts: Iterable[bytes] = [containers.as_ogg(data[:headers], part)]
+        else:
+            coded = containers.mp3_frames(part)
+            parts = (b"".join(coded[phase:]) for phase in range(_MP3_PHASES))
+        for each in parts:
+            with _unheard(), _opened(each) as (file, length, _):
+                samples = np.concatenate(list(_blocks(file, length or _UNKNOWN_LENGTH)))
+            yield samples
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[tuple[Any, int | None]]:
-    """Also gives its length, unless only decoding can tell."""
-    library = needed("soundfile", "audio", "audio")
-    # Taggers put ID3 before any format, and libsndfile copes with that only in some.
-    check_is_whole(data := with_true_size(data[containers.after_tags(data) :]))
-    if data[:4] == b"RIFF" and data[12:16] + data[20:22] == _MP3_IN_WAV:
-        data = data[data.find(b"data") + 8 :]
+def _unheard() -> Iterator[None]:
+    """An MP3's decoder prints a complaint about each frame that refers to one it has not had."""
+    kept = os.dup(2)
     try:
-        file = library.SoundFile(io.BytesIO(data))
+        with open(os.devnull, "wb") as nothing:
+            os.dup2(nothing.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+def verify(data: Data) -> dict[str, Array]:
+    """Decodes all of it, and keeps none."""
+    found = Header(*header(data)["header"].tolist())
+    with blaming_storage(data), _opened(data, found) as (file, stated, _):
+        if stated is not None and file.seekable():
+            file.seek(0)
+        return {"blocks": np.array(sum(1 for _ in _exactly(file, found.length)))}
+
+
+def _untagged(data: Data) -> Data:
+    # Taggers put ID3 before any format, and libsndfile copes with that only in some.
+    data = with_true_size(part_of(data, containers.after_tags(data)))
+    is_mp3 = data[:4] == b"RIFF" and data[12:16] + data[20:22] == _MP3_IN_WAV
+    return part_of(data, data.find(b"data") + 8) if is_mp3 else data
+
+
+@contextlib.contextmanager
+def _opened(
+    data: Data, found: Header | None = None, is_listed: bool = False
+) -> Iterator[tuple[Any, int | None, int]]:
+    """Also gives its length, unless only decoding can tell, and what it was padded to.
+
+    A long file whose header has been `found` is not checked again, as that may read all of it.
+    """
+    library = needed("soundfile", "audio", "audio")
+    found = found if isinstance(data, Lazy) else None
+    if not found:
+        check_is_whole(with_true_size(part_of(data, containers.after_tags(data))))
+    data, padded = _untagged(data), 0
+    try:
+        file = library.SoundFile(as_file(data))
     except library.LibsndfileError:
         file = None
     if file is None:
         with ffmpeg.opened(data, "audio") as stream:
-            _check_stated(track := _Track(stream, data), data)
-            yield track, None
+            if stream.container.format.name == "mp3" and not found:  # With padding before it.
+                containers.counted(data)  # It raises if that is cut off.
+            track = _Track(stream, data, is_listed)
+            if not found:
+                _check_stated(track, data)
+            yield track, None, 0
         return
     try:
         with contextlib.ExitStack() as stack:
             length = stack.enter_context(file).frames
-            if file.format == "MP3" and (found := containers.counted(data)):
-                if length < found.samples:  # libsndfile would stop at its guess.
-                    longer = io.BytesIO(data.ljust(found.size, b"\0"))
-                    file = stack.enter_context(library.SoundFile(longer))
-                length = found.samples
-            _check_stated(file, data)
-            yield file, None if length == _UNKNOWN_LENGTH else length
+            if file.format == "MP3" and found:
+                length, padded = found.length, found.padded
+            elif file.format == "MP3" and (counted := containers.counted(data)):
+                # libsndfile would stop at its guess.
+                length, padded = counted.samples, counted.size * (length < counted.samples)
+            if padded:
+                longer = spliced(data, Zeros(max(padded - len(data), 0)))
+                file = stack.enter_context(library.SoundFile(as_file(longer)))
+            if not found:
+                _check_stated(file, data)
+            yield file, None if length == _UNKNOWN_LENGTH else length, padded
     except library.LibsndfileError as error:
         raise BadMediaError(f"it is cut off or damaged ({error.error_string})") from None
 
 
-def _check_stated(file: Any, data: bytes) -> None:
+def _check_stated(file: Any, data: Data) -> None:
     """What `check_is_whole` does not know of."""
     sizes = _LOGGED_CUT.findall(file.extra_info) if file.format in ("W64", "AU") else []
     if file.format == "NIST":
         sizes = [(n, file.frames) for n in re.findall(rb"sample_count -i (\d+)", data[:1024])]
     if any(int(stated) > int(found) and not is_placeholder(int(stated)) for stated, found in sizes):
         raise BadMediaError(CUT_OFF)
-    if file.format == "FLAC" and _FLAC_START.search(data, 1):
-        raise BadMediaError("it is several FLAC files end to end; encode it again")
+    at = 0
+    while file.format == "FLAC" and (at := data.find(b"fLaC", at + 1)) > 0:
+        if _FLAC_START.match(data[at : at + 8]):
+            raise BadMediaError("it is several FLAC files end to end; encode it again")
 
 
-def _blocks(file: Any, most: int) -> Iterator[Array]:
+def _blocks(file: Any, most: int, at_once: int = 0) -> Iterator[Array]:
     """In mono."""
-    file.seekable, at_once = bool, max(1, _VALUES_AT_ONCE // file.channels)
+    file.seekable, at_once = bool, at_once or max(1, _VALUES_AT_ONCE // file.channels)
     while most and len(block := file.read(min(most, at_once), "float32")):
         most -= len(block)
         if file.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(block).all():
@@ -166,8 +415,8 @@ def _blocks(file: Any, most: int) -> Iterator[Array]:
         yield mono(block)
 
 
-def _exactly(file: Any, count: int) -> Iterator[Array]:
-    for block in _blocks(file, count):
+def _exactly(file: Any, count: int, at_once: int = 0) -> Iterator[Array]:
+    for block in _blocks(file, count, at_once):
         count -= len(block)
         yield block
     if count:
@@ -201,6 +450,9 @@ def _resampled(blocks: Iterable[Array], rate: int, wanted: int) -> Iterator[Arra
 
 def _window(blocks: Iterable[Array], start: int, count: int) -> Iterator[Array]:
     """It takes no more blocks than it needs."""
+    if start < 0:
+        yield (silence := np.zeros(min(-start, count), np.float32))
+        start, count = 0, count - len(silence)
     for block in blocks:
         if len(part := block[start : start + count]):
             yield part

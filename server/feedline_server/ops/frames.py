@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
+from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
-from feedline_server.draws import Draws, window_starts
+from feedline_server.draws import Draws, below, window_starts
 from feedline_server.ops.base import Objections, PlannedOp
+from feedline_server.system.refusing import Unsuited
 from feedline_server.transforms.base import PickFrames
 from feedline_server.transforms.plan import TransformPlan
 from feedline_server.types.base import Schema, of_type
 from feedline_server.types.video import Video
+
+# Matroska rounds times to milliseconds. A frame that begins this much after a time is shown at it.
+_ROUNDING = 0.0011
 
 
 class SampleFrames(PlannedOp[pb.SampleFrames]):
@@ -25,8 +30,98 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
         return names
 
     def plan(self, geometry: TransformPlan, draws: Draws) -> None:
-        op, frames = self.arguments, np.array([geometry.frames[name] for name in self.fields])
-        uniform = draws.uniform(1)[:, 0] if op.random else None
-        firsts = window_starts(frames - 1 - (op.count - 1) * op.stride, uniform)
-        geometry.transforms.append(PickFrames(self.origin, op.count, op.stride, firsts))
-        geometry.frames |= dict.fromkeys(self.fields, np.full_like(firsts, op.count))
+        op = self.arguments
+        if op.HasField("fps") or op.uniform:
+            numbers = self._by_time(geometry, draws)
+        else:
+            frames = np.array([geometry.frames[name] for name in self.fields])
+            firsts = self._starts(frames - 1 - (op.count - 1) * op.stride, draws)
+            numbers = (firsts[:, :, None] + op.stride * np.arange(op.count)).reshape(
+                1, len(firsts), self._kept
+            )
+            # The last frame stands for any that lie past it.
+            numbers = np.minimum(numbers, frames[:, :, None] - 1)
+        for name, own in zip(self.fields, numbers, strict=True):
+            geometry.transforms.append(PickFrames(self.origin._replace(fields=(name,)), own))
+            geometry.frames[name] = np.full(len(own), self._kept)
+            geometry.times[name] = list(map(self._times_after, geometry.times[name], own))
+
+    @property
+    def _kept(self) -> int:
+        return self.arguments.count * (self.arguments.clips or 1)
+
+    def _starts(self, spare: Array, draws: Draws) -> Array:
+        """Shape (samples, clips). `spare` is how many frames are left out, by field and sample."""
+        op = self.arguments
+        if op.clips > 1:
+            starts: Array = (
+                spare.min(axis=0).clip(0)[:, None] * np.arange(op.clips) // (op.clips - 1)
+            )
+            return starts
+        uniform = draws.uniform(1)[:, 0] if op.random and not op.clips else None
+        return window_starts(spare, uniform)[:, None]
+
+    def _by_time(self, geometry: TransformPlan, draws: Draws) -> Array:
+        """Shape (fields, samples, frames). The first field's frames set the times for all."""
+        op, count = self.arguments, len(geometry.sizes)
+        every = [self._timelines(geometry, row) for row in range(count)]
+        seconds = np.array([min(each[-1] - each[0] for each in own) for own in every])
+        if op.uniform:
+            shares = draws.uniform(op.count) if op.random and not op.clips else [None] * count
+            firsts = [
+                self._spread(own[0], *more)
+                for own, *more in zip(every, seconds, shares, strict=True)
+            ]
+            wanted = [own[0][each] - own[0][0] for own, each in zip(every, firsts, strict=True)]
+        else:
+            # The last frame at which a clip can begin, and still end within the video.
+            latest = seconds - (op.count - 1) / op.fps - 2 * _ROUNDING
+            spare = np.array(
+                [[_shown_at(own[0], at) for own, at in zip(every, latest, strict=True)]], np.int64
+            )
+            steps = np.arange(op.count) / op.fps
+            wanted = [
+                (own[0][starts, None] - own[0][0] + steps).ravel()
+                for own, starts in zip(every, self._starts(spare, draws), strict=True)
+            ]
+        numbers = np.zeros((len(self.fields), count, self._kept), np.int64)
+        for row, (own, times) in enumerate(zip(every, wanted, strict=True)):
+            numbers[:, row] = [_shown_at(each, times) for each in own]
+        return numbers
+
+    def _timelines(self, geometry: TransformPlan, row: int) -> list[Array]:
+        """Frames that came as arrays have no times, and are evenly spread."""
+        own = [geometry.times[name][row] for name in self.fields]
+        if all(map(len, own)):
+            return own
+        if not self.arguments.uniform:
+            reason = Unsuited(
+                f"SampleFrames with fps= needs the times of its {self.fields[0]}'s frames, which "
+                "only a file has; put it before any Map, or pass stride="
+            )
+            geometry.failures.setdefault(row, reason)
+        return [np.arange(geometry.frames[name][row] + 1.0) for name in self.fields]
+
+    def _spread(self, times: Array, seconds: float, shares: Array | None) -> Array:
+        """A frame from each of the equal parts, for each clip."""
+        op, parts = self.arguments, np.arange(self.arguments.count + 1)
+        bounds = _shown_at(times, seconds * parts / op.count)
+        bounds[-1] = _shown_at(times, seconds - 2 * _ROUNDING) + 1
+        lows, counts = bounds[:-1], np.diff(bounds).clip(1)
+        if shares is not None:
+            return np.asarray(lows + below(shares, counts))
+        within = (np.arange(op.clips or 1)[:, None] + 0.5) / (op.clips or 1)
+        middles = _shown_at(times, seconds * (parts[:-1] + within) / op.count)
+        return middles.clip(lows, lows + counts - 1).ravel()
+
+    def _times_after(self, times: Array, numbers: Array) -> Array:
+        """Several clips are no one timeline."""
+        if not len(times) or self.arguments.clips > 1:
+            return times[:0]
+        return np.append(times[numbers], times[numbers[-1] + 1])
+
+
+def _shown_at(times: Array, seconds: Array | float) -> Array:
+    """The frames on show so long after the first began. The last stands for any later time."""
+    late = min(_ROUNDING, (times[-1] - times[0]) / len(times) / 4)
+    return np.asarray(np.searchsorted(times[:-1], times[0] + seconds + late, "right") - 1).clip(0)

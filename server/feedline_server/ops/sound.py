@@ -19,7 +19,7 @@ from feedline_server.kernels.backend import in_tasks
 from feedline_server.kernels.cpu.spectra import Transform, mel_powers, take_logs, transform_of
 from feedline_server.ops.base import ColumnOp, Objections
 from feedline_server.storage.blocks import reused
-from feedline_server.system.refusing import refuse
+from feedline_server.system.refusing import Unsuited, refuse
 from feedline_server.types.audio import (
     RATE,
     Audio,
@@ -29,6 +29,7 @@ from feedline_server.types.audio import (
     rate_names,
 )
 from feedline_server.types.base import BatchView, Field, Plain, Schema, as_ragged, of_type
+from feedline_server.types.video import Video, VideoColumn
 
 _Message = TypeVar("_Message")
 
@@ -64,14 +65,14 @@ class _Planning(SoundOp[_Message]):
     def _after(self) -> list[Field]:
         return self.fields_after(self._schema)[: len(self._schema)]
 
-    def starts(self, rates: Array, lengths: Array, draws: Draws) -> Array:
+    def starts(self, rates: Array, lengths: Array, draws: Draws, batch: BatchView) -> Array:
         """Where each kept part begins. Each array has a row for each field."""
         return np.zeros_like(lengths)
 
     def convert(self, batch: BatchView, draws: Draws) -> None:
         columns = [AudioColumn.of(field, batch) for field in self._schema.values()]
         before = np.array([(each.rates, each.lengths) for each in columns])
-        starts = self.starts(before[:, 0], before[:, 1], draws)
+        starts = self.starts(before[:, 0], before[:, 1], draws, batch)
         for field, column, own in zip(self._after, columns, starts, strict=True):
             rates, lengths = self.rates_and_lengths(field.name, column.rates, column.lengths)
             column.add_step(field, rates, own, lengths)
@@ -113,6 +114,11 @@ class Resample(_Planning[pb.Resample]):
 class AudioCrop(_Planning[pb.AudioCrop]):
     is_random = True
 
+    def acts_on(self, schema: Schema, objections: Objections) -> list[str]:
+        if (name := self.arguments.follows) and name not in of_type(schema, Video):
+            raise self.lacks(f"follows={name!r} to be a video", schema)
+        return super().acts_on(schema, objections)
+
     def fields_after(self, schema: Schema) -> list[Field]:
         seconds = self.arguments.seconds if self.arguments.pad else 0.0
         return [_shaped(each, seconds=seconds) for each in self._schema.values()]
@@ -121,12 +127,36 @@ class AudioCrop(_Planning[pb.AudioCrop]):
         wanted = _samples_in(self.arguments.seconds, rates)
         return rates, wanted if self.arguments.pad else np.minimum(lengths, wanted)
 
-    def starts(self, rates: Array, lengths: Array, draws: Draws) -> Array:
+    def starts(self, rates: Array, lengths: Array, draws: Draws, batch: BatchView) -> Array:
+        if self.arguments.follows:
+            return np.array([self._at_first_frame(each, batch) for each in self._schema.values()])
         # A crop begins at an instant where every field has a sample, whatever their rates.
         steps = rates // np.gcd.reduce(rates)
         spare = (lengths - _samples_in(self.arguments.seconds, rates)) // steps
         uniform = draws.uniform(1)[:, 0] if self.arguments.random else None
         starts: Array = steps * window_starts(spare, uniform)
+        return starts
+
+    def _at_first_frame(self, field: Field, batch: BatchView) -> Array:
+        """A start is negative if the sound begins after that frame."""
+        name, sounds = self.arguments.follows, AudioColumn.of(field, batch)
+        video, starts = batch.columns[name], np.zeros_like(sounds.lengths)
+        for row in (row for row in range(len(starts)) if row not in batch.failures):
+            if not isinstance(video, VideoColumn) or not len(
+                times := video.geometry.times[video.field.name][row]
+            ):
+                raise SpecError(
+                    f"AudioCrop can follow only one clip of a file's frames, which {name!r} is "
+                    "not; put it before any Map, and give SampleFrames no clips="
+                )
+            seconds = video.stored_seconds[row], sounds.stored_seconds[row]
+            if min(seconds) < 0.9 * max(seconds) - 1 and not self.arguments.shortest:
+                batch.failures[row] = Unsuited(
+                    f"its {name} lasts {seconds[0]:g} s and its {field.name} {seconds[1]:g} s, so "
+                    "they may not be one recording. If they begin together, give AudioCrop "
+                    "shortest=True"
+                )
+            starts[row] = round((times[0] - sounds.origins[row]) * sounds.rates[row])
         return starts
 
 

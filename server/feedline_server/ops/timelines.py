@@ -38,19 +38,21 @@ _NEVER_BY_TIME = (Audio, Video, Image, Text, Json, Tokens)
 TrySamples = Callable[[Callable[[BatchView, list[int]], None]], None]
 
 
-def timeline_checks(op: pb.Op, schema: Schema, probe: TrySamples) -> list[_OneRate | _Even]:
+def timeline_checks(op: pb.Op, schema: Schema, probe: TrySamples) -> list[OneRate | _Even]:
     """The stages to run just before this op."""
-    checks: list[_OneRate | _Even] = []
+    checks: list[OneRate | _Even] = []
     title, fields = member_of(op).DESCRIPTOR.name, _recordings(op, schema)
     if op.HasField("log_mel") or op.HasField("truncate") or op.pad_to.length:
         checks += [
-            _OneRate.learnt(title, field, probe)
-            for field in fields
-            if not field.type_as(Audio).rate
+            OneRate.learnt(title, field, probe) for field in fields if not field.type_as(Audio).rate
         ]
     is_window = op.HasField("audio_crop") or op.HasField("sample_frames")
     if is_window and len(fields) > 1 and not member_of(op).shortest:
-        checks.append(even := _Even(title, fields))
+        checks.append(
+            even := _Even(
+                title, fields, op.sample_frames.HasField("fps") or op.sample_frames.uniform
+            )
+        )
         probe(lambda batch, rows: even.run(batch))
     for each in op, *(inner for view in op.views.views for inner in view.ops):
         if each.WhichOneof("kind") in ("resample", "audio_crop", "sample_frames"):
@@ -78,7 +80,7 @@ def _lengths_of(field: Field, batch: BatchView) -> Array:
 
 
 @dataclass
-class _OneRate:
+class OneRate:
     """For an op that counts in samples, and so means something else at each rate."""
 
     op: str
@@ -88,7 +90,7 @@ class _OneRate:
     sample: str = ""
 
     @classmethod
-    def learnt(cls, op: str, field: Field, probe: TrySamples) -> _OneRate:
+    def learnt(cls, op: str, field: Field, probe: TrySamples) -> OneRate:
         def learn(batch: BatchView, rows: list[int]) -> None:
             if not check.rate:
                 check.rate = int(batch.columns[rate_field_of(field)][rows[0]])
@@ -119,10 +121,15 @@ class _Even:
 
     op: str
     fields: Sequence[Field]
+    is_by_time: bool
 
     def run(self, batch: BatchView) -> None:
         sizes, unit = np.array([_lengths_of(field, batch) for field in self.fields]), "frames"
-        if isinstance(self.fields[0].type, Audio):
+        if self.is_by_time and isinstance(self.fields[0].type, Video):
+            every = [batch.columns[f.name].geometry.times[f.name] for f in self.fields]
+            sizes = np.array([[t[-1] - t[0] if len(t) else 0 for t in own] for own in every])
+            unit = "s"
+        elif isinstance(self.fields[0].type, Audio):
             sizes, unit = (
                 sizes / [batch.columns[rate_field_of(field)] for field in self.fields],
                 "s",

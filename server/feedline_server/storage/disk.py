@@ -11,12 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from feedline.errors import DataError, UnavailableError
-from feedline.fields import Array
-from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.bulk import Reads, read_in_bulk
-from feedline_server.storage.filesystem import MISSING, Version, changed, outside
-
-MISSING_ERRORS = (errno.ENOENT, errno.ENOTDIR)
+from feedline_server.storage.filesystem import MISSING, MISSING_ERRORS, Version, changed, outside
 
 
 class Disk:
@@ -84,9 +79,10 @@ class Disk:
             raise UnavailableError(f"a read of {path} came back short")
         return parts
 
-    def read_in_bulk(self, reads: Reads, blobs: Blobs) -> Array:
-        """Gives whether each was made. `read` names the fault of any that was not."""
-        return read_in_bulk(reads, ["/"] if self._unrestricted else self._roots, blobs)
+    @property
+    def roots(self) -> Sequence[str]:
+        """Each ends in a slash."""
+        return ["/"] if self._unrestricted else self._roots
 
     def _version_if_any(self, path: str) -> Version:
         try:

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import errno
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 import psutil
 
-from feedline.errors import AccessError, DataChangedError
+from feedline.errors import AccessError, DataChangedError, DataError, UnavailableError
+
+MISSING_ERRORS = (errno.ENOENT, errno.ENOTDIR)
+# Asking again will not mend these. Every other fault of I/O is taken to be passing.
+_LASTING = (
+    *MISSING_ERRORS,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
 
 
 class Version(NamedTuple):
@@ -104,6 +117,17 @@ def is_on_network(folder: Path) -> bool:
         return False
     nearest = next((types[each] for each in (real, *real.parents) if each in types), "")
     return nearest.startswith(_NETWORK_TYPES)
+
+
+@contextlib.contextmanager
+def as_data_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot read {error.filename or 'the data set'}: {error.strerror}"
+        if error.errno in _LASTING:
+            raise DataError(f"{problem}; check the path, as the worker sees it") from None
+        raise UnavailableError(problem) from None
 
 
 def changed(path: str, how: str) -> DataChangedError:

@@ -45,6 +45,7 @@ _FIRST_READ = 16 << 10
 _CHECKSUMS_AT_ONCE = 4096
 # For this many pieces or more, one more piece has all their headers: the catalog.
 _FEWEST_IN_CATALOG = 16
+_TRIM_SECONDS = 600
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 # The names of the pieces that were asked for, within `recording`.
@@ -194,6 +195,27 @@ def kept_pieces(storage: Storage, kind: str, jobs: Sequence[Job]) -> list[Piece]
         return None
     places = map(found.__getitem__, names)
     return [Piece(source, header, job, at) for job, (header, at) in zip(jobs, places, strict=True)]
+
+
+def find_index(storage: Storage, kind: str, key: object) -> Index | None:
+    """For a piece that is made as training goes, where no caller can build it in one call."""
+    source, name = _Pieces(storage, True), _name_of(kind, key)
+    for header, at in source.find_all([name]).values():
+        with contextlib.suppress(OSError, DamagedError):
+            return header.values | Piece(source, header, Job(key, dict, 0), at)._arrays(at)
+    return None
+
+
+def keep_index(storage: Storage, kind: str, key: object, made: Index) -> None:
+    """For `find_index`."""
+    _Pieces(storage, True).build(_name_of(kind, key), Job(key, lambda: made, 0), replaces=True)
+    _trim_once_in(int(time.monotonic() // _TRIM_SECONDS))
+
+
+@functools.lru_cache(1)
+def _trim_once_in(period: int) -> None:
+    """A trim looks at every piece, so one after each would take quadratic time."""
+    trim_own_folder()
 
 
 def note_needed(kind: str, keys: Iterable[object]) -> None:

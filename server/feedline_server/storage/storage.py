@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import errno
 import io
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 
-from feedline.errors import DataError, UnavailableError
 from feedline.wire.layout import check_size
 from feedline.wire.urls import is_url
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.block_cache import BlockCache, Loaders
-from feedline_server.storage.bulk import Reads
-from feedline_server.storage.disk import MISSING_ERRORS, Disk
+from feedline_server.storage.bulk import Reads, read_in_bulk
+from feedline_server.storage.disk import Disk
 from feedline_server.storage.filesystem import FileSystem, Version
+from feedline_server.storage.filesystem import as_data_errors as as_data_errors
 from feedline_server.storage.index import Index
 from feedline_server.storage.objects import Objects
 from feedline_server.system.activity import Activity
 
-# Asking again will not mend these. Every other fault of I/O is taken to be passing.
-_LASTING = (
-    *MISSING_ERRORS,
-    errno.EACCES,
-    errno.EPERM,
-    errno.EISDIR,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-)
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -44,7 +33,7 @@ class LongBuildError(Exception):
 
 class Storage:
     def __init__(self, roots: Iterable[str], disk_cache_bytes: int = 0) -> None:
-        roots = list(roots)
+        self.roots = roots = tuple(roots)
         self._disk = Disk([root for root in roots if not is_url(root)])
         self.objects = Objects([root for root in roots if is_url(root)])
         self.cache, self.loaders = BlockCache(disk_cache_bytes), Loaders()
@@ -121,8 +110,10 @@ class Storage:
         check_size(reads.spans[:, 1].sum())
         blobs = Blobs(reads.spans[:, 1])
         is_local = not is_url(path)
-        done = self._disk.read_in_bulk(reads, blobs) if is_local else np.zeros(len(blobs), bool)
-        if not is_local:
+        if is_local:  # `read_rest` names the fault of any read that this does not make.
+            done = read_in_bulk(reads, self._disk.roots, blobs)
+        else:
+            done = np.zeros(len(blobs), bool)
             self.objects.traffic.count(used=int(blobs.sizes.sum()))
         if rest := np.flatnonzero(~done).tolist():
             for row, data in zip(rest, read_rest(rest), strict=True):
@@ -145,14 +136,3 @@ class Storage:
         if is_url(path):
             return self.objects.is_folder(path)
         return path.endswith("/") or (self.exists(path) and os.path.isdir(path))
-
-
-@contextlib.contextmanager
-def as_data_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        problem = f"cannot read {error.filename or 'the data set'}: {error.strerror}"
-        if error.errno in _LASTING:
-            raise DataError(f"{problem}; check the path, as the worker sees it") from None
-        raise UnavailableError(problem) from None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,8 +15,11 @@ from feedline.fields import Array, Ragged
 from feedline.wire import limits
 from feedline.wire.layout import Blank, check_size
 from feedline_server.codecs import flac, sounds
+from feedline_server.codecs.flac_seeks import FlacSeeker
 from feedline_server.kernels.backend import in_decoding_tasks
 from feedline_server.storage.blobs import Blobs
+from feedline_server.storage.index import Index
+from feedline_server.storage.long_files import LongFile
 from feedline_server.system.refusing import Unsuited
 from feedline_server.types.base import (
     BatchView,
@@ -32,7 +36,17 @@ from feedline_server.types.base import (
     converted_rows,
     field_of,
     holds_bytes,
+    ragged_of,
     rows_of,
+)
+from feedline_server.types.recordings import (
+    KNOWN,
+    Learning,
+    Span,
+    for_rows,
+    has_recordings,
+    recordings_in,
+    whole_if_short,
 )
 
 RATE = "sample_rate"
@@ -40,19 +54,37 @@ _FLOAT = np.dtype(np.float32)
 # In samples. A short file takes less time to decode whole than to send to another process.
 _SHORT, _SAMPLES_PER_TASK, _LONGEST_MADE_HERE = 1 << 16, 1 << 20, 1 << 24
 _SCRATCH_PER_SAMPLE = 12
+# A part of a lossy file on a disk that begins within these seconds is decoded from the start.
+_NEAR_START = 10
+# Of the head and of the tail of a long file, which mostly hold all that its header needs.
+_ENDS_BYTES = 32 << 10
+_SEEKER_BYTES = 256 << 10
+_UNCODED = (b"RIFF", b"RF64", b"FORM", b"riff", b".snd", b"NIST")
 
 
 class AudioColumn(LazyColumn):
-    """A batch's files or arrays, and the steps that the ops have planned for them."""
+    """A batch's files or arrays, and the steps that the ops have planned for them.
+
+    `headers` has a sounds.Header for each, or only the length and the rate of an array.
+    """
 
     def __init__(
-        self, field: Field, stored: Any, lengths: Array, rates: Array, batch: BatchView
+        self,
+        field: Field,
+        stored: Any,
+        headers: Array,
+        batch: BatchView,
+        seekers: Mapping[int, FlacSeeker] | None = None,
     ) -> None:
-        self._stored, self._headers = stored, np.column_stack([lengths, rates])
+        self._stored, self._headers, self._seekers = stored, headers, seekers or {}
         # Not the batch itself, as a cycle would keep its files in memory.
         self._failures, self._decoders = batch.failures, batch.decoders
+        lengths, rates = headers[:, 0].copy(), headers[:, 1].copy()
+        self.stored_seconds = lengths / rates.clip(1)
         # These are as the steps so far leave them.
         self.field, self.lengths, self.rates = field, lengths, rates
+        # The time of each one's first sample: after its file's first frame, if that has video.
+        self.origins = np.array([sounds.Header(*each).delay / 1e6 for each in headers.tolist()])
         self._steps = [np.column_stack([rates, np.zeros_like(lengths), lengths])]
 
     @classmethod
@@ -61,10 +93,12 @@ class AudioColumn(LazyColumn):
         if isinstance(column := batch.columns[field.name], AudioColumn):
             return column
         arrays = as_ragged(column)
-        return cls(field, arrays, arrays.shapes[:, 0], batch.columns[rate_field_of(field)], batch)
+        headers = np.column_stack([arrays.shapes[:, 0], batch.columns[rate_field_of(field)]])
+        return cls(field, arrays, headers, batch)
 
     def add_step(self, field: Field, rates: Array, starts: Array, lengths: Array) -> None:
         self._steps.append(np.column_stack([rates, starts, lengths]))
+        self.origins = self.origins + starts / rates.clip(1)
         self.field, self.lengths, self.rates = field, lengths, rates
 
     def lay_out(self) -> Ragged | Blank:
@@ -84,31 +118,112 @@ class AudioColumn(LazyColumn):
 
     def render(self, out: Any, renderer: Renderer) -> None:
         steps = [_needed(each) for each in np.stack(self._steps, axis=1).tolist()]
+        for row, (length, rate, *_) in enumerate(self._headers.tolist()):
+            if steps[row][0].rate != rate and length > limits.SECONDS * rate:
+                reason = (
+                    f"its {self.field.name} would be resampled whole, and the limit is "
+                    f"{limits.SECONDS} s; put AudioCrop before Resample"
+                )
+                self._failures.setdefault(row, Unsuited(reason))
         rows = [row for row in range(len(out)) if row not in self._failures]
         made = self._make_here(rows, steps, out, renderer)
-        asked = {
-            row: (self._stored[row], *self._headers[row].tolist(), steps[row])
-            for row in rows
-            if row not in made
-        }
+        asked = self._arguments_for([row for row in rows if row not in made], steps)
         for row, decoded in self._decoders.call(sounds.decode, self.field.name, asked).items():
             out[row][:] = decoded["samples"]
         for row in self._failures:
             out[row][:] = 0
+
+    def _header(self, row: int) -> sounds.Header:
+        return sounds.Header(*self._headers[row].tolist())
+
+    def _long_files(self, rows: list[int]) -> dict[int, LongFile]:
+        own = rows if isinstance(self._stored, list) else []
+        return {row: self._stored[row] for row in own if isinstance(self._stored[row], LongFile)}
+
+    def _part_needed(self, row: int, first: sounds.Step) -> tuple[int, int]:
+        """The first of the stored samples, and their count."""
+        length, rate = self._headers[row, :2].tolist()
+        start = min(first.start, length - 1) if first.rate == rate else 0
+        return start, min(
+            first.start + first.length, length
+        ) - start if first.rate == rate else length
+
+    def _bytes_in_hand(self, row: int, first: sounds.Step) -> int:
+        """About what the worker reads of a long WAV or FLAC. It is 0 if a library is to read it."""
+        found, count = self._header(row), self._part_needed(row, first)[1]
+        # A library stops at the end of a crop that comes after a Resample.
+        if first.rate != found.rate and 3 * self.lengths[row] < first.length:
+            return 0
+        if not (found.width or row in self._seekers) or count > _LONGEST_MADE_HERE:
+            return 0
+        size: int = len(self._stored[row]) * count // found.length + 1
+        return size * (size <= 4 * _LONGEST_MADE_HERE)
+
+    def _arguments_for(
+        self, rows: list[int], steps: list[list[sounds.Step]]
+    ) -> dict[int, tuple[Any, ...]]:
+        """For `sounds.decode`."""
+
+        def of_long(row: int) -> tuple[Any, ...]:
+            file, found, first = long[row], self._header(row), steps[row][0]
+            if seek := sounds.seek_for(marks.get(row, {}), found, len(file), first):
+                return file.holding(seek.ranges()), found, steps[row], seek
+            is_whole = self._part_needed(row, first)[1] == found.length
+            return whole_if_short(file) if is_whole else file, found, steps[row]
+
+        long, lossy = self._long_files(rows), {}
+        for row, file in long.items():
+            found, (start, count) = self._header(row), self._part_needed(row, steps[row][0])
+            is_far = start > _NEAR_START * found.rate or (file.is_remote and count < found.length)
+            if is_far and not found.seeks and count <= _LONGEST_MADE_HERE:
+                lossy[row] = file, found
+        marks = Learning(self._decoders, self._failures, self.field.name).of(sounds.marks, lossy)
+        asked = for_rows(of_long, long)
+        return {
+            row: asked.get(row) or (self._stored[row], self._header(row), steps[row])
+            for row in rows
+            if row not in self._failures
+        }
 
     def _make_here(
         self, rows: list[int], steps: list[list[sounds.Step]], out: Any, renderer: Renderer
     ) -> set[int]:
         """On the worker's threads, those that need no library's decoder. It gives their rows."""
 
+        def fetch(row: int) -> Any:
+            found, part = self._header(row), self._part_needed(row, steps[row][0])
+            if not self._bytes_in_hand(row, steps[row][0]):
+                return None
+            if found.width:
+                return long[row].exactly(*sounds.bytes_of_wav(found, *part))
+            return self._seekers[row].part(long[row], *part)
+
         def make(own: Array) -> None:
             began = time.perf_counter()
-            made.update(row for row in own.tolist() if self._make(row, steps[row], out[row]))
+            for row in own.tolist():
+                if row in long:
+                    is_made = self._make_part(row, parts[row], steps[row], out[row])
+                else:
+                    is_made = self._make(row, steps[row], out[row])
+                made.update([row] * is_made)
             seconds.append(time.perf_counter() - began)
 
-        made, seconds = set[int](), list[float]()
-        chosen = np.array([row for row in rows if self._is_plain(row, steps[row][0])], np.int64)
-        lengths = np.maximum(self._headers[chosen, 0], self.lengths[chosen])
+        made, seconds, began = set[int](), list[float](), time.perf_counter()
+        # Here, since the shared threads must not wait for storage.
+        if long := self._long_files(rows):
+            self._decoders.expect(sum(self._bytes_in_hand(row, steps[row][0]) for row in long))
+        parts = for_rows(fetch, long)
+        renderer.timing.read += time.perf_counter() - began
+        own = [
+            n
+            for n in rows
+            if (parts[n] is not None if n in long else self._is_plain(n, steps[n][0]))
+        ]
+        decoded = [
+            self._part_needed(n, steps[n][0])[1] if n in long else self._headers[n, 0] for n in own
+        ]
+        chosen = np.array(own, np.int64)
+        lengths = np.maximum(np.array(decoded, np.int64), self.lengths[chosen])
         count = max(1, _SAMPLES_PER_TASK * len(chosen) // max(lengths.sum(), 1))
         renderer.run(in_decoding_tasks(make, chosen, _SCRATCH_PER_SAMPLE * lengths, count))
         renderer.timing.decode += sum(seconds)
@@ -118,30 +233,109 @@ class AudioColumn(LazyColumn):
         """Whether it is samples already, or a FLAC of which much is needed."""
         if isinstance(self._stored, Ragged):
             return True
-        length, rate = self._headers[row].tolist()
+        length, rate = self._headers[row, :2].tolist()
         needed = first.length if first.rate == rate else length
         is_worth_it = length <= min(_LONGEST_MADE_HERE, max(3 * needed, _SHORT))
-        return is_worth_it and flac.header(self._stored.view(row)) is not None
+        return is_worth_it and flac.header(_bytes_at(self._stored, row)) is not None
 
     def _make(self, row: int, steps: list[sounds.Step], out: Array) -> bool:
-        length, rate = self._headers[row].tolist()
+        length, rate = self._headers[row, :2].tolist()
         is_whole = steps == [(rate, 0, length)]
         if isinstance(self._stored, Ragged):
             samples = self._stored[row]
         elif not flac.decode(
-            self._stored.view(row), samples := out if is_whole else np.empty(length, _FLOAT)
+            _bytes_at(self._stored, row), samples := out if is_whole else np.empty(length, _FLOAT)
         ):
             return False
         if samples is not out:
             out[:] = sounds.through([samples], rate, steps)
         return True
 
+    def _make_part(self, row: int, part: Any, steps: list[sounds.Step], out: Array) -> bool:
+        """From the bytes that hold what is needed of a long WAV or FLAC."""
+        found, (start, count) = self._header(row), self._part_needed(row, steps[0])
+        steps = [steps[0]._replace(start=steps[0].start - start), *steps[1:]]
+        if found.width:
+            samples = sounds.samples_of_wav(found, part)
+            if found.width < 0 and not np.isfinite(samples).all():
+                return False
+        else:
+            samples = out if steps == [(found.rate, 0, count)] else np.empty(count, _FLOAT)
+            if not self._seekers[row].decode(part, start, samples):
+                return False
+        if samples is not out:
+            out[:] = sounds.through([samples], found.rate, steps)
+        return True
+
+
+def _bytes_at(files: Any, row: int) -> Array:
+    if isinstance(files, Blobs):
+        return files.view(row)
+    # A copy, as a kernel would be compiled again for a read-only array.
+    return np.frombuffer(bytearray(files[row]), np.uint8)
+
 
 def _needed(steps: list[list[int]]) -> list[sounds.Step]:
     """Without those that change nothing, so that a crop after them is still the first."""
     pairs = itertools.pairwise(steps)
     changing = [new for (rate, _, length), new in pairs if new != [rate, 0, length]]
-    return [sounds.Step(*each) for each in changing or steps[:1]]
+    first, *later = (sounds.Step(*each) for each in changing or steps[:1])
+    rate = steps[0][0]
+    # A crop of a span is a smaller span.
+    while (
+        later
+        and first.rate == later[0].rate == rate
+        and 0 <= later[0].start <= first.length - later[0].length
+    ):
+        first = later[0]._replace(start=first.start + later.pop(0).start)
+    if first.start < 0:
+        later, first = [first, *later], sounds.Step(rate, 0, max(first.start + first.length, 1))
+    return [first, *later]
+
+
+def _headers_of(files: Any, name: str, batch: BatchView) -> tuple[Array, dict[int, FlacSeeker]]:
+    """A sounds.Header for each, and what seeks in each long FLAC."""
+
+    def seeker_of(row: int) -> FlacSeeker | None:
+        if (known := KNOWN.get(key := ("flac", long[row].key))) is None:
+            known = FlacSeeker.of(long[row]) or False
+            KNOWN.put(key, known, min(len(long[row]) // 64, _SEEKER_BYTES) * bool(known))
+        return known or None
+
+    def with_ends(file: LongFile) -> LongFile:
+        file = file.holding([(0, _ENDS_BYTES), (len(file) - _ENDS_BYTES, len(file))])
+        return file if file.startswith(_UNCODED) else whole_if_short(file)
+
+    def is_slow(found: Index) -> bool:
+        return not sounds.Header(*found["header"]).seeks
+
+    headers, asked = np.tile(sounds.Header(0, 1), (len(files), 1)), {}
+    rows = [row for row in range(len(files)) if row not in batch.failures]
+    long = {n: files[n] for n in rows if isinstance(files, list) and isinstance(files[n], LongFile)}
+    seekers = {row: each for row, each in for_rows(seeker_of, long).items() if each}
+    for row in rows:
+        if row in seekers:
+            headers[row, :3] = seekers[row].length, seekers[row].rate, True
+        elif row not in long and (plain := flac.header(_bytes_at(files, row))):
+            headers[row, :2] = plain
+        else:
+            asked[row] = (files[row],)
+    learning = Learning(batch.decoders, batch.failures, name)
+    for row, found in learning.of(sounds.header, asked, with_ends, is_slow).items():
+        headers[row] = found["header"]
+    return headers, seekers
+
+
+def _samples_in(span: Span, found: sounds.Header) -> tuple[int, int]:
+    """The first and their count. A video's sound has silence wherever it does not reach."""
+    length, rate = found[:2]
+    shift = round(found.delay * rate / 1e6) * span.is_of_video
+    first = min(round(span.start * rate) - shift, length - 1)
+    if math.isnan(span.stop):
+        return first, length - first
+    first = round(span.start * rate) if span.is_of_video else first
+    count = round(span.duration * rate) if math.isnan(span.end) else round(span.end * rate) - first
+    return first - shift, max(1, count if span.is_of_video else min(count, length - first))
 
 
 @dataclass(frozen=True)
@@ -172,8 +366,13 @@ class Audio(FieldType):
 
     def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
         if field.encoding == Encoding.FILE:
-            return column if isinstance(column, Blobs) else Blobs.of(rows_of(column))
-        return converted_rows(field, column, failures, _as_samples)
+            is_kept = isinstance(column, Blobs) or has_recordings(column)
+            return column if is_kept else Blobs.of(rows_of(column))
+        samples = converted_rows(field, column, failures, _as_samples)
+        if not has_recordings(column):
+            return samples
+        spanned: Any = [replace(e, data=samples[n]) for n, e in enumerate(recordings_in(column))]
+        return cast(Stored, spanned)
 
     def companions(self, field: Field, schema: Schema, is_item: bool) -> list[Field]:
         own, stated = f"{field.name}_{RATE}", _stated_rate(field, schema)
@@ -185,28 +384,34 @@ class Audio(FieldType):
 
     def open(self, field: Field, schema: Schema, batch: BatchView) -> None:
         column, failures = batch.columns[field.name], batch.failures
+        spans, seekers = dict[int, Span](), dict[int, FlacSeeker]()
+        if has_recordings(column):
+            recordings = recordings_in(column)
+            spans = {row: each.span for row, each in enumerate(recordings) if each.span}
+            column = [each.data for each in recordings]
+            column = column if field.encoding == Encoding.FILE else ragged_of(column, _FLOAT, 1)
         if field.encoding == Encoding.FILE:
-            headers, asked = np.tile([0, 1], (len(column), 1)), {}
-            for row in (row for row in range(len(column)) if row not in failures):
-                if plain := flac.header(column.view(row)):
-                    headers[row] = plain
-                else:
-                    asked[row] = (column[row],)
-            for row, found in batch.decoders.call(sounds.header, field.name, asked).items():
-                headers[row] = found["header"]
-            lengths, rates = headers.T
+            headers, seekers = _headers_of(column, field.name, batch)
         elif self.rate_field:
-            lengths = column.shapes[:, 0]
             rates = np.nan_to_num(batch.columns[_stated_rate(field, schema)]).astype(np.int64)
+            headers = np.column_stack([column.shapes[:, 0], rates])
         else:
             return
-        for row, pair in enumerate(zip(lengths.tolist(), rates.tolist(), strict=True)):
-            if reason := _past_limits(*pair):
+        starts, lengths = np.zeros(len(headers), np.int64), headers[:, 0].copy()
+        for row, (length, rate) in enumerate(headers[:, :2].tolist()):
+            span = None if row in failures else spans.get(row)
+            # The limit is on what is decoded, which for these may be only a part.
+            is_part = span or (isinstance(column, list) and isinstance(column[row], LongFile))
+            reason = _past_limits(min(length, 1) if is_part else length, rate)
+            if reason := reason or (span and not span.is_of_video and span.fault_in(length / rate)):
                 failures.setdefault(row, f"its {field.name} cannot be used: {reason}")
-        rates[list(failures)] = 1
-        lengths = np.where(np.isin(np.arange(len(rates)), list(failures)), 0, lengths)
-        batch.columns[field.name] = AudioColumn(field, column, lengths, rates, batch)
-        batch.columns[self.rate_field] = rates
+            elif span:
+                starts[row], lengths[row] = _samples_in(span, sounds.Header(*headers[row].tolist()))
+        headers[list(failures), :2], lengths[list(failures)] = (0, 1), 0
+        batch.columns[field.name] = own = AudioColumn(field, column, headers, batch, seekers)
+        batch.columns[self.rate_field] = own.rates
+        if spans:
+            own.add_step(field, own.rates, starts, lengths)
 
 
 @dataclass(frozen=True)

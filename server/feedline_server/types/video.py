@@ -17,34 +17,65 @@ from feedline_server.codecs.images import COLUMNS, FORM, ORIENTATION, PIXELS, WI
 from feedline_server.codecs.orientation import stored_regions
 from feedline_server.kernels.backend import Output, Rendering
 from feedline_server.kernels.pixel_plan import PixelPlan
+from feedline_server.storage.long_files import LongFile
 from feedline_server.system.refusing import Unsuited
 from feedline_server.transforms.base import PickFrames
 from feedline_server.types.base import Encoding, Field, MisfitError, Renderer, Scope, Stored
+from feedline_server.types.recordings import (
+    Learning,
+    Span,
+    for_rows,
+    has_recordings,
+    recordings_in,
+    whole_if_short,
+)
 from feedline_server.types.spatial import Rgb, RgbColumn, normalization_in, with_channels
 
 # Of decoded frames, about the most that a batch has in hand.
 _BYTES_AT_ONCE = 48 << 20
-_ABSENT = clips.Header(1, 1, 1, 1, False)
+_ABSENT = clips.Header(1, 1, 1, 1)
+# A frame that is this much before a span's start or end, in seconds, counts as being at it.
+_ROUNDING = 1e-6
 
 
 class VideoColumn(RgbColumn):
     def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
-        items: Any = column
-        self._headers, files = [_ABSENT] * len(items), {}
-        for row, item in enumerate(items):
+        recordings, files = recordings_in(column), {}
+        self._items: list[Any] = [each.data for each in recordings]
+        self._headers = [_ABSENT] * len(recordings)
+        for row, item in enumerate(self._items):
             if row in scope.failures:
                 continue
-            if isinstance(item, bytes):
+            if not isinstance(item, np.ndarray):
                 files[row] = (item,)
+            elif recordings[row].span:
+                scope.failures[row] = Unsuited(
+                    f"its {field.name} has no times for `spans` to go by; give it as a file"
+                )
             elif item.size and item.shape[3:] == (3,):
-                self._headers[row] = clips.Header(item.shape[2], item.shape[1], 1, len(item), False)
+                self._headers[row] = clips.Header(item.shape[2], item.shape[1], 1, len(item))
             else:
                 scope.failures[row] = (
                     f"its {field.name} has the shape {item.shape}, not (frames, height, width, 3)"
                 )
         assert scope.decoders is not None
-        for row, found in scope.decoders.call(clips.header, field.name, files).items():
-            self._headers[row] = clips.Header(*found["header"].tolist())
+        self._indexes = Learning(scope.decoders, scope.failures, field.name).of(clips.index, files)
+        # The number in its file of each sample's first frame, and the seconds of that whole file.
+        self._firsts, self.stored_seconds = [0] * len(recordings), np.zeros(len(recordings))
+        times, items = [np.empty(0)] * len(recordings), self._items
+        for row, found in self._indexes.items():
+            first, stop = 0, len(own := found["times"]) - 1
+            if (span := recordings[row].span) and (
+                fault := span.fault_in(own[-1], float(found["seconds"]))
+            ):
+                scope.failures[row] = f"its {field.name} cannot be used: {fault}"
+                continue
+            first, stop = _frames_in(span, own) if span else (first, stop)
+            self._headers[row] = clips.Header(*found["header"].tolist())._replace(
+                frames=stop - first
+            )
+            self._firsts[row], times[row] = first, own[first : stop + 1]
+            self.stored_seconds[row] = own[-1]
         headers = np.array(self._headers, np.int64).reshape(-1, len(_ABSENT))
         # A row for each clip, which stands for each of its frames.
         self._clips = Images(np.zeros((len(items), COLUMNS), np.int64), [])
@@ -54,6 +85,7 @@ class VideoColumn(RgbColumn):
             self._clips.table[:, ORIENTATION] = 1
         super().__init__(field, column, scope, self._clips.upright_sizes)
         self.geometry.frames[field.name] = headers[:, 3]
+        self.geometry.times[field.name] = times
 
     def shapes_of(self, sizes: Array) -> Array:
         shapes = with_channels(sizes, 3, normalization_in(self.transforms))
@@ -102,7 +134,7 @@ class VideoColumn(RgbColumn):
         return [transform for transform in self.transforms if isinstance(transform, PickFrames)]
 
     def _fixed_count(self) -> int:
-        return picks[-1].count if (picks := self._picks()) else self.field.shape[0]
+        return picks[-1].numbers.shape[1] if (picks := self._picks()) else self.field.shape[0]
 
     def _fail_as_too_long(self, row: int) -> None:
         reason = Unsuited(
@@ -113,24 +145,32 @@ class VideoColumn(RgbColumn):
 
     def _frames_of(self, rows: Array, regions: Array) -> Images:
         """A row for each frame of these clips. Those of a bad clip are absent."""
-        items: Any = self.column
-        firsts, asked, places = offsets_of(self._counts[rows]), {}, {}
+
+        def arguments_of(row: int) -> tuple[Any, ...]:
+            file, own = self._items[row], wanted[row]
+            seek = clips.seek_for(self._indexes[row], len(file), own)
+            if isinstance(file, LongFile):
+                file = file.holding(seek.runs.ranges()) if seek else whole_if_short(file)
+            return file, self._headers[row], own.tolist(), regions[row].tolist(), seek
+
+        firsts, wanted, places = offsets_of(self._counts[rows]), dict[int, Array](), {}
         images = Images(self._clips.table[rows.repeat(self._counts[rows])], [])
         images.table[:, FORM] = 0
         for row, first in zip(rows.tolist(), firsts.tolist(), strict=False):
             if row in self.scope.failures:
                 continue
-            numbers = np.arange(self._headers[row].frames)
-            for pick in self._picks():
-                numbers = numbers[pick.among(row, len(numbers))]
-            if isinstance(item := items[row], bytes):
-                distinct, which = np.unique(numbers, return_inverse=True)
-                asked[row] = item, self._headers[row], distinct.tolist(), regions[row].tolist()
+            picks = [pick.numbers[row] for pick in self._picks()]
+            numbers = picks[0] if picks else np.arange(self._headers[row].frames)
+            for later in picks[1:]:
+                numbers = numbers[later]
+            if not isinstance(item := self._items[row], np.ndarray):
+                wanted[row], which = np.unique(self._firsts[row] + numbers, return_inverse=True)
                 places[row] = first, which
             else:
                 for place, number in enumerate(numbers.tolist(), first):
                     images.put_region(place, np.ascontiguousarray(item[number]), 0, 0)
         assert self.scope.decoders is not None
+        asked = for_rows(arguments_of, {row: self._items[row] for row in wanted})
         for row, made in self.scope.decoders.call(clips.decode, self.field.name, asked).items():
             first, which = places[row]
             for place, number in enumerate(which.tolist(), first):
@@ -138,10 +178,20 @@ class VideoColumn(RgbColumn):
         return images
 
 
+def _frames_in(span: Span, times: Array) -> tuple[int, int]:
+    """The first and the stop of those that begin in it, or else of the one that it lies within."""
+    bounds = np.nan_to_num([span.start, span.stop], nan=np.inf) - _ROUNDING
+    first, stop = np.searchsorted(times[:-1], bounds).tolist()
+    return (first, stop) if first < stop else (max(first - 1, 0), max(first, 1))
+
+
 @dataclass(frozen=True)
 class Video(Rgb):
     name = "video"
     height_axis = 1
+
+    def adapt(self, field: Field, column: Stored, failures: dict[int, str]) -> Stored:
+        return column if has_recordings(column) else super().adapt(field, column, failures)
 
     def attach(self, field: Field, column: Stored, scope: Scope) -> VideoColumn:
         return VideoColumn(field, column, scope)

@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.errors import DataChangedError, DataError, printable
 from feedline.fields import Array
+from feedline.spec.declarations import KIND_NAMES
 from feedline.v1 import pipeline_pb2 as pb
 from feedline_server.codecs import clips, sounds
 from feedline_server.digest import digest
@@ -27,6 +28,7 @@ from feedline_server.sources.base import (
 )
 from feedline_server.sources.formats import strays
 from feedline_server.sources.formats.image_files import Files, ImageFiles, table_of
+from feedline_server.sources.formats.recording_files import RecordingFiles
 from feedline_server.storage import index
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.filesystem import MISSING, Version, cache_folder
@@ -188,9 +190,7 @@ def scan(
         unused += [name] if ignored and not found else []
     lost = strays.lost_data(others, paths)
     if not paths:
-        leaf, remedy = (
-            ("IMAGE", remedy_for_arrays(others)) if things == "images" else ("Encoding.FILE", "")
-        )
+        leaf, remedy = ("IMAGE", remedy_for_arrays(others)) if things == "images" else ("FILE", "")
         only = f", only files such as {lost[0]}" if lost else ""
         raise DataError(
             f"{root} has no {things} in subfolders{only}; lay it out as ROOT/CLASS/{leaf}, with "
@@ -319,7 +319,12 @@ class MediaFolderReader(Reader):
         originals = _AAC_SUFFIXES if is_audio else ()
         with storage.activity.stage(f"listing {source.root}", unit="files"):
             found = scan(source, storage, suffixes, f"{self._name} files", originals)
-        self._files, self._labels = Files(storage, source.root, found), found["label"]
+        self._files, self._labels = RecordingFiles(storage, source.root, found), found["label"]
+        self._is_decoded = all(
+            KIND_NAMES[d.kind] in ("audio", "video")
+            for d in opening.declared
+            if d.field == self._name
+        )
         self.info = SourceInfo(
             IdMap(self._files.count),
             schema_of([media_field(self._name, self._name), field_of("label", np.int64)]),
@@ -332,10 +337,12 @@ class MediaFolderReader(Reader):
         return self._files.path(record)
 
     def read_sizes(self, records: Array) -> Array:
-        return self._files.sizes(records)
+        return (self._files.read_sizes if self._is_decoded else self._files.sizes)(records)
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         if not options.wants(self._name):
             return Samples({"label": self._labels[records]})
-        files, failures = self._files.read(records)
+        files, failures = (self._files.recordings if self._is_decoded else self._files.read)(
+            records
+        )
         return Samples({self._name: files, "label": self._labels[records]}, failures)

@@ -22,6 +22,7 @@ from feedline_server.codecs.chat.columns import COLUMNS, IMAGES
 from feedline_server.digest import digest
 from feedline_server.sources.base import OpenContext, SourceFile, lists
 from feedline_server.sources.formats.tables import splits
+from feedline_server.sources.formats.tables.spans import OFFSET
 from feedline_server.sources.formats.tables.stored import (
     AS_CLASS,
     AS_NAME,
@@ -332,7 +333,7 @@ def _check_columns(
             raise DataError(f"{paths[0]} has no column {column!r}; it has {names}")
     # A spreadsheet's short rows may lack a column that is not chosen.
     others = indexes[0]["names"] if indexes[0]["is_spreadsheet"] else ()
-    if unknown := request.fill_null.keys() - {*owners, *dict(request.columns), *others}:
+    if unknown := request.fill_null.keys() - {*owners, *dict(request.columns), *others, OFFSET}:
         raise SpecError(
             f"fill_null names {min(unknown)!r}, but {paths[0]} gives the fields "
             f"{', '.join(name for name in owners if not name.endswith(PATH))}"

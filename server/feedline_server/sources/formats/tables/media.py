@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -20,13 +21,15 @@ from feedline.wire.urls import is_url
 from feedline_server.digest import digest
 from feedline_server.sources.formats import folders
 from feedline_server.sources.formats.image_files import Files, located, table_of
+from feedline_server.sources.formats.recording_files import RecordingFiles, long_recording
 from feedline_server.sources.formats.tables.stored import PATH
 from feedline_server.storage import index
 from feedline_server.storage.blobs import Blobs
-from feedline_server.storage.filesystem import MISSING
+from feedline_server.storage.filesystem import MISSING, Version
 from feedline_server.storage.index import Index
 from feedline_server.storage.storage import Storage
 from feedline_server.types.base import probe_ids
+from feedline_server.types.recordings import Recording
 
 _AT_ONCE = 1 << 16
 _SPOT_CHECKS, _FOLDER_CHECKS = 1000, 50_000
@@ -36,7 +39,7 @@ _SPOT_CHECKS_IN_STORE, _FEWEST_KEPT_OF_STORE = 32, 10_000
 _BYTES_PER_FILE = 40
 
 
-class Media(Files):
+class Media(RecordingFiles):
     """`roots` has, for each of the table's files, the folder that its paths start from."""
 
     def __init__(
@@ -66,6 +69,14 @@ class Media(Files):
             return super().read(records, is_hashed)
         except DataChangedError:
             index.discard(self._identity)
+            raise
+
+    def _long(self, path: str, version: Version) -> Recording:
+        discard = partial(index.discard, self._identity)
+        try:
+            return long_recording(self._storage, path, version, on_change=discard)
+        except DataChangedError:
+            discard()
             raise
 
     def _kept(self, count: int) -> Index:

@@ -65,6 +65,7 @@ from feedline_server.types.base import (
     probe_ids,
 )
 from feedline_server.types.image import Image
+from feedline_server.types.recordings import recordings_in
 from feedline_server.types.text import Json
 
 # Fewer rows take less time to number again than to look up.
@@ -104,6 +105,10 @@ class TableReader(ManyFiles):
         self._classes: dict[str, Sequence[str]] = {}
         # For a field whose files name its classes differently: how each file's numbers change.
         self._renumberings: dict[str, list[Array | None]] = {}
+        # Those of the media that are sound or video, whose long files are not read whole.
+        self._recordings: set[str] = set()
+        # Of its columns, chosen or not.
+        self.stored_names = list(dict.fromkeys(name for each in indexes for name in each["names"]))
         # The fields that look like paths, and are not declared.
         self._undeclared: list[str] = []
         schema = {name: self._field(name) for name in names}
@@ -143,8 +148,9 @@ class TableReader(ManyFiles):
         for name in wanted:
             parts, rows, counts = self._items(self._names, name, *self._parts_and_rows(records))
             own = self._columns[name].lengths(parts, rows)
-            if name in self._media:
-                own += self._media[name].sizes(self._item_firsts(name)[parts] + rows)
+            if media := self._media.get(name):
+                of = media.read_sizes if name in self._recordings else media.sizes
+                own += of(self._item_firsts(name)[parts] + rows)
             sizes += own if counts is None else np.diff(offsets_of(own)[offsets_of(counts)])
         return sizes
 
@@ -315,7 +321,8 @@ class TableReader(ManyFiles):
             return column.take(parts, rows)
         has_path = media.has_path(records := self._item_firsts(name)[parts] + rows)
         named, rest = np.flatnonzero(has_path), np.flatnonzero(~has_path)
-        blobs, failures = media.read(records[named])
+        read = media.recordings if name in self._recordings else media.read
+        blobs, failures = read(records[named])
         for row in faults.keys() & named.tolist() if faults else ():
             del faults[row]
         for row, reason in failures.items():
@@ -324,7 +331,10 @@ class TableReader(ManyFiles):
             return blobs
         embedded = column.take(parts[rest], rows[rest])
         assert isinstance(embedded, Blobs)
-        return merged_blobs([blobs, embedded], [named, rest])
+        if isinstance(blobs, Blobs):
+            return merged_blobs([blobs, embedded], [named, rest])
+        items = [*blobs, *embedded]
+        return [items[place] for place in np.concatenate([named, rest]).argsort()]
 
     def _renumbered(self, name: str, column: Any, files: Array) -> Stored:
         is_ragged = isinstance(column, Ragged)
@@ -366,9 +376,12 @@ class TableReader(ManyFiles):
         is_media = is_declared(*MEDIA_KINDS) and column.form.layout in (TEXT, BYTES)
         if (is_media and is_text) or self._has_media_by_path(name):
             self._find_media(name, name if is_text else name + PATH)
+        stated = str(self._summaries[0]["other_media"].get(name)).lower()
+        is_stated = stated in ("audio", "video") and not is_declared(*pb.Kind.values())
+        if (is_stated or is_declared(pb.KIND_AUDIO, pb.KIND_VIDEO)) and name not in self._lists:
+            self._recordings.add(name)
         if self._holds_images(name) or (is_media and is_declared(pb.KIND_IMAGE)):
             return file_field(name, Image())
-        stated = str(self._summaries[0]["other_media"].get(name)).lower()
         if stated in ("audio", "video") and column.form.layout == BYTES:
             return media_field(name, stated)
         if is_media:
@@ -411,8 +424,7 @@ class TableReader(ManyFiles):
             and name not in self._lists
             and (name in self._media or column.form.layout == BYTES)
         ]
-        names = dict.fromkeys(name for each in self._summaries for name in each["names"])
-        if not recordings or not (roles := spans.columns_among(names)):
+        if not recordings or not (roles := spans.columns_among(self.stored_names)):
             return
 
         def build() -> index.Index:
@@ -430,31 +442,33 @@ class TableReader(ManyFiles):
             [self.info.fingerprint, self.info.stamp],
         )
         if (row := index.cached(identity, state, build, self._storage.activity)["row"]) is not None:
+            stop = next(([f"{r}={roles[r]!r}"] for r in ("end", "duration") if r in roles), [])
+            call = ", ".join([repr(recordings[0][0]), repr(roles.get("start")), *stop])
             refuse(
                 DataError(
                     f"{self.name(row)}: by its {' and '.join(roles.values())}, it is only a part "
-                    "of its file, but it would get all of it. Cut the parts into files of their "
-                    "own. If the whole file is meant, give a Table whole_files=True"
+                    f"of its file, but it would get all of it. If those are seconds, call "
+                    f".spans({call}) on the table. If the whole file is meant, give a Table "
+                    "whole_files=True"
                 )
             )
 
     def _partial_row(
         self, name: str, kind: str, times: dict[str, Array], is_offset: bool
     ) -> int | None:
-        def bytes_of(record: int) -> bytes:
+        def file_of(record: int) -> object:
             files = self.read(np.array([record]), ReadOptions(only=[name])).columns[name]
-            assert isinstance(files, Blobs)
-            return bytes(files[0])
+            return recordings_in(files)[0].data
 
         records = np.arange(len(next(iter(times.values()))))
         files, sizes = records, self._columns[name].lengths(*self._parts_and_rows(records))
         if media := self._media.get(name):
             firsts: dict[str, int] = {}
             named = np.flatnonzero(has_path := media.has_path(records))
-            files, sizes = records.copy(), np.where(has_path, media.sizes(records), sizes)
+            files, sizes = records.copy(), np.where(has_path, media.stored_sizes(records), sizes)
             if "start" in times and np.nan_to_num(times["start"]).any():
                 files[named] = [firsts.setdefault(media.path(n), n) for n in named.tolist()]
-        return spans.partial_row(times, is_offset, files, sizes, bytes_of, kind)
+        return spans.partial_row(times, is_offset, files, sizes, file_of, kind)
 
     def _has_media_by_path(self, name: str) -> bool:
         return any(
@@ -512,7 +526,7 @@ def _times_in(own: index.Index, name: str) -> Array:
     times = np.full(own["count"], np.nan)
     layout, _, shape = own["forms"].get(name, (None, None, None))
     if layout == DENSE and not shape:
-        per_second = {"ms": 1e3, "us": 1e6, "ns": 1e9}.get(own["units"].get(name), 1.0)
+        per_second = spans.PER_SECOND.get(own["units"].get(name), 1.0)
         times = own[f"values {name}"] / per_second
     elif layout == TEXT:
         column = StoredColumn(name, own["forms"][name], Mapped([own]), np.zeros(1, bool))

@@ -1,4 +1,4 @@
-"""Refuses rows that state only a part of a recording, since each would get all of it.
+"""Refuses rows that state only a part of a recording, unless they go through `spans`.
 
 Times alone do not show that: many manifests state where a clip was cut from. So the length of a
 span is compared with that of its file, which a child process finds, as a decoder may crash.
@@ -31,6 +31,10 @@ _NAMES = {
 # How many files are opened, of those that are largest for their spans.
 _PROBES = 4
 _HANG_SECONDS = 60.0
+# NeMo's name for a start, which its manifests leave out where it is 0.
+OFFSET = "offset"
+# By the unit of a column of durations.
+PER_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
 # An encoder's padding, in seconds.
 _SLACK = 0.1
 
@@ -60,7 +64,7 @@ def partial_row(
     is_offset: bool,
     files: Array,
     sizes: Array,
-    bytes_of: Callable[[int], bytes],
+    file_of: Callable[[int], object],
     kind: str,
 ) -> int | None:
     """A row whose span is a part of its file, if any is found.
@@ -81,7 +85,7 @@ def partial_row(
     with contextlib.closing(Helper(durations.__name__, None)) as helper:
         for row in rows[np.argsort(lengths[rows] / sizes[rows])[:_PROBES]].tolist():
             with contextlib.suppress(HelperEndedError):
-                found = helper.ask((kind, bytes_of(row)), _HANG_SECONDS)
+                found = helper.ask((kind, file_of(row)), _HANG_SECONDS)
                 if found and _is_shorter(lengths[row], found[0], found[1], slack):
                     return int(row)
     return None
