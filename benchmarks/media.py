@@ -34,7 +34,7 @@ def flacs(folder, rate):
     return folder
 
 
-def clips(folder, key_interval):
+def clips(folder, key_interval, copies=16):
     """Ten seconds of the real clip at 480p, forwards and back, as x264 encodes by default."""
     with av.open(VIDEO) as container:
         decoded = container.decode(video=0)
@@ -50,7 +50,7 @@ def clips(folder, key_interval):
             )
             out.mux(stream.encode(frame))
         out.mux(stream.encode())
-    for number in range(1, 16):
+    for number in range(1, copies):
         shutil.copy(place / "0.mp4", place / f"{number}.mp4")
     return folder
 

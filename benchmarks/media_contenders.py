@@ -1,5 +1,8 @@
-"""One loader of speech or of video, timed whenever media.py asks. Each yields batches for ever."""
+"""One loader of speech or of video, timed when media.py or spans.py asks. None ends."""
 
+import functools
+import json
+import math
 import random
 from pathlib import Path
 
@@ -75,21 +78,57 @@ def speech_torch(folder):
     )
 
 
-@seen_as(spectra)
-def speech_lhotse(folder, extractor):
+def by_lhotse(batches, extractor):
     import lhotse
     from lhotse.dataset import OnTheFlyFeatures
 
     class Spectra:
-        def __getitem__(self, cuts):
-            return features(cuts)[0]
+        def __getitem__(self, number):
+            return features(cuts[number])[0]
+
+    features, cuts = OnTheFlyFeatures(getattr(lhotse, extractor)()), [*map(lhotse.CutSet, batches)]
+    return in_processes(Spectra(), sampler=range(len(cuts)), batch_size=None)
+
+
+@seen_as(spectra)
+def speech_lhotse(folder, extractor):
+    import lhotse
 
     paths = sorted(Path(folder).glob("*/*"))
     cuts = [lhotse.Recording.from_file(path).to_cut() for path in paths]
     cuts = [cut if cut.sampling_rate == RATE else cut.resample(RATE) for cut in cuts]
-    features = OnTheFlyFeatures(getattr(lhotse, extractor)())
-    batches = [lhotse.CutSet([cuts[n] for n in batch]) for batch in like_lengths(paths)]
-    yield from in_processes(Spectra(), sampler=batches, batch_size=None)
+    yield from by_lhotse([[cuts[n] for n in batch] for batch in like_lengths(paths)], extractor)
+
+
+def rows_of(manifest):
+    return [json.loads(line) for line in Path(manifest).read_text().splitlines()]
+
+
+def spans_of(manifest, kind, steps):
+    import feedline as fl
+
+    source = fl.sources.Table(manifest).spans(kind, "offset", duration="duration")
+    with fl.Loader(fl.Pipeline(source, steps), BATCH, padded=True, last_batch="drop") as loader:
+        yield from loader.stream()
+
+
+@seen_as(lambda batch: spectra(batch["audio"]))
+def sound_spans(manifest):
+    import feedline as fl
+
+    yield from spans_of(manifest, "audio", [fl.ops.LogMel()])
+
+
+@seen_as(spectra)
+def sound_spans_lhotse(manifest, extractor):
+    import lhotse
+
+    whole = lhotse.Recording.from_file(manifest.removesuffix(".json"))
+    cuts = [
+        lhotse.MonoCut(str(number), row["offset"], row["duration"], 0, recording=whole)
+        for number, row in enumerate(rows_of(manifest))
+    ]
+    yield from by_lhotse([cuts[n : n + BATCH] for n in range(0, len(cuts), BATCH)], extractor)
 
 
 @seen_as(lambda batch: {"clip": as_images(batch["video"])})
@@ -102,54 +141,96 @@ def video(folder, stride):
         yield from loader.stream()
 
 
-@seen_as(lambda batch: {"clip": as_images(batch)})
-def video_torch(folder, stride, library):
-    import torch
+@seen_as(lambda batch: {"clip": as_images(batch["video"])})
+def video_spans(manifest, stride):
+    import feedline as fl
+
+    steps = [fl.ops.SampleFrames(FRAMES, int(stride)), fl.ops.RandomResizedCrop(SIDE)]
+    yield from spans_of(manifest, "video", steps)
+
+
+def cropped_clips(count, read):
     from torchvision.transforms import v2
 
     class Clips:
         def __len__(self):
-            return 100 * len(paths)
+            return count
 
         def __getitem__(self, number):
-            return crop(read(str(paths[number % len(paths)]), int(stride)))
+            return crop(read(number))
 
-    paths, crop = sorted(Path(folder).glob("*/*")), v2.RandomResizedCrop(SIDE)
-    read = {
-        "av": lambda *given: torch.from_numpy(by_av(*given)).permute(0, 3, 1, 2),
-        "torchcodec": by_torchcodec,
-    }[library]
-    yield from in_processes(Clips(), batch_size=BATCH, shuffle=True)
+    crop = v2.RandomResizedCrop(SIDE)
+    return in_processes(Clips(), batch_size=BATCH, shuffle=True)
 
 
-def numbers_among(count, stride):
-    first = random.randrange(count - (FRAMES - 1) * stride)
-    return range(first, first + FRAMES * stride, stride)
+@seen_as(lambda batch: {"clip": as_images(batch)})
+def video_torch(folder, stride, library):
+    def read(number):
+        return LIBRARIES[library](str(paths[number % len(paths)])).clip(int(stride))
+
+    paths = sorted(Path(folder).glob("*/*"))
+    yield from cropped_clips(100 * len(paths), read)
 
 
-def by_av(path, stride):
+@seen_as(lambda batch: {"clip": as_images(batch)})
+def video_spans_torch(manifest, stride, library, how):
+    def read(number):
+        row = rows[number]
+        return opened(manifest.removesuffix(".json")).clip(
+            int(stride), row["offset"], row["duration"]
+        )
+
+    rows, opened = rows_of(manifest), functools.lru_cache(how == "kept open")(LIBRARIES[library])
+    yield from cropped_clips(len(rows), read)
+
+
+class Video:
+    def clip(self, stride, start=0, duration=None):
+        count = round(duration * self.rate) if duration else self.count
+        first = math.ceil(start * self.rate) + random.randrange(count - (FRAMES - 1) * stride)
+        return self.frames(range(first, first + FRAMES * stride, stride))
+
+
+class ByAv(Video):
     """It seeks to a key frame, and converts only the frames that it keeps."""
-    import av
 
-    with av.open(path) as container:
-        stream, converter = container.streams.video[0], av.video.reformatter.VideoReformatter()
-        stream.thread_count, frames = 1, []
-        tick = 1 / (stream.average_rate * stream.time_base)
-        times = [int(number * tick) for number in numbers_among(stream.frames, stride)]
-        container.seek(times[0], stream=stream)
-        for frame in container.decode(stream):
+    def __init__(self, path):
+        import av
+
+        self._container, self._converter = av.open(path), av.video.reformatter.VideoReformatter()
+        self._stream = stream = self._container.streams.video[0]
+        stream.thread_count, self.count, self.rate = 1, stream.frames, stream.average_rate
+
+    def __del__(self):
+        self._container.close()
+
+    def frames(self, numbers):
+        import torch
+
+        stream, frames = self._stream, []
+        times = [int(number / (self.rate * stream.time_base)) for number in numbers]
+        self._container.seek(times[0], stream=stream)
+        for frame in self._container.decode(stream):
             if frame.pts >= times[len(frames)]:
-                frames.append(converter.reformat(frame, format="rgb24", threads=1).to_ndarray())
+                rgb = self._converter.reformat(frame, format="rgb24", threads=1)
+                frames.append(rgb.to_ndarray())
                 if len(frames) == FRAMES:
-                    return np.stack(frames)
-    raise EOFError(path)
+                    return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
+        raise EOFError
 
 
-def by_torchcodec(path, stride):
-    from torchcodec.decoders import VideoDecoder
+class ByTorchcodec(Video):
+    def __init__(self, path):
+        from torchcodec.decoders import VideoDecoder
 
-    decoder = VideoDecoder(path, seek_mode="approximate", num_ffmpeg_threads=1)
-    return decoder.get_frames_at(list(numbers_among(len(decoder), stride))).data
+        self._decoder = decoder = VideoDecoder(path, seek_mode="approximate", num_ffmpeg_threads=1)
+        self.count, self.rate = len(decoder), decoder.metadata.average_fps
+
+    def frames(self, numbers):
+        return self._decoder.get_frames_at(list(numbers)).data
+
+
+LIBRARIES = {"av": ByAv, "torchcodec": ByTorchcodec}
 
 
 def start(name, *arguments):
