@@ -1,10 +1,12 @@
 """A span is that part of a decode from the start, wherever its file lies and however long it is."""
 
 import contextlib
+import io
 import json
 import os
 import struct
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -22,6 +24,7 @@ from feedline_server.types import recordings as known
 from feedline_server.usercode.policy import Policy
 from feedline_server.usercode.runner import Runner
 from recordings import (
+    B_FRAMES,
     CLIPS,
     Pipe,
     audio_folder,
@@ -290,6 +293,16 @@ def test_a_span_may_end_with_the_sound_that_outlasts_its_frames(tmp_path):
     spans = [(0.8, 0.6), (0.8, 0.8), (1.1, 0.2)]
     made, failures = make(manifest(tmp_path, film(25, 0.4), spans, "video"))
     assert len(made["video"][0]) == 5 and list(failures) == [1, 2]
+
+
+def test_a_broadcast_may_begin_between_key_frames(tmp_path, all_long):
+    data = clip(60, form="mpegts", **B_FRAMES)
+    with av.open(io.BytesIO(data)) as container:
+        cut = [each.pos for each in container.demux(video=0)][5]
+    source = manifest(tmp_path, data[cut:], [(0, 0.2), (1, 0.2)], "video")
+    np.testing.assert_array_equal(
+        list(sound(source)["video"]), [seen(data)[n : n + 5] for n in (12, 37)]
+    )
 
 
 def test_a_span_within_one_frame_is_that_frame(tmp_path):

@@ -182,6 +182,14 @@ def verify(data: Data) -> dict[str, Array]:
     return {"frames": np.array(len(places))}
 
 
+def first_time(data: Data) -> float | None:
+    """Of its first frame, by the file's clock. Its stream may begin earlier."""
+    with contextlib.suppress(BadMediaError), _opened(data) as stream:
+        time: float | None = _first_frame(stream, ffmpeg.packets_of(stream))[1].time
+        return time
+    return None
+
+
 def length_of(data: Data) -> tuple[int, float]:
     """About how many frames it has, and their rate."""
     with _opened(data) as stream:
@@ -399,7 +407,7 @@ def _is_timed(stream: Any, packets: _Packets, first: Any) -> bool:
     ):
         return False
     # Where clips were joined, times begin again, or were squeezed to keep them ascending.
-    gaps = np.diff(np.sort(times)) * float(stream.time_base)
+    gaps = np.diff(np.sort(times[~packets.is_discarded])) * float(stream.time_base)
     is_squeezed = len(gaps) and gaps.min() < min(_SQUEEZED * np.median(gaps), _SQUEEZED_SECONDS)
     if _begins_again(packets) or (is_squeezed and decoder.has_b_frames):
         return False
@@ -432,9 +440,15 @@ def _decoded(decoder: Any, packets: Iterable[Any], wanted: Container[int] = ()) 
     may_skip = wanted and decoder.codec.canonical_name == "h264"
     if decoder.is_open:
         decoder.flush_buffers()
+    has_begun = False
     for packet in packets:
+        has_begun |= packet.is_keyframe
         decoder.skip_frame = "NONREF" if may_skip and packet.pts not in wanted else "DEFAULT"
-        yield from decoder.decode(packet)
+        try:
+            yield from decoder.decode(packet)
+        except _library().InvalidDataError:
+            if has_begun:  # A recorded broadcast begins with frames that cannot be decoded.
+                raise
     yield from decoder.decode(None)
 
 

@@ -137,7 +137,7 @@ class Runs(NamedTuple):
             if number >= 0:
                 # One that is made with a size has the zeros after it that decoders rely on.
                 (packet := av.Packet(len(payload))).update(payload)
-                packet.pts = run.first + number
+                packet.pts, packet.is_keyframe = run.first + number, not number
                 yield packet
 
     def _demuxed(self, data: Data, start: int, stop: int) -> Iterator[bytes]:

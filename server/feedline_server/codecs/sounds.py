@@ -15,7 +15,7 @@ import numpy as np
 from feedline.errors import needed
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs import containers, ffmpeg
+from feedline_server.codecs import clips, containers, ffmpeg
 from feedline_server.codecs.containers import (
     CUT_OFF,
     BadMediaError,
@@ -110,7 +110,8 @@ class _Track:
         # A header may state half the rate that HE-AAC decodes to.
         if (first := next(frames, None)) is None:
             raise BadMediaError("it holds no sound")
-        self.samplerate, self.delay = first.sample_rate, _delay_of(first, stream)
+        self.samplerate, self.first_time = first.sample_rate, first.time
+        self.has_video = any(s.type == "video" for s in ffmpeg.streams_of(stream.container))
         self._frames, self._rest = itertools.chain([first], frames), np.empty(0, np.float32)
 
     def skip(self, most: int) -> int:
@@ -149,7 +150,7 @@ def header(data: Data) -> dict[str, Array]:
             length = sum(map(len, _blocks(file, most + 1)))
         found = Header(length, file.samplerate, bool(seeks), padded)
         if isinstance(file, _Track):
-            found = found._replace(delay=file.delay)
+            found = found._replace(delay=_delay_of(file, data))
         elif data.startswith((b"RIFF", b"RF64")) and file.subtype in _WIDTHS:
             start, width = containers.start_of_samples(data), _WIDTHS[file.subtype]
             if start + length * file.channels * abs(width) <= len(data) and _is_as_read(
@@ -188,11 +189,11 @@ def samples_of_wav(found: Header, data: bytes) -> Array:
     return mono(samples.reshape(-1, found.channels)) if found.channels > 1 else samples
 
 
-def _delay_of(first: Any, stream: Any) -> int:
-    video = next((s for s in ffmpeg.streams_of(stream.container) if s.type == "video"), None)
-    if video is None or None in (first.pts, video.start_time):
+def _delay_of(track: _Track, data: Data) -> int:
+    of_video = clips.first_time(data) if track.has_video else None
+    if of_video is None or track.first_time is None:
         return 0
-    delay: int = round(10**6 * (first.pts * stream.time_base - video.start_time * video.time_base))
+    delay: int = round(10**6 * (track.first_time - of_video))
     return delay * (abs(delay) > _ROUNDED_DELAY)
 
 

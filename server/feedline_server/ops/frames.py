@@ -69,8 +69,8 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
         if op.uniform:
             shares = draws.uniform(op.count) if op.random and not op.clips else [None] * count
             firsts = [
-                self._spread(own[0], *more)
-                for own, *more in zip(every, seconds, shares, strict=True)
+                self._spread(own[0], length, drawn)
+                for own, length, drawn in zip(every, seconds, shares, strict=True)
             ]
             wanted = [own[0][each] - own[0][0] for own, each in zip(every, firsts, strict=True)]
         else:

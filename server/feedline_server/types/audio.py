@@ -403,7 +403,9 @@ class Audio(FieldType):
             # The limit is on what is decoded, which for these may be only a part.
             is_part = span or (isinstance(column, list) and isinstance(column[row], LongFile))
             reason = _past_limits(min(length, 1) if is_part else length, rate)
-            if reason := reason or (span and not span.is_of_video and span.fault_in(length / rate)):
+            if span and not (reason or span.is_of_video):
+                reason = span.fault_in(length / rate)
+            if reason:
                 failures.setdefault(row, f"its {field.name} cannot be used: {reason}")
             elif span:
                 starts[row], lengths[row] = _samples_in(span, sounds.Header(*headers[row].tolist()))

@@ -160,7 +160,7 @@ def _time_columns(source: pb.Spans, part: Reader) -> dict[str, str]:
             raise SpecError(
                 f"spans needs {role}={name!r} to be a field of seconds, among {listed(schema)}"
             )
-        if _OTHER_UNIT.search(name) and not (holds_bytes(field) or getattr(field.type, "unit", "")):
+        if _OTHER_UNIT.search(name) and not (holds_bytes(field) or _unit_of(field)):
             raise SpecError(
                 f"spans takes seconds, and by its name {name!r} counts something else. Store it in "
                 "seconds, or if it has those, rename it with a Table's columns="
@@ -168,12 +168,15 @@ def _time_columns(source: pb.Spans, part: Reader) -> dict[str, str]:
     return named
 
 
+def _unit_of(field: Field) -> str:
+    return field.type.unit if isinstance(field.type, Untyped) else ""
+
+
 def _seconds_of(field: Field, column: Any) -> Array:
     if holds_bytes(field):
         return np.array([seconds_in(os.fsdecode(bytes(each))) for each in column], np.float64)
-    unit = field.type.unit if isinstance(field.type, Untyped) else ""
     values = np.asarray(column)
     if values.dtype == np.float32:  # As it was written, or 0.1 would lie after a frame at 0.1 s.
         values = values.astype(str)
-    seconds: Array = values.astype(np.float64) / PER_SECOND.get(unit, 1.0)
+    seconds: Array = values.astype(np.float64) / PER_SECOND.get(_unit_of(field), 1.0)
     return seconds
