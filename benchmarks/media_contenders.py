@@ -116,7 +116,8 @@ def spans_of(manifest, kind, steps):
 def sound_spans(manifest):
     import feedline as fl
 
-    yield from spans_of(manifest, "audio", [fl.ops.LogMel()])
+    # It has as many frames as Lhotse's spectra do.
+    yield from spans_of(manifest, "audio", [fl.ops.LogMel(log="whisper")])
 
 
 @seen_as(spectra)

@@ -19,7 +19,7 @@ from media import MODULE, SPEECH, clips
 from media_contenders import FRAMES, RATE
 from turns import Contender, exit_if_any_failed, race_in
 
-SOUND_SECONDS, VIDEO_SECONDS, ROWS = sized((7200, 3600, 4000), (70, 300, 16))
+SOUND_SECONDS, VIDEO_SECONDS, ROWS = sized((7200, 3600, 4000), (70, 200, 16))
 SOUND_SPAN, VIDEO_SPAN, STRIDE = 5, 4, 4
 
 
@@ -81,7 +81,7 @@ def video(scratch, rounds):
         )
         contenders[f"{how}, {name}"] = peer
     title = f"{FRAMES} frames, {STRIDE} apart, from a span of {VIDEO_SECONDS} s of H.264"
-    options = {"unmeasured": 6, "measured": 8, "checked_samples": sized(32, 16)}
+    options = {"unmeasured": 10, "measured": 8, "checked_samples": sized(32, 16)}
     race_in(MODULE, "Clips", title, contenders, 4, rounds, "opening", "kept open", **options)
 
 

@@ -28,6 +28,7 @@ from feedline_server.codecs.containers import (
     hollowed,
 )
 from feedline_server.codecs.packets import Listing, Runs
+from feedline_server.storage.blocks import reused
 from feedline_server.storage.long_files import Data, Lazy
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv", ".wmv")
@@ -150,7 +151,7 @@ def decode(
 ) -> dict[str, Array]:
     """These frames, which ascend, in RGB. The region is x, y, width and height as stored."""
     x, y, width, height = region
-    pixels = np.empty((len(numbers), height, width, 3), np.uint8)
+    pixels = reused(len(numbers) * height * width * 3, np.uint8).reshape(-1, height, width, 3)
     converter = _library().video.reformatter.VideoReformatter()
     with blaming_storage(data):
         for frames in _by_seeking(data, seek), _by_count(data, numbers):
@@ -185,8 +186,7 @@ def verify(data: Data) -> dict[str, Array]:
 def first_time(data: Data) -> float | None:
     """Of its first frame, by the file's clock. Its stream may begin earlier."""
     with contextlib.suppress(BadMediaError), _opened(data) as stream:
-        time: float | None = _first_frame(stream, ffmpeg.packets_of(stream))[1].time
-        return time
+        return ffmpeg.time_of(_first_frame(stream, ffmpeg.packets_of(stream))[1], stream)
     return None
 
 
@@ -273,11 +273,14 @@ def _from_header(stream: Any, data: Data) -> _Packets | None:
 def _end_with_sound(stream: Any, first: Any) -> float:
     """Annotations go by the file's duration, and its sound may outlast its frames."""
     container, unit = stream.container, _library().time_base
-    if not (container.streams.audio and container.duration) or first.time is None:
+    if (
+        not (container.streams.audio and container.duration)
+        or (time := ffmpeg.time_of(first, stream)) is None
+    ):
         return 0
     # Matroska counts its duration from 0, and the others from their start.
     start = 0 if "matroska" in container.format.name else container.start_time or 0
-    return float((start + container.duration) / unit - first.time)
+    return float((start + container.duration) / unit - time)
 
 
 def _needs_first_packet(decoder: Any) -> bool:

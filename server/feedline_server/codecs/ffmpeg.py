@@ -90,6 +90,11 @@ def _first_stream(container: Any, kind: str) -> Any:
     return stream
 
 
+def time_of(frame: Any, stream: Any) -> float | None:
+    """In PyAV 17, a frame that a flush has given does not know its own."""
+    return None if frame.pts is None else float(frame.pts * stream.time_base)
+
+
 def packets_of(stream: Any) -> Iterator[Any]:
     """FFmpeg marks a packet as corrupt if the file ends inside it."""
     packet = None

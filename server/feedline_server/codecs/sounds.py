@@ -110,7 +110,7 @@ class _Track:
         # A header may state half the rate that HE-AAC decodes to.
         if (first := next(frames, None)) is None:
             raise BadMediaError("it holds no sound")
-        self.samplerate, self.first_time = first.sample_rate, first.time
+        self.samplerate, self.first_time = first.sample_rate, ffmpeg.time_of(first, stream)
         self.has_video = any(s.type == "video" for s in ffmpeg.streams_of(stream.container))
         self._frames, self._rest = itertools.chain([first], frames), np.empty(0, np.float32)
 

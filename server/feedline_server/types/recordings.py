@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
+import importlib.metadata
+import itertools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -162,7 +165,7 @@ class Learning(NamedTuple):
                 known: Index | None = KNOWN.get(key_at[row])
                 if known is not None or row not in kept:
                     return known
-                return find_index(files[row].storage, kind, [_VERSION, files[row].key])
+                return find_index(files[row].storage, kind, _key_of(files[row]))
 
             def with_bytes(row: int) -> tuple[Any, ...]:
                 file, *more = arguments[row]
@@ -175,7 +178,7 @@ class Learning(NamedTuple):
             asked = for_rows(with_bytes, {n: f for n, f in files.items() if n not in found})
             new = self.decoders.call(function, self.field, asked)
             for row in (row for row in new if row in kept and is_slow(new[row])):
-                keep_index(files[row].storage, kind, [_VERSION, files[row].key], new[row])
+                keep_index(files[row].storage, kind, _key_of(files[row]), new[row])
             for row, key in key_at.items():
                 if (own := found.get(row, new.get(row))) is None:
                     self.failures.update(dict.fromkeys(rows[key], self.failures[row]))
@@ -207,3 +210,14 @@ class Learning(NamedTuple):
 
 def _is_worth_a_piece(file: Data) -> bool:
     return isinstance(file, LongFile) and (file.is_remote or len(file) >= _SMALLEST_KEPT)
+
+
+def _key_of(file: LongFile) -> object:
+    """Another version of a decoder may give other samples, or trim another number of them."""
+    return [_VERSION, _versions_of_decoders(), file.key]
+
+
+@functools.cache
+def _versions_of_decoders() -> list[str]:
+    found = (importlib.metadata.distributions(name=name) for name in ("av", "soundfile"))
+    return [each.version for own in found for each in itertools.islice(own, 1)]
