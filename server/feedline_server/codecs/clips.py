@@ -308,9 +308,8 @@ def _as_decoded(data: Data) -> tuple[Array, Array]:
             places.append(-1 if frame.pts is None else frame.pts)
             if frame.format.name.startswith("yuv"):
                 checksums.append(_checksum_of(frame))
-    return np.array(places, np.int64), np.array(
-        checksums[: len(places) * (len(places) == len(checksums))], np.uint32
-    )
+    has_all = len(checksums) == len(places)
+    return np.array(places, np.int64), np.array(checksums if has_all else [], np.uint32)
 
 
 def _times_of(packets: _Packets, shown: Array, tick: float, rate: float) -> Array:

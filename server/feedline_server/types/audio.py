@@ -143,10 +143,10 @@ class AudioColumn(LazyColumn):
     def _part_needed(self, row: int, first: sounds.Step) -> tuple[int, int]:
         """The first of the stored samples, and their count."""
         length, rate = self._headers[row, :2].tolist()
-        start = min(first.start, length - 1) if first.rate == rate else 0
-        return start, min(
-            first.start + first.length, length
-        ) - start if first.rate == rate else length
+        if first.rate != rate:
+            return 0, length
+        start = min(first.start, length - 1)
+        return start, min(first.start + first.length, length) - start
 
     def _bytes_in_hand(self, row: int, first: sounds.Step) -> int:
         """About what the worker reads of a long WAV or FLAC. It is 0 if a library is to read it."""
