@@ -92,6 +92,7 @@ bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
 	$(BIN)/python benchmarks/instances.py
 	$(BIN)/python benchmarks/text.py
 	$(BIN)/python benchmarks/media.py
+	$(BIN)/python benchmarks/spans.py
 	$(BIN)/python benchmarks/pixels.py
 	$(BIN)/python benchmarks/gpu_host.py
 	$(BIN)/python benchmarks/reuse.py

@@ -1,6 +1,6 @@
 """Makes small data sets under data/, so that the manual's examples run as they are written.
 
-python examples/make_data.py shapes scenes captions corpus chats sounds clips formats
+python examples/make_data.py shapes scenes captions corpus chats sounds clips recordings formats
 """
 
 import argparse
@@ -176,6 +176,42 @@ def clips(root):
                 file.mux(stream.encode())
 
 
+def recordings(root):
+    """A film of a minute, with a whistle that follows its picture, and manifests of its parts."""
+    import av
+
+    rate, fps = 16000, 25
+    shifts = (90 * np.sin(np.arange(60 * fps) / 20)).astype(int)
+    whistle = (
+        9999 * np.sin(2 * np.pi * (2000 + 9 * shifts.repeat(rate // fps)).cumsum() / rate)
+    ).astype("<i2")
+    with wave.open(str(made(root / "talk.wav")), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(whistle)
+    draw(image := background(), "square", (WIDTH / 2, HEIGHT / 2), 50)
+    pixels = np.asarray(image.reduce(2))
+    with av.open(root / "film.mkv", "w") as file:
+        video = file.add_stream("mpeg4", fps, width=WIDTH // 2, height=HEIGHT // 2)
+        audio = file.add_stream("flac", rate, layout="mono")
+        for number, samples in enumerate(whistle.reshape(len(shifts), 1, -1)):
+            sound = av.AudioFrame.from_ndarray(samples, layout="mono")
+            sound.sample_rate, sound.pts = rate, number * samples.size
+            frame = av.VideoFrame.from_ndarray(np.roll(pixels, shifts[number] // 2, axis=1))
+            file.mux([*video.encode(frame), *audio.encode(sound)])
+        file.mux([*video.encode(), *audio.encode()])
+    parts = [(2.5 * n, 1 + n % 4) for n in range(22)]
+    rows = (
+        {"audio_filepath": "talk.wav", "offset": a, "duration": n, "text": "a whistle"}
+        for a, n in parts
+    )
+    (root / "speech.json").write_text("\n".join(map(json.dumps, rows)))
+    lines = (
+        f"film.mkv,{a},{a + 1 + n},{('left', 'right')[int(shifts[int(a * fps)] > 0)]}"
+        for a, n in parts
+    )
+    (root / "events.csv").write_text("\n".join(["path,start,end,label", *lines]))
+
+
 def formats(root):
     """Twelve images, their masks and some text, in each of the other formats."""
     import pyarrow.csv
@@ -213,7 +249,7 @@ def formats(root):
 if __name__ == "__main__":
     makers = {
         each.__name__: each
-        for each in (shapes, scenes, captions, corpus, chats, sounds, clips, formats)
+        for each in (shapes, scenes, captions, corpus, chats, sounds, clips, recordings, formats)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=makers)

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 import feedline as fl
 from chats import dialogue, model_folder, table
-from recordings import clip, noise, recording
+from recordings import clip, noise, recording, talks
 from support import (
     coco_file,
     encode,
@@ -182,6 +182,7 @@ SOURCES = {
     "Prepare": lambda root: table_with(root, ["text"]).prepare(
         [ops.Tokenize(tokenizer_file(root), "a text"), ops.Truncate(5)]
     ),
+    "Spans": lambda root: talks(root, SIZE),
     "Repeat": lambda root: _folder(root, 1).repeat(SIZE),
     "Balance": lambda root: _manifest(root).balance(),
     "Concat": lambda root: sources.Concat(_each_sort(root), fields=["image", "label"]),
@@ -210,7 +211,11 @@ OPS = {
     "AudioCrop": ops.AudioCrop(0.15),
     "LogMel": ops.LogMel(20),
     "SpecAugment": lambda root: [ops.LogMel(20), ops.SpecAugment(freq_mask_param=5)],
-    "SampleFrames": ops.SampleFrames(3, 2),
+    "SampleFrames": [
+        ops.SampleFrames(5, fps=20),
+        ops.SampleFrames(3, uniform=True),
+        ops.SampleFrames(2, 2),
+    ],
     "ColorJitter": ops.ColorJitter(0.4, 0.4, 0.4, 0.2),
     "GaussianBlur": ops.GaussianBlur(3),
     "RandomApply": ops.RandomApply([ops.Resize((9, 8)), ops.RandomGrayscale(1)]),

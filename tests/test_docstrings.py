@@ -23,7 +23,16 @@ def test_it_is_described(kind):
 @pytest.mark.parametrize("module", MODULES + ADAPTERS)
 def test_the_examples_run(module, tmp_path, monkeypatch, subtests):
     make_data(
-        monkeypatch, tmp_path, "shapes", "scenes", "corpus", "chats", "sounds", "clips", "formats"
+        monkeypatch,
+        tmp_path,
+        "shapes",
+        "scenes",
+        "corpus",
+        "chats",
+        "sounds",
+        "clips",
+        "recordings",
+        "formats",
     )
     for kind in public(importlib.import_module(module)):
         with subtests.test(kind.__name__):

@@ -21,6 +21,7 @@ GUIDES = {
     "speech": r"\(\d+, \d+, 80\)",
     "video": r"\(4, 16, 3, 112, 112\)",
     "samplers": r"\[100 +20\] \[[23]\d\d, [23]\d\d\]\n\{\(4, 4\)\}",
+    "recordings": r"\(\d+, \d+, 80\) a whistle",
     "team": r"(?s)\(32, 64, 64, 3\).*first-try",
 }
 

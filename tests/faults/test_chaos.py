@@ -13,7 +13,7 @@ import pytest
 import feedline as fl
 from chaos import Chaos, Trainers, rows_of
 from large_data import json_files, parquet_files, put
-from recordings import audio_folder, clip, noise, recording, video_folder
+from recordings import audio_folder, clip, noise, recording, talks, video_folder
 from relay import Relay
 from s3_mock import mock_store
 from support import free_ports, image_folder, text_file, tokenizer_file
@@ -58,6 +58,11 @@ def video(root):
     return fl.Pipeline(source, [ops.SampleFrames(2), ops.RandomResizedCrop(16)])
 
 
+def spans(root):
+    steps = [ops.SampleFrames(2, fps=10), ops.AudioCrop(0.1, fields="audio", follows="video")]
+    return fl.Pipeline(talks(root, 50), [*steps, ops.AudioCrop(0.1, fields="speech")])
+
+
 def users_code(root):
     source = sources.Dataset("users_code:pictures", size=50)
     return fl.Pipeline(source, [ops.RandomResizedCrop(16), ops.Map("users_code:invert")])
@@ -100,6 +105,7 @@ WORK = {
     budgeted: ("etcd", "0", {"batch_budget": 900, "bucket_by": "tokens"}),
     audio: ("sqlite", "0", {"batch_budget": 1.5, "bucket_by": "audio"}),
     video: ("sqlite", "0", None),
+    spans: ("sqlite", "0", None),
     users_code: ("etcd", "0", None),
     row_groups: ("sqlite", "0", None),
     packed_by_blocks: ("sqlite", "0", None),

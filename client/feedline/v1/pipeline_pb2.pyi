@@ -233,6 +233,7 @@ class Source(google.protobuf.message.Message):
     PREPARE_FIELD_NUMBER: builtins.int
     STREAM_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    SPANS_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     IS_SCANNED_FIELD_NUMBER: builtins.int
@@ -293,6 +294,8 @@ class Source(google.protobuf.message.Message):
     @property
     def images(self) -> global___Images: ...
     @property
+    def spans(self) -> global___Spans: ...
+    @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
     def __init__(
         self,
@@ -323,13 +326,14 @@ class Source(google.protobuf.message.Message):
         prepare: global___Prepare | None = ...,
         stream: global___Stream | None = ...,
         images: global___Images | None = ...,
+        spans: global___Spans | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
         layout: global___Layout.ValueType = ...,
         is_scanned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream", "images"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "spans", b"spans", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "spans", b"spans", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream", "images", "spans"] | None: ...
 
 global___Source = Source
 
@@ -1029,6 +1033,41 @@ class Prepare(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ops", b"ops", "source", b"source"]) -> None: ...
 
 global___Prepare = Prepare
+
+@typing.final
+class Spans(google.protobuf.message.Message):
+    """Each sample is a part of its recording."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    DURATION_FIELD_NUMBER: builtins.int
+    start: builtins.str
+    """Fields of seconds. With no start it is 0, and with neither of the others it reaches to the end."""
+    end: builtins.str
+    duration: builtins.str
+    @property
+    def source(self) -> global___Source: ...
+    @property
+    def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of sound or video."""
+
+    def __init__(
+        self,
+        *,
+        source: global___Source | None = ...,
+        fields: collections.abc.Iterable[builtins.str] | None = ...,
+        start: builtins.str = ...,
+        end: builtins.str = ...,
+        duration: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["duration", b"duration", "end", b"end", "fields", b"fields", "source", b"source", "start", b"start"]) -> None: ...
+
+global___Spans = Spans
 
 @typing.final
 class Repeat(google.protobuf.message.Message):
@@ -1881,6 +1920,7 @@ class AudioCrop(google.protobuf.message.Message):
     PAD_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     SHORTEST_FIELD_NUMBER: builtins.int
+    FOLLOWS_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     random: builtins.bool
     """Otherwise it keeps the middle."""
@@ -1888,6 +1928,8 @@ class AudioCrop(google.protobuf.message.Message):
     """Whether a shorter sound gets silence at its end."""
     shortest: builtins.bool
     """Whether fields of very unequal durations are cropped within the shortest, and not refused."""
+    follows: builtins.str
+    """A video field. The crop then begins at the first frame that the ops have kept of it."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -1898,8 +1940,9 @@ class AudioCrop(google.protobuf.message.Message):
         pad: builtins.bool = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
         shortest: builtins.bool = ...,
+        follows: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "pad", b"pad", "random", b"random", "seconds", b"seconds", "shortest", b"shortest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "follows", b"follows", "pad", b"pad", "random", b"random", "seconds", b"seconds", "shortest", b"shortest"]) -> None: ...
 
 global___AudioCrop = AudioCrop
 
@@ -2004,12 +2047,21 @@ class SampleFrames(google.protobuf.message.Message):
     RANDOM_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     SHORTEST_FIELD_NUMBER: builtins.int
+    FPS_FIELD_NUMBER: builtins.int
+    UNIFORM_FIELD_NUMBER: builtins.int
+    CLIPS_FIELD_NUMBER: builtins.int
     count: builtins.int
     stride: builtins.int
     random: builtins.bool
     """Otherwise it keeps the middle ones."""
     shortest: builtins.bool
     """As in AudioCrop."""
+    fps: builtins.float
+    """Frames a second, in place of a stride."""
+    uniform: builtins.bool
+    """Whether it takes one frame from each of `count` equal parts."""
+    clips: builtins.int
+    """If set, it takes this many fixed clips of `count` frames, end to end."""
     @property
     def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -2020,8 +2072,16 @@ class SampleFrames(google.protobuf.message.Message):
         random: builtins.bool = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
         shortest: builtins.bool = ...,
+        fps: builtins.float | None = ...,
+        uniform: builtins.bool = ...,
+        clips: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "fields", b"fields", "random", b"random", "shortest", b"shortest", "stride", b"stride"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_clips", b"_clips", "_fps", b"_fps", "clips", b"clips", "fps", b"fps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_clips", b"_clips", "_fps", b"_fps", "clips", b"clips", "count", b"count", "fields", b"fields", "fps", b"fps", "random", b"random", "shortest", b"shortest", "stride", b"stride", "uniform", b"uniform"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_clips", b"_clips"]) -> typing.Literal["clips"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_fps", b"_fps"]) -> typing.Literal["fps"] | None: ...
 
 global___SampleFrames = SampleFrames
 

@@ -28,11 +28,13 @@ from feedline_server.ops.base import OPS, ColumnOp, GeometricOp
 from feedline_server.ops.chat import Chat
 from feedline_server.ops.sequences import Tokenize
 from feedline_server.ops.sound import LogMel, SoundOp
+from feedline_server.ops.timelines import OneRate
 from feedline_server.ordering.buckets import Bucketing
 from feedline_server.ordering.budgets import Budgeting
 from feedline_server.ordering.order import Measure
 from feedline_server.ordering.records import IdMap
 from feedline_server.sources.base import Reader, ReadOptions, Unit, lengths_in, read_sizes
+from feedline_server.sources.compose.spans import stated_seconds
 from feedline_server.sources.formats.text_lines import TextLinesReader
 from feedline_server.storage import index
 from feedline_server.storage.arrays import arrays_of
@@ -63,7 +65,12 @@ class _Durations:
                 headers[rows[list(batch.failures)]] = 1, 0
 
             headers = np.zeros((unit.stop - unit.first, 2), np.int64)
-            scan.batches(unit, records, take)
+            stated = stated_seconds(reader, field.name, records)
+            is_stated = ~np.isnan(stated)
+            headers[records[is_stated] - unit.first] = np.column_stack(
+                np.broadcast_arrays(_MICROSECONDS, np.rint(stated[is_stated] * _MICROSECONDS))
+            )
+            scan.batches(unit, records[~is_stated], take)
             return {"headers": headers}
 
         own = {n: f for n, f in schema.items() if n in (field.name, *rate_names(field.name))}
@@ -89,6 +96,9 @@ class Lengths:
         # Those that must be run in full to tell the lengths, if any must.
         self._ops: list[Op] = []
         self._sound: Field | None = None
+        # The rate that all the sounds are stored at, where an op needs them to have one.
+        checks = (each for each in program.stages if isinstance(each, OneRate))
+        self._rate = next((each.rate for each in checks if each.field.name == name), 0)
         for stage in reversed(program.stages):
             if isinstance(stage, CallMap) and stage.forms and name in stage.forms.schema:
                 raise SpecError(
@@ -164,6 +174,8 @@ class Lengths:
     def delivered(self, records: Array) -> Array:
         if self.is_of_sound:
             rates, lengths = self._durations.rates_and_lengths(records)
+            if self._rate:  # A stated duration is in microseconds, and such an op counts samples.
+                rates, lengths = np.full_like(rates, self._rate), -(-lengths * self._rate // rates)
         else:
             rates, lengths = records[:0], self.before_ops(records)
         if self._counted and self.tokenize and self.tokenize.arguments.HasField("eos"):

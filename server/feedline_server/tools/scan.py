@@ -28,6 +28,7 @@ from feedline_server.tools.local_pipeline import LocalPipeline, make
 from feedline_server.types.audio import Audio
 from feedline_server.types.base import Encoding, FieldType, of_type, rows_of
 from feedline_server.types.image import Image
+from feedline_server.types.recordings import recordings_in
 from feedline_server.types.video import Video
 
 _IMAGES_AT_ONCE, _OTHERS_AT_ONCE = 32, 1024
@@ -121,8 +122,10 @@ def _undecodable(compiled: CompiledPipeline, name: str, ids: range) -> dict[int,
         with as_data_errors():
             samples = reader.read(records, ReadOptions(only=[name]))
         given = reader, records, Context(), Footprint(), samples.failures, Timing()
-        data = rows_of(samples.columns[name])[0].tobytes()
-        BatchDecoders(compiled.tools.runner, *given).call(verify, name, {0: (data,)})
+        item = recordings_in(samples.columns[name])[0]
+        # A span is decoded whole as the sample is made, and its file may have thousands.
+        if item.span is None:
+            BatchDecoders(compiled.tools.runner, *given).call(verify, name, {0: (item.data,)})
         if samples.failures:
             causes[sample_id] = samples.failures[0]
     return causes

@@ -290,14 +290,8 @@ class Normalize(_Transform):
 
 @dataclass
 class PickFrames(_Transform):
-    count: int
-    stride: int
-    firsts: Array
-
-    def among(self, row: int, frames: int) -> Array:
-        """Which it takes of this many. The last stands for any that lie past it."""
-        numbers: Array = self.firsts[row] + self.stride * np.arange(self.count)
-        return numbers.clip(max=frames - 1)
+    # Shape (samples, frames): which it keeps of those that each sample has.
+    numbers: Array
 
 
 Transform: TypeAlias = (

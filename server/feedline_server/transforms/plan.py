@@ -48,11 +48,14 @@ class TransformPlan:
         self.boxes: dict[str, Callable[[], tuple[Array, Array]]] = {}
         # By field: how many frames each sample's clip has after the transforms so far.
         self.frames: dict[str, Array] = {}
+        # By field: each sample's frames' times and then its end, in seconds. Empty if unknown.
+        self.times: dict[str, list[Array]] = {}
 
     def fork(self) -> TransformPlan:
         """A plan that has the transforms so far, and then goes its own way."""
         fork = TransformPlan(self.sizes, self.failures, self.fixed_size)
         fork.transforms, fork.frames = self.transforms.copy(), self.frames.copy()
+        fork.times = self.times.copy()
         return fork
 
     def resize(

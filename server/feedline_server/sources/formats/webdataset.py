@@ -32,6 +32,7 @@ from feedline_server.sources.base import (
 from feedline_server.sources.formats import strays
 from feedline_server.sources.formats.folders import IMAGE_SUFFIXES
 from feedline_server.sources.formats.indexed import ManyFiles
+from feedline_server.sources.formats.recording_files import LONGEST_READ, members_of
 from feedline_server.storage.arrays import arrays_of, run_lengths_in
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.index import Index
@@ -333,6 +334,9 @@ class WebDatasetReader(ManyFiles):
             name: [each for each in extensions.lower().split(";") if each in self._counts]
             for name, extensions in wanted.items()
         }
+        # Those whose long members are not read whole.
+        kinds = pb.KIND_AUDIO, pb.KIND_VIDEO
+        self._recordings = {name for name in self._fields if opening.is_declared(name, *kinds)}
         # The fields that are numbers.
         self._numbers: list[str] = []
         for name, extensions in self._fields.items():
@@ -358,7 +362,8 @@ class WebDatasetReader(ManyFiles):
         return self._name(file, row)
 
     def read_sizes(self, records: Array) -> Array:
-        sizes = (self.lengths(name, records) for name in self._found)
+        places = self._files_and_rows(records)
+        sizes = (self._read_spans(name, *places)[:, 1] for name in self._found)
         return sum(sizes, np.zeros(len(records), np.int64))
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
@@ -390,7 +395,7 @@ class WebDatasetReader(ManyFiles):
         names += [_MEMBER + e for n in filter(options.wants, self._lists) for e in self._lists[n]]
         if not names:
             return None
-        spans = np.concatenate([self._spans(name, files, rows) for name in names]).clip(0)
+        spans = np.concatenate([self._read_spans(name, files, rows) for name in names])
         return self._ranges.hold(np.tile(files, len(names)), spans, np.tile(records, len(names)))
 
     def _work_on(self, file: int, fields: list[str]) -> object:
@@ -407,9 +412,13 @@ class WebDatasetReader(ManyFiles):
                 numbers[own] = self._arrays(f"numbers {extension}").take(files[own], rows[own])
         return numbers if key == "numbers" else spans
 
+    def _read_spans(self, name: str, files: Array, rows: Array) -> Array:
+        spans: Array = self._spans(name, files, rows).clip(0)
+        return spans * (spans[:, 1:] <= LONGEST_READ) if name in self._recordings else spans
+
     def _column(
         self, name: str, records: Array, options: ReadOptions, failures: dict[int, str]
-    ) -> Array | Blobs | Listed:
+    ) -> Array | Blobs | Listed | list[Any]:
         files, rows = self._files_and_rows(records)
         if name in self._lists:
             members = [self._spans(_MEMBER + each, files, rows) for each in self._lists[name]]
@@ -427,6 +436,10 @@ class WebDatasetReader(ManyFiles):
                 failures.setdefault(row, f"its .{member} does not hold a class's number")
                 numbers[row] = 0
             return numbers
+        if name in self._recordings:
+            return members_of(
+                self._files, self._ranges, files, spans.clip(0), records, options.is_scan
+            )
         spans[:, 1] = spans[:, 1].clip(0, options.first_bytes)
         return self._ranges.read(files, spans.clip(0), records, options.is_scan)
 
