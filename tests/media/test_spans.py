@@ -159,6 +159,23 @@ def test_a_span_of_lossy_sound_is_exact_too(tmp_path, all_long, name):
     assert name == "AAC with noise" or sounds._sought(file, seek) is not None
 
 
+@pytest.mark.parametrize(
+    ("form", "noisy"), [("mp4", 0), ("mpegts", 0), ("matroska", 0), ("mp4", 1)]
+)
+def test_far_into_aac_only_the_decoders_noise_differs(tmp_path, monkeypatch, form, noisy):
+    monkeypatch.setattr(sounds, "_NEAR_SECONDS", 3)
+    sweep = np.sin(np.arange(8 * RATE)[:, None] ** 1.3 / 99).astype(np.float32)
+    signal = sweep / 2 + noise(1, 8 * RATE) / 20
+    data = track(signal, form, rate=RATE, aac_pns=noisy, aac_coder="fast")
+    found = sounds.Header(*sounds.header(file := as_long(tmp_path, data))["header"].tolist())
+    index, whole = sounds.marks(file, found), played(data)
+    for start in 5 * RATE + 7, found.length - RATE:
+        seek = sounds.seek_for(index, found, len(data), step := sounds.Step(RATE, start, RATE))
+        assert seek.offset and sounds._sought(file, seek) is not None
+        samples = sounds.decode(file, found, [step], seek)["samples"]
+        assert np.abs(samples - whole[start : start + RATE]).max() <= 0.03 * noisy
+
+
 @pytest.mark.parametrize("form", ["WAV", "FLAC", "MP3"])
 def test_ops_give_the_same_bytes_whether_or_not_a_file_is_read_whole(tmp_path, monkeypatch, form):
     source = audio_folder(tmp_path, [recording(uneven(seconds=25), RATE, form)]).repeat(4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
@@ -44,6 +45,9 @@ _RUN_UPS = 0.5, 8.0
 # An MP3's decoder adds in an order that depends on how many frames it has had.
 _MP3_PHASES = 8
 _MOST_ALIGNMENTS = 4096
+# These fill some bands with noise, from a generator whose state no seek can restore. Within this
+# many seconds of the start, they are decoded from there, and so have the same noise.
+_WITH_NOISE, _NEAR_SECONDS = ("aac", "ac3", "eac3"), 60
 # Matroska rounds its times to this many microseconds.
 _ROUNDED_DELAY = 1000
 _LOGGED_CUT = re.compile(r"^ *(?:riff|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -87,6 +91,8 @@ class Seek(NamedTuple):
     # What to decode at each try: packets, or a range of an MP3, or of an Ogg after its headers.
     tries: list[Runs | Range]
     headers: int
+    # If its noise may differ: where `start` lies among the samples of the first try.
+    offset: int | None = None
 
     def ranges(self) -> list[Range]:
         """Of the first try."""
@@ -107,12 +113,31 @@ class _Track:
         packets = ffmpeg.packets_of(stream)
         packets = packets if self.listing is None else map(self.listing.add, packets)
         frames = ffmpeg.sound_of(stream.codec_context, packets)
+        # The samples of a packet, and those that the decoder left out at the start.
+        self.framings: collections.Counter[tuple[int, int]] = collections.Counter()
+        if self.listing is not None and stream.codec_context.name in _WITH_NOISE:
+            frames = self._counted(frames, self.listing, self.framings)
         # A header may state half the rate that HE-AAC decodes to.
         if (first := next(frames, None)) is None:
             raise BadMediaError("it holds no sound")
         self.samplerate, self.first_time = first.sample_rate, ffmpeg.time_of(first, stream)
         self.has_video = any(s.type == "video" for s in ffmpeg.streams_of(stream.container))
         self._frames, self._rest = itertools.chain([first], frames), np.empty(0, np.float32)
+
+    @staticmethod
+    def _counted(frames: Iterator[Any], listing: Listing, framings: Any) -> Iterator[Any]:
+        total = 0
+        for frame in frames:
+            total += frame.samples
+            framings[frame.samples, len(listing) * frame.samples - total] += 1
+            yield frame
+
+    @property
+    def framing(self) -> dict[str, Array]:
+        """Empty unless all its frames have the same, but for a trimmed first and last."""
+        usual = self.framings.most_common(1)
+        is_even = usual and self.framings.total() - usual[0][1] <= 2
+        return {"framing": np.array(usual[0][0])} if is_even else {}
 
     def skip(self, most: int) -> int:
         """Before any read, passes over whole frames unconverted. It gives their samples."""
@@ -218,7 +243,7 @@ def marks(data: Data, found: Header) -> dict[str, Array]:
                 rows.append((place, zlib.crc32(block.data), peak, block.view(np.int32)[peak]))
         made = {"marks": np.array(rows, np.int64).reshape(-1, 4)}
         if listing is not None:
-            return made | own if (own := listing.index()) else {}
+            return made | own | file.framing if (own := listing.index()) else {}
         if file.format == "OGG" and skipped:
             return {}
         headers = containers.end_of_ogg_headers(data) if file.format == "OGG" else 0
@@ -254,6 +279,12 @@ def seek_for(index: Mapping[str, Array], found: Header, size: int, step: Step) -
     )
     peak = loudest * _MARKED + int(own[loudest, 2]), float(values[loudest])
     seek = Seek(first * _MARKED, length, own[:, 1].tolist(), peak, tries, headers)
+    if "framing" in index and seek.start > _NEAR_SECONDS * found.rate:
+        (samples, left_out), runs = index["framing"].tolist(), tries[0]
+        assert isinstance(runs, Runs)
+        return seek._replace(
+            tries=[runs], offset=seek.start + left_out - runs.runs[0].first * samples
+        )
     return seek if tries else None
 
 
@@ -287,9 +318,12 @@ def decode(
 
 
 def _sought(data: Data, seek: Seek) -> Array | None:
-    """The samples of its marks, if any try gives them exactly."""
+    """The samples of its marks, if any try gives them exactly, or but for their noise."""
     place, value = seek.peak
     for samples in (made for each in seek.tries for made in _decodings(data, each, seek.headers)):
+        if seek.offset is not None:
+            own = samples[seek.offset : seek.offset + seek.length]
+            return own if len(own) == seek.length else None
         starts = np.flatnonzero(
             samples[place : max(len(samples) - seek.length + place + 1, 0)] == value
         )
