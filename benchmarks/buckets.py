@@ -22,7 +22,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms.v2 import functional
 
 import feedline as fl
-from common import DATA, as_images, photographs, race, sized
+from common import DATA, as_images, photographs, race, record, sized
 from feedline.torch import DataLoader
 
 # At a side of 1024, these are some of SDXL's.
@@ -138,7 +138,9 @@ def compare(tars, sizes, is_float, best, batches, rounds):
     name = f"{sizes[0][0]} as {'float32' if is_float else 'uint8'}"
     name += f"; the peer has {'Pillow' if best[0] else 'tensors'} and {best[1]} workers"
     with DataLoader(pipeline, BATCH, bucket_by="image", last_batch="drop") as ours:
-        race(name, ours, peer(tars, sizes, is_float, *best), BATCH, batches, rounds, [view, view])
+        theirs = peer(tars, sizes, is_float, *best)
+        leads = race(name, ours, theirs, BATCH, batches, rounds, [view, view])
+    record("Buckets", name.partition(";")[0], "torch", "webdataset", leads)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import numpy as np
 import soundfile
 import soxr
 
+import feedline as fl
 from common import ANY_VALUES, BATCH, DATA, sized
-from media_contenders import speech_loader
+from media_contenders import speech_pipeline
 from turns import Contender, exit_if_any_failed, race_in
 
 SPEECH, VIDEO = DATA / "audio/speech", DATA / "video/big_buck_bunny_small.mp4"
@@ -21,28 +22,30 @@ FILES, LONGEST_SECONDS = sized((1000, 30), (16, 2))
 WIDTH, HEIGHT, FRAMES = sized((854, 480, 300), (128, 96, 70))
 
 
-def flacs(folder, rate):
-    """A thousand runs of the real speech, from 1 to 30 s long."""
+def flacs(folder, rate, count=FILES, longest=LONGEST_SECONDS):
+    """Runs of the real speech, of 1 s or more."""
     read = (soundfile.read(path) for path in sorted(SPEECH.iterdir()))
     whole = np.tile(np.concatenate([soxr.resample(*each, rate) for each in read]), 3).clip(-1, 1)
     rng = np.random.default_rng(0)
     (place := Path(folder, "speech")).mkdir(parents=True)
-    for number, length in enumerate(rng.integers(rate, LONGEST_SECONDS * rate, FILES)):
+    for number, length in enumerate(rng.integers(rate, longest * rate, count)):
         soundfile.write(
             place / f"{number}.flac", whole[rng.integers(len(whole) - length) :][:length], rate
         )
     return folder
 
 
-def clips(folder, key_interval, copies=16):
+def clips(folder, key_interval, copies=16, size=(WIDTH, HEIGHT), count=FRAMES):
     """Ten seconds of the real clip at 480p, forwards and back, as x264 encodes by default."""
     with av.open(VIDEO) as container:
         decoded = container.decode(video=0)
-        frames = [each.reformat(WIDTH, HEIGHT, interpolation="BICUBIC") for each in decoded]
+        frames = [each.reformat(*size, interpolation="BICUBIC") for each in decoded]
     (place := Path(folder, "video")).mkdir(parents=True)
     with av.open(place / "0.mp4", "w") as out:
-        stream = out.add_stream("libx264", 30, {"g": str(key_interval)}, width=WIDTH, height=HEIGHT)
-        for number, frame in enumerate([*frames, *frames[::-1], *frames][:FRAMES]):
+        stream = out.add_stream(
+            "libx264", 30, {"g": str(key_interval)}, width=size[0], height=size[1]
+        )
+        for number, frame in enumerate([*frames, *frames[::-1], *frames][:count]):
             frame.pts, frame.time_base, frame.pict_type = (
                 number,
                 1 / stream.codec_context.framerate,
@@ -68,8 +71,8 @@ def speech(scratch, rounds):
         # A batch has files of one length, so only a whole epoch is like another.
         title, options = f"FLAC at {rate} Hz", {"unmeasured": 12, "checked_samples": FILES}
         race_in(MODULE, "Files", title, contenders, 16, rounds, "torch", "Lhotse", **options)
-    with speech_loader(folder) as loader:
-        lengths = np.array([batch["audio_lengths"] for batch in loader])
+    with fl.Loader(speech_pipeline(folder), BATCH, bucket_by="audio", padded=True) as loader:
+        lengths = np.array([each["audio_lengths"] for each in loader if len(each.ids) == BATCH])
     print(f"\nPadding at batch {BATCH}: {1 - lengths.mean() / lengths.max(axis=1).mean():.1%}")
 
 

@@ -10,17 +10,16 @@ import numpy as np
 
 from common import BATCH, SIDE, as_array, as_images
 from contenders import CORES, answer, seen_as
+from interfaces import batches_of
 from text_contenders import for_ever
 
 RATE, FRAMES = 16000, 16
 
 
-def speech_loader(folder):
+def speech_pipeline(folder):
     import feedline as fl
 
-    steps = [fl.ops.Resample(RATE), fl.ops.LogMel()]
-    pipeline = fl.Pipeline(fl.sources.AudioFolder(folder), steps)
-    return fl.Loader(pipeline, BATCH, bucket_by="audio", padded=True, last_batch="drop")
+    return fl.Pipeline(fl.sources.AudioFolder(folder), [fl.ops.Resample(RATE), fl.ops.LogMel()])
 
 
 def spectra(padded):
@@ -30,8 +29,7 @@ def spectra(padded):
 
 @seen_as(lambda batch: spectra(batch["audio"]))
 def speech(folder):
-    with speech_loader(folder) as loader:
-        yield from loader.stream()
+    return batches_of(speech_pipeline(folder), BATCH, bucket_by="audio", padded=True)
 
 
 def in_processes(dataset, **options):
@@ -108,8 +106,7 @@ def spans_of(manifest, kind, steps):
     import feedline as fl
 
     source = fl.sources.Table(manifest).spans(kind, "offset", duration="duration")
-    with fl.Loader(fl.Pipeline(source, steps), BATCH, padded=True, last_batch="drop") as loader:
-        yield from loader.stream()
+    return batches_of(fl.Pipeline(source, steps), BATCH, padded=True)
 
 
 @seen_as(lambda batch: spectra(batch["audio"]))
@@ -138,8 +135,7 @@ def video(folder, stride):
 
     steps = [fl.ops.SampleFrames(FRAMES, int(stride)), fl.ops.RandomResizedCrop(SIDE)]
     pipeline = fl.Pipeline(fl.sources.VideoFolder(folder).repeat(100), steps)
-    with fl.Loader(pipeline, BATCH, last_batch="drop") as loader:
-        yield from loader.stream()
+    return batches_of(pipeline, BATCH)
 
 
 @seen_as(lambda batch: {"clip": as_images(batch["video"])})

@@ -17,7 +17,7 @@ from common import ANY_VALUES, sized
 from counting_store import served
 from media import MODULE, SPEECH, clips
 from media_contenders import FRAMES, RATE
-from turns import Contender, exit_if_any_failed, race_in
+from turns import Contender, exit_if_any_failed, race_in, record_lead
 
 SOUND_SECONDS, VIDEO_SECONDS, ROWS = sized((7200, 3600, 4000), (70, 200, 16))
 SOUND_SPAN, VIDEO_SPAN, STRIDE = 5, 4, 4
@@ -66,9 +66,9 @@ def sound(scratch, rounds):
             peer = Contender("sound_spans_lhotse", (listed, name), tolerance=ANY_VALUES)
             contenders[f"Lhotse, {name}"] = peer
         title = f"{SOUND_SPAN} s of a {suffix.upper()} file of {SOUND_SECONDS} s, to log-mel"
-        race_in(
-            MODULE, "Spans", title, contenders, 16, rounds, "Lhotse", checked_samples=sized(64, 16)
-        )
+        checked = {"checked_samples": sized(64, 16)}
+        rates = race_in(MODULE, "Spans", title, contenders, 16, rounds, "Lhotse", **checked)
+        record_lead("Spans to log-mel", f"Two hours of {suffix.upper()}", "NumPy", rates)
 
 
 def video(scratch, rounds):
@@ -82,7 +82,10 @@ def video(scratch, rounds):
         contenders[f"{how}, {name}"] = peer
     title = f"{FRAMES} frames, {STRIDE} apart, from a span of {VIDEO_SECONDS} s of H.264"
     options = {"unmeasured": 10, "measured": 8, "checked_samples": sized(32, 16)}
-    race_in(MODULE, "Clips", title, contenders, 4, rounds, "opening", "kept open", **options)
+    rates = race_in(
+        MODULE, "Clips", title, contenders, 4, rounds, "opening", "kept open", **options
+    )
+    record_lead("Video spans", "An hour of H.264", "NumPy", rates)
 
 
 def packet_bytes(path, rows):

@@ -20,10 +20,10 @@ from PIL import Image
 import media
 import recipes
 import text
-from common import ANY_VALUES, COCO, IS_TINY, record, recorded, sized
+from common import ANY_VALUES, COCO, IS_TINY, recorded, sized
 from contenders import CORES
 from interfaces import INTERFACES, RAGGED
-from turns import Contender, Setting, exit_if_any_failed, take_turns
+from turns import Contender, Setting, exit_if_any_failed, record_lead, take_turns
 
 
 @dataclass
@@ -118,7 +118,7 @@ def speech(rate, seconds, folder):
 
 
 def video(size, folder):
-    media.clips(folder, 60, sized(size, (128, 96)), 90)
+    media.clips(folder, 60, 16, sized(size, (128, 96)), 90)
     peers = {
         name: Contender("video_torch", (folder, 2, name), needs_ffmpeg=name != "av")
         for name in ("av", "torchcodec")
@@ -186,10 +186,9 @@ def measure(feature, size, race, wanted, rounds):
     }
     variables = {"BENCH_BATCH": str(race.batch), "BENCH_SECONDS": "1"} | race.variables
     rates, _ = take_turns(replace(race.setting, variables=variables), ours | race.peers, rounds)
-    best = max(rates.keys() & race.peers, key=lambda name: statistics.median(rates[name]))
+    peers = {name: rates[name] for name in race.peers if name in rates}
     for interface in (each for each in ours if each in rates):
-        ratios = [a / b for a, b in zip(rates[interface], rates[best], strict=True)]
-        record(feature, size, interface, best, ratios)
+        record_lead(feature, size, interface, {interface: rates[interface], **peers})
     print(f"{feature}, {size}:", {n: round(statistics.median(r)) for n, r in rates.items()})
 
 

@@ -19,6 +19,7 @@ from common import (
     DifferentWorkError,
     check_same_work,
     is_installed,
+    record,
     sized,
     spread,
     wait_until_quiet,
@@ -144,7 +145,21 @@ def race_in(module, unit, title, named, batch, rounds, *peers, **options):
     """`options` are a Setting's."""
     print(f"\n{title}, batch {batch}: median (range) of {rounds} rounds\n", flush=True)
     setting = Setting(module, variables={"BENCH_BATCH": str(batch)}, **options)
-    print_rates(take_turns(setting, named, rounds)[0], *peers, unit=unit)
+    print_rates(rates := take_turns(setting, named, rounds)[0], *peers, unit=unit)
+    return rates
+
+
+def record_lead(feature, size, interface, rates):
+    """That of the first contender over the best of the others."""
+    ours, *peers = rates
+    best = max(peers, key=lambda name: statistics.median(rates[name]))
+    record(
+        feature,
+        size,
+        interface,
+        best,
+        [a / b for a, b in zip(rates[ours], rates[best], strict=True)],
+    )
 
 
 def print_rates(rates, *peers, unit="Images"):

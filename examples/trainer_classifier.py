@@ -10,8 +10,7 @@ import torch
 import transformers
 
 import feedline as fl
-from feedline._huggingface.trainer import Trainer
-from feedline.huggingface import DataLoader
+from feedline.huggingface import DataLoader, Trainer
 
 
 def metrics_of(seen):
