@@ -127,7 +127,7 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             if is_pickled and (fields is not None or as_tuple):
                 raise SpecError("a torch data set has no fields; wrap it in sources.Dataset")
             pins = pin_memory and torch.cuda.is_available()
-            self._form = Form(fields, as_tuple, collate_fn, is_pickled, pins)
+            self._form = Form(fields, as_tuple, collate_fn, is_pickled, pins, inputs.unbatched)
         self._samples = Samples(self._given, self._form, self._inputs)
         # Lightning looks for it there, and a subclass may have one of its own.
         vars(self).setdefault("dataset", self._samples)
@@ -213,7 +213,10 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
             self._announce(epoch, Caller())
         if self._indices() is not None:
             self.batch_sampler.seen_batch_indices = []
-        return super().__iter__()
+        batches = super().__iter__()
+        if not self._progress.cursor.position:
+            self._inputs.on_epoch(not self._stats.batches and not self.epoch)
+        return batches
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         super().set_epoch(epoch, step)

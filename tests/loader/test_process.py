@@ -78,6 +78,23 @@ assert head + tail == [summary(each) for each in again]
 
 
 @pytest.mark.slow
+def test_a_fork_just_after_a_loader_has_closed_neither_hangs_nor_aborts(folder):
+    code = """
+for _ in range(40):
+    with fl.Loader(pipeline, 2) as loader:
+        next(iter(loader))
+    for _ in range(3):
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+if (child := os.fork()) == 0:
+    sys.exit(len(list(fl.Loader(pipeline, 2))) != 13)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    run_python(START + code, folder(26))
+
+
+@pytest.mark.slow
 def test_a_loader_made_before_a_fork_works_in_each_child(folder):
     code = """
 import multiprocessing

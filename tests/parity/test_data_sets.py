@@ -1,6 +1,7 @@
 """A torch data set of any kind, whose batches the workers collate, beside torch's own loader."""
 
 import collections
+import multiprocessing
 import os
 import random
 import subprocess
@@ -97,12 +98,60 @@ def test_each_sample_has_its_own_draws_however_late_the_code_begins_to_draw():
     assert len(drawn.unique()) == 1 + 2 * (7 + 3 + 3)
 
 
+class Noisy(Calling):
+    def __init__(self):
+        super().__init__(None, 32)
+        self.rng, self.lazy, self.worker = np.random.default_rng(0), None, None
+        self.epoch, self.count = torch.zeros(1).share_memory_(), multiprocessing.Value("i", 0)
+
+    def __getitem__(self, index):
+        self.lazy = self.lazy or random.Random(0)
+        return self.rng.random(), self.lazy.random(), self.epoch + self.count.value, self.worker
+
+
+def name_worker(number):
+    data.get_worker_info().dataset.worker = number
+
+
+def test_own_generators_shared_memory_and_worker_init_fn():
+    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": name_worker}
+    with DataLoader(rows := Noisy(), 2, **options) as loader:
+        first, rows.epoch[0], rows.count.value = list(loader), 1, 10
+        own, lazy, epochs, workers = map(torch.cat, zip(*first, *loader, strict=True))
+    assert len(torch.cat([own, lazy]).unique()) == 128
+    assert epochs.flatten().tolist() == [0] * 32 + [11] * 32
+    assert {*workers.tolist()} <= {0, 1}
+
+
+class Counting:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, given):
+        self.calls += 1
+        return self.calls, given
+
+
+def test_with_no_batch_size_and_a_collate_fn_that_counts():
+    rows = data.TensorDataset(torch.arange(12))
+    batches = data.BatchSampler(range(12), 5, False)
+    for options in lambda: {"collate_fn": Counting()}, lambda: {"sampler": batches}:
+        torch.manual_seed(0)
+        theirs = described(list(data.DataLoader(rows, None, **options()))), torch.rand(1)
+        torch.manual_seed(0)
+        with DataLoader(rows, None, **options()) as loader:
+            assert (described(list(loader)), torch.rand(1)) == theirs
+
+
 @pytest.mark.parametrize("kind", [Calling, Together])
 def test_a_bad_sample_is_named_or_skipped_alone(kind):
     def sample(n):
         return os._exit(1) if n == 8 and kind is Calling else n // (n not in (3, 4, 5, 8))
 
-    with DataLoader(kind(sample), 3) as loader, pytest.raises(fl.SampleError, match=r"\[3\]"):
+    with (
+        DataLoader(kind(sample), 3) as loader,
+        pytest.raises(fl.SampleError, match=r"dataset\[3\]"),
+    ):
         list(loader)
     with DataLoader(kind(sample), 3, on_error="skip", collate_fn=list) as loader:
         kept = [[each if kind is Calling else each[0] for each in batch] for batch in loader]

@@ -14,9 +14,11 @@ import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
+from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from feedline.fields import Array
+from feedline.spec.code import signature_of
 
 # Smaller arrays are copied in the trainer, so that keeping labels does not keep the images.
 _LARGE_BYTES = 1 << 16
@@ -27,13 +29,36 @@ _PADDING = bytes(_ALIGNMENT)
 class Collator:
     """What the worker's process calls for each step: see `usercode/steps.py` in the server."""
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any] | None,
+        unbatched: str,
+        workers: int,
+        worker_init_fn: Callable[[int], object] | None,
+    ) -> None:
         """With no `collate_fn`, the samples go to the trainer as they are."""
-        self._dataset, self._collate = dataset, collate_fn
+        self._dataset, self._collate, self._unbatched = dataset, collate_fn, unbatched
+        self._workers, self._worker_init = workers, worker_init_fn
+        # With no workers, torch's has one state in the trainer, and here each process has its own.
+        self.may_have_state = not workers and collate_fn not in (None, default_collate)
+
+    def begin(self, number: int) -> None:
+        """In each process, with its number. With worker info, torch would collate more slowly."""
+        if self._worker_init is not None:
+            given: dict[str, Any] = {"num_workers": self._workers, "seed": torch.initial_seed()}
+            info = worker.WorkerInfo(id=number % self._workers, dataset=self._dataset, **given)
+            worker._worker_info = info
+            try:
+                self._worker_init(info.id)
+            finally:
+                worker._worker_info = None
 
     @property
     def together(self) -> Callable[[list[int]], Any] | None:
         """`__getitems__`. A Subset has one in any case, which would only hide each sample."""
+        if self._unbatched:
+            return self.sample if self._unbatched == "list" else None  # type: ignore[return-value]
         inner = self._dataset
         while type(inner) is Subset:
             inner = inner.dataset
@@ -49,13 +74,28 @@ class Collator:
         """The bytes of their batch, in parts."""
         if self._collate is None:
             return self.uncollated(samples)
-        if self._collate is default_collate:
+        if self._collate is default_collate and not self._unbatched:
             ways = {**default_collate_fn_map, torch.Tensor: _stacked}
             return _parts_of((True, collate(samples, collate_fn_map=ways)))
-        return _parts_of((True, self._collate(samples)))
+        return _parts_of((True, self._collate(self._given(samples))))
 
     def uncollated(self, samples: Any) -> list[Any]:
-        return _parts_of((False, samples))
+        return _parts_of((False, self._given(samples)))
+
+    def look_for_state(self, rehearse: Callable[[], object]) -> None:
+        """A function that changes itself on every call is left to the trainer.
+
+        Its first call may only fill a cache.
+        """
+        self.may_have_state, signatures = False, []
+        for _ in range(2):
+            rehearse()
+            signatures.append(signature_of(self._collate))
+        if signatures[0] != signatures[1]:
+            self._collate = None
+
+    def _given(self, samples: Any) -> Any:
+        return samples[0] if self._unbatched == "number" else samples
 
 
 def loaded(data: Array) -> tuple[bool, Any]:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import data
-from torch.utils.data import Dataset, DistributedSampler, default_collate
+from torch.utils.data import Dataset, DistributedSampler, default_collate, default_convert
 
 from feedline._frameworks import ranks
 from feedline._frameworks.folders import FIELDS, as_files_and_ops
@@ -35,7 +35,7 @@ from feedline.loader.session import Session
 from feedline.loader.stats import Stats
 from feedline.pipeline import Pipeline
 from feedline.sources import Source
-from feedline.spec.code import signature_of
+from feedline.spec.code import Signature, signature_of
 from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline.wire.child import MAY_FORK
@@ -65,8 +65,14 @@ class Inputs:
         # Whether torch would fork its workers, so that the data set is known to stand that.
         self.may_fork = False
         self.collate: Collate | None = None
+        self.workers = 0
+        self.worker_init: Callable[[int], object] | None = None
+        # With `batch_size=None`: whether the data set is indexed by a "list" or by a "number".
+        self.unbatched = ""
+        # Called as each epoch begins, with whether it is the first.
+        self.on_epoch: Callable[[bool], object] = bool
         # The last that was made of the data set, and the signature of what that holds.
-        self._made: tuple[Pipeline, bytes | None] | None = None
+        self._made: tuple[Pipeline, Signature | None] | None = None
         # Drawn from torch's generator.
         self.seed: int | None = None
         # Whether a list of indices has become a `select`, in Feedline's order.
@@ -84,7 +90,8 @@ class Inputs:
 
     @property
     def may_change(self) -> bool:
-        return self.is_listed or (self.dataset is not None and not self.is_frozen)
+        is_shared = bool(self._made and self._made[1] and self._made[1].is_shared)
+        return self.is_listed or (self.dataset is not None and (is_shared or not self.is_frozen))
 
     def pipeline(self) -> Pipeline:
         pipeline = pipeline_of(self._given)[0] if self.dataset is None else self._of_data_set()
@@ -97,16 +104,18 @@ class Inputs:
 
     def _of_data_set(self) -> Pipeline:
         check_is_data_set(dataset := self.dataset)
-        if found := as_files_and_ops(dataset):
+        if not self.unbatched and (found := as_files_and_ops(dataset)):
             return Pipeline(source_of(found[0]), found[1], exif=False)
         # This needs cloudpickle, which a trainer that has only Pipelines may lack.
         needed("cloudpickle", "server", "a torch data set, which runs on a private server,")
         from feedline._frameworks.collated import Collator
 
-        collator = Collator(dataset, self.collate or default_collate)
+        given = self.unbatched, self.workers, self.worker_init
+        usual = default_convert if self.unbatched else default_collate
+        collator = Collator(dataset, self.collate or usual, *given)
         if (signature := signature_of(collator)) is None:
             # The trainer then collates. If the data set is at fault, pickling it will say so.
-            signature = signature_of(collator := Collator(dataset, None))
+            signature = signature_of(collator := Collator(dataset, None, *given))
         if self._made is None or self._made[1] != signature or signature is None:
             source = source_of(dataset, collator)
             if self.may_fork:
@@ -161,7 +170,9 @@ def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
     context = given.get("multiprocessing_context") or multiprocessing
     method = context if isinstance(context, str) else context.get_start_method(allow_none=True)
     method = method or multiprocessing.get_all_start_methods()[0]
-    inputs.may_fork = bool(given.get("num_workers")) and method == "fork"
+    inputs.workers = given.get("num_workers") or 0
+    inputs.may_fork = bool(inputs.workers) and method == "fork"
+    inputs.worker_init = given.get("worker_init_fn") if inputs.workers else None
     for name in ("batch_budget", "bucket_by", "padded") if inputs.dataset is not None else ():
         if given.get(name):
             raise SpecError(
@@ -178,7 +189,14 @@ def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
         del options["timeout"]
     drops = options.pop("drop_last", False)
     sampler, batches = options.pop("sampler", None), options.pop("batch_sampler", None)
-    if type(batches) is data.BatchSampler:
+    is_sized = options.get("batch_size", 1) or given.keys() & {"global_batch_size"}
+    if inputs.dataset is not None and batches is None and not is_sized:
+        first = sampler[0] if isinstance(sampler, list) and sampler else None
+        if isinstance(sampler, data.BatchSampler) or hasattr(first, "__len__"):
+            inputs.unbatched, sampler, batches = "list", None, sampler
+        else:
+            inputs.unbatched, options["batch_size"] = "number", 1
+    elif type(batches) is data.BatchSampler:
         sampler, drops, options["batch_size"] = (
             batches.sampler,
             batches.drop_last,
@@ -189,7 +207,8 @@ def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
         options.pop("batch_size", None)
     if drops and options.setdefault("last_batch", "drop") != "drop":
         raise SpecError(f"drop_last=True cannot go with last_batch={options['last_batch']!r}")
-    generator, is_own = options.pop("generator", None), False
+    generator = options.pop("generator", None)
+    on_pass = partial(_draw_as_torch_does, generator, inputs.is_frozen)
     inputs.sampler = sampler if batches is None else batches
     if batches is None and type(sampler) is data.DistributedSampler:
         sampler.epoch = sampler.epoch or _Seen(0)
@@ -204,13 +223,16 @@ def translated(inputs: Inputs, given: dict[str, Any]) -> dict[str, Any]:
     elif sampling := sampling_of(sampler, batches):
         if given.get("shuffle") and not inputs.has_list:
             raise SpecError(f"{sampling.name} chooses the order, so leave out shuffle=True")
-        on_pass = partial(_draw_as_torch_does, generator, inputs.is_frozen)
-        options["sampler"], is_own = replace(sampling, on_pass=on_pass), True
+        options["sampler"] = replace(sampling, on_pass=on_pass)
+    # A sampler, also another loader's, must find the generator as it would under torch.
+    is_as_torch = "sampler" in options or not options.get("shuffle", True)
+    if is_as_torch and "sampler" not in options and inputs.dataset is not None:
+        inputs.on_epoch = on_pass
     generator = generator or getattr(sampler, "generator", None)
     generator = generator if isinstance(generator, torch.Generator) else None
     # As with torch's, each new loader has another order, which `manual_seed` decides.
     if "seed" not in options and (generator is not None or inputs.dataset is not None):
-        if is_own:  # The sampler must find the generator as it would under torch.
+        if is_as_torch and ("sampler" in options or inputs.dataset is not None):
             origin = generator or torch.default_generator
             generator = torch.Generator(origin.device).set_state(origin.get_state())
         inputs.seed = seed_from(generator)
@@ -249,6 +271,8 @@ class Form:
     # Whether the samples are those of a torch data set.
     is_pickled: bool
     pins: bool
+    # As in Inputs.
+    unbatched: str
 
     @property
     def collates(self) -> bool:
@@ -277,6 +301,8 @@ class Form:
             is_collated, samples = loaded(data) if len(data) else (False, [])
             if is_collated:
                 return samples
+            if self.unbatched and len(data):
+                return (self.collate or default_convert)(samples)
         else:
             rows = rows_of(select(batch, self.fields), batch, fields, to_torch)
             samples = [*map(self._shaped, rows)]

@@ -9,10 +9,12 @@ import hashlib
 import io
 import json
 import mmap
+import multiprocessing
 import os
 import symtable
 import sys
 from collections.abc import Mapping
+from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -58,8 +60,8 @@ def pickled(user: str, code: Any, args: dict[str, Any] | None, target: str) -> C
         _dump(library, (code, args), file := io.BytesIO())
     except Exception as error:  # An object's own methods may raise anything.
         raise SpecError(
-            f"{user}: {target} cannot be sent to the process that will run it ({error}). Have it "
-            "open files, locks and connections when it is first used"
+            f"{user}: {shown(target)} cannot be sent to the process that will run it "
+            f"({error}). Have it open files, locks and connections when it is first used"
         ) from error
     # An object may differ from run to run in ways that do not matter, so only plain values count.
     known = {
@@ -70,10 +72,16 @@ def pickled(user: str, code: Any, args: dict[str, Any] | None, target: str) -> C
     return Code(name, arguments, hashlib.sha256(data).hexdigest(), data)
 
 
+def shown(target: str) -> str:
+    """Checkpoints know a framework's data set by the name of its wrapper, which users do not."""
+    return "dataset" if target.endswith(".samples:_Pickling") else target
+
+
 def refusal_of(target: str, what: str) -> str:
     return (
-        f"{target} is, or is given, a Python object, which cannot be {what}. Put the code at the "
-        'top level of a module, name it as "module:name", and pass it arguments that JSON can hold'
+        f"{shown(target)} is, or is given, a Python object, which cannot be {what}. Put the code "
+        'at the top level of a module, name it as "module:name", and pass it arguments that JSON '
+        "can hold"
     )
 
 
@@ -126,24 +134,39 @@ def _has_other_keys(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
 
 
-def signature_of(value: Any) -> bytes | None:
+class Signature(NamedTuple):
+    digest: bytes
+    # Whether it has memory through which the trainer means to reach forked workers.
+    is_shared: bool
+
+
+def signature_of(value: Any) -> Signature | None:
     """Equal if a pickle would be. It copies no array, so it is many times as quick as one."""
     library, hashes = (needed(name, "server", "a data set") for name in ("cloudpickle", "xxhash"))
     digest = hashes.xxh3_128()
     try:
-        _dump(library, value, SimpleNamespace(write=digest.update))
+        is_shared = _dump(library, value, SimpleNamespace(write=digest.update))
     except Exception:
         return None
-    return bytes(digest.digest())
+    return Signature(digest.digest(), is_shared)
 
 
-def _dump(library: Any, value: Any, file: Any) -> None:
-    """A module that was loaded from a path, as tests and settings are, cannot be imported."""
+def _dump(library: Any, value: Any, file: Any) -> bool:
+    """Gives whether it has copied shared memory.
+
+    A module that was loaded from a path, as tests and settings are, cannot be imported.
+    """
+    shared = []
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     seen = {"__main__", *library.list_registry_pickle_by_value()}
 
     class Pickler(library.Pickler):  # type: ignore[misc]
         def reducer_override(self, part: Any) -> Any:
+            if type(part) is tensor and not part.is_sparse and part.is_shared():
+                shared.append(part)
+            if type(part) is Synchronized:
+                shared.append(part)
+                return _value, (type(part.get_obj()), part.value)
             if (type(part) is tensor and (short := _as_array(part))) or (
                 type(part) is np.memmap and (short := _by_path(part))
             ):
@@ -158,6 +181,11 @@ def _dump(library: Any, value: Any, file: Any) -> None:
 
     with contextlib.ExitStack() as stack:
         Pickler(file).dump(value)
+    return bool(shared)
+
+
+def _value(kind: Any, value: Any) -> Any:
+    return multiprocessing.Value(kind, value)
 
 
 def _as_array(tensor: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
-import threading
 
 import grpc
 
@@ -92,8 +91,15 @@ def resolve(worker: str, coordinator: str) -> str:
     return ("localhost" if unix_path(coordinator) else split(coordinator)[0]) + worker
 
 
-# From then on gRPC has threads at work, and a fork may abort.
-WAS_USED = threading.Event()
+# gRPC shuts down in the background once its last channel has closed, and a fork meanwhile, such as
+# for torch's workers, may hang for good. So one channel stays open. It makes no call, and so no
+# connection.
+_idle: list[grpc.Channel] = []
+
+
+def was_used() -> bool:
+    """From then on gRPC has threads of its own."""
+    return bool(_idle)
 
 
 def connect(address: str, credentials: Credentials, tls_name: str = "") -> grpc.Channel:
@@ -103,7 +109,8 @@ def connect(address: str, credentials: Credentials, tls_name: str = "") -> grpc.
     if not unix_path(address):
         host, port = split(address)
         address = f"localhost:{port}" if is_wildcard(host) else address
-    WAS_USED.set()
+    if not _idle:
+        _idle.append(grpc.insecure_channel(address))
     tls = credentials.for_channel()
     if tls is None:
         return grpc.insecure_channel(address, _CLIENT)

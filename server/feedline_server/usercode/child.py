@@ -231,6 +231,11 @@ def _collated(
     (records, seeds, ends, failures), loaded = items, _data_sets_of(call.opening)
     if (key := (COLLATE, call.pickle)) not in loaded:
         found, own = _load(call._replace(role=DATASET), policy)
+        try:
+            with _ending_copies():
+                found.collator.begin(policy.number)
+        except Exception:
+            raise SpecError(f"worker_init_fn raised an exception:\n{_users_traceback()}") from None
         loaded[key] = Steps(found.collator, own, place, functools.partial(_fault, call)), own
         tuning.keep_batches()
     began = time.perf_counter()

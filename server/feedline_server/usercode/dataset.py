@@ -34,9 +34,9 @@ class DatasetReader(Reader):
         self._call = call_of(source, declared, opening.token)
         size, classes = self._runner.open(self._call, context)
         if not size:
-            raise DataError(f"{source.factory} holds no samples")
+            raise DataError(f"{self._call.target} holds no samples")
         tried = try_samples(size, lambda records: self._map(records, records, context, True)[0])
-        self._forms = Forms(source.factory, tried, source.ragged, declared)
+        self._forms = Forms(self._call.target, tried, source.ragged, declared)
         # What the code reads is out of sight, so this is all that can be known of it.
         known = digest(*(part.encode() for part in (source.factory, source.arguments, str(size))))
         self.info = SourceInfo(

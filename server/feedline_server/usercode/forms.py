@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.errors import DataError, SpecError
 from feedline.fields import Array
+from feedline.spec.code import shown
 from feedline.spec.declarations import item_kind
 from feedline.spec.parts import target_in
 from feedline.v1 import pipeline_pb2 as pb
@@ -49,7 +50,7 @@ def call_of(code: pb.Dataset | pb.Map, declared: Mapping[str, Declared], opening
         if not each.is_carried or each.kind == "json" or item_kind(each.kind)
     )
     role = DATASET if isinstance(code, pb.Dataset) else MAP
-    return Call(target_in(code), code.arguments, opening, images, stated, role, code.pickle)
+    return Call(shown(target_in(code)), code.arguments, opening, images, stated, role, code.pickle)
 
 
 def try_samples(

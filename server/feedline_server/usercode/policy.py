@@ -29,6 +29,8 @@ class Policy(NamedTuple):
     pickles: str | None = None
     # The code whose results may go in an index. A process loads it first, and then watches it.
     watched: tuple[Call, ...] = ()
+    # The lowest that none of the job's other processes has.
+    number: int = 0
 
     def allows(self, module: str) -> bool:
         return self.modules is None or any(f"{module}.".startswith(f"{m}.") for m in self.modules)

@@ -86,6 +86,7 @@ class CodeProcess:
     """For one thread at a time, except for `end` and `activity`."""
 
     def __init__(self, policy: Policy, call: Call) -> None:
+        self.number = policy.number
         mark = Path(policy.pickles or "", call.pickle + MAY_FORK)
         nursery = os.fsdecode(mark.read_bytes()) if policy.pickles and mark.exists() else None
         with _shared_file() as file:
@@ -455,6 +456,10 @@ class Runner:
         self.objection = self.objection or reply.objection
         return reply.outcomes
 
+    def _start_process(self, call: Call) -> CodeProcess:
+        free = set(range(len(self._processes) + 1)) - {each.number for each in self._processes}
+        return CodeProcess(self._policy._replace(number=min(free)), call)
+
     def _has_room(self) -> bool:
         return len(self._processes) < min(self._most, self._allowance())
 
@@ -467,7 +472,7 @@ class Runner:
                 context.check()
             if self._is_closed:
                 raise CancelledError
-            process = self._idle.pop() if self._idle else CodeProcess(self._policy, call)
+            process = self._idle.pop() if self._idle else self._start_process(call)
             self._processes.add(process)
         is_sound = False
         try:

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 
-def self_seeding(things: list[Any], depth: int) -> Iterator[Any]:
-    """Albumentations' transforms ignore the global generators."""
+def self_seeding(things: list[Any], depth: int, generators: bool = False) -> Iterator[Any]:
+    """Albumentations' transforms ignore the global generators. It may also find plain ones."""
     for thing in things:
         if isinstance(thing, type | types.ModuleType):
             continue
-        if hasattr(type(thing), "set_random_seed"):
+        if hasattr(type(thing), "set_random_seed") or (generators and _is_generator(thing)):
             yield thing
         elif depth and isinstance(thing, list | tuple | dict) and len(thing) <= 64:
             yield from self_seeding(
-                list(thing.values() if isinstance(thing, dict) else thing), depth - 1
+                list(thing.values() if isinstance(thing, dict) else thing), depth - 1, generators
             )
         elif depth and isinstance(members := getattr(thing, "__dict__", None), dict):
-            yield from self_seeding(list(members.values()), depth - 1)
+            yield from self_seeding(list(members.values()), depth - 1, generators)
 
 
 def for_torch(seed: int) -> int:
@@ -39,7 +39,25 @@ def seed_all(seed: int, own: list[Any]) -> None:
     if mxnet := sys.modules.get("mxnet"):
         mxnet.random.seed(seed >> 33)
     for number, each in enumerate(own, 1):
-        each.set_random_seed(seed << 8 | number & 0xFF)
+        _seed_own(each, seed << 8 | number & 0xFF)
+
+
+def _is_generator(thing: Any) -> bool:
+    of_torch = getattr(sys.modules.get("torch"), "Generator", random.Random)
+    return type(thing) in (random.Random, np.random.RandomState, np.random.Generator, of_torch)
+
+
+def _seed_own(thing: Any, seed: int) -> None:
+    if not _is_generator(thing):
+        thing.set_random_seed(seed)
+    elif isinstance(thing, np.random.Generator):
+        thing.bit_generator.state = type(thing.bit_generator)(seed).state
+    elif isinstance(thing, np.random.RandomState):
+        thing.seed([seed >> shift & 0xFFFFFFFF for shift in (0, 32, 64)])
+    elif isinstance(thing, random.Random):
+        thing.seed(seed)
+    else:
+        thing.manual_seed(for_torch(seed) % (1 << 64))
 
 
 def slow_states() -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from feedline_server.usercode.policy import WHOLE_STEP
-from feedline_server.usercode.seeding import for_torch, seed_all, slow_states
+from feedline_server.usercode.seeding import for_torch, seed_all, self_seeding, slow_states
 
 # A row of the request, its record and its seed.
 _Item = tuple[int, int, int]
@@ -26,12 +26,13 @@ class Steps:
     def __init__(
         self, collator: Any, own: list[Any], place: memoryview, fault: Callable[[Exception], str]
     ) -> None:
-        self._collator, self._own, self._place, self._fault = collator, own, place, fault
+        self._collator, self._own, self._place, self._fault = collator, own[:], place, fault
         self._sample, self._together = collator.sample, collator.together
         self._torch = sys.modules["torch"].default_generator
         # Whether it draws from torch's generator, and whether from any other.
         self._draws_from_torch = self._draws = bool(own) or "mxnet" in sys.modules
         self._is_new = True
+        self._find_generators()
 
     def made(
         self, records: list[int], seeds: list[int], ends: list[int], failures: _Failures
@@ -39,13 +40,25 @@ class Steps:
         """The bytes of each step, in parts. `failures` has the rows not to try, and gains more."""
         items = list(zip(itertools.count(), records, seeds))
         steps = [items[start:stop] for start, stop in itertools.pairwise([0, *ends])]
-        if self._is_new and items and self._together is None:
-            # Most code that draws does so for every sample, and then only one is made again.
+        if self._is_new and items:
             self._is_new = False
-            self._settled(lambda found: self._samples(items[:1], found), dict(failures))
+            self._rehearse(next(filter(None, steps)), dict(failures))
         return self._settled(
             lambda found: [self._parts_of(each, found) for each in steps], failures
         )
+
+    def _rehearse(self, items: list[_Item], failures: _Failures) -> None:
+        """Most code that draws does so for every sample, and may make a generator at the first."""
+        self._settled(lambda found: self._samples(items[:1], found), failures)
+        self._find_generators()
+        if self._collator.may_have_state:
+            self._collator.look_for_state(lambda: self._parts_of(items, failures))
+
+    def _find_generators(self) -> None:
+        """Each process has a copy of the code's own, and so would draw what the others do."""
+        found = {id(each): each for each in (*self._own, *self_seeding([self._collator], 5, True))}
+        if found:
+            self._own, self._draws, self._draws_from_torch = [*found.values()], True, True
 
     def _settled(self, work: Callable[[_Failures], _Result], failures: _Failures) -> _Result:
         while True:

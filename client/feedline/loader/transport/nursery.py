@@ -32,7 +32,7 @@ _forked: list[_Nursery] = []
 
 def address_of_nursery(make_folder: Callable[[], str]) -> str:
     """Empty if there is none, or if it would have a module's earlier code."""
-    if not (_forked or channel.WAS_USED.is_set()) and sys.platform == "linux":
+    if not (_forked or channel.was_used()) and sys.platform == "linux":
         with contextlib.suppress(OSError):
             _fork(make_folder())
     if not _forked:
