@@ -38,6 +38,7 @@ _PATHS = {
     "tokenizer",
     "pattern",
     "vocabulary",
+    "yaml",
 }
 # Lists of names, in which `no` and `007` are text.
 _NAMES = {"classes", "exclude", "vocabulary", "columns", "fields", "ragged", "header"}
@@ -184,7 +185,8 @@ class Parser:
         )
         is_source = issubclass(builders[name], sources.Source)
         # A switch may have the name that a path has in another source.
-        plain = nodes if open_ended else [p.name for p in parameters if isinstance(p.default, bool)]
+        switches = [each.name for each in parameters if str(each.annotation).startswith("bool")]
+        plain = nodes if open_ended else switches
         arguments = {
             key: self._value(each) if key in plain else self._argument(key, each, is_source)
             for key, each in nodes.items()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from feedline.errors import SpecError
@@ -16,6 +18,7 @@ __all__ = ["RandomApply", "RandomChoice"]
 
 _ON_LISTS = pb.Tokenize, pb.Chat, pb.PadTo, pb.Truncate, pb.RandomItems
 _ON_SOUND = pb.Resample, pb.AudioCrop, pb.LogMel, pb.SpecAugment
+_MOST_EPOCHS_LISTED, _LAST_EPOCH = 10_000, (1 << 63) - 1
 
 
 class RandomApply(Op):
@@ -29,18 +32,34 @@ class RandomApply(Op):
         ops: Ops on images. A sample gets all of them or none. They cannot include `Normalize`,
             `SampleFrames`, `Views` or `Map`.
         p: The probability that a sample gets them.
+        epochs: The epochs in which they apply, counted from 0, such as `range(290)` or a list. In
+            any other, no sample gets them. A range may be a dict, as it is in a pipeline file:
+            `{"start": 290}` has no end, and `{"stop": 290}` begins at 0.
     """
 
-    def __init__(self, ops: Sequence[Op], p: float = 0.5) -> None:
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        p: float = 0.5,
+        epochs: Iterable[int] | Mapping[str, int] | None = None,
+    ) -> None:
         self._ops = several(ops)
-        super().__init__(ops=inner_messages(self._ops), p=p)
+        ranges = None if epochs is None else _ranges_of(epochs)
+        super().__init__(ops=inner_messages(self._ops), p=p, epochs=ranges)
 
     def _written(self) -> dict[str, Any]:
-        return super()._written() | {"ops": self._ops}
+        written = super()._written() | {"ops": self._ops}
+        if ranges := written.get("epochs"):
+            written["epochs"] = [each["start"] for each in ranges] if ranges[1:] else ranges[0]
+        return written
 
     @staticmethod
     def _check(op: pb.RandomApply) -> None:
         check_range("p", op.p, 0, 1)
+        check_range("the number of epochs in a list", len(op.epochs), 0, _MOST_EPOCHS_LISTED)
+        for each in op.epochs:
+            check_range("an epoch", min(each.start, each.stop), 0, _LAST_EPOCH)
+            check_range("the step of the epochs", each.step, 1, _LAST_EPOCH)
         check_nested(op.ops, pb.Normalize, pb.SampleFrames)
 
 
@@ -74,6 +93,23 @@ class RandomChoice(Op):
         for weight in op.p:
             check_range("each weight in p", weight, 0, 1e12)
         check_nested(op.ops, pb.Normalize, pb.SampleFrames)
+
+
+def _ranges_of(epochs: Any) -> list[dict[str, Any]]:
+    """One for a range, or one for each epoch of a list. It is never empty."""
+    if isinstance(epochs, range):
+        ascending = epochs if epochs.step > 0 else epochs[::-1]
+        return [{name: getattr(ascending, name) for name in ("start", "stop", "step")}]
+    if isinstance(epochs, Mapping):
+        return [{"start": 0, "stop": _LAST_EPOCH, "step": 1, **epochs}]
+    try:
+        listed = map(operator.index, itertools.islice(epochs, _MOST_EPOCHS_LISTED + 1))
+        return [{"start": n, "stop": n + 1, "step": 1} for n in listed] or _ranges_of(range(0))
+    except TypeError:
+        raise SpecError(
+            "RandomApply: epochs must be a range or a list of whole numbers, such as range(290), "
+            f"not {epochs!r:.80}"
+        ) from None
 
 
 def inner_messages(ops: Sequence[Op]) -> list[Any]:

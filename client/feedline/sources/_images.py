@@ -16,9 +16,9 @@ from feedline.spec.arguments import (
 )
 from feedline.spec.builder import several
 from feedline.v1 import pipeline_pb2 as pb
-from feedline.wire.arguments import check_choice, check_range
+from feedline.wire.arguments import check_choice, check_name, check_range
 
-__all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "Images", "RecordIO"]
+__all__ = ["Coco", "ImageFolder", "ImageList", "ImageMasks", "Images", "RecordIO", "Yolo"]
 
 
 class ImageFolder(Source):
@@ -207,6 +207,35 @@ class Coco(Source):
         check_range("first_class", source.first_class, 0, 1000)
         if source.drawn_on:
             check_choice("drawn_on", source.drawn_on, "stored", "upright")
+
+
+class Yolo(Source):
+    """A data set in YOLO's format, as Ultralytics' tools and Roboflow save it.
+
+    The fields are `image`, `boxes` and `classes`. Labels with polygons add `masks`, and a
+    `kpt_shape` adds `keypoints`. Boxes are `x0, y0, x1, y1` in pixels. Samples are numbered by
+    sorted path within a folder, and in order within a list.
+
+    An image with no label file has no objects. An image is a bad sample if a line of its label file
+    is malformed or out of range.
+
+    Examples:
+        >>> source = fl.sources.Yolo("data/yolo/data.yaml", split="val")
+
+    Args:
+        yaml: The file that names the classes and the splits, which is often `data.yaml`.
+        split: Its key for the images to read, such as `"train"`, `"val"` or `"test"`.
+        masks: Whether to give `masks`. By default it does if the split has any polygon. Pass
+            `False` to train a detector on such labels, as masks take time to draw.
+    """
+
+    def __init__(self, yaml: PathLike, split: str = "train", masks: bool | None = None) -> None:
+        super().__init__(yaml=absolute(yaml), split=split, masks=masks)
+
+    @staticmethod
+    def _check(source: pb.Yolo) -> None:
+        check_paths(yaml=source.yaml)
+        check_name("split", source.split)
 
 
 class ImageMasks(Source):

@@ -45,7 +45,7 @@ def parts_of(segmentation: Any) -> list[Part]:
         raise ValueError("it has neither polygons nor an RLE")
     polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
     # With fewer than three corners a part covers nothing. COCO itself has a few.
-    if not (parts := [Part(each) for each in map(_corners_of, polygons) if len(each) >= 6]):
+    if not (parts := [polygon_of(each) for each in map(_corners_of, polygons) if len(each) >= 6]):
         raise ValueError("a polygon needs three corners or more")
     return parts
 
@@ -67,7 +67,12 @@ def _corners_of(polygon: Any) -> Array:
         )
     if not np.abs(values).max(initial=0) < _FARTHEST:
         raise ValueError("a polygon has a corner that is not finite, or is far outside any image")
-    return np.asarray(FINE * values + 0.5, np.int32)
+    return values
+
+
+def polygon_of(corners: Array) -> Part:
+    """`corners` has an x and a y for each, in pixels."""
+    return Part(np.asarray(FINE * corners + 0.5, np.int32))
 
 
 def _runs_of(rle: dict[str, Any]) -> Part:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,6 +135,49 @@ class Tools:
 
 
 @dataclass
+class BadPartners:
+    """The samples that a batch's mosaics have drawn, and found to be bad.
+
+    Each is reported at its own step, so here another takes its place. Damage may show in only a
+    part of an image, so a key names the sample that drew it too.
+    """
+
+    # Gives the rows of a batch that has just been read whose files crash a decoder.
+    crashes_in: Callable[[BatchState], dict[int, str]] = lambda batch: {}
+    known: set[Hashable] = dataclasses.field(default_factory=set)
+    _watched: list[tuple[Sequence[Hashable], dict[int, str], Array, dict[int, str]]] = (
+        dataclasses.field(default_factory=list)
+    )
+
+    def learn(self, keys: Sequence[Hashable], failures: dict[int, str]) -> bool:
+        """Takes the failures of a batch of partners. Tells whether any was not known."""
+        new = {keys[row] for row in failures} - self.known
+        self.known |= new
+        return bool(new)
+
+    def watch(
+        self,
+        keys: Sequence[Hashable],
+        failures: dict[int, str],
+        owners: Array,
+        of_owners: dict[int, str],
+    ) -> None:
+        """For partners that are yet to be decoded. `owners` has the row of each one's sample."""
+        self._watched.append((keys, failures, owners, of_owners))
+
+    def spoil_batch(self) -> bool:
+        """Once it is rendered: whether it must be made again, with other partners."""
+        watched, self._watched = self._watched, []
+        for keys, failures, owners, of_owners in watched:
+            if self.learn(keys, failures):
+                return True
+            # A known one is taken only as the last resort, which is the sample itself.
+            for row, reason in failures.items():
+                of_owners.setdefault(int(owners[row]), reason)
+        return False
+
+
+@dataclass
 class BatchState:
     reader: Reader
     records: Array
@@ -151,6 +194,7 @@ class BatchState:
     scope: Scope | None = None
     # If its rows are the items of lists: how many each sample has.
     counts: Array | None = None
+    bad_partners: BadPartners = dataclasses.field(default_factory=BadPartners)
 
     def name_of(self, row: int) -> str:
         return self.reader.name(int(self.records[row]))

@@ -18,6 +18,7 @@ import numpy as np
 
 from feedline.errors import SpecError
 from feedline.fields import Array
+from feedline.ops._base import flattened
 from feedline.spec.parts import declarations_of
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import Lookup, Timing
@@ -33,6 +34,7 @@ from feedline_server.engine.map_fields import (
     schema_after,
     with_inputs,
 )
+from feedline_server.engine.mosaic import PlanMosaic
 from feedline_server.engine.source_fields import source_schema
 from feedline_server.engine.stages import (
     Adapt,
@@ -64,6 +66,7 @@ from feedline_server.ops.base import (
     type_of,
 )
 from feedline_server.ops.chat import Chat
+from feedline_server.ops.nesting import mosaics_in
 from feedline_server.ops.timelines import timeline_checks
 from feedline_server.sources.base import Reader, ReadOptions
 from feedline_server.storage.storage import as_data_errors
@@ -85,16 +88,19 @@ from feedline_server.types.base import (
     probe_ids,
     schema_of,
 )
+from feedline_server.types.boxes import Boxes
 from feedline_server.types.classes import classes_of
 from feedline_server.types.geometry import Matrix, OriginalSize
 from feedline_server.types.image import Image
 from feedline_server.types.inference import declared_in
-from feedline_server.types.masks import InstanceMasks
+from feedline_server.types.masks import InstanceMasks, Mask
 from feedline_server.types.spatial import Rgb, spatial_fields
 from feedline_server.usercode.forms import Forms, call_of, try_samples
 
 # The second number applies if none of the first can be read.
 _SAMPLES_TRIED = 16, 256
+# Of the ops that hold a Mosaic. Each may have a sample read four times as many others.
+_MOST_MOSAICS = 3
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,12 @@ def compile_pipeline(
     stored = source_schema(_as_ops_imply(pipeline, reader), reader, context, exif)
     compiler = _reading(stored, reader, tools, context, exif, pipeline.geometry)
     reading_stages = len(compiler.stages)
+    compiler.is_stream = pipeline.source.HasField("stream")
+    if compiler.is_stream and any(op.random_apply.epochs for op in flattened(pipeline.ops)):
+        raise SpecError(
+            "a Stream has no epochs, so RandomApply cannot take epochs=. Give the ops to a "
+            "pipeline whose source has an end, such as a Mix"
+        )
     compiler.add_ops([(op, (place,)) for place, op in enumerate(pipeline.ops)])
     compiler.verify(compiler.schema)
     for topic, fault in compiler.objections.items():
@@ -274,7 +286,7 @@ class _Compiler:
         # For each field that Views has made, its view.
         self.views: dict[str, str] = {}
         self.objections = objections
-        self.is_fixed = True
+        self.is_fixed, self.is_stream = True, False
         self.vocabulary: Sequence[str] = ()
         self.digests: list[bytes] = []
         # The images that are still files.
@@ -431,8 +443,21 @@ class _Compiler:
         if isinstance(op, ColumnOp):
             self._add_conversion(op, place)
         elif isinstance(op, PlannedOp) and op.fields:
-            self.add(Plan(((op, place),)))
+            self.add(self._mosaic(op, place) if mosaics_in(op) else Plan(((op, place),)))
             self._update_schema(op.fields)
+
+    def _mosaic(self, op: PlannedOp[Any], place: Place) -> PlanMosaic:
+        if self._batch_of is None:
+            raise SpecError("Mosaic must come before Views")
+        if self.trial.counts is not None:
+            raise SpecError(f"Mosaic cannot act on the list {op.fields[0]!r}")
+        if sum(isinstance(stage, PlanMosaic) for stage in self.stages) >= _MOST_MOSAICS:
+            raise SpecError(f"at most {_MOST_MOSAICS} ops can be or hold a Mosaic")
+        # It pads these before any later check. As ragged fields, they are checked for padding now.
+        masks = of_type(self.schema, Mask)
+        self.schema = self.schema | {n: replace(self.schema[n], shape=(-1, -1)) for n in masks}
+        self.verify([*masks, *of_type(self.schema, Boxes)])
+        return PlanMosaic(op, place, tuple(self.stages), self.is_stream)
 
     def _add_conversion(self, op: ColumnOp[Any], place: Place) -> None:
         with as_data_errors():

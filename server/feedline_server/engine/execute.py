@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -18,7 +19,7 @@ from feedline.wire.layout import Listed, WireColumn
 from feedline.wire.rows import gather
 from feedline.wire.urls import redacted
 from feedline_server.draws import Draws
-from feedline_server.engine.batch import Allocate, BatchState, in_slices
+from feedline_server.engine.batch import Allocate, BadPartners, BatchState, in_slices
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
 from feedline_server.ordering.sampler import check_request, grown, homes_of
@@ -64,25 +65,30 @@ def make_batch(
     crashes: set[int] = set()
     wanted = [name for name in compiled.schema if name not in request.unwanted]
     tools = replace(compiled.tools, backend=backend) if backend else compiled.tools
+    crashes_in = partial(_crashes, request, compiled.program.source_schema)
 
     def make_slice(rows: slice) -> None:
+        bad_partners = BadPartners(crashes_in)
         draws, (read, *later) = (
             Draws(request.order.seed, request.epoch, drawn[rows]),
             compiled.program.stages,
         )
         options = ReadOptions(draws.words(1)[:, 0] if reader.info.runs_code else None, context)
         given = reader, records[rows], tools, context, compiled.footprint
-        batch = BatchState(*given, draws, options, timing)
-        read.run(batch)
-        crashed = _crashes(request, batch, compiled.program.source_schema)
-        batch.failures.update(crashed)
-        for stage in later:
-            stage.run(batch)
-        for name in compiled.as_levels:
-            batch.columns[name].as_levels = True
         own = {name: column[rows] for name, column in labels.items()}
         room = allocate if len(draws.ids) == len(ids) else allocate_piece
-        pieces.append(batch.render(wanted, room, own))
+        while True:
+            batch = BatchState(*given, draws, options, timing, bad_partners=bad_partners)
+            read.run(batch)
+            batch.failures.update(crashed := crashes_in(batch))
+            for stage in later:
+                stage.run(batch)
+            for name in compiled.as_levels:
+                batch.columns[name].as_levels = True
+            piece = batch.render(wanted, room, own)
+            if not bad_partners.spoil_batch():
+                break
+        pieces.append(piece)
         failures.update({rows.start + row: reason for row, reason in batch.failures.items()})
         crashes.update(rows.start + row for row in crashed)
 
@@ -153,7 +159,7 @@ def _joined(pieces: list[layout.Packed], allocate: Allocate) -> layout.Packed:
     return gather(columns, np.split(np.arange(sum(counts)), np.cumsum(counts[:-1])), allocate)
 
 
-def _crashes(request: pb.BatchRequest, batch: BatchState, schema: Schema) -> dict[int, str]:
+def _crashes(request: pb.BatchRequest, schema: Schema, batch: BatchState) -> dict[int, str]:
     crashing = request.crashing_ids
     known = np.flatnonzero(np.isin(batch.records, crashing)).tolist() if crashing else []
     crashes = dict.fromkeys(known, "it crashes or hangs the decoder")

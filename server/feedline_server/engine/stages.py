@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline.wire import layout
+from feedline_server.draws import Draws
 from feedline_server.engine.batch import BatchState
 from feedline_server.ops.base import ColumnOp, PlannedOp
 from feedline_server.sources.base import read_with_marks
@@ -104,6 +105,20 @@ class Attach:
             batch.timing.augment += time.perf_counter() - began
 
 
+@dataclass
+class PlanScene:
+    """A batch as a planned op may see it."""
+
+    batch: BatchState
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.batch.columns
+
+    def make_mosaic(self, op: Any, draws: Draws) -> None:
+        raise TypeError("a Mosaic needs a stage of its own")
+
+
 @dataclass(frozen=True)
 class Plan:
     """Draws a run of ops. It touches no pixel, so they are fused when their fields are rendered."""
@@ -114,7 +129,7 @@ class Plan:
         began = time.perf_counter()
         assert batch.scope is not None and batch.scope.geometry is not None
         for op, place in self.ops:
-            op.apply(batch.scope.geometry, batch.draws.at(*place))
+            op.apply(batch.scope.geometry, batch.draws.at(*place), PlanScene(batch))
         batch.timing.augment += time.perf_counter() - began
 
 

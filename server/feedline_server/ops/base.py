@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from feedline.errors import SpecError
 from feedline.fields import Array
@@ -69,6 +69,16 @@ def op_of(message: pb.Op, schema: Schema, objections: Objections) -> Op[Any]:
     return type_of(message)(member_of(message), schema, objections)
 
 
+class Scene(Protocol):
+    """A batch, for the few planned ops that need more of it than its sizes."""
+
+    @property
+    def columns(self) -> dict[str, Any]: ...
+
+    def make_mosaic(self, op: Any, draws: Draws) -> None:
+        """Replaces each column that ops move with one that has three other samples in it too."""
+
+
 class PlannedOp(Op[_Message]):
     """It only adds transforms to a plan, so any run of these costs as few passes as one can."""
 
@@ -76,7 +86,7 @@ class PlannedOp(Op[_Message]):
         """Plans a whole batch at once."""
         raise NotImplementedError
 
-    def apply(self, geometry: TransformPlan, draws: Draws) -> None:
+    def apply(self, geometry: TransformPlan, draws: Draws, scene: Scene | None = None) -> None:
         geometry.origin = self.origin
         self.plan(geometry, draws)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,7 +41,9 @@ class MixedBoxes(Ragged):
 
 
 class BoxesColumn(SpatialColumn):
-    def __init__(self, field: Field, column: Stored, scope: Scope) -> None:
+    def __init__(
+        self, field: Field, column: Stored, scope: Scope, visibility: Array | None = None
+    ) -> None:
         super().__init__(field, column, scope)
         assert isinstance(column, Ragged)
         # Shape (boxes, 2, 2): x0, y0, then x1, y1.
@@ -50,7 +52,10 @@ class BoxesColumn(SpatialColumn):
         # Each box's row in the batch, and its place among the boxes that were read.
         self._rows = np.repeat(np.arange(len(column)), self.read_counts)
         self._kept = np.arange(len(self._rows))
-        self._followed = 0
+        # For each box, the share of its area that the transforms have not cut off.
+        self.visibility: Array = np.ones(len(self._rows))
+        # How many transforms it has followed, and had followed when it was last clipped.
+        self._followed = self._settled = 0
         self._frames = self.geometry.sizes
         if field.encoding == Encoding.SHARES:
             self._corners *= self._for_each_box(self.geometry.sizes)
@@ -62,6 +67,7 @@ class BoxesColumn(SpatialColumn):
             encodings, sizes = column.encodings[:, None], self.geometry.sizes
             self._corners *= self._for_each_box(np.where(encodings == Encoding.SHARES, sizes, 1))
             self._clip(sizes, spared=column.encodings[self._rows] == Encoding.NONE)
+        self.visibility = np.ones(len(self._kept)) if visibility is None else visibility[self._kept]
         self._offer_to(self.geometry)
 
     def fork(self, scope: Scope) -> SpatialColumn:
@@ -81,9 +87,19 @@ class BoxesColumn(SpatialColumn):
     def survivors(self) -> tuple[Array, Array]:
         """The places of the boxes that are left at the end, and each sample's count."""
         self._so_far()
-        if self._followed:  # Rounding may have taken a corner just outside.
+        if self._followed > self._settled:  # Rounding may have taken a corner just outside.
             self._clip(self.geometry.sizes)
+            self._settled = self._followed
         return self._kept, self._counts()
+
+    def sift(self, keeps: Callable[[Array, Array], Array], is_active: Array) -> None:
+        """`keeps` takes each box's width and height as they would be sent, and its visibility."""
+        if not self._followed and not self._is_known():
+            self._refuse_other_forms()
+        self.survivors()
+        delivered = self._corners.astype(np.float32)
+        is_kept = keeps(delivered[:, 1] - delivered[:, 0], self.visibility)
+        self._keep(is_kept | ~is_active[self._rows])
 
     def verified(self, field: Field, try_ids: TryIds, size: int) -> Field:
         for column in try_ids(probe_ids(size)) if self._is_in_doubt() else ():
@@ -92,8 +108,10 @@ class BoxesColumn(SpatialColumn):
 
     def _is_in_doubt(self) -> bool:
         """Whether the ops move boxes whose form only the user knows."""
-        is_known = self.field.encoding in (Encoding.SHARES, Encoding.ANNOTATED)
-        return not is_known and bool(geometric_among(self.transforms))
+        return not self._is_known() and bool(geometric_among(self.transforms))
+
+    def _is_known(self) -> bool:
+        return self.field.encoding in (Encoding.SHARES, Encoding.ANNOTATED)
 
     def _refuse_other_forms(self) -> None:
         """One box shows the form of them all, though many of the others would pass for corners."""
@@ -134,18 +152,26 @@ class BoxesColumn(SpatialColumn):
         is_kept = (delivered[:, 1] - delivered[:, 0]).min(axis=1) > 0
         if spared is not None:
             clipped[spared], is_kept = self._corners[spared], is_kept | spared
-        self._corners = clipped
+        before, after = _areas(self._corners), _areas(clipped)
+        shares = np.divide(after, before, out=np.ones(len(before)), where=before > 0)
+        self._corners, self.visibility = clipped, self.visibility * shares
         self._keep(is_kept)
 
     def _keep(self, chosen: Array) -> None:
         self._corners, self._rows = self._corners[chosen], self._rows[chosen]
-        self._kept = self._kept[chosen]
+        self._kept, self.visibility = self._kept[chosen], self.visibility[chosen]
 
     def _counts(self) -> Array:
         return np.bincount(self._rows, minlength=len(self.read_counts))
 
     def _for_each_box(self, pairs: Array) -> Array:
         return pairs[self._rows, None]
+
+
+def _areas(corners: Array) -> Array:
+    sides = corners[:, 1] - corners[:, 0]
+    areas: Array = sides[:, 0] * sides[:, 1]
+    return areas
 
 
 def kept_with_boxes(owner: SpatialColumn, counts: Array) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL
 from feedline_server.codecs.images import FILES, OTHER_FILE, PNG, WEBP, Images, inspect
 from feedline_server.codecs.libraries import header_by_pillow, loss_as_rgb, on_white
 from feedline_server.kernels.backend import Output, Rendering, in_decoding_tasks
+from feedline_server.kernels.cpu.mosaics import Mosaics, render_mosaics
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.storage.blobs import Blobs
 from feedline_server.transforms import filters
@@ -106,6 +107,19 @@ class ImageColumn(RgbColumn):
         return Output(self._plan, data, offsets)
 
     def _render(self, outputs: list[Output], shared: PixelPlan | None, renderer: Renderer) -> None:
+        work = self.work_for(outputs, shared, renderer)
+        if isinstance(work, Mosaics):
+            render_mosaics(work, renderer.backend, renderer.run)
+        else:
+            renderer.backend.render(work, renderer.run)
+        self.scope.failures.update(work.failures)
+        renderer.timing.decode += work.decode_seconds
+        renderer.timing.augment += work.augment_seconds
+
+    def work_for(
+        self, outputs: list[Output], shared: PixelPlan | None, renderer: Renderer
+    ) -> Rendering:
+        """Refuses the images that would come out wrong."""
         failures = self.scope.failures
         if deep := [row for row in self._images.deep_rows if row not in failures]:
             self._refuse_losses(deep, renderer)
@@ -114,10 +128,7 @@ class ImageColumn(RgbColumn):
         work = Rendering(self._images.without(list(failures)), outputs, shared)
         if self.field.type_as(Image).is_on_white:
             _put_on_white(work.images, renderer)
-        renderer.backend.render(work, renderer.run)
-        failures.update(work.failures)
-        renderer.timing.decode += work.decode_seconds
-        renderer.timing.augment += work.augment_seconds
+        return work
 
     def _refuse_blended_labels(self) -> None:
         """Hugging Face stores a mask as one more image, whose classes an op would then mix."""

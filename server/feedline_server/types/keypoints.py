@@ -44,7 +44,8 @@ class KeypointsColumn(SpatialColumn):
             name = self.field.name
             problem = (
                 f"{flips[0]} cannot swap the left and right of {name!r}, as its categories have "
-                "them in different places. Leave flips out, or `declare` them with "
+                "them in different places, or its YAML file has no flip_idx. Leave flips out, or "
+                "`declare` them with "
                 f"flip_pairs={{{name!r}: ...}}"
             )
             refuse(SpecError(problem), f"pairs of {name}")

@@ -22,10 +22,11 @@ from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.v1.worker_pb2 import BatchRequest, BatchResponse
 from feedline_server.codecs.decode import LIBRARY_BYTES_PER_PIXEL, decode_to_keep
-from feedline_server.codecs.images import BASELINE, FILES
+from feedline_server.codecs.images import BASELINE, FILES, Images
 from feedline_server.engine.batch import Allocate
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
+from feedline_server.kernels.cpu.mosaics import KeepsImages
 from feedline_server.system.context import CancelledError, Context
 from feedline_server.worker.stream import Make
 
@@ -240,6 +241,18 @@ class _Decoded(Caching):
     """Keeps whole images, so that each epoch augments afresh."""
 
     def render(self, work: Rendering, run: RunTasks) -> None:
+        # A GPU decodes a baseline JPEG sooner than its pixels could be sent to it.
+        forms = [form for form in FILES if form != BASELINE or self.device == "cpu"]
+        work.render_by(self.inner, self._decoded(work, run, forms), run)
+
+    def with_kept(self, work: Rendering, run: RunTasks) -> Images:
+        """For mosaics, which are made on the CPU."""
+        work.images = self._decoded(work, run, FILES)
+        return (
+            self.inner.with_kept(work, run) if isinstance(self.inner, KeepsImages) else work.images
+        )
+
+    def _decoded(self, work: Rendering, run: RunTasks, forms: Sequence[int]) -> Images:
         def keep(place: int) -> None:
             began, pixels = time.perf_counter(), None
             tried.add(place)
@@ -252,8 +265,6 @@ class _Decoded(Caching):
                 work.count_time(time.perf_counter() - began, 0)
 
         tried: set[int] = set()
-        # A GPU decodes a baseline JPEG sooner than its pixels could be sent to it.
-        forms = [form for form in FILES if form != BASELINE or self.device == "cpu"]
         images, rows = work.images.without([]), work.images.rows_of(*forms)
         addresses, arrays = self.cache.find(self.partition, keys := images.keys(rows))
         sizes = (3 * images.upright_sizes[rows].prod(axis=1)).tolist()
@@ -268,7 +279,7 @@ class _Decoded(Caching):
             )
             raise
         images.put_upright(rows[addresses != 0], addresses[addresses != 0], arrays)
-        work.render_by(self.inner, images, run)
+        return images
 
 
 class _Results(Caching):
