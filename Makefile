@@ -85,11 +85,12 @@ docs: $(VENVS)/docs/.ready
 	$(VENVS)/docs/bin/mkdocs build --strict
 
 bench: $(VENVS)/test/.ready $(VENVS)/mxnet/.ready $(VENVS)/peers/.ready \
-		$(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed
+		$(VENVS)/etcd/.installed $(VENVS)/ffmpeg/.installed $(VENVS)/ultralytics/.ready
 	rm -f build/ratios.jsonl
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/recipes.py
 	$(BIN)/python benchmarks/instances.py
+	$(BIN)/python benchmarks/yolo.py
 	$(BIN)/python benchmarks/text.py
 	$(BIN)/python benchmarks/media.py
 	$(BIN)/python benchmarks/spans.py
@@ -176,6 +177,11 @@ $(VENVS)/azurite/bin/azurite-blob: | $(VENVS)/azurite/.installed
 
 $(VENVS)/test/.compiled: $(VENVS)/test/.ready
 	$(BIN)/python -m feedline_server.engine.warm
+	touch $@
+
+# A peer for benchmarks/yolo.py, which runs it with the test environment's torch and OpenCV.
+$(VENVS)/ultralytics/.ready: | $(VENVS)/test/.ready
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(@D) ultralytics
 	touch $@
 
 $(VENVS)/mxnet/.ready: PYTHON = $(MXNET_PYTHON)

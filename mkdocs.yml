@@ -25,7 +25,7 @@ plugins:
             show_source: false
 nav:
   - Feedline: index.md
-  - Guides: [classify.md, detect.md, diffusion.md, text.md, pretrain.md, chat.md, speech.md, video.md, recordings.md, terabytes.md, team.md]
+  - Guides: [classify.md, detect.md, yolo.md, diffusion.md, text.md, pretrain.md, chat.md, speech.md, video.md, recordings.md, terabytes.md, team.md]
   - Data: [data.md, stores.md, tables.md, fields.md, choosing.md, samplers.md, recipes.md, own-code.md]
   - Training: [frameworks.md, ranks.md, guarantees.md, gpu.md, speed.md]
   - Running a service: [service.md, sharing.md, operations.md, kubernetes.md, ray.md]

@@ -1,6 +1,6 @@
 """Makes small data sets under data/, so that the manual's examples run as they are written.
 
-python examples/make_data.py shapes scenes captions corpus chats sounds clips recordings formats
+python examples/make_data.py shapes scenes yolo captions corpus chats sounds clips recordings
 """
 
 import argparse
@@ -79,6 +79,21 @@ def captions(root):
                     member = tarfile.TarInfo(f"{key}.{extension}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
+
+
+def yolo(root):
+    """The same kind of images, with YOLO's labels."""
+    for split, count in {"train": 40, "val": 8}.items():
+        for number in range(count):
+            image, lines = background(), []
+            for cell in rng.permutation(6)[: rng.integers(2, 5)]:
+                kind, centre = int(rng.integers(3)), (55 + 105 * (cell % 3), 60 + 120 * (cell // 3))
+                shares = draw(image, list(CORNERS)[kind], centre, rng.uniform(30, 52)) / image.size
+                box = *(shares.min(axis=0) + shares.max(axis=0)) / 2, *np.ptp(shares, axis=0)
+                lines.append(f"{kind} {' '.join(f'{each:.6f}' for each in box)}\n")
+            image.save(made(root / "images" / split / f"{number}.jpg"))
+            made(root / "labels" / split / f"{number}.txt").write_text("".join(lines))
+    (root / "data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {[*CORNERS]}\n")
 
 
 def corpus(root):
@@ -249,7 +264,18 @@ def formats(root):
 if __name__ == "__main__":
     makers = {
         each.__name__: each
-        for each in (shapes, scenes, captions, corpus, chats, sounds, clips, recordings, formats)
+        for each in (
+            shapes,
+            scenes,
+            yolo,
+            captions,
+            corpus,
+            chats,
+            sounds,
+            clips,
+            recordings,
+            formats,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=makers)

@@ -24,6 +24,7 @@ from support import (
     tokenizer_file,
     write_files,
 )
+from yolo_files import polygons, poses
 
 ops, sources = fl.ops, fl.sources
 SIZE = 11
@@ -162,6 +163,7 @@ SOURCES = {
         _written(root / "a.rec", b"".join(record(each, n) for n, each in enumerate(_jpegs())))
     ),
     "Coco": lambda root: coco_file(root, [_boxes(n) for n in range(SIZE)]),
+    "Yolo": lambda root: polygons(root, SIZE),
     "ImageMasks": lambda root: sources.ImageMasks(
         _numbered(root / "images", _jpegs(), "jpg"), _numbered(root / "masks", _masks(), "png")
     ),
@@ -227,6 +229,15 @@ OPS = {
     "RandomAffine": ops.RandomAffine(30, (0.2, 0.1), (0.6, 1.5), 20, fill=9),
     "RandomPerspective": ops.RandomPerspective(0.6, 0.8, fill=9),
     "TimmRandAugment": ops.TimmRandAugment(3, 9, 0.5, p=0.9, increasing=True),
+    "Letterbox": ops.Letterbox((20, 28)),
+    "Mosaic": lambda root: fl.Pipeline(
+        table_with(root, [kind for kind in KINDS if kind not in ("audio", "video")]),
+        [ops.RandomFlip(), ops.RandomApply([ops.Mosaic(20), ops.RandomCrop(24)], 0.8)],
+        geometry=True,
+    ),
+    "FilterBoxes": lambda root: fl.Pipeline(
+        poses(root, SIZE), [ops.CenterCrop(24), ops.FilterBoxes(2, 0.7)]
+    ),
     "Map": ops.Map("users_code:invert", fields=["image"], kinds={"noise": "plain"}),
     "Views": ops.Views({"a": [ops.RandomResizedCrop(9)], "b": [ops.RandomFlip()]}),
 }

@@ -22,18 +22,8 @@ def test_it_is_described(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("module", MODULES + ADAPTERS)
 def test_the_examples_run(module, tmp_path, monkeypatch, subtests):
-    make_data(
-        monkeypatch,
-        tmp_path,
-        "shapes",
-        "scenes",
-        "corpus",
-        "chats",
-        "sounds",
-        "clips",
-        "recordings",
-        "formats",
-    )
+    names = "shapes", "scenes", "yolo", "corpus", "chats", "sounds", "clips", "recordings"
+    make_data(monkeypatch, tmp_path, *names, "formats")
     for kind in public(importlib.import_module(module)):
         with subtests.test(kind.__name__):
             check_described(kind)

@@ -15,6 +15,7 @@ GUIDES = {
     "classify": r"accuracy (0\.[6-9]|1\.0)",
     "detect": r"(loss \d+\.\d+\n){10}",
     "diffusion": r"\(4, 3, 896, 1152\) \[",
+    "yolo": r"(?s)0 \(8, 640, 640, 3\) \d+ boxes.*299 \(8, 640",
     "text": r"\(8, 2048\) \d+",
     "pretrain": r"(?s)9 \(8, 128\).*parquet.*'samples': 60",
     "chat": r"'labels'\] \(4, 1024\)",

@@ -17,6 +17,7 @@ from recordings import audio_folder, clip, noise, recording, talks, video_folder
 from relay import Relay
 from s3_mock import mock_store
 from support import free_ports, image_folder, text_file, tokenizer_file
+from yolo_files import polygons
 
 ops, sources = fl.ops, fl.sources
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
@@ -35,6 +36,15 @@ def mixture(root):
 def buckets(root):
     op = ops.ResizeToBucket([(96, 96), (80, 104), (72, 112)], "random")
     return fl.Pipeline(sources.ImageFolder(image_folder(root, 100)), [op], geometry=True)
+
+
+def mosaics(root):
+    steps = [
+        ops.RandomApply([ops.Mosaic(32), ops.RandomCrop(32)], 1, epochs=range(0, 1 << 30, 2)),
+        ops.Letterbox(32),
+        ops.FilterBoxes(2, 0.1),
+    ]
+    return fl.Pipeline(polygons(root, 60), steps)
 
 
 def packed(root):
@@ -101,6 +111,7 @@ WORK = {
     images: ("etcd", "110KB", None),
     mixture: ("sqlite", "0", None),
     buckets: ("sqlite", "110KB", IN_BUCKETS | {"bucket_by": "image"}),
+    mosaics: ("sqlite", "110KB", None),
     packed: ("sqlite", "0", None),
     budgeted: ("etcd", "0", {"batch_budget": 900, "bucket_by": "tokens"}),
     audio: ("sqlite", "0", {"batch_budget": 1.5, "bucket_by": "audio"}),

@@ -11,6 +11,7 @@ from feedline.ops import (
     _geometric,
     _media,
     _nesting,
+    _scenes,
     _sequences,
     _transforms,
     _views,
@@ -23,6 +24,7 @@ from feedline.ops._colour import *  # noqa: F403
 from feedline.ops._geometric import *  # noqa: F403
 from feedline.ops._media import *  # noqa: F403
 from feedline.ops._nesting import *  # noqa: F403
+from feedline.ops._scenes import *  # noqa: F403
 from feedline.ops._sequences import *  # noqa: F403
 from feedline.ops._transforms import *  # noqa: F403
 from feedline.ops._views import *  # noqa: F403
@@ -35,6 +37,7 @@ __all__ += _colour.__all__
 __all__ += _geometric.__all__
 __all__ += _media.__all__
 __all__ += _nesting.__all__
+__all__ += _scenes.__all__
 __all__ += _sequences.__all__
 __all__ += _transforms.__all__
 __all__ += _views.__all__

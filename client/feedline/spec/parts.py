@@ -20,7 +20,7 @@ Code = pb.Dataset | pb.Filter | pb.Map
 ONLY_PART, LANES = "data", 8
 _PATH_FIELDS = {
     *("root", "lst", "rec", "idx", "annotations", "images", "masks", "path", "pattern"),
-    *("more_patterns", "tokenizer", "template_file", "vocabulary_of"),
+    *("more_patterns", "tokenizer", "template_file", "vocabulary_of", "yaml"),
 }
 
 

@@ -233,6 +233,7 @@ class Source(google.protobuf.message.Message):
     PREPARE_FIELD_NUMBER: builtins.int
     STREAM_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    YOLO_FIELD_NUMBER: builtins.int
     SPANS_FIELD_NUMBER: builtins.int
     DECLARED_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
@@ -294,6 +295,8 @@ class Source(google.protobuf.message.Message):
     @property
     def images(self) -> global___Images: ...
     @property
+    def yolo(self) -> global___Yolo: ...
+    @property
     def spans(self) -> global___Spans: ...
     @property
     def declared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Declaration]: ...
@@ -326,14 +329,15 @@ class Source(google.protobuf.message.Message):
         prepare: global___Prepare | None = ...,
         stream: global___Stream | None = ...,
         images: global___Images | None = ...,
+        yolo: global___Yolo | None = ...,
         spans: global___Spans | None = ...,
         declared: collections.abc.Iterable[global___Declaration] | None = ...,
         layout: global___Layout.ValueType = ...,
         is_scanned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "spans", b"spans", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "spans", b"spans", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream", "images", "spans"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "kind", b"kind", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "spans", b"spans", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset", "yolo", b"yolo"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_folder", b"audio_folder", "balance", b"balance", "coco", b"coco", "concat", b"concat", "dataset", b"dataset", "declared", b"declared", "filter", b"filter", "image_folder", b"image_folder", "image_list", b"image_list", "image_masks", b"image_masks", "images", b"images", "is_scanned", b"is_scanned", "kind", b"kind", "layout", b"layout", "lib_svm", b"lib_svm", "mix", b"mix", "packed", b"packed", "parquet", b"parquet", "prepare", b"prepare", "record_io", b"record_io", "repeat", b"repeat", "select", b"select", "spans", b"spans", "split", b"split", "stream", b"stream", "table", b"table", "take", b"take", "text_lines", b"text_lines", "token_file", b"token_file", "video_folder", b"video_folder", "web_dataset", b"web_dataset", "yolo", b"yolo"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["image_folder", "image_list", "record_io", "coco", "image_masks", "text_lines", "lib_svm", "web_dataset", "parquet", "dataset", "table", "select", "take", "split", "filter", "repeat", "balance", "concat", "mix", "token_file", "packed", "audio_folder", "video_folder", "prepare", "stream", "images", "yolo", "spans"] | None: ...
 
 global___Source = Source
 
@@ -523,6 +527,30 @@ class Images(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["more_patterns", b"more_patterns", "pattern", b"pattern"]) -> None: ...
 
 global___Images = Images
+
+@typing.final
+class Yolo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    YAML_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
+    yaml: builtins.str
+    split: builtins.str
+    masks: builtins.bool
+    """Whether it gives the field of this name. Unset: if the split has a polygon."""
+    def __init__(
+        self,
+        *,
+        yaml: builtins.str = ...,
+        split: builtins.str = ...,
+        masks: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_masks", b"_masks", "masks", b"masks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_masks", b"_masks", "masks", b"masks", "split", b"split", "yaml", b"yaml"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_masks", b"_masks"]) -> typing.Literal["masks"] | None: ...
+
+global___Yolo = Yolo
 
 @typing.final
 class ImageMasks(google.protobuf.message.Message):
@@ -1291,6 +1319,9 @@ class Op(google.protobuf.message.Message):
     SAMPLE_FRAMES_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     RANDOM_ITEMS_FIELD_NUMBER: builtins.int
+    LETTERBOX_FIELD_NUMBER: builtins.int
+    MOSAIC_FIELD_NUMBER: builtins.int
+    FILTER_BOXES_FIELD_NUMBER: builtins.int
     RANDOM_HSV_FIELD_NUMBER: builtins.int
     RANDOM_PERSPECTIVE_FIELD_NUMBER: builtins.int
     TIMM_RAND_AUGMENT_FIELD_NUMBER: builtins.int
@@ -1368,6 +1399,12 @@ class Op(google.protobuf.message.Message):
     @property
     def random_items(self) -> global___RandomItems: ...
     @property
+    def letterbox(self) -> global___Letterbox: ...
+    @property
+    def mosaic(self) -> global___Mosaic: ...
+    @property
+    def filter_boxes(self) -> global___FilterBoxes: ...
+    @property
     def random_hsv(self) -> global___RandomHSV: ...
     @property
     def random_perspective(self) -> global___RandomPerspective: ...
@@ -1414,14 +1451,17 @@ class Op(google.protobuf.message.Message):
         sample_frames: global___SampleFrames | None = ...,
         chat: global___Chat | None = ...,
         random_items: global___RandomItems | None = ...,
+        letterbox: global___Letterbox | None = ...,
+        mosaic: global___Mosaic | None = ...,
+        filter_boxes: global___FilterBoxes | None = ...,
         random_hsv: global___RandomHSV | None = ...,
         random_perspective: global___RandomPerspective | None = ...,
         timm_rand_augment: global___TimmRandAugment | None = ...,
         resize_to_bucket: global___ResizeToBucket | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "resize_to_bucket", b"resize_to_bucket", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "timm_rand_augment", b"timm_rand_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "log_mel", b"log_mel", "map", b"map", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "resize_to_bucket", b"resize_to_bucket", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "timm_rand_augment", b"timm_rand_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items", "random_hsv", "random_perspective", "timm_rand_augment", "resize_to_bucket"] | None: ...
+    def HasField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "filter_boxes", b"filter_boxes", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "letterbox", b"letterbox", "log_mel", b"log_mel", "map", b"map", "mosaic", b"mosaic", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "resize_to_bucket", b"resize_to_bucket", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "timm_rand_augment", b"timm_rand_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["audio_crop", b"audio_crop", "center_crop", b"center_crop", "chat", b"chat", "color_jitter", b"color_jitter", "crop", b"crop", "filter_boxes", b"filter_boxes", "gaussian_blur", b"gaussian_blur", "kind", b"kind", "letterbox", b"letterbox", "log_mel", b"log_mel", "map", b"map", "mosaic", b"mosaic", "normalize", b"normalize", "pad", b"pad", "pad_to", b"pad_to", "rand_augment", b"rand_augment", "random_affine", b"random_affine", "random_apply", b"random_apply", "random_choice", b"random_choice", "random_crop", b"random_crop", "random_erasing", b"random_erasing", "random_flip", b"random_flip", "random_grayscale", b"random_grayscale", "random_hsv", b"random_hsv", "random_iou_crop", b"random_iou_crop", "random_items", b"random_items", "random_perspective", b"random_perspective", "random_resized_crop", b"random_resized_crop", "random_rotation", b"random_rotation", "random_shortest_size", b"random_shortest_size", "random_solarize", b"random_solarize", "random_vertical_flip", b"random_vertical_flip", "random_zoom_out", b"random_zoom_out", "resample", b"resample", "resize", b"resize", "resize_to_bucket", b"resize_to_bucket", "sample_frames", b"sample_frames", "scale_jitter", b"scale_jitter", "spec_augment", b"spec_augment", "timm_rand_augment", b"timm_rand_augment", "tokenize", b"tokenize", "trivial_augment_wide", b"trivial_augment_wide", "truncate", b"truncate", "views", b"views"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["random_resized_crop", "resize", "center_crop", "random_crop", "crop", "random_flip", "normalize", "random_iou_crop", "random_zoom_out", "pad", "truncate", "color_jitter", "random_grayscale", "gaussian_blur", "random_erasing", "random_apply", "views", "map", "random_vertical_flip", "random_shortest_size", "scale_jitter", "random_solarize", "random_choice", "random_rotation", "random_affine", "rand_augment", "trivial_augment_wide", "tokenize", "pad_to", "resample", "audio_crop", "log_mel", "spec_augment", "sample_frames", "chat", "random_items", "letterbox", "mosaic", "filter_boxes", "random_hsv", "random_perspective", "timm_rand_augment", "resize_to_bucket"] | None: ...
 
 global___Op = Op
 
@@ -2260,20 +2300,110 @@ global___RandomErasing = RandomErasing
 class RandomApply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Epochs(google.protobuf.message.Message):
+        """As Python's range."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        START_FIELD_NUMBER: builtins.int
+        STOP_FIELD_NUMBER: builtins.int
+        STEP_FIELD_NUMBER: builtins.int
+        start: builtins.int
+        stop: builtins.int
+        step: builtins.int
+        def __init__(
+            self,
+            *,
+            start: builtins.int = ...,
+            stop: builtins.int = ...,
+            step: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["start", b"start", "step", b"step", "stop", b"stop"]) -> None: ...
+
     OPS_FIELD_NUMBER: builtins.int
     P_FIELD_NUMBER: builtins.int
+    EPOCHS_FIELD_NUMBER: builtins.int
     p: builtins.float
     @property
     def ops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Op]: ...
+    @property
+    def epochs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RandomApply.Epochs]:
+        """Empty: every epoch."""
+
     def __init__(
         self,
         *,
         ops: collections.abc.Iterable[global___Op] | None = ...,
         p: builtins.float = ...,
+        epochs: collections.abc.Iterable[global___RandomApply.Epochs] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ops", b"ops", "p", b"p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epochs", b"epochs", "ops", b"ops", "p", b"p"]) -> None: ...
 
 global___RandomApply = RandomApply
+
+@typing.final
+class Letterbox(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    @property
+    def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        size: collections.abc.Iterable[builtins.int] | None = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "size", b"size"]) -> None: ...
+
+global___Letterbox = Letterbox
+
+@typing.final
+class Mosaic(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    @property
+    def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def fill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        size: collections.abc.Iterable[builtins.int] | None = ...,
+        fill: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fill", b"fill", "size", b"size"]) -> None: ...
+
+global___Mosaic = Mosaic
+
+@typing.final
+class FilterBoxes(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MIN_SIZE_FIELD_NUMBER: builtins.int
+    MIN_VISIBILITY_FIELD_NUMBER: builtins.int
+    MAX_ASPECT_RATIO_FIELD_NUMBER: builtins.int
+    min_size: builtins.float
+    min_visibility: builtins.float
+    max_aspect_ratio: builtins.float
+    def __init__(
+        self,
+        *,
+        min_size: builtins.float = ...,
+        min_visibility: builtins.float = ...,
+        max_aspect_ratio: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_aspect_ratio", b"_max_aspect_ratio", "max_aspect_ratio", b"max_aspect_ratio"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_aspect_ratio", b"_max_aspect_ratio", "max_aspect_ratio", b"max_aspect_ratio", "min_size", b"min_size", "min_visibility", b"min_visibility"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_aspect_ratio", b"_max_aspect_ratio"]) -> typing.Literal["max_aspect_ratio"] | None: ...
+
+global___FilterBoxes = FilterBoxes
 
 @typing.final
 class RandomChoice(google.protobuf.message.Message):

@@ -125,7 +125,7 @@ _worker_flags = together(
     ),
     flag(
         "--marks-bytes",
-        "Host memory in which each GPU worker keeps the seek marks of unindexed JPEGs. 0 is off.",
+        "Host memory for the seek marks of unindexed JPEGs, on a GPU or in mosaics. 0 is off.",
         type=parsed_by(size),
         default="1GiB",
         metavar="SIZE",

@@ -120,8 +120,8 @@ class _Opener:
             *given, declared, self._part, source.layout, source.is_scanned, self.choice
         )
         reader = OPENERS[type(member)](member, opening)
-        info, seeks = reader.info, None
-        if not readers_in(reader) and seekable_field(reader):
+        info, seeks = reader.info, None if readers_in(reader) else reader.info.seeks
+        if not (seeks or readers_in(reader)) and seekable_field(reader):
             place = member.ListFields()[0][1]  # The first argument of such a source is its path.
             seeks = SeekIndex(place, info.fingerprint, info.stamp, info.size)
         arguments = digest(source.SerializeToString(deterministic=True))

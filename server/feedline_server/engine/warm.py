@@ -23,6 +23,7 @@ from feedline_server.kernels.cpu.chain import make_images, run_steps
 from feedline_server.kernels.cpu.colour import gaussians
 from feedline_server.kernels.cpu.iou_crops import draw_crops
 from feedline_server.kernels.cpu.masks import draw_outlines
+from feedline_server.kernels.cpu.mosaics import paint_canvases
 from feedline_server.kernels.cpu.rasters import resample
 from feedline_server.kernels.cpu.spectra import mel_powers, take_logs, transform_of
 from feedline_server.kernels.cuda import gather
@@ -64,6 +65,7 @@ def _call_the_small_ones() -> None:
         blend_raster(nothing, _NONE, np.zeros(1, real), nothing)
     draw_outlines(unpacked(packed([])), _NONE, sizes[0], [], 0, np.empty((1, 1, 1), np.uint8))
     copy_words(_NONE, _NO_PAIRS)
+    paint_canvases(np.empty(0, np.uint8), np.empty((0, 1, 5), np.int64), np.empty(0, np.uint8))
     Blobs.copied_from(_NONE, _NONE)
     whole_in_rows(np.ones(1, np.int64), 1)
     spans_in_rows(Places.of(_NONE, _NONE, _NONE), _NONE, 1, False)

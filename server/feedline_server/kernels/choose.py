@@ -23,6 +23,7 @@ from feedline_server.kernels.cpu.chain import make_images, run_steps
 from feedline_server.kernels.cuda import findings
 from feedline_server.kernels.cuda.watchdog import OPENING_SECONDS, WATCHDOG
 from feedline_server.kernels.devices import check_device
+from feedline_server.kernels.marking import MarkingBackend
 from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.system.context import POLL_SECONDS, on_own_thread
 from feedline_server.transforms import affine, filters
@@ -112,7 +113,7 @@ def backend_for_worker(device: str, gpu_memory: int, marks_bytes: int, threads: 
 
 def choose_backend(device: str, gpu_memory: int, marks_bytes: int, threads: int = 1) -> Backend:
     """As a device, "auto:N" is "auto" for the N-th card, counting round if there are fewer."""
-    cpu = CpuBackend(threads)
+    cpu = MarkingBackend(threads, marks_bytes)
     kind, _, number = check_device(device).partition(":")
     if kind == "cpu":
         return cpu

@@ -37,7 +37,7 @@ _FILES_AT_ONCE, _BYTES_AT_ONCE = 64, 256 << 20
 
 
 # These have one index, which one of the parts builds.
-_INDEXED_WHOLE = (pb.Coco, pb.ImageList, pb.LibSVM, pb.RecordIO, pb.TextLines)
+_INDEXED_WHOLE = (pb.Coco, pb.ImageList, pb.LibSVM, pb.RecordIO, pb.TextLines, pb.Yolo)
 
 
 class PartDone(NamedTuple):

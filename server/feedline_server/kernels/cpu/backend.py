@@ -43,7 +43,7 @@ class CpuBackend:
         make_images.start()
 
     def render(self, work: Rendering, run: RunTasks) -> None:
-        batch, rows = _Batch(work), work.rows
+        batch, rows = CpuBatch(work), work.rows
         between = np.max([plan.largest_between for plan in work.plans], axis=0)
         sizes = scratch_bytes(batch.images.table, batch.stored) + _BYTES_BETWEEN_PASSES * between
         pixels = batch.images.upright_sizes.prod(axis=1) + between
@@ -60,7 +60,7 @@ class CpuBackend:
         return -(-threads * _IMAGES_PER_TASK // max(samples, 1))
 
 
-class _Batch:
+class CpuBatch:
     """What the tasks of one Rendering share. Each writes only its own rows."""
 
     def __init__(self, work: Rendering) -> None:
