@@ -25,6 +25,7 @@ from common import (
     as_images,
     photographs,
     race,
+    record,
     sized,
     spread,
     subsampled,
@@ -237,9 +238,9 @@ def with_images(root, model):
         collate, workers = DataCollatorForVisionLanguageModeling(processor), sized(CORES, 0)
         theirs = torch.utils.data.DataLoader(data, size, collate_fn=collate, num_workers=workers)
         with fl.Loader(pipeline, size, shuffle=False) as loader:
-            race(
-                name, ModelInputs(loader, config), theirs, size, 40, ROUNDS, [tokens_and_pixels] * 2
-            )
+            ours, views = ModelInputs(loader, config), [tokens_and_pixels] * 2
+            leads = race(name, ours, theirs, size, 40, ROUNDS, views)
+        record("Conversations with images", name, "NumPy", "TRL", leads)
         with fl.Loader(fl.Pipeline(fl.sources.Packed(prepared, LENGTH)), 8) as packed:
             fills[name] = np.concatenate([each["segments"] > 0 for each in packed]).mean()
     for name, fill in fills.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import COCO, sized
 from contenders import CORES
-from turns import Contender, exit_if_any_failed, race_in
+from turns import Contender, exit_if_any_failed, race_in, record_lead
 from yolo_contenders import PEER
 
 # These fit in both caches. From files there are more, as Ultralytics keeps its latest 128 images.
@@ -73,5 +73,8 @@ if __name__ == "__main__":
             arguments = write_data_set(Path(scratch, "data"), count), scratch
             options = {"unmeasured": 12, "measured": 32, "checked_samples": sized(128, 8)}
             given = "yolo_contenders", "Images", title, named, sized(16, 8), flags.rounds
-            race_in(*given, "Ultralytics", arguments=arguments, **options)
+            rates = race_in(*given, "Ultralytics", arguments=arguments, **options)
+        rates.pop("Feedline, keeping no marks", None)
+        if HAS_PEER:
+            record_lead("YOLO's recipe", title, "NumPy", rates)
     exit_if_any_failed()

@@ -283,6 +283,9 @@ class Parser:
         spellings = {key.replace("_", ""): key for key in keys}
         if key := spellings.get(name.lower().replace("_", "")):
             return key
+        if "source" in keys and name in ("path", "train", "val", "names", "nc"):
+            remedy = f"a file that has `source: {{yolo: {{yaml: {self._path}}}}}`"
+            raise self._error(node, f"this looks like a YOLO data set; its pipeline is {remedy}")
         nearest = difflib.get_close_matches(name.lower(), list(keys), 1, 0)
         raise self._error(
             node, f"unknown key {name[:60]!r}" + "".join(f"; did you mean {n!r}?" for n in nearest)

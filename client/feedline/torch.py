@@ -339,6 +339,11 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         is_first, session = self._session is None, super()._connected()
         if is_first:
             self._samples._description = session.description
+            try:
+                self._inputs.check_covers(session.description.size)
+            except SpecError:
+                self.close()
+                raise
         return session
 
     @property

@@ -94,6 +94,15 @@ def test_a_checkpoint_of_a_list_in_feedlines_order_goes_on(load, folder, ours):
     assert [each["ids"].tolist() for each in loader] == [each.ids.tolist() for each in batches]
 
 
+def test_samples_that_a_sampler_holds_out_do_not_come_by_another_way(ours, load):
+    with pytest.raises(fl.SpecError, match=r"take\(5\)"):
+        list(ours(batch_size=2, sampler=data.RandomSampler(range(5))))
+    with pytest.raises(fl.SpecError, match="ignore_sampler"):
+        load(SIZE, 2, [fl.ops.RandomApply([fl.ops.Mosaic(8)])], sampler=[1, 2])
+    (batch,) = load(SIZE, 2, [fl.ops.Mosaic(8, ignore_sampler=True)], sampler=[1, 1])
+    assert (batch["image"][0] != batch["image"][1]).any()
+
+
 def test_a_sampler_with_shuffle_is_refused_as_in_torch(ours):
     with pytest.raises(fl.SpecError, match="leave out shuffle"):
         ours(batch_size=2, sampler=weighted(None), shuffle=True)

@@ -224,3 +224,17 @@ def test_a_changed_label_is_seen_and_each_split_has_its_own_seek_index(tmp_path)
     assert reader_of(source).info.fingerprint != before.fingerprint
     validation = reader_of(fl.sources.Yolo(tmp_path / "a/data.yaml", "val"))
     assert validation.info.seeks.folder != before.seeks.folder
+
+
+@pytest.mark.parametrize("name", ["b.jpg.txt", "b.txt.txt", "B.txt"])
+def test_misnamed_labels_are_refused_and_those_of_no_image_are_not(tmp_path, name):
+    files = {"data.yaml": b"train: images\nnames: [x, y]", "labels/gone.txt": BOX}
+    write_files(tmp_path, files | pairs("{}/a") | {"images/b.jpg": JPEG})
+    assert boxes_of(source := fl.sources.Yolo(tmp_path / "data.yaml")) == [CORNERS, []]
+    write_files(tmp_path, {f"labels/{name}": BOX})
+    with pytest.raises(fl.DataError, match=r"rename it, and any like it, to b\.txt"):
+        reader_of(source)
+    with pytest.raises(fl.SpecError, match=r"such as .*data\.yaml"):
+        reader_of(fl.sources.Yolo(tmp_path))
+    with pytest.raises(fl.SpecError, match="looks like a YOLO data set"):
+        fl.Pipeline.load(tmp_path / "data.yaml")

@@ -131,6 +131,14 @@ class Inputs:
         sampled = self.sampler if self.is_listed else dataset_of(self.sampler) if is_whole else None
         return len(self.dataset if sampled is None else sampled)  # type: ignore[arg-type]
 
+    def check_covers(self, size: int) -> None:
+        """Feedline's own order stands for such a sampler, and has all of a Pipeline's samples."""
+        if self.dataset is None and _is_in_one_order(self.sampler) and len(self.sampler) < size:
+            raise SpecError(
+                f"the sampler is for {len(self.sampler)} samples, and the pipeline has {size}; "
+                f"give it source.take({len(self.sampler)})"
+            )
+
     def new_epoch(self) -> int | None:
         """The sampler's, if it has been given one since the last call."""
         epoch = (

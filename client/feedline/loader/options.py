@@ -13,6 +13,7 @@ from feedline.errors import SpecError
 from feedline.loader.launcher import Rank, resolve_rank
 from feedline.loader.outputs import Padded
 from feedline.loader.sampling import Cut, Sampling
+from feedline.ops._base import flattened
 from feedline.pipeline import Pipeline
 from feedline.spec.parts import is_stream
 from feedline.v1 import pipeline_pb2
@@ -125,6 +126,13 @@ class Options:
             raise SpecError(f"{sampling.name} chooses the samples, so leave out {given[0]}")
         if self.is_stream:
             raise SpecError("a Stream has no ids for a sampler to choose; give its parts weights")
+        ops = flattened([op._message for op in self.pipeline.ops])
+        if any(op.HasField("mosaic") and not op.mosaic.ignore_sampler for op in ops):
+            raise SpecError(
+                f"a Mosaic takes its other images from all the source, also those that "
+                f"{sampling.name} leaves out. Choose the samples with source.select() or "
+                "balance(), or pass ignore_sampler=True to Mosaic if none is held out"
+            )
         self.shuffle = False
 
     def cut(self) -> Cut:

@@ -57,10 +57,13 @@ class Mosaic(Op):
     Args:
         size: The long side of each image, or the height and width that each is fitted inside.
         fill: The colour of the canvas: one level from 0 to 255, or three for RGB.
+        ignore_sampler: Whether the Loader may have a sampler. The others are then still drawn
+            from all the source, so it must hold nothing out.
     """
 
-    def __init__(self, size: Ints, fill: Floats = 114) -> None:
-        super().__init__(size=several(size), fill=several(fill))
+    def __init__(self, size: Ints, fill: Floats = 114, ignore_sampler: bool = False) -> None:
+        given = {"size": several(size), "fill": several(fill)}
+        super().__init__(**given, ignore_sampler=bool(ignore_sampler) or None)
 
     @staticmethod
     def _check(op: pb.Mosaic) -> None:

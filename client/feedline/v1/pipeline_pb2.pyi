@@ -2368,6 +2368,9 @@ class Mosaic(google.protobuf.message.Message):
 
     SIZE_FIELD_NUMBER: builtins.int
     FILL_FIELD_NUMBER: builtins.int
+    IGNORE_SAMPLER_FIELD_NUMBER: builtins.int
+    ignore_sampler: builtins.bool
+    """Whether a Loader may have a sampler, though the partners are not that sampler's."""
     @property
     def size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -2377,8 +2380,11 @@ class Mosaic(google.protobuf.message.Message):
         *,
         size: collections.abc.Iterable[builtins.int] | None = ...,
         fill: collections.abc.Iterable[builtins.float] | None = ...,
+        ignore_sampler: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fill", b"fill", "size", b"size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ignore_sampler", b"_ignore_sampler", "ignore_sampler", b"ignore_sampler"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ignore_sampler", b"_ignore_sampler", "fill", b"fill", "ignore_sampler", b"ignore_sampler", "size", b"size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ignore_sampler", b"_ignore_sampler"]) -> typing.Literal["ignore_sampler"] | None: ...
 
 global___Mosaic = Mosaic
 

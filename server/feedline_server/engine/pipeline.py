@@ -100,9 +100,11 @@ class CompiledPipeline:
         if request.order.stream:
             planned = self.planned(request.order, request.bookmarks)
             return planned.reader, *planned.rows(request, response, context)
-        # First, as it may have to measure the samples, which a cancellation must interrupt.
-        rows = self.sampler.rows(request, response, context)
-        return self.reader, rows, self._read_ahead.around(request, context)
+        if request.order.bucket_rest:
+            # First, as it may have to measure the images, which a cancellation must interrupt.
+            self.sampler.count(request.order, request.epoch, context)
+        held = self._read_ahead.around(request, context)
+        return self.reader, self.sampler.rows(request, response, context), held
 
     def step_tokens(self, request: pb.BatchRequest, context: Context) -> Iterator[int]:
         """For each step, the tokens that all the ranks have to learn."""

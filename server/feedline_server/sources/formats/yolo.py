@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import os
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import yaml  # type: ignore[import-untyped]
 
-from feedline.errors import AccessError, DataError, SpecError, printable
+from feedline.errors import AccessError, DataError, FeedlineError, SpecError, printable
 from feedline.fields import Array
 from feedline.v1 import pipeline_pb2 as pb
 from feedline.wire.urls import EVERYWHERE, is_url, split_query
@@ -55,6 +56,10 @@ class DataSet:
 
     def __init__(self, path: str, storage: Storage) -> None:
         self.path, self._storage = path, storage
+        if not is_url(path) and storage.is_folder(path):
+            raise SpecError(
+                f"{path} is a folder; give Yolo its YAML file, such as {path}/data.yaml"
+            )
         with storage.stream(path) as file:
             text = file.read(_MOST_YAML_BYTES + 1)
         try:
@@ -221,6 +226,25 @@ def _labels_of(images: list[str], storage: Storage) -> _Found:
     return found
 
 
+def _check_none_is_misnamed(images: _Found, labels: _Found, storage: Storage) -> None:
+    """Or an image would be trained on as background, though its labels are there."""
+    likely: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for (image, _), (label, version) in zip(images, labels, strict=True):
+        if version == MISSING:
+            folder, name = posixpath.split(label)
+            slips = name, f"{name}.txt", f"{posixpath.basename(image)}.txt"
+            likely[folder] |= {each.lower(): name for each in slips}
+    used = {path for path, version in labels if version != MISSING}
+    for folder, names in likely.items():
+        found: list[str] = []
+        with contextlib.suppress(FeedlineError, OSError):  # It may be absent, or have no listing.
+            found = [path for path, _ in images_under(folder, "", storage, (".txt",), [])]
+        slipped = (n for n in sorted(found) if n.lower() in names and f"{folder}/{n}" not in used)
+        if name := next(slipped, ""):
+            remedy = f"rename it, and any like it, to {names[name.lower()]}"
+            refuse(DataError(f"{folder}/{name} is not the name of its image's labels; {remedy}"))
+
+
 def _files_of(found: _Found, storage: Storage) -> Files:
     """They are named from their common folder on, so that a copy elsewhere is the same data."""
     paths, versions = zip(*found, strict=True)
@@ -257,6 +281,7 @@ class YoloReader(ImageFiles):
         found = _labels_of([path for path, _ in images], storage)
         self._labels = labels = _files_of(found, storage)
         is_absent = np.array([version == MISSING for _, version in found])
+        _check_none_is_misnamed(images, found, storage)
         if is_absent.all() and source.split in ("train", *_VALIDATION):
             problem = (
                 f"{source.yaml}: no image of the split {source.split!r} has a label file, such as "
