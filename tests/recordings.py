@@ -155,8 +155,11 @@ def repeated(data, count, form="mp4"):
     return stream.getvalue()
 
 
-def film(frames, delay=0):
-    """A clip with sound at 8 kHz, which begins `delay` seconds after its first frame."""
+def film(frames, delay=0, shifts=None, shown=None):
+    """A clip with sound at 8 kHz, which begins `delay` seconds after its first frame.
+
+    `shifts` moves each frame's 320 samples by so many. It keeps only the frames that are `shown`.
+    """
     wide, samples = picture(0, 32 + frames, 24), noise(0, 320 * frames).reshape(-1, 1, 320)
     with av.open(stream := io.BytesIO(), "w", "matroska") as out:
         video = out.add_stream("libx264", 25, {"g": "12"}, width=32, height=24)
@@ -166,8 +169,9 @@ def film(frames, delay=0):
             frame.pts, frame.time_base = 25 + number, Fraction(1, 25)
             part = av.AudioFrame.from_ndarray(samples[number], "flt", "mono")
             part.sample_rate, part.time_base = 8000, Fraction(1, 8000)
-            part.pts = round(8000 * (1 + delay)) + 320 * number
-            out.mux([*video.encode(frame), *audio.encode(part)])
+            part.pts = round(8000 * (1 + delay)) + 320 * number + (shifts[number] if shifts else 0)
+            out.mux(video.encode(frame) if shown is None or number in shown else [])
+            out.mux(audio.encode(part))
         out.mux([*video.encode(), *audio.encode()])
     return stream.getvalue()
 

@@ -55,7 +55,7 @@ def test_frames_within_a_span(tmp_path):
 def test_parts_are_equal_in_time_and_a_short_clip_repeats(tmp_path):
     source = video_folder(tmp_path, [data := clip(6, times=[0, 1, 2, 3, 4, 19])])
     assert picked(source, seen(data), ops.SampleFrames(2, uniform=True, random=False)).tolist() == [
-        [3, 4]
+        [4, 4]
     ]
     frames = seen(clip(2))
     arrays = dataset(tmp_path, [{"video": frames}]).declare({"video": "video"})

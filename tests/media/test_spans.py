@@ -201,7 +201,7 @@ def test_ops_see_only_the_span(tmp_path, all_long):
 @pytest.mark.parametrize("kind", ["audio", "video"])
 def test_a_span_outside_its_recording_is_a_bad_sample(tmp_path, kind):
     data = recording(noise(0, 2 * RATE), RATE) if kind == "audio" else clip(50)
-    bad = [(2, 0.05), (1.5, 0.7), (900, 1), (-1, 2), (1, 0), (1, -1), (1, None), (1e300, 1e300)]
+    bad = [(2, 0.05), (1.5, 0.7), (900, 1), (-1, 2), (1, 0), (1, -1), (1e300, 1e300)]
     made, failures = make(manifest(tmp_path, data, [*bad, (1, 1.04)], kind))
     assert list(failures) == list(range(len(bad)))
     assert "from 1.5 to 2.2 s, is outside its 2 s" in failures[1]

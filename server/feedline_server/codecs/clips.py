@@ -52,6 +52,8 @@ _NO_TIME, _USUAL_RATE = -(1 << 63), 25
 # A smaller packet of MPEG-4 may say only that there is no frame.
 _SMALLEST_MPEG4_FRAME = 20
 _SQUEEZED, _SQUEEZED_SECONDS = 0.1, 0.0021
+# In seconds. Rounded times make gaps differ this much, and a frame that lasts longer is a slide.
+_UNEVEN_GAPS, _LONGEST_STEADY = 0.0021, 1.01
 _PROGRESSIVE_ORDERS = (0, 1)
 # By the signs of a display matrix's four corner terms, the orientation as EXIF numbers it.
 _ORIENTATIONS = {
@@ -91,7 +93,7 @@ class _Packets(NamedTuple):
 
 
 def index(data: Data) -> dict[str, Array]:
-    """Its Header, its `seconds`, and `times`: those from its first frame to each and the end."""
+    """Its Header, `seconds`, `is_steady`, and `times` from its first frame to each and the end."""
     with blaming_storage(data):
         check_is_whole(data)
         with _opened(data) as stream:
@@ -115,6 +117,8 @@ def index(data: Data) -> dict[str, Array]:
             order[shown[shown >= 0]] = np.flatnonzero(shown >= 0)
         found = Header(first.width, first.height, _orientation_of(first), len(shown))
         made = {"header": np.array(found), "times": _times_of(packets, shown, tick, rate)}
+        gaps = np.diff(made["times"])
+        made["is_steady"] = np.array(np.ptp(gaps) <= _UNEVEN_GAPS and gaps[0] <= _LONGEST_STEADY)
         made["seconds"] = np.array(
             max(made["times"][-1], min(with_sound, made["times"][-1] + _LONGEST_OVERHANG))
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import itertools
@@ -16,7 +17,7 @@ import numpy as np
 from feedline.errors import needed
 from feedline.fields import Array
 from feedline.wire import limits
-from feedline_server.codecs import clips, containers, ffmpeg
+from feedline_server.codecs import clips, clocks, containers, ffmpeg
 from feedline_server.codecs.containers import (
     CUT_OFF,
     BadMediaError,
@@ -62,6 +63,8 @@ class Step(NamedTuple):
     rate: int
     start: int
     length: int
+    # If it has one, the samples are first put in their places by it. The first step has none.
+    clock: Sequence[Sequence[int]] = ()
 
 
 class Header(NamedTuple):
@@ -122,7 +125,24 @@ class _Track:
             raise BadMediaError("it holds no sound")
         self.samplerate, self.first_time = first.sample_rate, ffmpeg.time_of(first, stream)
         self.has_video = any(s.type == "video" for s in ffmpeg.streams_of(stream.container))
-        self._frames, self._rest = itertools.chain([first], frames), np.empty(0, np.float32)
+        self._frames: Iterator[Any] = itertools.chain([first], frames)
+        self._rest, self._stream = np.empty(0, np.float32), stream
+        self._times, self._counts = array.array("d"), array.array("q")
+
+    def note_times(self) -> None:
+        """Before any read, for `clock`."""
+
+        def noted(frame: Any) -> Any:
+            time = ffmpeg.time_of(frame, self._stream)
+            self._times.append(np.nan if time is None else time)
+            self._counts.append(frame.samples)
+            return frame
+
+        self._frames = map(noted, self._frames)
+
+    def clock(self) -> Array | None:
+        times, tick = np.array(self._times), float(self._stream.time_base)
+        return clocks.clock_of(times, np.array(self._counts), self.samplerate, tick)
 
     @staticmethod
     def _counted(frames: Iterator[Any], listing: Listing, framings: Any) -> Iterator[Any]:
@@ -168,7 +188,10 @@ class _Track:
 
 
 def header(data: Data) -> dict[str, Array]:
+    """Its Header, and its `clock` if it is a video's sound with gaps or overlaps."""
     with blaming_storage(data), _opened(data) as (file, length, padded):
+        if is_of_video := isinstance(file, _Track) and file.has_video:
+            file.note_times()
         seeks = length is not None and file.seekable() and _SEEKS_EXACTLY.fullmatch(file.subtype)
         if length is None:  # Of a long file only parts are used, and the limit is on those.
             most = _UNKNOWN_LENGTH if isinstance(data, Lazy) else limits.SECONDS * file.samplerate
@@ -176,6 +199,8 @@ def header(data: Data) -> dict[str, Array]:
         found = Header(length, file.samplerate, bool(seeks), padded)
         if isinstance(file, _Track):
             found = found._replace(delay=_delay_of(file, data))
+            if is_of_video and length and (clock := file.clock()) is not None:
+                return {"header": np.array(found), "clock": clock}
         elif data.startswith((b"RIFF", b"RF64")) and file.subtype in _WIDTHS:
             start, width = containers.start_of_samples(data), _WIDTHS[file.subtype]
             if start + length * file.channels * abs(width) <= len(data) and _is_as_read(
@@ -466,8 +491,21 @@ def mono(values: Array) -> Array:
     return mean
 
 
+def by_clock(steps: Sequence[Step], found: Header, clock: Array) -> list[Step]:
+    """Turns steps that count by the clock into those that begin with the samples as decoded."""
+    (first, *later), rate = steps, found.rate
+    if first.rate != rate:
+        first, later = Step(rate, 0, clocks.length_of(clock)), list(steps)
+    if not len(own := clocks.within(clock, first.start, first.length)):
+        return [Step(rate, 0, 1), Step(rate, 1, first.length), *later]  # It is all silence.
+    start, stop = int(own[0, 1]), int(own[-1, 1] + own[-1, 2])
+    own[:, 1] -= start
+    return [Step(rate, start, stop - start), Step(rate, 0, first.length, own.tolist()), *later]
+
+
 def through(blocks: Iterable[Array], rate: int, steps: Sequence[Step]) -> Array:
     for step in steps:
+        blocks = clocks.placed(blocks, step.clock) if step.clock else blocks
         blocks = _resampled(blocks, rate, step.rate) if step.rate != rate else blocks
         blocks, rate = _window(blocks, step.start, step.length), step.rate
     made = list(blocks)

@@ -10,7 +10,7 @@ from feedline_server.draws import Draws, below, window_starts
 from feedline_server.ops.base import Objections, PlannedOp
 from feedline_server.system.refusing import Unsuited
 from feedline_server.transforms.base import PickFrames
-from feedline_server.transforms.plan import TransformPlan
+from feedline_server.transforms.plan import Timeline, TransformPlan
 from feedline_server.types.base import Schema, of_type
 from feedline_server.types.video import Video
 
@@ -44,7 +44,7 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
         for name, own in zip(self.fields, numbers, strict=True):
             geometry.transforms.append(PickFrames(self.origin._replace(fields=(name,)), own))
             geometry.frames[name] = np.full(len(own), self._kept)
-            geometry.times[name] = list(map(self._times_after, geometry.times[name], own))
+            geometry.timelines[name] = list(map(self._after, geometry.timelines[name], own))
 
     @property
     def _kept(self) -> int:
@@ -64,15 +64,15 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
     def _by_time(self, geometry: TransformPlan, draws: Draws) -> Array:
         """Shape (fields, samples, frames). The first field's frames set the times for all."""
         op, count = self.arguments, len(geometry.sizes)
-        every = [self._timelines(geometry, row) for row in range(count)]
+        timelines = [self._timelines(geometry, row) for row in range(count)]
+        every = [[each.on_show for each in own] for own in timelines]
         seconds = np.array([min(each[-1] - each[0] for each in own) for own in every])
         if op.uniform:
             shares = draws.uniform(op.count) if op.random and not op.clips else [None] * count
-            firsts = [
+            wanted = [
                 self._spread(own[0], length, drawn)
-                for own, length, drawn in zip(every, seconds, shares, strict=True)
+                for own, length, drawn in zip(timelines, seconds, shares, strict=True)
             ]
-            wanted = [own[0][each] - own[0][0] for own, each in zip(every, firsts, strict=True)]
         else:
             # The last frame at which a clip can begin, and still end within the video.
             latest = seconds - (op.count - 1) / op.fps - 2 * _ROUNDING
@@ -87,12 +87,13 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
         numbers = np.zeros((len(self.fields), count, self._kept), np.int64)
         for row, (own, times) in enumerate(zip(every, wanted, strict=True)):
             numbers[:, row] = [_shown_at(each, times) for each in own]
+            numbers[:, row] -= [[each.held_from is not None] for each in timelines[row]]
         return numbers
 
-    def _timelines(self, geometry: TransformPlan, row: int) -> list[Array]:
+    def _timelines(self, geometry: TransformPlan, row: int) -> list[Timeline]:
         """Frames that came as arrays have no times, and are evenly spread."""
-        own = [geometry.times[name][row] for name in self.fields]
-        if all(map(len, own)):
+        own = [geometry.timelines[name][row] for name in self.fields]
+        if all(len(each.times) for each in own):
             return own
         if not self.arguments.uniform:
             reason = Unsuited(
@@ -100,25 +101,31 @@ class SampleFrames(PlannedOp[pb.SampleFrames]):
                 "only a file has; put it before any Map, or pass stride="
             )
             geometry.failures.setdefault(row, reason)
-        return [np.arange(geometry.frames[name][row] + 1.0) for name in self.fields]
+        return [Timeline(np.arange(geometry.frames[name][row] + 1.0)) for name in self.fields]
 
-    def _spread(self, times: Array, seconds: float, shares: Array | None) -> Array:
-        """A frame from each of the equal parts, for each clip."""
-        op, parts = self.arguments, np.arange(self.arguments.count + 1)
+    def _spread(self, timeline: Timeline, seconds: float, shares: Array | None) -> Array:
+        """An instant in each of the equal parts, for each clip."""
+        op, parts, times = self.arguments, np.arange(self.arguments.count + 1), timeline.on_show
+        within = (np.arange(op.clips or 1)[:, None] + 0.5) / (op.clips or 1)
+        instants = seconds * (parts[:-1] + (within if shares is None else shares)) / op.count
+        if not timeline.is_steady:
+            return np.asarray(instants.ravel())
+        # At a constant rate the parts are of whole frames, so that none is taken twice needlessly.
         bounds = _shown_at(times, seconds * parts / op.count)
         bounds[-1] = _shown_at(times, seconds - 2 * _ROUNDING) + 1
         lows, counts = bounds[:-1], np.diff(bounds).clip(1)
-        if shares is not None:
-            return np.asarray(lows + below(shares, counts))
-        within = (np.arange(op.clips or 1)[:, None] + 0.5) / (op.clips or 1)
-        middles = _shown_at(times, seconds * (parts[:-1] + within) / op.count)
-        return middles.clip(lows, lows + counts - 1).ravel()
+        if shares is None:
+            numbers = _shown_at(times, instants).clip(lows, lows + counts - 1).ravel()
+        else:
+            numbers = lows + below(shares, counts)
+        return np.asarray(times[numbers] - times[0])
 
-    def _times_after(self, times: Array, numbers: Array) -> Array:
+    def _after(self, timeline: Timeline, numbers: Array) -> Timeline:
         """Several clips are no one timeline."""
-        if not len(times) or self.arguments.clips > 1:
-            return times[:0]
-        return np.append(times[numbers], times[numbers[-1] + 1])
+        if not len(times := timeline.on_show) or self.arguments.clips > 1:
+            return Timeline(times[:0])
+        numbers = numbers + (timeline.held_from is not None)
+        return Timeline(np.append(times[numbers], times[numbers[-1] + 1]), timeline.is_steady)
 
 
 def _shown_at(times: Array, seconds: Array | float) -> Array:

@@ -27,6 +27,7 @@ from feedline_server.types.audio import (
     Spectrogram,
     rate_field_of,
     rate_names,
+    resampled_lengths,
 )
 from feedline_server.types.base import BatchView, Field, Plain, Schema, as_ragged, of_type
 from feedline_server.types.video import Video, VideoColumn
@@ -108,7 +109,7 @@ class Resample(_Planning[pb.Resample]):
         wanted = np.full_like(rates, self.arguments.rate)
         if seconds := self._schema[name].type_as(Audio).seconds:
             return wanted, _samples_in(seconds, wanted)
-        return wanted, np.maximum((2 * lengths * wanted + rates) // (2 * rates), 1)
+        return wanted, resampled_lengths(lengths, rates, wanted)
 
 
 class AudioCrop(_Planning[pb.AudioCrop]):
@@ -141,9 +142,10 @@ class AudioCrop(_Planning[pb.AudioCrop]):
         """A start is negative if the sound begins after that frame."""
         name, sounds = self.arguments.follows, AudioColumn.of(field, batch)
         video, starts = batch.columns[name], np.zeros_like(sounds.lengths)
+        sounds.go_by_clock(range(len(starts)))
         for row in (row for row in range(len(starts)) if row not in batch.failures):
             if not isinstance(video, VideoColumn) or not len(
-                times := video.geometry.times[video.field.name][row]
+                times := video.geometry.timelines[video.field.name][row].times
             ):
                 raise SpecError(
                     f"AudioCrop can follow only one clip of a file's frames, which {name!r} is "

@@ -126,8 +126,8 @@ class _Even:
     def run(self, batch: BatchView) -> None:
         sizes, unit = np.array([_lengths_of(field, batch) for field in self.fields]), "frames"
         if self.is_by_time and isinstance(self.fields[0].type, Video):
-            every = [batch.columns[f.name].geometry.times[f.name] for f in self.fields]
-            sizes = np.array([[t[-1] - t[0] if len(t) else 0 for t in own] for own in every])
+            every = [batch.columns[f.name].geometry.timelines[f.name] for f in self.fields]
+            sizes = np.array([[each.seconds for each in own] for own in every])
             unit = "s"
         elif isinstance(self.fields[0].type, Audio):
             sizes, unit = (

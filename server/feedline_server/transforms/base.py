@@ -290,7 +290,8 @@ class Normalize(_Transform):
 
 @dataclass
 class PickFrames(_Transform):
-    # Shape (samples, frames): which it keeps of those that each sample has.
+    # Shape (samples, frames): which it keeps of those that each sample has. -1 is the frame that
+    # is still on show as its span begins.
     numbers: Array
 
 

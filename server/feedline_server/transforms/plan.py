@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,26 @@ from feedline_server.transforms.base import (
     Sampling,
     Transform,
 )
+
+
+class Timeline(NamedTuple):
+    """When a clip's frames are on show, in seconds from its file's first."""
+
+    # Each frame's time, and then the end. Empty if unknown.
+    times: Array
+    # Whether its file has a constant rate, so that equal times hold equal numbers of frames.
+    is_steady: bool = True
+    # The start of its span, if the frame before its first is still on show then.
+    held_from: float | None = None
+
+    @property
+    def on_show(self) -> Array:
+        """As `times`, but with any frame that is held."""
+        return self.times if self.held_from is None else np.append(self.held_from, self.times)
+
+    @property
+    def seconds(self) -> float:
+        return float(self.times[-1] - self.on_show[0]) if len(self.times) else 0.0
 
 
 class TransformPlan:
@@ -48,14 +69,14 @@ class TransformPlan:
         self.boxes: dict[str, Callable[[], tuple[Array, Array]]] = {}
         # By field: how many frames each sample's clip has after the transforms so far.
         self.frames: dict[str, Array] = {}
-        # By field: each sample's frames' times and then its end, in seconds. Empty if unknown.
-        self.times: dict[str, list[Array]] = {}
+        # By field: when each sample's frames are on show.
+        self.timelines: dict[str, list[Timeline]] = {}
 
     def fork(self) -> TransformPlan:
         """A plan that has the transforms so far, and then goes its own way."""
         fork = TransformPlan(self.sizes, self.failures, self.fixed_size)
         fork.transforms, fork.frames = self.transforms.copy(), self.frames.copy()
-        fork.times = self.times.copy()
+        fork.timelines = self.timelines.copy()
         return fork
 
     def resize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ import numpy as np
 from feedline.fields import Array, Ragged
 from feedline.wire import limits
 from feedline.wire.layout import Blank, check_size
-from feedline_server.codecs import flac, sounds
+from feedline_server.codecs import clocks, flac, sounds
 from feedline_server.codecs.flac_seeks import FlacSeeker
 from feedline_server.kernels.backend import in_decoding_tasks
 from feedline_server.storage.blobs import Blobs
@@ -75,7 +75,10 @@ class AudioColumn(LazyColumn):
         headers: Array,
         batch: BatchView,
         seekers: Mapping[int, FlacSeeker] | None = None,
+        clocks_by_row: Mapping[int, Array] | None = None,
     ) -> None:
+        # Of the rows whose timestamps have gaps or overlaps, and those whose steps count by them.
+        self._clocks, self._clocked = clocks_by_row or {}, set[int]()
         self._stored, self._headers, self._seekers = stored, headers, seekers or {}
         # Not the batch itself, as a cycle would keep its files in memory.
         self._failures, self._decoders = batch.failures, batch.decoders
@@ -101,6 +104,20 @@ class AudioColumn(LazyColumn):
         self.origins = self.origins + starts / rates.clip(1)
         self.field, self.lengths, self.rates = field, lengths, rates
 
+    def go_by_clock(self, rows: Iterable[int]) -> None:
+        """From now on these rows' places are times in their files, and not counts of samples."""
+        for row in (self._clocks.keys() & rows) - self._clocked - self._failures.keys():
+            self._clocked.add(row)
+            (old, rate), new = self._headers[row, :2].tolist(), clocks.length_of(self._clocks[row])
+            self.stored_seconds[row] = new / rate
+            for step in self._steps:  # Those that kept all of it still do.
+                wanted, start, length = step[row].tolist()
+                if start or length != resampled_lengths(old, rate, wanted):
+                    break
+                old, new, rate = length, int(resampled_lengths(new, rate, wanted)), wanted
+                step[row, 2] = new
+            self.lengths[row] = self._steps[-1][row, 2]
+
     def lay_out(self) -> Ragged | Blank:
         field, lengths = self.field, self.lengths.copy()
         for row in np.flatnonzero(4 * lengths > limits.SAMPLE_BYTES).tolist():
@@ -118,13 +135,15 @@ class AudioColumn(LazyColumn):
 
     def render(self, out: Any, renderer: Renderer) -> None:
         steps = [_needed(each) for each in np.stack(self._steps, axis=1).tolist()]
-        for row, (length, rate, *_) in enumerate(self._headers.tolist()):
+        for row, (rate, _, length) in enumerate(self._steps[0].tolist()):
             if steps[row][0].rate != rate and length > limits.SECONDS * rate:
                 reason = (
                     f"its {self.field.name} would be resampled whole, and the limit is "
                     f"{limits.SECONDS} s; put AudioCrop before Resample"
                 )
                 self._failures.setdefault(row, Unsuited(reason))
+        for row in self._clocked:
+            steps[row] = sounds.by_clock(steps[row], self._header(row), self._clocks[row])
         rows = [row for row in range(len(out)) if row not in self._failures]
         made = self._make_here(rows, steps, out, renderer)
         asked = self._arguments_for([row for row in rows if row not in made], steps)
@@ -240,7 +259,7 @@ class AudioColumn(LazyColumn):
 
     def _make(self, row: int, steps: list[sounds.Step], out: Array) -> bool:
         length, rate = self._headers[row, :2].tolist()
-        is_whole = steps == [(rate, 0, length)]
+        is_whole = steps == [sounds.Step(rate, 0, length)]
         if isinstance(self._stored, Ragged):
             samples = self._stored[row]
         elif not flac.decode(
@@ -260,12 +279,17 @@ class AudioColumn(LazyColumn):
             if found.width < 0 and not np.isfinite(samples).all():
                 return False
         else:
-            samples = out if steps == [(found.rate, 0, count)] else np.empty(count, _FLOAT)
+            is_all = steps == [sounds.Step(found.rate, 0, count)]
+            samples = out if is_all else np.empty(count, _FLOAT)
             if not self._seekers[row].decode(part, start, samples):
                 return False
         if samples is not out:
             out[:] = sounds.through([samples], found.rate, steps)
         return True
+
+
+def resampled_lengths(lengths: Array | int, rates: Array | int, wanted: Array | int) -> Array:
+    return np.asarray(np.maximum((2 * lengths * wanted + rates) // (2 * rates), 1))
 
 
 def _bytes_at(files: Any, row: int) -> Array:
@@ -279,7 +303,7 @@ def _needed(steps: list[list[int]]) -> list[sounds.Step]:
     """Without those that change nothing, so that a crop after them is still the first."""
     pairs = itertools.pairwise(steps)
     changing = [new for (rate, _, length), new in pairs if new != [rate, 0, length]]
-    first, *later = (sounds.Step(*each) for each in changing or steps[:1])
+    first, *later = (sounds.Step(a, b, c) for a, b, c in changing or steps[:1])
     rate = steps[0][0]
     # A crop of a span is a smaller span.
     while (
@@ -293,8 +317,10 @@ def _needed(steps: list[list[int]]) -> list[sounds.Step]:
     return [first, *later]
 
 
-def _headers_of(files: Any, name: str, batch: BatchView) -> tuple[Array, dict[int, FlacSeeker]]:
-    """A sounds.Header for each, and what seeks in each long FLAC."""
+def _headers_of(
+    files: Any, name: str, batch: BatchView
+) -> tuple[Array, dict[int, FlacSeeker], dict[int, Array]]:
+    """A sounds.Header for each, what seeks in each long FLAC, and the clocks that some have."""
 
     def seeker_of(row: int) -> FlacSeeker | None:
         if (known := KNOWN.get(key := ("flac", long[row].key))) is None:
@@ -321,9 +347,10 @@ def _headers_of(files: Any, name: str, batch: BatchView) -> tuple[Array, dict[in
         else:
             asked[row] = (files[row],)
     learning = Learning(batch.decoders, batch.failures, name)
-    for row, found in learning.of(sounds.header, asked, with_ends, is_slow).items():
+    learnt = learning.of(sounds.header, asked, with_ends, is_slow)
+    for row, found in learnt.items():
         headers[row] = found["header"]
-    return headers, seekers
+    return headers, seekers, {row: each["clock"] for row, each in learnt.items() if "clock" in each}
 
 
 def _samples_in(span: Span, found: sounds.Header) -> tuple[int, int]:
@@ -384,14 +411,14 @@ class Audio(FieldType):
 
     def open(self, field: Field, schema: Schema, batch: BatchView) -> None:
         column, failures = batch.columns[field.name], batch.failures
-        spans, seekers = dict[int, Span](), dict[int, FlacSeeker]()
+        spans, seekers, timed = dict[int, Span](), dict[int, FlacSeeker](), dict[int, Array]()
         if has_recordings(column):
             recordings = recordings_in(column)
             spans = {row: each.span for row, each in enumerate(recordings) if each.span}
             column = [each.data for each in recordings]
             column = column if field.encoding == Encoding.FILE else ragged_of(column, _FLOAT, 1)
         if field.encoding == Encoding.FILE:
-            headers, seekers = _headers_of(column, field.name, batch)
+            headers, seekers, timed = _headers_of(column, field.name, batch)
         elif self.rate_field:
             rates = np.nan_to_num(batch.columns[_stated_rate(field, schema)]).astype(np.int64)
             headers = np.column_stack([column.shapes[:, 0], rates])
@@ -400,6 +427,7 @@ class Audio(FieldType):
         starts, lengths = np.zeros(len(headers), np.int64), headers[:, 0].copy()
         for row, (length, rate) in enumerate(headers[:, :2].tolist()):
             span = None if row in failures else spans.get(row)
+            length = clocks.length_of(timed[row]) if span and row in timed else length
             # The limit is on what is decoded, which for these may be only a part.
             is_part = span or (isinstance(column, list) and isinstance(column[row], LongFile))
             reason = _past_limits(min(length, 1) if is_part else length, rate)
@@ -408,11 +436,13 @@ class Audio(FieldType):
             if reason:
                 failures.setdefault(row, f"its {field.name} cannot be used: {reason}")
             elif span:
-                starts[row], lengths[row] = _samples_in(span, sounds.Header(*headers[row].tolist()))
+                found = sounds.Header(*headers[row].tolist())._replace(length=length)
+                starts[row], lengths[row] = _samples_in(span, found)
         headers[list(failures), :2], lengths[list(failures)] = (0, 1), 0
-        batch.columns[field.name] = own = AudioColumn(field, column, headers, batch, seekers)
+        batch.columns[field.name] = own = AudioColumn(field, column, headers, batch, seekers, timed)
         batch.columns[self.rate_field] = own.rates
         if spans:
+            own.go_by_clock(spans)
             own.add_step(field, own.rates, starts, lengths)
 
 

@@ -32,7 +32,7 @@ _KNOWN_BYTES, _BYTES_OF_ENTRY = 128 << 20, 2048
 # The longest wait for another batch that is indexing the same file. Its decoder may hang.
 _TURN_SECONDS = 60.0
 # A part of each piece's key. It changes whenever the same file would have another index.
-_VERSION = 1
+_VERSION = 2
 _ROWS_AT_ONCE = 32
 _Result = TypeVar("_Result")
 

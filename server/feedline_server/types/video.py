@@ -20,6 +20,7 @@ from feedline_server.kernels.pixel_plan import PixelPlan
 from feedline_server.storage.long_files import LongFile
 from feedline_server.system.refusing import Unsuited
 from feedline_server.transforms.base import PickFrames
+from feedline_server.transforms.plan import Timeline
 from feedline_server.types.base import Encoding, Field, MisfitError, Renderer, Scope, Stored
 from feedline_server.types.recordings import (
     Learning,
@@ -62,7 +63,7 @@ class VideoColumn(RgbColumn):
         self._indexes = Learning(scope.decoders, scope.failures, field.name).of(clips.index, files)
         # The number in its file of each sample's first frame, and the seconds of that whole file.
         self._firsts, self.stored_seconds = [0] * len(recordings), np.zeros(len(recordings))
-        times, items = [np.empty(0)] * len(recordings), self._items
+        timelines, items = [Timeline(np.empty(0))] * len(recordings), self._items
         for row, found in self._indexes.items():
             first, stop = 0, len(own := found["times"]) - 1
             if (span := recordings[row].span) and (
@@ -74,7 +75,8 @@ class VideoColumn(RgbColumn):
             self._headers[row] = clips.Header(*found["header"].tolist())._replace(
                 frames=stop - first
             )
-            self._firsts[row], times[row] = first, own[first : stop + 1]
+            timeline = Timeline(own[first : stop + 1], bool(found["is_steady"]))
+            self._firsts[row], timelines[row] = first, _cut(timeline, span) if span else timeline
             self.stored_seconds[row] = own[-1]
         headers = np.array(self._headers, np.int64).reshape(-1, len(_ABSENT))
         # A row for each clip, which stands for each of its frames.
@@ -85,7 +87,7 @@ class VideoColumn(RgbColumn):
             self._clips.table[:, ORIENTATION] = 1
         super().__init__(field, column, scope, self._clips.upright_sizes)
         self.geometry.frames[field.name] = headers[:, 3]
-        self.geometry.times[field.name] = times
+        self.geometry.timelines[field.name] = timelines
 
     def shapes_of(self, sizes: Array) -> Array:
         shapes = with_channels(sizes, 3, normalization_in(self.transforms))
@@ -183,6 +185,17 @@ def _frames_in(span: Span, times: Array) -> tuple[int, int]:
     bounds = np.nan_to_num([span.start, span.stop], nan=np.inf) - _ROUNDING
     first, stop = np.searchsorted(times[:-1], bounds).tolist()
     return (first, stop) if first < stop else (max(first - 1, 0), max(first, 1))
+
+
+def _cut(timeline: Timeline, span: Span) -> Timeline:
+    """At a constant rate a span is its whole frames. At any other, one may fill most of it."""
+    first = timeline.times[0]
+    if timeline.is_steady and first >= span.start - _ROUNDING:
+        return timeline
+    times = np.fmin(timeline.times.clip(span.start), span.stop)
+    return Timeline(
+        times, timeline.is_steady, span.start if first > span.start + _ROUNDING else None
+    )
 
 
 @dataclass(frozen=True)

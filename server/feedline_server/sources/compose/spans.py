@@ -6,11 +6,12 @@ import json
 import os
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import SpecError
+from feedline.errors import DataError, SpecError
 from feedline.fields import Array, offsets_of
 from feedline.spec.declarations import kind_of
 from feedline.v1 import pipeline_pb2 as pb
@@ -35,12 +36,15 @@ from feedline_server.sources.formats.tables.spans import (
     columns_among,
     seconds_in,
 )
+from feedline_server.sources.formats.tables.stored import null_fault
 from feedline_server.types.audio import RATE, rate_names
 from feedline_server.types.base import Field, List, Untyped, holds_bytes, listed
 from feedline_server.types.recordings import Recording, Span, recordings_in
 
 _ROLES = "start", "end", "duration"
 _KINDS = ("audio", "video")
+# What NeMo's models learn from. A row that lacks one may be a mistake, or be meant to have none.
+_TARGETS = ("text", "label")
 _AT_ONCE = 1 << 16
 # In seconds. It is over any batch's budget, and its microseconds can still be multiplied.
 _LONGEST_STATED = 1e6
@@ -73,15 +77,42 @@ class SpansReader(Wrapper):
         self._tracks = [n for n in kinds if kinds[n] == "audio" and "video" in kinds.values()]
         self._work = digest(json.dumps([self._fields, self._columns]).encode())
         fingerprint = digest(b"spans", part.info.fingerprint.encode(), self._work.encode())
-        super().__init__(part, fingerprint=fingerprint)
+        tables, used = formats_in(part), {*self._fields, *self._columns.values()}
+        # A batch has no way to show a null, so it leaves out the keys that only some rows have.
+        # Each is here with whether any row has it.
+        self._left_out = {
+            name: any(getattr(each, "optional", {}).get(name, True) for each in tables)
+            for name in schema
+            if name not in used and any(name in getattr(each, "optional", ()) for each in tables)
+        }
+        self._unsettled = [name for name in _TARGETS if self._left_out.get(name)]
+        partial = [n for n, is_had in self._left_out.items() if is_had and n not in _TARGETS]
+        warning = (
+            f"only some rows of the manifest have {', '.join(map(repr, partial))}, so spans leaves "
+            "that out. To keep it, give the Table a value for the other rows in fill_null="
+        )
+        schema = {name: field for name, field in schema.items() if name not in self._left_out}
+        # The field of durations, if some are null. Those reach to the end, and are given as NaN.
+        name = self._columns.get("duration", "")
+        self._open_ended = name * any(name in getattr(each, "with_nulls", ()) for each in tables)
+        if self._open_ended and not holds_bytes(schema[name]) and schema[name].dtype.kind != "f":
+            schema[name] = replace(schema[name], dtype=np.dtype(np.float64))
+        warnings = [*part.info.warnings, *[warning] * bool(partial)]
+        super().__init__(part, fingerprint=fingerprint, schema=schema, warnings=warnings)
 
     def read(self, records: Array, options: ReadOptions = DEFAULT_OPTIONS) -> Samples:
         if not (wanted := list(filter(options.wants, self._fields))):
-            return super().read(records, options)
+            return self._stored(records, options)[0]
+        for name in self._unsettled:
+            raise DataError(
+                f"only some rows of the manifest have {name!r}. Give the Table a value for the "
+                "others in fill_null=, or pass columns=: without it to leave it out, or with it "
+                "to make those rows bad samples"
+            )
         for name in filter(options.wants, self._untyped):
             raise SpecError(f'spans needs {name!r} to be declared as "audio" or "video"')
-        samples = super().read(records, self._with_times(options))
-        spans = self._spans_in(samples)
+        samples, open_ended = self._stored(records, self._with_times(options))
+        spans = self._spans_in(samples, open_ended)
         for name in wanted:
             items = list[Any](recordings_in(samples.columns[name]))
             for row, (item, span) in enumerate(zip(items, spans, strict=True)):
@@ -106,18 +137,39 @@ class SpansReader(Wrapper):
         seconds = np.full(len(records), np.nan)
         options = ReadOptions(only=list(self._columns.values()), is_scan=True)
         for first in () if self.info.runs_code else range(0, len(records), _AT_ONCE):
-            samples = self.part.read(records[first : first + _AT_ONCE], options)
+            samples, open_ended = self._stored(records[first : first + _AT_ONCE], options)
             own = seconds[first : first + _AT_ONCE]
-            own[:] = [each.stop - each.start for each in self._spans_in(samples)]
+            own[:] = [each.stop - each.start for each in self._spans_in(samples, open_ended)]
             own[list(samples.failures)] = 0
         return seconds.clip(max=_LONGEST_STATED)
+
+    def _stored(self, records: Array, options: ReadOptions) -> tuple[Samples, list[int]]:
+        """Also gives the rows whose duration is null."""
+        if not (self._left_out or self._open_ended):
+            return super().read(records, options), []
+        name, schema = self._open_ended, self.info.schema
+        others = [each for each in schema if options.wants(each) and each != name]
+        samples = super().read(records, options._replace(only=others))
+        samples.columns = {n: c for n, c in samples.columns.items() if n not in self._left_out}
+        if not (name and options.wants(name)):
+            return samples, []
+        # By itself, as a row has only one failure, and this one must hide no other.
+        own = super().read(records, options._replace(only=[name]))
+        rows = [row for row, fault in own.failures.items() if fault == null_fault(name)]
+        samples.failures |= {n: own.failures[n] for n in own.failures.keys() - rows}
+        if not holds_bytes(schema[name]):
+            own.columns[name] = np.array(own.columns[name], schema[name].dtype)
+            own.columns[name][rows] = np.nan
+        columns = samples.columns | {name: own.columns[name]}
+        samples.columns = {each: columns[each] for each in schema if each in columns}
+        return samples, rows
 
     def _with_times(self, options: ReadOptions) -> ReadOptions:
         if options.only is None:
             return options
         return options._replace(only=list(dict.fromkeys([*options.only, *self._columns.values()])))
 
-    def _spans_in(self, samples: Samples) -> list[Span]:
+    def _spans_in(self, samples: Samples, open_ended: list[int]) -> list[Span]:
         """It adds the failures. A sample with a wrong time has any span."""
         schema, failures = self.part.info.schema, samples.failures
         times = {
@@ -126,7 +178,9 @@ class SpansReader(Wrapper):
         }
         count = len(next(iter(times.values())))
         for role, own in times.items():
-            for row in np.flatnonzero(~(np.isfinite(own) & (own >= 0))).tolist():
+            is_time = np.isfinite(own) & (own >= 0)
+            is_time[open_ended if role == "duration" else []] = True
+            for row in np.flatnonzero(~is_time).tolist():
                 failures.setdefault(row, f"its {self._columns[role]} is no time of 0 or more")
         starts = times.get("start", np.zeros(count))
         ends, durations = (times.get(role, np.full(count, np.nan)) for role in ("end", "duration"))

@@ -26,7 +26,14 @@ from feedline.wire import layout, limits
 from feedline_server.codecs.chat import columns as chat_columns
 from feedline_server.digest import digest
 from feedline_server.sources.formats.tables import columns, spreadsheet
-from feedline_server.sources.formats.tables.stored import PATH, TEXT, Request, enclosing
+from feedline_server.sources.formats.tables.stored import (
+    CLOCK_TIME,
+    PATH,
+    TEXT,
+    UNLESS_SPANS,
+    Request,
+    enclosing,
+)
 from feedline_server.storage.index import Index
 from feedline_server.storage.pieces import TRANSIENT
 from feedline_server.storage.storage import Storage
@@ -244,6 +251,8 @@ def _parsed_by_row(
     whole = frozenset(request.json).difference(nested)
     images = [name for name in request.conversations if name in request.lists]
     kept, kinds, names = [], dict[str, tuple[str, int]](), dict[str, Any]()
+    # By column: the first line on which it has a time such as 1:02.5, which may be among numbers.
+    timed: dict[str, int] = {}
     with BadLines(path) as bad:
         for number, line in rows:
             try:
@@ -254,7 +263,11 @@ def _parsed_by_row(
                 row = _chosen_of(row, "", request) if request.columns else row
                 for name in *nested, *whole.intersection(row):
                     _encode_json(row, name, name in request.lists)
-                _check_kinds("", row, kinds, number)
+                for name, value in row.items():
+                    if isinstance(value, str) and CLOCK_TIME.fullmatch(value):
+                        timed.setdefault(name, number)
+                    else:
+                        _check_kinds(f".{name}", value, kinds, number)
                 if _HALF_A_CHARACTER.search(line):
                     json.dumps(row, ensure_ascii=False).encode()
             except UnicodeEncodeError:
@@ -267,10 +280,20 @@ def _parsed_by_row(
                 bad.add(number, str(error))
             else:
                 kept.append(row)
+        refusals = []
+        for name, number in timed.items():
+            try:
+                _check_kinds(f".{name}", "", kinds, number)
+            except ValueError as error:
+                if kinds[f".{name}"][0] != "a number":
+                    bad.add(number, str(error))
+                refusals.append(f"{path}, line {number}: {error}{UNLESS_SPANS}")
+                for row in (row for row in kept if row.get(name) is not None):
+                    row[name] = str(row[name])
     chosen = filter(request.wants, names)
     table = {name: _array_of([row.get(name) for row in kept], name, path) for name in chosen}
     contents = Contents.of(pa.table(table), request, lines=lines, has_encoded_json=True)
-    contents.names = list(names)
+    contents.names, contents.refusals = list(names), refusals
     return contents
 
 

@@ -30,6 +30,7 @@ from feedline_server.sources.formats.tables.stored import (
     AS_TEXT,
     PATH,
     TEXT,
+    UNLESS_SPANS,
     Request,
     enclosing,
 )
@@ -107,6 +108,10 @@ class TableFiles:
         listed = opening.files(source)
         self._opening = self.opening = opening = _as_chat_implies(source, opening)
         self.files = DataFiles(opening.storage, [each.path for each in listed])
+        # `spans` sets that on its tables.
+        self._may_be_spans = as_table(source).whole_files
+        # For such a table: the refusal for each field that some files lack, if that is ever read.
+        self.lacking: dict[str, str] = {}
         self._footers: dict[str, list[Index]] = {}
         self.request = request = _request_of(as_table(source), opening)
         self._of_folders, named = list(listed[0].more), dict(request.columns)
@@ -216,9 +221,12 @@ class TableFiles:
         self.requests, paths, request = self._first_requests, self.files.paths, self.request
         indexes = (found := self._unpacked(keeping, by_blocks)).summaries
         for refusal in (each for index in indexes for each in index["refusals"]):
-            refuse(DataError(refusal))
+            if not (self._may_be_spans and refusal.endswith(UNLESS_SPANS)):
+                refuse(DataError(refusal))
         if not self.files.storage.has_some_files:  # The others may have what these lack.
-            _check_columns(paths, indexes, request, self._of_folders)
+            self.lacking = _check_columns(paths, indexes, request, self._of_folders)
+            if self.lacking and not (self._may_be_spans and all(map(is_json, indexes))):
+                raise DataError(next(iter(self.lacking.values())))
         if len({index["types"] for index in indexes}) == 1:
             return found
         types, texts, unfit = building().common_types(paths, indexes)
@@ -320,9 +328,14 @@ def _role_of(declared: pb.Declaration) -> str:
     return AS_NAME if declared.kind in MEDIA_KINDS else AS_TEXT * (declared.kind == pb.KIND_TEXT)
 
 
+def is_json(index: Index) -> bool:
+    return bool(index["has_lines"] and not index["is_spreadsheet"])
+
+
 def _check_columns(
     paths: Sequence[str], indexes: Sequence[Index], request: Request, of_folders: Sequence[str]
-) -> None:
+) -> dict[str, str]:
+    """Gives a refusal for each field that some files lack."""
     owners = {
         name: path for path, index in zip(paths, indexes, strict=True) for name in index["forms"]
     }
@@ -340,14 +353,16 @@ def _check_columns(
         )
     hollow = {name for index in indexes for name in index["hollow"]}
     structs = hollow & {owner for name in owners for owner in enclosing(name)[:-1]}
-    optional = {*request.fill_null, *request.conversations}
+    optional, refusals = {*request.fill_null, *request.conversations}, dict[str, str]()
     for path, index in zip(paths, indexes, strict=True):
         lacking = [n for n in owners if n not in index["forms"] and n not in optional]
         lacking = [
             n for n in lacking if n not in structs and not {*enclosing(n)} & {*index["hollow"]}
         ]
-        if lacking := [name for name in lacking if index["count"] and not name.endswith(PATH)]:
-            raise DataError(
-                f"{path} has no column {lacking[0]!r}, as {owners[lacking[0]]} has; choose those "
-                "that all the files have with columns=, or give a Table a fill_null for it"
+        for name in (name for name in lacking if index["count"] and not name.endswith(PATH)):
+            refusals.setdefault(
+                name,
+                f"{path} has no column {name!r}, as {owners[name]} has; choose those "
+                "that all the files have with columns=, or give a Table a fill_null for it",
             )
+    return refusals

@@ -36,6 +36,7 @@ from feedline_server.sources.formats.tables.indexes import (
     TableFiles,
     as_table,
     building,
+    is_json,
 )
 from feedline_server.sources.formats.tables.media import Media
 from feedline_server.sources.formats.tables.stored import (
@@ -129,6 +130,15 @@ class TableReader(ManyFiles):
             classes=self._classes[named[0]] if named else (),
             classes_by_field=self._classes,
         )
+        # For `spans`: the keys that some rows of a manifest in JSON lack. Those that the user has
+        # not asked for are `optional`, each with whether any row has it.
+        self.with_nulls = {name for each in filter(is_json, indexes) for name in each["faulty"]}
+        self.optional = {
+            name: not all(name in each["hollow"] for each in indexes)
+            for name in names
+            if name in self.with_nulls and not source.columns
+            if not (name in self._media or self._opening.is_declared(name, *pb.Kind.values()))
+        }
         self._warn_of_oversize()
         if not source.whole_files:
             self._check_spans()
@@ -174,6 +184,8 @@ class TableReader(ManyFiles):
                     f'as text. `declare` it as "{name}" to read them, or as "text"'
                 )
             )
+        for name in filter(options.wants, self._table.lacking):
+            raise DataError(self._table.lacking[name])
         held = self._loaded(arrays, parts) if names else None
         for name in filter(names.__contains__, self.info.schema):
             own_parts, own_rows, counts = self._items(names, name, parts, rows)

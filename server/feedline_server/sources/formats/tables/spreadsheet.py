@@ -28,7 +28,9 @@ from feedline_server.sources.formats.tables.stored import (
     AS_NAME,
     AS_NUMBER,
     AS_TEXT,
+    CLOCK_TIME,
     FILE_NAME,
+    UNLESS_SPANS,
     Request,
 )
 from feedline_server.storage.text import BadLines
@@ -493,11 +495,13 @@ class _Column:
             return ""
         if pc.any(pc.match_substring_regex(self._values, r"^0\d[\d.,]*$")).as_py():
             return ""
-        row = int(is_odd.argmax())
+        is_time = pc.match_substring_regex(self._values, f"^{CLOCK_TIME.pattern}$").fill_null(False)
+        is_word = is_odd & ~np.asarray(is_time)
+        row = int((is_word if is_word.any() else is_odd).argmax())
         return (
             f"line {sheet.lines[row]}: {self.cell(row)!r:.60} is not a number, as the rest of the "
             f'column {self.name!r} is. Mend it, `declare` the column as "text" or "class" on the '
-            "Table itself, or leave it out with columns="
+            f"Table itself, or leave it out with columns={'' if is_word.any() else UNLESS_SPANS}"
         )
 
     def as_list(self, mark: str, sheet: Sheet) -> str:

@@ -31,6 +31,9 @@ PATH = "\0path"
 AS_TEXT, AS_NAME, AS_CLASS = "text", "name", "class"
 # What the table's other files show a column of nulls to be.
 AS_NUMBER = "number"
+# A time such as 1:02.5, and how a refusal ends that does not hold for a table of spans.
+CLOCK_TIME = re.compile(r"\d+(:\d+){1,2}([.,]\d+)?")
+UNLESS_SPANS = ". If they are times in recordings, call `spans` on the table"
 FILE_NAME = re.compile(
     r".+\.(jpe?g|png|webp|bmp|gif|tiff?|npy|wav|flac|mp3|ogg|opus|m4a|mp4|mov|mkv|webm|avi)",
     re.IGNORECASE,
@@ -82,6 +85,11 @@ class Request:
 def enclosing(name: str) -> list[str]:
     """A dotted name, and those of the structs that it may be in."""
     return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+
+def null_fault(name: str) -> str:
+    remedies = "fill_null= could replace, or columns= leave out"
+    return f"its {name} is null, or holds a null, which {remedies}"
 
 
 class StoredColumn:
@@ -141,8 +149,7 @@ class StoredColumn:
             place: f"the lists in its {self.name} differ in length, so they make no array; leave "
             "it out with columns="
             if fault == JAGGED
-            else f"its {self.name} is null, or holds a null, which fill_null= could replace, or "
-            "columns= leave out"
+            else null_fault(self.name)
             for place, fault in zip(places[faults > 0].tolist(), faults[faults > 0], strict=True)
         }
 
