@@ -230,7 +230,8 @@ def test_a_changed_label_is_seen_and_each_split_has_its_own_seek_index(tmp_path)
 def test_misnamed_labels_are_refused_and_those_of_no_image_are_not(tmp_path, name):
     files = {"data.yaml": b"train: images\nnames: [x, y]", "labels/gone.txt": BOX}
     write_files(tmp_path, files | pairs("{}/a") | {"images/b.jpg": JPEG})
-    assert boxes_of(source := fl.sources.Yolo(tmp_path / "data.yaml")) == [CORNERS, []]
+    source = fl.sources.Yolo(tmp_path / "data.yaml")
+    assert boxes_of(source) == [CORNERS, []]
     write_files(tmp_path, {f"labels/{name}": BOX})
     with pytest.raises(fl.DataError, match=r"rename it, and any like it, to b\.txt"):
         reader_of(source)

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline_server.storage.blocks import reused
 
-_LARGE_BYTES = 1 << 18
+_LARGE_BYTES = 1 << 15
 _PARTS_AT_ONCE = 256
 
 
