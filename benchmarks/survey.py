@@ -53,7 +53,10 @@ def pictures(folder, width, height, suffix, **options):
 
 def crops(size, side, suffix, options, folder):
     data, is_small = pictures(folder, *size, suffix, **options), size[0] < 500
-    peers = {"DALI": Contender("dali", ("cpu", 1), "peers"), "torch": Contender("torch_loader")}
+    peers = {
+        "DALI": Contender("dali", ("cpu", 1), "peers"),
+        "torch DataLoader": Contender("torch_loader"),
+    }
     setting = Setting("contenders", (data, folder, "uint8"), {}, 64 if is_small else 8, 8, 128)
     batch, variables = 64 if is_small else 8, {"BENCH_SIDE": str(side)}
     return Race(setting, Contender("feedline"), peers, batch, variables=variables)
@@ -111,7 +114,7 @@ def table(rows, columns, batch, folder):
 
 def speech(rate, seconds, folder):
     media.flacs(folder, rate, count := sized(256, 16), sized(seconds, 2))
-    peers = {"torch": Contender("speech_torch", (folder,))}
+    peers = {"torch DataLoader": Contender("speech_torch", (folder,))}
     peers["Lhotse"] = Contender("speech_lhotse", (folder, "WhisperFbank"), tolerance=ANY_VALUES)
     setting = Setting("media_contenders", (), {}, 12, 8, count)
     return Race(setting, Contender("speech", (folder,)), peers, 8, (*RAGGED, "Gluon"))
