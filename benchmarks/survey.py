@@ -113,7 +113,7 @@ def table(rows, columns, batch, folder):
 
 
 def speech(rate, seconds, folder):
-    media.flacs(folder, rate, count := sized(256, 16), sized(seconds, 2))
+    folder = media.flacs(f"{folder}/data", rate, count := sized(256, 16), sized(seconds, 2))
     peers = {"torch DataLoader": Contender("speech_torch", (folder,))}
     peers["Lhotse"] = Contender("speech_lhotse", (folder, "WhisperFbank"), tolerance=ANY_VALUES)
     setting = Setting("media_contenders", (), {}, 12, 8, count)
@@ -121,7 +121,7 @@ def speech(rate, seconds, folder):
 
 
 def video(size, folder):
-    media.clips(folder, 60, 16, sized(size, (128, 96)), 90)
+    folder = media.clips(f"{folder}/data", 60, 16, sized(size, (128, 96)), 90)
     peers = {
         name: Contender("video_torch", (folder, 2, name), needs_ffmpeg=name != "av")
         for name in ("av", "torchcodec")

@@ -29,6 +29,11 @@ from feedline.v1.worker_pb2 import Field
 __all__ = ["DataLoader"]
 
 
+# One compiled call hands over all of a small batch sooner than `device_put` does one array.
+_SMALL_BYTES = 1 << 18
+_as_arrays = jax.jit(lambda *arrays: arrays)
+
+
 class DataLoader(BaseLoader[dict[str, jax.Array]]):
     """A Loader that gives dicts of `jax.Array`, whose shapes are the same at every step.
 
@@ -81,6 +86,7 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
         self._fields, self._out_sharding = fields, out_sharding
         self._padding, self._padder = (padded, pad_to), Padder(False, ())
         self._first_shapes: dict[str, tuple[int, ...]] | None = None
+        self._usual_shapes: list[tuple[int, ...]] = []
 
     @property
     def _is_global(self) -> bool:
@@ -149,8 +155,18 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
             values.setdefault("valid", batch.valid)
         arrays = {name: _checked(name, value) for name, value in values.items()}
         self._check_shapes(values, batch)
+        if self._out_sharding is None and self._is_small_and_usual(arrays):
+            handed = dict(zip(arrays, _as_arrays(*arrays.values()), strict=True))
+            return lambda: handed
         placed = {name: self._placed(name, array) for name, array in arrays.items()}
         return lambda: placed
+
+    def _is_small_and_usual(self, arrays: dict[str, Array]) -> bool:
+        """Any other shapes would each be compiled for."""
+        shapes = [each.shape for each in arrays.values()]
+        self._usual_shapes = self._usual_shapes or shapes
+        is_small = sum(each.nbytes for each in arrays.values()) <= _SMALL_BYTES
+        return is_small and shapes == self._usual_shapes
 
     def _check_shapes(self, values: dict[str, Array], batch: Batch) -> None:
         # `jit` compiles once for each bucket, which the user has asked for.

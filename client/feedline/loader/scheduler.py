@@ -51,6 +51,9 @@ def steps_after(
     seconds = max((timing.read + timing.decode + timing.augment) / steps, 1e-6)
     size = max(response.size / steps, 1)
     bundle = (_SERIAL if is_serial else _SMALL_IN_MEMORY) if response.segment else _SMALL
+    # Narrowed arrays are small on their way, and take only memory at its ends.
+    if any(array.sent_as for column in response.columns for array in column.arrays):
+        bundle = _SMALL_IN_MEMORY
     small = min(bundle.steps, bundle.seconds / seconds, bundle.size / size)
     large = min(_LARGE.steps, _LARGE.seconds / seconds, _LARGE.size / size / parts)
     most = min(4 * steps, limits.BATCH_SIZE // max_batch_size)

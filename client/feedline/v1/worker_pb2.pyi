@@ -579,6 +579,7 @@ class Open(google.protobuf.message.Message):
     OPS_DIGEST_FIELD_NUMBER: builtins.int
     AS_LEVELS_FIELD_NUMBER: builtins.int
     COLLATED_FIELD_NUMBER: builtins.int
+    NARROWS_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Workers share their time and memory equally among jobs."""
     fingerprint: builtins.str
@@ -600,6 +601,8 @@ class Open(google.protobuf.message.Message):
     """The source is a torch data set, whose processes collate each step. A response then has one
     column after the first two, in which each step's first row has the step's bytes.
     """
+    narrows: builtins.bool
+    """Lets the arrays that travel on this stream itself have a `sent_as`."""
     @property
     def pipeline(self) -> feedline.v1.pipeline_pb2.Pipeline: ...
     @property
@@ -618,9 +621,10 @@ class Open(google.protobuf.message.Message):
         ops_digest: builtins.str = ...,
         as_levels: builtins.bool = ...,
         collated: builtins.bool = ...,
+        narrows: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "pipeline", b"pipeline"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["as_levels", b"as_levels", "caller", b"caller", "collated", b"collated", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["as_levels", b"as_levels", "caller", b"caller", "collated", b"collated", "fingerprint", b"fingerprint", "global_batch_size", b"global_batch_size", "job", b"job", "narrows", b"narrows", "ops_digest", b"ops_digest", "pipeline", b"pipeline", "replicas", b"replicas", "shared_memory", b"shared_memory", "stamp", b"stamp"]) -> None: ...
 
 global___Open = Open
 
@@ -1142,9 +1146,12 @@ class Array(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    SENT_AS_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """As NumPy spells it, such as "<f4"."""
     offset: builtins.int
+    sent_as: builtins.str
+    """If set, its whole numbers travel in this narrower type, in frames of their own."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -1153,8 +1160,9 @@ class Array(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         offset: builtins.int = ...,
+        sent_as: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "offset", b"offset", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "offset", b"offset", "sent_as", b"sent_as", "shape", b"shape"]) -> None: ...
 
 global___Array = Array
 

@@ -89,6 +89,10 @@ def copy_runs(addresses: Array, sizes: Array, out: Array) -> None:
         at += sizes[row]
 
 
+# Asking for items this far ahead halves the wait for those of a large column.
+_ITEMS_AHEAD = 96
+
+
 @compiled
 def copy_items(
     addresses: Array, counts: Array, files: Array, rows: Array, out: Array, size: int
@@ -100,6 +104,9 @@ def copy_items(
         file, row = np.uintp(files[place]), rows[place]
         if file >= np.uintp(len(counts)) or not 0 <= row < counts[file]:
             raise IndexError("an index has fewer rows than its file has samples")
+        ahead = min(place + _ITEMS_AHEAD, len(rows) - 1)
+        if files[ahead] == files[place]:
+            prefetch(out, addresses[file] + size * rows[ahead] - np.intp(out.ctypes.data))
         item = _pointer(addresses[file] + size * row)
         # A copy of a constant size needs no call, so many loads can wait on memory at once.
         if size == 4:

@@ -279,6 +279,7 @@ class WorkerService:
             self._settings.threads,
             lambda: self._share(tenant, stream),
         )
+        stream.narrows = opening.narrows
         stack.enter_context(self._admitted(stream, tenant))
         return stream, reader.info.stamp
 

@@ -170,6 +170,8 @@ class Stream:
         share: Callable[[], int],
     ) -> None:
         self.job = job
+        # Whether the client can widen arrays again.
+        self.narrows = False
         self.buffers = SharedBuffers(share)
         self._make = make
         self._new_context = new_context
@@ -303,7 +305,9 @@ class Stream:
         try:
             context.wait_for_turn()
             context.check()
-            response, _ = self._make(request, allocate, context)
+            response, buffer = self._make(request, allocate, context)
+            if self.narrows and self._pipe is None:
+                frames.narrow(response, buffer)
             self._credit = self._credit_after(response)
         except MemoryError:
             response = pb.BatchResponse(

@@ -294,6 +294,7 @@ class Fetcher:
             replicas=self._spec.replicas,
             ops_digest=self._service.ops_digest,
             as_levels=self._as_levels,
+            narrows=True,
             collated=self._scheduler.is_collated,
         )
         return Link(self._service, endpoint, opening, self._transport == "shm", self._inbox.post)

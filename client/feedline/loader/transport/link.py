@@ -205,7 +205,7 @@ class Link:
     def _read_remote(self, message: bytes) -> Event:
         response = pb.ReadResponse.FromString(message).response
         buffer = self._buffers.take(response.size)
-        frames.read_into(buffer, self._call)
+        frames.read_into(response, buffer, self._call)
         return Event(self, response, buffer, time.monotonic())
 
 
