@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -173,7 +174,9 @@ def compare(name, root, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=sized(3, 1))
-    parser.add_argument("--only", default="", help="A part of the names of the work.")
+    parser.add_argument(
+        "--only", default=sized("", "Weighted|pads"), help="A pattern for the names of the work."
+    )
     parser.add_argument("--train", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     os.environ.pop("FEEDLINE_ADDRESS", None)  # A torch data set needs a private server.
@@ -188,5 +191,5 @@ if __name__ == "__main__":
         for number in range(sized(2048, 32)):
             (place / f"{number}.jpg").symlink_to(files[number % len(files)][0])
         for each in WORK:
-            if flags.only in each:
+            if re.search(flags.only, each):
                 compare(each, scratch, flags.rounds)

@@ -10,6 +10,7 @@ from torch.utils import data
 import feedline as fl
 from feedline.torch import DataLoader
 
+pytestmark = pytest.mark.slow
 SIZE = 26
 
 
