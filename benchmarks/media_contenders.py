@@ -109,7 +109,7 @@ def spans_of(manifest, kind, steps):
     return batches_of(fl.Pipeline(source, steps), BATCH, padded=True)
 
 
-@seen_as(lambda batch: spectra(batch["audio"]))
+@seen_as(lambda batch: {"spectra": batch["audio"]})
 def sound_spans(manifest):
     import feedline as fl
 
@@ -117,7 +117,7 @@ def sound_spans(manifest):
     yield from spans_of(manifest, "audio", [fl.ops.LogMel(log="whisper")])
 
 
-@seen_as(spectra)
+@seen_as(lambda batch: {"spectra": batch})
 def sound_spans_lhotse(manifest, extractor):
     import lhotse
 

@@ -117,7 +117,7 @@ def speech(rate, seconds, folder):
     peers = {"torch DataLoader": Contender("speech_torch", (folder,))}
     peers["Lhotse"] = Contender("speech_lhotse", (folder, "WhisperFbank"), tolerance=ANY_VALUES)
     setting = Setting("media_contenders", (), {}, 12, 8, count)
-    return Race(setting, Contender("speech", (folder,)), peers, 8, (*RAGGED, "Gluon"))
+    return Race(setting, Contender("speech", (folder,)), peers, 8, RAGGED)
 
 
 def video(size, folder):
@@ -126,8 +126,8 @@ def video(size, folder):
         name: Contender("video_torch", (folder, 2, name), needs_ffmpeg=name != "av")
         for name in ("av", "torchcodec")
     }
-    setting = Setting("media_contenders", (), {}, 8, 8, 32)
-    return Race(setting, Contender("video", (folder, 2)), peers, 2)
+    setting = Setting("media_contenders", (), {}, 16, 24, 32)
+    return Race(setting, Contender("video", (folder, 2)), peers, 2, (*RAGGED, "JAX"))
 
 
 JPEG, FAST_PNG = {"quality": 90}, {"compress_level": 3}
