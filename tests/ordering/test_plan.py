@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from feedline.errors import StateError
 from feedline.loader.cursor import Cursor, Schedule, Steps
 from feedline.loader.cursor import Order as CursorOrder
 from feedline.v1.worker_pb2 import Order
@@ -117,6 +118,24 @@ def test_any_chain_of_resumes_covers_the_epoch_once(size, data):
         seen += [position for span in taken for position in range(*span)]
         state = json.loads(json.dumps(cursor.advanced(len(taken)).to_state("f")))
     assert seen == list(range(size))
+
+
+@pytest.mark.parametrize("size", [37, 39, 41, 43])
+def test_a_state_from_data_of_nearly_the_same_size_is_refused(size):
+    state = start(40, 8, 4, "partial").advanced(2).to_state("f")
+    with pytest.raises(StateError, match=f"40 samples .* the loader has {size}"):
+        start(size, 8, 4, "partial").restored(state, "f")
+
+
+@pytest.mark.parametrize("samples", range(37, 47))
+def test_evened_ranks_resume_only_on_data_that_gave_them_that_size(samples):
+    state = start(40, 12, 4, "partial").advanced(2).to_state("f")
+    cursor = start(samples - samples % 3, 12, 3, "partial")
+    if samples - samples % 4 == 40:
+        assert spans(cursor.restored(state, "f", evened_from=samples)) == [(24, 36), (36, 40)]
+    else:
+        with pytest.raises(StateError, match="other data"):
+            cursor.restored(state, "f", evened_from=samples)
 
 
 @pytest.mark.parametrize("policy", ["partial", "pad", "drop"])

@@ -245,10 +245,12 @@ class Cursor(NamedTuple):
         sources: Collection[str] = (),
         allow_changes: bool = False,
         classes: Sequence[str] = (),
+        evened_from: int | None = None,
     ) -> Cursor:
         """The cursor that continues a checkpoint under this one's batch and world size.
 
         `sources` are the kinds of source in the pipeline, for the reason of a refusal.
+        `evened_from` is the number of samples, if some are dropped to even the ranks.
         """
         saved = _parse(state)
         if saved.is_stream != self.is_stream:
@@ -263,10 +265,10 @@ class Cursor(NamedTuple):
         orders = self.later.order, saved.current.order
         has_buckets = any(each.bucket_rest for each in orders)
         counts_samples = not (has_buckets or any(each.budget for each in orders))
-        # Ranks that are evened by dropping samples make an epoch a little shorter.
-        ranks = max(self.later.steps.world_size, saved.current.steps.world_size)
-        is_resized = counts_samples and abs(saved_size - size) >= ranks
-        if state["fingerprint"] != fingerprint or is_resized:
+        is_same_size = saved_size == size
+        if evened_from is not None:  # The saved ranks may have dropped another number of them.
+            is_same_size = 0 <= evened_from - saved_size < saved.current.steps.world_size
+        if state["fingerprint"] != fingerprint or (counts_samples and not is_same_size):
             counted = "batches" if saved.current.order.budget else "samples"
             raise StateError(
                 f"this state is from other data: {saved_size} {counted} with fingerprint "

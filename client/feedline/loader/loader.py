@@ -268,7 +268,9 @@ class BaseLoader(Generic[_Output]):
         ]
         allows = self._given.allow_changes if allow_changes is None else allow_changes
         start, saved = session.progress.cursor, Cursor.saved_in(state)
-        cursor = start.restored(state, data.fingerprint, sources, allows, labels_of(data))
+        cursor = start.restored(
+            state, data.fingerprint, sources, allows, labels_of(data), session.evened_from
+        )
         cursor.check_lengths(data.lengths_change)
         if cursor.current.steps != cursor.later.steps:
             session.check_steps(cursor.current.steps)
@@ -387,7 +389,9 @@ class BaseLoader(Generic[_Output]):
         self._session = self._ahead = None
         try:
             if keeps_place:
-                self._progress.take_over(earlier.progress, labels_of(self._connected().description))
+                session = self._connected()
+                classes = labels_of(session.description)
+                session.progress.take_over(earlier.progress, classes, session.evened_from)
         except BaseException:
             self.close()  # A later call would begin at epoch 0.
             raise

@@ -180,12 +180,13 @@ class Progress:
         self._overtaken = self._iterator if self.loop is Loop.RUNNING else self._overtaken
         self._jump(target)
 
-    def take_over(self, earlier: Progress, classes: Sequence[str] = ()) -> None:
+    def take_over(self, earlier: Progress, classes: Sequence[str], evened_from: int | None) -> None:
         """Goes on from a Loader's earlier connection, which had other data or other ranks."""
 
         def carried(cursor: Cursor) -> Cursor:
             if cursor.position:
-                return start.restored(cursor.to_state(""), "", classes=classes)
+                state = cursor.to_state("")
+                return start.restored(state, "", classes=classes, evened_from=evened_from)
             return start.at(cursor.epoch)
 
         start = self.cursor

@@ -266,6 +266,11 @@ class Session:
         size = data.groups or self._options.evened(spec.size, self._groups)
         return Schedule(order, Steps(size, spec.global_batch_size, self._groups, spec.last_batch))
 
+    @property
+    def evened_from(self) -> int | None:
+        """The number of samples, if each epoch drops some to even the ranks."""
+        return self.spec.size if self._options.evens_ranks else None
+
     def check_steps(self, steps: Steps) -> None:
         if steps.stop == 0:
             raise SpecError(
