@@ -18,12 +18,12 @@ from torch.utils.data._utils import worker
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from feedline.fields import Array
-from feedline.spec.code import signature_of
+from feedline.spec.code import array_of, signature_of
+from feedline.wire.layout import ALIGNMENT
 
 # Smaller arrays are copied in the trainer, so that keeping labels does not keep the images.
 _LARGE_BYTES = 1 << 16
-_ALIGNMENT = 64
-_PADDING = bytes(_ALIGNMENT)
+_PADDING = bytes(ALIGNMENT)
 
 
 class Collator:
@@ -113,7 +113,7 @@ def loaded(data: Array) -> tuple[bool, Any]:
 
 
 def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    return size + -size % ALIGNMENT
 
 
 class _Rows:
@@ -129,18 +129,10 @@ def _stacked(tensors: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     is_large = first.layout == torch.strided and not first.is_nested
     if is_large and first.numel() * first.element_size() >= _LARGE_BYTES // 2:
         alike = (each for each in tensors if (type(each), each.dtype, each.shape) == form)
-        rows = [_array_of(each) for each in alike if each.is_contiguous()]
+        rows = [array_of(each) for each in alike if each.is_contiguous()]
         if len(rows) == len(tensors) and all(each is not None for each in rows):
             return _Rows(rows)  # type: ignore[arg-type]
     return collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
-
-
-def _array_of(tensor: Any) -> Array | None:
-    try:
-        array: Array = tensor.numpy()
-    except (TypeError, RuntimeError):  # NumPy has no such array.
-        return None
-    return array
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -161,7 +153,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if kind is torch.Tensor:
             # torch's own way is slow, and takes all the storage that a row is a view of.
-            if (array := _array_of(part)) is None or vars(part):
+            if (array := array_of(part)) is None or vars(part):
                 return part.detach().clone().__reduce_ex__(5)
             if not array.size:
                 return functools.partial(torch.empty, dtype=part.dtype), (array.shape,)
@@ -201,7 +193,7 @@ def _parts_of(value: Any) -> list[Any]:
     head = np.array([len(sizes), *sizes], "<i8").tobytes()
     parts: list[Any] = []
     for section, size in zip([[head], *sections], [len(head), *sizes], strict=True):
-        parts += [*section, _PADDING[: -size % _ALIGNMENT]]
+        parts += [*section, _PADDING[: -size % ALIGNMENT]]
     return parts
 
 

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import SpecError, needed, printable
+from feedline.fields import Array
 from feedline.spec.arguments import is_importable_name
 from feedline.wire import limits
 
@@ -188,14 +189,20 @@ def _value(kind: Any, value: Any) -> Any:
     return multiprocessing.Value(kind, value)
 
 
+def array_of(tensor: Any) -> Array | None:
+    """A view of a torch tensor, or None if NumPy has no such array."""
+    try:
+        array: Array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
+    return array
+
+
 def _as_array(tensor: Any) -> Any:
     """torch's own way is slow, and takes for each row all the storage that it is a view of."""
-    try:
-        array = tensor.numpy()
-    except (TypeError, RuntimeError):  # NumPy has no such array.
+    if (array := array_of(tensor)) is None or not array.flags.c_contiguous or vars(tensor):
         return None
-    is_plain = array.flags.c_contiguous and not vars(tensor)
-    return (sys.modules["torch"].from_numpy, (array,)) if is_plain else None
+    return sys.modules["torch"].from_numpy, (array,)
 
 
 def _by_path(array: np.memmap[Any, Any]) -> Any:

@@ -17,7 +17,7 @@ from feedline.wire import limits
 IDS, VALID, POSITIONS, MADE = ".ids", ".valid", ".positions", ".made"
 # In place of all the fields, where a worker has collated each step.
 COLLATED = ".collated"
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Blank(NamedTuple):
@@ -68,14 +68,14 @@ def pack(columns: Mapping[str, WireColumn | Blank], allocate: Callable[[int], Ar
             description.arrays.add(dtype=array.dtype.str, shape=array.shape, offset=size)
             end = size + math.prod(array.shape) * array.dtype.itemsize
             placed.append((array, size, end))
-            size = end + -end % _ALIGNMENT
+            size = end + -end % ALIGNMENT
         described.append(description)
     check_size(size)
     buffer = allocate(size)
     for array, start, end in placed:
         if not isinstance(array, Blank):
             np.ndarray(array.shape, array.dtype, buffer, start)[...] = array
-        buffer[end : end + -end % _ALIGNMENT] = 0  # Nothing of an earlier use shows in the gaps.
+        buffer[end : end + -end % ALIGNMENT] = 0  # Nothing of an earlier use shows in the gaps.
     return Packed(buffer, described)
 
 

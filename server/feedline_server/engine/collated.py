@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from feedline.errors import SpecError, printable, printable_lines
+from feedline.errors import SpecError
 from feedline.fields import Array, Ragged, offsets_of
 from feedline.spec.parts import sources_in
 from feedline.v1 import pipeline_pb2
@@ -14,10 +14,12 @@ from feedline.v1 import worker_pb2 as pb
 from feedline.wire import layout
 from feedline_server.draws import Draws
 from feedline_server.engine.batch import Allocate
+from feedline_server.engine.execute import report_failures
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.ordering.sampler import check_request
 from feedline_server.system.context import Context
 from feedline_server.usercode.forms import call_of
+from feedline_server.usercode.policy import CodeFault
 from feedline_server.usercode.replies import Collated
 
 
@@ -34,7 +36,8 @@ def make_collated(
     *_, innermost = sources_in(source)
     if request.HasField("part") or not innermost.dataset.pickle:
         raise SpecError("only whole steps of a data set that is an object can be collated")
-    reader, (ids, records, positions, valid, ends), _ = compiled.rows(request, response, context)
+    reader, planned, _ = compiled.rows(request, response, context)
+    ids, records, positions, valid, ends = planned
     drawn = positions if request.HasField("listed") else ids
     seeds = Draws(request.order.seed, request.epoch, drawn).words(1)[:, 0]
     packed: list[layout.Packed] = []
@@ -59,17 +62,8 @@ def make_collated(
     call = call_of(innermost.dataset, {}, reader.info.instance)
     items = records.tolist(), seeds.tolist(), ends.tolist()
     reply = compiled.tools.runner.collate(call, items, name_of, room_for, context)
-    for row, reason in sorted(reply.failures.items()):
-        if valid[row]:
-            response.failures.add(
-                step=int(np.searchsorted(ends, row, "right")),
-                sample_id=int(ids[row]),
-                sample=printable(reader.name(int(records[row]))),
-                reason=printable_lines(reason),
-                position=int(positions[row]),
-                record=int(records[row]),
-                in_code=True,
-            )
+    faults = {row: CodeFault(reason) for row, reason in reply.failures.items()}
+    report_failures(response, reader, planned, faults)
     response.timing.decode = min(reply.seconds, time.perf_counter() - began)
     response.columns.extend(packed[0].columns)
     response.size = len(packed[0].buffer)

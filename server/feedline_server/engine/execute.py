@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
@@ -22,8 +22,8 @@ from feedline_server.draws import Draws
 from feedline_server.engine.batch import Allocate, BadPartners, BatchState, in_slices
 from feedline_server.engine.pipeline import CompiledPipeline
 from feedline_server.kernels.backend import Backend
-from feedline_server.ordering.sampler import check_request, grown, homes_of
-from feedline_server.sources.base import ReadOptions, WritesInPlace
+from feedline_server.ordering.sampler import Rows, check_request, grown, homes_of
+from feedline_server.sources.base import Reader, ReadOptions, WritesInPlace
 from feedline_server.storage.storage import as_data_errors
 from feedline_server.system.context import Context
 from feedline_server.system.refusing import Unsuited
@@ -113,28 +113,39 @@ def make_batch(
     if request.counts_tokens:
         with as_data_errors():
             response.step_tokens.extend(compiled.step_tokens(request, context))
-    kept = np.ones(len(ids), bool)
-    for row, reason in sorted(failures.items()):
-        kept[row] = False
-        if valid[row]:  # A repeat that only pads is nobody's loss.
-            response.failures.add(
-                step=int(np.searchsorted(ends, row, "right")),
-                sample_id=int(ids[row]),
-                sample=printable(redacted(reader.name(int(records[row])))),
-                reason=printable_lines(redacted(reason)),
-                crashed=row in crashes,
-                position=int(positions[row]),
-                record=int(records[row]),
-                in_code=isinstance(reason, CodeFault),
-                in_pipeline=isinstance(reason, Unsuited),
-            )
     if failures:
+        rows = Rows(ids, records, positions, valid, ends)
+        report_failures(response, reader, rows, failures, crashes)
+        kept = np.ones(len(ids), bool)
+        kept[list(failures)] = False
         drop_rows(packed, compiled.schema, kept, request.keep_failed_rows)
         ends = ends if request.keep_failed_rows else offsets_of(kept)[ends]
     response.rows.extend(np.diff(ends, prepend=0).tolist())
     response.columns.extend(packed.columns)
     response.size = len(packed.buffer)
     return response, packed.buffer
+
+
+def report_failures(
+    response: pb.BatchResponse,
+    reader: Reader,
+    rows: Rows,
+    failures: Mapping[int, str],
+    crashes: Container[int] = (),
+) -> None:
+    for row, reason in sorted(failures.items()):
+        if rows.valid[row]:  # A repeat that only pads is nobody's loss.
+            response.failures.add(
+                step=int(np.searchsorted(rows.ends, row, "right")),
+                sample_id=int(rows.ids[row]),
+                sample=printable(redacted(reader.name(int(rows.records[row])))),
+                reason=printable_lines(redacted(reason)),
+                crashed=row in crashes,
+                position=int(rows.positions[row]),
+                record=int(rows.records[row]),
+                in_code=isinstance(reason, CodeFault),
+                in_pipeline=isinstance(reason, Unsuited),
+            )
 
 
 def _in_place(

@@ -10,7 +10,6 @@ import abc
 import copy
 import functools
 import io
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, Protocol, TypeAlias, cast, overload
 
@@ -19,6 +18,7 @@ from feedline.wire.urls import is_url
 from feedline_server.storage.disk import Disk
 from feedline_server.storage.filesystem import FileSystem, Version, as_data_errors
 from feedline_server.storage.objects import Objects
+from feedline_server.storage.seekable import Seekable
 
 # A read fetches at least this much, and twice as much each time while reads follow each other.
 _LEAST_READ, _MOST_READ = 16 << 10, 4 << 20
@@ -212,38 +212,17 @@ def spliced(*parts: Data) -> Data:
 
 
 def as_file(data: Data) -> BinaryIO:
-    return cast(BinaryIO, _File(data)) if isinstance(data, Lazy) else io.BytesIO(data)
-
-
-class _File(io.RawIOBase):
     """For libraries that call back. A read that fails gives nothing, and leaves its `fault`."""
+    if not isinstance(data, Lazy):
+        return io.BytesIO(data)
+    has_failed = False
 
-    def __init__(self, data: Lazy) -> None:
-        self._data, self._place, self._has_failed = data, 0, False
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._place
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = max(0, offset + (0, self._place, len(self._data))[whence])
-        return self._place
-
-    def read(self, size: int = -1) -> bytes:
-        stop = self._place + size if size >= 0 else None
+    def fetch(offset: int, size: int) -> bytes:
+        nonlocal has_failed
         try:
-            data = b"" if self._has_failed else self._data[self._place : stop]
+            return b"" if has_failed else data.read(offset, offset + size)
         except Exception:
-            data, self._has_failed = b"", True
-        self._place += len(data)
-        return data
+            has_failed = True
+            return b""
 
-    def readinto(self, target: Any) -> int:
-        data = self.read(len(target))
-        target[: len(data)] = data
-        return len(data)
+    return cast(BinaryIO, Seekable(fetch, len(data)))

@@ -24,6 +24,7 @@ from feedline_server.storage.filesystem import (
     outside,
     pool_of,
 )
+from feedline_server.storage.seekable import Seekable
 from feedline_server.storage.stores.base import (
     REQUESTS_AT_ONCE,
     STORES,
@@ -165,7 +166,7 @@ class Objects:
     def stream(self, path: str) -> BinaryIO:
         version = self.version(path)
         fetch = functools.partial(self.fetch, path, version)
-        return io.BufferedReader(_Seekable(fetch, version.size), _STREAMED_AT_ONCE)
+        return io.BufferedReader(Seekable(fetch, version.size), _STREAMED_AT_ONCE)
 
     def read(self, path: str, version: Version, spans: Sequence[Sequence[int]]) -> list[bytes]:
         return self.concurrently(lambda span: bytes(self.fetch(path, version, *span)), spans)
@@ -269,30 +270,3 @@ def _is_still(version: Version, stat: Stat) -> bool:
     then, now = -1 - version.modified, stat.modified
     # A listing has fractions of a second, which a header may round up.
     return not (then and now) or now - then in (0, 1)
-
-
-class _Seekable(io.RawIOBase):
-    def __init__(self, fetch: Callable[[int, int], Any], size: int) -> None:
-        self._fetch, self._size, self._place = fetch, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._place
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
-
-    def readinto(self, target: Any) -> int:
-        data = self._fetch(self._place, max(0, min(len(target), self._size - self._place)))
-        target[: len(data)] = memoryview(data)
-        self._place += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._place)) or b""

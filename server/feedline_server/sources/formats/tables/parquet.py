@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
-import io
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +18,7 @@ from feedline_server.sources.formats.tables.columns import leaves
 from feedline_server.sources.formats.tables.stored import PATH, Request, enclosing
 from feedline_server.storage.filesystem import Version
 from feedline_server.storage.index import Index
+from feedline_server.storage.seekable import Seekable
 from feedline_server.storage.storage import Storage
 
 _MAGIC = b"PAR1"
@@ -92,7 +90,7 @@ class Footer:
                 ranges[-1][1] = max(ranges[-1][1], start + size)
             else:
                 ranges.append([start, start + size])
-        fetched = _Fetched(self._storage, self._path, self._version, ranges)
+        fetched = _fetched(self._storage, self._path, self._version, ranges)
         with building.explained(self._path, "Parquet"):
             file = pyarrow.parquet.ParquetFile(
                 fetched, metadata=self._metadata, pre_buffer=False, page_checksum_verification=True
@@ -118,7 +116,7 @@ class Footer:
         left = np.empty(0, object)
         with building.explained(self._path, "Parquet"):
             file = pyarrow.parquet.ParquetFile(
-                _Fetched(self._storage, self._path, self._version, []),
+                _fetched(self._storage, self._path, self._version, []),
                 metadata=self._metadata,
                 buffer_size=_STREAMED_AT_ONCE,
                 pre_buffer=False,
@@ -145,36 +143,20 @@ def _range_of(column: Any) -> tuple[int, int]:
     return dictionary if dictionary and dictionary < start else start, column.total_compressed_size
 
 
-class _Fetched(io.RawIOBase):
+def _fetched(
+    storage: Storage, path: str, version: Version, ranges: Sequence[Sequence[int]]
+) -> Seekable:
     """A file of which these ranges are fetched at once, so that pyarrow asks for little more."""
 
-    def __init__(
-        self, storage: Storage, path: str, version: Version, ranges: Sequence[Sequence[int]]
-    ) -> None:
-        self._fetch = functools.partial(storage.fetch, path, version)
-        self._size, self._place = version.size, 0
-        self._starts = [start for start, _ in ranges]
-        self._datas = [memoryview(self._part(start, stop)) for start, stop in ranges]
+    def part(start: int, stop: int) -> memoryview:
+        size = max(0, min(stop, version.size) - start)
+        return memoryview(storage.fetch(path, version, start, size))
 
-    def _part(self, start: int, stop: int) -> Any:
-        return self._fetch(start, max(0, min(stop, self._size) - start))
+    def fetch(offset: int, size: int) -> memoryview:
+        number = bisect.bisect_right(starts, offset) - 1
+        if number >= 0 and (within := offset - starts[number]) + size <= len(datas[number]):
+            return datas[number][within : within + size]
+        return part(offset, offset + size)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._place
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
-
-    def read(self, size: int = -1) -> Any:
-        start, stop = self._place, self._size if size < 0 else min(self._place + size, self._size)
-        number, self._place = bisect.bisect_right(self._starts, start) - 1, stop
-        if number >= 0 and stop - (first := self._starts[number]) <= len(self._datas[number]):
-            return self._datas[number][start - first : stop - first]
-        return memoryview(self._part(start, stop))
+    starts, datas = [start for start, _ in ranges], [part(*each) for each in ranges]
+    return Seekable(fetch, version.size)
