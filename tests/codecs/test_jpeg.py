@@ -63,6 +63,38 @@ def test_a_file_larger_than_a_threads_scratch():
     assert (len(data) > 2 << 20, compare([data], rng, 4)) == (True, [1, 1])
 
 
+def test_blocks_that_are_full_sparse_or_out_of_range():
+    """A block's last coefficient may be either of a pair, and then no code ends the block."""
+    rng = np.random.default_rng(0)
+    spreads = np.geomspace(0.3, 200, 40).repeat(8)[:, None, None]
+    noise = (128 + spreads * rng.normal(size=(320, 203, 3))).clip(0, 255).astype(np.uint8)
+    files = [
+        encode(noise, quality=quality, optimize=optimize)
+        for quality in (5, 60, 90, 97, 100)
+        for optimize in (False, True)
+    ]
+    for data in files:
+        assert (natively(data, (0, 0, 203, 320)) == pixels_of(data)).all()
+    at = files[-1].index(b"\xff\xdb") + 5
+    assert natively(files[-1][:at] + b"\xff" * 64 + files[-1][at + 64 :], (0, 0, 203, 320)) is None
+
+
+@pytest.mark.slow
+def test_a_processor_with_narrower_vectors_gives_the_same_pixels(tmp_path):
+    variables = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    tests = [
+        f"{__file__}::{each.__name__}"
+        for each in (test_every_colour, test_blocks_that_are_full_sparse_or_out_of_range)
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *tests],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert "2 passed" in done.stdout, done.stdout[-3000:]
+
+
 def test_every_colour():
     colours = np.random.default_rng(0).integers(0, 256, (700, 700, 3), np.uint8)
     data = encode(Image.fromarray(colours).convert("YCbCr"), quality=100, subsampling=0)

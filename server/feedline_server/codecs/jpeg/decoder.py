@@ -2,32 +2,50 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from feedline.fields import Array
 from feedline_server.codecs.jpeg import frame as f
 from feedline_server.codecs.jpeg import progressive
+from feedline_server.codecs.jpeg.blocks import build_looks, plan_blocks, put_steps, read_blocks
 from feedline_server.codecs.jpeg.huffman import build_tables
 from feedline_server.codecs.jpeg.scan import (
-    LOOK_SIZE,
+    MCUS_AT_ONCE,
     POSITION,
     Room,
     Scan,
-    build_looks,
     find_box,
     limit_of,
     open_scan,
-    read_block,
     restart,
     seek,
     walk,
 )
-from feedline_server.codecs.jpeg.transform import PIXELS, inverse_dct, to_rgb, upsample
+from feedline_server.codecs.jpeg.transform import (
+    GROUP,
+    PIXELS,
+    inverse_dct,
+    to_rgb,
+    upsample,
+)
 from feedline_server.jit.compiled import inlined, lean
 
 _U = np.uintp
 # A region's MCUs reach at most 32 pixels past each of its sides.
 _SLACK = 64
+
+
+class _Planes(NamedTuple):
+    """A spare row, the three components, and two rows for upsampled chroma. Rows have a margin."""
+
+    samples: Array
+    stride: int
+    # Of luma. A later row of the box takes the place of the one that many before it.
+    rows: int
+    # The bytes of each component.
+    size: int
 
 
 def memory_for(regions: Array) -> Array:
@@ -40,7 +58,8 @@ def memory_for(regions: Array) -> Array:
 def memory_for_scans(regions: Array, widths: Array) -> Array:
     """What a progressive file takes as well: its coefficients, and a mask for each block."""
     above = (widths + _SLACK) * (regions[:, 1] + regions[:, 3] + _SLACK)
-    sizes: Array = 6 * (regions[:, 2] + _SLACK) * (regions[:, 3] + _SLACK) + 3 * above // 8 + 256
+    grouped = regions[:, 2] + _SLACK + (GROUP - 1) * _SLACK // 2
+    sizes: Array = 6 * grouped * (regions[:, 3] + _SLACK) + 3 * above // 8 + 256
     return sizes
 
 
@@ -52,88 +71,120 @@ def decode_baseline(
 
     The place is -1 if the file is damaged, or not of the kind that `read_frame` takes.
     """
-    start, stride, plane = _lay_out(data, region, len(memory), room)
-    if start < 0 or room.frame[f.IS_PROGRESSIVE]:
+    if not (f.read_frame(data, room.frame) and find_box(room.frame, region, room.box)):
         return -1, 0
-    if not _fill_planes(data, marks, room, memory[start:], stride, plane):
+    # Each row of MCUs is converted while it is in the caches, but for a row that blends the next.
+    planes = _lay_out(room, region, memory, min(2, room.box[3] - room.box[1]))
+    if room.frame[f.IS_PROGRESSIVE] or not len(planes.samples):
         return -1, 0
-    return _convert(room.frame, room.box, region, memory[start:], stride, plane, memory)
+    if not _decode_rows(data, marks, region, room, planes, memory):
+        return -1, 0
+    return _corner_and_pitch(room, region, planes)
 
 
 @lean
 def decode_progressive(data: Array, region: Array, memory: Array, room: Room) -> tuple[int, int]:
     """As `decode_baseline`."""
-    start, stride, plane = _lay_out(data, region, len(memory), room)
-    if start < 0 or not room.frame[f.IS_PROGRESSIVE]:
+    if not (f.read_frame(data, room.frame) and find_box(room.frame, region, room.box)):
         return -1, 0
-    if not progressive.fill_planes(data, room, memory[start:], stride, plane):
+    planes = _lay_out(room, region, memory, room.box[3] - room.box[1])
+    if not (room.frame[f.IS_PROGRESSIVE] and len(planes.samples)):
         return -1, 0
-    return _convert(room.frame, room.box, region, memory[start:], stride, plane, memory)
+    if not progressive.fill_planes(data, room, planes.samples, planes.stride, planes.size):
+        return -1, 0
+    _convert(room.frame, room.box, region, planes, 0, planes.rows, memory)
+    return _corner_and_pitch(room, region, planes)
 
 
 @lean
-def _lay_out(data: Array, region: Array, size: int, room: Room) -> tuple[int, int, int]:
-    """Reads the frame. Gives where the planes start, or -1, and the bytes of a row and of a plane.
-
-    After the RGB come three planes and two rows of upsampled chroma. Their rows have a margin.
-    """
+def _lay_out(room: Room, region: Array, memory: Array, mcu_rows: int) -> _Planes:
+    """They follow the RGB. They have no samples if the memory is too small."""
     frame, box = room.frame, room.box
-    if not (f.read_frame(data, frame) and find_box(frame, region, box)):
-        return -1, 0, 0
     pitch = -(-(box[2] - box[0]) * frame[f.MCU_WIDTH] // PIXELS) * PIXELS
-    start, stride = 3 * region[3] * pitch, pitch + PIXELS
-    plane = stride * (box[3] - box[1]) * frame[f.MCU_HEIGHT]
-    return start if start + 3 * (plane + stride) <= size else -1, stride, plane
+    start, stride, rows = 3 * region[3] * pitch, pitch + PIXELS, mcu_rows * frame[f.MCU_HEIGHT]
+    fits = start + 3 * (rows + 1) * stride <= len(memory)
+    return _Planes(memory[start if fits else len(memory) :], stride, rows, rows * stride)
+
+
+@inlined
+def _corner_and_pitch(room: Room, region: Array, planes: _Planes) -> tuple[int, int]:
+    return 3 * (region[0] - room.box[0] * room.frame[f.MCU_WIDTH]), 3 * (planes.stride - PIXELS)
 
 
 @lean
-def _fill_planes(
-    data: Array, marks: Array, room: Room, planes: Array, stride: int, plane: int
+def _decode_rows(
+    data: Array, marks: Array, region: Array, room: Room, planes: _Planes, out: Array
 ) -> bool:
-    """Component c's first sample goes at `stride + c * plane`."""
-    frame, box, place, block, passed = room.frame, room.box, room.place, room.block, 0
+    frame, box, place, passed = room.frame, room.box, room.place, 0
     end, count = open_scan(data, (box[3] - 1) * frame[f.ACROSS] + box[2], marks, room)
-    if end < 0 or not build_tables(data, frame, room.tables):
+    columns, walks = box[2] - box[0], box[1] > 0 or box[2] - box[0] < frame[f.ACROSS]
+    if end < 0 or not build_tables(data, frame, room.tables, walks):
         return False
     build_looks(data, frame, room.looks)
+    for component in range(frame[f.COMPONENTS]):
+        put_steps(data, frame, component, room.steps[component])
     scan = Scan(data, frame, room.tables, room.bits, end, room.restarts[:count])
-    luma_width, luma_height = frame[f.MCU_WIDTH], frame[f.MCU_HEIGHT]
-    chroma_width, chroma_height = luma_width // frame[f.RATIO_X], luma_height // frame[f.RATIO_Y]
+    plan_blocks(frame, room.plan, room.groups)
     place[0], place[1], place[2], place[POSITION] = 0, 0, 0, 0
-    for index in range(64):
-        block[index] = 0
     for row in range(box[3] - box[1]):
         first = (box[1] + row) * frame[f.ACROSS] + box[0]
-        if not (
+        if walks and not (
             seek(scan, first, marks, place) if len(marks) else walk(scan, passed, first, place)
         ):
             return False
-        passed = first + box[2] - box[0]
-        for column in range(box[2] - box[0]):
-            if frame[f.INTERVAL] and not restart(scan, first + column, place):
+        passed = first + columns
+        for column in range(0, columns, MCUS_AT_ONCE):
+            count = min(MCUS_AT_ONCE, columns - column)
+            if not _read_mcus(scan, room, first + column, count):
                 return False
-            for component in range(frame[f.COMPONENTS]):
-                width = chroma_width if component else luma_width
-                height = chroma_height if component else luma_height
-                corner = component * plane + (1 + row * height) * stride + column * width
-                look, x, y = room.looks[component], 0, 0
-                while y < height:
-                    if not read_block(scan, component, look, place, block):
-                        return False
-                    at = corner + y * stride + x
-                    if not inverse_dct(block, look[LOOK_SIZE:], planes, at, stride):
-                        return False
-                    x, y = (x + 8, y) if x + 8 < width else (0, y + 8)
-            if place[POSITION] > limit_of(scan, first + column):
+            if not _transform(room, column, row % 2, count, planes):
                 return False
+        top, is_last = row * frame[f.MCU_HEIGHT], row == box[3] - box[1] - 1
+        _convert(frame, box, region, planes, top - 1, top + frame[f.MCU_HEIGHT] - 1 + is_last, out)
     return True
+
+
+@inlined
+def _read_mcus(scan: Scan, room: Room, first: int, count: int) -> bool:
+    blocks, done = scan.frame[f.LUMA_BLOCKS] + 2 * scan.frame[f.CHROMA_BLOCKS], 0
+    interval = scan.frame[f.INTERVAL]
+    while done < count:
+        mcu = first + done
+        if interval and not restart(scan, mcu, room.place):
+            return False
+        stop = min(done + interval - mcu % interval, count) if interval else count
+        plan = room.plan[done * blocks : stop * blocks]
+        if not read_blocks(scan, room.looks, plan, limit_of(scan, mcu), room.place, room.groups):
+            return False
+        done = stop
+    return True
+
+
+@inlined
+def _transform(room: Room, column: int, row: int, count: int, planes: _Planes) -> bool:
+    """Of `count` MCUs, from this column and row of the planes on."""
+    start, is_sound, stride = 0, True, planes.stride
+    for component in range(room.frame[f.COMPONENTS]):
+        (across, down), steps = f.blocks_in_mcu(room.frame, component), room.steps[component]
+        for y in range(row * down, (row + 1) * down):
+            corner = component * planes.size + (1 + 8 * y) * stride + 8 * across * column
+            for x in range(0, count * across, GROUP):
+                is_sound &= inverse_dct(
+                    room.groups, start + 64 * x, steps, planes.samples, corner + 8 * x, stride
+                )
+            start += 64 * MCUS_AT_ONCE * across
+    return is_sound
 
 
 @lean
 def _convert(
-    frame: Array, box: Array, region: Array, planes: Array, stride: int, plane: int, out: Array
-) -> tuple[int, int]:
-    """As libjpeg does, it blends chroma that is halved, and repeats any that is sparser."""
+    frame: Array, box: Array, region: Array, held: _Planes, first: int, stop: int, out: Array
+) -> None:
+    """Makes those of these rows of the box that are in the region.
+
+    As libjpeg does, it blends chroma that is halved, and repeats any that is sparser.
+    """
+    planes, stride, plane = held.samples, held.stride, held.size
     left, top = region[0] - box[0] * frame[f.MCU_WIDTH], region[1] - box[1] * frame[f.MCU_HEIGHT]
     right, height, pitch = left + region[2], region[3], stride - PIXELS
     ratio_x, ratio_y, is_grey = frame[f.RATIO_X], frame[f.RATIO_Y], frame[f.COMPONENTS] == 1
@@ -141,10 +192,11 @@ def _convert(
     columns, rows = _true_chroma(frame, box, 0), _true_chroma(frame, box, 1)
     spare = 3 * plane + stride
     for index in range(2 * stride if is_grey else 0):
-        planes[spare + index] = 128
-    for y in range(top, top + height):
+        planes[_U(spare + index)] = 128
+    for y in range(max(first, top), min(stop, top + height)):
         near = y // ratio_y
         far = max(0, min(near + 2 * (y & 1) - 1, rows - 1)) if ratio_y == 2 else near
+        near, far = near % (held.rows // ratio_y), far % (held.rows // ratio_y)
         for component in range(1, 3 if is_sparse else 0):
             a, b = component * plane + (1 + near) * stride, component * plane + (1 + far) * stride
             to = spare + (component - 1) * stride
@@ -157,7 +209,7 @@ def _convert(
                 planes[b - 1], planes[b + columns] = planes[b], planes[b + columns - 1]
                 for x in range(0, right, PIXELS):
                     upsample(planes, a + (x >> 1), b + (x >> 1), ratio_y == 2, to + x)
-        luma, line = (1 + y) * stride, 3 * (y - top) * pitch
+        luma, line = (1 + y % held.rows) * stride, 3 * (y - top) * pitch
         blue, step = (spare, stride) if is_grey or is_sparse else (luma + plane, plane)
         if frame[f.IS_RGB]:
             _interleave(
@@ -165,7 +217,6 @@ def _convert(
             )
         for x in range(0, 0 if frame[f.IS_RGB] else right, PIXELS):
             to_rgb(planes, luma + x, blue + x, blue + step + x, out, line + 3 * x)
-    return 3 * left, 3 * pitch
 
 
 @inlined

@@ -58,6 +58,13 @@ def component_of(frame: Array, block: int) -> int:
 
 
 @inlined
+def blocks_in_mcu(frame: Array, component: int) -> tuple[int, int]:
+    """Across and down."""
+    across, down = frame[MCU_WIDTH] >> 3, frame[MCU_HEIGHT] >> 3
+    return (across // frame[RATIO_X], down // frame[RATIO_Y]) if component else (across, down)
+
+
+@inlined
 def has_steps(data: Array, frame: Array, component: int) -> bool:
     number = signed(data[frame[FRAME_AT] + 8 + 3 * component])
     return number <= 3 and bool(frame[STEPS_AT + number])

@@ -52,11 +52,12 @@ def unstuff(
 
 _U = np.uint64
 # A table is a row of uint16 with these parts:
-_LOOK = 9  # From 0: for each value of this many bits, the first code's length << 8 | its symbol.
+# From 0: for each value of this many bits, the first code's length << 8 | its symbol.
+SINGLE_BITS = 9
 LEAP_BITS = 12
 # From here, for each width w of bits and each value v of them, at 2**w + v: how many bits the
 # codes that end within them take | how many coefficients they cover << 6.
-_LEAPS = 1 << _LOOK
+_LEAPS = 1 << SINGLE_BITS
 LEAPS = _LEAPS + (1 << LEAP_BITS)
 TABLE_SIZE = LEAPS + (1 << LEAP_BITS)
 # Added to a leap's coefficients: it ends the block, or it cannot be taken.
@@ -66,8 +67,8 @@ LARGEST_AC = 10
 
 
 @lean
-def build_tables(data: Array, frame: Array, tables: Array) -> bool:
-    """Builds those that the scan uses, and tells whether they are sound."""
+def build_tables(data: Array, frame: Array, tables: Array, walks: bool) -> bool:
+    """Builds those that the scan uses, and tells whether they are sound. Only a walk leaps."""
     built = 0
     for component in range(frame[COMPONENTS]):
         for number in (frame[DC_OF + component], frame[AC_OF + component]):
@@ -77,7 +78,7 @@ def build_tables(data: Array, frame: Array, tables: Array) -> bool:
             at, table = frame[TABLE_AT + number], tables[number]
             if not build_singles(data, at, table, number < 4):
                 return False
-            if number >= 4:
+            if walks and number >= 4:
                 _build_leaps(data, at, table)
     return True
 
@@ -85,7 +86,7 @@ def build_tables(data: Array, frame: Array, tables: Array) -> bool:
 @inlined
 def symbol_at(data: Array, at: int, table: Array, word: np.uint64) -> int:
     """The length << 8 | the symbol of the code that `word` begins with, or 0 if there is none."""
-    entry = signed(table[word >> _U(64 - _LOOK)])
+    entry = signed(table[word >> _U(64 - SINGLE_BITS)])
     return entry if entry else _long_symbol(data, at, word)
 
 
@@ -102,7 +103,7 @@ def _long_symbol(data: Array, at: int, word: np.uint64) -> int:
 
 @lean
 def build_singles(data: Array, at: int, table: Array, is_dc: bool) -> bool:
-    for index in range(1 << _LOOK):
+    for index in range(1 << SINGLE_BITS):
         table[index] = 0
     code, place = 0, at + 16
     for length in range(1, 17):
@@ -111,8 +112,9 @@ def build_singles(data: Array, at: int, table: Array, is_dc: bool) -> bool:
             symbol = signed(data[place])
             if code + 1 >= 1 << length or (is_dc and symbol >= CATEGORIES):  # No code is all ones.
                 return False
-            if length <= _LOOK:
-                for index in range(code << (_LOOK - length), (code + 1) << (_LOOK - length)):
+            if length <= SINGLE_BITS:
+                spare = SINGLE_BITS - length
+                for index in range(code << spare, (code + 1) << spare):
                     table[index] = length << 8 | symbol
             code, place = code + 1, place + 1
     return True

@@ -55,7 +55,7 @@ def _mark(data: Array, most: int, marks: Array, room: Room) -> int:
     frame, place = room.frame, room.place
     if most < 1 or not f.read_frame(data, frame) or frame[f.IS_PROGRESSIVE]:
         return 0
-    if not build_tables(data, frame, room.tables):
+    if not build_tables(data, frame, room.tables, True):
         return 0
     mcus, interval = frame[f.ACROSS] * frame[f.DOWN], frame[f.INTERVAL]
     end, count = open_scan(data, mcus, marks[:0], room)

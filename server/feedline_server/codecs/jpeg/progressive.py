@@ -8,10 +8,9 @@ import numpy as np
 
 from feedline.fields import Array
 from feedline_server.codecs.jpeg import frame as f
-from feedline_server.codecs.jpeg.frame import ZIGZAG
+from feedline_server.codecs.jpeg.blocks import put_steps
 from feedline_server.codecs.jpeg.huffman import LARGEST_AC, build_singles, symbol_at, unstuff
 from feedline_server.codecs.jpeg.scan import (
-    LOOK_SIZE,
     MARGIN,
     POSITION,
     PREDICTOR_RANGE,
@@ -19,11 +18,10 @@ from feedline_server.codecs.jpeg.scan import (
     Scan,
     dc_at,
     limit_of,
-    put_steps,
     restart,
     value_of,
 )
-from feedline_server.codecs.jpeg.transform import inverse_dct
+from feedline_server.codecs.jpeg.transform import GROUP, PLACES, inverse_dct, start_of
 from feedline_server.codecs.words import count_ones, lowest_one, peek
 from feedline_server.jit.compiled import inlined, lean, signed
 
@@ -69,7 +67,7 @@ def read_first(
         index += run
         if index > band.last or size + band.shift > LARGEST_AC:
             return -1, mask, 0
-        block[ZIGZAG[_U(index)]] = value_of(word, length, size) << band.shift
+        block[PLACES[_U(index)]] = value_of(word, length, size) << band.shift
         mask |= _U(size != 0) << _U(index)
         index, position = index + 1, position + length + size
         # By the word before, so that loading the next is not waited for.
@@ -120,7 +118,7 @@ def read_refinement(
             position += length + size
             if is_kept:
                 corrections = corrections << _U(passed) | _bits_at(band.bits, position, passed)
-                block[ZIGZAG[_U(place)]] = value_of(word, length, size) * step
+                block[PLACES[_U(place)]] = value_of(word, length, size) * step
             mask |= _U(size) << _U(place)
             zeros, index, position = zeros & zeros - _ONE, place + 1, position + passed
     passed = count_ones(old >> _ONE >> _U(index - 1))
@@ -128,7 +126,7 @@ def read_refinement(
         corrections = corrections << _U(passed) | _bits_at(band.bits, position, passed)
         corrections = corrections << _ONE << _U(63 - count_ones(old))
         while corrections:
-            at = ZIGZAG[_U(lowest_one(old))]
+            at = PLACES[_U(lowest_one(old))]
             block[at] += (signed(block[at]) >> 15 | 1) * step & signed(corrections) >> 63
             old, corrections = old & old - _ONE, corrections << _ONE
     return position + passed, mask, ended
@@ -150,6 +148,8 @@ class _Blocks(NamedTuple):
     top: int
     right: int
     bottom: int
+    # The coefficients of a row, which is whole groups.
+    pitch: int
     coefficients: Array
     masks: Array
     # For each coefficient, the lowest bit that has been read.
@@ -157,11 +157,15 @@ class _Blocks(NamedTuple):
 
 
 @inlined
+def _grouped_columns(box: Array) -> int:
+    return int(-(-(box[2] - box[0]) // GROUP) * GROUP)
+
+
+@inlined
 def _bytes_for(frame: Array, box: Array, blocks: int) -> tuple[int, int]:
     """Of the coefficients and of the masks, for a component with this many blocks in an MCU."""
-    return 128 * blocks * (box[2] - box[0]) * (box[3] - box[1]), 8 * blocks * frame[f.ACROSS] * box[
-        3
-    ]
+    coefficients = 128 * blocks * _grouped_columns(box) * (box[3] - box[1])
+    return coefficients, 8 * blocks * frame[f.ACROSS] * box[3]
 
 
 @inlined
@@ -173,9 +177,7 @@ def _start_of(frame: Array, box: Array, component: int) -> int:
 
 @lean
 def _blocks_of(frame: Array, box: Array, component: int, memory: Array) -> _Blocks:
-    across, down = frame[f.MCU_WIDTH] // 8, frame[f.MCU_HEIGHT] // 8
-    if component:
-        across, down = across // frame[f.RATIO_X], down // frame[f.RATIO_Y]
+    across, down = f.blocks_in_mcu(frame, component)
     coefficients, masks = _bytes_for(frame, box, across * down)
     own = memory[_start_of(frame, box, component) :]
     return _Blocks(
@@ -185,6 +187,7 @@ def _blocks_of(frame: Array, box: Array, component: int, memory: Array) -> _Bloc
         box[1] * down,
         box[2] * across,
         box[3] * down,
+        64 * across * _grouped_columns(box),
         own[:coefficients].view(np.int16),
         own[coefficients : coefficients + masks].view(np.uint64),
         own[coefficients + masks :][:64],
@@ -195,7 +198,7 @@ def _blocks_of(frame: Array, box: Array, component: int, memory: Array) -> _Bloc
 def _place_of(blocks: _Blocks, x: int, y: int) -> int:
     """Of a block's first coefficient, or -1 if it is outside the box."""
     is_inside = (y >= blocks.top) & (blocks.left <= x) & (x < blocks.right)
-    place = 64 * ((y - blocks.top) * (blocks.right - blocks.left) + x - blocks.left)
+    place = (y - blocks.top) * blocks.pitch + start_of(x - blocks.left)
     return place if is_inside else -1
 
 
@@ -211,7 +214,7 @@ def fill_planes(data: Array, room: Room, planes: Array, stride: int, plane: int)
     for component in range(frame[f.COMPONENTS]):
         if not f.has_steps(data, frame, component):
             return False
-        put_steps(data, frame, component, room.looks[component])
+        put_steps(data, frame, component, room.steps[component])
         shifts = _blocks_of(frame, box, component, memory).shifts
         for index in range(64):
             shifts[index] = _UNREAD
@@ -354,7 +357,7 @@ def _read_ac(scan: Scan, room: Room, blocks: _Blocks, band: Band, refines: bool)
                 ended -= 1
                 continue
             at = _place_of(blocks, x, y)
-            block = blocks.coefficients[at : at + 64] if at >= 0 else room.block
+            block = blocks.coefficients[at:] if at >= 0 else room.groups
             if refines:
                 read = read_refinement(band, position, masks[number], ended, block, at >= 0)
             else:
@@ -373,11 +376,10 @@ def _transform(room: Room, memory: Array, planes: Array, stride: int, plane: int
         for shift in blocks.shifts:
             if shift:
                 return False
-        steps, at = room.looks[component][LOOK_SIZE:], 0
+        steps = room.steps[component]
         for y in range(blocks.bottom - blocks.top):
-            for x in range(blocks.right - blocks.left):
-                corner = component * plane + (1 + 8 * y) * stride + 8 * x
-                if not inverse_dct(blocks.coefficients[at:], steps, planes, corner, stride):
+            for x in range(0, blocks.right - blocks.left, GROUP):
+                at, corner = y * blocks.pitch + 64 * x, component * plane + (1 + 8 * y) * stride
+                if not inverse_dct(blocks.coefficients, at, steps, planes, corner + 8 * x, stride):
                     return False
-                at += 64
     return True

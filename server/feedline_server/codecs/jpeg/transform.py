@@ -7,19 +7,37 @@ conversion, rounding included, so the pixels are the same as those of any decode
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from feedline.fields import Array
+from feedline_server.codecs.jpeg.frame import ZIGZAG
 from feedline_server.codecs.words import pointer_to
-from feedline_server.jit.compiled import intrinsic
+from feedline_server.jit.compiled import inlined, intrinsic, signed
 
 # Pixels that `to_rgb` converts, and that `upsample` makes.
 PIXELS = 32
+# The blocks that are transformed at once, which lie side by side, and their coefficients.
+GROUP = 4
+GROUP_SIZE = 64 * GROUP
+# A group is eight vectors, each with eight coefficients of every block in turn. Those are from two
+# rows and four columns, in the order that spares the transform most of its shuffles.
+_PAIRS = (0, 4), (2, 6), (1, 5), (3, 7)
+_HALVES = tuple(zip(*_PAIRS, strict=True))
+_ORDER = [8 * y + x for rows in _PAIRS for half in _HALVES for x in half for y in rows]
+# Each coefficient's place after its block's first, by its place in the file.
+PLACES = np.array([n // 8 * 8 * GROUP + n % 8 for n in map(_ORDER.index, ZIGZAG)], np.uint8)
+# What `put_step` writes for a component: three numbers for each coefficient of a group.
+STEPS_SIZE = 3 * GROUP_SIZE
+# No picture has a coefficient beyond this, once it is multiplied by its step.
+_LARGEST = 4096
 _BYTE, _SHORT, _INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
 
@@ -46,8 +64,44 @@ class _Lanes:
     def __rshift__(self, bits: int) -> _Lanes:
         return self._apply("ashr", bits)
 
+    def __lshift__(self, bits: int) -> _Lanes:
+        return self._apply("shl", bits)
+
     def __or__(self, other: _Lanes) -> _Lanes:
         return self._apply("or_", other)
+
+    def __and__(self, mask: int) -> _Lanes:
+        return self._apply("and_", mask)
+
+    def __len__(self) -> int:
+        return int(self.value.type.count)
+
+    def lowered(self, bits: int) -> _Lanes:
+        """Shifted down as unsigned numbers."""
+        return self._apply("lshr", bits)
+
+    def call(self, name: str, other: _Lanes | int) -> _Lanes:
+        """One of LLVM's functions of two vectors."""
+        kind = self.value.type
+        function = cgutils.get_or_insert_function(
+            self.builder.module,
+            ir.FunctionType(kind, [kind, kind]),
+            f"llvm.{name}.v{kind.count}i{kind.element.width}",
+        )
+        right = other.value if isinstance(other, _Lanes) else kind(other)
+        return _Lanes(self.builder, self.builder.call(function, [self.value, right]))
+
+    def view(self, item: Any) -> _Lanes:
+        """The same bytes. Numba runs only on processors that put the lowest first."""
+        kind = ir.VectorType(item, len(self) * self.value.type.element.width // item.width)
+        return _Lanes(self.builder, self.builder.bitcast(self.value, kind))
+
+    def weighed(self, first: int, second: int) -> _Lanes:
+        """The weighted sum of each pair of int16, as int32. x86 has one instruction for it."""
+        wide = self.cast("sext", _INT)
+        products = wide * _Lanes(self.builder, wide.value.type([first, second] * (len(self) // 2)))
+        evens, odds = (products.pick(products, range(n, len(self), 2)) for n in (0, 1))
+        return evens + odds
 
     def cast(self, how: str, item: Any) -> _Lanes:
         kind = ir.VectorType(item, self.value.type.count)
@@ -61,11 +115,7 @@ class _Lanes:
 
     def levels(self) -> _Lanes:
         """Clamped, as bytes."""
-        value = self.value
-        for comparison, bound in ((">", 0), ("<", 255)):
-            within = self.builder.icmp_signed(comparison, value, value.type(bound))
-            value = self.builder.select(within, value, value.type(bound))
-        return _Lanes(self.builder, value).cast("trunc", _BYTE)
+        return self.call("smax", 0).call("smin", 255).cast("trunc", _BYTE)
 
 
 @dataclass(frozen=True)
@@ -102,66 +152,125 @@ def _with_memory(emit: Callable[..., Any]) -> Callable[..., Any]:
     return generate
 
 
-def _inverse(x: Sequence[_Lanes], shift: int) -> list[_Lanes]:
-    """Loeffler's inverse DCT across the eight vectors. The constants have 13 binary places."""
-    turned = (x[2] + x[6]) * 4433
-    wide, narrow = turned + x[2] * 6270, turned - x[6] * 15137
-    total, difference = (each * 8192 + (1 << shift - 1) for each in (x[0] + x[4], x[0] - x[4]))
+def _paired(low: _Lanes, high: _Lanes, shift: int) -> _Lanes:
+    """The 16 bits from `shift` on of two vectors of int32, in turn."""
+    raised = high << 16 - shift if shift <= 16 else high.lowered(shift - 16)
+    first, second = low.lowered(shift).view(_SHORT), raised.view(_SHORT)
+    return first.pick(second, (n + n % 2 * len(first) for n in range(len(first))))
+
+
+def _inverse(pairs: Sequence[_Lanes], bias: int) -> list[_Lanes]:
+    """The inverse DCT of eight values, which come as _PAIRS. It has 13 binary places.
+
+    libjpeg factors it as Loeffler does. These weights are its own, multiplied out.
+    """
+    # These weights are 8192. LLVM would make shifts of them too, but with slow shuffles.
+    both = pairs[0].view(_INT)
+    first, second = (both << 16 >> 3) + bias, (both & -(1 << 16)) >> 3
+    total, difference = first + second, first - second
+    wide, narrow = pairs[1].weighed(10703, 4433), pairs[1].weighed(4433, -10704)
     even = [total + wide, difference + narrow, difference - narrow, total - wide]
-    common = (x[7] + x[3] + x[5] + x[1]) * 9633
-    outer, inner = (x[7] + x[1]) * -7373, (x[5] + x[3]) * -20995
-    third, first = common - (x[7] + x[3]) * 16069, common - (x[5] + x[1]) * 3196
     odd = [
-        x[1] * 12299 + outer + first,
-        x[3] * 25172 + inner + third,
-        x[5] * 16819 + inner + first,
-        x[7] * 2446 + outer + third,
+        pairs[2].weighed(11363, 6437) + pairs[3].weighed(9633, 2260),
+        pairs[2].weighed(9633, -11362) + pairs[3].weighed(-2259, -6436),
+        pairs[2].weighed(6437, 2261) + pairs[3].weighed(-11362, 9633),
+        pairs[2].weighed(2260, 9633) + pairs[3].weighed(-6436, -11363),
     ]
-    pairs = list(zip(even, odd, strict=True))
-    return [(e + o) >> shift for e, o in pairs] + [(e - o) >> shift for e, o in reversed(pairs)]
+    parts = list(zip(even, odd, strict=True))
+    return [e + o for e, o in parts] + [e - o for e, o in reversed(parts)]
+
+
+def _woven(first: _Lanes, second: _Lanes, run: int) -> list[_Lanes]:
+    """Of each four lanes: runs from the first two of both vectors, and from their last two."""
+    count = len(first)
+    picks = [n // run % 2 * count + (n % 2 if run == 2 else n // 2) for n in range(4)]
+    return [
+        first.pick(second, (four + half + n for four in range(0, count, 4) for n in picks))
+        for half in (0, 2)
+    ]
 
 
 def _transposed(rows: Sequence[_Lanes]) -> list[_Lanes]:
-    """Swaps each bit of the row's number with that of the lane's, in turn."""
-    rows = list(rows)
-    for bit in (1, 2, 4):
-        for low in (number for number in range(8) if not number & bit):
-            a, b = rows[low], rows[low + bit]
-            rows[low] = a.pick(b, (8 + n - bit if n & bit else n for n in range(8)))
-            rows[low + bit] = a.pick(b, (8 + n if n & bit else n + bit for n in range(8)))
-    return rows
+    """Four vectors of int32 hold a square for each block."""
+    upper, lower = _woven(rows[0], rows[1], 1), _woven(rows[2], rows[3], 1)
+    return [*_woven(upper[0], lower[0], 2), *_woven(upper[1], lower[1], 2)]
 
 
-def _excess(rows: Sequence[_Lanes], bits: int) -> _Lanes:
-    """Zero where every row is from -2**bits up to 2**bits."""
-    return functools.reduce(_Lanes.__or__, (row + (1 << bits) for row in rows)) >> bits + 1
+def _levels_of(coefficients: Sequence[_Lanes]) -> tuple[list[_Lanes], _Lanes]:
+    """For each two rows, the blocks' levels. Also a vector that is 0 if all were in range.
+
+    Each pass adds half its range, so that a value is in range just if its top bits are clear.
+    """
+    bias = (1 << 10) + (1 << 25)
+    left, right = (_inverse(coefficients[half::2], bias) for half in (0, 1))
+    excess = functools.reduce(_Lanes.__or__, left + right) >> 26
+    rows = [(_paired(*both, 11) - (1 << 14)).view(_INT) for both in zip(left, right, strict=True)]
+    levels = []
+    for four in rows[:4], rows[4:]:
+        x = _inverse([each.view(_SHORT) for each in _transposed(four)], (1 << 17) + (1 << 27))
+        excess |= functools.reduce(_Lanes.__or__, x) >> 28
+        a, b, c, d = (
+            _paired(x[n], x[n + 2], 18).call("usub.sat", 512 - 128).call("umin", 255)
+            for n in (0, 1, 4, 5)
+        )
+        first, second = (a | b << 8).view(_INT), (c | d << 8).view(_INT)
+        count = len(first)
+        for top in 0, 2:
+            places = (y + n for y in (top, top + 1) for n in range(0, count, 4))
+            levels.append(first.pick(second, (n + half for n in places for half in (0, count))))
+    return levels, excess
+
+
+@inlined
+def put_step(steps: Array, index: int, step: int) -> None:
+    """With the step go the coefficient's lowest value, and how far above that it may be."""
+    below, above = _LARGEST // max(step, 1), (_LARGEST - 1) // max(step, 1)
+    for block in range(GROUP):
+        at = signed(PLACES[index]) + 8 * block
+        steps[at], steps[at + GROUP_SIZE] = step, -below
+        steps[at + 2 * GROUP_SIZE] = below + above
+
+
+@inlined
+def start_of(block: int) -> int:
+    """The place of a block's first coefficient, in a row of groups."""
+    return block // GROUP * GROUP_SIZE + block % GROUP * 8
 
 
 @intrinsic
-def inverse_dct(_: Any, block: Any, steps: Any, out: Any, at: Any, pitch: Any) -> Any:
-    """Writes the 8 by 8 levels of a block of int16, which it then clears. `steps` are int32.
+def inverse_dct(_: Any, groups: Any, start: Any, steps: Any, out: Any, at: Any, pitch: Any) -> Any:
+    """Writes the 8 rows of levels of the group at `start`, which it then clears.
 
     It gives False for values that no picture has, on which libjpeg's own versions disagree.
     """
 
     def emit(
-        builder: Any, block: _Memory, steps: _Memory, out: _Memory, at: Any, pitch: Any
+        builder: Any, groups: _Memory, start: Any, steps: _Memory, out: _Memory, at: Any, pitch: Any
     ) -> Any:
-        zero, rows = at.type(0), []
-        for first in range(0, 64, 8):
-            row = block.load(zero, first, _SHORT, 8)
-            block.store(zero, first, row * 0)
-            rows.append(row.cast("sext", _INT) * steps.load(zero, first, _INT, 8))
-        halfway = _inverse(rows, 11)
-        whole = _inverse(_transposed(halfway), 18)
-        for row in _transposed(whole):
-            out.store(at, 0, (row + 128).levels())
-            at = builder.add(at, pitch)
-        excess = (_excess(rows, 12) | _excess(halfway, 14) | _excess(whole, 9)).value
-        flags = builder.bitcast(builder.icmp_signed("!=", excess, excess.type(0)), _BYTE)
-        return cgutils.is_null(builder, flags)
+        # Vectors wider than the processor's would not fit in its registers.
+        blocks = GROUP if "+avx512bw" in groups.context.codegen().magic_tuple()[2] else GROUP // 2
+        zero, count, faults = at.type(0), 8 * blocks, []
+        for first in range(0, 8 * GROUP, count):
+            coefficients, row = [], at
+            for offset in range(first, GROUP_SIZE, 8 * GROUP):
+                values = groups.load(start, offset, _SHORT, count)
+                groups.store(start, offset, values * 0)
+                step, lowest, span = (
+                    steps.load(zero, offset + n * GROUP_SIZE, _SHORT, count) for n in range(3)
+                )
+                faults.append((values - lowest).call("usub.sat", span).view(_INT))
+                coefficients.append(values * step)
+            levels, excess = _levels_of(coefficients)
+            faults.append(excess)
+            for both, half in itertools.product(levels, (0, count // 4)):
+                out.store(row, first, both.pick(both, range(half, half + count // 4)).view(_BYTE))
+                row = builder.add(row, pitch)
+        fault = functools.reduce(_Lanes.__or__, faults).value
+        flags = builder.icmp_signed("!=", fault, fault.type(0))
+        return cgutils.is_null(builder, builder.bitcast(flags, ir.IntType(flags.type.count)))
 
-    return types.boolean(block, steps, out, types.intp, types.intp), _with_memory(emit)
+    arguments = groups, types.intp, steps, out, types.intp, types.intp
+    return types.boolean(*arguments), _with_memory(emit)
 
 
 @intrinsic
@@ -191,17 +300,29 @@ def upsample(_: Any, planes: Any, near: Any, far: Any, is_halved: Any, to: Any) 
     return types.void(*arguments), _with_memory(emit)
 
 
+def _part_of(values: _Lanes, factor: int) -> _Lanes:
+    """Times a factor with 16 binary places, and rounded."""
+    halves = ((values + values).cast("sext", _INT) * factor).lowered(16).cast("trunc", _SHORT)
+    return (halves + 1) >> 1
+
+
 @intrinsic
 def to_rgb(_: Any, planes: Any, luma: Any, blue: Any, red: Any, out: Any, at: Any) -> Any:
     def emit(
         builder: Any, planes: _Memory, luma: Any, blue: Any, red: Any, out: _Memory, at: Any
     ) -> None:
-        y = planes.load(luma, 0, _BYTE, PIXELS).cast("zext", _SHORT)
-        cb, cr = (planes.load(n, 0, _BYTE, PIXELS).cast("zext", _INT) - 128 for n in (blue, red))
-        r, g, b = (
-            (y + ((change + (1 << 15)) >> 16).cast("trunc", _SHORT)).levels()
-            for change in (cr * 91881, cb * -22554 - cr * 46802, cb * 116130)
+        y, cb, cr = (
+            planes.load(n, 0, _BYTE, PIXELS).cast("zext", _SHORT) for n in (luma, blue, red)
         )
+        cb, cr = cb - 128, cr - 128
+        # libjpeg's factors have 16 binary places. Without their whole parts they fit in int16.
+        evens, odds = (
+            _paired(cb.view(_INT), cr.view(_INT), shift).weighed(-22554, 18734) + (1 << 15)
+            for shift in (0, 16)
+        )
+        r = (y + cr + _part_of(cr, 26345)).levels()
+        g = (y - cr + _paired(evens, odds, 16)).levels()
+        b = (y + cb + cb + _part_of(cb, -14942)).levels()
         first, second = r.pick(g, range(2 * PIXELS)), b.pick(b, range(2 * PIXELS))
         out.store(at, 0, first.pick(second, (n // 3 + PIXELS * (n % 3) for n in range(3 * PIXELS))))
 

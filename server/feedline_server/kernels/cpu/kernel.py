@@ -89,35 +89,71 @@ def warp_image(
     lefts, _, across = taps_of(warp, region, _X)
     tops, counts, down = taps_of(warp, region, _Y)
     resizes = len(across) > 1
-    calculates = planar and item == 4 and len(moments) > 0 and width >= SPAN
     # For each byte of the region's rows: a vector of its values in SPAN output rows.
     blended = np.empty(SPAN * 3 * region[2] if resizes else 0, np.float32)
     line = np.empty(0 if resizes or len(down) == 1 else 3 * region[2], np.uint8)
     levels_stride = 3 * len(lefts) + 4  # A tile's store reaches past its last pixel.
     levels = np.empty(SPAN * levels_stride, np.uint8)
+    along_y, finish = (pitch, tops, counts, down), (values, moments, item, planar)
+    size, picks = warp[SIZE + _X], lefts[:width]
     for first in range(0, height, SPAN):
         rows = min(SPAN, height - first)
+        at = (warp[AT + _Y] + first) * size + warp[AT + _X]
         if resizes:
             _blend_rows(pixels, pitch, 3 * region[2], tops, counts, down, first, blended)
             _blend_columns(blended, lefts, across, levels, levels_stride)
-        for row in range(0 if resizes else rows):
-            y, to = first + row, row * levels_stride
-            if len(line):
-                _blend_line(pixels, pitch, tops[y], counts[y], down, y, line)
-                _pick_pixels(line, 0, lefts[:width], levels, to)
-            else:
-                _pick_pixels(pixels, pitch * tops[y], lefts[:width], levels, to)
-        for row in range(rows):
-            start = row * levels_stride
-            at = (warp[AT + _Y] + first + row) * warp[SIZE + _X] + warp[AT + _X]
-            if item == 1 and not planar:
-                copy(out, 3 * at, levels, start, 3 * width)
-            elif item == 1:
-                _split(levels[start : start + 3 * width], out, at)
-            elif calculates:
-                _normalize(levels, start, width, moments, out, at)
-            else:
-                _look_up(levels[start : start + 3 * width], values, item, planar, out, at)
+        elif item == 1 and not planar:  # Then the levels are the output.
+            _pick_rows(pixels, along_y, picks, first, rows, line, out[3 * at :], 3 * size)
+            continue
+        else:
+            _pick_rows(pixels, along_y, picks, first, rows, line, levels, levels_stride)
+        _finish_rows(levels, levels_stride, width, rows, finish, out, at, size)
+
+
+@lean
+def _pick_rows(
+    pixels: Array,
+    along_y: tuple[int, Array, Array, Array],
+    lefts: Array,
+    first: int,
+    rows: int,
+    line: Array,
+    out: Array,
+    stride: int,
+) -> None:
+    """For a pass that does not blend along x. `along_y` is the input's pitch, and its taps."""
+    pitch, tops, counts, weights = along_y
+    for y in range(first, first + rows):
+        if len(line):
+            _blend_line(pixels, pitch, tops[y], counts[y], weights, y, line)
+            _pick_pixels(line, 0, lefts, out, (y - first) * stride)
+        else:
+            _pick_pixels(pixels, pitch * tops[y], lefts, out, (y - first) * stride)
+
+
+@lean
+def _finish_rows(
+    levels: Array,
+    stride: int,
+    width: int,
+    rows: int,
+    finish: tuple[Array, Array, int, bool],
+    out: Array,
+    corner: int,
+    pitch: int,
+) -> None:
+    """Writes rows of levels as the output's items. `corner` and `pitch` count its pixels."""
+    values, moments, item, planar = finish
+    for row in range(rows):
+        start, at = row * stride, corner + row * pitch
+        if item == 1 and not planar:
+            copy(out, 3 * at, levels, start, 3 * width)
+        elif item == 1:
+            _split(levels[start : start + 3 * width], out, at)
+        elif planar and item == 4 and len(moments) > 0 and width >= SPAN:
+            _normalize(levels, start, width, moments, out, at)
+        else:
+            _look_up(levels[start : start + 3 * width], values, item, planar, out, at)
 
 
 @lean

@@ -15,7 +15,7 @@ from feedline.fields import Array, offsets_of
 from feedline_server.codecs.decode import scratch_bytes, scratch_for
 from feedline_server.codecs.images import ABSENT, ADDRESS, FORM, Images
 from feedline_server.codecs.jpeg.scan import Room
-from feedline_server.jit.compiled import compiled
+from feedline_server.jit.compiled import compiled, lean
 from feedline_server.jit.native import copy
 from feedline_server.kernels.backend import Backend, Rendering, RunTasks, in_decoding_tasks
 from feedline_server.kernels.cpu.backend import CpuBatch
@@ -140,14 +140,19 @@ class _MosaicBatch(_TileBatch):
 def paint_canvases(memory: Array, rectangles: Array, line: Array) -> None:
     """Each sample's tiles lie within its canvas. `line` is a row of fill, as long as any."""
     for own in rectangles:
-        pitch = 3 * own[0, _WIDTH]
-        for y in range(own[0, _HEIGHT]):
-            at, done = own[0, _START] + y * pitch, 0
-            for n in range(1, len(own)):
-                if 0 <= y - own[n, _Y] < own[n, _HEIGHT]:
-                    left, length = 3 * own[n, _X], 3 * own[n, _WIDTH]
-                    copy(memory, at + done, line, 0, max(left - done, 0))
-                    start = own[n, _START] + (y - own[n, _Y]) * length
-                    copy(memory, at + left, memory, start, length)
-                    done = max(done, left + length)
-            copy(memory, at + done, line, 0, pitch - done)
+        _paint_canvas(memory, own, line)
+
+
+@lean
+def _paint_canvas(memory: Array, own: Array, line: Array) -> None:
+    pitch = 3 * own[0, _WIDTH]
+    for y in range(own[0, _HEIGHT]):
+        at, done = own[0, _START] + y * pitch, 0
+        for n in range(1, len(own)):
+            if 0 <= y - own[n, _Y] < own[n, _HEIGHT]:
+                left, length = 3 * own[n, _X], 3 * own[n, _WIDTH]
+                copy(memory, at + done, line, 0, max(left - done, 0))
+                start = own[n, _START] + (y - own[n, _Y]) * length
+                copy(memory, at + left, memory, start, length)
+                done = max(done, left + length)
+        copy(memory, at + done, line, 0, pitch - done)
