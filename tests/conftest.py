@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import os
+import runpy
 import signal
 
 import pytest
@@ -35,10 +36,14 @@ for name in list(os.environ):
         del os.environ[name]
 # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# For the trainers that tests run as scripts.
+# For the trainers that tests run as scripts. Any other sitecustomize comes before this one.
+_HERE = os.path.dirname(__file__)
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+    filter(None, [_HERE, os.environ.get("PYTHONPATH"), f"{_HERE}/site"])
 )
+runpy.run_path(f"{_HERE}/site/sitecustomize.py")
+# Idle threads spin by default. Beside other tests that makes a small model ten times as slow.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 os.environ["FEEDLINE_DEVICE"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks the internet.

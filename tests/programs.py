@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -33,10 +34,15 @@ def etcd_server(folder, *flags, host="127.0.0.1", scheme="http", prefix=()):
     """Gives its process and its host:port."""
     port, peer = free_ports(2)
     clients, peers = f"{scheme}://{host}:{port}", f"http://127.0.0.1:{peer}"
-    command = [*prefix, program("etcd", "etcd"), f"--data-dir={folder}/etcd", *flags]
+    command = [*prefix, program("etcd", "etcd"), *flags, f"--initial-cluster=default={peers}"]
     command += [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
     command += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
     log = Path(folder, "etcd.log")
-    with running([*command, f"--initial-cluster=default={peers}"], log) as process:
+    # etcd renews no lease while it waits for its disk, so a busy disk would depose the leader.
+    has_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 1 << 30
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm" if has_memory else folder) as data,
+        running([*command, f"--data-dir={data}"], log) as process,
+    ):
         wait_until(lambda: "ready to serve client requests" in log.read_text())
         yield process, f"{host}:{port}"

@@ -141,7 +141,9 @@ def test_the_charts_pool_and_replicas(cluster, ranks):
     )
     training.go_on()
     assert training.finish(ranks(2, 26, 4)) == [[f"worker-{n}=grpc" for n in range(4)]] * 2
-    assert events(standby, "coordinator").count("elected") == 1
+    assert events(standby, "coordinator").count("elected") == 1, standby.log(
+        "coordinator"
+    ).read_text()
 
 
 READ_ONE_EPOCH = """
