@@ -13,9 +13,11 @@ import numpy as np
 from feedline.fields import Array
 from feedline.v1.worker_pb2 import Order
 from feedline_server.draws import GOLDEN, key_of, mix
-from feedline_server.jit.compiled import compiled, inlined
+from feedline_server.jit.compiled import compiled, inlined, inner
 
+# An even number, so that the halves end where they began.
 _ROUNDS = 8
+_ONE, _AT_ONCE = np.uint64(1), 512
 BLOCKS_MIXED = 16
 # Narrower halves leave a small data set's orders measurably uneven.
 _FEWEST_HALF_BITS = 4
@@ -77,30 +79,42 @@ def unpermute(values: Array, sizes: Array, keys: Array) -> Array:
 @compiled
 def _feistel(indices: Array, sizes: Array, keys: Array, is_inverse: bool) -> Array:
     permuted = np.empty(len(indices), np.int64)
-    for row in range(len(indices)):
+    for first in range(0, len(indices), _AT_ONCE):
+        own = slice(first, first + _AT_ONCE)
+        _permute_some(indices[own], sizes[own], keys[own], is_inverse, permuted[own])
+    return permuted
+
+
+@inner
+def _permute_some(indices: Array, sizes: Array, keys: Array, is_inverse: bool, out: Array) -> None:
+    """A Feistel network permutes a power of four, so a value goes through it until it is in range.
+
+    The rounds are the outer loop, so that many values are mixed at once.
+    """
+    count = len(indices)
+    rows, state = np.empty(count, np.int64), np.empty((4, count), np.uint64)
+    left, right, own_keys, shifts = state[0], state[1], state[2], state[3]
+    for row in range(count):
         half_bits = _FEWEST_HALF_BITS
         while 1 << (2 * half_bits) < sizes[row]:
             half_bits += 1
-        shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+        rows[row], own_keys[row], shifts[row] = row, keys[row], half_bits
         value = np.uint64(indices[row])
-        # A Feistel network permutes a power of four. Repeating it until the value is back in
-        # range permutes the range.
-        while True:
-            left, right, round_key = value >> shift, value & mask, keys[row]
-            if is_inverse:
-                round_key += GOLDEN * np.uint64(_ROUNDS)
-                for _ in range(_ROUNDS):
-                    left, right = right ^ (_mix(_mix(round_key) ^ left) & mask), left
-                    round_key -= GOLDEN
-            else:
-                for _ in range(_ROUNDS):
-                    round_key += GOLDEN
-                    left, right = right, left ^ (_mix(_mix(round_key) ^ right) & mask)
-            value = (left << shift) | right
-            if value < np.uint64(sizes[row]):
-                break
-        permuted[row] = value
-    return permuted
+        left[row], right[row] = value >> shifts[row], value & (_ONE << shifts[row]) - _ONE
+    while count:
+        for number in range(_ROUNDS):
+            changed, other = (left, right) if (number + is_inverse) % 2 == 0 else (right, left)
+            step = GOLDEN * np.uint64(_ROUNDS - number if is_inverse else number + 1)
+            for n in range(count):
+                changed[n] ^= _mix(_mix(own_keys[n] + step) ^ other[n]) & (_ONE << shifts[n]) - _ONE
+        pending = 0
+        for n in range(count):
+            row, value = rows[n], left[n] << shifts[n] | right[n]
+            out[row] = value
+            rows[pending], own_keys[pending], shifts[pending] = row, own_keys[n], shifts[n]
+            left[pending], right[pending] = left[n], right[n]
+            pending += value >= np.uint64(sizes[row])
+        count = pending
 
 
 # The bucketed order: steps of like samples, in shuffled order, shared evenly among the ranks. It
