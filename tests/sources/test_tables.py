@@ -14,7 +14,9 @@ import pytest
 
 import feedline as fl
 from direct import compiled_of, make, reader_of, sound, values_of, warnings_of
+from feedline_server.sources.base import ReadOptions
 from feedline_server.sources.formats import folders
+from feedline_server.sources.formats.tables import by_rows
 from support import encode, npy, picture, write_files
 
 sources = fl.sources
@@ -358,3 +360,28 @@ def test_tables_whose_numbers_would_change_their_meaning_are_not_joined_in_silen
     labels = sources.Concat([table("c", y=[3, 10]), table("d", y=["10", "x"])])
     with pytest.raises(fl.SpecError, match="'10'"):
         reader_of(labels.declare({"y": "class"}))
+
+
+def test_a_wide_table_gives_the_same_from_its_copy_by_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(by_rows, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(by_rows, "_ROWS_COPIED_AT_ONCE", 300)
+    take, copies = by_rows.take_columns, []
+    monkeypatch.setattr(by_rows, "take_columns", lambda *given: copies.append(take(*given)))
+    rng, kinds = np.random.default_rng(0), ["f4", "i4", "f8", "i8", "u1"] * 10
+    for _ in range(2):  # The files change, and their copy must not be used again.
+        columns = {f"c{n}": rng.uniform(0, 99, 1000).astype(kind) for n, kind in enumerate(kinds)}
+        table = pa.table(columns | {"c0": pa.array(columns["c0"], mask=np.arange(1000) == 700)})
+        pq.write_table(table[:333], tmp_path / "a.parquet")
+        pq.write_table(table[333:], tmp_path / "b.parquet")
+        reader, order = reader_of(sources.Table(tmp_path / "*.parquet")), rng.permutation(1000)
+        for names in None, frozenset(list(columns)[3:]):
+            for records in np.array_split(order, 7):
+                samples = reader.read(records, ReadOptions(only=names))
+                is_null = (records == 700) & (names is None)
+                assert list(samples.failures) == np.flatnonzero(is_null).tolist()
+                assert list(samples.columns) == list(columns)[3 if names else 0 :]
+                for name, column in samples.columns.items():
+                    assert column.dtype == columns[name].dtype
+                    assert (column == columns[name][records])[~is_null].all()
+    # Each size of number has a copy, from the second batch on.
+    assert len(copies) == 2 * 2 * 13

@@ -39,6 +39,7 @@ from feedline_server.ordering.packing import (
     write_rows,
 )
 from feedline_server.ordering.stream import Trees
+from feedline_server.sources.formats.tables.by_rows import WORD_TYPES, take_columns
 from feedline_server.storage.blobs import Blobs
 from feedline_server.storage.bulk import read_each
 from feedline_server.storage.seeks import find_marks
@@ -77,6 +78,9 @@ def _call_the_small_ones() -> None:
     trees = Trees.of(Plan((Part("", 0, "", 1),), (Stage(0, (1,)),)))
     trees.positions_of(0, trees.locate(_NONE)[1])
     copy_items(_NONE, _NONE, _NONE, _NONE, np.empty(0, np.uint8), 1)
+    for word in WORD_TYPES:
+        table = np.frombuffer(b"", word).reshape(0, 1)
+        take_columns(table, _NONE, _NONE, np.empty((0, 0), word))
     transform = transform_of(np.ones(4), np.ones((1, 3)))
     mel_powers(np.zeros(4, np.float32), 1, transform, np.empty((1, 1), np.float32))
     take_logs(np.empty(0, np.float32), 1.0, 1.0)

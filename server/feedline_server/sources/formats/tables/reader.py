@@ -31,6 +31,7 @@ from feedline_server.sources.base import (
 from feedline_server.sources.formats.folders import media_field
 from feedline_server.sources.formats.indexed import ManyFiles
 from feedline_server.sources.formats.tables import spans
+from feedline_server.sources.formats.tables.by_rows import WORD_TYPES, ByRows
 from feedline_server.sources.formats.tables.indexes import (
     MEDIA_KINDS,
     TableFiles,
@@ -139,6 +140,7 @@ class TableReader(ManyFiles):
             if name in self.with_nulls and not source.columns
             if not (name in self._media or self._opening.is_declared(name, *pb.Kind.values()))
         }
+        self._by_rows = self._copies_by_rows()
         self._warn_of_oversize()
         if not source.whole_files:
             self._check_spans()
@@ -187,7 +189,12 @@ class TableReader(ManyFiles):
         for name in filter(options.wants, self._table.lacking):
             raise DataError(self._table.lacking[name])
         held = self._loaded(arrays, parts) if names else None
+        taken = {n: a for each in self._by_rows for n, a in each.take(names, records).items()}
         for name in filter(names.__contains__, self.info.schema):
+            if name in taken:
+                samples.columns[name] = taken[name]
+                samples.failures |= self._columns[name].faults(parts, rows)
+                continue
             own_parts, own_rows, counts = self._items(names, name, parts, rows)
             stored = self._columns_of(names).columns[name]
             column = self._column(stored, own_parts, own_rows, faults := dict[int, str](), options)
@@ -239,6 +246,18 @@ class TableReader(ManyFiles):
         self._row_bytes = stored / self.info.size
         placement = placement_of(found, files, self._firsts, groups, size)
         self.info = replace(self.info, placement=placement)
+
+    def _copies_by_rows(self) -> list[ByRows]:
+        def work_on(names: list[str]) -> tuple[object, object]:
+            works = [self._table.work_on(file, names) for file in range(len(self._summaries))]
+            return self._identity, [self.info.fingerprint, self.info.stamp, works]
+
+        if not (self._is_whole and isinstance(self._columns_of(self._names).arrays, Mapped)):
+            return []
+        changed = {*self._lists, *self._codes, *self._renumberings, *self._media}
+        columns = {name: each for name, each in self._columns.items() if name not in changed}
+        given = self.info.size, self._parts_and_rows, work_on, self._storage.activity
+        return [ByRows(columns, word, *given) for word in WORD_TYPES]
 
     def _make_columns(self, names: frozenset[str]) -> _Columns:
         arrays = self._found.columns(None if names == self._names else names)
