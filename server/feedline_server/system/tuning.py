@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import threading
@@ -31,11 +32,17 @@ def keep_freed_memory(threads: int) -> None:
         _keep(_share_of(threads))
 
 
-def keep_batches() -> None:
+def keep_batches(size: int = _KEPT_OF_BATCHES) -> None:
     """For a process that frees a whole batch's samples at once, and then makes as many again."""
     if _IS_GLIBC:
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
-        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, _KEPT_OF_BATCHES)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, size)
+
+
+@functools.cache
+def keep_frames() -> None:
+    """For one that makes a decoder for each clip, and so frees all its frames at once."""
+    keep_batches(_KEPT_BYTES)
 
 
 def return_freed_memory(threads: int) -> None:

@@ -254,6 +254,7 @@ def _collated(
 def _decode(call: Call, place: memoryview, arguments: tuple[Any, ...]) -> dict[str, Any] | str:
     module, _, name = call.target.partition(":")
     function = getattr(importlib.import_module(module), name)
+    tuning.keep_frames()
     place[0] += 1
     try:
         return dict(function(*arguments))

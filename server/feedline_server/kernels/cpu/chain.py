@@ -17,7 +17,7 @@ from feedline_server.jit.native import seconds
 from feedline_server.kernels import changes, step
 from feedline_server.kernels.cpu.affine import map_image, room_for_pixels
 from feedline_server.kernels.cpu.colour import TABLE_SIZE, change_levels, recolour_image
-from feedline_server.kernels.cpu.kernel import erase, warp_image
+from feedline_server.kernels.cpu.kernel import corner_if_crop, erase, warp_image
 from feedline_server.kernels.pixel_plan import LEVELS, PixelPlan
 from feedline_server.kernels.warp import SIZE
 
@@ -105,13 +105,17 @@ def make_images(
         for number in range(len(chain.warps) if pitch else 0):
             warp, is_last = chain.warps[number, row], number == len(chain.warps) - 1
             region, area = chain.regions[number, row], warp[SIZE] * warp[SIZE + 1]
+            first, stop = chain.first_steps[number], chain.first_steps[number + 1]
+            corner = corner_if_crop(warp, region, pitch)
+            if corner >= 0 and not is_last and first == stop:  # The next pass can read it in place.
+                pixels = pixels[corner:]
+                continue
             fill = chain.last_fill if is_last else chain.fills[number]
             planar = is_last and chain.planar
             made = out[starts[row] :][: len(fill) * area] if is_last else room_for_pixels(area)
             warp_image(pixels, pitch, region, warp, chain.values, chain.moments, fill, planar, made)
             erase(made, warp, fill, chain.last_noise if is_last else chain.noise, planar)
             if not is_last:
-                first, stop = chain.first_steps[number], chain.first_steps[number + 1]
                 if first < stop:
                     made = _call_steps(chain.run_steps, (made, chain.steps, first, stop, row))
                 pixels, pitch = made, 3 * chain.regions[number + 1, row, 2]

@@ -157,6 +157,20 @@ def _finish_rows(
 
 
 @lean
+def corner_if_crop(warp: Array, region: Array, pitch: int) -> int:
+    """Where its output begins in the region's pixels, if it is a part of them. Otherwise -1."""
+    corner = 0
+    for axis in (_X, _Y):
+        start, size = warp[SOURCE + axis] + warp[WINDOW + axis] - region[axis], warp[SIZE + axis]
+        if warp[SOURCE_SIZE + axis] != warp[SCALED_SIZE + axis] or warp[FLIP + axis]:
+            return -1
+        if warp[WINDOW_SIZE + axis] != size or not 0 <= start <= region[2 + axis] - size:
+            return -1
+        corner += start * (pitch if axis == _Y else 3)
+    return corner if warp[FILTER] <= filters.LANCZOS and not warp[HOLES] else -1
+
+
+@lean
 def erase(out: Array, warp: Array, fill: Array, noise: Array, planar: bool) -> None:
     """Fills the holes in what `warp_image` wrote. `noise` is the bytes of items, as `fill` is."""
     for number in range(warp[HOLES]):
