@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from feedline._frameworks import torch_loader
+from feedline._frameworks.folders import path_in
 from feedline._frameworks.ranks import Caller, Placement, find_caller
 from feedline._frameworks.samples import ABSENT, is_for_one_rank, seeded, steps_for
 from feedline._frameworks.tensors import Collated, TorchUploader
@@ -27,7 +28,7 @@ from feedline._frameworks.torch_loader import (
     member,
     own_randomness,
 )
-from feedline.batch import Batch
+from feedline.batch import Batch, Origin
 from feedline.errors import SpecError
 from feedline.loader.loader import BaseLoader
 from feedline.loader.options import Options, whole_number
@@ -229,6 +230,17 @@ class DataLoader(BaseLoader[Any], torch.utils.data.DataLoader[Any]):
         self._named_epoch = None
         if self._given.sampling:
             self._inputs.new_epoch()  # The checkpoint's names no epoch.
+
+    def origins(self, batch: Any = None) -> list[list[Origin]]:
+        """As `feedline.Loader.origins`. A sample of torchvision's folders has its own file.
+
+        That of any other torch data set has the path `"dataset"`, and its index as the row.
+        """
+        found, dataset = super().origins(batch), self._inputs.dataset
+        for own in found if dataset is not None else ():
+            if (path := path_in(dataset, own[0].row)) is not None:
+                own[:] = [Origin(path, 0, None, None)]
+        return found
 
     def close(self) -> None:
         super().close()

@@ -58,3 +58,22 @@ def test_shapes_are_static_and_nothing_is_cut(tmp_path, server):
         "out_sharding=",
     ]
     assert all(cause in error for cause, error in zip(causes, errors, strict=True)), errors
+
+
+SAMPLED = """
+import json, sys
+import feedline as fl
+from feedline.jax import DataLoader
+
+for given in {"batch_size": 3, "sampler": [4, 0, 4, 2]}, {"batch_sampler": [[1, 3], [0]]}:
+    source = fl.sources.Table(sys.argv[1])
+    with DataLoader(source, fields=["n", "valid"], address=sys.argv[2], **given) as loader:
+        print(json.dumps([[b["n"][b["valid"]].tolist(), len(b["n"])] for b in loader]))
+"""
+
+
+@pytest.mark.slow
+def test_a_samplers_last_batch_is_padded_and_a_batch_samplers_are_its_own(tmp_path, server):
+    (path := tmp_path / "a.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(5)))
+    printed = run_python(SAMPLED, path, server.address).stdout.splitlines()
+    assert list(map(json.loads, printed)) == [[[[4, 0, 4], 3], [[2], 3]], [[[1, 3], 2], [[0], 1]]]

@@ -56,6 +56,18 @@ class Counting:
         return iter(np.random.default_rng(self.passes).integers(SIZE, size=(9, 2)))
 
 
+class Carrying:
+    """What does not fill an epoch's last batch begins the next epoch."""
+
+    def __init__(self):
+        self.left = []
+
+    def __iter__(self):
+        ids, self.left = [*self.left, *range(17)], []
+        yield from (ids[first : first + 3] for first in range(0, len(ids) - 2, 3))
+        self.left = ids[len(ids) // 3 * 3 :]
+
+
 class Secret:
     def __iter__(self):
         return ([secrets.randbelow(SIZE) for _ in range(3)] for _ in range(9))
@@ -177,6 +189,7 @@ SAMPLERS = {
     "the global generator": Drawn,
     "an epoch": ByEpoch,
     "a count of passes": Counting,
+    "ids that are carried over": Carrying,
 }
 
 

@@ -138,3 +138,20 @@ def test_the_users_own_code_is_never_replaced(tmp_path, folder):
         named,
     ):
         assert as_files_and_ops(dataset) is None
+
+
+@pytest.mark.parametrize("as_ops", [True, False])
+def test_origins_name_the_files_through_subsets_and_joins(tmp_path, folder, as_ops):
+    from torch.utils import data
+
+    from feedline.torch import DataLoader
+
+    first, second = (
+        folder(image_folder(tmp_path / f"{n}", n), target_transform=None if as_ops else abs)
+        for n in (7, 11)
+    )
+    joined = data.ConcatDataset([data.Subset(first, [5, -1]), second])
+    with DataLoader(data.Subset(joined, [4, 1, 0, -1, 2]), 4, sampler=[3, 0, 1, 2, 4]) as loader:
+        paths = [origin.path for batch in loader for (origin,) in loader.origins(batch)]
+    files = [(second, 10), (second, 2), (first, 6), (first, 5), (second, 0)]
+    assert paths == [each.samples[number][0] for each, number in files]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import io
 import logging
@@ -95,6 +96,21 @@ def _folders_in(dataset: Any) -> list[Any]:
         parts = [*map(_folders_in, dataset.datasets)]
         return [folder for each in parts for folder in each] if all(parts) else []
     return [dataset] if type(dataset) is sys.modules[_FOLDERS].ImageFolder else []
+
+
+def path_in(dataset: Any, index: int) -> str | None:
+    """The file of a sample of torchvision's folders, or of subsets or joins of them."""
+    data, module = sys.modules["torch.utils.data"], sys.modules.get(_FOLDERS)
+    if type(dataset) is data.Subset:
+        return path_in(dataset.dataset, dataset.indices[index])
+    if type(dataset) is data.ConcatDataset:
+        index, ends = operator.index(index) % len(dataset), dataset.cumulative_sizes
+        part = bisect.bisect_right(ends, index)
+        return path_in(dataset.datasets[part], index - (ends[part - 1] if part else 0))
+    # A subclass with its own `__getitem__` may number its samples in any way.
+    if module and type(dataset).__getitem__ is module.DatasetFolder.__getitem__:
+        return str(dataset.samples[index][0])
+    return None
 
 
 def _ops_of(folder: Any) -> list[Op]:

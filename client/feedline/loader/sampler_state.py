@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.wire import limits
+
 # By the name of each part, such as "sampler.generator".
 States = dict[str, Any]
 # Samplers within samplers.
@@ -30,11 +32,18 @@ class SamplerState:
     """Its parts are its generators, the global ones, its numbers, and its own `state_dict`.
 
     Only those that have changed are saved. So another rank's number is never taken over, and
-    neither is a global generator that only the trainer draws from.
+    neither is a global generator that only the trainer draws from. A list that began empty is a
+    part too, since a sampler may carry ids over to its next epoch in it.
     """
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
+        self._lists = {
+            f"{number}.{name}"
+            for number, each in enumerate(nested(sampler))
+            for name, value in getattr(each, "__dict__", {}).items()
+            if type(value) is list and not value
+        }
         self._numbers = {n: p.get() for n, p in self._parts() if not p.is_generator and n != OWN}
         # The generators that it has drawn from.
         self.used: set[str] = set()
@@ -67,6 +76,10 @@ class SamplerState:
     def generators_in(self, states: Mapping[str, Any]) -> set[str]:
         return {name for name, part in self._parts() if part.is_generator and name in states}
 
+    def without_lists(self, states: Mapping[str, Any]) -> States:
+        """For another rank, whose ids they would not be."""
+        return {name: each for name, each in states.items() if name not in self._lists}
+
     def restore(self, states: Mapping[str, Any], with_own: bool = True) -> None:
         """A number that `states` lacks had not changed, so it gets its first value again."""
         states = self._numbers | dict(states)
@@ -84,6 +97,8 @@ class SamplerState:
                 if isinstance(value, int | float) and not isinstance(value, bool):
                     part = partial(_number_in, sampler, name), partial(setattr, sampler, name)
                     yield f"{number}.{name}", _Part(*part, is_generator=False)
+                elif f"{number}.{name}" in self._lists and _are_ids(value):
+                    yield f"{number}.{name}", _of_ids(sampler, name)
                 elif found := _of_generator(value):
                     yield f"{number}.{name}", found
         # It comes last, so that what it loads stands.
@@ -109,6 +124,19 @@ def _is_stateful(sampler: Any) -> bool:
 def _number_in(sampler: Any, name: str) -> float:
     value = getattr(sampler, name)
     return int(value) if isinstance(value, int) else float(value)
+
+
+def _are_ids(value: Any) -> bool:
+    is_short = type(value) is list and len(value) <= limits.LISTED_IDS
+    return is_short and all(issubclass(kind, int | np.integer) for kind in set(map(type, value)))
+
+
+def _of_ids(sampler: Any, name: str) -> _Part:
+    def put(ids: list[int]) -> None:
+        if getattr(sampler, name) != ids:  # An iteration in progress may refer to the list.
+            setattr(sampler, name, list(ids))
+
+    return _Part(lambda: list(map(int, getattr(sampler, name))), put, is_generator=False)
 
 
 def _of_generator(value: Any) -> _Part | None:

@@ -304,6 +304,7 @@ class Listing:
                 now, inside = dict(saved["now"]), saved.get("pass")
                 is_own = saved["rank"] == (None if cut.is_shared else cut.rank)
                 self._check_fits(saved, is_own, now)
+                now = now if is_own else state.without_lists(now)
                 start = inside and (inside["taken"] + 0, inside["position"] + 0)
             own = self._resumed(inside, now, is_own) if inside else None
             generators = state.generators_in(before)
@@ -340,15 +341,16 @@ class Listing:
             is_first = saved["is_first"]
         for start in (each for each in starts if each is not None):
             with as_damaged():
-                state.restore(start)
+                state.restore(start if is_own else state.without_lists(start))
             if (own := _Pass(self.sampling, state, is_first)).replays(given, is_own):
                 return own
         if not (state.has_own and "ahead" in saved):
             raise StateError(
                 f"{self.sampling.name} does not give the ids again that it gave before this "
                 "checkpoint, so its epoch cannot go on. Seed it, and give it a generator that "
-                "nothing else draws from, or else state_dict() and load_state_dict(). To begin an "
-                "epoch instead, use set_epoch()"
+                "nothing else draws from, or else state_dict() and load_state_dict(). If your loop "
+                "changes it, as with new weights, do that for this epoch before loading. To begin "
+                "an epoch instead, use set_epoch()"
             )
         state.restore(now)
         own = _Pass(self.sampling, state, is_first)
