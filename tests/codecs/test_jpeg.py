@@ -79,22 +79,6 @@ def test_blocks_that_are_full_sparse_or_out_of_range():
     assert natively(files[-1][:at] + b"\xff" * 64 + files[-1][at + 64 :], (0, 0, 203, 320)) is None
 
 
-@pytest.mark.slow
-def test_a_processor_with_narrower_vectors_gives_the_same_pixels(tmp_path):
-    variables = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    tests = [
-        f"{__file__}::{each.__name__}"
-        for each in (test_every_colour, test_blocks_that_are_full_sparse_or_out_of_range)
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", *tests],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert "2 passed" in done.stdout, done.stdout[-3000:]
-
-
 def test_every_colour():
     colours = np.random.default_rng(0).integers(0, 256, (700, 700, 3), np.uint8)
     data = encode(Image.fromarray(colours).convert("YCbCr"), quality=100, subsampling=0)

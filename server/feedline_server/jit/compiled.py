@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numba.extending
 from numba import types
+from numba.core import codegen, config
 
 from feedline_server.jit import kernel_cache
 
@@ -18,6 +19,10 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _INNER = _OPTIONS | {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 # Numba leaves `int(x)` unsigned if x is, and takes a sum of signed and unsigned for a float.
 signed = cast(Callable[[Any], int], numba.int64)
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# The bytes of the vectors to write code for. Wider ones than the processor's would not fit in its
+# registers. No result depends on it.
+VECTOR_BYTES = 64 if "+avx512bw" in _FEATURES else 32
 
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.extending.intrinsic
 

@@ -20,7 +20,7 @@ from numba.core import cgutils
 from feedline.fields import Array
 from feedline_server.codecs.jpeg.frame import ZIGZAG
 from feedline_server.codecs.words import pointer_to
-from feedline_server.jit.compiled import inlined, intrinsic, signed
+from feedline_server.jit.compiled import VECTOR_BYTES, inlined, intrinsic, signed
 
 # Pixels that `to_rgb` converts, and that `upsample` makes.
 PIXELS = 32
@@ -247,9 +247,7 @@ def inverse_dct(_: Any, groups: Any, start: Any, steps: Any, out: Any, at: Any, 
     def emit(
         builder: Any, groups: _Memory, start: Any, steps: _Memory, out: _Memory, at: Any, pitch: Any
     ) -> Any:
-        # Vectors wider than the processor's would not fit in its registers.
-        blocks = GROUP if "+avx512bw" in groups.context.codegen().magic_tuple()[2] else GROUP // 2
-        zero, count, faults = at.type(0), 8 * blocks, []
+        zero, count, faults = at.type(0), VECTOR_BYTES // 2, []
         for first in range(0, 8 * GROUP, count):
             coefficients, row = [], at
             for offset in range(first, GROUP_SIZE, 8 * GROUP):

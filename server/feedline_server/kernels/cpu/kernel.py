@@ -15,6 +15,7 @@ from feedline_server.jit.native import copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
     LINE,
     PIXELS,
+    ROWS,
     RUN,
     SPAN,
     add,
@@ -54,6 +55,7 @@ from feedline_server.transforms.affine import PLACES
 from feedline_server.transforms.noise import NOISE_BITS, NOISE_VALUES
 
 _X, _Y = 0, 1
+_LINE_BYTES = 64
 _LAST_VALUE = NOISE_VALUES - 1
 _mix, _continued = inlined(mix), inlined(filters.continued)
 
@@ -89,15 +91,20 @@ def warp_image(
     lefts, _, across = taps_of(warp, region, _X)
     tops, counts, down = taps_of(warp, region, _Y)
     resizes = len(across) > 1
-    # For each byte of the region's rows: a vector of its values in SPAN output rows.
-    blended = np.empty(SPAN * 3 * region[2] if resizes else 0, np.float32)
+    # The blends take each first input as its place in their memory.
+    for y in range(len(tops)):
+        tops[y] *= pitch
+    for x in range(len(lefts) if resizes else 0):
+        lefts[x] *= 3 * ROWS
+    # For each byte of the region's rows: a vector of its values in ROWS output rows.
+    blended = np.empty(ROWS * 3 * region[2] if resizes else 0, np.float32)
     line = np.empty(0 if resizes or len(down) == 1 else 3 * region[2], np.uint8)
     levels_stride = 3 * len(lefts) + 4  # A tile's store reaches past its last pixel.
-    levels = np.empty(SPAN * levels_stride, np.uint8)
+    levels = np.empty(ROWS * levels_stride, np.uint8)
     along_y, finish = (pitch, tops, counts, down), (values, moments, item, planar)
     size, picks = warp[SIZE + _X], lefts[:width]
-    for first in range(0, height, SPAN):
-        rows = min(SPAN, height - first)
+    for first in range(0, height, ROWS):
+        rows = min(ROWS, height - first)
         at = (warp[AT + _Y] + first) * size + warp[AT + _X]
         if resizes:
             _blend_rows(pixels, pitch, 3 * region[2], tops, counts, down, first, blended)
@@ -128,7 +135,7 @@ def _pick_rows(
             _blend_line(pixels, pitch, tops[y], counts[y], weights, y, line)
             _pick_pixels(line, 0, lefts, out, (y - first) * stride)
         else:
-            _pick_pixels(pixels, pitch * tops[y], lefts, out, (y - first) * stride)
+            _pick_pixels(pixels, tops[y], lefts, out, (y - first) * stride)
 
 
 @lean
@@ -212,11 +219,11 @@ def taps_of(warp: Array, region: Array, axis: int) -> tuple[Array, Array, Array]
     """For each output along an axis: its first input, how many it uses, and their weights.
 
     The weights go by tap, and then by output. All outputs have as many, and even so reach no input
-    outside the region. The last output is repeated up to a multiple of SPAN.
+    outside the region. The last output is repeated up to a multiple of ROWS.
     """
     size, wanted = warp[SOURCE_SIZE + axis], warp[WINDOW_SIZE + axis]
     offset, available = warp[SOURCE + axis] - region[axis], region[2 + axis]
-    step, outputs = size / warp[SCALED_SIZE + axis], wanted + -wanted % SPAN
+    step, outputs = size / warp[SCALED_SIZE + axis], wanted + -wanted % ROWS
     kind, zooms = warp[FILTER], warp[FILTER] == filters.ZOOM
     starts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
     if kind >= filters.NEAREST:
@@ -316,34 +323,31 @@ def _blend_rows(
     y: int,
     out: Array,
 ) -> None:
-    """For SPAN output rows from `y` on. A tap that a row does not use has a weight of 0."""
-    at, taps = tops[y:], 0
-    places = (
-        *(pitch * at[0], pitch * at[1], pitch * at[2], pitch * at[3]),
-        *(pitch * at[4], pitch * at[5], pitch * at[6], pitch * at[7]),
-    )
-    for row in range(SPAN):
+    """For ROWS output rows from `y` on. A tap that a row does not use has a weight of 0."""
+    places, taps = tops[y:], 0
+    for row in range(ROWS):
         taps = max(taps, counts[y + row])
-    if length < SPAN:
-        for index in range(SPAN * length):
-            x, row, level = index // SPAN, index % SPAN, np.float32(0)
+    if length < ROWS:
+        for index in range(ROWS * length):
+            x, row, level = index // ROWS, index % ROWS, np.float32(0)
             for tap in range(taps):
-                level += np.float32(pixels[(at[row] + tap) * pitch + x]) * weights[tap, y + row]
+                level += np.float32(pixels[places[row] + tap * pitch + x]) * weights[tap, y + row]
             out[index] = level
         return
-    ahead = places[SPAN - 1] - places[0] + taps * pitch
-    for begin in range(0, length, SPAN):
-        x = min(begin, length - SPAN)  # The last square overlaps the one before.
+    ahead = places[ROWS - 1] - places[0] + taps * pitch
+    for begin in range(0, length, ROWS):
+        x = min(begin, length - ROWS)  # The last square overlaps the one before.
         square = weigh_rows(pixels, places, x, weights, y)
         for tap in range(1, taps):
             square = add_each(
                 square, weigh_rows(pixels, places, tap * pitch + x, weights, tap * len(tops) + y)
             )
-        store_columns(out, SPAN * x, square)
+        store_columns(out, ROWS * x, square)
         # A cached image comes from main memory, in rows too short for the processor to foresee.
-        later = pitch * at[np.uintp(begin // SPAN % SPAN)] + ahead + x
-        prefetch(pixels, later)
-        prefetch(pixels, later + pitch)
+        for turn in range(ROWS * ROWS // _LINE_BYTES):
+            row = np.uintp(begin * ROWS // _LINE_BYTES + turn) % np.uintp(ROWS)
+            prefetch(pixels, places[row] + ahead + x)
+            prefetch(pixels, places[row] + ahead + x + pitch)
 
 
 @lean
@@ -354,25 +358,21 @@ def _blend_line(
     for x in range(len(out) if len(out) < LINE else 0):
         level = np.float32(0)
         for tap in range(taps):
-            level += np.float32(pixels[(top + tap) * pitch + x]) * weights[tap, y]
+            level += np.float32(pixels[top + tap * pitch + x]) * weights[tap, y]
         out[x] = min(max(int(level + np.float32(0.5)), 0), 255)
     for begin in range(0, 0 if len(out) < LINE else len(out), LINE):
         x = min(begin, len(out) - LINE)
-        total = scale(load_line(pixels, top * pitch + x), weights[0, y])
+        total = scale(load_line(pixels, top + x), weights[0, y])
         for tap in range(1, taps):
-            total = add(total, scale(load_line(pixels, (top + tap) * pitch + x), weights[tap, y]))
+            total = add(total, scale(load_line(pixels, top + tap * pitch + x), weights[tap, y]))
         store_levels(out, x, total)
 
 
 @lean
 def _blend_columns(columns: Array, lefts: Array, weights: Array, out: Array, stride: int) -> None:
-    size = 3 * SPAN
+    size = 3 * ROWS
     for x in range(0, len(lefts), PIXELS):
-        at = np.uintp(x)
-        places = (
-            *(size * lefts[at], size * lefts[at + np.uintp(1)]),
-            *(size * lefts[at + np.uintp(2)], size * lefts[at + np.uintp(3)]),
-        )
+        places = lefts[np.uintp(x) :]
         tile = weigh_pixels(columns, places, 0, weights, x)
         for tap in range(1, len(weights)):
             tile = add_each(

@@ -15,11 +15,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from feedline_server.jit.compiled import intrinsic
+from feedline_server.jit.compiled import VECTOR_BYTES, intrinsic
 
-# The lanes of a register: the rows that are resized at once, the pixels that are normalized at
-# once, and the frames of sound that are transformed at once.
+# The pixels that are normalized at once, and the frames of sound that are transformed at once.
 SPAN = 8
+# The rows that are resized at once, which are the lanes of a register.
+ROWS = VECTOR_BYTES // 4
 # Of each of those rows, the pixels that are blended at once.
 PIXELS = 4
 # The pixels that are mirrored at once.
@@ -61,18 +62,30 @@ def _each(builder: Any, number: Any, vector_type: Any) -> Any:
     return _lanes(builder, first, first, [0] * vector_type.count)
 
 
-def _halves_transposed(builder: Any, four: list[Any]) -> list[Any]:
-    """Four vectors of SPAN hold two squares side by side. No lane leaves its half of a register."""
-    woven = [[0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]]
-    paired = [[0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]]
+def _fours_transposed(builder: Any, four: list[Any]) -> list[Any]:
+    """Four vectors hold squares of four side by side. No lane leaves its square."""
+    count = four[0].type.count
+
+    def masks(pattern: list[int]) -> list[list[int]]:
+        firsts = range(0, count, 4)
+        return [[first + half + n for first in firsts for n in pattern] for half in (0, 2)]
+
+    woven, paired = masks([0, count, 1, count + 1]), masks([0, 1, count, count + 1])
     pairs = [[_lanes(builder, four[n], four[n + 1], mask) for n in (0, 2)] for mask in woven]
     return [_lanes(builder, upper, lower, mask) for upper, lower in pairs for mask in paired]
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
-    upper, lower = (_halves_transposed(builder, rows[n : n + 4]) for n in (0, 4))
-    halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
-    return [_lanes(builder, upper[n], lower[n], mask) for mask in halves for n in range(4)]
+    """After the squares of four, it swaps each higher bit of the row's number with the lane's."""
+    count = len(rows)
+    rows = [row for n in range(0, count, 4) for row in _fours_transposed(builder, rows[n : n + 4])]
+    for bit in (4, 8)[: count // 8]:
+        lower = [n + (count - bit) * bool(n & bit) for n in range(count)]
+        upper = [n + (count if n & bit else bit) for n in range(count)]
+        for low in (number for number in range(count) if not number & bit):
+            both = rows[low], rows[low + bit]
+            rows[low], rows[low + bit] = (_lanes(builder, *both, each) for each in (lower, upper))
+    return rows
 
 
 def _load(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: int) -> Any:
@@ -150,32 +163,33 @@ def store_run(_: Any, floats: Any, index: Any, run: Any) -> Any:
     return types.void(floats, types.intp, run), emit
 
 
-def _weighed(values: Any, weights: Any, count: int, spans: int) -> Any:
+def _weighed(values: Any, places: Any, weights: Any, count: int, spans: int) -> Any:
     """For each of `count` places: the `spans` vectors that lie `shift` after it, times its weight.
 
     The weights begin at `first`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, places, shift, factors, first = arguments
+        array, starts, shift, factors, first = arguments
         products = []
-        for number, place in enumerate(cgutils.unpack_tuple(builder, places, count)):
-            index = builder.add(first, first.type(number))
+        for number in map(first.type, range(count)):
+            place = builder.load(_pointer(context, builder, places, starts, number, first.type))
+            index = builder.add(first, number)
             weight = builder.load(_pointer(context, builder, weights, factors, index, _FLOAT))
             for span in range(spans):
-                index = builder.add(builder.add(place, shift), place.type(SPAN * span))
-                own = _load(context, builder, values, array, index, SPAN)
+                index = builder.add(builder.add(place, shift), place.type(ROWS * span))
+                own = _load(context, builder, values, array, index, ROWS)
                 products.append(builder.fmul(own, _each(builder, weight, own.type)))
         return context.make_tuple(builder, signature.return_type, products)
 
-    given = values, types.UniTuple(types.intp, count), types.intp, weights, types.intp
-    return types.UniTuple(_Floats(SPAN), count * spans)(*given), emit
+    given = values, places, types.intp, weights, types.intp
+    return types.UniTuple(_Floats(ROWS), count * spans)(*given), emit
 
 
 @intrinsic
 def weigh_rows(_: Any, levels: Any, places: Any, shift: Any, weights: Any, first: Any) -> Any:
-    """A square: SPAN bytes from each of SPAN rows."""
-    return _weighed(levels, weights, SPAN, 1)
+    """A square: ROWS bytes from each of ROWS rows."""
+    return _weighed(levels, places, weights, ROWS, 1)
 
 
 @intrinsic
@@ -187,7 +201,7 @@ def store_columns(_: Any, floats: Any, index: Any, square: Any) -> Any:
         for column in _transposed(builder, cgutils.unpack_tuple(builder, value)):
             pointer = _pointer(context, builder, floats, array, at, column.type)
             builder.store(column, pointer, align=4)
-            at = builder.add(at, at.type(SPAN))
+            at = builder.add(at, at.type(ROWS))
 
     return types.void(floats, types.intp, square), emit
 
@@ -195,7 +209,7 @@ def store_columns(_: Any, floats: Any, index: Any, square: Any) -> Any:
 @intrinsic
 def weigh_pixels(_: Any, floats: Any, places: Any, shift: Any, weights: Any, first: Any) -> Any:
     """A tile: for each of PIXELS pixels, the three vectors that `store_columns` wrote for it."""
-    return _weighed(floats, weights, PIXELS, 3)
+    return _weighed(floats, places, weights, PIXELS, 3)
 
 
 def _rounded(builder: Any, floats: Any) -> Any:
@@ -225,7 +239,7 @@ def store_levels(_: Any, levels: Any, index: Any, floats: Any) -> Any:
 
 @intrinsic
 def store_tile(_: Any, levels: Any, index: Any, stride: Any, tile: Any) -> Any:
-    """Rounds to levels, and writes 16 bytes to each of SPAN rows. The first 12 are its pixels."""
+    """Rounds to levels, and writes 16 bytes to each of ROWS rows. The first 12 are its pixels."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array, at, step, value = arguments
@@ -235,9 +249,9 @@ def store_tile(_: Any, levels: Any, index: Any, stride: Any, tile: Any) -> Any:
             for number, each in enumerate(rounded)
         ]
         words = [functools.reduce(builder.or_, shifted[n : n + 4]) for n in (0, 4, 8)]
-        pairs = _halves_transposed(builder, [*words, words[-1]])
-        for half, pair in itertools.product((range(4), range(4, 8)), pairs):
-            row = _lanes(builder, pair, pair, half)
+        fours = _fours_transposed(builder, [*words, words[-1]])
+        for first, own in itertools.product(range(0, ROWS, 4), fours):
+            row = _lanes(builder, own, own, range(first, first + 4))
             builder.store(row, _pointer(context, builder, levels, array, at, row.type), align=1)
             at = builder.add(at, step)
 
