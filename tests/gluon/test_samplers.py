@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from mxnet.gluon import data
+from mxnet.gluon import contrib, data
 
 from feedline.gluon import DataLoader
 
@@ -31,6 +31,6 @@ def test_a_batch_sampler_gives_gluons_batches_through_a_resume(last_batch, stop)
 
 
 def test_fields_choose_and_order_a_pipelines_outputs_under_a_sampler(load):
-    sampler = data.IntervalSampler(7, 3)
+    sampler = contrib.data.IntervalSampler(7, 3)
     loader = load(7, 4, kind=DataLoader, fields=["valid", "ids"], sampler=sampler)
     assert labels(loader) == list(data.BatchSampler(sampler, 4))
