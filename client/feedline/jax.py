@@ -29,7 +29,7 @@ from feedline.v1.worker_pb2 import Field
 __all__ = ["DataLoader"]
 
 
-# One compiled call hands over all of a small batch sooner than `device_put` does one array.
+# One compiled call hands over many small arrays sooner than `device_put` does a few.
 _SMALL_BYTES = 1 << 18
 _as_arrays = jax.jit(lambda *arrays: arrays)
 
@@ -165,7 +165,7 @@ class DataLoader(BaseLoader[dict[str, jax.Array]]):
         """Any other shapes would each be compiled for."""
         shapes = [each.shape for each in arrays.values()]
         self._usual_shapes = self._usual_shapes or shapes
-        is_small = sum(each.nbytes for each in arrays.values()) <= _SMALL_BYTES
+        is_small = all(each.nbytes <= _SMALL_BYTES for each in arrays.values())
         return is_small and shapes == self._usual_shapes
 
     def _check_shapes(self, values: dict[str, Array], batch: Batch) -> None:
