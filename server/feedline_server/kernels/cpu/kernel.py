@@ -345,9 +345,9 @@ def _blend_rows(
         store_columns(out, ROWS * x, square)
         # A cached image comes from main memory, in rows too short for the processor to foresee.
         for turn in range(ROWS * ROWS // _LINE_BYTES):
-            row = np.uintp(begin * ROWS // _LINE_BYTES + turn) % np.uintp(ROWS)
-            prefetch(pixels, places[row] + ahead + x)
-            prefetch(pixels, places[row] + ahead + x + pitch)
+            start = places[np.uintp(begin * ROWS // _LINE_BYTES + turn) % np.uintp(ROWS)]
+            prefetch(pixels, start + ahead + x)
+            prefetch(pixels, start + ahead + x + pitch)
 
 
 @lean
