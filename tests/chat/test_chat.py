@@ -406,6 +406,7 @@ def test_tokens_and_images_that_would_not_match_are_refused(tmp_path, model):
 
 
 @pytest.mark.parametrize("prepares", [False, True])
+@pytest.mark.slow
 def test_pairs_batch_by_budget(tmp_path, model, load, prepares):
     rows = [
         {"prompt": [ASKED], "chosen": one["messages"][1:2], "rejected": other["messages"][1:2]}
@@ -429,6 +430,7 @@ def test_pairs_batch_by_budget(tmp_path, model, load, prepares):
 
 
 @pytest.mark.parametrize("how", ["op", "budget", "packed", "stream"])
+@pytest.mark.slow
 def test_token_weights_make_the_ranks_means_the_mean_of_all_tokens(tmp_path, model, ranks, how):
     source, steps = table(tmp_path, many(50)), [ops.Chat(model), ops.Truncate(90)]
     prepared = source.prepare(steps)

@@ -25,14 +25,17 @@ from support import Servers
 
 GEOMETRY = [fl.ops.RandomResizedCrop(20), fl.ops.RandomFlip()]
 QUICK_OPS = "RandomResizedCrop", "Normalize", "ColorJitter", "Views", "Map", "Chat", "LogMel"
+QUICK_KINDS, SLOW_SOURCES = ("image", "mask", "text"), ("Spans", "Mix", "Concat")
 CASES = [
-    *(("source", name) for name in fl.sources.Source._members()),
-    *(("kind", name) for name in KIND_NAMES.values()),
-    # All lists share one mechanism, so a few kinds of them are enough for the quick tests.
     *(
-        pytest.param(
-            "list", name, marks=[pytest.mark.slow] * (name not in ("image", "mask", "text"))
-        )
+        pytest.param("source", name, marks=[pytest.mark.slow] * (name in SLOW_SOURCES))
+        for name in fl.sources.Source._members()
+    ),
+    # The sources have many of the kinds, and all lists share one mechanism. So a few kinds are
+    # enough for the quick tests.
+    *(
+        pytest.param(part, name, marks=[pytest.mark.slow] * (name not in QUICK_KINDS))
+        for part in ("kind", "list")
         for name in KIND_NAMES.values()
     ),
     *(

@@ -72,6 +72,7 @@ def test_what_a_map_declares_follows_later_ops(tmp_path):
         np.testing.assert_array_equal(got["depth"][..., 0], got["image"][..., 0] / 2)
 
 
+@pytest.mark.slow
 def test_every_declared_kind_passes_through_a_map(tmp_path, load):
     source, steps = (
         parts.table_with(tmp_path, parts.KINDS),

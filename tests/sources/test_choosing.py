@@ -103,6 +103,7 @@ def test_a_stored_field_named_source_is_kept_beside_a_mixtures(tmp_path):
     assert not warnings_of(mixture)
 
 
+@pytest.mark.slow
 def test_a_filter_sees_only_its_fields_as_a_batch_has_them(tmp_path, folder, table):
     wide = sources.ImageFolder(folder(9)).filter("users_code:is_wide", ["image"])
     assert [each.shape[1] for each in sound(wide)["image"]] == [37, 38, 39, 40]
