@@ -172,6 +172,11 @@ def command(*arguments, **variables):
     return subprocess.run(words, capture_output=True, text=True, timeout=120, env=environment)
 
 
+def without_progress(stderr):
+    """A start that takes over 2 s shows its progress, and on a busy machine any start may."""
+    return "".join(each for each in stderr.splitlines(True) if not each.startswith("Feedline is "))
+
+
 def run_python(code, *arguments, **options):
     command = [sys.executable, "-c", code, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)

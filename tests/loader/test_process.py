@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import feedline as fl
-from support import has_ended, run_python, wait_until
+from support import has_ended, run_python, wait_until, without_progress
 
 START = """
 import gc, itertools, os, signal, sys, threading, time
@@ -47,7 +47,7 @@ for _ in range(2):
     use()
 wait_until(lambda: all(now <= then for now, then in zip(held(), before)))
 """
-    assert run_python(START + code, folder(26), transport).stderr == ""
+    assert without_progress(run_python(START + code, folder(26), transport).stderr) == ""
 
 
 @pytest.mark.slow

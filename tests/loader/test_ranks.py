@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline.loader.launcher import host_share, resolve_rank
-from support import forever, run_python, summary
+from support import forever, run_python, summary, without_progress
 
 JOB = "SLURM_JOB_ID=7 SLURM_NTASKS=8"
 STEP = f"{JOB} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4"
@@ -199,4 +199,5 @@ for _ in range(3):
     (line,) = set(done.stdout.splitlines())
     assert line.startswith("shm ")
     threads = r"has \d+ threads?, from LOCAL_WORLD_SIZE"
-    assert re.fullmatch(f".*rank 1 of 2, from RANK and WORLD_SIZE; .*{threads}.\n", done.stderr)
+    said = without_progress(done.stderr)
+    assert re.fullmatch(f".*rank 1 of 2, from RANK and WORLD_SIZE; .*{threads}.\n", said)
