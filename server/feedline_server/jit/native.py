@@ -21,6 +21,8 @@ from feedline.fields import Array
 from feedline_server.jit.compiled import compiled, inner, intrinsic, lean
 
 _MONOTONIC = time.CLOCK_MONOTONIC
+# What one `prefetch` asks for.
+LINE_BYTES = 64
 
 
 def library_of(module: str) -> ctypes.CDLL:

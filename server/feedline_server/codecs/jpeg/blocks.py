@@ -23,11 +23,11 @@ from feedline_server.jit.compiled import inlined, lean, signed
 _U = np.uint64
 # A look's entry stands for two coefficients. The first lies wholly within the look. Of the second,
 # only the code and the sign must. If just one fits, it is the second, and the first is a zero in
-# the same place. An entry has, from these bits on:
+# the same place. An entry has, from bit 0 and then from these bits on:
 # - the bits that both take, and how many places further on the second is;
 # - the same of the first;
 # - the first's value, and what turns all the entry's bits into the second's, in 16 bits each.
-_BITS, _RUN, _FIRST_BITS, _FIRST_RUN, _FIRST_VALUE, _TO_VALUE = 0, 8, 16, 24, 32, 48
+_RUN, _FIRST_BITS, _FIRST_RUN, _FIRST_VALUE, _TO_VALUE = 8, 16, 24, 32, 48
 # In place of the second's run: the block ends there, or its code is too long to be here.
 _ENDS, _LONG = 64, 128
 # The last of the looks is scratch. The columns of a plan:

@@ -21,6 +21,7 @@ from feedline.fields import Array
 from feedline_server.codecs.jpeg.frame import ZIGZAG
 from feedline_server.codecs.words import pointer_to
 from feedline_server.jit.compiled import VECTOR_BYTES, inlined, intrinsic, signed
+from feedline_server.jit.shuffles import fours_transposed, shuffled
 
 # Pixels that `to_rgb` converts, and that `upsample` makes.
 PIXELS = 32
@@ -109,9 +110,7 @@ class _Lanes:
 
     def pick(self, other: _Lanes, lanes: Iterable[int]) -> _Lanes:
         """`other`'s lanes are numbered after its own."""
-        chosen = list(lanes)
-        mask = ir.Constant(ir.VectorType(_INT, len(chosen)), chosen)
-        return _Lanes(self.builder, self.builder.shuffle_vector(self.value, other.value, mask))
+        return _Lanes(self.builder, shuffled(self.builder, self.value, other.value, lanes))
 
     def levels(self) -> _Lanes:
         """Clamped, as bytes."""
@@ -180,20 +179,10 @@ def _inverse(pairs: Sequence[_Lanes], bias: int) -> list[_Lanes]:
     return [e + o for e, o in parts] + [e - o for e, o in reversed(parts)]
 
 
-def _woven(first: _Lanes, second: _Lanes, run: int) -> list[_Lanes]:
-    """Of each four lanes: runs from the first two of both vectors, and from their last two."""
-    count = len(first)
-    picks = [n // run % 2 * count + (n % 2 if run == 2 else n // 2) for n in range(4)]
-    return [
-        first.pick(second, (four + half + n for four in range(0, count, 4) for n in picks))
-        for half in (0, 2)
-    ]
-
-
 def _transposed(rows: Sequence[_Lanes]) -> list[_Lanes]:
     """Four vectors of int32 hold a square for each block."""
-    upper, lower = _woven(rows[0], rows[1], 1), _woven(rows[2], rows[3], 1)
-    return [*_woven(upper[0], lower[0], 2), *_woven(upper[1], lower[1], 2)]
+    builder, values = rows[0].builder, [each.value for each in rows]
+    return [_Lanes(builder, each) for each in fours_transposed(builder, values)]
 
 
 def _levels_of(coefficients: Sequence[_Lanes]) -> tuple[list[_Lanes], _Lanes]:

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.draws import GOLDEN, mix
 from feedline_server.jit.compiled import inlined, inner, lean, signed, spliced
-from feedline_server.jit.native import copy, prefetch
+from feedline_server.jit.native import LINE_BYTES, copy, prefetch
 from feedline_server.kernels.cpu.vectors import (
     LINE,
     PIXELS,
@@ -55,7 +55,6 @@ from feedline_server.transforms.affine import PLACES
 from feedline_server.transforms.noise import NOISE_BITS, NOISE_VALUES
 
 _X, _Y = 0, 1
-_LINE_BYTES = 64
 _LAST_VALUE = NOISE_VALUES - 1
 _mix, _continued = inlined(mix), inlined(filters.continued)
 
@@ -344,8 +343,8 @@ def _blend_rows(
             )
         store_columns(out, ROWS * x, square)
         # A cached image comes from main memory, in rows too short for the processor to foresee.
-        for turn in range(ROWS * ROWS // _LINE_BYTES):
-            start = places[np.uintp(begin * ROWS // _LINE_BYTES + turn) % np.uintp(ROWS)]
+        for turn in range(ROWS * ROWS // LINE_BYTES):
+            start = places[np.uintp(begin * ROWS // LINE_BYTES + turn) % np.uintp(ROWS)]
             prefetch(pixels, start + ahead + x)
             prefetch(pixels, start + ahead + x + pitch)
 

@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import models, register_model
 
 from feedline_server.jit.compiled import VECTOR_BYTES, intrinsic
+from feedline_server.jit.shuffles import fours_transposed, shuffled
 
 # The pixels that are normalized at once, and the frames of sound that are transformed at once.
 SPAN = 8
@@ -52,39 +53,21 @@ def _pointer(
     return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
 
 
-def _lanes(builder: Any, first: Any, second: Any, indices: Any) -> Any:
-    mask = list(indices)
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(mask)), mask))
-
-
 def _each(builder: Any, number: Any, vector_type: Any) -> Any:
     first = builder.insert_element(ir.Constant(vector_type, ir.Undefined), number, _INT(0))
-    return _lanes(builder, first, first, [0] * vector_type.count)
-
-
-def _fours_transposed(builder: Any, four: list[Any]) -> list[Any]:
-    """Four vectors hold squares of four side by side. No lane leaves its square."""
-    count = four[0].type.count
-
-    def masks(pattern: list[int]) -> list[list[int]]:
-        firsts = range(0, count, 4)
-        return [[first + half + n for first in firsts for n in pattern] for half in (0, 2)]
-
-    woven, paired = masks([0, count, 1, count + 1]), masks([0, 1, count, count + 1])
-    pairs = [[_lanes(builder, four[n], four[n + 1], mask) for n in (0, 2)] for mask in woven]
-    return [_lanes(builder, upper, lower, mask) for upper, lower in pairs for mask in paired]
+    return shuffled(builder, first, first, [0] * vector_type.count)
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     """After the squares of four, it swaps each higher bit of the row's number with the lane's."""
     count = len(rows)
-    rows = [row for n in range(0, count, 4) for row in _fours_transposed(builder, rows[n : n + 4])]
+    rows = [row for n in range(0, count, 4) for row in fours_transposed(builder, rows[n : n + 4])]
     for bit in (4, 8)[: count // 8]:
         lower = [n + (count - bit) * bool(n & bit) for n in range(count)]
         upper = [n + (count if n & bit else bit) for n in range(count)]
         for low in (number for number in range(count) if not number & bit):
             both = rows[low], rows[low + bit]
-            rows[low], rows[low + bit] = (_lanes(builder, *both, each) for each in (lower, upper))
+            rows[low], rows[low + bit] = (shuffled(builder, *both, each) for each in (lower, upper))
     return rows
 
 
@@ -131,7 +114,7 @@ def weigh_four(_: Any, levels: Any, index: Any, stride: Any, across: Any, down: 
             at = builder.add(at, step)
         line, columns = functools.reduce(builder.fadd, rows), []
         for number, weight in enumerate(cgutils.unpack_tuple(builder, weights[0])):
-            pixel = _lanes(builder, line, line, range(3 * number, 3 * number + 4))
+            pixel = shuffled(builder, line, line, range(3 * number, 3 * number + 4))
             columns.append(builder.fmul(pixel, _each(builder, weight, pixel.type)))
         return functools.reduce(builder.fadd, columns)
 
@@ -149,7 +132,7 @@ def copy_reversed(_: Any, target: Any, index: Any, source: Any, start: Any) -> A
         pixels = builder.load(of, align=1)
         order = [3 * pixel + channel for pixel in reversed(range(RUN)) for channel in range(3)]
         to = _pointer(context, builder, target, arguments[0], arguments[1], run)
-        builder.store(_lanes(builder, pixels, pixels, order), to, align=1)
+        builder.store(shuffled(builder, pixels, pixels, order), to, align=1)
 
     return types.void(target, types.intp, source, types.intp), emit
 
@@ -249,9 +232,9 @@ def store_tile(_: Any, levels: Any, index: Any, stride: Any, tile: Any) -> Any:
             for number, each in enumerate(rounded)
         ]
         words = [functools.reduce(builder.or_, shifted[n : n + 4]) for n in (0, 4, 8)]
-        fours = _fours_transposed(builder, [*words, words[-1]])
+        fours = fours_transposed(builder, [*words, words[-1]])
         for first, own in itertools.product(range(0, ROWS, 4), fours):
-            row = _lanes(builder, own, own, range(first, first + 4))
+            row = shuffled(builder, own, own, range(first, first + 4))
             builder.store(row, _pointer(context, builder, levels, array, at, row.type), align=1)
             at = builder.add(at, step)
 
@@ -266,7 +249,7 @@ def load_normalized(_: Any, levels: Any, index: Any, mean: Any, std: Any) -> Any
         array, at, centre, spread = arguments
         pointer = _pointer(context, builder, levels, array, at, ir.VectorType(_BYTE, 3 * SPAN))
         pixels = builder.load(pointer, align=1)
-        channel = _lanes(builder, pixels, pixels, range(0, 3 * SPAN, 3))
+        channel = shuffled(builder, pixels, pixels, range(0, 3 * SPAN, 3))
         whole = builder.zext(channel, ir.VectorType(_INT, SPAN))
         floats = builder.sitofp(whole, ir.VectorType(_FLOAT, SPAN))
         # For each of the 256 levels, this sum rounds as dividing by 255 does, and takes less time.

@@ -14,7 +14,7 @@ import numpy as np
 from feedline.fields import Array
 from feedline_server.digest import digest
 from feedline_server.jit.compiled import compiled
-from feedline_server.jit.native import prefetch
+from feedline_server.jit.native import LINE_BYTES, prefetch
 from feedline_server.sources.formats.tables.stored import DENSE, StoredColumn
 from feedline_server.storage import index
 from feedline_server.storage.blocks import reused
@@ -28,7 +28,7 @@ _LEAST_BYTES, _MOST_BYTES = 32 << 20, 512 << 20
 _SHARE_BEFORE = 0.25
 # Rows that are closer than this share their columns' cache lines.
 _NEAR_ROWS = 16
-_ROWS_AT_ONCE, _ROWS_COPIED_AT_ONCE, _LINE_BYTES = 16, 1024 * 16, 64
+_ROWS_AT_ONCE, _ROWS_COPIED_AT_ONCE = 16, 1024 * 16
 _U = np.uintp
 
 
@@ -105,7 +105,7 @@ def take_columns(table: Array, rows: Array, columns: Array, out: Array) -> None:
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         stop = min(first + _ROWS_AT_ONCE, len(rows))
         for place in range(stop, min(stop + _ROWS_AT_ONCE, len(rows))):
-            for offset in range(0, size + _LINE_BYTES - 1, _LINE_BYTES):
+            for offset in range(0, size + LINE_BYTES - 1, LINE_BYTES):
                 prefetch(data, rows[place] * size + offset)
         for number in range(len(columns)):
             column = _U(columns[number])
